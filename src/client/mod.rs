@@ -1,0 +1,1 @@
+//! Connecting to a running master, as Salt's own tools do.

@@ -1,0 +1,1 @@
+//! Key rings and child programs.

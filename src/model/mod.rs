@@ -1,0 +1,29 @@
+//! Values, their encodings, validated names and target expressions. Depends on no other folder.
+
+pub mod arena;
+pub mod budget;
+pub mod cache;
+mod compare;
+mod containers;
+pub mod glob;
+pub mod json;
+pub mod lookup;
+pub mod merge;
+pub mod msgpack;
+mod names;
+pub mod net;
+pub mod pack;
+pub mod print;
+pub mod regex;
+mod secret;
+pub mod target;
+pub mod text;
+mod value;
+
+pub use arena::Arena;
+pub use compare::sort_by_key;
+pub use containers::{Dict, Flavor, List};
+pub use msgpack::{Fields, Packed};
+pub use names::{Jid, MinionId, NameError, RelPath, SaltEnv};
+pub use secret::Secret;
+pub use value::{Missing, Object, Range, Value, View, ViewKind};

@@ -1,0 +1,220 @@
+//! Writing msgpack. Text is always str and other bytes bin, as Salt's listeners and caches need.
+
+use rmp::encode;
+
+use super::budget::{self, Abort};
+use super::msgpack::{Head, MAX_DEPTH, read_head};
+use super::{Fields, Jid, MinionId, Packed, RelPath, Value};
+
+const INFALLIBLE: &str = "writing to a Vec cannot fail";
+
+pub trait Pack {
+    fn pack(&self, out: &mut Vec<u8>);
+
+    fn packed(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.pack(&mut out);
+        out
+    }
+}
+
+/// Bytes that are not text.
+pub struct Bin<'a>(pub &'a [u8]);
+
+/// Bytes that are already one packed value.
+pub struct Verbatim<'a>(pub &'a [u8]);
+
+/// A map with text keys, written as it is built.
+pub struct Map {
+    bytes: Vec<u8>,
+    length: u32,
+}
+
+impl Map {
+    const HEADER_BYTES: usize = 5;
+
+    pub fn new() -> Self {
+        let mut bytes = Vec::with_capacity(256);
+        bytes.resize(Self::HEADER_BYTES, 0);
+        Map { bytes, length: 0 }
+    }
+
+    /// The fields of a message, but for those named.
+    pub fn copy_of(fields: &Fields<'_>, except: &[&str]) -> Self {
+        fields
+            .iter()
+            .filter(|(key, _)| !except.contains(key))
+            .fold(Map::new(), |map, (key, value)| map.with(key, value))
+    }
+
+    pub fn with(mut self, key: &str, value: impl Pack) -> Self {
+        key.pack(&mut self.bytes);
+        value.pack(&mut self.bytes);
+        self.length += 1;
+        self
+    }
+
+    pub fn with_some(self, key: &str, value: Option<impl Pack>) -> Self {
+        match value {
+            Some(value) => self.with(key, value),
+            None => self,
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        let mut header = Vec::new();
+        map_header(&mut header, self.length as usize);
+        self.bytes.splice(..Self::HEADER_BYTES, header);
+        self.bytes
+    }
+}
+
+pub fn map_header(out: &mut Vec<u8>, length: usize) {
+    encode::write_map_len(out, length as u32).expect(INFALLIBLE);
+}
+
+pub fn array_header(out: &mut Vec<u8>, length: usize) {
+    encode::write_array_len(out, length as u32).expect(INFALLIBLE);
+}
+
+impl Pack for Map {
+    fn pack(&self, out: &mut Vec<u8>) {
+        map_header(out, self.length as usize);
+        out.extend_from_slice(&self.bytes[Self::HEADER_BYTES..]);
+    }
+}
+
+impl Pack for Bin<'_> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        encode::write_bin(out, self.0).expect(INFALLIBLE);
+    }
+}
+
+impl Pack for Verbatim<'_> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.0);
+    }
+}
+
+impl Pack for str {
+    fn pack(&self, out: &mut Vec<u8>) {
+        encode::write_str(out, self).expect(INFALLIBLE);
+    }
+}
+
+macro_rules! pack_as_text {
+    ($($name:ty),*) => {$(
+        impl Pack for $name {
+            fn pack(&self, out: &mut Vec<u8>) {
+                self.as_str().pack(out);
+            }
+        }
+    )*};
+}
+pack_as_text!(String, MinionId, Jid, RelPath);
+
+impl Pack for bool {
+    fn pack(&self, out: &mut Vec<u8>) {
+        encode::write_bool(out, *self).expect(INFALLIBLE);
+    }
+}
+
+impl Pack for i64 {
+    fn pack(&self, out: &mut Vec<u8>) {
+        encode::write_sint(out, *self).expect(INFALLIBLE);
+    }
+}
+
+impl Pack for u64 {
+    fn pack(&self, out: &mut Vec<u8>) {
+        encode::write_uint(out, *self).expect(INFALLIBLE);
+    }
+}
+
+impl<T: Pack + ?Sized> Pack for &T {
+    fn pack(&self, out: &mut Vec<u8>) {
+        (**self).pack(out);
+    }
+}
+
+impl<T: Pack> Pack for Option<T> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        match self {
+            Some(value) => value.pack(out),
+            None => out.extend_from_slice(Packed::NIL.raw()),
+        }
+    }
+}
+
+impl<T: Pack> Pack for [T] {
+    fn pack(&self, out: &mut Vec<u8>) {
+        array_header(out, self.len());
+        self.iter().for_each(|item| item.pack(out));
+    }
+}
+
+/// A copy in which each str or bin has the type that its content calls for.
+impl Pack for Packed<'_> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        let mut rest = self.raw();
+        out.reserve(rest.len());
+        loop {
+            let before = rest;
+            match read_head(&mut rest) {
+                Ok(Head::Raw(bytes)) => pack_text_or_bytes(out, bytes),
+                Ok(_) => out.extend_from_slice(&before[..before.len() - rest.len()]),
+                Err(_) => return,
+            }
+        }
+    }
+}
+
+fn pack_text_or_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    match std::str::from_utf8(bytes) {
+        Ok(text) => text.pack(out),
+        Err(_) => Bin(bytes).pack(out),
+    }
+}
+
+impl Pack for Value<'_> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        pack_value(out, *self, 0);
+    }
+}
+
+fn pack_value(out: &mut Vec<u8>, value: Value<'_>, depth: usize) {
+    budget::spend(1);
+    budget::allow_output(out.len());
+    // Room for the messages that the value will be wrapped in.
+    if depth > MAX_DEPTH - 8 {
+        budget::abort(Abort::Unusable(format!("the data is nested deeper than {depth} levels")));
+    }
+    match value {
+        Value::None => None::<bool>.pack(out),
+        Value::Bool(flag) => flag.pack(out),
+        Value::Int(number) => number.pack(out),
+        Value::Big(digits) => match digits.parse::<u64>() {
+            Ok(number) => number.pack(out),
+            Err(_) => digits.pack(out),
+        },
+        Value::Float(number) => encode::write_f64(out, number).expect(INFALLIBLE),
+        Value::Str(text) | Value::Markup(text) => text.pack(out),
+        Value::Bytes(bytes) => pack_text_or_bytes(out, bytes),
+        Value::List(list) => pack_items(out, list.len(), list.iter(), depth),
+        Value::Tuple(items) => pack_items(out, items.len(), items.iter().copied(), depth),
+        Value::Set(members) => pack_items(out, members.len(), members.keys(), depth),
+        Value::Dict(dict) => {
+            map_header(out, dict.len());
+            for (key, value) in dict.iter() {
+                pack_value(out, key, depth + 1);
+                pack_value(out, value, depth + 1);
+            }
+        }
+        other => budget::abort(Abort::Unusable(format!("a {} cannot be sent as data", other.type_name()))),
+    }
+}
+
+fn pack_items<'a>(out: &mut Vec<u8>, length: usize, items: impl Iterator<Item = Value<'a>>, depth: usize) {
+    array_header(out, length);
+    items.for_each(|item| pack_value(out, item, depth + 1));
+}

@@ -1,0 +1,220 @@
+//! Target expressions: whether one minion is meant.
+
+use std::collections::BTreeMap;
+
+use super::lookup::Pattern;
+use super::regex::Regex;
+use super::text::{brief, suggestion};
+use super::{Value, budget, glob, net};
+
+const OPERATORS: [&str; 5] = ["and", "or", "not", "(", ")"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Glob,
+    Pcre,
+    List,
+    Grain(Pattern),
+    Pillar(Pattern),
+    Subnet,
+    Nodegroup,
+    /// With the way its `I@` words compare.
+    Compound(Pattern),
+}
+
+const KINDS: [(&str, Kind); 12] = [
+    ("glob", Kind::Glob),
+    ("pcre", Kind::Pcre),
+    ("list", Kind::List),
+    ("grain", Kind::Grain(Pattern::Glob)),
+    ("grain_pcre", Kind::Grain(Pattern::Regex)),
+    ("pillar", Kind::Pillar(Pattern::Glob)),
+    ("pillar_pcre", Kind::Pillar(Pattern::Regex)),
+    ("pillar_exact", Kind::Pillar(Pattern::Exact)),
+    ("ipcidr", Kind::Subnet),
+    ("nodegroup", Kind::Nodegroup),
+    ("compound", Kind::Compound(Pattern::Glob)),
+    ("compound_pillar_exact", Kind::Compound(Pattern::Exact)),
+];
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// Salt logs these and matches nothing, and working trees depend on that.
+    #[error("the target is malformed: {0}")]
+    Malformed(String),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// Each nodegroup's words.
+pub type Nodegroups = BTreeMap<String, Vec<String>>;
+
+#[derive(Clone, Copy)]
+pub struct Subject<'s, 'a> {
+    pub id: &'s str,
+    pub grains: Value<'a>,
+    pub pillar: Value<'a>,
+    pub nodegroups: &'s Nodegroups,
+}
+
+impl Kind {
+    pub fn named(name: &str) -> Result<Kind, Error> {
+        let known = KINDS.iter().find(|(known, _)| *known == name).map(|&(_, kind)| kind);
+        known.ok_or_else(|| {
+            Error::Invalid(format!(
+                "there is no matcher '{}'{}",
+                brief(name),
+                suggestion(name, KINDS.map(|kind| kind.0))
+            ))
+        })
+    }
+}
+
+impl Subject<'_, '_> {
+    pub fn matches(&self, kind: Kind, target: &str, delimiter: &str) -> Result<bool, Error> {
+        budget::scan(target.len());
+        match kind {
+            Kind::Glob => Ok(glob::matches(target, self.id)),
+            Kind::Pcre => Regex::matches_start(target, self.id).map_err(Error::Invalid),
+            Kind::List => Ok(target == self.id || target.split(',').any(|id| id == self.id)),
+            Kind::Grain(pattern) => Ok(pattern.finds(self.grains, target, delimiter)),
+            Kind::Pillar(pattern) => Ok(pattern.finds(self.pillar, target, delimiter)),
+            Kind::Subnet => Ok(self.in_subnet(target)),
+            Kind::Nodegroup if !self.nodegroups.contains_key(target) => {
+                Err(Error::Malformed(format!("there is no nodegroup '{}'", brief(target))))
+            }
+            Kind::Nodegroup => self.compound(expand(self.nodegroups, target, &mut Vec::new()), Pattern::Glob),
+            Kind::Compound(pattern) => {
+                let words = target.split_whitespace().flat_map(|word| match word.strip_prefix("N@") {
+                    Some(name) => expand(self.nodegroups, name, &mut Vec::new()),
+                    None => vec![word.to_owned()],
+                });
+                self.compound(words.collect(), pattern)
+            }
+        }
+    }
+
+    fn in_subnet(&self, target: &str) -> bool {
+        let Some(subnet) = net::network(target) else { return false };
+        let own = self.grains.field(if subnet.addr().is_ipv4() { "ipv4" } else { "ipv6" });
+        let own = own.map(|own| own.as_items().unwrap_or_else(|| vec![own])).unwrap_or_default();
+        own.iter().filter_map(|address| net::address(address.as_str()?)).any(|address| subnet.contains(&address))
+    }
+
+    fn compound(&self, words: Vec<String>, pillar_pattern: Pattern) -> Result<bool, Error> {
+        let mut expression = Expression { subject: self, words: &words, pillar_pattern };
+        let outcome = expression.any_of()?;
+        match expression.words.first() {
+            None => Ok(outcome),
+            Some(word) => Err(Error::Malformed(format!("expected 'and' or 'or' before '{}'", brief(word)))),
+        }
+    }
+}
+
+/// A nodegroup's words. Salt brackets them only where groups nest, which shows in precedence.
+fn expand<'n>(nodegroups: &'n Nodegroups, name: &'n str, outer: &mut Vec<&'n str>) -> Vec<String> {
+    let _level = budget::descend();
+    let Some(words) = nodegroups.get(name).filter(|_| !outer.contains(&name)) else { return Vec::new() };
+    let is_plain_name = |word: &String| {
+        let prefixed = matches!(word.as_bytes(), [b'A'..=b'Z', b'@', ..]);
+        !prefixed && !word.contains('*') && !OPERATORS.contains(&word.as_str())
+    };
+    if words.iter().all(is_plain_name) {
+        let is_regex = words.iter().any(|word| word.contains(['(', '[', '{', '\\', '?', '}', ']', ')']));
+        return vec![format!("{}@{}", if is_regex { 'E' } else { 'L' }, words.join(","))];
+    }
+    if outer.is_empty() && !words.iter().any(|word| word.starts_with("N@")) {
+        return words.clone();
+    }
+    outer.push(name);
+    let mut expanded = vec!["(".to_owned()];
+    for word in words {
+        match word.strip_prefix("N@") {
+            Some(inner) => expanded.extend(expand(nodegroups, inner, outer)),
+            None => expanded.push(word.clone()),
+        }
+    }
+    outer.pop();
+    expanded.push(")".into());
+    if expanded.len() == 2 { Vec::new() } else { expanded }
+}
+
+struct Expression<'e, 'a> {
+    subject: &'e Subject<'e, 'a>,
+    words: &'e [String],
+    pillar_pattern: Pattern,
+}
+
+/// Every word is evaluated, so that a bad one is noticed whichever minion asks.
+impl Expression<'_, '_> {
+    fn at(&self, word: &str) -> bool {
+        self.words.first().is_some_and(|first| first == word)
+    }
+
+    fn eat(&mut self, word: &str) -> bool {
+        self.at(word) && self.words.split_off_first().is_some()
+    }
+
+    fn any_of(&mut self) -> Result<bool, Error> {
+        let mut outcome = self.all_of()?;
+        while self.eat("or") {
+            outcome |= self.all_of()?;
+        }
+        Ok(outcome)
+    }
+
+    fn all_of(&mut self) -> Result<bool, Error> {
+        let mut outcome = self.term()?;
+        // `a not b` means `a and not b`.
+        while self.eat("and") || self.at("not") {
+            outcome &= self.term()?;
+        }
+        Ok(outcome)
+    }
+
+    fn term(&mut self) -> Result<bool, Error> {
+        let _level = budget::descend();
+        let malformed = |problem: &str| Err(Error::Malformed(problem.into()));
+        match self.words.split_off_first().map(String::as_str) {
+            None => malformed("it ends where a target is expected"),
+            Some("not") if self.at("not") => malformed("'not' follows 'not'"),
+            Some("not") => Ok(!self.term()?),
+            // What is left of `( N@unknown )`; Python takes the empty brackets for false.
+            Some("(") if self.eat(")") => Ok(false),
+            Some("(") => {
+                let outcome = self.any_of()?;
+                if self.eat(")") {
+                    Ok(outcome)
+                } else {
+                    malformed("a '(' is not closed; brackets need spaces around them")
+                }
+            }
+            Some(word) if OPERATORS.contains(&word) => {
+                malformed(&format!("'{word}' stands where a target is expected"))
+            }
+            Some(word) => self.word(word),
+        }
+    }
+
+    fn word(&self, word: &str) -> Result<bool, Error> {
+        let kind = match word.as_bytes() {
+            [b'G', ..] => Kind::Grain(Pattern::Glob),
+            [b'P', ..] => Kind::Grain(Pattern::Regex),
+            [b'I', ..] => Kind::Pillar(self.pillar_pattern),
+            [b'J', ..] => Kind::Pillar(Pattern::Regex),
+            [b'L', b'@', ..] => Kind::List,
+            [b'S', b'@', ..] => Kind::Subnet,
+            [b'E', b'@', ..] => Kind::Pcre,
+            [b'R', b'@', _, ..] => return Err(Error::Invalid("range targets (R@) are not supported".into())),
+            _ => return self.subject.matches(Kind::Glob, word, ":"),
+        };
+        let rest = &word[1..];
+        let (delimiter, after) = rest.split_at(rest.ceil_char_boundary(1));
+        let takes_delimiter = matches!(kind, Kind::Grain(_) | Kind::Pillar(_));
+        match after.strip_prefix('@') {
+            Some(target) if takes_delimiter && !target.is_empty() => self.subject.matches(kind, target, delimiter),
+            _ if delimiter == "@" && !after.is_empty() => self.subject.matches(kind, after, ":"),
+            _ => self.subject.matches(Kind::Glob, word, ":"),
+        }
+    }
+}

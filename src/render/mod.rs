@@ -1,0 +1,1 @@
+//! Text to values: Jinja, gpg and the pipeline. Opens no file; it is handed what it reads.

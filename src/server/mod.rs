@@ -1,0 +1,1 @@
+//! Listening: the request port, the publisher and the event sockets.

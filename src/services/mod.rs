@@ -1,0 +1,1 @@
+//! Salt's rules for keys, pillar, files, jobs and events. Knows no frames and no sockets.

@@ -1,0 +1,1 @@
+//! Snapshots of git commits and of directories, and the poller.

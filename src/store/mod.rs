@@ -1,0 +1,1 @@
+//! Records on disk, in Salt's layout.

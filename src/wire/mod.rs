@@ -1,0 +1,1 @@
+//! Bytes to messages and back. Does no I/O and reads no clock.
