@@ -1,1 +1,3 @@
 //! Text to values: Jinja, gpg and the pipeline. Opens no file; it is handed what it reads.
+
+pub mod jinja;
