@@ -1,1 +1,275 @@
 //! Salt's configuration files as typed settings, and the one table of Salt's options.
+
+mod files;
+pub mod git;
+mod limits;
+mod options;
+pub mod pillar;
+mod reader;
+pub mod roots;
+
+use std::cell::RefCell;
+use std::fmt;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use limits::Limits;
+
+use self::files::Files;
+use self::pillar::PillarOptions;
+use self::reader::{Findings, Reader};
+use self::roots::{Ignored, Roots};
+use crate::model::budget::Budget;
+use crate::model::pack::Pack;
+use crate::model::target::Nodegroups;
+use crate::model::text::normalize_path;
+use crate::model::{Arena, Dict, Packed, Secret, Value};
+
+const LOG_LEVELS: [&str; 11] =
+    ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
+const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
+/// Ours that are not limits.
+const SETTINGS: [&str; 2] = ["salt_version", "gpg_passphrase_file"];
+const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
+
+/// Fields have the names of Salt's options. Paths have `root_dir` applied where Salt applies it.
+pub struct Config {
+    pub id: String,
+    pub user: String,
+    pub interface: IpAddr,
+    pub ret_port: u16,
+    pub publish_port: u16,
+    pub pki_dir: PathBuf,
+    pub cachedir: PathBuf,
+    pub sock_dir: PathBuf,
+    pub pidfile: PathBuf,
+    pub log_file: Option<PathBuf>,
+    pub log_level: &'static str,
+    pub log_level_logfile: Option<&'static str>,
+    pub keysize: u32,
+    pub hash_type: &'static str,
+    pub auto_accept: bool,
+    pub max_minions: usize,
+    pub minimum_auth_version: u8,
+    /// Zero turns the check off.
+    pub request_server_ttl: Duration,
+    pub publish_session: Duration,
+    pub rotate_aes_key: bool,
+    pub sign_pub_messages: bool,
+    pub publish_signing_algorithm: &'static str,
+    pub auth_events: bool,
+    pub max_event_size: usize,
+    pub minion_data_cache: bool,
+    pub minion_data_cache_events: bool,
+    pub preserve_minion_cache: bool,
+    pub job_cache: bool,
+    /// Zero keeps jobs for ever.
+    pub keep_jobs_seconds: Duration,
+    pub timeout: Duration,
+    pub gather_job_timeout: Duration,
+    pub nodegroups: Nodegroups,
+    pub file_roots: Roots,
+    pub file_buffer_size: usize,
+    pub file_ignore: Ignored,
+    pub fileserver_followsymlinks: bool,
+    pub fileserver_ignoresymlinks: bool,
+    pub pillar: PillarOptions,
+    /// The Salt release whose cache layout and event framing to write, such as `3007` or `3006.29`.
+    pub salt_version: Option<String>,
+    pub gpg_passphrase_file: Option<PathBuf>,
+    pub limits: Limits,
+    pub files_read: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+    /// Every option, packed. It may hold passwords.
+    opts: Secret,
+}
+
+/// Every fault of a configuration, one on each line.
+#[derive(Debug)]
+pub struct Errors(pub Vec<String>);
+
+impl fmt::Display for Errors {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.join("\n"))
+    }
+}
+
+impl Config {
+    /// `path` is the main file or its directory.
+    pub fn load(path: Option<&Path>) -> Result<Config, Errors> {
+        let arena = Arena::default();
+        BUDGET
+            .run(|| Config::read(&arena, path))
+            .unwrap_or_else(|abort| Err(Errors(vec![format!("configuration: {abort}")])))
+    }
+
+    /// All options with their defaults, as templates see them in `opts`.
+    pub fn opts(&self) -> Packed<'_> {
+        Packed::parse(self.opts.expose()).expect("it was packed from a value")
+    }
+
+    fn read(arena: &Arena, path: Option<&Path>) -> Result<Config, Errors> {
+        let files = Files::read(arena, path).map_err(|fault| Errors(vec![fault]))?;
+        let table = options::Table::new(arena);
+        let options = arena.dict(table.defaults());
+        options.update(files.options);
+        let findings = RefCell::new(Findings { faults: files.faults, warnings: files.warnings });
+        let reader = Reader { options, prefix: "", places: &files.places, findings: &findings };
+        table.review(files.options, &reader);
+        let config = Config::typed(arena, &reader, &files.main);
+        match findings.into_inner() {
+            Findings { faults, warnings } if faults.is_empty() => {
+                Ok(Config { warnings, files_read: files.read, ..config })
+            }
+            Findings { mut faults, .. } => {
+                faults.dedup();
+                Err(Errors(faults))
+            }
+        }
+    }
+
+    fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) -> Config {
+        let config_dir = main.parent().unwrap_or(main);
+        derive_paths(arena, reader, main);
+        let ours = arena.dict(reader.entries("saltern").into_iter().map(|(key, value)| (arena.str(key), value)));
+        let ours = reader.nested("saltern: ", ours);
+        ours.allow_only(&[Limits::NAMES, &SETTINGS].concat());
+        if reader.texts("fileserver_backend") != ["roots"] {
+            reader.refuse("fileserver_backend", "is supported only with its default, [roots]");
+        }
+        let (file_roots, pillar) = (Roots::read(reader, "file_roots"), PillarOptions::read(arena, reader, config_dir));
+        for (name, roots) in [("file_roots", &file_roots), ("pillar_roots", &pillar.roots)] {
+            let as_list = |paths: &[PathBuf]| arena.strs(paths.iter().map(|path| path.to_string_lossy()));
+            reader
+                .options
+                .insert(name, arena.dict(roots.0.iter().map(|(env, paths)| (arena.str(env), as_list(paths)))).into());
+        }
+        Config {
+            id: reader.text("id"),
+            user: reader.text("user"),
+            interface: interface(reader),
+            ret_port: reader.number("ret_port", 1..=u16::MAX),
+            publish_port: reader.number("publish_port", 1..=u16::MAX),
+            pki_dir: reader.text("pki_dir").into(),
+            cachedir: reader.text("cachedir").into(),
+            sock_dir: reader.text("sock_dir").into(),
+            pidfile: reader.text("pidfile").into(),
+            log_file: log_file(reader),
+            log_level: reader.choice("log_level", &LOG_LEVELS),
+            log_level_logfile: reader
+                .optional_text("log_level_logfile")
+                .map(|_| reader.choice("log_level_logfile", &LOG_LEVELS)),
+            keysize: reader.number("keysize", 2048..=16384),
+            hash_type: reader.choice("hash_type", &HASH_TYPES),
+            auto_accept: reader.flag("auto_accept"),
+            max_minions: reader.number("max_minions", 0..=1 << 30),
+            minimum_auth_version: reader.number("minimum_auth_version", 0..=3),
+            request_server_ttl: reader.seconds("request_server_ttl"),
+            publish_session: reader.seconds("publish_session"),
+            rotate_aes_key: reader.flag("rotate_aes_key"),
+            sign_pub_messages: reader.flag("sign_pub_messages"),
+            publish_signing_algorithm: reader
+                .choice("publish_signing_algorithm", &["PKCS1v15-SHA1", "PKCS1v15-SHA224"]),
+            auth_events: reader.flag("auth_events"),
+            max_event_size: reader.number("max_event_size", 1..=1 << 32),
+            minion_data_cache: reader.flag("minion_data_cache"),
+            minion_data_cache_events: reader.flag("minion_data_cache_events"),
+            preserve_minion_cache: reader.flag("preserve_minion_cache"),
+            job_cache: reader.flag("job_cache"),
+            keep_jobs_seconds: keep_jobs(reader),
+            timeout: reader.seconds("timeout"),
+            gather_job_timeout: reader.seconds("gather_job_timeout"),
+            nodegroups: nodegroups(reader),
+            file_roots,
+            file_buffer_size: reader.number("file_buffer_size", 1..=1 << 30),
+            file_ignore: Ignored::read(reader),
+            fileserver_followsymlinks: reader.flag("fileserver_followsymlinks"),
+            fileserver_ignoresymlinks: reader.flag("fileserver_ignoresymlinks"),
+            pillar,
+            salt_version: salt_version(&ours),
+            gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),
+            limits: Limits::read(&ours),
+            files_read: Vec::new(),
+            warnings: Vec::new(),
+            opts: Secret::new(Value::Dict(reader.options).packed()),
+        }
+    }
+}
+
+/// Fills in the options that Salt works out from others, so that templates see them too.
+fn derive_paths<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) {
+    let options: &Dict<'a> = reader.options;
+    let set = |name: &'a str, text: &str| _ = options.insert(name, arena.str(text));
+    set("conf_file", &main.to_string_lossy());
+    set("__role", "master");
+    if reader.optional_text("id").is_none() {
+        set("id", &format!("{}_master", rustix::system::uname().nodename().to_string_lossy()));
+    }
+    let cachedir = reader.text("cachedir");
+    // Socket paths are short, and Salt's tools will look in the same other place.
+    if reader.text("sock_dir").chars().count() > cachedir.chars().count() + 10 {
+        set("sock_dir", &format!("{cachedir}/.salt-unix"));
+    }
+    if let (Some(folder), Some(file)) = (reader.optional_text("log_dir"), reader.optional_text("log_file")) {
+        set(
+            "log_file",
+            &Path::new(&folder).join(file.strip_prefix("/var/log/salt/").unwrap_or(&file)).to_string_lossy(),
+        );
+    }
+    let root = std::path::absolute(reader.text("root_dir")).unwrap_or_default();
+    let root = normalize_path(&root.to_string_lossy());
+    for name in ["pki_dir", "cachedir", "sock_dir", "pidfile", "log_file", "key_logfile", "extension_modules"] {
+        let is_outside = |path: &String| !Path::new(path).starts_with(&root) && !path.contains("://");
+        if let Some(path) = reader.optional_text(name).filter(is_outside) {
+            set(name, &normalize_path(&format!("{root}/{path}")));
+        }
+    }
+}
+
+fn interface(reader: &Reader<'_, '_>) -> IpAddr {
+    let address = reader.text("interface").trim_matches(['[', ']']).parse().ok();
+    address.or_else(|| reader.expected("interface", "an IP address")).unwrap_or(IpAddr::from([127, 0, 0, 1]))
+}
+
+fn log_file(reader: &Reader<'_, '_>) -> Option<PathBuf> {
+    let path = reader.optional_text("log_file")?;
+    if path.contains("://") {
+        reader.warn("log_file", "names a syslog address, which is not supported; the log goes to stderr only");
+        return None;
+    }
+    Some(path.into())
+}
+
+/// The older `keep_jobs`, in hours, counts only while `keep_jobs_seconds` has its default.
+fn keep_jobs(reader: &Reader<'_, '_>) -> Duration {
+    const DAY: Duration = Duration::from_secs(86_400);
+    match reader.seconds("keep_jobs_seconds") {
+        DAY => reader.seconds("keep_jobs") * 3600,
+        other => other,
+    }
+}
+
+fn nodegroups(reader: &Reader<'_, '_>) -> Nodegroups {
+    let words = |value: Value<'_>| match value {
+        Value::Str(text) => text.split_whitespace().map(str::to_owned).collect(),
+        other => {
+            reader::as_texts(other).unwrap_or_else(|| reader.expected("nodegroups", "a target or a list for each name"))
+        }
+    };
+    reader.entries("nodegroups").into_iter().map(|(name, value)| (name, words(value))).collect()
+}
+
+fn salt_version(ours: &Reader<'_, '_>) -> Option<String> {
+    let version = ours.optional_text("salt_version")?;
+    let (major, minor) = version.split_once('.').unwrap_or((&version, "0"));
+    let is_known = ["3006", "3007", "3008"].contains(&major) && minor.parse::<u16>().is_ok();
+    if is_known {
+        Some(version)
+    } else {
+        ours.expected("salt_version", "a release of 3006, 3007 or 3008, such as '3006.29'")
+    }
+}
+
+#[cfg(test)]
+pub mod tests;

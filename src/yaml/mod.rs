@@ -1,1 +1,9 @@
 //! YAML 1.1 as Salt reads and writes it.
+
+mod argument;
+mod load;
+mod scalar;
+
+pub use argument::argument;
+pub use load::{Dialect, Error, KeyOffsets, load, load_with_offsets};
+pub use scalar::resolves_to_text;

@@ -1,0 +1,68 @@
+//! The limits under `saltern:`. Each has a line in `docs/limits.md`.
+
+use std::time::Duration;
+
+use super::reader::Reader;
+use crate::model::budget::Budget;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+macro_rules! limits {
+    ($($(#[$doc:meta])* $name:ident = $default:expr,)*) => {
+        #[derive(Clone, Debug)]
+        pub struct Limits {
+            $($(#[$doc])* pub $name: usize,)*
+        }
+
+        impl Default for Limits {
+            fn default() -> Self {
+                Limits { $($name: $default,)* }
+            }
+        }
+
+        impl Limits {
+            pub const NAMES: &[&str] = &[$(stringify!($name)),*];
+
+            pub(super) fn read(reader: &Reader<'_, '_>) -> Self {
+                let read = |name, default| match reader.options.field(name) {
+                    Some(_) => reader.number(name, 1..=1 << 40),
+                    None => default,
+                };
+                Limits { $($name: read(stringify!($name), $default),)* }
+            }
+        }
+    };
+}
+
+limits! {
+    /// Evaluation steps in one minion's render.
+    render_steps = 200_000_000,
+    render_seconds = 20,
+    render_memory_bytes = 256 * MIB,
+    /// One file's output, any single text, and the packed pillar.
+    render_output_bytes = 32 * MIB,
+    /// One file that a render reads.
+    pillar_file_bytes = 32 * MIB,
+    /// One decrypted and decompressed secret.
+    secret_bytes = 16 * MIB,
+    template_cache_bytes = 32 * MIB,
+    plaintext_cache_bytes = 16 * MIB,
+    /// Digests of served files.
+    file_hash_cache_bytes = 4 * MIB,
+    /// Distinct render errors, kept so that each is logged in full only once.
+    error_log_cache_bytes = 512 * KIB,
+    /// Files and directories in one environment of `file_roots` or `pillar_roots`.
+    tree_entries = 1_000_000,
+}
+
+impl Limits {
+    pub fn render_budget(&self) -> Budget {
+        Budget {
+            steps: self.render_steps as u64,
+            memory_bytes: self.render_memory_bytes,
+            output_bytes: self.render_output_bytes,
+            time: Duration::from_secs(self.render_seconds as u64),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The options that shape pillar.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::git::{PillarRemote, Remote};
+use super::reader::{Reader, as_entries};
+use super::roots::Roots;
+use crate::model::merge::Strategy;
+use crate::model::text::suggestion;
+use crate::model::{Arena, RelPath, Value};
+
+pub struct PillarOptions {
+    pub roots: Roots,
+    pub sources: Vec<Source>,
+    pub ext_pillar_first: bool,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+    pub pillarenv_from_saltenv: bool,
+    pub env_order: Vec<String>,
+    pub state_top: String,
+    pub strategy: Strategy,
+    /// With the strategy `none`, and no pillarenv, only the saltenv's top file is read.
+    pub only_saltenv_top: bool,
+    pub includes_override_sls: bool,
+    pub safe_render_error: bool,
+    pub pillar_opts: bool,
+    pub renderer: String,
+    pub renderer_blacklist: Vec<String>,
+    pub renderer_whitelist: Vec<String>,
+    pub allow_undefined: bool,
+    pub decrypt_paths: Vec<String>,
+    pub decrypt_delimiter: String,
+    pub gpg_keydir: PathBuf,
+    pub gpg_decrypt_must_succeed: bool,
+    pub git_includes: bool,
+    pub git_update_interval: Duration,
+}
+
+/// One entry of `ext_pillar`.
+pub enum Source {
+    Git(Vec<PillarRemote>),
+    Gpg,
+}
+
+impl PillarOptions {
+    pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, config_dir: &Path) -> Self {
+        let renderer = reader.text("renderer");
+        let merge_lists = reader.flag("pillar_merge_lists");
+        let strategy =
+            reader.choice("pillar_source_merging_strategy", &["smart", "recurse", "overwrite", "aggregate", "none"]);
+        let state_top = reader.text("state_top").trim_start_matches("salt://").trim_start_matches('/').to_owned();
+        if RelPath::new(&state_top).is_err() {
+            reader.refuse("state_top", "must be a path without '..'");
+        }
+        if reader.seconds("git_pillar_update_interval").is_zero() {
+            reader.refuse("git_pillar_update_interval", "must be more than 0");
+        }
+        PillarOptions {
+            roots: Roots::read(reader, "pillar_roots"),
+            sources: Source::read_all(arena, reader),
+            ext_pillar_first: reader.flag("ext_pillar_first"),
+            saltenv: reader.optional_text("saltenv").or_else(|| reader.optional_text("environment")),
+            pillarenv: reader.optional_text("pillarenv"),
+            pillarenv_from_saltenv: reader.flag("pillarenv_from_saltenv"),
+            env_order: reader.texts("env_order"),
+            state_top,
+            strategy: match strategy {
+                "smart" if renderer.ends_with("yamlex") || renderer.starts_with("yamlex_") => Strategy::Aggregate,
+                "aggregate" => Strategy::Aggregate,
+                "overwrite" => Strategy::Overwrite,
+                _ => Strategy::Recurse { merge_lists: merge_lists && strategy != "none" },
+            },
+            only_saltenv_top: strategy == "none",
+            includes_override_sls: reader.flag("pillar_includes_override_sls"),
+            safe_render_error: reader.flag("pillar_safe_render_error"),
+            pillar_opts: reader.flag("pillar_opts"),
+            renderer,
+            renderer_blacklist: reader.texts("renderer_blacklist"),
+            renderer_whitelist: reader.texts("renderer_whitelist"),
+            allow_undefined: reader.flag("allow_undefined"),
+            decrypt_paths: decrypt_paths(reader),
+            decrypt_delimiter: reader.text("decrypt_pillar_delimiter"),
+            gpg_keydir: reader.optional_text("gpg_keydir").map_or_else(|| config_dir.join("gpgkeys"), PathBuf::from),
+            gpg_decrypt_must_succeed: reader.flag("gpg_decrypt_must_succeed"),
+            git_includes: reader.flag("git_pillar_includes"),
+            git_update_interval: reader.seconds("git_pillar_update_interval"),
+        }
+    }
+
+    pub fn git_remotes(&self) -> Vec<Remote> {
+        let entries = self.sources.iter().filter_map(|source| match source {
+            Source::Git(remotes) => Some(remotes),
+            _ => None,
+        });
+        entries.flatten().map(|entry| entry.remote.clone()).collect()
+    }
+}
+
+fn decrypt_paths(reader: &Reader<'_, '_>) -> Vec<String> {
+    let allowed = reader.texts("decrypt_pillar_renderers");
+    let path_of = |(path, renderer): (String, Value<'_>)| {
+        let renderer = if renderer.is_truthy() { renderer.to_string() } else { reader.text("decrypt_pillar_default") };
+        if renderer != "gpg" {
+            reader.refuse("decrypt_pillar", format!("names the renderer '{renderer}'; only gpg is supported"));
+        } else if !allowed.is_empty() && !allowed.contains(&renderer) {
+            reader.refuse("decrypt_pillar", "needs gpg, which decrypt_pillar_renderers does not list");
+        }
+        path
+    };
+    reader.entries("decrypt_pillar").into_iter().map(path_of).collect()
+}
+
+impl Source {
+    const NAMES: [&str; 2] = ["git", "gpg"];
+
+    fn read_all<'a>(arena: &'a Arena, reader: &Reader<'a, '_>) -> Vec<Source> {
+        let excluded = reader.texts("exclude_ext_pillar");
+        if reader.value("ext_pillar").as_dict().is_some_and(|dict| !dict.is_empty()) {
+            return reader.expected("ext_pillar", "a list, with a '- ' before each source");
+        }
+        let entries = reader.entries("ext_pillar").into_iter().filter(|(name, _)| !excluded.contains(name));
+        entries.filter_map(|(name, options)| Source::read(arena, reader, &name, options)).collect()
+    }
+
+    fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Option<Source> {
+        match name {
+            "git" => {
+                let remotes =
+                    options.as_str().map(|one| vec![(one.to_owned(), Value::None)]).or_else(|| as_entries(options));
+                let remotes = remotes.unwrap_or_else(|| reader.expected("ext_pillar: git", "a list of remotes"));
+                let read = |(name, options): (String, _)| PillarRemote::read(arena, reader, &name, options);
+                Some(Source::Git(remotes.into_iter().map(read).collect()))
+            }
+            "gpg" => Some(Source::Gpg),
+            _ => {
+                let near = suggestion(name, Source::NAMES);
+                reader.refuse("ext_pillar", format!("names the source '{name}', which is not supported{near}"));
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Takes typed values out of the options, collecting every fault with its file and line.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use crate::model::text::{harmless, suggestion};
+use crate::model::{Dict, Value};
+
+#[derive(Default)]
+pub struct Findings {
+    pub faults: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// After a fault a method returns a stand-in, so that reading goes on and all faults are reported.
+/// Messages never repeat a value, which may be a password.
+#[derive(Clone, Copy)]
+pub struct Reader<'a, 'r> {
+    pub options: &'a Dict<'a>,
+    /// Put before a name in messages, for options that are nested in another.
+    pub prefix: &'r str,
+    pub places: &'r HashMap<String, String>,
+    pub findings: &'r RefCell<Findings>,
+}
+
+impl<'a, 'r> Reader<'a, 'r> {
+    /// A reader for options within one of these. `prefix` starts with that option's name and a colon.
+    pub fn nested<'n>(&self, prefix: &'n str, options: &'a Dict<'a>) -> Reader<'a, 'n>
+    where
+        'r: 'n,
+    {
+        Reader { options, prefix, ..*self }
+    }
+
+    fn sentence(&self, name: &str, problem: impl Display) -> String {
+        let name = format!("{}{name}", self.prefix);
+        let outer = name.split(':').next().unwrap_or_default();
+        let place = self.places.get(&name).or_else(|| self.places.get(outer));
+        harmless(&format!("{}{name} {problem}", place.map_or(String::new(), |place| format!("{place}: ")))).into_owned()
+    }
+
+    pub fn refuse(&self, name: &str, problem: impl Display) {
+        self.findings.borrow_mut().faults.push(self.sentence(name, problem));
+    }
+
+    pub fn warn(&self, name: &str, problem: impl Display) {
+        self.findings.borrow_mut().warnings.push(self.sentence(name, problem));
+    }
+
+    /// Refuses every key that is not among `known`.
+    pub fn allow_only(&self, known: &[&str]) {
+        for name in self.options.keys().map(|key| key.to_string()).filter(|name| !known.contains(&name.as_str())) {
+            self.refuse(&name, format!("is not a supported option{}", suggestion(&name, known)));
+        }
+    }
+
+    pub fn value(&self, name: &str) -> Value<'a> {
+        self.options.field(name).unwrap_or(Value::None)
+    }
+
+    pub fn expected<T: Default>(&self, name: &str, what: &str) -> T {
+        self.refuse(name, format!("must be {what}"));
+        T::default()
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        match self.value(name) {
+            Value::None => false,
+            value @ (Value::Bool(_) | Value::Int(0 | 1)) => value.is_truthy(),
+            _ => self.expected(name, "true or false"),
+        }
+    }
+
+    pub fn number<T: TryFrom<i64> + PartialOrd + Display + Default>(&self, name: &str, range: RangeInclusive<T>) -> T {
+        let number = match self.value(name) {
+            Value::Int(number) => Some(number),
+            Value::Str(text) => text.parse().ok(),
+            _ => None,
+        };
+        let number = number.and_then(|number| T::try_from(number).ok()).filter(|number| range.contains(number));
+        number.unwrap_or_else(|| {
+            self.expected(name, &format!("a whole number from {} to {}", range.start(), range.end()))
+        })
+    }
+
+    pub fn seconds(&self, name: &str) -> Duration {
+        const TEN_YEARS: f64 = 3.2e8;
+        let value = self.value(name);
+        let seconds = value.as_float().or_else(|| value.as_str()?.parse().ok());
+        match seconds.filter(|seconds| (0.0..=TEN_YEARS).contains(seconds)) {
+            Some(seconds) => Duration::from_secs_f64(seconds),
+            None => self.expected(name, "a number of seconds"),
+        }
+    }
+
+    /// Numbers count, since YAML makes one of a branch such as `2024`. Empty text is no text.
+    pub fn optional_text(&self, name: &str) -> Option<String> {
+        match self.value(name) {
+            Value::None | Value::Str("") | Value::Bool(false) => None,
+            value => as_text(value).or_else(|| self.expected(name, "text")),
+        }
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        as_text(self.value(name)).filter(|text| !text.is_empty()).unwrap_or_else(|| self.expected(name, "text"))
+    }
+
+    pub fn choice(&self, name: &str, choices: &[&'static str]) -> &'static str {
+        let text = self.value(name).to_string();
+        let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(&text));
+        choice.copied().unwrap_or_else(|| self.expected(name, &format!("one of {}", choices.join(", "))))
+    }
+
+    /// A list of texts, or a single one.
+    pub fn texts(&self, name: &str) -> Vec<String> {
+        as_texts(self.value(name)).unwrap_or_else(|| self.expected(name, "a list of texts"))
+    }
+
+    /// A mapping, or Salt's other spelling of one: a list of one-key mappings and bare keys.
+    pub fn entries(&self, name: &str) -> Vec<(String, Value<'a>)> {
+        as_entries(self.value(name)).unwrap_or_else(|| self.expected(name, "a mapping"))
+    }
+}
+
+fn as_text(value: Value<'_>) -> Option<String> {
+    matches!(value, Value::Str(_) | Value::Int(_) | Value::Big(_) | Value::Float(_)).then(|| value.to_string())
+}
+
+pub fn as_texts(value: Value<'_>) -> Option<Vec<String>> {
+    match value {
+        Value::None => Some(Vec::new()),
+        Value::List(list) => list.iter().map(as_text).collect(),
+        single => as_text(single).map(|text| vec![text]),
+    }
+}
+
+pub fn as_entries(value: Value<'_>) -> Option<Vec<(String, Value<'_>)>> {
+    match value {
+        Value::None => Some(Vec::new()),
+        Value::Dict(dict) => Some(dict.iter().map(|(key, value)| (key.to_string(), value)).collect()),
+        Value::List(list) => {
+            let of_item = |item| as_text(item).map(|key| vec![(key, Value::None)]).or_else(|| as_entries(item));
+            Some(list.iter().map(of_item).collect::<Option<Vec<_>>>()?.concat())
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,83 @@
+use std::fs;
+
+use super::*;
+
+/// Writes the files, of which one is `master`, into `folder` and loads them.
+pub fn load(folder: &Path, files: &[(&str, &str)]) -> Result<Config, Errors> {
+    for (name, text) in files {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text.replace("@ROOT@", folder.to_str().unwrap())).unwrap();
+    }
+    Config::load(Some(folder))
+}
+
+fn faults(files: &[(&str, &str)]) -> Vec<String> {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = format!("{}/", folder.path().display());
+    load(folder.path(), files).err().unwrap().0.iter().map(|fault| fault.replace(&prefix, "")).collect()
+}
+
+#[test]
+fn included_files_merge_with_each_other_and_replace_the_main_files_keys() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [
+        ("master", "\u{feff}root_dir: /top\r\ninclude: more\r\nret_port: 1\r\nenv_order: [main]\r\n"),
+        ("master.d/a.conf", "env_order: [a]\nret_port: 2\n"),
+        ("master.d/b.conf", "env_order:\t[b]\n"),
+        ("master.d/empty.conf", ""),
+        ("master.d/.hidden.conf", "{broken"),
+        ("more", "ret_port: 3"),
+    ];
+    let config = load(folder.path(), &files).unwrap();
+    assert_eq!((config.ret_port, config.pillar.env_order), (3, vec!["a".to_owned(), "b".to_owned()]));
+    assert_eq!(config.pki_dir, Path::new("/top/etc/salt/pki/master"));
+    assert_eq!((config.files_read.len(), config.warnings.len()), (5, 0));
+}
+
+#[test]
+fn every_fault_is_reported_with_its_file_and_line() {
+    let main = "ret_port: high\ntransport: tcp\nsaltern:\n  render_second: 1\n";
+    let found = faults(&[("master", main), ("master.d/a.conf", "a: 1\na: 2\n")]);
+    let expected = [
+        "master.d/a.conf:2: the key 'a' is set twice",
+        "master:2: transport is supported only with its default, zeromq",
+        "master:4: saltern: render_second is not a supported option; did you mean 'render_seconds'?",
+        "master:1: ret_port must be a whole number from 1 to 65535",
+    ];
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn options_without_effect_are_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let main = "worker_threads: 9\nopen_mode: false\nreactor: [x]\nsafe_pillar_render_error: false\n";
+    let warnings = load(folder.path(), &[("master", main)]).unwrap().warnings;
+    assert_eq!(warnings.len(), 2);
+    assert!(warnings[0].ends_with("master:3: reactor is not supported and has no effect"));
+    assert!(warnings[1].ends_with("did you mean 'pillar_safe_render_error'?"));
+}
+
+#[test]
+fn an_include_cycle_is_a_fault() {
+    assert_eq!(
+        faults(&[("master", "include: a"), ("a", "include: master")]),
+        ["a: includes master, which includes it"]
+    );
+}
+
+#[test]
+fn a_fault_in_a_remote_does_not_show_its_password() {
+    let found =
+        faults(&[("master", "ext_pillar:\n- git:\n  - main https://ada:hunter2@git.invalid/p:\n    - rot: x\n")]);
+    let expected =
+        "master:1: ext_pillar: git: https://git.invalid/p: rot is not a supported option; did you mean 'root'?";
+    assert_eq!(found, [expected]);
+}
+
+#[test]
+fn every_limit_is_documented() {
+    let page = include_str!("../../docs/limits.md");
+    let missing: Vec<_> = Limits::NAMES.iter().filter(|name| !page.contains(&format!("| `{name}` |"))).collect();
+    assert!(missing.is_empty(), "{missing:?}");
+}
