@@ -1,1 +1,3 @@
 //! Key rings and child programs.
+
+pub mod gpg_home;

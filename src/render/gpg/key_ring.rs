@@ -1,0 +1,223 @@
+//! The secret keys in the files of a GnuPG home. Expiry, revocation and binding signatures are not looked at:
+//! GnuPG decrypts with any key that it holds.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memchr::memmem;
+use sequoia_openpgp::crypto::mpi::PublicKey;
+use sequoia_openpgp::crypto::{KeyPair, Password};
+use sequoia_openpgp::packet::key::{PublicParts, SecretKeyMaterial, UnspecifiedRole};
+use sequoia_openpgp::parse::{Dearmor, PacketParserBuilder, PacketParserResult, Parse};
+use sequoia_openpgp::{KeyID, Packet};
+
+use super::agent::AgentKey;
+use super::{armor, sqlite};
+use crate::model::Secret;
+use crate::model::text::brief;
+
+type Key = sequoia_openpgp::packet::Key<PublicParts, UnspecifiedRole>;
+
+pub struct KeyRing {
+    generation: u64,
+    usable: Vec<(KeyID, KeyPair)>,
+    unusable: Vec<(KeyID, Obstacle)>,
+    problems: Vec<String>,
+}
+
+pub struct KeyFile {
+    /// For messages.
+    pub name: String,
+    pub format: KeyFormat,
+    pub content: Secret,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum KeyFormat {
+    /// `pubring.kbx`
+    Keybox,
+    /// `public-keys.d/pubring.db`
+    Keyboxd,
+    /// `pubring.gpg`, `secring.gpg` and exported keys, with or without armor.
+    Packets,
+    /// `private-keys-v1.d/*.key`
+    Agent,
+}
+
+/// Why a secret key that is there cannot be used. Each reads on from the key's name.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Obstacle {
+    #[error(
+        "is locked; put its passphrase in the file named by `saltern: gpg_passphrase_file`, or remove it with `gpg --passwd`"
+    )]
+    Locked,
+    #[error("is locked, and the passphrase in `saltern: gpg_passphrase_file` does not open it")]
+    WrongPassphrase,
+    #[error("is on a smart card or offline; import the secret key itself")]
+    OnCard,
+    #[error("uses {0}, which is not supported; encrypt the secrets to an RSA or Curve25519 key")]
+    Unsupported(String),
+    #[error("is damaged; import it again")]
+    Damaged,
+}
+
+impl KeyRing {
+    /// `problems` are those met while reading the files.
+    pub fn new(files: &[KeyFile], passphrase: Option<&Secret>, problems: Vec<String>) -> KeyRing {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(1);
+        let generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
+        let mut ring = KeyRing { generation, usable: Vec::new(), unusable: Vec::new(), problems };
+        let passphrase = passphrase.map(Secret::expose);
+
+        let mut public_keys = Vec::new();
+        for file in files.iter().filter(|file| file.format != KeyFormat::Agent) {
+            let mut keys = Vec::new();
+            if let Err(cause) = read_keys(file, &mut keys) {
+                ring.problems.push(format!("{} is damaged ({cause}); import its keys again", file.name));
+            }
+            for (key, secret) in keys.into_iter().map(Key::take_secret) {
+                if let Some(secret) = secret {
+                    ring.add(&key, || Ok(secret), passphrase);
+                }
+                public_keys.push(key);
+            }
+        }
+        for file in files.iter().filter(|file| file.format == KeyFormat::Agent) {
+            ring.add_agent_file(file, &public_keys, passphrase);
+        }
+        ring.problems.extend(ring.unusable.iter().map(|(id, obstacle)| format!("secret key {id:X} {obstacle}")));
+        ring
+    }
+
+    /// No two rings in a process have the same.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Each key or file that cannot be used, and what to do about it.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+
+    /// The key with that id or, for a hidden recipient, all of them.
+    pub(super) fn candidates(&self, id: Option<&KeyID>) -> impl Iterator<Item = &KeyPair> {
+        self.usable.iter().filter(move |(own, _)| id.is_none_or(|id| id == own)).map(|(_, pair)| pair)
+    }
+
+    pub(super) fn obstacle(&self, id: &KeyID) -> Option<Obstacle> {
+        self.unusable.iter().find(|(own, _)| own == id).map(|(_, obstacle)| obstacle.clone())
+    }
+
+    fn add_agent_file(&mut self, file: &KeyFile, public_keys: &[Key], passphrase: Option<&[u8]>) {
+        let Some(secret) = AgentKey::parse(file.content.expose()) else {
+            return self.problems.push(format!("{} {}", file.name, Obstacle::Damaged));
+        };
+        let mut owners = public_keys.iter().filter(|key| secret.belongs_to(key.mpis())).peekable();
+        if owners.peek().is_none() && !secret.only_signs() {
+            self.problems.push(format!("{} is a secret key without its public key; import that too", file.name));
+        }
+        for key in owners {
+            self.add(key, || secret.secret(passphrase), passphrase);
+        }
+    }
+
+    /// `secret` is called only if it is needed, since unlocking is slow by design.
+    fn add(
+        &mut self,
+        key: &Key,
+        secret: impl FnOnce() -> Result<SecretKeyMaterial, Obstacle>,
+        passphrase: Option<&[u8]>,
+    ) {
+        let id = key.keyid();
+        if !key.pk_algo().for_encryption() || self.candidates(Some(&id)).next().is_some() {
+            return;
+        }
+        self.unusable.retain(|(own, _)| *own != id);
+        let pair = match key.mpis() {
+            PublicKey::ECDH { curve, .. } if !curve.is_supported() => Err(Obstacle::Unsupported(curve.to_string())),
+            _ if !key.pk_algo().is_supported() => Err(Obstacle::Unsupported(key.pk_algo().to_string())),
+            _ => secret().and_then(|secret| unlock(key, secret, passphrase)),
+        };
+        match pair {
+            Ok(pair) => self.usable.push((id, pair)),
+            Err(obstacle) => self.unusable.push((id, obstacle)),
+        }
+    }
+}
+
+fn unlock(key: &Key, secret: SecretKeyMaterial, passphrase: Option<&[u8]>) -> Result<KeyPair, Obstacle> {
+    let is_stub = matches!(&secret, SecretKeyMaterial::Encrypted(sealed) if !sealed.s2k().is_supported());
+    if is_stub {
+        return Err(Obstacle::OnCard);
+    }
+    let is_locked = secret.is_encrypted();
+    let (mut key, _) = key.clone().add_secret(secret);
+    if is_locked {
+        let password = Password::from(passphrase.ok_or(Obstacle::Locked)?);
+        key = key.decrypt_secret(&password).map_err(|_| Obstacle::WrongPassphrase)?;
+    }
+    key.into_keypair().map_err(|_| Obstacle::Damaged)
+}
+
+/// Keeps the keys that come before any damage.
+fn read_keys(file: &KeyFile, keys: &mut Vec<Key>) -> Result<(), String> {
+    let content = file.content.expose();
+    match file.format {
+        KeyFormat::Keybox => read_keybox(content, keys),
+        KeyFormat::Keyboxd => {
+            let blobs = sqlite::last_column(content, "pubkey").ok_or("its table of keys cannot be read")?;
+            blobs.iter().filter(|blob| is_packet(blob)).try_for_each(|blob| read_packets(blob, keys))
+        }
+        _ if is_packet(content) => read_packets(content, keys),
+        _ => read_armored(content, keys),
+    }
+}
+
+/// Tells packets from armor, with or without a byte order mark, and from X.509 certificates.
+fn is_packet(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x80..0xe0, ..])
+}
+
+fn read_armored(content: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
+    let blocks = [&b"-----BEGIN PGP PRIVATE KEY BLOCK-----"[..], b"-----BEGIN PGP PUBLIC KEY BLOCK-----"];
+    for begin in blocks {
+        for start in memmem::find_iter(content, begin) {
+            read_packets(&armor::decode(&content[start..], begin)?, keys)?;
+        }
+    }
+    Ok(())
+}
+
+/// A keybox is a row of records: length, type, three more bytes, then the offset and length of the key's packets.
+fn read_keybox(mut rest: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
+    const OPENPGP: u8 = 2;
+    const CUT_SHORT: &str = "a record is cut short";
+    let number = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
+    while !rest.is_empty() {
+        let length = number(rest, 0).filter(|&length| length > 4).ok_or(CUT_SHORT)?;
+        let record = rest.split_off(..length).ok_or(CUT_SHORT)?;
+        if record[4] == OPENPGP {
+            let packets = || record.get(number(record, 8)?..)?.get(..number(record, 12)?);
+            read_packets(packets().ok_or(CUT_SHORT)?, keys)?;
+        }
+    }
+    Ok(())
+}
+
+fn read_packets(packets: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
+    let mut read = || -> sequoia_openpgp::Result<()> {
+        let mut next = PacketParserBuilder::from_bytes(packets)?.dearmor(Dearmor::Disabled).build()?;
+        while let PacketParserResult::Some(parser) = next {
+            let packet;
+            (packet, next) = parser.next()?;
+            keys.push(match packet {
+                Packet::PublicKey(key) => key.role_into_unspecified(),
+                Packet::PublicSubkey(key) => key.role_into_unspecified(),
+                Packet::SecretKey(key) => key.parts_into_public().role_into_unspecified(),
+                Packet::SecretSubkey(key) => key.parts_into_public().role_into_unspecified(),
+                _ => continue,
+            });
+        }
+        Ok(())
+    };
+    read().map_err(|error| brief(&error.to_string()))
+}

@@ -1,0 +1,183 @@
+//! One message's packets to its plaintext. Signatures are skipped: Salt takes the plaintext whatever they say.
+
+use std::fmt::Display;
+use std::io::Read;
+
+use openssl::symm::{Cipher, decrypt_aead};
+use sequoia_openpgp::crypto::SessionKey;
+use sequoia_openpgp::packet::{PKESK, SEIP, Tag};
+use sequoia_openpgp::parse::{Dearmor, PacketParser, PacketParserBuilder, PacketParserResult, Parse};
+use sequoia_openpgp::types::{DataFormat, SymmetricAlgorithm};
+use sequoia_openpgp::{KeyID, Packet};
+use zeroize::Zeroizing;
+
+use super::{Error, KeyRing};
+use crate::model::Secret;
+use crate::model::text::brief;
+
+/// Far above a real message's recipients and signatures; it bounds what a compressed packet can unfold to.
+const MOST_PACKETS: usize = 1024;
+
+pub fn decrypt(ring: &KeyRing, packets: &[u8], limit: usize) -> Result<Secret, Error> {
+    let mut reader = Reader { ring, limit, recipients: Vec::new(), seen: Seen::default(), plaintext: None };
+    let outcome = reader.read(packets);
+    match (outcome, reader.plaintext) {
+        (Err(Error::Malformed(_)) | Ok(()), _) if reader.seen.unverified => Err(Error::Integrity),
+        (Err(error), _) => Err(error),
+        (Ok(()), None) => Err(malformed("it holds no data")),
+        (Ok(()), Some(secret)) if secret.expose().is_empty() => Err(Error::Empty),
+        (Ok(()), Some(secret)) => Ok(secret),
+    }
+}
+
+struct Reader<'r> {
+    ring: &'r KeyRing,
+    limit: usize,
+    recipients: Vec<PKESK>,
+    seen: Seen,
+    plaintext: Option<Secret>,
+}
+
+#[derive(Default)]
+struct Seen {
+    password: bool,
+    encryption: bool,
+    compression: bool,
+    /// Data was decrypted and its modification detection code has not passed yet.
+    unverified: bool,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, packets: &[u8]) -> Result<(), Error> {
+        let builder = PacketParserBuilder::from_bytes(packets).map_err(malformed)?;
+        let mut next = builder.dearmor(Dearmor::Disabled).automatic_hashing(false).build().map_err(malformed)?;
+        for _ in 0..MOST_PACKETS {
+            let PacketParserResult::Some(mut parser) = next else { return Ok(()) };
+            self.packet(&mut parser)?;
+            next = parser.recurse().map_err(malformed)?.1;
+        }
+        Err(malformed("it has too many packets"))
+    }
+
+    fn packet(&mut self, parser: &mut PacketParser<'_>) -> Result<(), Error> {
+        let may_be_encrypted = !self.seen.encryption && !self.seen.compression && self.plaintext.is_none();
+        match &parser.packet {
+            Packet::PKESK(recipient) => self.recipients.push(recipient.clone()),
+            Packet::SKESK(_) => self.seen.password = true,
+            Packet::SEIP(seip) if may_be_encrypted => {
+                let cipher = if let SEIP::V2(seip) = seip { Some(seip.symmetric_algo()) } else { None };
+                self.open(cipher, |cipher, key| parser.decrypt(cipher, key).ok())?;
+                self.seen.unverified = cipher.is_none();
+            }
+            Packet::CompressedData(data) if !self.seen.compression => {
+                if !parser.processed() {
+                    return Err(Error::Unsupported(data.algo().to_string()));
+                }
+                self.seen.compression = true;
+            }
+            Packet::Literal(literal) if self.plaintext.is_none() => {
+                #[expect(deprecated, reason = "GnuPG still writes it with --textmode")]
+                let is_text = matches!(literal.format(), DataFormat::Text | DataFormat::Unicode);
+                self.plaintext = Some(self.literal(parser, is_text)?);
+            }
+            #[expect(deprecated, reason = "it ends every message that GnuPG 2.2 writes")]
+            Packet::MDC(code) if code.valid() => self.seen.unverified = false,
+            other => match other.tag() {
+                Tag::AED if may_be_encrypted => self.ocb_packet(parser)?,
+                Tag::SED => return Err(Error::Unsupported("encryption without an integrity check".into())),
+                Tag::SKESK => self.seen.password = true,
+                Tag::PKESK | Tag::OnePassSig | Tag::Signature | Tag::Marker | Tag::Padding => {}
+                tag => return Err(malformed(format_args!("unexpected packet ({tag})"))),
+            },
+        }
+        Ok(())
+    }
+
+    fn literal(&self, parser: &mut PacketParser<'_>, is_text: bool) -> Result<Secret, Error> {
+        let mut bytes = Zeroizing::new(Vec::with_capacity(4096));
+        Read::take(parser, (self.limit as u64).saturating_add(1)).read_to_end(&mut bytes).map_err(malformed)?;
+        if bytes.len() > self.limit {
+            return Err(Error::TooLarge { limit: self.limit });
+        }
+        if is_text {
+            bytes.retain(|&byte| byte != b'\r');
+        }
+        Ok(Secret::new(bytes.as_slice()))
+    }
+
+    /// The packet that GnuPG 2.3 and later write for keys of their own making. Sequoia does not read it.
+    fn ocb_packet(&mut self, parser: &mut PacketParser<'_>) -> Result<(), Error> {
+        let mut body = Vec::new();
+        parser.read_to_end(&mut body).map_err(malformed)?;
+        let (&header, rest) = body.split_first_chunk::<4>().ok_or(Error::Integrity)?;
+        let cipher = match header {
+            [1, 7, 2, ..=56] => Cipher::aes_128_ocb(),
+            [1, 8, 2, ..=56] => Cipher::aes_192_ocb(),
+            [1, 9, 2, ..=56] => Cipher::aes_256_ocb(),
+            _ => return Err(Error::Unsupported("authenticated encryption other than AES in OCB mode".into())),
+        };
+        let key = self.open(None, |_, key| (key.len() == cipher.key_len()).then(|| key.clone()))?;
+        self.read(&decrypt_ocb(cipher, &key, header, rest).ok_or(Error::Integrity)?)
+    }
+
+    /// Offers `unlock` each session key that the ring can recover, until it takes one.
+    fn open<T>(
+        &mut self,
+        cipher: Option<SymmetricAlgorithm>,
+        mut unlock: impl FnMut(Option<SymmetricAlgorithm>, &SessionKey) -> Option<T>,
+    ) -> Result<T, Error> {
+        self.seen.encryption = true;
+        let (mut wanted, mut failure) = (Vec::new(), None);
+        for recipient in &self.recipients {
+            let id = recipient.recipient().map(KeyID::from).filter(|id| !id.is_wildcard());
+            for pair in self.ring.candidates(id.as_ref()) {
+                let session = recipient.decrypt(&mut pair.clone(), cipher);
+                if let Some(opened) = session.as_ref().and_then(|(cipher, key)| unlock(*cipher, key)) {
+                    return Ok(opened);
+                }
+                failure = match (session, &id) {
+                    (Some((Some(cipher), _)), Some(_)) if !cipher.is_supported() => {
+                        Some(Error::Unsupported(cipher.to_string()))
+                    }
+                    (_, Some(id)) => Some(Error::SessionKey { key_id: id.to_hex() }),
+                    (_, None) => failure,
+                };
+            }
+            wanted.extend(id);
+        }
+        let unusable = |id: &KeyID| Some(Error::UnusableKey { key_id: id.to_hex(), obstacle: self.ring.obstacle(id)? });
+        Err(match failure.or_else(|| wanted.iter().find_map(unusable)) {
+            Some(error) => error,
+            None if !self.recipients.is_empty() => Error::NoKey { wanted: wanted.iter().map(KeyID::to_hex).collect() },
+            None if self.seen.password => Error::Symmetric,
+            None => malformed("it names no recipient"),
+        })
+    }
+}
+
+/// Each chunk has a tag that covers its index, and a last tag covers the total length.
+fn decrypt_ocb(cipher: Cipher, key: &[u8], header: [u8; 4], body: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
+    const TAG_BYTES: usize = 16;
+    const PACKET_TYPE: u8 = 0xd4;
+    let (first_nonce, body) = body.split_first_chunk::<15>()?;
+    let (chunks, last_tag) = body.split_last_chunk::<TAG_BYTES>()?;
+    let open = |index: u64, chunk: &[u8], total: &[u8]| {
+        let (data, tag) = chunk.split_last_chunk::<TAG_BYTES>()?;
+        let mut nonce = *first_nonce;
+        nonce[7..].iter_mut().zip(index.to_be_bytes()).for_each(|(byte, mask)| *byte ^= mask);
+        let covered = [&[PACKET_TYPE][..], &header, &index.to_be_bytes(), total].concat();
+        decrypt_aead(cipher, key, Some(&nonce), &covered, data, tag).ok().map(Zeroizing::new)
+    };
+    let mut packets = Zeroizing::new(Vec::with_capacity(chunks.len()));
+    let mut index = 0;
+    for chunk in chunks.chunks(1_usize.checked_shl(u32::from(header[3]) + 6)? + TAG_BYTES) {
+        packets.extend_from_slice(&open(index, chunk, &[])?);
+        index += 1;
+    }
+    open(index, last_tag, &(packets.len() as u64).to_be_bytes())?;
+    Some(packets)
+}
+
+fn malformed(cause: impl Display) -> Error {
+    Error::Malformed(brief(&cause.to_string()))
+}

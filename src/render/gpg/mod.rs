@@ -1,0 +1,142 @@
+//! Salt's `gpg` renderer without the `gpg` program: finds OpenPGP messages in text and decrypts them.
+
+mod agent;
+mod armor;
+mod key_ring;
+mod message;
+mod sexp;
+mod sqlite;
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use memchr::memmem::Finder;
+use zeroize::Zeroizing;
+
+pub use self::key_ring::{KeyFile, KeyFormat, KeyRing, Obstacle};
+use crate::model::Secret;
+use crate::model::cache::Cache;
+
+const BEGIN: &[u8] = b"-----BEGIN PGP MESSAGE-----";
+const END: &[u8] = b"-----END PGP MESSAGE-----";
+static FIND_BEGIN: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(BEGIN));
+static FIND_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(END));
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("{}", no_key(wanted))]
+    NoKey { wanted: Vec<String> },
+    #[error("the message is encrypted to key {key_id}, which {obstacle}")]
+    UnusableKey { key_id: String, obstacle: Obstacle },
+    #[error("the message is encrypted to key {key_id}, but that key does not open it: the message is damaged")]
+    SessionKey { key_id: String },
+    #[error("the message is encrypted with a password, not to a key")]
+    Symmetric,
+    #[error("the message's armor is damaged: {0}")]
+    Armor(&'static str),
+    #[error("the message is damaged: {0}")]
+    Malformed(String),
+    #[error("the message uses {0}, which is not supported; encrypt the secret again")]
+    Unsupported(String),
+    #[error("the message failed its integrity check: it was changed after it was encrypted")]
+    Integrity,
+    #[error("the secret is empty, which Salt takes for a failed decryption")]
+    Empty,
+    #[error("the secret is larger than {limit} bytes (saltern: secret_bytes)")]
+    TooLarge { limit: usize },
+}
+
+/// Plaintexts by ciphertext and key ring generation.
+pub struct Plaintexts(Cache<Arc<Secret>>);
+
+pub struct Decrypted {
+    pub text: Zeroizing<Vec<u8>>,
+    /// The plaintexts that `text` now holds, for masking.
+    pub secrets: Vec<Arc<Secret>>,
+    pub failures: Vec<Failure>,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    /// Where the message starts in the text given.
+    pub offset: usize,
+    pub error: Error,
+}
+
+pub fn has_message(text: &[u8]) -> bool {
+    next_message(text, 0).is_some()
+}
+
+/// Replaces each message with its plaintext and, if there was one, drops the newlines that end the text.
+/// A message that fails stays, with its `\n` escapes made newlines, as in Salt's `_decrypt_ciphertext`.
+pub fn decrypt_text(ring: &KeyRing, cache: &Plaintexts, text: &[u8], max_secret_bytes: usize) -> Decrypted {
+    let mut outcomes = Vec::new();
+    let (mut from, mut most_bytes) = (0, text.len());
+    while let Some(span) = next_message(text, from) {
+        let outcome = cache.get_or_decrypt(ring, &text[span.clone()], max_secret_bytes);
+        most_bytes += outcome.as_ref().map_or(0, |secret| secret.expose().len());
+        from = span.end;
+        outcomes.push((span, outcome));
+    }
+
+    // Allocated once: growing would leave copies of the plaintext behind.
+    let mut out = Zeroizing::new(Vec::with_capacity(most_bytes));
+    let (mut secrets, mut failures, mut copied) = (Vec::new(), Vec::new(), 0);
+    for (span, outcome) in outcomes {
+        out.extend_from_slice(&text[copied..span.start]);
+        copied = span.end;
+        match outcome {
+            Ok(secret) => {
+                out.extend_from_slice(secret.expose());
+                secrets.push(secret);
+            }
+            Err(error) => {
+                failures.push(Failure { offset: span.start, error });
+                out.extend_from_slice(&with_real_newlines(&text[span]));
+            }
+        }
+    }
+    out.extend_from_slice(&text[copied..]);
+    while copied > 0 && out.last() == Some(&b'\n') {
+        out.pop();
+    }
+    Decrypted { text: out, secrets, failures }
+}
+
+impl Plaintexts {
+    pub fn new(limit_bytes: usize) -> Self {
+        Plaintexts(Cache::new(limit_bytes))
+    }
+
+    fn get_or_decrypt(&self, ring: &KeyRing, armored: &[u8], limit: usize) -> Result<Arc<Secret>, Error> {
+        let key = [&ring.generation().to_le_bytes(), armored].concat();
+        let secret = self.0.get_or_make(&key, || {
+            let packets = armor::decode(&with_real_newlines(armored), BEGIN).map_err(Error::Armor)?;
+            let secret = message::decrypt(ring, &packets, limit)?;
+            let bytes = secret.expose().len();
+            Ok((Arc::new(secret), bytes))
+        })?;
+        if secret.expose().len() > limit { Err(Error::TooLarge { limit }) } else { Ok(secret) }
+    }
+}
+
+fn next_message(text: &[u8], from: usize) -> Option<Range<usize>> {
+    let start = from + FIND_BEGIN.find(&text[from..])?;
+    let body = start + BEGIN.len();
+    Some(start..body + FIND_END.find(&text[body..])? + END.len())
+}
+
+fn with_real_newlines(armored: &[u8]) -> Cow<'_, [u8]> {
+    match str::from_utf8(armored) {
+        Ok(text) if text.contains("\\n") => text.replace("\\n", "\n").into_bytes().into(),
+        _ => armored.into(),
+    }
+}
+
+fn no_key(wanted: &[String]) -> String {
+    match wanted {
+        [] => "the message hides its recipient, and no secret key in gpg_keydir opens it".into(),
+        _ => format!("the message is encrypted to key {}, and gpg_keydir has no such secret key", wanted.join(" or ")),
+    }
+}
