@@ -1,1 +1,10 @@
-//! Records on disk, in Salt's layout.
+//! Records on disk: Salt's own layouts, and our state beside them. Every call here blocks.
+
+pub mod disk;
+pub mod jobs;
+pub mod keys;
+pub mod minion_data;
+pub mod operator;
+pub mod state;
+
+pub use disk::Error;

@@ -1,1 +1,10 @@
 //! Bytes to messages and back. Does no I/O and reads no clock.
+
+pub mod crypto;
+pub mod envelope;
+pub mod event;
+pub mod reply;
+pub mod zmtp;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,151 @@
+//! Reading and replacing files, with errors that name them.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use openssl::hash::MessageDigest;
+
+use crate::model::text::{brief, harmless, hex};
+
+pub const PRIVATE: u32 = 0o600;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {cause}", harmless(&path.to_string_lossy()))]
+pub struct Error {
+    action: &'static str,
+    path: PathBuf,
+    cause: io::Error,
+}
+
+/// How much a write must survive.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Survives {
+    Kill,
+    PowerLoss,
+}
+
+impl Error {
+    /// For `map_err`.
+    pub fn to<'p>(action: &'static str, path: &'p Path) -> impl Fn(io::Error) -> Error + Copy + 'p {
+        move |cause| Error { action, path: path.to_owned(), cause }
+    }
+
+    pub fn unusable(path: &Path, reason: impl ToString) -> Error {
+        Error::to("use", path)(io::Error::other(reason.to_string()))
+    }
+}
+
+/// `None` if there is no such file. A FIFO or a device is refused without waiting on it.
+pub fn open(path: &Path) -> Result<Option<(File, fs::Metadata)>, Error> {
+    let failed = Error::to("read", path);
+    let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let Some(file) = unless_absent(opened).map_err(failed)? else { return Ok(None) };
+    let metadata = file.metadata().map_err(failed)?;
+    if metadata.is_file() { Ok(Some((file, metadata))) } else { Err(Error::unusable(path, "it is not a regular file")) }
+}
+
+pub fn read(path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>, Error> {
+    let Some((file, metadata)) = open(path)? else { return Ok(None) };
+    if metadata.len() > max_bytes {
+        return Err(Error::unusable(path, format!("it is longer than {max_bytes} bytes")));
+    }
+    let mut content = Vec::with_capacity(metadata.len() as usize);
+    file.take(max_bytes).read_to_end(&mut content).map_err(Error::to("read", path))?;
+    Ok(Some(content))
+}
+
+/// Puts the whole content in place at once, making directories as needed. Gives the file, open at its end.
+pub fn replace(path: &Path, content: &[u8], mode: u32, survives: Survives) -> Result<File, Error> {
+    let draft = Draft::write(path, content, mode, survives)?;
+    let placed = fs::rename(&draft.path, path).inspect_err(|_| _ = fs::remove_file(&draft.path));
+    placed.map_err(Error::to("write", path))?;
+    if survives == Survives::PowerLoss {
+        sync_parent(path)?;
+    }
+    Ok(draft.file)
+}
+
+/// Like [`replace`], but leaves an existing file alone. Says whether it wrote.
+pub fn create(path: &Path, content: &[u8]) -> Result<bool, Error> {
+    let draft = Draft::write(path, content, PRIVATE, Survives::Kill)?;
+    let linked = fs::hard_link(&draft.path, path);
+    remove(&draft.path)?;
+    match linked {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(Error::to("write", path)(error)),
+    }
+}
+
+/// Says whether there was such a file.
+pub fn remove(path: &Path) -> Result<bool, Error> {
+    Ok(unless_absent(fs::remove_file(path)).map_err(Error::to("remove", path))?.is_some())
+}
+
+pub fn remove_tree(path: &Path) -> Result<(), Error> {
+    unless_absent(fs::remove_dir_all(path)).map(drop).map_err(Error::to("remove", path))
+}
+
+pub fn make_private_dir(path: &Path) -> Result<(), Error> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(Error::to("create", path))
+}
+
+/// The names in a directory that are text; none if it does not exist.
+pub fn names(directory: &Path) -> Result<Vec<String>, Error> {
+    let failed = Error::to("list", directory);
+    let entries = unless_absent(fs::read_dir(directory)).map_err(failed)?.into_iter().flatten();
+    let names = entries.map(|entry| Ok(entry?.file_name().into_string().ok()));
+    names.filter_map(Result::transpose).collect::<io::Result<_>>().map_err(failed)
+}
+
+pub fn sync_parent(path: &Path) -> Result<(), Error> {
+    let directory = path.parent().unwrap_or(path);
+    File::open(directory).and_then(|directory| directory.sync_all()).map_err(Error::to("sync", directory))
+}
+
+/// The digest that Salt's `hash_type` names, in hex.
+pub fn hex_digest(hash_type: &str, bytes: &[u8]) -> io::Result<String> {
+    let unknown = || io::Error::other(format!("hash_type '{}' is not supported", brief(hash_type)));
+    Ok(hex(&openssl::hash::hash(MessageDigest::from_name(hash_type).ok_or_else(unknown)?, bytes)?))
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A file written beside its place, under a name that Salt's tools skip.
+struct Draft {
+    path: PathBuf,
+    file: File,
+}
+
+impl Draft {
+    fn write(place: &Path, content: &[u8], mode: u32, survives: Survives) -> Result<Draft, Error> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let failed = Error::to("write", place);
+        let (path, mut file) = loop {
+            let name = format!(".draft-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+            let path = place.with_file_name(name);
+            let create = || OpenOptions::new().write(true).create_new(true).mode(mode).open(&path);
+            let created = match unless_absent(create()).transpose() {
+                Some(created) => created,
+                None => make_private_dir(place.parent().unwrap_or(place)).map(|()| create())?,
+            };
+            match created {
+                // Left by a killed process that had the same id, as every one in a container has.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => break (path, created.map_err(failed)?),
+            }
+        };
+        let written =
+            file.write_all(content).and_then(|()| if survives == Survives::Kill { Ok(()) } else { file.sync_all() });
+        written.inspect_err(|_| _ = fs::remove_file(&path)).map_err(failed)?;
+        Ok(Draft { path, file })
+    }
+}

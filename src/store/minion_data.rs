@@ -1,0 +1,134 @@
+//! Salt's minion data cache: the grains and pillar of each minion's last pillar request.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::disk::{self, Error, Survives};
+use crate::model::pack::{Map, Verbatim};
+use crate::model::{MinionId, Packed, SaltEnv};
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+/// The directories of [`Layout::Banks`].
+const BANKS: [&str; 3] = ["grains", "pillar", "mine"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Layout {
+    /// `minions/<id>/data.p`, up to Salt 3007.
+    PerMinion,
+    /// `grains/<id>.p` and `pillar/<id>.p`, from Salt 3008.
+    Banks,
+}
+
+#[derive(Clone, Copy)]
+pub enum Part {
+    Grains,
+    Pillar,
+}
+
+pub struct MinionData {
+    cachedir: PathBuf,
+    layout: Layout,
+}
+
+impl MinionData {
+    /// Writes `layout`, and reads both.
+    pub fn new(cachedir: &Path, layout: Layout) -> Self {
+        MinionData { cachedir: cachedir.to_owned(), layout }
+    }
+
+    /// `grains` and `pillar` are packed maps.
+    pub fn write(&self, id: &MinionId, grains: &[u8], pillar: &[u8], pillarenv: Option<&SaltEnv>) -> Result<(), Error> {
+        if self.layout == Layout::PerMinion {
+            let both = Map::new().with("grains", Verbatim(grains)).with("pillar", Verbatim(pillar));
+            return update(&self.own_directory(id).join("data.p"), &both.finish());
+        }
+        update(&self.in_bank("grains", id.as_str()), grains)?;
+        match pillarenv {
+            None => update(&self.in_bank("pillar", id.as_str()), pillar),
+            // Such a name is no file name, so Salt's tools could not look it up.
+            Some(pillarenv) if pillarenv.as_str().contains('/') => Ok(()),
+            Some(pillarenv) => update(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar),
+        }
+    }
+
+    /// One well-formed packed value, from the layout that has the newer file.
+    pub fn read(&self, id: &MinionId, part: Part) -> Result<Option<Vec<u8>>, Error> {
+        let name = match part {
+            Part::Grains => "grains",
+            Part::Pillar => "pillar",
+        };
+        let (shared, banked) = (self.own_directory(id).join("data.p"), self.in_bank(name, id.as_str()));
+        let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
+        let is_banked = modified(&banked) > modified(&shared);
+        let path = if is_banked { banked } else { shared };
+        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let whole = Packed::parse(&content).map_err(|error| Error::unusable(&path, error))?;
+        Ok(if is_banked { Some(content) } else { whole.get(name).map(|part| part.raw().to_vec()) })
+    }
+
+    /// Removes all that is cached, in either layout, of minions for which `is_known` is false.
+    pub fn retain(&self, is_known: impl Fn(&str) -> bool) -> Result<(), Error> {
+        let minions = self.cachedir.join("minions");
+        for name in disk::names(&minions)? {
+            if !is_known(&name) && minions.join(&name).is_dir() {
+                disk::remove_tree(&minions.join(name))?;
+            }
+        }
+        for bank in BANKS {
+            for name in disk::names(&self.cachedir.join(bank))? {
+                let Some(key) = name.strip_suffix(".p") else { continue };
+                let before_pillarenv = key.rsplit_once(':').filter(|_| bank == "pillar").map(|(id, _)| id);
+                if !is_known(key) && !before_pillarenv.is_some_and(&is_known) {
+                    disk::remove(&self.in_bank(bank, key))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn own_directory(&self, id: &MinionId) -> PathBuf {
+        self.cachedir.join("minions").join(id.as_str())
+    }
+
+    fn in_bank(&self, bank: &str, key: &str) -> PathBuf {
+        self.cachedir.join(bank).join(format!("{key}.p"))
+    }
+}
+
+/// Most requests change nothing, and comparing costs a tenth of what replacing does.
+fn update(path: &Path, content: &[u8]) -> Result<(), Error> {
+    if let Ok(Some((mut file, metadata))) = disk::open(path)
+        && metadata.len() == content.len() as u64
+    {
+        let mut old = vec![0; content.len()];
+        if file.read_exact(&mut old).is_ok() && old == content && file.set_modified(SystemTime::now()).is_ok() {
+            return Ok(());
+        }
+    }
+    disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newer_layout_is_read_and_strangers_are_removed_from_both() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let [old, new] = [Layout::PerMinion, Layout::Banks].map(|layout| MinionData::new(cachedir.path(), layout));
+        let [kept, gone] = ["kept", "gone"].map(|id| MinionId::new(id).unwrap());
+        for id in [&kept, &gone] {
+            old.write(id, b"\x81\xa1g\x01", b"\x81\xa1p\x01", None).unwrap();
+            new.write(id, b"\x81\xa1g\x02", b"\x81\xa1p\x02", Some(&SaltEnv::new("dev").unwrap())).unwrap();
+        }
+        let shared = std::fs::File::open(cachedir.path().join("minions/kept/data.p")).unwrap();
+        shared.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        assert_eq!(old.read(&kept, Part::Grains).unwrap().unwrap(), b"\x81\xa1g\x02");
+        assert_eq!(new.read(&kept, Part::Pillar).unwrap().unwrap(), b"\x81\xa1p\x01");
+
+        old.retain(|id| id == "kept").unwrap();
+        let left = ["minions", "grains", "pillar"].map(|name| disk::names(&cachedir.path().join(name)).unwrap());
+        assert_eq!(left, [["kept"], ["kept.p"], ["kept:dev.p"]]);
+    }
+}

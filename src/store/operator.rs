@@ -1,0 +1,42 @@
+//! The two files in `cachedir` through which tools on this machine deal with the master.
+
+use std::path::{Path, PathBuf};
+
+use super::disk::{self, Error, Survives};
+use crate::model::Secret;
+
+/// Whoever can read this file may publish jobs.
+pub struct RootKeyFile(PathBuf);
+
+/// Asks the master for a new publish key.
+pub struct Dropfile(PathBuf);
+
+impl RootKeyFile {
+    pub fn new(cachedir: &Path, user: &str) -> Self {
+        RootKeyFile(cachedir.join(format!(".{}_key", user.replace(['/', '\\'], "_"))))
+    }
+
+    pub fn read(&self) -> Result<Option<Secret>, Error> {
+        Ok(disk::read(&self.0, 4096)?.map(Secret::new))
+    }
+
+    pub fn write(&self, key: &Secret) -> Result<(), Error> {
+        disk::replace(&self.0, key.expose(), disk::PRIVATE, Survives::PowerLoss).map(drop)
+    }
+}
+
+impl Dropfile {
+    pub fn new(cachedir: &Path) -> Self {
+        Dropfile(cachedir.join(".dfn"))
+    }
+
+    /// Stock Salt heeds only a file of mode 0400.
+    pub fn write(&self, master_id: &str) -> Result<(), Error> {
+        disk::replace(&self.0, master_id.as_bytes(), 0o400, Survives::Kill).map(drop)
+    }
+
+    /// Removes it, and says whether it was there.
+    pub fn take(&self) -> Result<bool, Error> {
+        disk::remove(&self.0)
+    }
+}

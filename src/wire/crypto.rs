@@ -1,0 +1,243 @@
+//! Salt's primitives: sealing with a key string, and its three uses of RSA.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use openssl::encrypt::{Decrypter, Encrypter};
+use openssl::error::ErrorStack;
+use openssl::hash::MessageDigest;
+use openssl::pkey::{PKey, Private, Public};
+use openssl::rsa::{Padding, Rsa};
+use openssl::sha::{Sha256, sha256};
+use openssl::sign::Signer;
+use openssl::symm::{self, Cipher, Crypter, Mode};
+use zeroize::Zeroizing;
+
+use crate::model::Secret;
+use crate::model::text::hex;
+
+const AES_KEY_BYTES: usize = 24;
+const KEY_BYTES: usize = AES_KEY_BYTES + MAC_BYTES;
+const BLOCK_BYTES: usize = 16;
+const MAC_BYTES: usize = 32;
+const MARKER: &[u8] = b"pickle::";
+/// OpenSSL's `RSA_X931_PADDING`, which the crate does not name.
+const X931: i32 = 5;
+/// A smaller key has no room for a key string under OAEP.
+const MINION_KEY_BITS: std::ops::RangeInclusive<u32> = 1024..=16384;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("it is not an RSA public key of 1024 to 16384 bits in PEM form")]
+    NotPublicKey,
+    #[error("it is not an RSA private key in PEM form without a passphrase")]
+    NotPrivateKey,
+    #[error("OpenSSL failed: {0}")]
+    OpenSsl(#[from] ErrorStack),
+}
+
+/// The hash under OAEP or a PKCS #1 signature.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hash {
+    Sha1,
+    Sha224,
+}
+
+/// What Salt calls a key string: an AES-192 key and an HMAC key.
+#[derive(Clone)]
+pub struct SharedKey(Zeroizing<[u8; KEY_BYTES]>);
+
+pub struct MasterKey {
+    key: PKey<Private>,
+    public_pem: String,
+}
+
+#[derive(Clone)]
+pub struct MinionKey(PKey<Public>);
+
+impl Hash {
+    pub fn for_encryption(name: &str) -> Option<Hash> {
+        Hash::named(name.strip_prefix("OAEP-")?)
+    }
+
+    pub fn for_signing(name: &str) -> Option<Hash> {
+        Hash::named(name.strip_prefix("PKCS1v15-")?)
+    }
+
+    pub fn signing_name(self) -> &'static str {
+        match self {
+            Hash::Sha1 => "PKCS1v15-SHA1",
+            Hash::Sha224 => "PKCS1v15-SHA224",
+        }
+    }
+
+    fn named(name: &str) -> Option<Hash> {
+        match name {
+            "SHA1" => Some(Hash::Sha1),
+            "SHA224" => Some(Hash::Sha224),
+            _ => None,
+        }
+    }
+
+    fn digest(self) -> MessageDigest {
+        match self {
+            Hash::Sha1 => MessageDigest::sha1(),
+            Hash::Sha224 => MessageDigest::sha224(),
+        }
+    }
+}
+
+impl SharedKey {
+    pub fn random() -> Result<Self, Error> {
+        let mut key = Zeroizing::new([0; KEY_BYTES]);
+        openssl::rand::rand_priv_bytes(&mut *key)?;
+        Ok(SharedKey(key))
+    }
+
+    pub fn from_text(text: &[u8]) -> Option<Self> {
+        let bytes = Zeroizing::new(BASE64.decode(text).ok()?);
+        Some(SharedKey(Zeroizing::new(bytes.as_slice().try_into().ok()?)))
+    }
+
+    pub fn text(&self) -> Secret {
+        Secret::new(BASE64.encode(self.0.as_slice()))
+    }
+
+    /// Another key, which only a holder of this one can compute from `context`.
+    pub fn derive(&self, context: &[u8]) -> SharedKey {
+        let mut key = Zeroizing::new([0; KEY_BYTES]);
+        key[..AES_KEY_BYTES].copy_from_slice(&self.mac(&[b"aes", context])[..AES_KEY_BYTES]);
+        key[AES_KEY_BYTES..].copy_from_slice(&self.mac(&[b"mac", context]));
+        SharedKey(key)
+    }
+
+    /// Only replies have a `nonce`; it is empty otherwise.
+    pub fn seal(&self, nonce: &[u8], packed: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut out = vec![0; 3 * BLOCK_BYTES + MARKER.len() + nonce.len() + packed.len() + MAC_BYTES];
+        openssl::rand::rand_bytes(&mut out[..BLOCK_BYTES])?;
+        let (key, iv) = (&self.0[..AES_KEY_BYTES], &out[..BLOCK_BYTES]);
+        let mut crypter = Crypter::new(Cipher::aes_192_cbc(), Mode::Encrypt, key, Some(iv))?;
+        let mut end = BLOCK_BYTES;
+        for part in [MARKER, nonce, packed] {
+            end += crypter.update(part, &mut out[end..])?;
+        }
+        end += crypter.finalize(&mut out[end..])?;
+        out.truncate(end);
+        out.extend(self.mac(&[&out]));
+        Ok(out)
+    }
+
+    /// `None` unless it was sealed with this key.
+    pub fn open(&self, sealed: &[u8]) -> Option<Vec<u8>> {
+        let (body, mac) = sealed.split_last_chunk::<MAC_BYTES>()?;
+        let (iv, ciphertext) = body.split_at_checked(BLOCK_BYTES)?;
+        if !openssl::memcmp::eq(&self.mac(&[body]), mac) {
+            return None;
+        }
+        let mut plain = symm::decrypt(Cipher::aes_192_cbc(), &self.0[..AES_KEY_BYTES], Some(iv), ciphertext).ok()?;
+        plain.starts_with(MARKER).then(|| {
+            plain.drain(..MARKER.len());
+            plain
+        })
+    }
+
+    /// HMAC-SHA256. OpenSSL 3 takes longer to set up its own than this takes for a whole request.
+    fn mac(&self, parts: &[&[u8]]) -> [u8; MAC_BYTES] {
+        let keyed = |pad: u8, parts: &[&[u8]]| {
+            let mut block = Zeroizing::new([pad; 64]);
+            block.iter_mut().zip(&self.0[AES_KEY_BYTES..]).for_each(|(byte, key)| *byte ^= key);
+            let mut hasher = Sha256::new();
+            hasher.update(&*block);
+            parts.iter().for_each(|part| hasher.update(part));
+            hasher.finish()
+        };
+        keyed(0x5c, &[&keyed(0x36, parts)])
+    }
+}
+
+impl MasterKey {
+    /// A new private key, in the PEM form that Salt writes.
+    pub fn generate_pem(bits: u32) -> Result<Secret, Error> {
+        Ok(Secret::new(Rsa::generate(bits)?.private_key_to_pem()?))
+    }
+
+    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
+        // Given no passphrase at all, OpenSSL would ask for one at the terminal.
+        let rsa = Rsa::private_key_from_pem_passphrase(pem, b"").map_err(|_| Error::NotPrivateKey)?;
+        let public_pem = tidy_pem(&rsa.public_key_to_pem()?);
+        Ok(MasterKey { key: PKey::from_rsa(rsa)?, public_pem })
+    }
+
+    pub fn public_pem(&self) -> &str {
+        &self.public_pem
+    }
+
+    pub fn is_pair_of(&self, public_pem: &str) -> bool {
+        MinionKey::from_pem(public_pem).is_ok_and(|public| self.key.public_eq(&public.0))
+    }
+
+    pub fn sign(&self, hash: Hash, message: &[u8]) -> Result<Vec<u8>, Error> {
+        Ok(Signer::new(hash.digest(), &self.key)?.sign_oneshot_to_vec(message)?)
+    }
+
+    /// The proof that a publish key comes from this master.
+    pub fn vouch_for(&self, key: &SharedKey) -> Result<Vec<u8>, Error> {
+        let digest = hex(&sha256(key.text().expose()));
+        let mut signature = vec![0; self.key.size()];
+        self.key.rsa()?.private_encrypt(digest.as_bytes(), &mut signature, Padding::from_raw(X931))?;
+        Ok(signature)
+    }
+
+    pub fn decrypt(&self, hash: Hash, ciphertext: &[u8]) -> Result<Secret, Error> {
+        let mut decrypter = Decrypter::new(&self.key)?;
+        decrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
+        decrypter.set_rsa_oaep_md(hash.digest())?;
+        let mut plain = Zeroizing::new(vec![0; self.key.size()]);
+        let length = decrypter.decrypt(ciphertext, &mut plain)?;
+        Ok(Secret::new(&plain[..length]))
+    }
+}
+
+impl MinionKey {
+    /// Takes the output of [`tidy_pem`]. OpenSSL's own PEM reader is slow, and may ask for a passphrase.
+    pub fn from_pem(pem: &str) -> Result<Self, Error> {
+        let der = |label: &str| {
+            let body = pem.strip_prefix(&format!("-----BEGIN {label}-----"))?;
+            let body = body.strip_suffix(&format!("-----END {label}-----"))?;
+            BASE64.decode(body.split_ascii_whitespace().collect::<String>()).ok()
+        };
+        let rsa = match der("PUBLIC KEY") {
+            Some(der) => Rsa::public_key_from_der(&der).ok(),
+            None => der("RSA PUBLIC KEY").and_then(|der| Rsa::public_key_from_der_pkcs1(&der).ok()),
+        };
+        let rsa = rsa.filter(|rsa| MINION_KEY_BITS.contains(&(rsa.size() * 8)) && rsa.e().num_bits() <= 64);
+        Ok(MinionKey(PKey::from_rsa(rsa.ok_or(Error::NotPublicKey)?)?))
+    }
+
+    pub fn encrypt(&self, hash: Hash, plain: &Secret) -> Result<Vec<u8>, Error> {
+        let mut encrypter = Encrypter::new(&self.0)?;
+        encrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
+        encrypter.set_rsa_oaep_md(hash.digest())?;
+        let mut ciphertext = vec![0; self.0.size()];
+        let length = encrypter.encrypt(plain.expose(), &mut ciphertext)?;
+        ciphertext.truncate(length);
+        Ok(ciphertext)
+    }
+
+    /// Whether `token` is this key's X9.31 signature of the word `salt`.
+    pub fn made_token(&self, token: &[u8]) -> bool {
+        let mut message = vec![0; self.0.size()];
+        let opened = self.0.rsa().and_then(|rsa| rsa.public_decrypt(token, &mut message, Padding::from_raw(X931)));
+        opened.is_ok_and(|length| &message[..length] == b"salt")
+    }
+}
+
+/// The form in which keys are compared: no BOM, no outer white space, and plain line ends.
+pub fn tidy_pem(pem: &[u8]) -> String {
+    let text = String::from_utf8_lossy(pem);
+    crate::model::text::without_bom(&text).trim().lines().collect::<Vec<_>>().join("\n")
+}
+
+/// Compares in a time that says nothing about where two secrets differ.
+pub fn same_secret(one: &[u8], other: &[u8]) -> bool {
+    one.len() == other.len() && openssl::memcmp::eq(one, other)
+}

@@ -1,0 +1,118 @@
+//! Events, and the frames that carry them over Salt's two event sockets.
+
+use crate::model::pack::{Map, Pack, map_header};
+use crate::model::{Fields, Packed, msgpack};
+
+const TAG_END: &[u8] = b"\n\n";
+/// `{head: {}, body: ` and the marker of a bin with a four-byte length. Salt 3006 needs bin.
+const FRAME_START: &[u8] = b"\x82\xa4head\x80\xa4body\xc6";
+const TRIMMED: &str = "VALUE_TRIMMED";
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("it sent something that is not an event")]
+    Malformed,
+    #[error("it sent an event of more than {0} bytes (saltern: frame_bytes)")]
+    TooLong(usize),
+}
+
+/// A tag, two line ends, and a packed map.
+#[derive(Debug, PartialEq)]
+pub struct Event {
+    body: Box<[u8]>,
+    tag_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Framing {
+    Bare,
+    /// The length of each frame comes first, as the tools of late 3006 releases expect.
+    Counted,
+}
+
+impl Event {
+    /// Long values are replaced to bring the data under `max_bytes`. `None` if the tag would end early,
+    /// and so could pass its own text off as the data.
+    pub fn new(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
+        if tag.contains("\n\n") || tag.ends_with('\n') {
+            return None;
+        }
+        let data = trim(data.finish(), max_bytes);
+        Some(Event { body: [tag.as_bytes(), TAG_END, &data].concat().into(), tag_bytes: tag.len() })
+    }
+
+    /// Takes one frame of either framing off `input`, or nothing while more bytes are needed.
+    pub fn split_from(input: &mut &[u8], max_bytes: usize) -> Result<Option<Event>, Error> {
+        let incomplete = if input.len() > max_bytes { Err(Error::TooLong(max_bytes)) } else { Ok(None) };
+        let mut rest = match (input.first(), input.split_first_chunk()) {
+            (Some(&first), _) if first == FRAME_START[0] => *input,
+            (_, None) => return incomplete,
+            (_, Some((&length, rest))) => match u32::from_be_bytes(length) as usize {
+                length if length > max_bytes => return Err(Error::TooLong(max_bytes)),
+                length if length > rest.len() => return Ok(None),
+                _ => rest,
+            },
+        };
+        let frame = match Packed::split_from(&mut rest) {
+            Ok(frame) => frame,
+            Err(msgpack::Error::Incomplete) => return incomplete,
+            Err(_) => return Err(Error::Malformed),
+        };
+        let body = frame.get("body").and_then(Packed::bytes).ok_or(Error::Malformed)?;
+        let tag_bytes = body.windows(TAG_END.len()).position(|pair| pair == TAG_END).ok_or(Error::Malformed)?;
+        *input = rest;
+        Ok(Some(Event { body: body.into(), tag_bytes }))
+    }
+
+    pub fn tag(&self) -> &[u8] {
+        &self.body[..self.tag_bytes]
+    }
+
+    pub fn data(&self) -> Result<Fields<'_>, msgpack::Error> {
+        Fields::parse(&self.body[self.tag_bytes + TAG_END.len()..])
+    }
+
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// What goes before [`Event::body`] on a socket.
+    pub fn frame_start(&self, framing: Framing) -> Vec<u8> {
+        let start = [FRAME_START, &(self.body.len() as u32).to_be_bytes()].concat();
+        match framing {
+            Framing::Bare => start,
+            Framing::Counted => [&((start.len() + self.body.len()) as u32).to_be_bytes(), start.as_slice()].concat(),
+        }
+    }
+}
+
+/// As Salt does, replaces ever shorter values at any depth. Salt's last resort is to replace every value, the
+/// minion's id included; ours is to replace the long fields whole.
+fn trim(data: Vec<u8>, max_bytes: usize) -> Vec<u8> {
+    if data.len() <= max_bytes {
+        return data;
+    }
+    let Ok(whole) = Packed::parse(&data) else { return data };
+    let trimmed = |tenths: usize, levels: usize| {
+        let mut out = Vec::new();
+        copy_trimmed(&mut out, whole, max_bytes / 10 * tenths, levels);
+        out
+    };
+    // Each level reads all that is below it again, so the depth bounds the work.
+    let mut attempts = (1..=5).rev().map(|tenths| trimmed(tenths, 8));
+    attempts.find(|attempt| attempt.len() <= max_bytes).unwrap_or_else(|| trimmed(1, 1))
+}
+
+fn copy_trimmed(out: &mut Vec<u8>, value: Packed<'_>, longest: usize, levels: usize) {
+    if value.raw().len() <= longest {
+        out.extend_from_slice(value.raw());
+    } else if value.is_map() && levels > 0 {
+        map_header(out, value.entries().count());
+        for (key, value) in value.entries() {
+            out.extend_from_slice(key.raw());
+            copy_trimmed(out, value, longest, levels - 1);
+        }
+    } else {
+        TRIMMED.pack(out);
+    }
+}
