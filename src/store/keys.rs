@@ -102,7 +102,8 @@ impl KeyStore {
 
     /// The key files of the master itself, by name.
     pub fn local_files(&self) -> Result<Vec<(String, KeyFile)>, Error> {
-        let names = disk::names(&self.root)?.into_iter().filter(|name| name.ends_with(".pem") || name.ends_with(".pub"));
+        let names =
+            disk::names(&self.root)?.into_iter().filter(|name| name.ends_with(".pem") || name.ends_with(".pub"));
         Ok(names.map(|name| (name.clone(), KeyFile(self.root.join(name)))).collect())
     }
 

@@ -44,8 +44,13 @@ pub struct Header {
 
 #[derive(Debug, PartialEq)]
 pub enum Command<'a> {
-    Ready { socket_type: &'a [u8], identity: &'a [u8] },
-    Ping { context: &'a [u8] },
+    Ready {
+        socket_type: &'a [u8],
+        identity: &'a [u8],
+    },
+    Ping {
+        context: &'a [u8],
+    },
     Subscribe(&'a [u8]),
     Cancel(&'a [u8]),
     /// PONG, and whatever later revisions add.
