@@ -1,6 +1,67 @@
 //! Parses arguments, calls, and prints.
 
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Parser;
+
+use crate::config::{Config, LOG_LEVELS};
+use crate::daemon::logging;
+use crate::model::budget::STACK_BYTES;
+use crate::model::text::harmless;
+
+/// The exit status for a bad command line or configuration.
+const USAGE: u8 = 2;
+
+/// A Salt master in one binary. Without a command it runs the daemon, in the foreground.
+#[derive(Parser)]
+#[command(name = "master", version)]
+struct Arguments {
+    /// The configuration file or its directory [default: /etc/master, then /etc/salt/master]
+    #[arg(short, long, visible_alias = "config-dir", value_name = "PATH", global = true)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    log: LogLevel,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+/// Each command takes this for itself, because `key` has another use for `-l`.
+#[derive(clap::Args)]
+struct LogLevel {
+    /// What to log on stderr [default: log_level in the configuration]
+    #[arg(short, long, value_name = "LEVEL", value_parser = LOG_LEVELS)]
+    log_level: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {}
+
 /// Runs the `master` program with the process's arguments.
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    // Reading YAML and rendering go deeper than the main thread's stack allows.
+    match std::thread::Builder::new().name("main".into()).stack_size(STACK_BYTES).spawn(|| run(arguments)) {
+        Ok(thread) => thread.join().unwrap_or(ExitCode::FAILURE),
+        Err(error) => fail(format!("cannot start a thread: {error}"), 1),
+    }
+}
+
+fn run(arguments: Arguments) -> ExitCode {
+    let config = match Config::load(arguments.config.as_deref()) {
+        Ok(config) => Arc::new(config),
+        Err(faults) => return fail(faults, USAGE),
+    };
+    let level = arguments.log.log_level.as_deref().unwrap_or(config.log_level);
+    logging::start(level, config.log_level_logfile.unwrap_or(level));
+    match arguments.command {
+        Some(command) => match command {},
+        None => fail("the daemon is not built yet", 1),
+    }
+}
+
+fn fail(problem: impl ToString, status: u8) -> ExitCode {
+    problem.to_string().lines().for_each(|line| eprintln!("master: {}", harmless(line)));
+    ExitCode::from(status)
 }

@@ -26,7 +26,7 @@ use crate::model::target::Nodegroups;
 use crate::model::text::normalize_path;
 use crate::model::{Arena, Dict, Packed, Secret, Value};
 
-const LOG_LEVELS: [&str; 11] =
+pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
 const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 /// Ours that are not limits.

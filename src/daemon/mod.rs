@@ -1,1 +1,3 @@
-//! Wires the parts together, and handles signals.
+//! Wires the parts together, and looks after the process.
+
+pub mod logging;
