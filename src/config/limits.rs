@@ -54,6 +54,15 @@ limits! {
     error_log_cache_bytes = 512 * KIB,
     /// Files and directories in one environment of `file_roots` or `pillar_roots`.
     tree_entries = 1_000_000,
+    /// Files, directories and listings read from git.
+    git_cache_bytes = 32 * MIB,
+    /// Fetches that run at once.
+    git_fetches = 4,
+    git_fetch_seconds = 600,
+    /// How long a remote may send nothing.
+    git_silence_seconds = 60,
+    /// How long a request waits for a remote that has no mirror yet.
+    git_first_fetch_seconds = 20,
 }
 
 impl Limits {

@@ -186,7 +186,7 @@ fn messages_read_as_gpg_prints_them() {
     home.write("gpg.conf", "ignore-invalid-option allow-old-cipher-algos\nallow-old-cipher-algos\n");
     for options in options.split(',').chain(ciphers.iter().chain(&packings).map(String::as_str)) {
         let message = home.encrypt(options, &b"a\r\nb\n\xff".repeat(3000));
-        assert!(decrypt(&opened, &message) == Ok(home.gpg(&["--decrypt"], message.as_bytes())), "{options}");
+        assert!(decrypt(&opened, &message) == Ok(home.run(&["--decrypt"], message.as_bytes()).stdout), "{options}");
     }
 }
 

@@ -6,6 +6,7 @@ use std::io::Read;
 use openssl::symm::{Cipher, decrypt_aead};
 use sequoia_openpgp::crypto::SessionKey;
 use sequoia_openpgp::packet::{PKESK, SEIP, Tag};
+use sequoia_openpgp::parse::buffered_reader::BufferedReader;
 use sequoia_openpgp::parse::{Dearmor, PacketParser, PacketParserBuilder, PacketParserResult, Parse};
 use sequoia_openpgp::types::{DataFormat, SymmetricAlgorithm};
 use sequoia_openpgp::{KeyID, Packet};
@@ -66,6 +67,10 @@ impl Reader<'_> {
             Packet::SKESK(_) => self.seen.password = true,
             Packet::SEIP(seip) if may_be_encrypted => {
                 let cipher = if let SEIP::V2(seip) = seip { Some(seip.symmetric_algo()) } else { None };
+                // Sequoia 2.6 panics on a packet too short for its prefix and its integrity code.
+                if !parser.data_eof().is_ok_and(|data| data.len() >= 18 + 22) {
+                    return Err(Error::Integrity);
+                }
                 self.open(cipher, |cipher, key| parser.decrypt(cipher, key).ok())?;
                 self.seen.unverified = cipher.is_none();
             }

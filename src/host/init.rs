@@ -1,0 +1,34 @@
+//! What a statically linked glibc needs before its first look-up.
+
+/// Call first in `main`, while the process has one thread.
+pub fn init() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    keep_to_built_in_name_services();
+}
+
+/// A static glibc would load the modules that `nsswitch.conf` names, and crash in those built for another glibc.
+#[cfg(all(target_env = "gnu", any(test, target_feature = "crt-static")))]
+#[allow(unsafe_code)]
+fn keep_to_built_in_name_services() {
+    use std::ffi::{c_char, c_int};
+
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    let local = [c"passwd", c"group", c"initgroups", c"services", c"protocols"].map(|database| (database, c"files"));
+    for (database, services) in local.into_iter().chain([(c"hosts", c"files dns")]) {
+        // SAFETY: both are static C strings. The call fails only for a database that this glibc never consults.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
+
+#[cfg(all(test, target_env = "gnu"))]
+mod tests {
+    use std::net::ToSocketAddrs;
+
+    #[test]
+    fn names_in_the_hosts_file_still_resolve() {
+        super::keep_to_built_in_name_services();
+        assert!(("localhost", 1).to_socket_addrs().unwrap().next().unwrap().ip().is_loopback());
+    }
+}

@@ -1,0 +1,132 @@
+//! Directories and files of a mirror, cached by object id, so that commits and branches share what they have in
+//! common and nothing can go stale.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use git2::{FileMode, Oid, Repository};
+use parking_lot::Mutex;
+
+use crate::config::Limits;
+use crate::model::RelPath;
+use crate::model::cache::Cache;
+use crate::model::text::harmless;
+
+/// An open repository holds pack indexes and delta bases that no option of libgit2 bounds in total.
+const OPEN_REPOSITORIES: usize = 4;
+const REPOSITORY_WEIGHT: usize = 1 << 20;
+const BYTES_PER_NAME: usize = 80;
+
+/// Shared by all mirrors.
+pub struct Caches {
+    blobs: Cache<Arc<Vec<u8>>>,
+    folders: Cache<Arc<Folder>>,
+    listings: Cache<Arc<Vec<RelPath>>>,
+    repositories: Cache<Arc<Mutex<Repository>>>,
+    pub max_entries: usize,
+}
+
+pub struct Objects {
+    /// The URL without credentials.
+    pub remote: String,
+    pub caches: Arc<Caches>,
+    path: PathBuf,
+    /// Each view opens the repository afresh, since packs come and go between fetches.
+    serial: u64,
+}
+
+pub struct Folder {
+    pub id: Oid,
+    pub names: HashMap<Box<str>, Node, foldhash::fast::RandomState>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Node {
+    File(Oid),
+    Link(Oid),
+    Folder(Oid),
+}
+
+impl Caches {
+    pub fn new(limits: &Limits) -> Self {
+        let quarter = limits.git_cache_bytes / 4;
+        Caches {
+            blobs: Cache::new(2 * quarter),
+            folders: Cache::new(quarter),
+            listings: Cache::new(quarter),
+            repositories: Cache::new(OPEN_REPOSITORIES * REPOSITORY_WEIGHT + REPOSITORY_WEIGHT / 2),
+            max_entries: limits.tree_entries,
+        }
+    }
+
+    pub fn listing(
+        &self,
+        key: &[u8],
+        list: impl FnOnce() -> Result<Vec<RelPath>, String>,
+    ) -> Result<Arc<Vec<RelPath>>, String> {
+        self.listings.get_or_make(key, || {
+            let files = list()?;
+            let bytes = files.iter().map(|path| path.as_str().len() + BYTES_PER_NAME).sum();
+            Ok((Arc::new(files), bytes))
+        })
+    }
+}
+
+impl Objects {
+    pub fn new(path: PathBuf, remote: String, caches: Arc<Caches>) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        Objects { remote, caches, path, serial: SERIAL.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// Leaves out submodules, whose files are not in the repository, and names that no path can hold.
+    pub fn folder(&self, id: Oid) -> Result<Arc<Folder>, String> {
+        let read = |repository: &Repository| {
+            let names: HashMap<_, _, _> = repository.find_tree(id)?.iter().filter_map(|entry| named(&entry)).collect();
+            let bytes = names.keys().map(|name| name.len() + BYTES_PER_NAME).sum();
+            Ok((Arc::new(Folder { id, names }), bytes))
+        };
+        self.caches.folders.get_or_make(id.as_bytes(), || self.with_repository(read))
+    }
+
+    /// `None` if it is over `max_bytes`, in which case it is not loaded.
+    pub fn blob(&self, id: Oid, max_bytes: usize) -> Result<Option<Arc<Vec<u8>>>, String> {
+        if let Some(content) = self.caches.blobs.get(id.as_bytes()) {
+            return Ok((content.len() <= max_bytes).then_some(content));
+        }
+        self.with_repository(|repository| {
+            if repository.odb()?.read_header(id)?.0 > max_bytes {
+                return Ok(None);
+            }
+            let content = Arc::new(repository.find_blob(id)?.content().to_vec());
+            self.caches.blobs.insert(id.as_bytes(), content.clone(), content.len());
+            Ok(Some(content))
+        })
+    }
+
+    pub fn with_repository<T>(&self, read: impl FnOnce(&Repository) -> Result<T, git2::Error>) -> Result<T, String> {
+        let open = || Ok((Arc::new(Mutex::new(Repository::open_bare(&self.path)?)), REPOSITORY_WEIGHT));
+        let repository = self.caches.repositories.get_or_make(&self.serial.to_le_bytes(), open);
+        repository.and_then(|repository| read(&repository.lock())).map_err(|error| {
+            format!(
+                "cannot read the mirror of {} in {}: {}",
+                self.remote,
+                self.path.display(),
+                harmless(error.message())
+            )
+        })
+    }
+}
+
+fn named(entry: &git2::TreeEntry<'_>) -> Option<(Box<str>, Node)> {
+    let is_name = |name: &&str| !["", ".", ".."].contains(name) && !name.contains('/');
+    let name = std::str::from_utf8(entry.name_bytes()).ok().filter(is_name)?;
+    let node = match entry.filemode() {
+        mode if mode == i32::from(FileMode::Commit) => return None,
+        mode if mode == i32::from(FileMode::Tree) => Node::Folder,
+        mode if mode == i32::from(FileMode::Link) => Node::Link,
+        _ => Node::File,
+    };
+    Some((name.into(), node(entry.id())))
+}

@@ -1,0 +1,134 @@
+//! One commit as a snapshot. Symbolic links work as in a checkout, but cannot leave the repository.
+
+use std::sync::Arc;
+
+use git2::Oid;
+
+use super::objects::{Folder, Node, Objects};
+use super::refs::Commit;
+use crate::model::RelPath;
+use crate::model::text::harmless;
+use crate::source::{Snapshot, too_large, too_many_entries};
+
+/// As on Linux.
+const MAX_LINKS: usize = 40;
+const MAX_LINK_BYTES: usize = 4096;
+
+pub struct Tree {
+    objects: Arc<Objects>,
+    origin: String,
+    root: Option<RelPath>,
+    place: Place,
+}
+
+/// A folder, after all those above it up to the top of the repository. Never empty.
+type Place = Vec<Arc<Folder>>;
+
+enum Found {
+    File(Oid),
+    /// The place has moved to it.
+    Folder,
+    Nothing,
+    Outside,
+}
+
+impl Tree {
+    pub fn new(objects: Arc<Objects>, commit: Commit, root: Option<&RelPath>) -> Result<Self, String> {
+        let origin = format!("{} at {}", objects.remote, commit.short());
+        let mut place = vec![objects.folder(commit.tree)?];
+        if let Some(root) = root
+            && !matches!(follow(&objects, &mut place, root.as_str(), &mut 0)?, Found::Folder)
+        {
+            return Err(format!("{origin} has no directory '{}'", harmless(root.as_str())));
+        }
+        Ok(Tree { objects, origin, root: root.cloned(), place })
+    }
+
+    fn list(&self) -> Result<Vec<RelPath>, String> {
+        let mut files = Vec::new();
+        let mut pending = vec![(String::new(), self.place.clone(), 0)];
+        let mut ancestors = Vec::new();
+        let mut count = 0;
+        while let Some((prefix, place, depth)) = pending.pop() {
+            let Some(folder) = place.last() else { continue };
+            ancestors.truncate(depth);
+            if ancestors.contains(&folder.id) {
+                continue;
+            }
+            ancestors.push(folder.id);
+            count += folder.names.len();
+            if count > self.objects.caches.max_entries {
+                return Err(too_many_entries(&self.origin, self.objects.caches.max_entries));
+            }
+            for (name, node) in &folder.names {
+                let path = RelPath::new(&format!("{prefix}{name}")).map_err(|bad| format!("{}: {bad}", self.origin))?;
+                if let Node::File(_) = node {
+                    files.push(path);
+                    continue;
+                }
+                let mut inner = place.clone();
+                match follow(&self.objects, &mut inner, name, &mut 0)? {
+                    Found::Folder => pending.push((format!("{path}/"), inner, depth + 1)),
+                    _ => files.push(path),
+                }
+            }
+        }
+        files.sort_unstable();
+        Ok(files)
+    }
+}
+
+impl Snapshot for Tree {
+    fn read(&self, path: &RelPath, max_bytes: usize) -> Result<Option<Arc<Vec<u8>>>, String> {
+        let name = || format!("{} in {}", self.location(path.as_str()), self.origin);
+        match follow(&self.objects, &mut self.place.clone(), path.as_str(), &mut 0)? {
+            Found::File(id) => self.objects.blob(id, max_bytes)?.map(Some).ok_or_else(|| too_large(&name(), max_bytes)),
+            Found::Folder | Found::Nothing => Ok(None),
+            // Salt would read the master's own file, so to call it absent would change the pillar silently.
+            Found::Outside => Err(format!("{} leads outside the repository by a symbolic link", harmless(&name()))),
+        }
+    }
+
+    fn files(&self) -> Result<Arc<Vec<RelPath>>, String> {
+        let key: Vec<u8> = self.place.iter().flat_map(|folder| folder.id.as_bytes()).copied().collect();
+        self.objects.caches.listing(&key, || self.list())
+    }
+
+    fn origin(&self) -> Option<&str> {
+        Some(&self.origin)
+    }
+
+    fn location(&self, path: &str) -> String {
+        self.root.as_ref().map_or_else(|| path.to_owned(), |root| format!("{root}/{path}"))
+    }
+}
+
+/// Walks `path` from `place`. `links` counts those followed so far.
+fn follow(objects: &Objects, place: &mut Place, path: &str, links: &mut usize) -> Result<Found, String> {
+    let mut found = Found::Folder;
+    for name in path.split('/') {
+        match found {
+            Found::Folder => {}
+            Found::Outside => break,
+            Found::File(_) | Found::Nothing => return Ok(Found::Nothing),
+        }
+        match (name, place.last().and_then(|folder| folder.names.get(name).copied())) {
+            ("" | ".", _) => {}
+            ("..", _) if place.len() == 1 => found = Found::Outside,
+            ("..", _) => _ = place.pop(),
+            (_, None) => found = Found::Nothing,
+            (_, Some(Node::File(id))) => found = Found::File(id),
+            (_, Some(Node::Folder(id))) => place.push(objects.folder(id)?),
+            (_, Some(Node::Link(id))) => {
+                *links += 1;
+                let target = objects.blob(id, MAX_LINK_BYTES)?.filter(|_| *links <= MAX_LINKS);
+                found = match target.as_deref().map(|target| std::str::from_utf8(target)) {
+                    Some(Ok(target)) if target.starts_with('/') => Found::Outside,
+                    Some(Ok(target)) if !target.is_empty() => follow(objects, place, target, links)?,
+                    _ => Found::Nothing,
+                };
+            }
+        }
+    }
+    Ok(found)
+}
