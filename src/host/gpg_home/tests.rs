@@ -220,7 +220,9 @@ fn armor_passes_exactly_when_gpg_prints_the_secret() {
         for edited in edits.map(|(old, new)| message.replace(old, new)) {
             let prints = home.run(&["--decrypt"], edited.as_bytes()).stdout == plaintext.as_bytes();
             // Whether gpg reads on without a checksum depends on its version and on the padding.
-            let expected = (prints || edited == message.replace(checksum, "")).then(|| plaintext.into());
+            let lacks_checksum = edited == message.replace(checksum, "");
+            // For a cut checksum gpg may print the secret and then fail, which counts as a failure here.
+            let expected = (lacks_checksum || prints && !edited.contains("\n=AA\n")).then(|| plaintext.into());
             assert_eq!(decrypt(&opened, &edited).ok(), expected, "{edited}");
             *(if prints { &mut passed } else { &mut refused }) += 1;
         }

@@ -1,4 +1,4 @@
-//! `tests/scenarios/test_files.py` compares every reply with Salt's own file server.
+//! `tests/scenarios/test_roots.py` compares every reply with Salt's own file server.
 
 use std::fs;
 

@@ -75,21 +75,25 @@ impl fmt::Display for Commit {
 }
 
 impl Refs {
-    /// Leaves out names that are not UTF-8, and tags of anything but a commit.
+    /// Leaves out names that are not UTF-8. Deletes tags of anything but a commit: while a mirror has one,
+    /// libgit2 cannot fetch into it from a local path.
     pub fn of(repository: &Repository) -> Result<Self, git2::Error> {
         let mut refs = Refs::default();
         for reference in repository.references()? {
-            let reference = reference?;
-            let name = std::str::from_utf8(reference.name_bytes()).unwrap_or_default();
-            let (kind, name) = match (name.strip_prefix("refs/heads/"), name.strip_prefix("refs/tags/")) {
-                (Some(branch), _) => (&mut refs.branches, branch),
-                (_, Some(tag)) => (&mut refs.tags, tag),
-                _ => continue,
-            };
-            match reference.peel_to_commit() {
-                Ok(commit) => _ = kind.insert(name.to_owned(), Commit::of(&commit)),
-                Err(error) if [ErrorCode::Peel, ErrorCode::InvalidSpec].contains(&error.code()) => {}
+            let mut reference = reference?;
+            let commit = match reference.peel_to_commit() {
+                Ok(commit) => Commit::of(&commit),
+                Err(error) if [ErrorCode::Peel, ErrorCode::InvalidSpec].contains(&error.code()) => {
+                    reference.delete()?;
+                    continue;
+                }
                 Err(error) => return Err(error),
+            };
+            let name = std::str::from_utf8(reference.name_bytes()).unwrap_or_default();
+            if let Some(branch) = name.strip_prefix("refs/heads/") {
+                refs.branches.insert(branch.to_owned(), commit);
+            } else if let Some(tag) = name.strip_prefix("refs/tags/") {
+                refs.tags.insert(tag.to_owned(), commit);
             }
         }
         Ok(refs)
