@@ -45,6 +45,7 @@ pub struct Credentials {
 #[derive(Clone)]
 pub struct PillarRemote {
     pub remote: Remote,
+    pub name: Option<String>,
     /// A branch, a tag, or `__env__`.
     pub branch: String,
     pub base: String,
@@ -87,6 +88,7 @@ impl PillarRemote {
         };
         PillarRemote {
             remote: Remote { url: url.to_owned(), credentials, ssl_verify: reader.flag("ssl_verify") },
+            name: reader.optional_text("name"),
             branch,
             base: reader.text("base"),
             env: reader.optional_text("env"),
@@ -95,6 +97,16 @@ impl PillarRemote {
             root: folder("root"),
             mountpoint: folder("mountpoint"),
         }
+    }
+}
+
+impl Remote {
+    /// What no message may show: the password, the passphrase, and a login within the URL.
+    pub fn secrets(&self) -> Vec<Secret> {
+        let login = self.url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')).map(|(login, _)| login);
+        let login = login.filter(|_| without_credentials(&self.url) != self.url);
+        let in_url = login.map(|login| Secret::new(login.split_once(':').map_or(login, |(_, password)| password)));
+        [self.credentials.password.clone(), self.credentials.passphrase.clone(), in_url].into_iter().flatten().collect()
     }
 }
 

@@ -89,11 +89,15 @@ impl PillarOptions {
     }
 
     pub fn git_remotes(&self) -> Vec<Remote> {
+        self.git_entries().map(|entry| entry.remote.clone()).collect()
+    }
+
+    pub fn git_entries(&self) -> impl Iterator<Item = &PillarRemote> {
         let entries = self.sources.iter().filter_map(|source| match source {
             Source::Git(remotes) => Some(remotes),
             _ => None,
         });
-        entries.flatten().map(|entry| entry.remote.clone()).collect()
+        entries.flatten()
     }
 }
 

@@ -1,4 +1,14 @@
 //! Text to values: Jinja, gpg and the pipeline. Opens no file; it is handed what it reads.
 
+mod document;
+mod failure;
 pub mod gpg;
 pub mod jinja;
+mod pipeline;
+mod secrets;
+mod stages;
+
+pub use document::Document;
+pub use failure::{Failure, Spot};
+pub use pipeline::{Job, Renderers, Surroundings, Undecrypted};
+pub use secrets::Secrets;

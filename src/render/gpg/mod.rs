@@ -68,6 +68,11 @@ pub fn has_message(text: &[u8]) -> bool {
     next_message(text, 0).is_some()
 }
 
+/// Where each message is.
+pub fn messages(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    std::iter::successors(next_message(text, 0), |last| next_message(text, last.end))
+}
+
 /// Replaces each message with its plaintext and, if there was one, drops the newlines that end the text.
 /// A message that fails stays, with its `\n` escapes made newlines, as in Salt's `_decrypt_ciphertext`.
 pub fn decrypt_text(ring: &KeyRing, cache: &Plaintexts, text: &[u8], max_secret_bytes: usize) -> Decrypted {

@@ -1,0 +1,76 @@
+//! Which renderers a file passes through: its `#!` line, or the default.
+
+use crate::config::pillar::PillarOptions;
+use crate::model::text::{brief, suggestion};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// `jinja -s` also takes the output of a stage that is not a template.
+    Jinja { from_string: bool },
+    Yaml,
+    Yamlex,
+    Json,
+    Gpg,
+}
+
+const NAMES: [&str; 5] = ["jinja", "yaml", "yamlex", "json", "gpg"];
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Stages {
+    pub stages: Vec<Stage>,
+    /// Left out by `renderer_blacklist` or `renderer_whitelist`.
+    pub barred: Vec<String>,
+}
+
+impl Stage {
+    pub fn name(self) -> &'static str {
+        match self {
+            Stage::Jinja { .. } => "jinja",
+            Stage::Yaml => "yaml",
+            Stage::Yamlex => "yamlex",
+            Stage::Json => "json",
+            Stage::Gpg => "gpg",
+        }
+    }
+}
+
+/// The pipeline that a text's first line names.
+pub fn shebang(text: &str) -> Option<&str> {
+    let line = text.strip_prefix("#!").filter(|rest| !rest.starts_with('/'))?;
+    line.split(['\n', '\r']).next().map(str::trim_end)
+}
+
+impl Stages {
+    pub fn parse(pipeline: &str, options: &PillarOptions) -> Result<Stages, String> {
+        let pipeline = match pipeline {
+            "yaml_jinja" => "jinja|yaml",
+            "json_jinja" => "jinja|json",
+            "yamlex_jinja" => "jinja|yamlex",
+            other => other,
+        };
+        let mut parsed = Stages::default();
+        for part in pipeline.split('|').map(str::trim) {
+            let (name, argument) = part.split_once(' ').unwrap_or((part, ""));
+            let listed = |names: &[String]| names.iter().any(|listed| listed == name);
+            let whitelist = &options.renderer_whitelist;
+            if listed(&options.renderer_blacklist) || !whitelist.is_empty() && !listed(whitelist) {
+                parsed.barred.push(name.to_owned());
+                continue;
+            }
+            parsed.stages.push(match (name, argument.trim()) {
+                ("jinja", "") => Stage::Jinja { from_string: false },
+                ("jinja", "-s") => Stage::Jinja { from_string: true },
+                ("jinja", other) => return Err(format!("the jinja renderer has no option '{}'", brief(other))),
+                ("yaml", _) => Stage::Yaml,
+                ("yamlex", _) => Stage::Yamlex,
+                ("json", _) => Stage::Json,
+                ("gpg", _) => Stage::Gpg,
+                _ => return Err(format!("the renderer '{}' is not supported{}", brief(name), suggestion(name, NAMES))),
+            });
+        }
+        if parsed.stages.is_empty() {
+            return Err(format!("renderer_blacklist or renderer_whitelist bars all of '{}'", brief(pipeline)));
+        }
+        Ok(parsed)
+    }
+}

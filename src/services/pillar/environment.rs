@@ -1,0 +1,139 @@
+//! One environment's pillar roots, read as a single tree in which the first root that has a path supplies it.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::run::Run;
+use super::{Replaced, Replacement};
+use crate::config::roots::ANY_ENV;
+use crate::model::{RelPath, SaltEnv, budget, glob};
+use crate::render::Failure;
+use crate::render::jinja::{Place, SourceFile};
+use crate::source::{Directory, Snapshot};
+
+pub struct Environment {
+    pub name: String,
+    pub roots: Vec<Root>,
+}
+
+#[derive(Clone)]
+pub struct Root {
+    pub snapshot: Arc<dyn Snapshot>,
+    pub mountpoint: Option<RelPath>,
+    /// What `opts.pillar_roots` and `tplpath` show. For git no such directory exists.
+    pub path: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct File<'a> {
+    pub source: SourceFile<'a>,
+    /// Within the environment.
+    pub relative: &'a str,
+    pub absolute: &'a str,
+}
+
+impl Root {
+    /// The path within the snapshot, if `path` is below the mountpoint.
+    pub fn inner(&self, path: &RelPath) -> Option<RelPath> {
+        let Some(mountpoint) = &self.mountpoint else { return Some(path.clone()) };
+        RelPath::new(path.as_str().strip_prefix(mountpoint.as_str())?.strip_prefix('/')?).ok()
+    }
+}
+
+impl Environment {
+    /// Those of `pillar_roots`. The entry `__env__` serves `wanted`, if that has none of its own.
+    pub fn configured(run: &Run<'_>, wanted: &str) -> Vec<Environment> {
+        let roots = &run.config.pillar.roots;
+        let root = |path: &Path| {
+            let path = match &run.lens.swap {
+                Some((Replaced::Root(old), Replacement::Directory(new))) if old == path => new,
+                _ => path,
+            };
+            let snapshot = Arc::new(Directory::new(path.to_owned(), true, &run.config.limits));
+            Root { snapshot, mountpoint: None, path: path.to_string_lossy().into_owned() }
+        };
+        let named = roots.0.iter().filter(|(name, _)| name != ANY_ENV).map(|(name, paths)| (name.as_str(), paths));
+        let dynamic = SaltEnv::new(wanted).ok().filter(|_| roots.named(wanted).is_none()).and_then(|env| roots.serving(&env));
+        let all = named.chain(dynamic.iter().map(|paths| (wanted, paths)));
+        all.map(|(name, paths)| Environment { name: name.to_owned(), roots: paths.iter().map(|path| root(path)).collect() })
+            .collect()
+    }
+
+    pub fn exists_on_disk(&self) -> bool {
+        self.roots.iter().any(|root| Path::new(&root.path).is_dir())
+    }
+
+    /// The bytes of a file, with the root that supplies it and its path there.
+    pub fn find(&self, run: &Run<'_>, path: &RelPath) -> Result<Option<(Arc<Vec<u8>>, &Root, RelPath)>, String> {
+        for root in &self.roots {
+            budget::spend(50);
+            let Some(inner) = root.inner(path) else { continue };
+            if let Some(bytes) = root.snapshot.read(&inner, run.config.limits.pillar_file_bytes)? {
+                return Ok(Some((bytes, root, inner)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn read<'a>(&self, run: &Run<'a>, path: &RelPath) -> Result<Option<File<'a>>, Failure> {
+        let found = self.find(run, path).map_err(|cause| Failure::new("read", cause).in_file(path.as_str()))?;
+        let Some((bytes, root, inner)) = found else { return Ok(None) };
+        let name = run.arena.text(&root.snapshot.location(inner.as_str()));
+        run.note_read(name, root.snapshot.origin());
+        budget::take(bytes.len());
+        let source = as_source(name, run.arena.hold(bytes))?;
+        let absolute = run.arena.text(&[root.path.trim_end_matches('/'), "/", path.as_str()].concat());
+        Ok(Some(File { source, relative: &absolute[absolute.len() - path.as_str().len()..], absolute }))
+    }
+
+    pub fn read_sls<'a>(&self, run: &Run<'a>, name: &str) -> Result<Option<File<'a>>, Failure> {
+        paths_of(name).find_map(|path| self.read(run, &path).transpose()).transpose()
+    }
+
+    /// The names that match a glob, sorted. A plain name is looked up, which spares listing the tree.
+    pub fn sls_matching(&self, run: &Run<'_>, pattern: &str) -> Result<Vec<String>, String> {
+        if glob::has_magic(pattern) {
+            let start = &pattern[..pattern.find(['*', '?', '[']).unwrap_or(0)];
+            return Ok(self.sls_names(run, start)?.into_iter().filter(|name| glob::matches(pattern, name)).collect());
+        }
+        // Such a name may reach a file, but it is not the name under which a listing has it.
+        let is_listed = !pattern.contains('/') && pattern.split('.').all(|part| !part.is_empty());
+        let found = paths_of(pattern).filter(|_| is_listed).find_map(|path| self.find(run, &path).transpose());
+        // A file that cannot be read is reported when it is rendered.
+        Ok(found.map(|_| pattern.to_owned()).into_iter().collect())
+    }
+
+    /// The dotted name of each SLS that starts with `start`.
+    pub fn sls_names(&self, run: &Run<'_>, start: &str) -> Result<BTreeSet<String>, String> {
+        let mut names = BTreeSet::new();
+        for root in &self.roots {
+            let files = root.snapshot.files()?;
+            budget::spend(files.len());
+            let mountpoint = root.mountpoint.as_ref().map_or_else(String::new, |path| format!("{path}/"));
+            for stem in files.iter().filter_map(|path| path.as_str().strip_suffix(".sls")) {
+                let dotted = mountpoint.bytes().chain(stem.bytes()).map(|byte| if byte == b'/' { b'.' } else { byte });
+                let is_ignored = || stem.rsplit('/').skip(1).any(|folder| run.config.file_ignore.matches(folder));
+                if dotted.take(start.len()).eq(start.bytes()) && !is_ignored() {
+                    let path = [&mountpoint, stem].concat();
+                    names.insert(path.strip_suffix("/init").unwrap_or(&path).replace('/', "."));
+                }
+            }
+        }
+        Ok(names)
+    }
+}
+
+fn paths_of(sls: &str) -> impl Iterator<Item = RelPath> {
+    let stem = sls.replace('.', "/");
+    [".sls", "/init.sls"].into_iter().filter_map(move |end| RelPath::new(&[&stem, end].concat()).ok())
+}
+
+pub fn as_source<'a>(name: &'a str, bytes: &'a [u8]) -> Result<SourceFile<'a>, Failure> {
+    str::from_utf8(bytes).map(|text| SourceFile { name, text }).map_err(|error| {
+        let (at, text) = (error.valid_up_to(), String::from_utf8_lossy(bytes));
+        let line = bytes[..at].iter().filter(|&&byte| byte == b'\n').count() as u32 + 1;
+        let cause = format!("the file is not UTF-8: it has the byte {:#04x}; save it as UTF-8", bytes[at]);
+        Failure::new("read", cause).at(Place { file: SourceFile { name, text: &text }, line })
+    })
+}

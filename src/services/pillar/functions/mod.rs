@@ -1,0 +1,31 @@
+//! The `salt[...]` functions that templates may call. They run on the master.
+
+mod grains;
+
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
+
+use super::scope::Scope;
+use crate::model::Value;
+use crate::model::text::{brief, suggestion};
+use crate::render::jinja::Args;
+
+type Outcome<'a> = Result<Value<'a>, String>;
+type Function = for<'a> fn(&Scope<'_, 'a>, Args<'a>) -> Outcome<'a>;
+
+const MODULES: &[&[(&str, Function)]] = &[grains::FUNCTIONS];
+
+static BY_NAME: LazyLock<HashMap<&str, Function>> = LazyLock::new(|| MODULES.concat().into_iter().collect());
+static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| MODULES.concat().into_iter().map(|(name, _)| name).collect());
+
+pub fn names() -> &'static [&'static str] {
+    &NAMES
+}
+
+pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
+    match BY_NAME.get(name) {
+        Some(function) => function(scope, args),
+        None => Err(format!("the function '{}' is not supported{}", brief(name), suggestion(name, names()))),
+    }
+}

@@ -1,0 +1,132 @@
+//! Compiles a minion's pillar as Salt does. A minion's request and every command take this one path.
+
+mod compilation;
+mod environment;
+mod fault;
+mod fault_log;
+mod functions;
+mod run;
+mod scope;
+mod sls;
+mod sources;
+mod top;
+pub mod trace;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use self::fault::Fault;
+use self::fault_log::FaultLog;
+use self::run::Run;
+use self::trace::Trace;
+use crate::config::Config;
+use crate::host::gpg_home::GpgHome;
+use crate::model::pack::{Map, Pack};
+use crate::model::{Arena, MinionId, Packed};
+use crate::render::{Renderers, Secrets};
+use crate::source::git::{Commit, Mirrors, View};
+
+pub struct Pillars {
+    pub config: Arc<Config>,
+    pub mirrors: Arc<Mirrors>,
+    pub gpg_home: GpgHome,
+    renderers: Renderers,
+    log: FaultLog,
+}
+
+#[derive(Clone)]
+pub struct Request<'r> {
+    pub id: MinionId,
+    pub grains: Packed<'r>,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+    pub overrides: Option<Packed<'r>>,
+    /// `extra_minion_data`, which none of the built-in sources reads.
+    pub extra: Option<Packed<'r>>,
+    /// The minion named a source of its own.
+    pub ext: bool,
+}
+
+pub struct Compiled {
+    pub packed: Vec<u8>,
+    pub failed: bool,
+}
+
+/// How a command wants a render to differ from a minion's.
+#[derive(Default)]
+pub struct Lens {
+    pub traced: bool,
+    pub swap: Option<(Replaced, Replacement)>,
+}
+
+pub enum Replaced {
+    Remote { url: String, branch: String },
+    Root(PathBuf),
+}
+
+pub enum Replacement {
+    Commit(Arc<View>, Commit),
+    Directory(PathBuf),
+}
+
+pub struct Rendered<'a> {
+    /// The pillar as the minion is sent it.
+    pub packed: Vec<u8>,
+    pub errors: Vec<Fault>,
+    pub warnings: Vec<Fault>,
+    pub secrets: Secrets,
+    /// Empty unless the lens asks for it.
+    pub trace: Trace<'a>,
+}
+
+impl Pillars {
+    pub fn new(config: Arc<Config>) -> Result<Self, String> {
+        let renderers = Renderers::new(config.clone())?;
+        renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(Pillars {
+            mirrors: Arc::new(Mirrors::new(&config.cachedir, config.pillar.git_remotes(), &config.limits)?),
+            gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
+            log: FaultLog::new(config.limits.error_log_cache_bytes),
+            renderers,
+            config,
+        })
+    }
+
+    /// Reports what is wrong with the key ring, then fetches the remotes for as long as it runs.
+    pub async fn poll(self: Arc<Self>) {
+        let pillars = self.clone();
+        tokio::task::spawn_blocking(move || {
+            pillars.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
+        });
+        self.mirrors.clone().poll(self.config.pillar.git_update_interval).await;
+    }
+
+    /// Waits, for a bounded time, until each remote has a mirror or has failed.
+    pub async fn ready(&self) {
+        self.mirrors.first_fetch().await;
+    }
+
+    /// Renders for a minion, and logs what went wrong.
+    pub fn compile(&self, arena: &Arena, request: &Request<'_>) -> Compiled {
+        let lens = Lens::default();
+        let rendered = self.render(arena, request, &lens);
+        rendered.errors.iter().chain(&rendered.warnings).for_each(|fault| self.log.note(&request.id, fault));
+        Compiled { packed: rendered.packed, failed: !rendered.errors.is_empty() }
+    }
+
+    pub fn render<'a>(&'a self, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Rendered<'a> {
+        let run = Run::new(self, arena, request, lens);
+        let outcome = self.config.limits.render_budget().run(|| run.compile());
+        run.finish(outcome)
+    }
+}
+
+impl Compiled {
+    pub fn refusal(message: &str) -> Self {
+        Compiled { packed: only_errors(&[message]), failed: true }
+    }
+}
+
+fn only_errors(messages: &[impl Pack]) -> Vec<u8> {
+    Map::new().with("_errors", messages).finish()
+}

@@ -1,0 +1,302 @@
+//! One request's render: its state, and the order of Salt's steps.
+
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::compilation::Compilation;
+use super::environment::Environment;
+use super::fault::{Fault, Kind};
+use super::sources::Sources;
+use super::trace::{Layer, Trace};
+use super::{Lens, Pillars, Rendered, Request, only_errors};
+use crate::config::Config;
+use crate::model::budget::{self, Abort};
+use crate::model::pack::Pack;
+use crate::model::text::{brief, suggestion};
+use crate::model::{Arena, Dict, Packed, Secret, Value, merge};
+use crate::render::gpg::{self, KeyRing};
+use crate::render::{Document, Failure, Secrets, Spot, Surroundings, Undecrypted};
+
+/// Of errors and of warnings, each.
+const MOST_FAULTS: usize = 500;
+
+pub struct Run<'a> {
+    pub pillars: &'a Pillars,
+    pub config: &'a Config,
+    pub arena: &'a Arena,
+    pub request: &'a Request<'a>,
+    pub lens: &'a Lens,
+    pub secrets: Secrets,
+    key_ring: OnceCell<Arc<KeyRing>>,
+    errors: RefCell<Vec<Fault>>,
+    warnings: RefCell<Vec<Fault>>,
+    /// The remote and commit of each file that came from git.
+    origins: RefCell<Vec<(&'a str, &'a str)>>,
+    /// Files that hold ciphertext and have no `gpg` stage.
+    unopened: RefCell<Vec<Rc<Document<'a>>>>,
+    trace: RefCell<Trace<'a>>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(pillars: &'a Pillars, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Self {
+        Run {
+            pillars,
+            config: &pillars.config,
+            arena,
+            request,
+            lens,
+            secrets: Secrets::default(),
+            key_ring: OnceCell::new(),
+            errors: RefCell::default(),
+            warnings: RefCell::default(),
+            origins: RefCell::default(),
+            unopened: RefCell::default(),
+            trace: RefCell::default(),
+        }
+    }
+
+    pub fn compile(&self) -> &'a Dict<'a> {
+        let (options, request) = (&self.config.pillar, self.request);
+        if request.ext {
+            let cause = "the minion named a source of its own, and on_demand_ext_pillar is not supported";
+            self.fail(Fault::new(Kind::Source("on demand"), Failure::new("ext_pillar", cause)));
+        }
+        let named = |env: Option<&'a String>| env.map(String::as_str);
+        let saltenv = named(request.saltenv.as_ref().or(options.saltenv.as_ref()));
+        let fallback = if options.pillarenv_from_saltenv { &request.saltenv } else { &options.pillarenv };
+        let pillarenv = named(request.pillarenv.as_ref().or(fallback.as_ref())).filter(|env| !env.is_empty());
+        let wanted = pillarenv.or(saltenv).filter(|env| !env.is_empty()).unwrap_or("base");
+        let compilation = Compilation::new(self, Environment::configured(self, wanted), saltenv, pillarenv);
+        let overrides = request.overrides.and_then(|overrides| overrides.to_value(self.arena).as_dict());
+        let overrides = overrides.unwrap_or_else(|| self.arena.empty_dict());
+
+        let top = compilation.top();
+        let mut sources = Sources::new(&compilation, wanted);
+        let pillar = merge::copy_dict(self.arena, overrides);
+        if options.ext_pillar_first {
+            sources.merge_all(pillar);
+            compilation.pillar.set(pillar);
+            let own = merge::copy_dict(self.arena, overrides);
+            compilation.merge_matching(&top, own);
+            self.merge(pillar, own);
+        } else {
+            compilation.merge_matching(&top, pillar);
+            self.merge(pillar, overrides);
+            sources.merge_all(pillar);
+        }
+        self.check_environment(&compilation, &sources);
+        compilation.add_master_options(pillar);
+        self.merge_layer(pillar, overrides, "the request's pillar_override");
+        compilation.decrypt_paths(pillar);
+        self.warn_of_ciphertext(pillar);
+        pillar
+    }
+
+    /// Runs outside the render's budget, which may be spent.
+    pub fn finish(self, outcome: Result<&'a Dict<'a>, Abort>) -> Rendered<'a> {
+        let safe = self.config.pillar.safe_render_error;
+        let mut errors = self.masked(self.errors.take());
+        let messages = |errors: &[Fault]| {
+            let mut messages = Vec::new();
+            for message in errors.iter().map(|fault| fault.message(safe)) {
+                if !messages.contains(&message) {
+                    messages.push(message);
+                }
+            }
+            messages
+        };
+        let packed = outcome.and_then(|pillar| {
+            self.config.limits.render_budget().run(|| {
+                if !errors.is_empty() {
+                    pillar.insert("_errors", self.arena.strs(messages(&errors)));
+                }
+                Value::Dict(pillar).packed()
+            })
+        });
+        let packed = packed.unwrap_or_else(|abort| {
+            let failure = Failure::new("compile", abort.to_string());
+            let culprit = errors.last().filter(|fault| fault.failure.abort.as_ref() == Some(&abort));
+            let stopped = Fault { sls: culprit.and_then(|fault| fault.sls.clone()), ..Fault::new(Kind::Stopped, failure) };
+            let stopped = self.masked(vec![stopped]);
+            let told = messages(&[errors.as_slice(), &stopped].concat());
+            if culprit.is_none() {
+                errors.extend(stopped);
+            }
+            only_errors(&told.iter().map(String::as_str).collect::<Vec<_>>())
+        });
+        let warnings = self.masked(self.warnings.take());
+        Rendered { packed, errors, warnings, secrets: self.secrets, trace: self.trace.into_inner() }
+    }
+
+    pub fn merge(&self, pillar: &'a Dict<'a>, data: &'a Dict<'a>) {
+        self.config.pillar.strategy.merge_into(self.arena, pillar, data);
+    }
+
+    /// Merges data that has no file and line; `origin` says where it is from.
+    pub fn merge_layer(&self, pillar: &'a Dict<'a>, data: &'a Dict<'a>, origin: &str) {
+        if !data.is_empty() {
+            self.observe(|trace| trace.layers.push(Layer::named(data, origin)));
+            self.merge(pillar, data);
+        }
+    }
+
+    /// The minion's grains, as a fresh copy. The id is the verified one, whatever it claims.
+    pub fn grains(&self) -> &'a Dict<'a> {
+        let grains = self.request.grains.to_value(self.arena).as_dict().unwrap_or_else(|| self.arena.empty_dict());
+        grains.insert("id", self.request.id.as_str().into());
+        grains
+    }
+
+    /// Records an error. If it has spent the render's budget, the render ends here.
+    pub fn fail(&self, mut fault: Fault) {
+        let abort = fault.failure.abort.clone().filter(Abort::is_final);
+        self.add_origins(&mut fault.failure);
+        let mut faults = if fault.kind == Kind::Warning { self.warnings.borrow_mut() } else { self.errors.borrow_mut() };
+        let repeats = |other: &Fault| {
+            (&other.failure.cause, &other.failure.spot, &other.sls) == (&fault.failure.cause, &fault.failure.spot, &fault.sls)
+        };
+        if faults.len() < MOST_FAULTS && !faults.iter().any(repeats) {
+            faults.push(fault);
+        }
+        drop(faults);
+        abort.map(budget::abort);
+    }
+
+    pub fn note_read(&self, name: &'a str, origin: Option<&str>) {
+        let mut origins = self.origins.borrow_mut();
+        let last = origins.last().map(|&(_, last)| last).filter(|&last| Some(last) == origin);
+        // A file on disk is noted only to hide a namesake from git.
+        if origin.is_some() || !origins.is_empty() {
+            origins.push((name, last.unwrap_or_else(|| self.arena.text(origin.unwrap_or_default()))));
+        }
+        self.observe(|trace| trace.note_read(name, origin));
+    }
+
+    pub fn note_document(&self, document: &Rc<Document<'a>>) {
+        if !document.decrypts && gpg::has_message(document.text.as_bytes()) {
+            self.unopened.borrow_mut().push(document.clone());
+        }
+    }
+
+    /// For messages in the finished pillar; `kind` is the error if they must decrypt.
+    pub fn report_undecrypted(&self, failed: Vec<Undecrypted<'a>>, kind: impl Fn() -> Kind) {
+        for Undecrypted { armored, error } in failed {
+            let place = self.unopened.borrow().iter().find_map(|document| document.place_of_message(armored));
+            let failure = Failure::new("gpg", error.to_string());
+            let kind = if self.config.pillar.gpg_decrypt_must_succeed { kind() } else { Kind::Warning };
+            self.fail(Fault::new(kind, place.map_or(failure.clone(), |place| failure.at(place))));
+        }
+    }
+
+    pub fn observe(&self, note: impl FnOnce(&mut Trace<'a>)) {
+        if self.lens.traced {
+            note(&mut self.trace.borrow_mut());
+        }
+    }
+
+    pub fn layer_count(&self) -> usize {
+        self.trace.borrow().layers.len()
+    }
+
+    /// The remote and commit of the file of that name which was read last.
+    pub fn origin_of(&self, path: &str) -> Option<String> {
+        let origins = self.origins.borrow();
+        let (_, origin) = origins.iter().rfind(|(name, _)| *name == path)?;
+        Some(origin.to_string()).filter(|origin| !origin.is_empty())
+    }
+
+    fn add_origins(&self, failure: &mut Failure) {
+        for spot in failure.spot.iter_mut().chain(&mut failure.chain).filter(|spot| spot.origin.is_none()) {
+            *spot = Spot { origin: self.origin_of(&spot.path), ..std::mem::take(spot) };
+        }
+    }
+
+    fn masked(&self, faults: Vec<Fault>) -> Vec<Fault> {
+        if faults.is_empty() {
+            return faults;
+        }
+        // Templates can read these in `opts`.
+        let passwords = Secrets::default();
+        passwords.add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
+        let mask = |text: &str| passwords.mask(&self.secrets.mask(text));
+        faults.into_iter().map(|fault| Fault { failure: fault.failure.masked(mask), ..fault }).collect()
+    }
+
+    /// An environment that no source has must not pass for one with an empty pillar.
+    fn check_environment(&self, compilation: &Compilation<'_, 'a>, sources: &Sources<'_, '_, 'a>) {
+        let env = sources.wanted;
+        let own = compilation.environment(env);
+        let is_served = || sources.served || own.is_some_and(Environment::exists_on_disk);
+        let is_declared = self.config.pillar.roots.named(env).is_some() || env == "base";
+        let cause = match &sources.lacking {
+            Some(lack) if !is_served() => format!("{lack}, and no other source has the environment"),
+            None if compilation.pillarenv.is_some() && !is_declared && !is_served() => {
+                let remotes = self.config.pillar.git_entries().map(|remote| remote.env.as_ref().unwrap_or(&remote.branch));
+                let near = suggestion(env, self.config.pillar.roots.envs().chain(remotes.map(String::as_str)));
+                format!("neither pillar_roots nor a git remote has the pillarenv '{}'{near}", brief(env))
+            }
+            _ => return,
+        };
+        self.fail(Fault::new(Kind::Environment, Failure::new("environment", cause)).about(env, None));
+    }
+
+    fn warn_of_ciphertext(&self, pillar: &'a Dict<'a>) {
+        let documents = self.unopened.take();
+        if !documents.is_empty() && self.errors.borrow().is_empty() {
+            self.find_ciphertext(pillar.into(), &mut Vec::new(), &documents);
+        }
+    }
+
+    fn find_ciphertext(&self, value: Value<'a>, path: &mut Vec<Value<'a>>, documents: &[Rc<Document<'a>>]) {
+        let _level = budget::descend();
+        match value {
+            Value::Dict(dict) => {
+                for (key, value) in dict.iter() {
+                    path.push(key);
+                    self.find_ciphertext(value, path, documents);
+                    path.pop();
+                }
+            }
+            Value::List(list) => list.iter().for_each(|item| self.find_ciphertext(item, path, documents)),
+            Value::Str(text) => {
+                let Some(message) = gpg::messages(text.as_bytes()).next() else { return };
+                let Some(place) = documents.iter().find_map(|document| document.place_of_message(&text[message.clone()])) else {
+                    return;
+                };
+                let key = path.iter().map(Value::to_string).collect::<Vec<_>>().join(":");
+                let cause = format!(
+                    "'{}' is served as ciphertext, since no gpg stage opens it; start the file with #!jinja|yaml|gpg",
+                    brief(&key)
+                );
+                self.caution(Failure::new("gpg", cause).at(place));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<'a> Surroundings<'a> for Run<'a> {
+    fn arena(&self) -> &'a Arena {
+        self.arena
+    }
+
+    fn key_ring(&self) -> &KeyRing {
+        self.key_ring.get_or_init(|| self.pillars.gpg_home.key_ring())
+    }
+
+    fn secrets(&self) -> &Secrets {
+        &self.secrets
+    }
+
+    fn caution(&self, failure: Failure) {
+        self.fail(Fault::new(Kind::Warning, failure));
+    }
+}
+
+impl<'a> Rendered<'a> {
+    /// The pillar as the minion reads it.
+    pub fn pillar(&self, arena: &'a Arena) -> Value<'a> {
+        Packed::parse(arena.slice(&self.packed)).map_or(Value::None, |packed| packed.to_value(arena))
+    }
+}

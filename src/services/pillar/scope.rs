@@ -1,0 +1,117 @@
+//! What one template sees: its variables, the files that it may import and the functions that it may call.
+
+use std::time::SystemTime;
+
+use super::compilation::Compilation;
+use super::environment::Environment;
+use super::functions;
+use super::run::Run;
+use crate::model::{Arena, Dict, RelPath, Value};
+use crate::render::jinja::{Args, Outside, SourceFile};
+use crate::render::{Document, Failure, Job, Surroundings};
+
+/// Salt passes these itself, so `defaults` that name one make its call fail.
+const RESERVED: [&str; 6] = ["salt", "grains", "opts", "pillar", "saltenv", "sls"];
+
+pub struct Scope<'s, 'a> {
+    pub compilation: &'s Compilation<'s, 'a>,
+    pub run: &'s Run<'a>,
+    pub arena: &'a Arena,
+    /// Where imports are looked for.
+    pub environment: Option<&'s Environment>,
+    pub file: SourceFile<'a>,
+}
+
+impl<'s, 'a> Scope<'s, 'a> {
+    pub fn new(compilation: &'s Compilation<'s, 'a>, environment: Option<&'s Environment>, file: SourceFile<'a>) -> Self {
+        Scope { compilation, run: compilation.run, arena: compilation.run.arena, environment, file }
+    }
+
+    /// `path` is the file's absolute path, and `given` what an include's `defaults` or a caller adds.
+    pub fn variables(&self, sls: &str, path: Option<&'a str>, given: Option<&'a Dict<'a>>) -> Result<&'a Dict<'a>, Failure> {
+        let (arena, variables) = (self.arena, self.arena.empty_dict());
+        let stem = sls.replace('.', "/");
+        let within = |path: &'a str| {
+            let mut endings = [".sls", "/init.sls"].into_iter();
+            let ending = endings.find(|end| path.strip_suffix(end).is_some_and(|rest| rest.ends_with(&stem)));
+            match ending {
+                _ if sls.is_empty() => path.rsplit('/').next().unwrap_or(path),
+                Some(ending) => &path[path.len() - stem.len() - ending.len()..],
+                None => path,
+            }
+        };
+        let file = path.map(within);
+        let folder = file.map_or_else(|| arena.text(&stem), |file| file.rsplit_once('/').map_or("", |(folder, _)| folder));
+        let joined = |separator| if folder.contains('/') { arena.str(folder.replace('/', separator)) } else { folder.into() };
+        let dotted = joined(".");
+        variables.reserve(12);
+        let add = |name: &'a str, value| variables.push_new(name.into(), value);
+        add("grains", self.compilation.template_grains().into());
+        add("pillar", self.compilation.pillar.get().into());
+        add("saltenv", arena.str(self.environment.map_or("base", |environment| &environment.name)));
+        add("sls", arena.str(sls));
+        if let (Some(path), Some(file)) = (path, file) {
+            add("tplpath", path.into());
+            add("tplfile", file.into());
+            add("tpldir", if folder.is_empty() { "." } else { folder }.into());
+            add("tpldot", dotted);
+        }
+        add("slspath", folder.into());
+        add("slsdotpath", dotted);
+        add("slscolonpath", joined(":"));
+        add("sls_path", joined("_"));
+
+        let Some(given) = given else { return Ok(variables) };
+        if let Some(name) = RESERVED.iter().find(|name| given.field(name).is_some()) {
+            let cause = format!("'{name}' is a variable of Salt's own and cannot be given a value");
+            return Err(Failure::new("include", cause).in_file(self.file.name));
+        }
+        for (name, value) in given.iter().filter(|(name, _)| !matches!(name.as_str(), Some("env" | "context"))) {
+            variables.insert(name, value);
+        }
+        if let Some(context) = given.field("context").and_then(Value::as_dict) {
+            variables.update(context);
+        }
+        Ok(variables)
+    }
+
+    /// `default` is the pipeline of a file without a `#!` line.
+    pub fn render(&self, default: &str, variables: &'a Dict<'a>, is_sls: bool) -> Result<Document<'a>, Failure> {
+        let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
+        let traced = self.run.lens.traced;
+        let job = Job { file: self.file, default, outside: self, variables, is_sls, sees_secrets, traced };
+        self.run.pillars.renderers.render(self.run, &job)
+    }
+}
+
+impl<'a> Outside<'a> for Scope<'_, 'a> {
+    fn load(&self, path: &RelPath) -> Result<Option<SourceFile<'a>>, String> {
+        let Some(environment) = self.environment else { return Ok(None) };
+        let file = environment.read(self.run, path).map_err(|failure| failure.headline())?;
+        Ok(file.map(|file| file.source))
+    }
+
+    fn function_names(&self) -> &[&'static str] {
+        functions::names()
+    }
+
+    fn call(&self, function: &str, args: Args<'a>) -> Result<Value<'a>, String> {
+        functions::call(self, function, args)
+    }
+
+    fn lazy_global(&self, name: &str) -> Option<Value<'a>> {
+        match name {
+            "opts" => Some(self.compilation.opts().into()),
+            "proxy" => Some(self.arena.empty_dict().into()),
+            _ => None,
+        }
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn warn(&self, message: &str) {
+        self.run.caution(Failure::new("jinja", message).in_file(self.file.name));
+    }
+}

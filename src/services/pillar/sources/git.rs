@@ -1,0 +1,104 @@
+//! `ext_pillar: git`: each remote is a compilation of its own.
+
+use std::sync::Arc;
+
+use super::Sources;
+use crate::config::git::PillarRemote;
+use crate::config::roots::ANY_ENV;
+use crate::model::Dict;
+use crate::model::text::brief;
+use crate::render::Failure;
+use crate::services::pillar::compilation::Compilation;
+use crate::services::pillar::environment::{Environment, Root};
+use crate::services::pillar::fault::{Fault, Kind};
+use crate::services::pillar::{Replaced, Replacement};
+use crate::source::{Directory, Snapshot};
+
+impl<'a> Sources<'_, '_, 'a> {
+    pub(super) fn git(&mut self, remotes: &'a [PillarRemote]) -> &'a Dict<'a> {
+        let (run, mut pillarenv) = (self.run, self.compilation.pillarenv);
+        let mut roots = Vec::new();
+        for (index, remote) in remotes.iter().enumerate() {
+            let (reference, env) = self.choice(remote);
+            if pillarenv.is_some_and(|pillarenv| pillarenv != env) {
+                continue;
+            }
+            let snapshot = self.snapshot(remote, reference).transpose();
+            self.served |= snapshot.is_some() && env == self.wanted;
+            match snapshot {
+                None => {}
+                Some(Err(cause)) => run.fail(Fault::new(Kind::Source("git"), Failure::new("git", cause)).about(env, None)),
+                Some(Ok(snapshot)) => {
+                    let path = format!("{}/saltern/checkout/{index}", run.config.cachedir.display());
+                    roots.push((env, Root { snapshot, mountpoint: remote.mountpoint.clone(), path }));
+                }
+            }
+        }
+
+        let mut merged: Option<&'a Dict<'a>> = None;
+        for (position, (env, own)) in roots.iter().enumerate().filter(|(_, (_, root))| root.mountpoint.is_none()) {
+            // Salt's compilation of the first remote settles the pillarenv for those after it.
+            if run.config.pillar.pillarenv_from_saltenv && *pillarenv.get_or_insert(env) != *env {
+                continue;
+            }
+            let others = roots.iter().enumerate().filter(|&(other, (of, _))| other != position && of == env);
+            let others = others.filter(|_| run.config.pillar.git_includes).map(|(_, (_, root))| root);
+            let environment = Environment { name: env.to_string(), roots: [own].into_iter().chain(others).cloned().collect() };
+            let compilation = Compilation::for_remote(run, environment, pillarenv);
+            let data = run.arena.empty_dict();
+            compilation.merge_matching(&compilation.top(), data);
+            compilation.add_master_options(data);
+            compilation.decrypt_paths(data);
+            match merged {
+                Some(merged) => run.merge(merged, data),
+                None => merged = Some(data),
+            }
+        }
+        merged.unwrap_or_else(|| run.arena.empty_dict())
+    }
+
+    /// The branch or tag to read, and the environment that it stands for.
+    fn choice(&self, remote: &'a PillarRemote) -> (&'a str, &'a str) {
+        let reference = match (remote.branch.as_str(), &remote.all_saltenvs) {
+            (ANY_ENV, Some(pinned)) => return (pinned, self.wanted),
+            (ANY_ENV, None) if self.wanted == "base" => &remote.base,
+            (ANY_ENV, None) => self.wanted,
+            (branch, _) => branch,
+        };
+        match remote.env.as_deref().filter(|env| !env.is_empty()) {
+            Some(ANY_ENV) => (reference, self.wanted),
+            Some(env) => (reference, env),
+            None => (reference, if reference == remote.base { "base" } else { reference }),
+        }
+    }
+
+    /// `None` for an `__env__` remote that lacks the branch, which is normal.
+    fn snapshot(&mut self, entry: &'a PillarRemote, reference: &str) -> Result<Option<Arc<dyn Snapshot>>, String> {
+        let (remote, root) = (&entry.remote, entry.root.as_ref());
+        if let Some((Replaced::Remote { url, branch }, replacement)) = &self.run.lens.swap
+            && (url, branch) == (&remote.url, &entry.branch)
+        {
+            return match replacement {
+                Replacement::Commit(view, commit) => view.snapshot(*commit, root).map(Some),
+                Replacement::Directory(path) => match root.map_or(path.clone(), |root| path.join(root.as_str())) {
+                    path if path.is_dir() => Ok(Some(Arc::new(Directory::new(path, true, &self.run.config.limits)))),
+                    path => Err(format!("there is no directory {}", path.display())),
+                },
+            };
+        }
+        let position = self.views.iter().position(|(other, _)| *other == remote).unwrap_or_else(|| {
+            self.views.push((remote, self.run.pillars.mirrors.view(remote)));
+            self.views.len() - 1
+        });
+        let view = self.views[position].1.as_ref().map_err(String::clone)?;
+        if let Some(commit) = view.commit(reference).or_else(|| view.commit(entry.fallback.as_deref()?)) {
+            return view.snapshot(commit, root).map(Some);
+        }
+        let lack = format!("{remote} has no branch or tag '{}'", brief(reference));
+        if entry.branch != ANY_ENV || entry.all_saltenvs.is_some() {
+            return Err(lack);
+        }
+        self.lacking = Some(lack);
+        Ok(None)
+    }
+}
