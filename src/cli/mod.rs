@@ -1,5 +1,7 @@
 //! Parses arguments, calls, and prints.
 
+mod pillar;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -36,7 +38,11 @@ struct LogLevel {
 }
 
 #[derive(clap::Subcommand)]
-enum Command {}
+enum Command {
+    /// Render and examine pillar
+    #[command(subcommand)]
+    Pillar(pillar::Command),
+}
 
 /// Runs the `master` program with the process's arguments.
 pub fn main() -> ExitCode {
@@ -56,7 +62,7 @@ fn run(arguments: Arguments) -> ExitCode {
     let level = arguments.log.log_level.as_deref().unwrap_or(config.log_level);
     logging::start(level, config.log_level_logfile.unwrap_or(level));
     match arguments.command {
-        Some(command) => match command {},
+        Some(Command::Pillar(command)) => pillar::run(command, config),
         None => fail("the daemon is not built yet", 1),
     }
 }

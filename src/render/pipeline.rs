@@ -80,7 +80,9 @@ impl Renderers {
         let Stages { stages, barred } =
             Stages::parse(named.unwrap_or(job.default), &self.config.pillar).map_err(on_first_line)?;
         for name in barred {
-            around.caution(on_first_line(format!("'{name}' is skipped: renderer_blacklist or renderer_whitelist bars it")));
+            around.caution(on_first_line(format!(
+                "'{name}' is skipped: renderer_blacklist or renderer_whitelist bars it"
+            )));
         }
 
         let (secrets_before, mut previous) = (around.secrets().count(), None);
@@ -89,7 +91,8 @@ impl Renderers {
             if stage == (Stage::Jinja { from_string: false }) && !follows_template {
                 return Err(on_first_line("jinja needs its -s option to take another renderer's output".into()));
             }
-            let has_met_secrets = || stage != Stage::Gpg && (job.sees_secrets || around.secrets().count() > secrets_before);
+            let has_met_secrets =
+                || stage != Stage::Gpg && (job.sees_secrets || around.secrets().count() > secrets_before);
             document.tainted |= has_met_secrets();
             let outcome = budget::catch(|| self.run(around, job, stage, &mut document)).unwrap_or_else(|abort| {
                 let failure = Failure::new(stage.name(), abort.to_string()).in_file(file.name);
@@ -139,7 +142,7 @@ impl Renderers {
                 }));
                 budget::take(decrypted.text.len());
                 // Held rather than copied, so that it is zeroed when the request ends.
-                return Value::from_bytes(around.arena().hold(Arc::new(decrypted.text)));
+                return Value::from_bytes(around.arena().hold(Arc::new(decrypted.text)).as_slice());
             }
         }
         value
@@ -164,7 +167,8 @@ impl Renderers {
         document.value = match stage {
             Stage::Jinja { .. } => {
                 let syntax = if job.is_sls { &self.sls_syntax } else { &self.top_syntax };
-                let options = jinja::Options { syntax, strict: !self.config.pillar.allow_undefined, salt_extensions: true };
+                let options =
+                    jinja::Options { syntax, strict: !self.config.pillar.allow_undefined, salt_extensions: true };
                 let file = SourceFile { text, ..document.file };
                 document.output = jinja::render(arena, &self.templates, job.outside, file, &options, job.variables)?;
                 document.replaced.clear();
@@ -183,7 +187,8 @@ impl Renderers {
                 let dialect = if stage == Stage::Yaml { Dialect::Renderer } else { Dialect::Extended };
                 document.offsets = job.traced.then(KeyOffsets::default);
                 let loaded = yaml::load_with_offsets(arena, text, dialect, document.offsets.as_mut());
-                let value = loaded.map_err(|error| document.parser_failure(stage.name(), &error.problem, error.offset))?;
+                let value =
+                    loaded.map_err(|error| document.parser_failure(stage.name(), &error.problem, error.offset))?;
                 if value.is_truthy() { value } else { arena.empty_dict().into() }
             }
         };

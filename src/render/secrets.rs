@@ -94,7 +94,8 @@ fn text_of(scalar: Value<'_>) -> String {
 
 fn occurrences(text: &str, secret: &str) -> impl Iterator<Item = usize> {
     let is_whole_word = move |start: usize| {
-        !text[..start].ends_with(char::is_alphanumeric) && !text[start + secret.len()..].starts_with(char::is_alphanumeric)
+        !text[..start].ends_with(char::is_alphanumeric)
+            && !text[start + secret.len()..].starts_with(char::is_alphanumeric)
     };
     let starts = text.match_indices(secret).map(|(start, _)| start);
     starts.filter(move |&start| secret.len() >= DISTINCT_BYTES || is_whole_word(start))

@@ -6,7 +6,9 @@ use crate::model::text::{brief, suggestion};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
     /// `jinja -s` also takes the output of a stage that is not a template.
-    Jinja { from_string: bool },
+    Jinja {
+        from_string: bool,
+    },
     Yaml,
     Yamlex,
     Json,

@@ -125,7 +125,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
     pub fn decrypt_paths(&self, pillar: &'a Dict<'a>) {
         let (run, options) = (self.run, &self.run.config.pillar);
         for path in &options.decrypt_paths {
-            let mut keys = path.split(&options.decrypt_delimiter);
+            let mut keys = path.split(&options.decrypt_delimiter).collect::<Vec<_>>().into_iter();
             let Some(last) = keys.next_back() else { continue };
             let Some(parent) = keys.try_fold(pillar, |dict, key| dict.field(key)?.as_dict()) else { continue };
             let Some(value) = parent.field(last) else { continue };

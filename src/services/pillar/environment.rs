@@ -54,10 +54,14 @@ impl Environment {
             Root { snapshot, mountpoint: None, path: path.to_string_lossy().into_owned() }
         };
         let named = roots.0.iter().filter(|(name, _)| name != ANY_ENV).map(|(name, paths)| (name.as_str(), paths));
-        let dynamic = SaltEnv::new(wanted).ok().filter(|_| roots.named(wanted).is_none()).and_then(|env| roots.serving(&env));
+        let dynamic =
+            SaltEnv::new(wanted).ok().filter(|_| roots.named(wanted).is_none()).and_then(|env| roots.serving(&env));
         let all = named.chain(dynamic.iter().map(|paths| (wanted, paths)));
-        all.map(|(name, paths)| Environment { name: name.to_owned(), roots: paths.iter().map(|path| root(path)).collect() })
-            .collect()
+        all.map(|(name, paths)| Environment {
+            name: name.to_owned(),
+            roots: paths.iter().map(|path| root(path)).collect(),
+        })
+        .collect()
     }
 
     pub fn exists_on_disk(&self) -> bool {
@@ -82,7 +86,7 @@ impl Environment {
         let name = run.arena.text(&root.snapshot.location(inner.as_str()));
         run.note_read(name, root.snapshot.origin());
         budget::take(bytes.len());
-        let source = as_source(name, run.arena.hold(bytes))?;
+        let source = as_source(name, run.arena.hold(bytes).as_slice())?;
         let absolute = run.arena.text(&[root.path.trim_end_matches('/'), "/", path.as_str()].concat());
         Ok(Some(File { source, relative: &absolute[absolute.len() - path.as_str().len()..], absolute }))
     }

@@ -63,7 +63,9 @@ impl Fault {
         let (env, sls) = (self.env.as_deref().unwrap_or_default(), self.sls.as_deref().unwrap_or_default());
         let detail = self.failure.headline();
         match &self.kind {
-            Kind::Missing => format!("Specified SLS '{sls}' in environment '{env}' is not available on the salt master"),
+            Kind::Missing => {
+                format!("Specified SLS '{sls}' in environment '{env}' is not available on the salt master")
+            }
             Kind::Render if safe_render_error => {
                 format!("Rendering SLS '{sls}' failed. Please see master log for details.")
             }

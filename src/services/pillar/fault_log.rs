@@ -47,7 +47,11 @@ impl FaultLog {
         if fault.kind != Kind::Warning && (is_round || now - tally.counted >= COUNT_ERRORS_EVERY) {
             tally.counted = now;
             let place = fault.failure.spot.as_ref().map_or_else(|| fault.failure.cause.clone(), |spot| spot.short());
-            tracing::error!("Pillar has failed {} times with the same error, now for {id}: {}", tally.count, harmless(&place));
+            tracing::error!(
+                "Pillar has failed {} times with the same error, now for {id}: {}",
+                tally.count,
+                harmless(&place)
+            );
         }
     }
 }

@@ -20,6 +20,7 @@ use self::fault_log::FaultLog;
 use self::run::Run;
 use self::trace::Trace;
 use crate::config::Config;
+use crate::config::git::Remote;
 use crate::host::gpg_home::GpgHome;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId, Packed};
@@ -56,8 +57,12 @@ pub struct Compiled {
 #[derive(Default)]
 pub struct Lens {
     pub traced: bool,
+    /// Refs to read in place of those that the daemon serves.
+    pub views: Views,
     pub swap: Option<(Replaced, Replacement)>,
 }
+
+pub type Views = Vec<(Remote, Result<Arc<View>, String>)>;
 
 pub enum Replaced {
     Remote { url: String, branch: String },

@@ -117,7 +117,8 @@ impl<'a> Run<'a> {
         let packed = packed.unwrap_or_else(|abort| {
             let failure = Failure::new("compile", abort.to_string());
             let culprit = errors.last().filter(|fault| fault.failure.abort.as_ref() == Some(&abort));
-            let stopped = Fault { sls: culprit.and_then(|fault| fault.sls.clone()), ..Fault::new(Kind::Stopped, failure) };
+            let stopped =
+                Fault { sls: culprit.and_then(|fault| fault.sls.clone()), ..Fault::new(Kind::Stopped, failure) };
             let stopped = self.masked(vec![stopped]);
             let told = messages(&[errors.as_slice(), &stopped].concat());
             if culprit.is_none() {
@@ -152,9 +153,11 @@ impl<'a> Run<'a> {
     pub fn fail(&self, mut fault: Fault) {
         let abort = fault.failure.abort.clone().filter(Abort::is_final);
         self.add_origins(&mut fault.failure);
-        let mut faults = if fault.kind == Kind::Warning { self.warnings.borrow_mut() } else { self.errors.borrow_mut() };
+        let mut faults =
+            if fault.kind == Kind::Warning { self.warnings.borrow_mut() } else { self.errors.borrow_mut() };
         let repeats = |other: &Fault| {
-            (&other.failure.cause, &other.failure.spot, &other.sls) == (&fault.failure.cause, &fault.failure.spot, &fault.sls)
+            (&other.failure.cause, &other.failure.spot, &other.sls)
+                == (&fault.failure.cause, &fault.failure.spot, &fault.sls)
         };
         if faults.len() < MOST_FAULTS && !faults.iter().any(repeats) {
             faults.push(fault);
@@ -218,7 +221,8 @@ impl<'a> Run<'a> {
         }
         // Templates can read these in `opts`.
         let passwords = Secrets::default();
-        passwords.add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
+        passwords
+            .add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
         let mask = |text: &str| passwords.mask(&self.secrets.mask(text));
         faults.into_iter().map(|fault| Fault { failure: fault.failure.masked(mask), ..fault }).collect()
     }
@@ -232,7 +236,8 @@ impl<'a> Run<'a> {
         let cause = match &sources.lacking {
             Some(lack) if !is_served() => format!("{lack}, and no other source has the environment"),
             None if compilation.pillarenv.is_some() && !is_declared && !is_served() => {
-                let remotes = self.config.pillar.git_entries().map(|remote| remote.env.as_ref().unwrap_or(&remote.branch));
+                let remotes =
+                    self.config.pillar.git_entries().map(|remote| remote.env.as_ref().unwrap_or(&remote.branch));
                 let near = suggestion(env, self.config.pillar.roots.envs().chain(remotes.map(String::as_str)));
                 format!("neither pillar_roots nor a git remote has the pillarenv '{}'{near}", brief(env))
             }
@@ -261,7 +266,9 @@ impl<'a> Run<'a> {
             Value::List(list) => list.iter().for_each(|item| self.find_ciphertext(item, path, documents)),
             Value::Str(text) => {
                 let Some(message) = gpg::messages(text.as_bytes()).next() else { return };
-                let Some(place) = documents.iter().find_map(|document| document.place_of_message(&text[message.clone()])) else {
+                let Some(place) =
+                    documents.iter().find_map(|document| document.place_of_message(&text[message.clone()]))
+                else {
                     return;
                 };
                 let key = path.iter().map(Value::to_string).collect::<Vec<_>>().join(":");

@@ -23,12 +23,21 @@ pub struct Scope<'s, 'a> {
 }
 
 impl<'s, 'a> Scope<'s, 'a> {
-    pub fn new(compilation: &'s Compilation<'s, 'a>, environment: Option<&'s Environment>, file: SourceFile<'a>) -> Self {
+    pub fn new(
+        compilation: &'s Compilation<'s, 'a>,
+        environment: Option<&'s Environment>,
+        file: SourceFile<'a>,
+    ) -> Self {
         Scope { compilation, run: compilation.run, arena: compilation.run.arena, environment, file }
     }
 
     /// `path` is the file's absolute path, and `given` what an include's `defaults` or a caller adds.
-    pub fn variables(&self, sls: &str, path: Option<&'a str>, given: Option<&'a Dict<'a>>) -> Result<&'a Dict<'a>, Failure> {
+    pub fn variables(
+        &self,
+        sls: &str,
+        path: Option<&'a str>,
+        given: Option<&'a Dict<'a>>,
+    ) -> Result<&'a Dict<'a>, Failure> {
         let (arena, variables) = (self.arena, self.arena.empty_dict());
         let stem = sls.replace('.', "/");
         let within = |path: &'a str| {
@@ -41,8 +50,10 @@ impl<'s, 'a> Scope<'s, 'a> {
             }
         };
         let file = path.map(within);
-        let folder = file.map_or_else(|| arena.text(&stem), |file| file.rsplit_once('/').map_or("", |(folder, _)| folder));
-        let joined = |separator| if folder.contains('/') { arena.str(folder.replace('/', separator)) } else { folder.into() };
+        let folder =
+            file.map_or_else(|| arena.text(&stem), |file| file.rsplit_once('/').map_or("", |(folder, _)| folder));
+        let joined =
+            |separator| if folder.contains('/') { arena.str(folder.replace('/', separator)) } else { folder.into() };
         let dotted = joined(".");
         variables.reserve(12);
         let add = |name: &'a str, value| variables.push_new(name.into(), value);

@@ -44,7 +44,9 @@ impl<'a> Compilation<'_, 'a> {
     pub fn merge_matching(&self, top: &Top<'a>, pillar: &'a Dict<'a>) {
         let sections = top.0.iter().filter(|section| self.pillarenv.is_none_or(|env| env == section.env));
         let mut matched: Vec<(_, Vec<_>)> = sections
-            .map(|section| (section, section.targets.iter().filter(|target| self.matches(&section.env, target)).collect()))
+            .map(|section| {
+                (section, section.targets.iter().filter(|target| self.matches(&section.env, target)).collect())
+            })
             .collect();
         let order = &self.run.config.pillar.env_order;
         matched.sort_by_key(|(section, _)| order.iter().position(|env| *env == section.env).unwrap_or(order.len()));
@@ -53,7 +55,8 @@ impl<'a> Compilation<'_, 'a> {
             match self.environment(&section.env).filter(|environment| !environment.roots.is_empty()) {
                 Some(environment) => {
                     let (rendered, chain) = Default::default();
-                    Walk { compilation: self, run: self.run, section, environment, rendered, chain }.merge_all(&targets, pillar);
+                    Walk { compilation: self, run: self.run, section, environment, rendered, chain }
+                        .merge_all(&targets, pillar);
                 }
                 None => self.report_no_roots(&section.env, first),
             }
@@ -62,7 +65,9 @@ impl<'a> Compilation<'_, 'a> {
 
     fn report_no_roots(&self, env: &str, target: &Target<'a>) {
         let cause = match (self.is_git, self.saltenv) {
-            (true, Some(own)) => format!("the target is for the environment '{}', but this remote is '{own}'", brief(env)),
+            (true, Some(own)) => {
+                format!("the target is for the environment '{}', but this remote is '{own}'", brief(env))
+            }
             _ => {
                 let near = suggestion(env, self.environments.iter().map(|environment| &environment.name));
                 format!("the target is for the environment '{}', which has no pillar_roots{near}", brief(env))
@@ -117,7 +122,8 @@ impl<'a> Walk<'_, 'a> {
                 return Some(self.with_includes(sls, file, &document, entries.to_vec(), defaults).into());
             }
             (_, Some(other)) => {
-                let failure = Failure::new("include", format!("include must be a list, but is a {}", other.type_name()));
+                let failure =
+                    Failure::new("include", format!("include must be a list, but is a {}", other.type_name()));
                 self.fail(Kind::IncludeNotList, sls, document.blame(failure, document.place_of_word("include")));
             }
             (Value::Dict(_), None) => {}
@@ -146,7 +152,10 @@ impl<'a> Walk<'_, 'a> {
         for entry in entries {
             // An entry's defaults stay in force for the plain names after it, as in Salt.
             let Some(include) = Include::read(entry, &mut defaults) else {
-                let cause = format!("an include must be NAME or NAME: {{defaults: ..., key: ...}}, not {}", brief(&format!("{entry:?}")));
+                let cause = format!(
+                    "an include must be NAME or NAME: {{defaults: ..., key: ...}}, not {}",
+                    brief(&format!("{entry:?}"))
+                );
                 let failure = document.blame(Failure::new("include", cause), document.place_of_word("include"));
                 self.fail(Kind::IncludeNotList, sls, failure);
                 continue;
@@ -177,7 +186,8 @@ impl<'a> Walk<'_, 'a> {
             None => self.render(sls, defaults)?,
             Some(own) => {
                 let own = own.as_ref()?;
-                let given = |defaults: Option<&'a Dict<'a>>| defaults.filter(|given| !given.is_empty()).map(Value::Dict);
+                let given =
+                    |defaults: Option<&'a Dict<'a>>| defaults.filter(|given| !given.is_empty()).map(Value::Dict);
                 if given(defaults).is_some() && given(defaults) != given(own.defaults) {
                     let cause = format!("'{}' is rendered only once, so these defaults have no effect", brief(sls));
                     self.fail_at_name(Kind::Warning, sls, cause);
@@ -223,10 +233,13 @@ impl<'a> Walk<'_, 'a> {
 
     fn report_missing<T>(&self, sls: &str) -> Option<T> {
         if !self.section.excused.contains(&sls) {
-            let (stem, known) = (brief(&sls.replace('.', "/")), self.environment.sls_names(self.run, "").unwrap_or_default());
+            let (stem, known) =
+                (brief(&sls.replace('.', "/")), self.environment.sls_names(self.run, "").unwrap_or_default());
             let cause = match glob::has_magic(sls) {
                 true => format!("no SLS matches '{}'", brief(sls)),
-                false if known.contains(sls) => format!("'{}' cannot be read: each dot in a name stands for a /", brief(sls)),
+                false if known.contains(sls) => {
+                    format!("'{}' cannot be read: each dot in a name stands for a /", brief(sls))
+                }
                 false => format!("there is no {stem}.sls and no {stem}/init.sls{}", suggestion(sls, known)),
             };
             self.fail_at_name(Kind::Missing, sls, cause);

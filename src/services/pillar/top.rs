@@ -48,13 +48,19 @@ impl<'a> Compilation<'_, 'a> {
     }
 
     pub fn matches(&self, env: &str, target: &Target<'a>) -> bool {
-        let kind = target.matcher.map_or(Ok(target::Kind::Compound(Pattern::Glob)), |name| target::Kind::named(&name.to_string()));
+        let kind = target
+            .matcher
+            .map_or(Ok(target::Kind::Compound(Pattern::Glob)), |name| target::Kind::named(&name.to_string()));
         let outcome = kind.and_then(|kind| match target.expression.as_str() {
             Some(expression) => self.subject().matches(kind, expression, ":"),
-            None => Err(target::Error::Malformed(format!("YAML reads it as a {}; quote it", target.expression.type_name()))),
+            None => {
+                Err(target::Error::Malformed(format!("YAML reads it as a {}; quote it", target.expression.type_name())))
+            }
         });
         match &outcome {
-            Err(error @ target::Error::Malformed(_)) => self.warn(env, None, target.blame(format!("{error}; it never matches"))),
+            Err(error @ target::Error::Malformed(_)) => {
+                self.warn(env, None, target.blame(format!("{error}; it never matches")))
+            }
             Err(error) => self.run.fail(Fault::new(Kind::TopRender, target.blame(error.to_string())).about(env, None)),
             Ok(_) => {}
         }
@@ -79,7 +85,8 @@ impl<'a> Compilation<'_, 'a> {
         let options = &self.run.config.pillar;
         let asked = if self.is_git { self.saltenv } else { self.run.request.saltenv.as_deref() };
         let only = self.pillarenv.or_else(|| options.only_saltenv_top.then(|| asked.unwrap_or("base")));
-        let mut environments: Vec<_> = self.environments.iter().filter(|env| only.is_none_or(|only| only == env.name)).collect();
+        let mut environments: Vec<_> =
+            self.environments.iter().filter(|env| only.is_none_or(|only| only == env.name)).collect();
         environments.sort_by_key(|environment| environment.name != "base");
         let Ok(path) = RelPath::new(&options.state_top) else { return Vec::new() };
 
@@ -100,7 +107,8 @@ impl<'a> Compilation<'_, 'a> {
         }
         let mut present = environments.iter().filter(|environment| self.is_git || environment.exists_on_disk());
         if documents.is_empty()
-            && let Some((environment, root)) = present.find_map(|environment| Some((environment, environment.roots.first()?)))
+            && let Some((environment, root)) =
+                present.find_map(|environment| Some((environment, environment.roots.first()?)))
         {
             let mut failure = Failure::new("top", "there is no such top file, so no SLS is read from these roots")
                 .in_file(&root.snapshot.location(path.as_str()));
@@ -149,7 +157,8 @@ impl<'a> Compilation<'_, 'a> {
                 if targets.length() == Some(0) {
                     continue;
                 }
-                let cause = format!("the environment {env:?} must map targets to lists, but is a {}", targets.type_name());
+                let cause =
+                    format!("the environment {env:?} must map targets to lists, but is a {}", targets.type_name());
                 return Err(document.blame(Failure::new("top", cause), document.place_of_key(sections, env)));
             };
             let env = env.to_string();
@@ -160,7 +169,8 @@ impl<'a> Compilation<'_, 'a> {
                     top.0.len() - 1
                 });
                 let document = document.clone();
-                let target = Target { names: Vec::new(), document, expression, matcher: None, order: 0, section: targets };
+                let target =
+                    Target { names: Vec::new(), document, expression, matcher: None, order: 0, section: targets };
                 self.add_target(&mut top.0[position], target, entries)?;
             }
         }
@@ -169,7 +179,11 @@ impl<'a> Compilation<'_, 'a> {
 
     fn add_target(&self, section: &mut Section<'a>, mut target: Target<'a>, entries: Value<'a>) -> Result<(), Failure> {
         let not_a_list = |target: &Target<'a>| {
-            target.blame(format!("the target {:?} needs a list of SLS names, but has a {}", target.expression, entries.type_name()))
+            target.blame(format!(
+                "the target {:?} needs a list of SLS names, but has a {}",
+                target.expression,
+                entries.type_name()
+            ))
         };
         if entries.as_str().is_some() {
             self.warn(&section.env, None, not_a_list(&target));
@@ -184,13 +198,19 @@ impl<'a> Compilation<'_, 'a> {
                     ignore_missing |= settings.field("ignore_missing").is_some_and(Value::is_truthy);
                     target.order = match settings.field("order") {
                         None => target.order,
-                        Some(Value::Str(text)) => parse_int(self.run.arena, text, 10).and_then(Value::as_int).unwrap_or(0),
+                        Some(Value::Str(text)) => {
+                            parse_int(self.run.arena, text, 10).and_then(Value::as_int).unwrap_or(0)
+                        }
                         Some(order) => order.as_float().ok_or_else(|| target.blame("order must be a number"))? as i64,
                     };
                 }
                 Value::None => {}
                 other => {
-                    let cause = format!("YAML reads {} as a {}, so it is skipped; quote it", brief(&other.to_string()), other.type_name());
+                    let cause = format!(
+                        "YAML reads {} as a {}, so it is skipped; quote it",
+                        brief(&other.to_string()),
+                        other.type_name()
+                    );
                     self.warn(&section.env, None, target.blame(cause));
                 }
             }

@@ -85,7 +85,8 @@ impl<'a> Layer<'a> {
         let mut value = self.prefix.iter().rfold(self.data, |inner, &part| arena.dict([(part, inner)]).into());
         let (mut spot, mut depth) = (self.spot.clone(), 0);
         while let Some(inner) = key.get(depth).and_then(|part| lookup::step(value, part)) {
-            let written = value.as_dict().and_then(|dict| Some((dict, dict.keys().find(|other| names(*other, key[depth]))?)));
+            let written =
+                value.as_dict().and_then(|dict| Some((dict, dict.keys().find(|other| names(*other, key[depth]))?)));
             let place = self.document.as_ref().filter(|_| depth >= self.prefix.len()).zip(written);
             if let Some(place) = place.and_then(|(document, (dict, key))| document.place_of_key(dict, key)) {
                 spot = Spot { origin: spot.origin, ..place.into() };

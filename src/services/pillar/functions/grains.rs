@@ -5,7 +5,8 @@ use crate::model::{Dict, Value, lookup};
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
     ("grains.get", |scope, args| {
-        let ([key], [default, delimiter, _]) = args.split("grains.get", ["key"], ["default", "delimiter", "ordered"])?;
+        let ([key], [default, delimiter, _]) =
+            args.split("grains.get", ["key"], ["default", "delimiter", "ordered"])?;
         get(scope.compilation.grains(), key, default, delimiter)
     }),
     ("pillar.get", |scope, args| {
@@ -14,7 +15,12 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     }),
 ];
 
-fn get<'a>(data: &'a Dict<'a>, key: Value<'a>, default: Option<Value<'a>>, delimiter: Option<Value<'a>>) -> Outcome<'a> {
+fn get<'a>(
+    data: &'a Dict<'a>,
+    key: Value<'a>,
+    default: Option<Value<'a>>,
+    delimiter: Option<Value<'a>>,
+) -> Outcome<'a> {
     let delimiter = delimiter.and_then(Value::as_str).unwrap_or(":");
     Ok(lookup::traverse(data.into(), &key.to_string(), delimiter).or(default).unwrap_or("".into()))
 }

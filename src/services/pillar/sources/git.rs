@@ -27,7 +27,9 @@ impl<'a> Sources<'_, '_, 'a> {
             self.served |= snapshot.is_some() && env == self.wanted;
             match snapshot {
                 None => {}
-                Some(Err(cause)) => run.fail(Fault::new(Kind::Source("git"), Failure::new("git", cause)).about(env, None)),
+                Some(Err(cause)) => {
+                    run.fail(Fault::new(Kind::Source("git"), Failure::new("git", cause)).about(env, None))
+                }
                 Some(Ok(snapshot)) => {
                     let path = format!("{}/saltern/checkout/{index}", run.config.cachedir.display());
                     roots.push((env, Root { snapshot, mountpoint: remote.mountpoint.clone(), path }));
@@ -43,7 +45,8 @@ impl<'a> Sources<'_, '_, 'a> {
             }
             let others = roots.iter().enumerate().filter(|&(other, (of, _))| other != position && of == env);
             let others = others.filter(|_| run.config.pillar.git_includes).map(|(_, (_, root))| root);
-            let environment = Environment { name: env.to_string(), roots: [own].into_iter().chain(others).cloned().collect() };
+            let environment =
+                Environment { name: env.to_string(), roots: [own].into_iter().chain(others).cloned().collect() };
             let compilation = Compilation::for_remote(run, environment, pillarenv);
             let data = run.arena.empty_dict();
             compilation.merge_matching(&compilation.top(), data);

@@ -27,7 +27,8 @@ pub struct Sources<'c, 'r, 'a> {
 
 impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
     pub fn new(compilation: &'c Compilation<'r, 'a>, wanted: &'a str) -> Self {
-        Sources { compilation, run: compilation.run, wanted, served: false, lacking: None, views: Vec::new() }
+        let views = compilation.run.lens.views.iter().map(|(remote, view)| (remote, view.clone())).collect();
+        Sources { compilation, run: compilation.run, wanted, served: false, lacking: None, views }
     }
 
     pub fn merge_all(&mut self, pillar: &'a Dict<'a>) {
