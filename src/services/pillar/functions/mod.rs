@@ -1,6 +1,9 @@
 //! The `salt[...]` functions that templates may call. They run on the master.
 
+mod arguments;
 mod grains;
+mod lookup;
+mod pillar;
 
 use std::sync::LazyLock;
 
@@ -14,7 +17,7 @@ use crate::render::jinja::Args;
 type Outcome<'a> = Result<Value<'a>, String>;
 type Function = for<'a> fn(&Scope<'_, 'a>, Args<'a>) -> Outcome<'a>;
 
-const MODULES: &[&[(&str, Function)]] = &[grains::FUNCTIONS];
+const MODULES: &[&[(&str, Function)]] = &[grains::FUNCTIONS, pillar::FUNCTIONS];
 
 static BY_NAME: LazyLock<HashMap<&str, Function>> = LazyLock::new(|| MODULES.concat().into_iter().collect());
 static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| MODULES.concat().into_iter().map(|(name, _)| name).collect());
@@ -25,7 +28,10 @@ pub fn names() -> &'static [&'static str] {
 
 pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
     match BY_NAME.get(name) {
-        Some(function) => function(scope, args),
+        Some(function) => function(scope, args).map_err(|cause| match cause.starts_with(name) {
+            true => cause,
+            false => format!("{name}: {cause}"),
+        }),
         None => Err(format!("the function '{}' is not supported{}", brief(name), suggestion(name, names()))),
     }
 }
