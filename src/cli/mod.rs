@@ -1,7 +1,10 @@
 //! Parses arguments, calls, and prints.
 
+mod cmd;
+mod key;
 mod pillar;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use std::sync::Arc;
 use clap::Parser;
 
 use crate::config::{Config, LOG_LEVELS};
-use crate::daemon::logging;
+use crate::daemon::{self, logging};
 use crate::model::budget::STACK_BYTES;
 use crate::model::text::harmless;
 
@@ -39,6 +42,10 @@ struct LogLevel {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Run a function on minions, as `salt` does
+    Cmd(cmd::Arguments),
+    /// List and change minions' keys, as `salt-key` does
+    Key(key::Arguments),
     /// Render and examine pillar
     #[command(subcommand)]
     Pillar(pillar::Command),
@@ -46,6 +53,7 @@ enum Command {
 
 /// Runs the `master` program with the process's arguments.
 pub fn main() -> ExitCode {
+    crate::host::init();
     let arguments = Arguments::parse();
     // Reading YAML and rendering go deeper than the main thread's stack allows.
     match std::thread::Builder::new().name("main".into()).stack_size(STACK_BYTES).spawn(|| run(arguments)) {
@@ -59,12 +67,24 @@ fn run(arguments: Arguments) -> ExitCode {
         Ok(config) => Arc::new(config),
         Err(faults) => return fail(faults, USAGE),
     };
-    let level = arguments.log.log_level.as_deref().unwrap_or(config.log_level);
+    let own_level = match &arguments.command {
+        Some(Command::Cmd(cmd)) => cmd.log.log_level.as_deref(),
+        _ => None,
+    };
+    let level = own_level.or(arguments.log.log_level.as_deref()).unwrap_or(config.log_level);
     logging::start(level, config.log_level_logfile.unwrap_or(level));
     match arguments.command {
         Some(Command::Pillar(command)) => pillar::run(command, config),
-        None => fail("the daemon is not built yet", 1),
+        Some(Command::Cmd(arguments)) => cmd::run(&arguments, &config),
+        Some(Command::Key(arguments)) => key::run(&arguments, &config),
+        None => daemon::run(&config).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS),
     }
+}
+
+/// Unlike `print!`, it does not panic on a closed pipe.
+fn print(text: &str) -> Result<(), String> {
+    let mut out = std::io::stdout().lock();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|error| format!("cannot print: {error}"))
 }
 
 fn fail(problem: impl ToString, status: u8) -> ExitCode {

@@ -54,6 +54,32 @@ limits! {
     error_log_cache_bytes = 512 * KIB,
     /// Files and directories in one environment of `file_roots` or `pillar_roots`.
     tree_entries = 1_000_000,
+    /// One request, or one event from a local program.
+    frame_bytes = 100 * MIB,
+    /// A handshake, or each 64 KiB of a frame in either direction.
+    frame_seconds = 30,
+    /// On both ports and the event sockets together.
+    connections = 100_000,
+    /// Frames that are arriving or not yet verified, beside one that may always finish.
+    unverified_bytes = 64 * MIB,
+    /// Long replies that their minions have not yet read.
+    reply_bytes = 64 * MIB,
+    pending_keys = 50_000,
+    sign_in_slots = cores(),
+    sign_in_queue_bytes = 32 * MIB,
+    render_slots = cores(),
+    render_queue_bytes = 128 * MIB,
+    /// For all other requests, which mostly wait for the disk.
+    request_slots = cores().max(4),
+    request_queue_bytes = 256 * MIB,
+    /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
+    queue_seconds = 45,
+    subscriber_backlog_bytes = 32 * MIB,
+    subscriber_ping_seconds = 30,
+    listener_backlog_bytes = 64 * MIB,
+    /// Requests that made a job for a minion's own return.
+    replay_cache_bytes = 2 * MIB,
+    job_cache_bytes = 16 << 30,
     /// Files, directories and listings read from git.
     git_cache_bytes = 32 * MIB,
     /// Fetches that run at once.
@@ -63,6 +89,10 @@ limits! {
     git_silence_seconds = 60,
     /// How long a request waits for a remote that has no mirror yet.
     git_first_fetch_seconds = 20,
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(16))
 }
 
 impl Limits {

@@ -2,5 +2,6 @@
 
 pub mod gpg_home;
 mod init;
+pub mod user;
 
 pub use init::init;

@@ -1,4 +1,52 @@
 //! Salt's rules for keys, pillar, files, jobs and events. Knows no frames and no sockets.
 
+pub mod access;
+pub mod events;
+pub mod feed;
 pub mod files;
+pub mod jobs;
+pub mod keys;
 pub mod pillar;
+mod pillar_requests;
+
+use std::sync::Arc;
+
+use self::access::Access;
+use self::events::Events;
+use self::files::Files;
+use self::jobs::Jobs;
+use self::keys::{Fleet, SignIns};
+use self::pillar::Pillars;
+use self::pillar_requests::PillarRequests;
+use crate::config::Config;
+use crate::store::minion_data::{Layout, MinionData};
+
+/// All that the daemon serves.
+pub struct Services {
+    pub access: Access,
+    pub events: Arc<Events>,
+    pub files: Files,
+    pub fleet: Arc<Fleet>,
+    pub jobs: Jobs,
+    pub pillar: PillarRequests,
+    pub sign_ins: SignIns,
+}
+
+impl Services {
+    /// Only the holder of `cachedir` may call this: it writes keys and state.
+    pub fn open(config: &Arc<Config>, layout: Layout) -> Result<Self, String> {
+        let events = Arc::new(Events::new(config));
+        let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
+        let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
+        let pillars = Arc::new(Pillars::new(config.clone())?);
+        Ok(Services {
+            access: Access::open(config).map_err(|error| error.to_string())?,
+            files: Files::new(config.clone()),
+            jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
+            pillar: PillarRequests { config: config.clone(), pillars, minion_data, events: events.clone() },
+            sign_ins: SignIns::new(fleet.clone()),
+            events,
+            fleet,
+        })
+    }
+}

@@ -1,52 +1,95 @@
 //! Salt's job cache, as its `local_cache` returner keeps it.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use super::disk::{self, Error, Survives};
 use crate::model::pack::Pack;
 use crate::model::{Jid, MinionId, Packed};
 
+/// The most that a file and a directory for it take beyond the content.
+const FILE_OVERHEAD_BYTES: u64 = 8192;
+
 pub struct JobCache {
     root: PathBuf,
     hash_type: String,
+    /// Bytes written since the cache was measured, and how many fitted then.
+    written: AtomicU64,
+    room: AtomicU64,
 }
 
 /// One job's directory, which need not exist yet.
-pub struct Job {
+pub struct Job<'c> {
+    cache: &'c JobCache,
     directory: PathBuf,
     jid: Jid,
 }
 
 impl JobCache {
     pub fn new(cachedir: &Path, hash_type: &str) -> Self {
-        JobCache { root: cachedir.join("jobs"), hash_type: hash_type.to_owned() }
+        JobCache { root: cachedir.join("jobs"), hash_type: hash_type.to_owned(), written: 0.into(), room: 0.into() }
     }
 
-    pub fn job(&self, jid: &Jid) -> Result<Job, Error> {
+    pub fn job(&self, jid: &Jid) -> Result<Job<'_>, Error> {
         let digest =
             disk::hex_digest(&self.hash_type, jid.as_str().as_bytes()).map_err(Error::to("use", &self.root))?;
-        Ok(Job { directory: self.root.join(&digest[..2]).join(&digest[2..]), jid: jid.clone() })
+        Ok(Job { cache: self, directory: self.root.join(&digest[..2]).join(&digest[2..]), jid: jid.clone() })
     }
 
     /// Removes the jobs that are older than `keep`. A job that cannot be removed does not hold up the rest.
     pub fn expire(&self, keep: Duration, now: SystemTime) -> Result<(), Error> {
-        let mut outcome = Ok(());
+        let is_old = |(made, _): &(SystemTime, PathBuf)| now.duration_since(*made).is_ok_and(|age| age > keep);
+        let outcomes: Vec<_> =
+            self.jobs()?.into_iter().filter(is_old).map(|(_, job)| disk::remove_tree(&job)).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// Once the cache takes over `max_bytes` of disk, removes the oldest jobs, down to nine tenths of that.
+    /// Gives their number. It looks at the disk only when enough has been written to matter.
+    pub fn shrink(&self, max_bytes: u64) -> Result<usize, Error> {
+        if self.written.load(Relaxed) < self.room.load(Relaxed) {
+            return Ok(0);
+        }
+        self.written.store(0, Relaxed);
+        let mut jobs: Vec<_> = self.jobs()?.into_iter().map(|(made, job)| (made, disk_usage(&job), job)).collect();
+        jobs.sort();
+        let mut used: u64 = jobs.iter().map(|(_, bytes, _)| bytes).sum();
+        let goal = if used > max_bytes { max_bytes / 10 * 9 } else { max_bytes };
+        let mut removed = 0;
+        // The newest may still be running.
+        while used > goal && removed + 1 < jobs.len() {
+            disk::remove_tree(&jobs[removed].2)?;
+            used -= jobs[removed].1;
+            removed += 1;
+        }
+        self.room.store(max_bytes.saturating_sub(used).max(max_bytes / 100 + 1), Relaxed);
+        Ok(removed)
+    }
+
+    /// Each job's age and directory.
+    fn jobs(&self) -> Result<Vec<(SystemTime, PathBuf)>, Error> {
+        let mut jobs = Vec::new();
         let groups = disk::names(&self.root)?.into_iter().map(|group| self.root.join(group));
         for group in groups.filter(|group| group.is_dir()) {
             for job in disk::names(&group)?.into_iter().map(|name| group.join(name)) {
                 // A job without its `jid` file may be in the making, so it goes by its directory's age.
                 let modified = job.join("jid").metadata().or_else(|_| job.metadata()).and_then(|file| file.modified());
-                if modified.is_ok_and(|modified| now.duration_since(modified).is_ok_and(|age| age > keep)) {
-                    outcome = outcome.and(disk::remove_tree(&job));
-                }
+                jobs.extend(modified.ok().map(|modified| (modified, job)));
             }
         }
-        outcome
+        Ok(jobs)
     }
 }
 
-impl Job {
+fn disk_usage(path: &Path) -> u64 {
+    let Ok(metadata) = path.symlink_metadata() else { return 0 };
+    let inner = metadata.is_dir().then(|| path.read_dir().ok()).flatten().into_iter().flatten().flatten();
+    (metadata.blocks() * 512).max(metadata.len()) + inner.map(|entry| disk_usage(&entry.path())).sum::<u64>()
+}
+
+impl Job<'_> {
     pub fn is_recorded(&self) -> bool {
         self.directory.join(".load.p").exists()
     }
@@ -68,6 +111,7 @@ impl Job {
         if self.directory.join("nocache").is_file() {
             return Ok(());
         }
+        self.count(packed);
         let own = self.directory.join(id.as_str());
         if disk::create(&own.join("return.p"), packed)?
             && let Some(outputter) = outputter
@@ -78,13 +122,33 @@ impl Job {
     }
 
     fn write(&self, name: &str, content: &[u8]) -> Result<(), Error> {
+        self.count(content);
         disk::replace(&self.directory.join(name), content, disk::PRIVATE, Survives::Kill).map(drop)
+    }
+
+    fn count(&self, content: &[u8]) {
+        self.cache.written.fetch_add(content.len() as u64 + FILE_OVERHEAD_BYTES, Relaxed);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_cache_loses_its_oldest_jobs() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let cache = JobCache::new(cachedir.path(), "sha256");
+        let jobs = [0, 1, 2].map(|age| {
+            let job = cache.job(&Jid::new(&format!("2026010112000012345{age}")).unwrap()).unwrap();
+            job.record(&[0; 1 << 20], None, true).unwrap();
+            let jid = std::fs::File::open(job.directory.join("jid")).unwrap();
+            jid.set_modified(SystemTime::now() - Duration::from_secs(60 * age)).unwrap();
+            job
+        });
+        assert_eq!(cache.shrink(5 << 19).unwrap(), 1);
+        assert_eq!(jobs.map(|job| job.is_recorded()), [true, true, false]);
+    }
 
     #[test]
     fn a_job_is_where_salt_looks_keeps_its_first_return_and_expires() {

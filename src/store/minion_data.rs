@@ -6,9 +6,11 @@ use std::time::SystemTime;
 
 use super::disk::{self, Error, Survives};
 use crate::model::pack::{Map, Verbatim};
-use crate::model::{MinionId, Packed, SaltEnv};
+use crate::model::{Fields, MinionId, Packed, SaltEnv};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
+const USUAL_DIRECTORY: &str = "saltern/minions";
+const USUAL_FORMAT: i64 = 1;
 /// The directories of [`Layout::Banks`].
 const BANKS: [&str; 3] = ["grains", "pillar", "mine"];
 
@@ -24,6 +26,15 @@ pub enum Layout {
 pub enum Part {
     Grains,
     Pillar,
+}
+
+/// What a minion sends with its pillar requests when no command says otherwise.
+#[derive(Debug, Default, PartialEq)]
+pub struct Usual {
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+    /// `extra_minion_data`, as a packed map.
+    pub extra: Option<Vec<u8>>,
 }
 
 pub struct MinionData {
@@ -67,12 +78,40 @@ impl MinionData {
         Ok(if is_banked { Some(content) } else { whole.get(name).map(|part| part.raw().to_vec()) })
     }
 
+    pub fn write_usual(&self, id: &MinionId, usual: &Usual) -> Result<(), Error> {
+        let path = self.usual_file(id.as_str());
+        if *usual == Usual::default() {
+            return disk::remove(&path).map(drop);
+        }
+        let record = Map::new().with("format", USUAL_FORMAT).with("saltenv", &usual.saltenv);
+        let record = record.with("pillarenv", &usual.pillarenv);
+        update(&path, &record.with("extra_minion_data", usual.extra.as_deref().map(Verbatim)).finish())
+    }
+
+    /// The default, for a minion that sends none of these or has never asked.
+    pub fn read_usual(&self, id: &MinionId) -> Result<Usual, Error> {
+        let path = self.usual_file(id.as_str());
+        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(Usual::default()) };
+        let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
+        if record.int("format") != Some(USUAL_FORMAT) {
+            return Err(Error::unusable(&path, format!("its format is not {USUAL_FORMAT}")));
+        }
+        let text = |name| record.str(name).map(str::to_owned);
+        let extra = record.get("extra_minion_data").map(|extra| extra.raw().to_vec());
+        Ok(Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra })
+    }
+
     /// Removes all that is cached, in either layout, of minions for which `is_known` is false.
     pub fn retain(&self, is_known: impl Fn(&str) -> bool) -> Result<(), Error> {
         let minions = self.cachedir.join("minions");
         for name in disk::names(&minions)? {
             if !is_known(&name) && minions.join(&name).is_dir() {
                 disk::remove_tree(&minions.join(name))?;
+            }
+        }
+        for name in disk::names(&self.cachedir.join(USUAL_DIRECTORY))? {
+            if !is_known(&name) && !name.starts_with('.') {
+                disk::remove(&self.usual_file(&name))?;
             }
         }
         for bank in BANKS {
@@ -85,6 +124,10 @@ impl MinionData {
             }
         }
         Ok(())
+    }
+
+    fn usual_file(&self, id: &str) -> PathBuf {
+        self.cachedir.join(USUAL_DIRECTORY).join(id)
     }
 
     fn own_directory(&self, id: &MinionId) -> PathBuf {
@@ -112,6 +155,19 @@ fn update(path: &Path, content: &[u8]) -> Result<(), Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_a_minion_usually_sends_is_kept_in_format_1_until_it_sends_nothing() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let (data, id) = (MinionData::new(cachedir.path(), Layout::PerMinion), MinionId::new("web").unwrap());
+        let usual = Usual { saltenv: None, pillarenv: Some("dev".into()), extra: Some(b"\x81\xa1k\x01".to_vec()) };
+        data.write_usual(&id, &usual).unwrap();
+        let format_1 = b"\x84\xa6format\x01\xa7saltenv\xc0\xa9pillarenv\xa3dev\xb1extra_minion_data\x81\xa1k\x01";
+        assert_eq!(std::fs::read(cachedir.path().join("saltern/minions/web")).unwrap(), format_1);
+        assert_eq!(data.read_usual(&id).unwrap(), usual);
+        data.write_usual(&id, &Usual::default()).unwrap();
+        assert_eq!(data.read_usual(&id).unwrap(), Usual::default());
+    }
 
     #[test]
     fn the_newer_layout_is_read_and_strangers_are_removed_from_both() {

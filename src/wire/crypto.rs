@@ -51,8 +51,9 @@ pub struct MasterKey {
     public_pem: String,
 }
 
+/// Not a `PKey`, of which OpenSSL keeps a second copy once it is used; there are thousands of these.
 #[derive(Clone)]
-pub struct MinionKey(PKey<Public>);
+pub struct MinionKey(Rsa<Public>);
 
 impl Hash {
     pub fn for_encryption(name: &str) -> Option<Hash> {
@@ -172,7 +173,8 @@ impl MasterKey {
     }
 
     pub fn is_pair_of(&self, public_pem: &str) -> bool {
-        MinionKey::from_pem(public_pem).is_ok_and(|public| self.key.public_eq(&public.0))
+        let (Ok(MinionKey(public)), Ok(own)) = (MinionKey::from_pem(public_pem), self.key.rsa()) else { return false };
+        public.n() == own.n() && public.e() == own.e()
     }
 
     pub fn sign(&self, hash: Hash, message: &[u8]) -> Result<Vec<u8>, Error> {
@@ -210,23 +212,30 @@ impl MinionKey {
             None => der("RSA PUBLIC KEY").and_then(|der| Rsa::public_key_from_der_pkcs1(&der).ok()),
         };
         let rsa = rsa.filter(|rsa| MINION_KEY_BITS.contains(&(rsa.size() * 8)) && rsa.e().num_bits() <= 64);
-        Ok(MinionKey(PKey::from_rsa(rsa.ok_or(Error::NotPublicKey)?)?))
+        Ok(MinionKey(rsa.ok_or(Error::NotPublicKey)?))
     }
 
     pub fn encrypt(&self, hash: Hash, plain: &Secret) -> Result<Vec<u8>, Error> {
-        let mut encrypter = Encrypter::new(&self.0)?;
+        let mut ciphertext = vec![0; self.0.size() as usize];
+        if hash == Hash::Sha1 {
+            self.0.public_encrypt(plain.expose(), &mut ciphertext, Padding::PKCS1_OAEP)?;
+            return Ok(ciphertext);
+        }
+        let key = PKey::from_rsa(self.0.clone())?;
+        let mut encrypter = Encrypter::new(&key)?;
         encrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
         encrypter.set_rsa_oaep_md(hash.digest())?;
-        let mut ciphertext = vec![0; self.0.size()];
-        let length = encrypter.encrypt(plain.expose(), &mut ciphertext)?;
-        ciphertext.truncate(length);
+        encrypter.encrypt(plain.expose(), &mut ciphertext)?;
         Ok(ciphertext)
     }
 
     /// Whether `token` is this key's X9.31 signature of the word `salt`.
     pub fn made_token(&self, token: &[u8]) -> bool {
-        let mut message = vec![0; self.0.size()];
-        let opened = self.0.rsa().and_then(|rsa| rsa.public_decrypt(token, &mut message, Padding::from_raw(X931)));
+        let mut message = vec![0; self.0.size() as usize];
+        if token.is_empty() || token.len() > message.len() {
+            return false;
+        }
+        let opened = self.0.public_decrypt(token, &mut message, Padding::from_raw(X931));
         opened.is_ok_and(|length| &message[..length] == b"salt")
     }
 }

@@ -81,21 +81,6 @@ commands!(
 );
 
 commands!(
-    /// What any member of the fleet may ask. Version 2 sends these without an id.
-    FileCommand {
-        Envs = "_file_envs",
-        List = "_file_list",
-        Dirs = "_dir_list",
-        EmptyDirs = "_file_list_emptydirs",
-        Symlinks = "_symlink_list",
-        Hash = "_file_hash",
-        Find = "_file_find",
-        Serve = "_serve_file",
-        MasterOpts = "_master_opts",
-    }
-);
-
-commands!(
     /// What a minion does in its own name.
     MinionCommand {
         Pillar = "_pillar",

@@ -3,6 +3,10 @@
 use crate::model::pack::{Map, Pack, map_header};
 use crate::model::{Fields, Packed, msgpack};
 
+/// Their names in `sock_dir`.
+pub const LISTEN_SOCKET: &str = "master_event_pub.ipc";
+pub const SEND_SOCKET: &str = "master_event_pull.ipc";
+
 const TAG_END: &[u8] = b"\n\n";
 /// `{head: {}, body: ` and the marker of a bin with a four-byte length. Salt 3006 needs bin.
 const FRAME_START: &[u8] = b"\x82\xa4head\x80\xa4body\xc6";

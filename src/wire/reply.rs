@@ -30,6 +30,11 @@ pub fn clear(load: Map) -> Vec<u8> {
     Map::new().with("enc", "clear").with("load", load).finish()
 }
 
+/// For an operator's tool, which raises the exception of that name.
+pub fn error(name: &str, message: &str) -> Vec<u8> {
+    Map::new().with("error", Map::new().with("name", name).with("message", message)).finish()
+}
+
 pub fn unknown_algorithm(unknown: UnknownAlgorithm) -> Vec<u8> {
     let words = match unknown {
         UnknownAlgorithm::Encryption => "bad enc algo",

@@ -1,0 +1,88 @@
+//! The connecting side of the two event sockets.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::time::timeout_at;
+
+use crate::config::Config;
+use crate::model::pack::Map;
+use crate::services::events::stamped;
+use crate::wire::event::{Event, Framing, LISTEN_SOCKET, SEND_SOCKET};
+
+const READ_BYTES: usize = 64 << 10;
+/// How long a listener that is past its deadline goes on reading what had arrived, on a bus that never pauses.
+const CATCHING_UP: Duration = Duration::from_secs(1);
+const SEND_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Listener {
+    stream: UnixStream,
+    buffer: Vec<u8>,
+    taken: usize,
+    /// Time spent reading past a deadline since the last one was reported.
+    overtime: Duration,
+}
+
+pub struct Sender(std::os::unix::net::UnixStream);
+
+impl Listener {
+    pub async fn connect(config: &Config) -> Result<Self, String> {
+        let path = config.sock_dir.join(LISTEN_SOCKET);
+        match UnixStream::connect(&path).await {
+            Ok(stream) => Ok(Listener { stream, buffer: Vec::new(), taken: 0, overtime: Duration::ZERO }),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Err(format!("cannot open {}: {error}; run this as {}", path.display(), config.user))
+            }
+            Err(error) => Err(format!("cannot reach the master at {}: {error}; is it running?", path.display())),
+        }
+    }
+
+    /// `None` once the deadline has passed and nothing more is at hand.
+    pub async fn next(&mut self, deadline: Instant) -> Result<Option<Event>, String> {
+        loop {
+            let mut rest = &self.buffer[self.taken..];
+            let event =
+                Event::split_from(&mut rest, usize::MAX).map_err(|error| format!("the event socket: {error}"))?;
+            self.taken = self.buffer.len() - rest.len();
+            if event.is_some() {
+                return Ok(event);
+            }
+            self.buffer.drain(..std::mem::take(&mut self.taken));
+            self.buffer.reserve(READ_BYTES);
+            let start = Instant::now();
+            let read =
+                timeout_at(deadline.max(start + CATCHING_UP / 100).into(), self.stream.read_buf(&mut self.buffer))
+                    .await;
+            if start >= deadline {
+                self.overtime += start.elapsed();
+            }
+            match read {
+                Ok(Ok(1..)) if self.overtime < CATCHING_UP => {}
+                Ok(Ok(1..)) | Err(_) => {
+                    self.overtime = Duration::ZERO;
+                    return Ok(None);
+                }
+                Ok(_) => {
+                    return Err("the master closed the event socket: it has stopped, or this command read too slowly \
+                        (saltern: listener_backlog_bytes)"
+                        .into());
+                }
+            }
+        }
+    }
+}
+
+impl Sender {
+    /// `None` if no master is running, in which case nobody listens either.
+    pub fn connect(config: &Config) -> Option<Self> {
+        let stream = std::os::unix::net::UnixStream::connect(config.sock_dir.join(SEND_SOCKET)).ok()?;
+        stream.set_write_timeout(Some(SEND_PATIENCE)).ok().map(|()| Sender(stream))
+    }
+
+    pub fn fire(&mut self, tag: &str, data: Map) -> io::Result<()> {
+        let Some(event) = stamped(tag, data, usize::MAX) else { return Ok(()) };
+        self.0.write_all(&[&event.frame_start(Framing::Counted), event.body()].concat())
+    }
+}

@@ -1,0 +1,93 @@
+//! What the process takes from the system before it gives up root: directories, a lock, and a few files.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+use tracing::warn;
+
+use super::logging;
+use crate::config::Config;
+use crate::host::user::User;
+
+/// The sole use of a `cachedir`. The lock ends with the process, however that ends.
+pub struct Claim {
+    _lock: File,
+}
+
+impl Claim {
+    pub fn take(config: &Config, user: Option<&User>) -> Result<Claim, String> {
+        let others_write = Mode::WGRP | Mode::WOTH;
+        umask(umask(others_write) | others_write);
+        let own = config.cachedir.join("saltern");
+        for directory in [&config.cachedir, &own, &config.pki_dir, &config.sock_dir] {
+            let made = make_directory(directory, user);
+            made.map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
+        }
+        let path = own.join("lock");
+        let failed = |error| format!("cannot lock {}: {error}", path.display());
+        let lock = create(&path, 0o600, user).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Claim { _lock: lock }),
+            Err(TryLockError::WouldBlock) => {
+                Err(format!("another master is running on the cachedir {}", config.cachedir.display()))
+            }
+            Err(TryLockError::Error(error)) => Err(failed(error)),
+        }
+    }
+
+    /// Starts `log_file` and writes `pidfile`. Minions are served without either.
+    pub fn open_files(&self, config: &Config, user: Option<&User>) {
+        if let Some(path) = &config.log_file
+            && let Err(error) = start_log(path, user)
+        {
+            warn!("Cannot write the log_file {}: {error}", path.display());
+        }
+        let write_pid = |mut file: File| file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
+        if let Err(error) = create(&config.pidfile, 0o644, None).and_then(write_pid) {
+            warn!("Cannot write the pidfile {}: {error}", config.pidfile.display());
+        }
+    }
+
+    pub fn release(self, config: &Config) {
+        // After giving up root this may not be allowed, and a stale pidfile holds up nothing.
+        _ = fs::remove_file(&config.pidfile);
+    }
+}
+
+/// Gives the number of files that the process may now have open.
+pub fn raise_descriptor_limit() -> usize {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // If it is refused, the lower limit stands and is the one reported.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// The log may well be a link, such as `/dev/stdout`.
+fn start_log(path: &Path, user: Option<&User>) -> io::Result<()> {
+    if !path.is_symlink() {
+        create(path, 0o640, user)?;
+    }
+    logging::add_file(path)
+}
+
+/// The directory itself is private. Those above it are not, so that `user` can reach it.
+fn make_directory(path: &Path, user: Option<&User>) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_dir() => Ok(()),
+        made => made.and_then(|()| user.map_or(Ok(()), |user| user.take_over(path))),
+    }
+}
+
+/// Follows no link: root must not write wherever `user` has pointed one.
+fn create(path: &Path, mode: u32, user: Option<&User>) -> io::Result<File> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let is_new = path.symlink_metadata().is_err();
+    let file = OpenOptions::new().append(true).create(true).mode(mode).custom_flags(libc::O_NOFOLLOW).open(path)?;
+    user.filter(|_| is_new).map(|user| user.take_over(path)).transpose()?;
+    Ok(file)
+}

@@ -1,0 +1,67 @@
+//! Becoming the configured `user`. A static binary cannot load NSS modules, so `getent` and `id` look it up.
+
+use std::io;
+use std::path::Path;
+use std::process::Command;
+
+use crate::model::text::brief;
+
+pub struct User {
+    name: String,
+    uid: u32,
+    gid: u32,
+    groups: Vec<u32>,
+    home: String,
+}
+
+impl User {
+    /// `None` if there is nothing to do. Whoever is not root stays who they are if `name` is root, its default.
+    pub fn to_become(name: &str) -> Result<Option<User>, String> {
+        if name == "root" {
+            return Ok(None);
+        }
+        let failed = |problem: &str| format!("cannot become the user '{}': {problem}", brief(name));
+        let user = User::look_up(name).map_err(|problem| failed(&problem))?;
+        match rustix::process::geteuid().as_raw() {
+            uid if uid == user.uid => Ok(None),
+            0 => Ok(Some(user)),
+            _ => Err(failed("run this as that user or as root")),
+        }
+    }
+
+    pub fn take_over(&self, path: &Path) -> io::Result<()> {
+        std::os::unix::fs::lchown(path, Some(self.uid), Some(self.gid))
+    }
+
+    /// Call it before starting any thread that reads the environment.
+    #[allow(unsafe_code)]
+    pub fn assume(&self) -> Result<(), String> {
+        // SAFETY: the pointer and length are those of a live slice. No other thread is at work yet, as `set_var` needs.
+        let has_changed = unsafe {
+            std::env::set_var("HOME", &self.home);
+            libc::setgroups(self.groups.len(), self.groups.as_ptr()) == 0
+                && libc::setgid(self.gid) == 0
+                && libc::setuid(self.uid) == 0
+        };
+        let failed = || format!("cannot become the user '{}': {}", brief(&self.name), io::Error::last_os_error());
+        if has_changed { Ok(()) } else { Err(failed()) }
+    }
+
+    fn look_up(name: &str) -> Result<User, String> {
+        let (entry, groups) = (output("getent", &["passwd", "--", name])?, output("id", &["-G", "--", name])?);
+        let parse = || {
+            let [_, _, uid, gid, _, home, ..] = entry.trim_end().split(':').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let groups = groups.split_whitespace().map(|group| group.parse().ok()).collect::<Option<_>>()?;
+            Some(User { name: name.into(), uid: uid.parse().ok()?, gid: gid.parse().ok()?, groups, home: home.into() })
+        };
+        parse().ok_or_else(|| "there is no such user".into())
+    }
+}
+
+fn output(program: &str, arguments: &[&str]) -> Result<String, String> {
+    let done =
+        Command::new(program).args(arguments).output().map_err(|error| format!("cannot run {program}: {error}"))?;
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+}

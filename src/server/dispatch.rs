@@ -1,0 +1,267 @@
+//! From a frame to its reply: who sent it, which lane it takes, and which service answers.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tracing::{info, warn};
+
+use super::Server;
+use super::lane::Owner;
+use super::link::Fault;
+use super::pool::{Charge, STEP_BYTES};
+use crate::model::pack::{Map, Pack};
+use crate::model::text::brief;
+use crate::model::{Fields, Packed};
+use crate::services::files::Query;
+use crate::services::jobs::Order;
+use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
+use crate::services::pillar::Compiled;
+use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
+use crate::wire::reply;
+
+type Reply = Result<Vec<u8>, String>;
+
+/// A request whose sender has been checked as far as its command needs.
+enum Admitted {
+    Answered(Vec<u8>),
+    SignIn(Vec<u8>),
+    Publish(Vec<u8>),
+    Sealed(Verified),
+}
+
+impl Server {
+    pub(super) async fn answer(
+        self: &Arc<Self>,
+        frame: Vec<u8>,
+        peer: SocketAddr,
+        arriving: Charge<'_>,
+        leaving: &mut Charge<'_>,
+    ) -> Result<Vec<u8>, Fault> {
+        let (server, stranger, bytes) = (self.clone(), Owner::Address(peer.ip()), frame.len());
+        let admitted = if bytes <= STEP_BYTES && self.services.fleet.is_current() {
+            self.admit(frame, peer)?
+        } else {
+            let admit = move |_: &_| server.services.fleet.refresh().map(|()| server.admit(frame, peer));
+            match self
+                .request_lane
+                .run(stranger.clone(), bytes, admit)
+                .await
+                .map_err(text)
+                .and_then(|ok| ok.map_err(text))
+            {
+                Ok(admitted) => admitted?,
+                Err(problem) => return Ok(failure("a request", peer, &problem)),
+            }
+        };
+        drop(arriving);
+        let server = self.clone();
+        let (lane, what, work): (_, _, fn(&Server, i64, &Fields<'_>) -> Reply);
+        let frame = match admitted {
+            Admitted::Answered(reply) => return Ok(reply),
+            Admitted::Sealed(request) => return Ok(self.answer_sealed(request, peer, leaving).await),
+            Admitted::SignIn(frame) => {
+                (lane, what, work) = (&self.sign_in_lane, "a sign-in", Server::sign_in);
+                frame
+            }
+            Admitted::Publish(frame) => {
+                (lane, what, work) = (&self.request_lane, "a job", Server::publish);
+                frame
+            }
+        };
+        let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
+            Envelope { version, content: Content::Clear(load) } => work(&server, version, &load),
+            _ => unreachable!("it was admitted as a clear request"),
+        };
+        let outcome = lane.run(stranger, bytes, work).await.map_err(text).flatten();
+        Ok(outcome.unwrap_or_else(|problem| failure(what, peer, &problem)))
+    }
+
+    /// Does no I/O.
+    fn admit(&self, frame: Vec<u8>, peer: SocketAddr) -> Result<Admitted, envelope::Error> {
+        let Envelope { version, content } = Envelope::parse(&frame)?;
+        let load = match content {
+            Content::Clear(load) => load,
+            Content::Sealed(sealed) => {
+                return Ok(self
+                    .services
+                    .fleet
+                    .verify(version, &sealed)
+                    .map_or_else(|why| refuse(peer, &why), Admitted::Sealed));
+            }
+        };
+        let is_short = frame.len() <= STEP_BYTES;
+        let name = || brief(load.str("cmd").unwrap_or_default());
+        Ok(match (ClearCommand::of(&load), self.services.fleet.allow_version(version)) {
+            (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
+            (_, Err(refusal)) => refuse(peer, &refusal),
+            (Some(ClearCommand::Publish), _) => match self.services.access.check(&load) {
+                Ok(()) => Admitted::Publish(frame),
+                Err(refusal) => {
+                    warn!("Refused a job from {peer}: {refusal}");
+                    Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred."))
+                }
+            },
+            (Some(ClearCommand::Ping), _) if is_short => Admitted::Answered(Map::copy_of(&load, &[]).finish()),
+            (Some(ClearCommand::SignIn | ClearCommand::Ping), _) => {
+                let problem = format!("it is longer than {STEP_BYTES} bytes");
+                Admitted::Answered(failure(&name(), peer, &problem))
+            }
+            (Some(command), _) => {
+                warn!("Refused '{}' from {peer}: it is not supported", name());
+                Admitted::Answered(match command {
+                    ClearCommand::MakeToken => "".packed(),
+                    ClearCommand::GetToken => Map::new().finish(),
+                    _ => reply::error("AuthenticationError", &format!("'{}' is not supported by this master", name())),
+                })
+            }
+            (None, _) => {
+                warn!("Refused '{}' from {peer}: there is no such command for those who have not signed in", name());
+                Admitted::Answered(Map::new().finish())
+            }
+        })
+    }
+
+    fn sign_in(&self, version: i64, load: &Fields<'_>) -> Reply {
+        self.services.sign_ins.answer(version, load).map_err(text)
+    }
+
+    fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
+        Ok(match Order::read(load).and_then(|order| self.services.jobs.publish(&order)) {
+            Ok(Some(job)) => reply::clear(
+                Map::new().with("jid", job.jid).with("minions", &job.minions[..]).with("missing", &job.missing[..]),
+            ),
+            Ok(None) => {
+                let error =
+                    format!("Master could not resolve minions for target {}", brief(load.str("tgt").unwrap_or("")));
+                reply::clear(
+                    Map::new().with("jid", Packed::NIL).with("minions", Packed::EMPTY_ARRAY).with("error", error),
+                )
+            }
+            Err(error) => {
+                warn!("Did not publish a job: {error}");
+                reply::error("PublishError", &error.to_string())
+            }
+        })
+    }
+
+    async fn answer_sealed(self: &Arc<Self>, request: Verified, peer: SocketAddr, leaving: &mut Charge<'_>) -> Vec<u8> {
+        let (request, server) = (Arc::new(request), self.clone());
+        let outcome = match &request.sender {
+            Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
+            _ => {
+                if request.command == "_serve_file" {
+                    leaving.grow(self.config.file_buffer_size).await;
+                }
+                let owner =
+                    request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
+                let request = request.clone();
+                self.request_lane
+                    .run(owner, request.size(), move |_| server.serve(&request))
+                    .await
+                    .map_err(text)
+                    .flatten()
+            }
+        };
+        outcome.unwrap_or_else(|problem| match request.minion() {
+            Some(minion) => failure(&request.command, minion.id(), &problem),
+            None => failure(&request.command, peer, &problem),
+        })
+    }
+
+    /// A render that does not get to run still gives a pillar, which holds only the reason.
+    async fn render(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
+        self.services.pillar.pillars.ready().await;
+        let owner = Owner::Minion(minion.id().clone());
+        let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
+        let rendered = self.render_lane.run(owner.clone(), request.size(), move |arena| {
+            server.seal_pillar(&asked, &asker, || server.services.pillar.answer(arena, &asker, &asked.load()))
+        });
+        let refusal = match rendered.await {
+            Ok(reply) => return reply,
+            Err(refusal) => refusal.to_string(),
+        };
+        warn!("Did not render the pillar of {}: {refusal}", minion.id());
+        let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
+        let seal = move |_: &_| server.seal_pillar(&asked, &asker, || Compiled::refusal(&refusal));
+        self.request_lane.run(owner, request.size(), seal).await.map_err(text)?
+    }
+
+    fn seal_pillar(&self, request: &Verified, minion: &VerifiedMinion, pillar: impl FnOnce() -> Compiled) -> Reply {
+        let fleet = &self.services.fleet;
+        if !fleet.confirm(minion) {
+            return Ok(reply::sign_in_again());
+        }
+        reply::pillar(fleet.master(), minion.key(), request.algorithms, &request.nonce, &pillar().packed).map_err(text)
+    }
+
+    fn serve(&self, request: &Verified) -> Reply {
+        if request.minion().is_some_and(|minion| !self.services.fleet.confirm(minion)) {
+            return Ok(reply::sign_in_again());
+        }
+        let result = match (&request.sender, Query::named(&request.command)) {
+            (Sender::Minion(minion, Some(command)), _) => self.serve_minion(minion, *command, request)?,
+            (_, Some(query)) => self.services.files.answer(query, &request.load())?,
+            (_, None) => {
+                let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
+                warn!("Refused '{}' from {sender}: there is no such command", request.command);
+                Map::new().finish()
+            }
+        };
+        reply::sealed(&request.key, &request.nonce, &result).map_err(text)
+    }
+
+    fn serve_minion(&self, minion: &VerifiedMinion, command: MinionCommand, request: &Verified) -> Reply {
+        let unsupported = |result: Vec<u8>| {
+            warn!("Refused '{}' from {}: it is not supported", request.command, minion.id());
+            result
+        };
+        Ok(match command {
+            MinionCommand::Return => match self.services.jobs.take_return(minion, &request.load()) {
+                Ok(()) => Packed::NIL.packed(),
+                Err(error) => {
+                    warn!("Refused a return from {}: {error}", minion.id());
+                    false.packed()
+                }
+            },
+            MinionCommand::Event => {
+                self.services.events.take_from(minion, &request.load());
+                Packed::NIL.packed()
+            }
+            // `master_tops` is refused in the configuration, so there are none.
+            MinionCommand::MasterTops => Map::new().finish(),
+            MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
+            // Any sealed answer would pass for an empty mine, and end up in the minion's files.
+            MinionCommand::MineGet => return Err("the mine is not supported".into()),
+            MinionCommand::FileReceive => unsupported(false.packed()),
+            MinionCommand::PeerPublish | MinionCommand::PeerReturns | MinionCommand::PeerRunner => {
+                unsupported(Map::new().finish())
+            }
+            MinionCommand::RegisterResources
+            | MinionCommand::Mine
+            | MinionCommand::MineDelete
+            | MinionCommand::MineFlush
+            | MinionCommand::RevokeAuth => unsupported("".packed()),
+            MinionCommand::Pillar => unreachable!("it takes the render lane"),
+        })
+    }
+}
+
+fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
+    match refusal {
+        // Every minion does this once after its key has changed.
+        Refusal::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),
+        _ => warn!("Refused a request from {peer}: {refusal}"),
+    }
+    Admitted::Answered(reply::sign_in_again())
+}
+
+/// The reason stays in the log: it may name the master's files.
+fn failure(what: &str, sender: impl Display, problem: &str) -> Vec<u8> {
+    warn!("Could not serve {what} from {sender}: {problem}");
+    reply::failure(&format!("{what} failed; see the master's log"))
+}
+
+fn text(error: impl Display) -> String {
+    error.to_string()
+}

@@ -1,0 +1,57 @@
+//! Salt's two event sockets: local programs listen on one and fire events into the other.
+
+use std::sync::Arc;
+
+use bytes::Buf;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::Server;
+use super::link::Fault;
+use crate::services::feed::Reader;
+use crate::wire::event::Event;
+
+const READ_BYTES: usize = 16 << 10;
+
+impl Server {
+    pub(super) async fn serve_listener(
+        self: Arc<Self>,
+        mut stream: UnixStream,
+        mut events: Reader<Event>,
+    ) -> Result<(), Fault> {
+        let behind = Fault::Behind("listener_backlog_bytes");
+        let mut ignored = [0; 64];
+        loop {
+            let event = tokio::select! {
+                event = events.next() => event,
+                read = stream.read(&mut ignored) => if read? == 0 { return Ok(()) } else { continue },
+            };
+            let Some(event) = event else { return Err(behind) };
+            let start = event.frame_start(self.framing);
+            let mut frame = Buf::chain(start.as_slice(), event.body());
+            tokio::select! {
+                biased;
+                written = stream.write_all_buf(&mut frame) => written?,
+                () = events.cut_off() => return Err(behind),
+            }
+        }
+    }
+
+    pub(super) async fn serve_sender(self: Arc<Self>, mut stream: UnixStream) -> Result<(), Fault> {
+        let mut unread = Vec::new();
+        loop {
+            unread.reserve(READ_BYTES);
+            if stream.read_buf(&mut unread).await? == 0 {
+                return Ok(());
+            }
+            let mut rest = unread.as_slice();
+            while let Some(event) = Event::split_from(&mut rest, self.config.limits.frame_bytes)? {
+                self.services.events.relay(event);
+            }
+            unread.drain(..unread.len() - rest.len());
+            if unread.is_empty() {
+                unread.shrink_to(READ_BYTES);
+            }
+        }
+    }
+}

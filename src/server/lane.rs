@@ -1,0 +1,218 @@
+//! A lane: a fixed number of threads behind a queue that is limited in bytes and in time.
+//! Senders take turns, so one that floods the lane waits for itself alone.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hashlink::LinkedHashMap;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::oneshot;
+
+use crate::model::budget::{self, Abort, STACK_BYTES};
+use crate::model::{Arena, MinionId};
+
+/// What a waiting request costs beside its own bytes.
+const OVERHEAD_BYTES: usize = 1024;
+
+/// Whose turn a request takes.
+#[derive(Clone, Hash, PartialEq, Eq)]
+pub enum Owner {
+    Minion(MinionId),
+    Address(IpAddr),
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the master is overloaded: too many requests are waiting (saltern: {0}_queue_bytes)")]
+    Full(&'static str),
+    #[error("the master is overloaded: the request waited too long (saltern: queue_seconds, {0}_slots)")]
+    Expired(&'static str),
+    #[error(transparent)]
+    Failed(Abort),
+}
+
+pub struct Lane {
+    /// As in the names of its limits.
+    name: &'static str,
+    queue_bytes: usize,
+    patience: Duration,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    has_work: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// The owner whose turn is next comes first. None has an empty line.
+    lines: LinkedHashMap<Owner, Line>,
+    bytes: usize,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Line {
+    jobs: VecDeque<Job>,
+    bytes: usize,
+}
+
+struct Job {
+    bytes: usize,
+    work: Box<dyn FnOnce(&Arena) + Send>,
+}
+
+impl Lane {
+    pub fn start(name: &'static str, slots: usize, queue_bytes: usize, patience: Duration) -> io::Result<Self> {
+        let lane = Lane { name, queue_bytes, patience, shared: Arc::default() };
+        for _ in 0..slots {
+            let shared = lane.shared.clone();
+            std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || shared.work())?;
+        }
+        Ok(lane)
+    }
+
+    /// Queues `work` at once. If the future is dropped before the work starts, it never does.
+    pub fn run<T: Send + 'static>(
+        &self,
+        owner: Owner,
+        bytes: usize,
+        work: impl FnOnce(&Arena) -> T + Send + 'static,
+    ) -> impl Future<Output = Result<T, Refusal>> {
+        let (sender, receiver) = oneshot::channel();
+        let (name, deadline) = (self.name, Instant::now() + self.patience);
+        let work = Box::new(move |arena: &Arena| {
+            if Instant::now() > deadline {
+                _ = sender.send(Err(Refusal::Expired(name)));
+            } else if !sender.is_closed() {
+                _ = sender.send(budget::catch(|| work(arena)).map_err(Refusal::Failed));
+            }
+        });
+        self.shared.queue.lock().push(owner, Job { bytes: bytes + OVERHEAD_BYTES, work }, self.queue_bytes);
+        self.shared.has_work.notify_one();
+        async move { receiver.await.unwrap_or(Err(Refusal::Full(name))) }
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.shared.queue.lock().is_closed = true;
+        self.shared.has_work.notify_all();
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut arena = Arena::default();
+        while let Some(job) = self.next() {
+            (job.work)(&arena);
+            arena.reset();
+        }
+    }
+
+    fn next(&self) -> Option<Job> {
+        let mut queue = self.queue.lock();
+        self.has_work.wait_while(&mut queue, |queue| queue.lines.is_empty() && !queue.is_closed);
+        queue.pop()
+    }
+}
+
+impl Queue {
+    /// A full queue drops the latest jobs of whoever has the most waiting. An empty one takes a job of any size.
+    fn push(&mut self, owner: Owner, job: Job, limit: usize) {
+        let own_bytes = self.lines.get(&owner).map_or(0, |line| line.bytes) + job.bytes;
+        while self.bytes + job.bytes > limit {
+            let Some((greediest, line)) = self.lines.iter_mut().max_by_key(|(_, line)| line.bytes) else { break };
+            if line.bytes <= own_bytes {
+                return;
+            }
+            let freed = line.jobs.pop_back().map_or(0, |dropped| dropped.bytes);
+            line.bytes -= freed;
+            self.bytes -= freed;
+            if line.jobs.is_empty() {
+                let emptied = greediest.clone();
+                self.lines.remove(&emptied);
+            }
+        }
+        self.bytes += job.bytes;
+        if !self.lines.contains_key(&owner) {
+            self.lines.insert(owner.clone(), Line::default());
+        }
+        let line = &mut self.lines[&owner];
+        line.bytes += job.bytes;
+        line.jobs.push_back(job);
+    }
+
+    fn pop(&mut self) -> Option<Job> {
+        let (owner, mut line) = self.lines.pop_front()?;
+        let job = line.jobs.pop_front()?;
+        line.bytes -= job.bytes;
+        self.bytes -= job.bytes;
+        if !line.jobs.is_empty() {
+            self.lines.insert(owner, line);
+        }
+        Some(job)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn minion(id: &str) -> Owner {
+        Owner::Minion(MinionId::new(id).unwrap())
+    }
+
+    /// A lane whose work waits until the test calls `drain`.
+    fn held(jobs: usize, patience: Duration) -> Lane {
+        Lane::start("test", 0, jobs * OVERHEAD_BYTES, patience).unwrap()
+    }
+
+    fn drain(lane: &Lane) {
+        lane.shared.queue.lock().is_closed = true;
+        lane.shared.work();
+        assert_eq!(lane.shared.queue.lock().bytes, 0);
+    }
+
+    #[tokio::test]
+    async fn a_flood_neither_delays_nor_displaces_another_sender() {
+        let (lane, order) = (held(4, Duration::from_secs(3600)), Arc::new(Mutex::new(Vec::new())));
+        let senders = ["flood", "flood", "flood", "flood", "flood", "calm"];
+        let waiting = senders.map(|id| {
+            let order = order.clone();
+            lane.run(minion(id), 0, move |_| order.lock().push(id))
+        });
+        drain(&lane);
+        let mut served = Vec::new();
+        for outcome in waiting {
+            served.push(outcome.await.is_ok());
+        }
+        assert_eq!(served, [true, true, true, false, false, true]);
+        assert_eq!(*order.lock(), ["flood", "calm", "flood", "flood"]);
+    }
+
+    #[tokio::test]
+    async fn abandoned_work_is_skipped_and_a_panic_costs_one_request() {
+        let (lane, has_run) = (held(4, Duration::from_secs(3600)), Arc::new(Mutex::new(false)));
+        let flag = has_run.clone();
+        drop(lane.run(minion("a"), 0, move |_| *flag.lock() = true));
+        let (broken, sound) = (lane.run(minion("a"), 0, |_| panic!("fault")), lane.run(minion("a"), 0, |_| 7));
+        drain(&lane);
+        assert_eq!(broken.await, Err::<(), _>(Refusal::Failed(Abort::Panic("fault".into()))));
+        assert_eq!((sound.await, *has_run.lock()), (Ok(7), false));
+    }
+
+    #[tokio::test]
+    async fn work_past_its_deadline_is_refused() {
+        let lane = held(1, Duration::ZERO);
+        let late = lane.run(minion("a"), 0, |_| ());
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        drain(&lane);
+        assert_eq!(late.await, Err(Refusal::Expired("test")));
+    }
+}

@@ -1,0 +1,166 @@
+//! One ZeroMQ connection. An idle one holds no buffer.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use bytes::Buf;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::pool::{Charge, STEP_BYTES};
+use crate::wire::zmtp::{self, GREETING_BYTES, Greeting, Header, Kind, Role, SMALL_FRAME_BYTES};
+use crate::wire::{envelope, event};
+
+/// The most that is read before its frame's length is known and paid for.
+const READ_AHEAD_BYTES: usize = 1024;
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("the other side has gone")]
+    Gone,
+    #[error(transparent)]
+    Zmtp(#[from] zmtp::Error),
+    #[error("its request is malformed: {0}")]
+    Envelope(#[from] envelope::Error),
+    #[error(transparent)]
+    Event(#[from] event::Error),
+    #[error("it sends a frame of {0} bytes, and the limit is {1} (saltern: frame_bytes)")]
+    TooLong(u64, usize),
+    #[error("it stalled in a handshake or a frame (saltern: frame_seconds)")]
+    Stalled,
+    #[error("it stalled in a frame while others waited for room (saltern: {0})")]
+    Crowded(&'static str),
+    #[error("it reads too slowly (saltern: {0})")]
+    Behind(&'static str),
+    #[error("it has stopped answering pings (saltern: subscriber_ping_seconds)")]
+    Silent,
+}
+
+pub struct Link {
+    stream: TcpStream,
+    unread: Vec<u8>,
+}
+
+pub struct Peer {
+    pub identity: Vec<u8>,
+    pub answers_ping: bool,
+}
+
+impl From<io::Error> for Fault {
+    fn from(_: io::Error) -> Self {
+        Fault::Gone
+    }
+}
+
+impl Link {
+    pub async fn open(stream: TcpStream, role: Role, patience: Duration) -> Result<(Link, Peer), Fault> {
+        let mut link = Link { stream, unread: Vec::new() };
+        let peer = timeout(patience, link.shake_hands(role)).await.map_err(|_| Fault::Stalled)??;
+        Ok((link, peer))
+    }
+
+    async fn shake_hands(&mut self, role: Role) -> Result<Peer, Fault> {
+        self.write(&role.opening(), &[]).await?;
+        let greeting = loop {
+            match Greeting::parse(&self.unread)? {
+                Some(greeting) => break greeting,
+                None => self.fill().await?,
+            }
+        };
+        self.consume(GREETING_BYTES);
+        let (Kind::Command, ready) = self.small_frame().await? else { return Err(zmtp::Error::Malformed.into()) };
+        Ok(Peer { identity: role.admit(&ready)?.to_vec(), answers_ping: greeting.answers_ping })
+    }
+
+    /// Waits, for however long, until the next frame begins.
+    pub async fn wake(&mut self) -> Result<(), Fault> {
+        if self.unread.is_empty() { self.fill().await } else { Ok(()) }
+    }
+
+    /// The next frame's header and its size, which stay unread.
+    pub async fn peek(&mut self) -> Result<(Header, usize), Fault> {
+        loop {
+            match Header::parse(&self.unread)? {
+                Some(header) => return Ok(header),
+                None => self.fill().await?,
+            }
+        }
+    }
+
+    /// A command, a routing frame or a subscription. Safe to cancel.
+    pub async fn small_frame(&mut self) -> Result<(Kind, Vec<u8>), Fault> {
+        let (header, start) = self.peek().await?;
+        if header.length > SMALL_FRAME_BYTES as u64 {
+            return Err(zmtp::Error::Malformed.into());
+        }
+        let end = start + header.length as usize;
+        while self.unread.len() < end {
+            self.fill().await?;
+        }
+        let body = self.unread[start..end].to_vec();
+        self.consume(end);
+        Ok((header.kind, body))
+    }
+
+    /// The frame that [`Link::peek`] saw. Memory follows the bytes that arrive, not the length declared.
+    pub async fn body(&mut self, start: usize, length: usize, charge: &mut Charge<'_>) -> Result<Vec<u8>, Fault> {
+        let at_hand = self.unread.len().min(start + length);
+        let mut body = self.unread[start..at_hand].to_vec();
+        self.consume(at_hand);
+        while body.len() < length {
+            let step = STEP_BYTES.min(length - body.len());
+            charge.grow(step).await;
+            body.reserve(step);
+            let mut part = (&mut self.stream).take(step as u64);
+            let read = async {
+                while part.limit() > 0 {
+                    if part.read_buf(&mut body).await? == 0 {
+                        return Err(Fault::Gone);
+                    }
+                }
+                Ok(())
+            };
+            charge.step(read).await?;
+        }
+        Ok(body)
+    }
+
+    pub async fn write(&mut self, head: &[u8], body: &[u8]) -> Result<(), Fault> {
+        Ok(self.stream.write_all_buf(&mut Buf::chain(head, body)).await?)
+    }
+
+    /// Ends only if the other side closes.
+    pub async fn closed(&mut self) {
+        while self.unread.len() < READ_AHEAD_BYTES {
+            if self.fill().await.is_err() {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    async fn fill(&mut self) -> Result<(), Fault> {
+        loop {
+            self.stream.readable().await?;
+            let mut chunk = [0; READ_AHEAD_BYTES];
+            match self.stream.try_read(&mut chunk) {
+                Ok(0) => return Err(Fault::Gone),
+                Ok(length) => {
+                    self.unread.extend_from_slice(&chunk[..length]);
+                    return Ok(());
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.unread.drain(..bytes);
+        if self.unread.is_empty() {
+            self.unread = Vec::new();
+        }
+    }
+}

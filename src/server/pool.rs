@@ -1,0 +1,123 @@
+//! A budget of bytes that connections share. When it runs out they wait, and those that hold bytes without
+//! moving them are closed.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, timeout};
+
+use super::link::Fault;
+
+/// Frames are paid for, and timed, in steps of this size.
+pub const STEP_BYTES: usize = 64 << 10;
+/// How long a step may take while others wait for room.
+const CROWDED_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Pool {
+    option: &'static str,
+    size: usize,
+    room: Semaphore,
+    /// Lets one connection finish past the budget, so that many half-read frames cannot block each other.
+    overdraft: Semaphore,
+    waiting: AtomicUsize,
+    patience: Duration,
+}
+
+pub struct Charge<'p> {
+    pool: &'p Pool,
+    held: Option<SemaphorePermit<'p>>,
+    overdraft: Option<SemaphorePermit<'p>>,
+    is_unpaid: bool,
+}
+
+struct Waiter<'p>(&'p AtomicUsize);
+
+impl Pool {
+    pub fn new(option: &'static str, bytes: usize, patience: Duration) -> Self {
+        let size = bytes.clamp(STEP_BYTES, u32::MAX as usize);
+        Pool { option, size, room: Semaphore::new(size), overdraft: Semaphore::new(1), waiting: 0.into(), patience }
+    }
+
+    pub fn charge(&self) -> Charge<'_> {
+        Charge { pool: self, held: None, overdraft: None, is_unpaid: false }
+    }
+}
+
+impl<'p> Charge<'p> {
+    pub async fn grow(&mut self, bytes: usize) {
+        if self.overdraft.is_some() || self.try_grow(bytes) {
+            return;
+        }
+        let pool = self.pool;
+        pool.waiting.fetch_add(1, Relaxed);
+        let _waiter = Waiter(&pool.waiting);
+        tokio::select! {
+            Ok(permit) = pool.room.acquire_many(bytes.min(pool.size) as u32) => self.add(permit),
+            Ok(permit) = pool.overdraft.acquire() => self.overdraft = Some(permit),
+        }
+    }
+
+    /// For bytes that exist already, so that waiting would save nothing. If there is no room they must keep moving.
+    pub fn settle(&mut self, bytes: usize) {
+        let held = self.held.as_ref().map_or(0, SemaphorePermit::num_permits);
+        match &mut self.held {
+            Some(permit) if held >= bytes => drop(permit.split(held - bytes)),
+            _ => self.is_unpaid = !self.try_grow(bytes - held),
+        }
+    }
+
+    /// Runs one step of reading or writing.
+    pub async fn step(&self, step: impl Future<Output = Result<(), Fault>>) -> Result<(), Fault> {
+        let (mut step, start) = (std::pin::pin!(step), Instant::now());
+        loop {
+            match timeout(CROWDED_PATIENCE.min(self.pool.patience), &mut step).await {
+                Ok(outcome) => return outcome,
+                Err(_) if start.elapsed() >= self.pool.patience => return Err(Fault::Stalled),
+                Err(_) if self.is_unpaid || self.pool.waiting.load(Relaxed) > 0 => {
+                    return Err(Fault::Crowded(self.pool.option));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn try_grow(&mut self, bytes: usize) -> bool {
+        let permit = u32::try_from(bytes).ok().and_then(|bytes| self.pool.room.try_acquire_many(bytes).ok());
+        permit.map(|permit| self.add(permit)).is_some()
+    }
+
+    fn add(&mut self, permit: SemaphorePermit<'p>) {
+        match &mut self.held {
+            Some(held) => held.merge(permit),
+            None => self.held = Some(permit),
+        }
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn one_frame_may_pass_the_budget_and_a_stalled_holder_gives_way_to_the_next() {
+        let pool = Pool::new("test_bytes", STEP_BYTES, Duration::from_secs(3600));
+        let (mut stalled, mut long, mut next) = (pool.charge(), pool.charge(), pool.charge());
+        stalled.grow(STEP_BYTES).await;
+        for _ in 0..10 {
+            long.grow(STEP_BYTES).await;
+        }
+        let stall = async move { stalled.step(std::future::pending()).await };
+        let (outcome, ()) = tokio::join!(stall, next.grow(STEP_BYTES));
+        assert!(matches!(outcome, Err(Fault::Crowded("test_bytes"))));
+        assert_eq!(pool.room.available_permits(), 0);
+        next.settle(100);
+        assert_eq!(pool.room.available_permits(), STEP_BYTES - 100);
+    }
+}

@@ -1,0 +1,93 @@
+//! The publish port. Subscribers prove nothing: all that they get is sealed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+
+use super::Server;
+use super::link::{Fault, Link};
+use crate::wire::zmtp::{self, Command, Kind, Role};
+
+/// What a minion with `zmq_filtering` subscribes to, beside a topic of its own.
+const BROADCAST: &[u8] = b"broadcast";
+const PINGS_TO_MISS: u32 = 4;
+
+#[derive(Default)]
+struct Subscriptions {
+    everything: bool,
+    broadcast: bool,
+}
+
+impl Server {
+    pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream) -> Result<(), Fault> {
+        let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
+        let _presence = self.services.sign_ins.presence(&peer.identity);
+        let mut publications = self.services.jobs.subscribe();
+        let period = Duration::from_secs(self.config.limits.subscriber_ping_seconds as u64);
+        let mut pings = interval_at(Instant::now() + period, period);
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut subscriptions, mut unanswered) = (Subscriptions::default(), 0);
+        let behind = Fault::Behind("subscriber_backlog_bytes");
+        loop {
+            let (head, body) = tokio::select! {
+                // A subscription that has arrived counts for the publications that wait.
+                biased;
+                frame = link.small_frame() => {
+                    unanswered = 0;
+                    (subscriptions.take(frame?)?, None)
+                }
+                publication = publications.next() => {
+                    let Some(publication) = publication else { return Err(behind) };
+                    (subscriptions.head(publication.len()), Some(publication))
+                }
+                _ = pings.tick(), if peer.answers_ping => {
+                    unanswered += 1;
+                    if unanswered > PINGS_TO_MISS {
+                        return Err(Fault::Silent);
+                    }
+                    (Some(zmtp::ping()), None)
+                }
+            };
+            let Some(head) = head else { continue };
+            let body = body.as_deref().unwrap_or_default();
+            let patience = self.frame_patience.saturating_mul(PINGS_TO_MISS + (body.len() >> 16) as u32);
+            tokio::select! {
+                biased;
+                written = timeout(patience, link.write(&head, body)) => written.map_err(|_| Fault::Stalled)??,
+                () = publications.cut_off() => return Err(behind),
+            }
+        }
+    }
+}
+
+impl Subscriptions {
+    /// Gives the answer, if the frame calls for one.
+    fn take(&mut self, (kind, body): (Kind, Vec<u8>)) -> Result<Option<Vec<u8>>, Fault> {
+        let command =
+            if kind == Kind::Command { Command::parse(&body)? } else { Command::from_subscriber_message(&body) };
+        let (topic, is_wanted) = match command {
+            Command::Subscribe(topic) => (topic, true),
+            Command::Cancel(topic) => (topic, false),
+            Command::Ping { context } => return Ok(Some(zmtp::pong(context))),
+            Command::Ready { .. } | Command::Other => return Ok(None),
+        };
+        match topic {
+            b"" => self.everything = is_wanted,
+            BROADCAST => self.broadcast = is_wanted,
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    /// What goes before a publication, or `None` if it is not wanted. A filtering minion needs a topic.
+    fn head(&self, length: usize) -> Option<Vec<u8>> {
+        let mut head = Vec::new();
+        if self.broadcast {
+            zmtp::write_frame(&mut head, Kind::Leading, BROADCAST);
+        }
+        zmtp::write_header(&mut head, Kind::Last, length);
+        (self.broadcast || self.everything).then_some(head)
+    }
+}

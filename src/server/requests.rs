@@ -1,0 +1,72 @@
+//! The request port: one task for each connection, with one request in flight.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::Server;
+use super::link::{Fault, Link};
+use super::pool::STEP_BYTES;
+use crate::wire::zmtp::{self, Command, Kind, Role};
+
+/// Room for the delimiter, and for the names that a chain of proxies puts before it.
+const MAX_ROUTE_BYTES: usize = 1024;
+
+impl Server {
+    pub(super) async fn serve_requests(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) -> Result<(), Fault> {
+        let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_patience)).await?;
+        loop {
+            link.wake().await?;
+            // Boxed, so that ten thousand idle connections do not each keep room for a request.
+            Box::pin(self.exchange(&mut link, peer)).await?;
+        }
+    }
+
+    async fn exchange(self: &Arc<Self>, link: &mut Link, peer: SocketAddr) -> Result<(), Fault> {
+        let route = timeout(self.frame_patience, read_route(link)).await.map_err(|_| Fault::Stalled)??;
+        let Some(mut route) = route else { return Ok(()) };
+        let (header, start) = link.peek().await?;
+        let limit = self.config.limits.frame_bytes;
+        if header.length > limit as u64 {
+            return Err(Fault::TooLong(header.length, limit));
+        }
+        let length = header.length as usize;
+        let mut arriving = if length <= STEP_BYTES { self.short_frames.charge() } else { self.long_frames.charge() };
+        let frame = link.body(start, length, &mut arriving).await?;
+        let mut leaving = self.replies.charge();
+        let reply = tokio::select! {
+            biased;
+            reply = self.answer(frame, peer, arriving, &mut leaving) => reply?,
+            () = link.closed() => return Err(Fault::Gone),
+        };
+        leaving.settle(reply.len());
+        zmtp::write_header(&mut route, Kind::Last, reply.len());
+        let mut head = route.as_slice();
+        for part in reply.chunks(STEP_BYTES) {
+            leaving.step(link.write(std::mem::take(&mut head), part)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The frames before the request, which go back before the reply. `None` if a command came instead.
+async fn read_route(link: &mut Link) -> Result<Option<Vec<u8>>, Fault> {
+    let mut route = Vec::new();
+    while link.peek().await?.0.kind != Kind::Last {
+        match link.small_frame().await? {
+            (Kind::Leading, part) if route.len() < MAX_ROUTE_BYTES => {
+                zmtp::write_frame(&mut route, Kind::Leading, &part)
+            }
+            (Kind::Command, command) if route.is_empty() => {
+                if let Command::Ping { context } = Command::parse(&command)? {
+                    link.write(&zmtp::pong(context), &[]).await?;
+                }
+                return Ok(None);
+            }
+            _ => return Err(zmtp::Error::Malformed.into()),
+        }
+    }
+    Ok(Some(route))
+}

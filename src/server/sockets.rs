@@ -1,0 +1,83 @@
+//! Taking the two ports and the files in `sock_dir`.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+
+use crate::config::Config;
+use crate::wire::event::{LISTEN_SOCKET, SEND_SOCKET};
+
+/// Salt's client takes the master for down unless this exists. It never opens it.
+const SIGN_OF_LIFE: &str = "publish_pull.ipc";
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: u32 = 65_535;
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(300);
+
+/// Bound, so that it needs no more privileges, but not yet listening.
+pub struct Port {
+    socket: TcpSocket,
+    name: String,
+}
+
+/// Removes the files when it is dropped.
+pub struct SocketFiles(PathBuf);
+
+impl Port {
+    pub fn bind(config: &Config, option: &str, port: u16) -> Result<Port, String> {
+        let address = SocketAddr::new(config.interface, port);
+        let name = format!("{address} ({option})");
+        let bind = || -> io::Result<_> {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            // Connections inherit these.
+            socket.set_nodelay(true)?;
+            socket.set_keepalive(true)?;
+            sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
+            socket.bind(address).map(|()| socket)
+        };
+        Ok(Port { socket: bind().map_err(|error| format!("cannot listen on {name}: {error}"))?, name })
+    }
+
+    pub(super) fn listen(self) -> Result<TcpListener, String> {
+        self.socket.listen(BACKLOG).map_err(|error| format!("cannot listen on {}: {error}", self.name))
+    }
+}
+
+impl SocketFiles {
+    /// With the sockets for listeners and for senders.
+    pub(super) fn create(sock_dir: &Path) -> Result<(SocketFiles, UnixListener, UnixListener), String> {
+        if std::os::unix::net::UnixStream::connect(sock_dir.join(SEND_SOCKET)).is_ok() {
+            return Err(format!("another master is using the sock_dir {}", sock_dir.display()));
+        }
+        let files = SocketFiles(sock_dir.to_owned());
+        files.remove();
+        let failed = |name: &str, error| format!("cannot create {}: {error}", sock_dir.join(name).display());
+        let listen = |name| {
+            let path = sock_dir.join(name);
+            let listener = UnixListener::bind(&path).map_err(|error| failed(name, error))?;
+            fs::set_permissions(path, Permissions::from_mode(0o600)).map_err(|error| failed(name, error))?;
+            Ok::<_, String>(listener)
+        };
+        let sign = fs::File::create(sock_dir.join(SIGN_OF_LIFE));
+        sign.and_then(|sign| sign.set_permissions(Permissions::from_mode(0o600)))
+            .map_err(|error| failed(SIGN_OF_LIFE, error))?;
+        Ok((files, listen(LISTEN_SOCKET)?, listen(SEND_SOCKET)?))
+    }
+
+    fn remove(&self) {
+        // What is left in the way is reported when its name is taken again.
+        [SIGN_OF_LIFE, LISTEN_SOCKET, SEND_SOCKET].iter().for_each(|name| _ = fs::remove_file(self.0.join(name)));
+    }
+}
+
+impl Drop for SocketFiles {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}

@@ -1,0 +1,139 @@
+//! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
+
+use std::sync::Arc;
+
+use tracing::{error, warn};
+
+use super::feed::{Feed, Reader};
+use super::keys::VerifiedMinion;
+use crate::config::Config;
+use crate::model::pack::Map;
+use crate::model::text::brief;
+use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::wire::event::Event;
+
+const MAX_TAG_BYTES: usize = 4096;
+/// The master's own tags start with these. Listeners match by prefix, so `salt/authx` counts too.
+const RESERVED: [&str; 13] = [
+    "salt/auth",
+    "salt/key",
+    "salt/run",
+    "salt/wheel",
+    "salt/netapi",
+    "salt/presence",
+    "salt/cloud",
+    "salt/cluster",
+    "salt/job",
+    "salt/minion",
+    "salt/beacon",
+    "salt/state_result",
+    "minion/refresh",
+];
+/// Fields that a minion's message does not take onto the bus: its credentials, what the master stamps, and
+/// those by which Salt's client knows a refusal or widens a job.
+pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "missing", "error"];
+
+pub struct Events {
+    feed: Feed<Event>,
+    max_event_size: usize,
+}
+
+impl Events {
+    pub fn new(config: &Config) -> Self {
+        Events { feed: Feed::new(config.limits.listener_backlog_bytes), max_event_size: config.max_event_size }
+    }
+
+    pub fn listen(&self) -> Reader<Event> {
+        self.feed.reader()
+    }
+
+    /// `data` is built only if anyone listens.
+    pub fn fire(&self, tag: &str, data: impl FnOnce() -> Map) {
+        if self.feed.has_readers()
+            && let Some(event) = stamped(tag, data(), self.max_event_size)
+        {
+            self.relay(event);
+        }
+    }
+
+    pub fn relay(&self, event: Event) {
+        let bytes = event.body().len();
+        self.feed.send(&Arc::new(event), bytes);
+    }
+
+    /// Fires `data` under the minion's verified id, unless the tag is not the minion's to use.
+    pub fn fire_for(&self, minion: &VerifiedMinion, tag: &str, data: impl FnOnce() -> Map) {
+        let id = minion.id();
+        if may_use(id, tag) {
+            self.fire(tag, || data().with("id", id));
+        } else {
+            warn!("Dropped an event from {id}: a minion may not use the tag '{}'", brief(tag));
+        }
+    }
+
+    /// Takes a `_minion_event`: one event, or a batch of them.
+    pub fn take_from(&self, minion: &VerifiedMinion, load: &Fields<'_>) {
+        let Some(batch) = load.get("events") else {
+            let Some(tag) = load.str("tag") else { return warn!("Dropped an event from {}: no tag", minion.id()) };
+            if tag == "_salt_error" {
+                let message = load.get("data").and_then(|data| data.get("message")?.str());
+                warn!("{} reports an error: {}", minion.id(), brief(message.unwrap_or_default()));
+            }
+            return self.fire_for(minion, tag, || Map::copy_of(load, &WITHHELD));
+        };
+        for event in batch.items() {
+            let data = Fields::parse(event.get("data").unwrap_or(event).raw());
+            let (Some(tag), Ok(data)) = (event.get("tag").and_then(Packed::str), data) else {
+                warn!("Dropped an event from {}: it needs a tag, and data that is a map of text keys", minion.id());
+                continue;
+            };
+            let joined = load.str("pretag").filter(|pretag| !pretag.is_empty()).map(|pretag| format!("{pretag}/{tag}"));
+            for tag in [Some(tag), joined.as_deref()].into_iter().flatten() {
+                let withheld = if tag.starts_with("salt/job") { &WITHHELD[..] } else { &["id", "_stamp"] };
+                self.fire_for(minion, tag, || Map::copy_of(&data, withheld));
+            }
+        }
+    }
+}
+
+/// An event with the time at which it was fired.
+pub fn stamped(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
+    let now = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
+    let event = Event::new(tag, data.with("_stamp", now), max_bytes);
+    if event.is_none() {
+        error!("Dropped the event '{}': its tag holds an empty line", brief(tag));
+    }
+    event
+}
+
+fn may_use(id: &MinionId, tag: &str) -> bool {
+    let is_jid = |text: &str| Jid::new(text).is_ok();
+    let is_of_job = |text: &str| is_jid(text) || text == "req";
+    if tag.len() > MAX_TAG_BYTES || tag.contains('\n') {
+        return false;
+    }
+    match tag.split('/').collect::<Vec<_>>()[..] {
+        ["salt", "minion" | "beacon", own, ..] => own == id.as_str(),
+        ["salt", "job", jid, "prog", own, ..]
+        | ["salt", "job", jid, "start", own]
+        | ["salt", "state_result", jid, own, ..] => is_of_job(jid) && own == id.as_str(),
+        _ => tag != "key" && !is_jid(tag) && !RESERVED.iter().any(|reserved| tag.starts_with(reserved)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_minion_has_only_its_own_corner_of_the_masters_tags() {
+        let allowed = |tag: &str| may_use(&MinionId::new("web").unwrap(), &tag.replace('J', "20260101120000123456"));
+        let own = "salt/minion/web/start salt/beacon/web/load/ salt/job/J/prog/web/3 salt/job/J/start/web \
+            salt/state_result/J/web/x my/app minion_start keys";
+        own.split(' ').for_each(|tag| assert!(allowed(tag), "{tag}"));
+        let foreign = "salt/minion/web2/start salt/beacon/db/load salt/job/J/ret/web salt/job/J/new salt/job/J/prog/db/1 \
+            salt/job/J/start/web/x salt/job/x/prog/web/1 salt/auth salt/authx salt/key salt/run/J/ret \
+            minion/refresh/web key J x\n\ny";
+        foreign.split(' ').for_each(|tag| assert!(!allowed(tag), "{tag}"));
+    }
+}

@@ -1,0 +1,91 @@
+//! How long to wait for a job's returns: for its time-out, and then while any minion says that it is still at work.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use crate::model::{Fields, Packed};
+use crate::wire::event::Event;
+
+pub struct Gathering {
+    jid: String,
+    waiting: BTreeSet<String>,
+    /// Listed names without a key, which a minion may answer to all the same.
+    missing: BTreeSet<String>,
+    /// The latest `saltutil.find_job`.
+    enquiry: Option<String>,
+    any_at_work: bool,
+    deadline: Instant,
+}
+
+impl Gathering {
+    pub fn new(jid: String, minions: Vec<String>, missing: Vec<String>, deadline: Instant) -> Self {
+        let (waiting, missing) = (minions.into_iter().collect(), missing.into_iter().collect());
+        Gathering { jid, waiting, missing, enquiry: None, any_at_work: true, deadline }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// At the deadline: the minions to send `saltutil.find_job`, or `None` if it is time to give up.
+    pub fn worth_asking(&self) -> Option<Vec<&String>> {
+        self.any_at_work.then(|| self.waiting.iter().collect())
+    }
+
+    pub fn silent(self) -> Vec<String> {
+        self.waiting.into_iter().chain(self.missing).collect()
+    }
+
+    /// `enquiry` is `None` if none of the minions has a key any more.
+    pub fn asked(&mut self, enquiry: Option<String>, now: Instant, patience: Duration) {
+        self.deadline = if enquiry.is_some() { now + patience } else { now };
+        (self.enquiry, self.any_at_work) = (enquiry, false);
+    }
+
+    /// The minion and its return, if the event is one for this job.
+    pub fn take<'e>(&mut self, event: &'e Event) -> Option<(&'e str, Fields<'e>)> {
+        let (jid, id) = str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/")?.split_once("/ret/")?;
+        if jid == self.jid {
+            let data = event.data().ok()?;
+            self.waiting.remove(id);
+            self.missing.remove(id);
+            return Some((id, data));
+        }
+        if self.enquiry.as_deref() == Some(jid) && self.waiting.contains(id) {
+            let found = event.data().ok()?.get("return");
+            self.any_at_work |= found.is_some_and(|job: Packed<'_>| job.is_map() && job.is_truthy());
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::pack::Map;
+
+    fn returned(jid: &str, id: &str, result: Map) -> Event {
+        Event::new(&format!("salt/job/{jid}/ret/{id}"), Map::new().with("return", result), usize::MAX).unwrap()
+    }
+
+    #[test]
+    fn waiting_goes_on_only_while_a_minion_reports_the_job_running() {
+        let (start, ten) = (Instant::now(), Duration::from_secs(10));
+        let mut gathering = Gathering::new("1".into(), vec!["a".into(), "b".into()], vec!["typo".into()], start + ten);
+        assert_eq!(gathering.take(&returned("1", "a", Map::new())).map(|(id, _)| id), Some("a"));
+        assert_eq!(gathering.worth_asking().unwrap(), ["b"]);
+
+        gathering.asked(Some("2".into()), start + ten, ten);
+        assert!(gathering.take(&returned("2", "b", Map::new().with("jid", "1"))).is_none());
+        assert_eq!((gathering.deadline(), gathering.worth_asking().is_some()), (start + 2 * ten, true));
+
+        gathering.asked(Some("3".into()), start + 2 * ten, ten);
+        gathering.take(&returned("3", "b", Map::new()));
+        assert_eq!((gathering.worth_asking(), gathering.is_complete()), (None, false));
+        assert_eq!(gathering.silent(), ["b", "typo"]);
+    }
+}

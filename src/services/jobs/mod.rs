@@ -1,0 +1,84 @@
+//! Jobs: publishing them, taking their returns, and knowing when to stop waiting.
+
+mod forecast;
+pub mod gather;
+mod publish;
+mod returns;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+
+pub use self::publish::{Order, Published};
+use super::events::Events;
+use super::feed::{Feed, Reader};
+use super::keys::Fleet;
+use crate::config::Config;
+use crate::model::Jid;
+use crate::model::cache::Cache;
+use crate::store;
+use crate::store::jobs::JobCache;
+use crate::store::minion_data::MinionData;
+
+pub struct Jobs {
+    config: Arc<Config>,
+    fleet: Arc<Fleet>,
+    events: Arc<Events>,
+    minion_data: Arc<MinionData>,
+    cache: JobCache,
+    publications: Feed<[u8]>,
+    /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
+    in_order: Mutex<()>,
+    /// Microseconds.
+    last_jid_time: AtomicI64,
+    /// The jids given to minions' own jobs, by the request that asked, so that a repeat is not a second job.
+    assigned: Cache<Jid>,
+}
+
+impl Jobs {
+    pub fn new(config: Arc<Config>, fleet: Arc<Fleet>, events: Arc<Events>, minion_data: Arc<MinionData>) -> Self {
+        Jobs {
+            cache: JobCache::new(&config.cachedir, config.hash_type),
+            publications: Feed::new(config.limits.subscriber_backlog_bytes),
+            assigned: Cache::new(config.limits.replay_cache_bytes),
+            in_order: Mutex::new(()),
+            last_jid_time: AtomicI64::new(0),
+            config,
+            fleet,
+            events,
+            minion_data,
+        }
+    }
+
+    /// Publications from now on, sealed and packed.
+    pub fn subscribe(&self) -> Reader<[u8]> {
+        self.publications.reader()
+    }
+
+    pub fn expire(&self) -> Result<(), store::Error> {
+        let keep = self.config.keep_jobs_seconds;
+        if keep.is_zero() { Ok(()) } else { self.cache.expire(keep, SystemTime::now()) }
+    }
+
+    pub fn keep_within_limit(&self) -> Result<(), store::Error> {
+        let limit = self.config.limits.job_cache_bytes;
+        let removed = self.cache.shrink(limit as u64)?;
+        if removed > 0 {
+            tracing::warn!(
+                "Removed the {removed} oldest jobs: they took over {limit} bytes (saltern: job_cache_bytes)"
+            );
+        }
+        Ok(())
+    }
+
+    /// The time in UTC, but never the same twice.
+    fn new_jid(&self) -> Jid {
+        let now = chrono::Utc::now().timestamp_micros();
+        let after = |last: i64| now.max(last + 1);
+        let time = after(self.last_jid_time.update(Ordering::Relaxed, Ordering::Relaxed, after));
+        let time = chrono::DateTime::from_timestamp_micros(time).unwrap_or_default();
+        Jid::new(&time.format("%Y%m%d%H%M%S%6f").to_string()).expect("a time before the year 10000 has twenty digits")
+    }
+}

@@ -1,0 +1,126 @@
+//! Publishing a job. The caller has already proved its right to.
+
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::Jobs;
+use super::forecast::Forecast;
+use crate::model::budget::Abort;
+use crate::model::pack::Map;
+use crate::model::text::brief;
+use crate::model::{Fields, Jid, MinionId, NameError, Packed, target};
+use crate::services::keys;
+use crate::store;
+use crate::wire::crypto::{self, Hash};
+use crate::wire::reply;
+
+/// The options of a request that travel on to the minions.
+const PASSED_ON: [&str; 7] =
+    ["master_id", "id", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the job's '{0}' is missing or malformed")]
+    Field(&'static str),
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error(transparent)]
+    Target(#[from] target::Error),
+    #[error("the target cannot be matched: {0}")]
+    Costly(Abort),
+    #[error(transparent)]
+    Keys(#[from] keys::Error),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Crypto(#[from] crypto::Error),
+}
+
+/// A `publish` request, checked for form.
+pub struct Order<'a> {
+    pub(super) target: Packed<'a>,
+    pub(super) target_type: &'a str,
+    function: Packed<'a>,
+    arguments: Packed<'a>,
+    user: &'a str,
+    jid: Option<Jid>,
+    options: Fields<'a>,
+    load: &'a Fields<'a>,
+}
+
+pub struct Published {
+    pub jid: Jid,
+    pub minions: Vec<MinionId>,
+    pub missing: Vec<String>,
+}
+
+impl<'a> Order<'a> {
+    pub fn read(load: &'a Fields<'a>) -> Result<Self, Error> {
+        let field = |name, is_sound: fn(&Packed<'a>) -> bool| load.get(name).filter(is_sound).ok_or(Error::Field(name));
+        let jid = load.get("jid").filter(|jid| jid.is_truthy()).map(|jid| jid.str().ok_or(Error::Field("jid")));
+        let options = load.get("kwargs").unwrap_or(Packed::EMPTY_MAP);
+        Ok(Order {
+            target: field("tgt", |_| true)?,
+            target_type: load.str("tgt_type").unwrap_or("glob"),
+            function: field("fun", |function| function.str().is_some() || function.is_array())?,
+            arguments: field("arg", |arguments| arguments.is_array())?,
+            user: load.str("user").ok_or(Error::Field("user"))?,
+            jid: jid.transpose()?.map(Jid::new).transpose()?,
+            options: Fields::parse(options.raw()).map_err(|_| Error::Field("kwargs"))?,
+            load,
+        })
+    }
+
+    pub(super) fn delimiter(&self) -> &'a str {
+        self.options.str("delimiter").filter(|delimiter| !delimiter.is_empty()).unwrap_or(":")
+    }
+
+    /// What the job and its announcement have in common.
+    fn outline(&self, jid: &Jid) -> Map {
+        let target = Map::new().with("jid", jid).with("tgt_type", self.target_type).with("tgt", self.target);
+        target.with("user", self.user).with("fun", self.function).with("arg", self.arguments)
+    }
+
+    fn for_minions(&self, jid: &Jid) -> Map {
+        let job = self.outline(jid).with_some("to", self.load.get("to"));
+        let job = job.with_some("delimiter", Some(self.delimiter()).filter(|delimiter| *delimiter != ":"));
+        let job = match self.load.get("ret") {
+            Some(returners) => job.with("ret", returners),
+            None => job.with("ret", ""),
+        };
+        PASSED_ON.iter().fold(job, |job, name| job.with_some(name, self.options.get(name)))
+    }
+}
+
+impl Jobs {
+    /// `None` if the target matches no minion. The job is in the cache before any minion hears of it.
+    pub fn publish(&self, order: &Order<'_>) -> Result<Option<Published>, Error> {
+        self.fleet.rotate_if_due()?;
+        let Forecast { minions, missing } = self.forecast(order)?;
+        if minions.is_empty() {
+            return Ok(None);
+        }
+        let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
+        let record = Map::copy_of(order.load, &["key", "jid"]).with("jid", &jid).finish();
+        self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"))?;
+        self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
+        let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
+        self.events.fire(&format!("salt/job/{jid}/new"), announcement);
+        self.send(order.for_minions(&jid))?;
+        let function = brief(order.function.str().unwrap_or("several functions"));
+        info!("{} published {function} as job {jid}", brief(order.user));
+        Ok(Some(Published { jid, minions, missing }))
+    }
+
+    fn send(&self, job: Map) -> Result<(), Error> {
+        let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);
+        let _in_order = self.in_order.lock();
+        let (key, serial) = self.fleet.next_publication();
+        let message =
+            reply::publication(&key, hash.map(|hash| (self.fleet.master(), hash)), job.with("serial", serial))?;
+        let bytes = message.len();
+        self.publications.send(&Arc::from(message), bytes);
+        Ok(())
+    }
+}

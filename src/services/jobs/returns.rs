@@ -1,0 +1,84 @@
+//! What minions send back: stored first, then announced.
+
+use tracing::{info, warn};
+
+use super::Jobs;
+use super::publish::Error;
+use crate::model::pack::Map;
+use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::services::events::WITHHELD;
+use crate::services::keys::VerifiedMinion;
+
+/// The functions whose failed states each get events of their own.
+const STATE_RUNS: [&str; 2] = ["state.sls", "state.highstate"];
+
+impl Jobs {
+    /// A return that cannot be stored is still announced, so that whoever waits for it is served.
+    pub fn take_return(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<(), Error> {
+        let id = minion.id();
+        load.raw("return").ok_or(Error::Field("return"))?;
+        let named = load.str("jid").ok_or(Error::Field("jid"))?;
+        let jid = match named {
+            "nocache" => None,
+            "req" => Some(self.jid_for(id, load)?),
+            jid => Some(Jid::new(jid)?),
+        };
+        let jid_text = jid.as_ref().map_or(named, Jid::as_str);
+        let whole = || describe(id, jid_text, load, named == "req");
+        if let Some(jid) = jid.as_ref().filter(|_| self.config.job_cache)
+            && let Err(error) = self.store_return(id, jid, load, whole)
+        {
+            warn!("The return of {id} for job {jid} is not stored: {error}");
+        }
+        info!("{id} returned job {jid_text}");
+        self.events.fire(&format!("salt/job/{jid_text}/ret/{id}"), whole);
+        self.announce_failed_states(minion, jid_text, load);
+        Ok(())
+    }
+
+    fn jid_for(&self, id: &MinionId, load: &Fields<'_>) -> Result<Jid, Error> {
+        let request = [id.as_str().as_bytes(), b"/", load.bytes("nonce").unwrap_or_default()].concat();
+        self.assigned.get_or_make(&request, || Ok((self.new_jid(), 48)))
+    }
+
+    fn store_return(&self, id: &MinionId, jid: &Jid, load: &Fields<'_>, whole: impl Fn() -> Map) -> Result<(), Error> {
+        let job = self.cache.job(jid)?;
+        if !job.is_recorded() {
+            job.record(&whole().finish(), Some(std::slice::from_ref(id)), !load.flag("nocache"))?;
+        }
+        let outcome = ["return", "retcode", "success"];
+        let outcome = outcome.iter().fold(Map::new(), |map, name| map.with_some(name, load.raw(name)));
+        Ok(job.add_return(id, &outcome.finish(), load.get("out"))?)
+    }
+
+    fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) {
+        let function = load.str("fun").filter(|function| STATE_RUNS.contains(function) && load.flag("retcode"));
+        let (Some(function), Some(states)) = (function, load.get("return")) else { return };
+        for (name, state) in states.entries() {
+            let (Some(name), Ok(state)) = (name.str(), Fields::parse(state.raw())) else { continue };
+            if state.get("result").is_none_or(Packed::is_truthy) {
+                continue;
+            }
+            let mut parts = name.split("_|-");
+            let kind = format!("{}.{}", parts.next().unwrap_or_default(), parts.last().unwrap_or_default());
+            let replaced = [&WITHHELD[..], &["retcode", "jid", "success", "return", "fun", "user"]].concat();
+            let data = || Map::copy_of(&state, &replaced).with("retcode", load.get("retcode"));
+            self.events.fire_for(minion, &kind, data);
+            self.events.fire(&format!("salt/job/{jid}/sub/{}/error/{function}", minion.id()), || {
+                let data = data().with("jid", jid).with("id", minion.id()).with("success", false);
+                data.with("return", format!("Error: {kind}")).with("fun", function).with_some("user", load.get("user"))
+            });
+        }
+    }
+}
+
+/// The return as listeners see it. A minion's own job is made to look as if it had been sent to that minion.
+fn describe(id: &MinionId, jid: &str, load: &Fields<'_>, is_own_job: bool) -> Map {
+    let replaced: &[&str] = if is_own_job { &["jid", "arg", "tgt", "tgt_type"] } else { &["jid"] };
+    let map = Map::copy_of(load, &[&WITHHELD[..], replaced].concat()).with("id", id).with("jid", jid);
+    if !is_own_job {
+        return map;
+    }
+    let arguments = load.get("arg").or(load.get("fun_args")).unwrap_or(Packed::EMPTY_ARRAY);
+    map.with("arg", arguments).with("tgt_type", "glob").with("tgt", id)
+}

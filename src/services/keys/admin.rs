@@ -1,0 +1,132 @@
+//! What `salt-key` does. It works on the store alone; a running daemon notices.
+
+use foldhash::HashSet;
+
+use super::Error;
+use crate::config::Config;
+use crate::model::pack::Map;
+use crate::model::{MinionId, glob};
+use crate::store::disk::hex_digest;
+use crate::store::keys::KeyStore;
+pub use crate::store::keys::Status;
+use crate::store::minion_data::{Layout, MinionData};
+use crate::store::operator::Dropfile;
+use crate::wire::crypto::{MinionKey, tidy_pem};
+
+pub type Listing = Vec<(Status, Vec<MinionId>)>;
+/// Names with their fingerprints, under `local` or the directory of a status.
+pub type Fingerprints = Vec<(&'static str, Vec<(String, String)>)>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Action {
+    Accept,
+    Reject,
+    Delete,
+}
+
+pub struct KeyAdmin<'c> {
+    config: &'c Config,
+    store: KeyStore,
+}
+
+impl Action {
+    pub fn name(self) -> &'static str {
+        match self {
+            Action::Accept => "accept",
+            Action::Reject => "reject",
+            Action::Delete => "delete",
+        }
+    }
+
+    /// The tag and data that announce it.
+    pub fn event(self, id: &MinionId) -> (&'static str, Map) {
+        ("salt/key", Map::new().with("result", true).with("act", self.name()).with("id", id))
+    }
+
+    /// The statuses that it applies to, given those that the operator asked to include.
+    pub fn scope(self, is_included: impl Fn(Status) -> bool) -> Vec<Status> {
+        let applies = |&status: &Status| match (self, status) {
+            (Action::Delete, _) | (_, Status::Pending) => true,
+            (Action::Accept, Status::Accepted) | (Action::Reject, Status::Rejected) => false,
+            _ => is_included(status),
+        };
+        Status::ALL.into_iter().filter(applies).collect()
+    }
+}
+
+impl<'c> KeyAdmin<'c> {
+    pub fn new(config: &'c Config) -> Self {
+        KeyAdmin { config, store: KeyStore::new(&config.pki_dir) }
+    }
+
+    pub fn list(&self, statuses: &[Status]) -> Result<Listing, Error> {
+        let of = |&status: &Status| {
+            let mut ids = self.store.list(status)?;
+            ids.sort_by_cached_key(|id| (id.as_str().to_lowercase(), id.clone()));
+            Ok((status, ids))
+        };
+        statuses.iter().map(of).collect()
+    }
+
+    /// `globs` are separated by commas. Statuses without a match are left out.
+    pub fn matching(&self, statuses: &[Status], globs: &str) -> Result<Listing, Error> {
+        let mut listing = self.list(statuses)?;
+        listing.iter_mut().for_each(|(_, ids)| ids.retain(|id| matches_any(globs, id.as_str())));
+        listing.retain(|(_, ids)| !ids.is_empty());
+        Ok(listing)
+    }
+
+    pub fn fingerprints(&self, globs: &str) -> Result<Fingerprints, Error> {
+        let mut sections = Fingerprints::new();
+        for (status, ids) in self.matching(&Status::ALL, globs)? {
+            let of = |id: &MinionId| Ok((id.to_string(), self.fingerprint(self.store.read(status, id)?)?));
+            sections.push((status.directory(), ids.iter().map(of).collect::<Result<_, Error>>()?));
+        }
+        let mut local = Vec::new();
+        for (name, file) in self.store.local_files()?.into_iter().filter(|(name, _)| matches_any(globs, name)) {
+            local.push((name, self.fingerprint(file.read()?)?));
+        }
+        local.sort();
+        sections.extend((!local.is_empty()).then_some(("local", local)));
+        Ok(sections)
+    }
+
+    pub fn apply(&self, action: Action, status: Status, id: &MinionId) -> Result<(), Error> {
+        match action {
+            Action::Accept => {
+                if let Some(pem) = self.store.read(status, id)? {
+                    MinionKey::from_pem(&tidy_pem(&pem))?;
+                }
+                Ok(self.store.change_status(id, status, Status::Accepted)?)
+            }
+            Action::Reject => Ok(self.store.change_status(id, status, Status::Rejected)?),
+            Action::Delete => Ok(self.store.remove(status, id)?),
+        }
+    }
+
+    /// After keys were rejected or deleted: asks for a new publish key, and forgets minions that have no key.
+    pub fn finish(&self, action: Action) -> Result<(), Error> {
+        if action != Action::Accept && self.config.rotate_aes_key {
+            Dropfile::new(&self.config.cachedir).write(&self.config.id)?;
+        }
+        if action != Action::Accept && !self.config.preserve_minion_cache {
+            let known: HashSet<_> = self.list(&Status::ALL)?.into_iter().flat_map(|(_, ids)| ids).collect();
+            MinionData::new(&self.config.cachedir, Layout::PerMinion).retain(|id| known.contains(id))?;
+        }
+        Ok(())
+    }
+
+    /// The digest of the lines between the first and the last, in pairs of digits.
+    fn fingerprint(&self, pem: Option<Vec<u8>>) -> Result<String, Error> {
+        let pem = tidy_pem(&pem.unwrap_or_default());
+        let lines: Vec<_> = pem.split_inclusive('\n').filter(|line| !line.trim().is_empty()).collect();
+        let body = lines.get(1..lines.len().saturating_sub(1)).unwrap_or_default().concat();
+        let digest = hex_digest(self.config.hash_type, body.as_bytes())
+            .map_err(crate::store::Error::to("take a fingerprint in", &self.config.pki_dir))?;
+        Ok((0..digest.len()).step_by(2).map(|at| &digest[at..at + 2]).collect::<Vec<_>>().join(":"))
+    }
+}
+
+fn matches_any(globs: &str, name: &str) -> bool {
+    globs.split(',').any(|pattern| glob::matches(pattern, name))
+}

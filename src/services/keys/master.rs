@@ -1,0 +1,43 @@
+//! The master's own key pair.
+
+use tracing::{info, warn};
+
+use super::Error;
+use crate::config::Config;
+use crate::model::Secret;
+use crate::store::keys::KeyStore;
+use crate::wire::crypto::{MasterKey, tidy_pem};
+
+/// The key, and the public half as minions are told it. Makes a pair only where there is no trace of one.
+pub fn load_or_make(config: &Config, store: &KeyStore) -> Result<(MasterKey, String), Error> {
+    let (private, public) = store.master_pair(&config.id);
+    let pem = match private.read()? {
+        Some(pem) => Secret::new(pem),
+        None if private.is_present() => {
+            return Err(private.unusable("it is a link to a file that is not there").into());
+        }
+        None if public.is_present() => {
+            let reason = "it is missing; restore it, or remove the public key beside it to make a new pair";
+            return Err(private.unusable(reason).into());
+        }
+        None => {
+            info!("Making the master's key pair in {}", config.pki_dir.display());
+            let pem = MasterKey::generate_pem(config.keysize)?;
+            private.write_private(pem.expose())?;
+            pem
+        }
+    };
+    let key = MasterKey::from_pem(pem.expose()).map_err(|error| private.unusable(error))?;
+    // Minions compare the text with the one they stored, so the file's own wording is kept.
+    let public_pem = match public.read()?.map(|pem| tidy_pem(&pem)) {
+        Some(pem) if key.is_pair_of(&pem) => pem,
+        stale => {
+            if stale.is_some() {
+                warn!("Replacing the public key in {}: it does not match the private key", config.pki_dir.display());
+            }
+            public.write_public(key.public_pem())?;
+            key.public_pem().to_owned()
+        }
+    };
+    Ok((key, public_pem))
+}

@@ -1,0 +1,30 @@
+//! Keys: who belongs to the fleet, how a minion signs in and proves itself, and what operators do to keys.
+
+pub mod admin;
+mod fleet;
+mod ledger;
+mod master;
+mod sign_in;
+mod verify;
+
+pub use fleet::Fleet;
+pub use sign_in::SignIns;
+pub use verify::{Refusal, Sender, Verified, VerifiedMinion};
+
+use crate::store;
+use crate::wire::crypto;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Crypto(#[from] crypto::Error),
+}
+
+fn unix_time() -> std::time::Duration {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests;

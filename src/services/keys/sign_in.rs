@@ -1,0 +1,208 @@
+//! Signing in: what becomes of an offered key, and what an accepted minion is given.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use super::verify::Refusal;
+use super::{Error, Fleet, unix_time};
+use crate::model::pack::{Bin, Map};
+use crate::model::{Fields, MinionId};
+use crate::store::keys::Status;
+use crate::wire::crypto::{Hash, MinionKey, tidy_pem};
+use crate::wire::envelope::{self, Algorithms, VERSION};
+use crate::wire::reply;
+
+/// How long a count of the pending keys is trusted, in spite of what operators do meanwhile.
+const RECOUNT_AFTER: Duration = Duration::from_secs(1);
+
+pub struct SignIns {
+    fleet: Arc<Fleet>,
+    /// Held while a key that is not accepted is judged and filed, so that two cannot take one id.
+    pending: Mutex<Option<PendingCount>>,
+    /// Subscribers by the id they claim, with their number. Kept only for `max_minions`.
+    connected: Mutex<HashMap<MinionId, usize>>,
+}
+
+/// Counts a minion as connected until it is dropped.
+pub struct Presence<'s> {
+    sign_ins: &'s SignIns,
+    id: MinionId,
+}
+
+struct PendingCount {
+    keys: usize,
+    taken: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Verdict {
+    Accepted,
+    Pending,
+    Rejected,
+    Denied,
+    Full,
+}
+
+impl SignIns {
+    pub fn new(fleet: Arc<Fleet>) -> Self {
+        SignIns { fleet, pending: Mutex::default(), connected: Mutex::default() }
+    }
+
+    pub fn presence(&self, claimed_id: &[u8]) -> Option<Presence<'_>> {
+        let id = str::from_utf8(claimed_id).ok().filter(|_| self.fleet.config.max_minions > 0)?;
+        let id = self.fleet.member(id)?.id.clone();
+        *self.connected.lock().entry(id.clone()).or_default() += 1;
+        Some(Presence { sign_ins: self, id })
+    }
+
+    /// The reply to an `_auth`. A fault of the master's own is an `Err`, because a refusal ends the minion's process.
+    pub fn answer(&self, version: i64, load: &Fields<'_>) -> Result<Vec<u8>, Error> {
+        self.fleet.refresh()?;
+        let claimed = load.str("id").unwrap_or_default();
+        let name = crate::model::text::brief(claimed);
+        let nonce = match self.allow(version, claimed).and_then(|()| Ok(envelope::nonce(load)?)) {
+            Ok(nonce) => nonce,
+            Err(refusal) => {
+                warn!("Refused the sign-in of '{name}': {refusal}");
+                return Ok(reply::sign_in_again());
+            }
+        };
+        let algorithms = match Algorithms::of(load) {
+            Ok(algorithms) => algorithms,
+            Err(unknown) => {
+                warn!("Refused the sign-in of '{name}': its {} is not supported", unknown.field());
+                return Ok(reply::unknown_algorithm(unknown));
+            }
+        };
+        let pem = tidy_pem(load.bytes("pub").unwrap_or_default());
+        let outcome = match (MinionId::new(claimed), MinionKey::from_pem(&pem)) {
+            (Ok(id), Ok(_)) => self.outcome(&id, &pem, load.bytes("token"), algorithms.encryption)?,
+            (id, key) => {
+                let cause =
+                    id.err().map(|error| error.to_string()).or(key.err().map(|error| format!("its key: {error}")));
+                warn!("Refused the sign-in of '{name}': {}", cause.unwrap_or_default());
+                Map::new().with("ret", false)
+            }
+        };
+        Ok(reply::signed(self.fleet.master(), algorithms.signing, nonce, outcome)?)
+    }
+
+    fn allow(&self, version: i64, id: &str) -> Result<(), Refusal> {
+        self.fleet.allow_version(version)?;
+        match self.fleet.member(id) {
+            Some(member) if version < VERSION && member.on_version_3.load(Relaxed) => {
+                Err(Refusal::Downgraded(member.id.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn outcome(&self, id: &MinionId, pem: &str, challenge: Option<&[u8]>, hash: Hash) -> Result<Map, Error> {
+        let verdict = self.judge(id, pem)?;
+        let refusal = Map::new();
+        let (outcome, act) = match verdict {
+            Verdict::Accepted => match self.grant(id, pem, challenge, hash)? {
+                Some(grant) => (grant, Some("accept")),
+                // The key went just now. The minion will ask again, and be judged anew.
+                None => return Ok(refusal.with("ret", true)),
+            },
+            Verdict::Pending => (refusal.with("ret", true), Some("pend")),
+            Verdict::Rejected => (refusal.with("ret", false), None),
+            Verdict::Denied => (refusal.with("ret", false), Some("denied")),
+            Verdict::Full => (refusal.with("ret", "full"), Some("full")),
+        };
+        info!("Sign-in of {id}: {verdict:?}");
+        if self.fleet.config.auth_events {
+            let result = matches!(verdict, Verdict::Accepted | Verdict::Pending);
+            let data = || Map::new().with("result", result).with_some("act", act).with("id", id).with("pub", pem);
+            self.fleet.events.fire("salt/auth", data);
+        }
+        Ok(outcome)
+    }
+
+    pub(super) fn judge(&self, id: &MinionId, pem: &str) -> Result<Verdict, Error> {
+        let (config, store) = (&self.fleet.config, &self.fleet.store);
+        if self.is_full_without(id) {
+            warn!("Refused the sign-in of {id}: {} minions are connected (max_minions)", config.max_minions);
+            return Ok(Verdict::Full);
+        }
+        let read = |status| store.read(status, id).map(|file| file.map(|file| tidy_pem(&file)));
+        if read(Status::Accepted)?.as_deref() == Some(pem) && read(Status::Rejected)?.is_none() {
+            return Ok(Verdict::Accepted);
+        }
+        let mut count = self.pending.lock();
+        // In the order in which operators move keys, so that one on its way is seen somewhere.
+        let (pending, accepted, rejected) = (read(Status::Pending)?, read(Status::Accepted)?, read(Status::Rejected)?);
+        if rejected.is_some() {
+            return Ok(Verdict::Rejected);
+        }
+        if accepted.as_ref().or(pending.as_ref()).is_some_and(|known| known != pem) {
+            warn!("Denied the sign-in of {id}: its key differs from the one on file");
+            if read(Status::Denied)?.as_deref() != Some(pem) {
+                store.write(Status::Denied, id, pem)?;
+            }
+            return Ok(Verdict::Denied);
+        }
+        match (accepted, pending) {
+            (Some(_), _) => {}
+            (None, Some(_)) if config.auto_accept => store.change_status(id, Status::Pending, Status::Accepted)?,
+            (None, None) if config.auto_accept => store.write(Status::Accepted, id, pem)?,
+            (None, Some(_)) => return Ok(Verdict::Pending),
+            (None, None) => return self.file_as_pending(&mut count, id, pem),
+        }
+        Ok(Verdict::Accepted)
+    }
+
+    fn file_as_pending(&self, count: &mut Option<PendingCount>, id: &MinionId, pem: &str) -> Result<Verdict, Error> {
+        let (store, limit) = (&self.fleet.store, self.fleet.config.limits.pending_keys);
+        let count = match count.take().filter(|count| count.taken.elapsed() < RECOUNT_AFTER) {
+            Some(recent) => count.insert(recent),
+            None => count.insert(PendingCount { keys: store.list(Status::Pending)?.len(), taken: Instant::now() }),
+        };
+        if count.keys >= limit {
+            warn!("Did not file the key of {id}: {limit} keys are pending already (saltern: pending_keys)");
+            return Ok(Verdict::Full);
+        }
+        store.write(Status::Pending, id, pem)?;
+        count.keys += 1;
+        Ok(Verdict::Pending)
+    }
+
+    fn is_full_without(&self, id: &MinionId) -> bool {
+        let (most, connected) = (self.fleet.config.max_minions, self.connected.lock());
+        most > 0 && connected.len() >= most && !connected.contains_key(id)
+    }
+
+    fn grant(&self, id: &MinionId, pem: &str, challenge: Option<&[u8]>, hash: Hash) -> Result<Option<Map>, Error> {
+        let fleet = &self.fleet;
+        let Some((member, publish_key)) = fleet.enrol(id, pem)? else { return Ok(None) };
+        let session = fleet.session_key(&member, unix_time().as_secs(), 0);
+        // A minion that knows another master key sends a challenge we cannot open, and is told so by its absence.
+        let answer = challenge.and_then(|challenge| fleet.master().decrypt(hash, challenge).ok());
+        let answer = answer.and_then(|answer| member.key.encrypt(hash, &answer).ok());
+        let grant = Map::new()
+            .with("enc", "pub")
+            .with("pub_key", &fleet.public_pem)
+            .with("publish_port", u64::from(fleet.config.publish_port))
+            .with("aes", Bin(&member.key.encrypt(hash, &publish_key.key.text())?))
+            .with("session", Bin(&member.key.encrypt(hash, &session.text())?))
+            .with_some("token", answer.as_deref().map(Bin))
+            .with("sig", Bin(&publish_key.proof));
+        Ok(Some(grant))
+    }
+}
+
+impl Drop for Presence<'_> {
+    fn drop(&mut self) {
+        let mut connected = self.sign_ins.connected.lock();
+        match connected.get_mut(&self.id) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => _ = connected.remove(&self.id),
+        }
+    }
+}
