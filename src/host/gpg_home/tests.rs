@@ -79,6 +79,12 @@ fn decrypt(home: &GpgHome, text: &str) -> Result<Vec<u8>, Error> {
     decrypted.failures.pop().map_or(Ok(decrypted.text.to_vec()), |failure| Err(failure.error))
 }
 
+fn armored(packets: &[u8]) -> String {
+    use base64::Engine;
+    let digits = base64::engine::general_purpose::STANDARD.encode(packets);
+    format!("-----BEGIN PGP MESSAGE-----\n\n{digits}\n-----END PGP MESSAGE-----")
+}
+
 #[test]
 fn every_kind_of_home_decrypts() {
     let made = Home::new();
@@ -257,11 +263,6 @@ fn empty_huge_and_altered_messages_fail() {
     assert_eq!(decrypt(&opened, &home.encrypt("-r key", &vec![0; LIMIT])).map(|text| text.len()), Ok(LIMIT));
     assert_eq!(decrypt(&opened, &home.encrypt("-r key", &vec![0; LIMIT + 1])), Err(Error::TooLarge { limit: LIMIT }));
 
-    use base64::Engine;
-    let armored = |packets: &[u8]| {
-        let digits = base64::engine::general_purpose::STANDARD.encode(packets);
-        format!("-----BEGIN PGP MESSAGE-----\n\n{digits}\n-----END PGP MESSAGE-----")
-    };
     let packets = home.gpg(&["-r", "key", "-z0", "--encrypt"], b"unchanged");
     assert_eq!(decrypt(&opened, &armored(&packets)), Ok(b"unchanged".into()));
     for at in 0..packets.len() {
@@ -274,4 +275,18 @@ fn empty_huge_and_altered_messages_fail() {
             assert_eq!(outcome, Err(Error::Integrity), "changed at {at}");
         }
     }
+}
+
+#[test]
+fn compressed_packets_that_are_only_skipped_count_against_the_limit() {
+    let packet = |tag: u8, body: &[u8]| [&[0xc0 | tag, 0xff][..], &(body.len() as u32).to_be_bytes(), body].concat();
+    let padded = |count: usize| {
+        let mut compressed = flate2::write::ZlibEncoder::new(vec![2], flate2::Compression::fast());
+        compressed.write_all(&packet(21, &vec![0; LIMIT / 4]).repeat(count)).unwrap();
+        compressed.write_all(&packet(11, b"b\0\0\0\0\0text")).unwrap();
+        armored(&packet(8, &compressed.finish().unwrap()))
+    };
+    let home = Home::new();
+    assert_eq!(decrypt(&home.open(None), &padded(1)), Ok(b"text".into()));
+    assert_eq!(decrypt(&home.open(None), &padded(5)), Err(Error::TooLarge { limit: LIMIT }));
 }

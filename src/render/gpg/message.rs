@@ -5,6 +5,7 @@ use std::io::Read;
 
 use openssl::symm::{Cipher, decrypt_aead};
 use sequoia_openpgp::crypto::SessionKey;
+use sequoia_openpgp::packet::header::BodyLength;
 use sequoia_openpgp::packet::{PKESK, SEIP, Tag};
 use sequoia_openpgp::parse::buffered_reader::BufferedReader;
 use sequoia_openpgp::parse::{Dearmor, PacketParser, PacketParserBuilder, PacketParserResult, Parse};
@@ -46,6 +47,8 @@ struct Seen {
     compression: bool,
     /// Data was decrypted and its modification detection code has not passed yet.
     unverified: bool,
+    /// Declared by compressed packets other than the plaintext.
+    unfolded_bytes: usize,
 }
 
 impl Reader<'_> {
@@ -61,6 +64,16 @@ impl Reader<'_> {
     }
 
     fn packet(&mut self, parser: &mut PacketParser<'_>) -> Result<(), Error> {
+        if self.seen.compression && !matches!(parser.packet, Packet::Literal(_)) {
+            // Skipping a packet decompresses it all the same.
+            let BodyLength::Full(bytes) = *parser.header().length() else {
+                return Err(malformed("a packet does not state its length"));
+            };
+            self.seen.unfolded_bytes += bytes as usize;
+            if self.seen.unfolded_bytes > self.limit.max(MOST_PACKETS * 1024) {
+                return Err(Error::TooLarge { limit: self.limit });
+            }
+        }
         let may_be_encrypted = !self.seen.encryption && !self.seen.compression && self.plaintext.is_none();
         match &parser.packet {
             Packet::PKESK(recipient) => self.recipients.push(recipient.clone()),
