@@ -78,10 +78,7 @@ impl<'a> Document<'a> {
 
     /// Points a failure at a place in this document, or else at its file.
     pub fn blame(&self, failure: Failure, place: Option<Place<'_>>) -> Failure {
-        match place {
-            Some(place) => failure.at(place),
-            None => failure.in_file(self.file.name),
-        }
+        failure.in_file(self.file.name).at_some(place)
     }
 
     pub(super) fn parser_failure(&self, stage: &'static str, problem: &str, offset: usize) -> Failure {

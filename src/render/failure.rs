@@ -1,10 +1,7 @@
 //! Why a file did not render, and where its author should look.
 
-use std::fmt;
-
 use super::jinja::{self, Place};
 use crate::model::budget::Abort;
-use crate::model::text::harmless;
 
 const MOST_EXCERPT_CHARS: usize = 160;
 
@@ -40,6 +37,10 @@ impl Failure {
     pub fn at(self, place: Place<'_>) -> Self {
         let written = place.file.text.lines().nth((place.line as usize).saturating_sub(1));
         Failure { spot: Some(place.into()), excerpt: written.map(str::to_owned), ..self }
+    }
+
+    pub fn at_some(self, place: Option<Place<'_>>) -> Self {
+        place.into_iter().fold(self, Failure::at)
     }
 
     pub fn in_file(self, path: &str) -> Self {
@@ -88,12 +89,5 @@ impl Spot {
 impl From<Place<'_>> for Spot {
     fn from(place: Place<'_>) -> Self {
         Spot { path: place.file.name.to_owned(), line: Some(place.line), ..Spot::default() }
-    }
-}
-
-impl fmt::Display for Spot {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&harmless(&self.short()))?;
-        self.origin.as_ref().map_or(Ok(()), |origin| write!(out, " ({})", harmless(origin)))
     }
 }

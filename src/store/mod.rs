@@ -5,6 +5,7 @@ pub mod jobs;
 pub mod keys;
 pub mod minion_data;
 pub mod operator;
+pub mod pillar_errors;
 pub mod state;
 
 pub use disk::Error;

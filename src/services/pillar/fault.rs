@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::model::text::harmless;
-use crate::render::Failure;
+use crate::render::{Failure, Spot};
+use crate::store::pillar_errors::{Place, Report};
 
 #[derive(Clone, Debug)]
 pub struct Fault {
@@ -58,8 +59,26 @@ impl Fault {
         Fault { env: Some(env.to_owned()), sls: sls.map(str::to_owned), ..self }
     }
 
+    pub(super) fn report(self, safe_render_error: bool) -> Report {
+        let message = self.message(safe_render_error);
+        let Failure { stage, cause, spot, chain, excerpt, rendered, .. } = self.failure;
+        Report {
+            kind: self.kind.name().into(),
+            message,
+            cause,
+            column: spot.as_ref().and_then(|spot| spot.column),
+            place: spot.map(place_of).unwrap_or_default(),
+            stage: stage.into(),
+            environment: self.env,
+            sls: self.sls,
+            chain: chain.into_iter().map(place_of).collect(),
+            excerpt,
+            rendered,
+        }
+    }
+
     /// The entry in `_errors`. Scripts match these sentences, so they are Salt's word for word.
-    pub fn message(&self, safe_render_error: bool) -> String {
+    fn message(&self, safe_render_error: bool) -> String {
         let (env, sls) = (self.env.as_deref().unwrap_or_default(), self.sls.as_deref().unwrap_or_default());
         let detail = self.failure.headline();
         match &self.kind {
@@ -85,31 +104,45 @@ impl Fault {
     }
 }
 
-/// `path:line: cause`, then one line for each thing known beside.
-impl fmt::Display for Fault {
+pub fn place_of(spot: Spot) -> Place {
+    Place { path: Some(spot.path), line: spot.line, source: spot.origin }
+}
+
+/// `path:line`.
+impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Failure { stage, spot, chain, excerpt, rendered, .. } = &self.failure;
-        write!(out, "{}", harmless(&self.failure.headline()))?;
-        if let (Some(excerpt), Some(spot)) = (excerpt, spot) {
-            let number = spot.line.unwrap_or_default().to_string();
-            write!(out, "\n{number} | {}", harmless(excerpt))?;
-            let before = spot.column.map(|column| excerpt.chars().take(column as usize - 1).collect::<String>());
-            if let Some(before) = before.filter(|before| before.len() < excerpt.len()) {
-                write!(out, "\n{} | {}^", " ".repeat(number.len()), " ".repeat(harmless(&before).chars().count()))?;
+        out.write_str(&harmless(self.path.as_deref().unwrap_or_default()))?;
+        self.line.map_or(Ok(()), |line| write!(out, ":{line}"))
+    }
+}
+
+/// `path:line: cause`, then one line for each thing known beside.
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.place.path.is_some() {
+            write!(out, "{}: ", self.place)?;
+        }
+        out.write_str(&harmless(&self.cause))?;
+        if let (Some(excerpt), Some(line)) = (&self.excerpt, self.place.line) {
+            write!(out, "\n{line} | {}", harmless(excerpt))?;
+            let before = self.column.and_then(|column| excerpt.char_indices().nth(column.checked_sub(1)? as usize));
+            if let Some((end, _)) = before {
+                let indent: String =
+                    harmless(&excerpt[..end]).chars().map(|c| if c == '\t' { c } else { ' ' }).collect();
+                write!(out, "\n{} | {indent}^", " ".repeat(line.to_string().len()))?;
             }
         }
-        if let Some(rendered) = rendered {
+        if let Some(rendered) = &self.rendered {
             write!(out, "\nrendered as: {}", harmless(rendered))?;
         }
-        write!(out, "\nstage: {stage}")?;
-        let origin = spot.as_ref().and_then(|spot| spot.origin.as_ref());
-        for (label, text) in [("SLS", self.sls.as_ref()), ("environment", self.env.as_ref()), ("source", origin)] {
-            text.map_or(Ok(()), |text| write!(out, ", {label}: {}", harmless(text)))?;
+        write!(out, "\nstage: {}", harmless(&self.stage))?;
+        for (label, text) in [("SLS", &self.sls), ("environment", &self.environment), ("source", &self.place.source)] {
+            text.as_ref().map_or(Ok(()), |text| write!(out, ", {label}: {}", harmless(text)))?;
         }
-        for link in chain.iter().rev() {
-            match link.origin.as_ref() == origin {
-                true => write!(out, "\nreached from {}", harmless(&link.short()))?,
-                false => write!(out, "\nreached from {link}")?,
+        for link in self.chain.iter().rev() {
+            write!(out, "\nreached from {link}")?;
+            if let Some(source) = link.source.as_ref().filter(|_| link.source != self.place.source) {
+                write!(out, " ({})", harmless(source))?;
             }
         }
         Ok(())

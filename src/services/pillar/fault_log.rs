@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::fault::{Fault, Kind};
+use super::fault::Kind;
 use crate::model::MinionId;
 use crate::model::cache::Cache;
-use crate::model::text::harmless;
+use crate::model::text::brief;
+use crate::store::pillar_errors::Report;
 
 const COUNT_ERRORS_EVERY: Duration = Duration::from_secs(60);
 /// So that a log which has been rotated comes to hold the details too.
@@ -27,31 +28,28 @@ impl FaultLog {
         FaultLog(Mutex::new(Cache::new(limit_bytes)))
     }
 
-    pub fn note(&self, id: &MinionId, fault: &Fault) {
+    pub fn note(&self, id: &MinionId, fault: &Report) {
+        let is_warning = fault.kind == Kind::Warning.name();
         let now = Instant::now();
-        let key = format!("{:?}", (&fault.env, &fault.sls, &fault.failure.spot, &fault.failure.cause));
+        let key = format!("{:?}", (&fault.environment, &fault.sls, &fault.place, &fault.cause));
         let key = openssl::sha::sha256(key.as_bytes());
         let seen = self.0.lock();
         let Some(tally) = seen.get(&key).filter(|tally| now - tally.lock().shown < REPEAT_IN_FULL_EVERY) else {
             seen.insert(&key, Arc::new(Mutex::new(Tally { count: 1, shown: now, counted: now })), size_of::<Tally>());
             drop(seen);
-            return match fault.kind {
-                Kind::Warning => tracing::warn!("Pillar for {id}: {fault}"),
-                _ => tracing::error!("Pillar for {id} failed: {fault}"),
+            return match is_warning {
+                true => tracing::warn!("Pillar for {id}: {fault}"),
+                false => tracing::error!("Pillar for {id} failed: {fault}"),
             };
         };
         drop(seen);
         let mut tally = tally.lock();
         tally.count += 1;
         let is_round = tally.count == 10_u64.pow(tally.count.ilog10());
-        if fault.kind != Kind::Warning && (is_round || now - tally.counted >= COUNT_ERRORS_EVERY) {
+        if !is_warning && (is_round || now - tally.counted >= COUNT_ERRORS_EVERY) {
             tally.counted = now;
-            let place = fault.failure.spot.as_ref().map_or_else(|| fault.failure.cause.clone(), |spot| spot.short());
-            tracing::error!(
-                "Pillar has failed {} times with the same error, now for {id}: {}",
-                tally.count,
-                harmless(&place)
-            );
+            let place = if fault.place.path.is_some() { fault.place.to_string() } else { brief(&fault.cause) };
+            tracing::error!("Pillar has failed {} times with the same error, now for {id}: {}", tally.count, place);
         }
     }
 }

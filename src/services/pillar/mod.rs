@@ -15,7 +15,8 @@ pub mod trace;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::fault::Fault;
+pub use self::fault::place_of;
+use self::fault::{Fault, Kind};
 use self::fault_log::FaultLog;
 use self::run::Run;
 use self::trace::Trace;
@@ -24,14 +25,15 @@ use crate::config::git::Remote;
 use crate::host::gpg_home::GpgHome;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId, Packed};
-use crate::render::{Renderers, Secrets};
+use crate::render::{Failure, Renderers, Secrets};
 use crate::source::git::{Commit, Mirrors, View};
+use crate::store::pillar_errors::Report;
 
 pub struct Pillars {
     pub config: Arc<Config>,
     pub mirrors: Arc<Mirrors>,
     pub gpg_home: GpgHome,
-    renderers: Renderers,
+    pub renderers: Renderers,
     log: FaultLog,
 }
 
@@ -50,13 +52,15 @@ pub struct Request<'r> {
 
 pub struct Compiled {
     pub packed: Vec<u8>,
-    pub failed: bool,
+    pub errors: Vec<Report>,
 }
 
 /// How a command wants a render to differ from a minion's.
 #[derive(Default)]
 pub struct Lens {
     pub traced: bool,
+    /// Leave plaintexts in the errors.
+    pub show_secrets: bool,
     /// Refs to read in place of those that the daemon serves.
     pub views: Views,
     pub swap: Option<(Replaced, Replacement)>,
@@ -77,8 +81,8 @@ pub enum Replacement {
 pub struct Rendered<'a> {
     /// The pillar as the minion is sent it.
     pub packed: Vec<u8>,
-    pub errors: Vec<Fault>,
-    pub warnings: Vec<Fault>,
+    pub errors: Vec<Report>,
+    pub warnings: Vec<Report>,
     pub secrets: Secrets,
     /// Empty unless the lens asks for it.
     pub trace: Trace<'a>,
@@ -87,7 +91,6 @@ pub struct Rendered<'a> {
 impl Pillars {
     pub fn new(config: Arc<Config>) -> Result<Self, String> {
         let renderers = Renderers::new(config.clone())?;
-        renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(Pillars {
             mirrors: Arc::new(Mirrors::new(&config.cachedir, config.pillar.git_remotes(), &config.limits)?),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
@@ -99,6 +102,7 @@ impl Pillars {
 
     /// Reports what is wrong with the key ring, then fetches the remotes for as long as it runs.
     pub async fn poll(self: Arc<Self>) {
+        self.renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let pillars = self.clone();
         tokio::task::spawn_blocking(move || {
             pillars.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
@@ -116,7 +120,7 @@ impl Pillars {
         let lens = Lens::default();
         let rendered = self.render(arena, request, &lens);
         rendered.errors.iter().chain(&rendered.warnings).for_each(|fault| self.log.note(&request.id, fault));
-        Compiled { packed: rendered.packed, failed: !rendered.errors.is_empty() }
+        Compiled { packed: rendered.packed, errors: rendered.errors }
     }
 
     pub fn render<'a>(&'a self, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Rendered<'a> {
@@ -128,7 +132,8 @@ impl Pillars {
 
 impl Compiled {
     pub fn refusal(message: &str) -> Self {
-        Compiled { packed: only_errors(&[message]), failed: true }
+        let report = Fault::new(Kind::Stopped, Failure::new("request", message)).report(true);
+        Compiled { packed: only_errors(&[message]), errors: vec![Report { message: message.into(), ..report }] }
     }
 }
 

@@ -4,6 +4,8 @@ use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use super::compilation::Compilation;
 use super::environment::Environment;
 use super::fault::{Fault, Kind};
@@ -17,6 +19,8 @@ use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Dict, Packed, Secret, Value, merge};
 use crate::render::gpg::{self, KeyRing};
 use crate::render::{Document, Failure, Secrets, Spot, Surroundings, Undecrypted};
+
+use crate::store::pillar_errors::Report;
 
 /// Of errors and of warnings, each.
 const MOST_FAULTS: usize = 500;
@@ -35,6 +39,8 @@ pub struct Run<'a> {
     origins: RefCell<Vec<(&'a str, &'a str)>>,
     /// Files that hold ciphertext and have no `gpg` stage.
     unopened: RefCell<Vec<Rc<Document<'a>>>>,
+    /// Messages whose failure to decrypt has been reported.
+    undecrypted: RefCell<Vec<&'a str>>,
     trace: RefCell<Trace<'a>>,
 }
 
@@ -52,6 +58,7 @@ impl<'a> Run<'a> {
             warnings: RefCell::default(),
             origins: RefCell::default(),
             unopened: RefCell::default(),
+            undecrypted: RefCell::default(),
             trace: RefCell::default(),
         }
     }
@@ -95,17 +102,9 @@ impl<'a> Run<'a> {
 
     /// Runs outside the render's budget, which may be spent.
     pub fn finish(self, outcome: Result<&'a Dict<'a>, Abort>) -> Rendered<'a> {
-        let safe = self.config.pillar.safe_render_error;
-        let mut errors = self.masked(self.errors.take());
-        let messages = |errors: &[Fault]| {
-            let mut messages = Vec::new();
-            for message in errors.iter().map(|fault| fault.message(safe)) {
-                if !messages.contains(&message) {
-                    messages.push(message);
-                }
-            }
-            messages
-        };
+        let faults = self.errors.take();
+        let last = faults.last().map(|fault| (fault.failure.abort.clone(), fault.sls.clone()));
+        let mut errors = self.reports(faults);
         let packed = outcome.and_then(|pillar| {
             self.config.limits.render_budget().run(|| {
                 if !errors.is_empty() {
@@ -115,18 +114,15 @@ impl<'a> Run<'a> {
             })
         });
         let packed = packed.unwrap_or_else(|abort| {
-            let failure = Failure::new("compile", abort.to_string());
-            let culprit = errors.last().filter(|fault| fault.failure.abort.as_ref() == Some(&abort));
-            let stopped =
-                Fault { sls: culprit.and_then(|fault| fault.sls.clone()), ..Fault::new(Kind::Stopped, failure) };
-            let stopped = self.masked(vec![stopped]);
-            let told = messages(&[errors.as_slice(), &stopped].concat());
-            if culprit.is_none() {
-                errors.extend(stopped);
-            }
-            only_errors(&told.iter().map(String::as_str).collect::<Vec<_>>())
+            let culprit = last.filter(|(cause, _)| cause.as_ref() == Some(&abort)).map(|(_, sls)| sls);
+            let stopped = Fault::new(Kind::Stopped, Failure::new("compile", abort.to_string()));
+            errors.extend(self.reports(vec![Fault { sls: culprit.clone().flatten(), ..stopped }]));
+            let packed = only_errors(&messages(&errors));
+            // The minion is told the limit; the operator has it already, with its place.
+            errors.truncate(errors.len() - usize::from(culprit.is_some()));
+            packed
         });
-        let warnings = self.masked(self.warnings.take());
+        let warnings = self.reports(self.warnings.take());
         Rendered { packed, errors, warnings, secrets: self.secrets, trace: self.trace.into_inner() }
     }
 
@@ -188,7 +184,8 @@ impl<'a> Run<'a> {
             let place = self.unopened.borrow().iter().find_map(|document| document.place_of_message(armored));
             let failure = Failure::new("gpg", error.to_string());
             let kind = if self.config.pillar.gpg_decrypt_must_succeed { kind() } else { Kind::Warning };
-            self.fail(Fault::new(kind, place.map_or(failure.clone(), |place| failure.at(place))));
+            self.fail(Fault::new(kind, failure.at_some(place)));
+            self.undecrypted.borrow_mut().push(armored);
         }
     }
 
@@ -215,16 +212,23 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn masked(&self, faults: Vec<Fault>) -> Vec<Fault> {
+    fn reports(&self, faults: Vec<Fault>) -> Vec<Report> {
         if faults.is_empty() {
-            return faults;
+            return Vec::new();
         }
         // Templates can read these in `opts`.
         let passwords = Secrets::default();
         passwords
             .add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
-        let mask = |text: &str| passwords.mask(&self.secrets.mask(text));
-        faults.into_iter().map(|fault| Fault { failure: fault.failure.masked(mask), ..fault }).collect()
+        let mask = |text: &str| {
+            passwords.mask(&if self.lens.show_secrets { text.to_owned() } else { self.secrets.mask(text) })
+        };
+        faults
+            .into_iter()
+            .map(|fault| {
+                Fault { failure: fault.failure.masked(mask), ..fault }.report(self.config.pillar.safe_render_error)
+            })
+            .collect()
     }
 
     /// An environment that no source has must not pass for one with an empty pillar.
@@ -248,7 +252,7 @@ impl<'a> Run<'a> {
 
     fn warn_of_ciphertext(&self, pillar: &'a Dict<'a>) {
         let documents = self.unopened.take();
-        if !documents.is_empty() && self.errors.borrow().is_empty() {
+        if !documents.is_empty() || self.lens.traced {
             self.find_ciphertext(pillar.into(), &mut Vec::new(), &documents);
         }
     }
@@ -266,17 +270,16 @@ impl<'a> Run<'a> {
             Value::List(list) => list.iter().for_each(|item| self.find_ciphertext(item, path, documents)),
             Value::Str(text) => {
                 let Some(message) = gpg::messages(text.as_bytes()).next() else { return };
-                let Some(place) =
-                    documents.iter().find_map(|document| document.place_of_message(&text[message.clone()]))
-                else {
+                let place = documents.iter().find_map(|document| document.place_of_message(&text[message.clone()]));
+                if self.undecrypted.borrow().iter().any(|armored| armored.starts_with(&text[message.clone()])) {
                     return;
-                };
+                }
                 let key = path.iter().map(Value::to_string).collect::<Vec<_>>().join(":");
                 let cause = format!(
                     "'{}' is served as ciphertext, since no gpg stage opens it; start the file with #!jinja|yaml|gpg",
                     brief(&key)
                 );
-                self.caution(Failure::new("gpg", cause).at(place));
+                self.caution(Failure::new("gpg", cause).at_some(place));
             }
             _ => {}
         }
@@ -306,4 +309,9 @@ impl<'a> Rendered<'a> {
     pub fn pillar(&self, arena: &'a Arena) -> Value<'a> {
         Packed::parse(arena.slice(&self.packed)).map_or(Value::None, |packed| packed.to_value(arena))
     }
+}
+
+fn messages(errors: &[Report]) -> Vec<&str> {
+    let mut seen = HashSet::default();
+    errors.iter().map(|error| error.message.as_str()).filter(|message| seen.insert(*message)).collect()
 }

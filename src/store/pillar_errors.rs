@@ -1,0 +1,131 @@
+//! `cachedir/saltern/pillar_errors/<id>`: the minions that were sent a failed pillar. `docs/storage.md` has the format.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::disk::{self, Error, Survives};
+use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::{Fields, MinionId};
+
+const FORMAT: i64 = 1;
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// One fault of a render. These fields are also what `--out json` prints.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub kind: String,
+    /// What the minion is told.
+    pub message: String,
+    pub cause: String,
+    #[serde(flatten)]
+    pub place: Place,
+    pub column: Option<u32>,
+    pub stage: String,
+    pub environment: Option<String>,
+    pub sls: Option<String>,
+    /// What led there, outermost first.
+    pub chain: Vec<Place>,
+    pub excerpt: Option<String>,
+    /// The line after Jinja, where that differs.
+    pub rendered: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Place {
+    pub path: Option<String>,
+    pub line: Option<u32>,
+    /// The remote and commit.
+    pub source: Option<String>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Mark {
+    /// Unix seconds.
+    pub time: i64,
+    pub errors: Vec<Report>,
+    /// The request's, kept only where the minion data cache is off. The grains are a packed map.
+    pub grains: Option<Vec<u8>>,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+}
+
+pub struct PillarErrors(PathBuf);
+
+impl PillarErrors {
+    pub fn new(cachedir: &Path) -> Self {
+        PillarErrors(cachedir.join("saltern/pillar_errors"))
+    }
+
+    pub fn list(&self) -> Result<Vec<MinionId>, Error> {
+        let mut ids: Vec<_> = disk::names(&self.0)?.iter().filter_map(|name| MinionId::new(name).ok()).collect();
+        ids.sort();
+        Ok(ids)
+    }
+
+    pub fn read(&self, id: &MinionId) -> Result<Option<Mark>, Error> {
+        let path = self.0.join(id.as_str());
+        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
+        if record.int("format") != Some(FORMAT) {
+            return Err(Error::unusable(&path, format!("its format is not {FORMAT}")));
+        }
+        let errors = rmp_serde::from_slice(record.raw("errors").map_or(&[], |errors| errors.raw()));
+        let text = |name| record.str(name).map(str::to_owned);
+        Ok(Some(Mark {
+            time: record.int("time").unwrap_or_default(),
+            errors: errors.map_err(|error| Error::unusable(&path, error))?,
+            grains: record.get("grains").map(|grains| grains.raw().to_vec()),
+            saltenv: text("saltenv"),
+            pillarenv: text("pillarenv"),
+        }))
+    }
+
+    pub fn write(&self, id: &MinionId, mark: &Mark) -> Result<(), Error> {
+        let record = Map::new().with("format", FORMAT).with("time", mark.time).with("errors", &mark.errors[..]);
+        let record = record.with("grains", mark.grains.as_deref().map(Verbatim));
+        let record = record.with("saltenv", &mark.saltenv).with("pillarenv", &mark.pillarenv);
+        disk::replace(&self.0.join(id.as_str()), &record.finish(), disk::PRIVATE, Survives::Kill).map(drop)
+    }
+
+    pub fn remove(&self, id: &MinionId) -> Result<(), Error> {
+        disk::remove(&self.0.join(id.as_str())).map(drop)
+    }
+}
+
+impl Pack for Report {
+    fn pack(&self, out: &mut Vec<u8>) {
+        rmp_serde::encode::write_named(out, self).expect("a report holds only text and numbers");
+    }
+}
+
+impl Place {
+    /// Adds its fields to a map.
+    pub fn onto(&self, map: Map) -> Map {
+        map.with("path", &self.path).with("line", self.line.map(u64::from)).with("source", &self.source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Format 1 as Python's msgpack writes it from the description in docs/storage.md.
+    const FORMAT_1: &[u8] = b"\x86\xa6format\x01\xa4time\x07\xa6errors\x91\x85\xa4kind\xa6render\xa5cause\xa1c\
+        \xa4path\xa5a.sls\xa4line\x03\xa5chain\x91\x81\xa4path\xa7top.sls\xa6grains\x81\xa1g\x01\xa7saltenv\xc0\xa9pillarenv\xa3dev";
+
+    #[test]
+    fn format_1_is_read_and_survives_being_written_again() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let (store, id) = (PillarErrors::new(cachedir.path()), MinionId::new("web").unwrap());
+        disk::replace(&store.0.join("web"), FORMAT_1, disk::PRIVATE, Survives::Kill).unwrap();
+        let mark = store.read(&id).unwrap().unwrap();
+        let error = &mark.errors[0];
+        assert_eq!((mark.time, mark.pillarenv.as_deref(), error.place.line), (7, Some("dev"), Some(3)));
+        assert_eq!(error.chain[0].path.as_deref(), Some("top.sls"));
+        store.write(&id, &mark).unwrap();
+        assert_eq!((store.list().unwrap(), store.read(&id).unwrap()), (vec![id], Some(mark)));
+    }
+}
