@@ -8,7 +8,6 @@ use tracing::{info, warn};
 
 use super::Server;
 use super::lane::Owner;
-use super::link::Fault;
 use super::pool::{Charge, STEP_BYTES};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
@@ -17,10 +16,12 @@ use crate::services::files::Query;
 use crate::services::jobs::Order;
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
 use crate::services::pillar::Compiled;
-use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
+use crate::wire::envelope::{ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
 
 type Reply = Result<Vec<u8>, String>;
+/// Takes the envelope's version and its load.
+type ClearHandler = fn(&Server, i64, &Fields<'_>) -> Reply;
 
 /// A request whose sender has been checked as far as its command needs.
 enum Admitted {
@@ -31,68 +32,49 @@ enum Admitted {
 }
 
 impl Server {
+    /// `leaving` pays for the reply, where its size is known beforehand.
     pub(super) async fn answer(
         self: &Arc<Self>,
         frame: Vec<u8>,
         peer: SocketAddr,
-        arriving: Charge<'_>,
         leaving: &mut Charge<'_>,
-    ) -> Result<Vec<u8>, Fault> {
+    ) -> Vec<u8> {
         let (server, stranger, bytes) = (self.clone(), Owner::Address(peer.ip()), frame.len());
         let admitted = if bytes <= STEP_BYTES && self.services.fleet.is_current() {
-            self.admit(frame, peer)?
+            Ok(self.admit(frame, peer))
         } else {
-            let admit = move |_: &_| server.services.fleet.refresh().map(|()| server.admit(frame, peer));
-            match self
-                .request_lane
-                .run(stranger.clone(), bytes, admit)
-                .await
-                .map_err(text)
-                .and_then(|ok| ok.map_err(text))
-            {
-                Ok(admitted) => admitted?,
-                Err(problem) => return Ok(failure("a request", peer, &problem)),
-            }
+            let admit = move |_: &_| server.services.fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
+            self.request_lane.run(stranger.clone(), bytes, admit).await.map_err(text).flatten()
         };
-        drop(arriving);
+        let (lane, what, frame, handler): (_, _, _, ClearHandler) = match admitted {
+            Err(problem) => return failure("a request", peer, &problem),
+            Ok(Admitted::Answered(reply)) => return reply,
+            Ok(Admitted::Sealed(request)) => return self.answer_sealed(request, peer, leaving).await,
+            Ok(Admitted::SignIn(frame)) => (&self.sign_in_lane, "a sign-in", frame, Server::sign_in),
+            Ok(Admitted::Publish(frame)) => (&self.request_lane, "a job", frame, Server::publish),
+        };
         let server = self.clone();
-        let (lane, what, work): (_, _, fn(&Server, i64, &Fields<'_>) -> Reply);
-        let frame = match admitted {
-            Admitted::Answered(reply) => return Ok(reply),
-            Admitted::Sealed(request) => return Ok(self.answer_sealed(request, peer, leaving).await),
-            Admitted::SignIn(frame) => {
-                (lane, what, work) = (&self.sign_in_lane, "a sign-in", Server::sign_in);
-                frame
-            }
-            Admitted::Publish(frame) => {
-                (lane, what, work) = (&self.request_lane, "a job", Server::publish);
-                frame
-            }
-        };
         let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
-            Envelope { version, content: Content::Clear(load) } => work(&server, version, &load),
+            Envelope { version, content: Content::Clear(load) } => handler(&server, version, &load),
             _ => unreachable!("it was admitted as a clear request"),
         };
         let outcome = lane.run(stranger, bytes, work).await.map_err(text).flatten();
-        Ok(outcome.unwrap_or_else(|problem| failure(what, peer, &problem)))
+        outcome.unwrap_or_else(|problem| failure(what, peer, &problem))
     }
 
     /// Does no I/O.
-    fn admit(&self, frame: Vec<u8>, peer: SocketAddr) -> Result<Admitted, envelope::Error> {
-        let Envelope { version, content } = Envelope::parse(&frame)?;
-        let load = match content {
-            Content::Clear(load) => load,
-            Content::Sealed(sealed) => {
-                return Ok(self
-                    .services
-                    .fleet
-                    .verify(version, &sealed)
-                    .map_or_else(|why| refuse(peer, &why), Admitted::Sealed));
+    fn admit(&self, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        let (version, load) = match Envelope::parse(&frame) {
+            Ok(Envelope { version, content: Content::Clear(load) }) => (version, load),
+            Ok(Envelope { version, content: Content::Sealed(sealed) }) => {
+                let verified = self.services.fleet.verify(version, &sealed);
+                return verified.map_or_else(|refusal| refuse(peer, &refusal), Admitted::Sealed);
             }
+            Err(error) => return refuse(peer, &error.into()),
         };
         let is_short = frame.len() <= STEP_BYTES;
         let name = || brief(load.str("cmd").unwrap_or_default());
-        Ok(match (ClearCommand::of(&load), self.services.fleet.allow_version(version)) {
+        match (ClearCommand::of(&load), self.services.fleet.allow_version(version)) {
             (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
             (_, Err(refusal)) => refuse(peer, &refusal),
             (Some(ClearCommand::Publish), _) => match self.services.access.check(&load) {
@@ -119,7 +101,7 @@ impl Server {
                 warn!("Refused '{}' from {peer}: there is no such command for those who have not signed in", name());
                 Admitted::Answered(Map::new().finish())
             }
-        })
+        }
     }
 
     fn sign_in(&self, version: i64, load: &Fields<'_>) -> Reply {

@@ -9,8 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::pool::{Charge, STEP_BYTES};
+use crate::wire::event;
 use crate::wire::zmtp::{self, GREETING_BYTES, Greeting, Header, Kind, Role, SMALL_FRAME_BYTES};
-use crate::wire::{envelope, event};
 
 /// The most that is read before its frame's length is known and paid for.
 const READ_AHEAD_BYTES: usize = 1024;
@@ -22,8 +22,6 @@ pub enum Fault {
     Gone,
     #[error(transparent)]
     Zmtp(#[from] zmtp::Error),
-    #[error("its request is malformed: {0}")]
-    Envelope(#[from] envelope::Error),
     #[error(transparent)]
     Event(#[from] event::Error),
     #[error("it sends a frame of {0} bytes, and the limit is {1} (saltern: frame_bytes)")]

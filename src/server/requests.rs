@@ -35,12 +35,15 @@ impl Server {
         let length = header.length as usize;
         let mut arriving = if length <= STEP_BYTES { self.short_frames.charge() } else { self.long_frames.charge() };
         let frame = link.body(start, length, &mut arriving).await?;
+        // A burst of long requests waits in its senders' buffers, not in ours. Short ones are bounded by their lanes.
+        let arriving = (length > STEP_BYTES).then_some(arriving);
         let mut leaving = self.replies.charge();
         let reply = tokio::select! {
             biased;
-            reply = self.answer(frame, peer, arriving, &mut leaving) => reply?,
+            reply = self.answer(frame, peer, &mut leaving) => reply,
             () = link.closed() => return Err(Fault::Gone),
         };
+        drop(arriving);
         leaving.settle(reply.len());
         zmtp::write_header(&mut route, Kind::Last, reply.len());
         let mut head = route.as_slice();

@@ -1,1 +1,90 @@
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
+use super::crypto::SharedKey;
+use super::envelope::Envelope;
+use super::event::{self, Event, Framing};
+use super::zmtp::{self, Command, Greeting, Header, Kind, Role};
+use crate::model::pack::Map;
+
+/// `salt.transport.frame.frame_msg_ipc(b"t\n\n\x80")`; `frame_msg` gives the same without the first four bytes.
+const COUNTED_EVENT: &[u8] = b"\0\0\0\x12\x82\xa4head\x80\xa4body\xc4\x04t\n\n\x80";
+
+#[test]
+fn what_salt_sealed_opens_and_no_altered_copy_does() {
+    // Crypticle({}, key).dumps({"a": 1})
+    let key = SharedKey::from_text(BASE64.encode(Vec::from_iter(0..56)).as_bytes()).unwrap();
+    let sealed = "ggZQcTRzLX1SXlDUnboykD7zIB5IRv+CDjsW0ZE8j/V1ytCZE9F7iP2851jRza0zZhgvRWvBXjYMzpBePCq3YA==";
+    let sealed = BASE64.decode(sealed).unwrap();
+    assert_eq!(key.open(&sealed).unwrap(), b"\x81\xa1a\x01");
+    for at in 0..sealed.len() {
+        let mut altered = sealed.clone();
+        altered[at] ^= 1;
+        assert_eq!((key.open(&altered), key.open(&sealed[..at])), (None, None));
+    }
+    assert_eq!(key.open(&key.seal(b"nonce", b"\x01").unwrap()).unwrap(), b"nonce\x01");
+}
+
+#[test]
+fn an_event_is_taken_in_either_framing_once_it_is_whole() {
+    for frame in [COUNTED_EVENT, &COUNTED_EVENT[4..]] {
+        (0..frame.len()).for_each(|end| assert_eq!(Event::split_from(&mut &frame[..end], 100), Ok(None)));
+        let mut rest = frame;
+        let event = Event::split_from(&mut rest, 100).unwrap().unwrap();
+        assert_eq!((event.tag(), rest), (&b"t"[..], &[][..]));
+        for framing in [Framing::Bare, Framing::Counted] {
+            let again = [&event.frame_start(framing), event.body()].concat();
+            assert_eq!(Event::split_from(&mut again.as_slice(), 100).unwrap().as_ref(), Some(&event));
+        }
+    }
+    assert_eq!(Event::split_from(&mut &b"\x7f\0\0\0"[..], 100), Err(event::Error::TooLong(100)));
+}
+
+#[test]
+fn a_long_event_loses_its_long_values_and_keeps_its_sender() {
+    let data = Map::new().with("id", "web").with("return", Map::new().with("long", "x".repeat(2000)).with("ok", true));
+    let event = Event::new("t", data, 1000).unwrap();
+    let data = event.data().unwrap();
+    let result = data.get("return").unwrap();
+    assert_eq!((data.str("id"), result.get("long").unwrap().str()), (Some("web"), Some("VALUE_TRIMMED")));
+    assert!(result.get("ok").unwrap().is_truthy());
+}
+
+#[test]
+fn a_stranger_and_the_wrong_kind_of_socket_are_named() {
+    assert_eq!(Greeting::parse(b"G"), Err(zmtp::Error::NotZmtp));
+    let subscriber = b"\x05READY\x0bSocket-Type\0\0\0\x03SUB\x08Identity\0\0\0\x03web";
+    assert_eq!(Role::Publisher.admit(subscriber), Ok(&b"web"[..]));
+    assert_eq!(Role::Router.admit(subscriber), Err(zmtp::Error::SocketType));
+    let terabyte = Header { kind: Kind::Last, length: 1 << 40 };
+    assert_eq!(Header::parse(b"\x02\0\0\x01\0\0\0\0\0"), Ok(Some((terabyte, 9))));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_decoder_panics_on_a_damaged_message(
+        which in 0..4_usize,
+        damage in prop::collection::vec(any::<(usize, u8)>(), 1..4),
+        length in 0..100_usize,
+    ) {
+        let opening = Role::Router.opening();
+        let envelope = Envelope::clear(Map::new().with("cmd", "_auth").with("id", "web"));
+        let mut bytes = [&opening[..], &opening[66..], &envelope, COUNTED_EVENT][which].to_vec();
+        for (at, byte) in damage {
+            let at = at % bytes.len();
+            bytes[at] = byte;
+        }
+        bytes.truncate(length);
+        _ = (Greeting::parse(&bytes), Command::parse(&bytes), Envelope::parse(&bytes));
+        if let Ok(Some((_, size))) = Header::parse(&bytes) {
+            prop_assert!(size <= bytes.len());
+        }
+        let mut rest = bytes.as_slice();
+        let is_taken = matches!(Event::split_from(&mut rest, 50), Ok(Some(_)));
+        prop_assert_eq!(is_taken, rest.len() < bytes.len());
+    }
+}

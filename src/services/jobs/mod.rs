@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-pub use self::publish::{Order, Published};
+pub use self::publish::Order;
 use super::events::Events;
 use super::feed::{Feed, Reader};
 use super::keys::Fleet;
