@@ -29,8 +29,9 @@ def running(**limits):
         yield site
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def site():
+    """A master for each test, since one that has been flooded holds its warnings back."""
     with running() as site:
         yield site
 

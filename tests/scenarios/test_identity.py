@@ -55,9 +55,12 @@ RESERVED_TAGS = [
 
 def started(site, **options):
     write_files(site.states, {"motd": "calm seas"})
-    write_files(site.pillar, {"top.sls": "base:\n  '*': [own]\n", "own.sls": "owner: {{ grains.id }}\n"})
-    site.start_master(**options)
+    names = ("ann", "ben", "old")
+    write_files(site.pillar, {f"{name}.sls": f"owner: {name}\n" for name in names})
+    write_files(site.pillar, {"top.sls": "base:\n" + "".join(f"  G@id:{name}: [{name}]\n" for name in names)})
+    site.start_master(log_level="info", **options)
     site.ann, site.ben = Peer(site, "ann").enrolled(), Peer(site, "ben").enrolled()
+    assert site.ann.fetch("motd") == site.ben.fetch("motd") == "calm seas"
     return site
 
 
@@ -230,7 +233,10 @@ def test_rule_7_a_minion_cannot_use_the_masters_tags(site):
         for tag in [*RESERVED_TAGS, "key\n\n\x80"]:
             site.ann.ask("_minion_event", tag=tag, data={}, pretag=None)
             site.ann.ask("_minion_event", events=[{"tag": tag, "data": {}}], pretag=None)
+    with Bus(site) as bus:
+        # Salt fires an event of a batch twice: under its own tag, and again behind `pretag`.
         site.ann.ask("_minion_event", events=[{"tag": f"job/{JID}/ret/ben", "data": {}}], pretag="salt")
+        assert [tag for tag, _ in bus.events()] == [f"job/{JID}/ret/ben"]
 
 
 @saltern_only

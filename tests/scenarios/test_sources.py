@@ -136,9 +136,8 @@ def test_rendering_on_the_command_line_does_not_move_what_is_served(site):
 
 
 def test_a_secret_for_a_missing_key_names_it_and_an_import_mends_it(site):
-    home, other = site.gpg(), GpgHome(site.root / "other", "future-default")
-    listing = other.gpg("--with-colons", "--list-keys").splitlines()
-    key_id = [line.split(":")[4] for line in listing if line.startswith(("pub", "sub"))][-1]
+    home, other = site.gpg(), GpgHome(site.root / "other")
+    key_id = other.gpg("--with-colons", "--list-keys").split("pub:")[1].split(":")[3]
     site.cleanups.append(other.stop_agent)
     site.repo.commit({"one.sls": encrypted(other)})
     ann = start(site)

@@ -125,8 +125,9 @@ impl Roots {
         let config = &self.config;
         self.of(env).try_for_each(|root| {
             root.walk(|entry| {
+                let may_enter = entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link);
                 if !entry.path.starts_with(prefix) {
-                    return Ok(prefix.strip_prefix(entry.path).is_some_and(|rest| rest.starts_with('/')));
+                    return Ok(may_enter && prefix.strip_prefix(entry.path).is_some_and(|rest| rest.starts_with('/')));
                 }
                 let ignored = config.file_ignore.matches(entry.path);
                 if !(ignored || entry.is_link && config.fileserver_ignoresymlinks) {
@@ -134,7 +135,7 @@ impl Roots {
                 }
                 // Ignoring a directory such as `lost+found` is how an operator says that it need not be readable.
                 let excused = || ignored && fs::read_dir(root.path().join(entry.path)).is_err();
-                Ok(entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link) && !excused())
+                Ok(may_enter && !excused())
             })
         })
     }
