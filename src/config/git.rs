@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::reader::{Reader, as_entries};
+use crate::model::text::brief;
 use crate::model::{Arena, RelPath, Secret, Value};
 
 /// Each has a `git_pillar_` default.
@@ -57,6 +58,12 @@ pub struct PillarRemote {
 }
 
 impl PillarRemote {
+    /// The commit of `reference`, or else of the fallback.
+    pub fn commit_in<C>(&self, look_up: impl Fn(&str) -> Option<C>, reference: &str) -> Result<C, String> {
+        let commit = look_up(reference).or_else(|| look_up(self.fallback.as_deref()?));
+        commit.ok_or_else(|| format!("{} has no branch or tag '{}'", self.remote, brief(reference)))
+    }
+
     /// One item of a `git` entry: `BRANCH URL`, alone or as the key of its options.
     pub(super) fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Self {
         let (branch, url) = match name.trim().split_once(char::is_whitespace) {

@@ -6,7 +6,6 @@ use super::Sources;
 use crate::config::git::PillarRemote;
 use crate::config::roots::ANY_ENV;
 use crate::model::Dict;
-use crate::model::text::brief;
 use crate::render::Failure;
 use crate::services::pillar::compilation::Compilation;
 use crate::services::pillar::environment::{Environment, Root};
@@ -94,14 +93,13 @@ impl<'a> Sources<'_, '_, 'a> {
             self.views.len() - 1
         });
         let view = self.views[position].1.as_ref().map_err(String::clone)?;
-        if let Some(commit) = view.commit(reference).or_else(|| view.commit(entry.fallback.as_deref()?)) {
-            return view.snapshot(commit, root).map(Some);
+        match entry.commit_in(|name| view.commit(name), reference) {
+            Ok(commit) => view.snapshot(commit, root).map(Some),
+            Err(lack) if entry.branch != ANY_ENV || entry.all_saltenvs.is_some() => Err(lack),
+            Err(lack) => {
+                self.lacking = Some(lack);
+                Ok(None)
+            }
         }
-        let lack = format!("{remote} has no branch or tag '{}'", brief(reference));
-        if entry.branch != ANY_ENV || entry.all_saltenvs.is_some() {
-            return Err(lack);
-        }
-        self.lacking = Some(lack);
-        Ok(None)
     }
 }

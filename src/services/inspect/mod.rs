@@ -1,0 +1,199 @@
+//! Answers an operator's questions about pillar, with the daemon running or not. Changes nothing that is served.
+
+pub mod check;
+pub mod diff;
+pub mod errors;
+pub mod explain;
+mod swap;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+pub use self::swap::Proposal;
+use super::pillar::{Pillars, Request, Views};
+use crate::config::Config;
+use crate::model::budget::STACK_BYTES;
+use crate::model::{Arena, MinionId, Packed};
+use crate::store::keys::{KeyStore, Status};
+use crate::store::minion_data::{Layout, MinionData, Part};
+use crate::store::pillar_errors::{PillarErrors, Report};
+
+pub struct Inspector {
+    pub pillars: Pillars,
+    pub show_secrets: bool,
+    records: Records,
+    given: Given,
+}
+
+/// What the operator puts in place of what a minion usually sends.
+#[derive(Default)]
+pub struct Given {
+    /// A packed map.
+    pub grains: Option<Vec<u8>>,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+}
+
+/// What a minion's daemon sends when it asks for its pillar.
+pub struct Minion {
+    pub id: MinionId,
+    /// A packed map; `None` if the minion has never asked.
+    pub grains: Option<Vec<u8>>,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+}
+
+/// What is on disk about minions.
+pub struct Records {
+    data: MinionData,
+    pub marks: PillarErrors,
+}
+
+/// A fault with the minions that have it.
+pub type Shared = Vec<(Report, Vec<MinionId>)>;
+
+/// Is told how many minions are done, and of how many.
+pub type Progress<'p> = &'p (dyn Fn(usize, usize) + Sync);
+
+impl Inspector {
+    pub fn new(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Self, String> {
+        Ok(Inspector { records: Records::new(&config), pillars: Pillars::new(config)?, show_secrets, given })
+    }
+
+    pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {
+        let known = self.records.minion(id)?;
+        Ok(Minion {
+            grains: self.given.grains.clone().or(known.grains),
+            saltenv: self.given.saltenv.clone().or(known.saltenv),
+            pillarenv: self.given.pillarenv.clone().or(known.pillarenv),
+            id: known.id,
+        })
+    }
+
+    pub fn accepted(&self) -> Result<Vec<MinionId>, String> {
+        let mut ids = KeyStore::new(&self.pillars.config.pki_dir).list(Status::Accepted).map_err(|error| error.to_string())?;
+        ids.sort();
+        Ok(ids)
+    }
+
+    /// The accepted minions, or the one whose id the given grains hold.
+    fn known(&self) -> Result<Vec<MinionId>, String> {
+        let grains = self.given.grains.as_deref().and_then(|grains| Packed::parse(grains).ok());
+        match grains.and_then(|grains| grains.get("id")?.str()) {
+            Some(id) => Ok(vec![MinionId::new(id).map_err(|error| error.to_string())?]),
+            None => self.accepted(),
+        }
+    }
+
+    /// What a minion would be served now: the daemon's commits, or with no daemon the newest.
+    /// A remote that cannot be fetched is read as it was last served, and `stale` is told why.
+    pub fn current_views(&self, stale: impl Fn(&str)) -> Views {
+        let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
+        let mut views = self.served_views();
+        for (remote, view) in views.iter_mut().filter(|(_, view)| !is_served || view.is_err()) {
+            match mirrors.fetch_now(remote) {
+                Err(cause) if view.is_ok() => stale(&format!("{cause}; using the commits that were last served")),
+                fetched => *view = fetched,
+            }
+        }
+        views
+    }
+
+    fn served_views(&self) -> Views {
+        let mut views = Views::new();
+        for remote in self.pillars.config.pillar.git_remotes() {
+            if views.iter().all(|(other, _)| *other != remote) {
+                let view = self.pillars.mirrors.view(&remote);
+                views.push((remote, view));
+            }
+        }
+        views
+    }
+
+    fn daemon_is_running(&self) -> bool {
+        crate::store::lock::is_held(&self.pillars.config.cachedir)
+    }
+
+    /// Runs `work` for each minion whose grains are known, on all cores. Gives the others, each with the reason.
+    fn for_each(
+        &self,
+        ids: &[MinionId],
+        progress: Progress<'_>,
+        work: impl Fn(&Arena, &Request<'_>) + Sync,
+    ) -> Result<Vec<(MinionId, Option<String>)>, String> {
+        let (next, done, skipped) = (AtomicUsize::new(0), AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let worker = || {
+            let mut arena = Arena::default();
+            while let Some(id) = ids.get(next.fetch_add(1, Ordering::Relaxed)) {
+                match self.minion(id) {
+                    Ok(minion) if minion.grains.is_some() => work(&arena, &minion.request()),
+                    unusable => skipped.lock().push((id.clone(), unusable.err())),
+                }
+                arena.reset();
+                progress(done.fetch_add(1, Ordering::Relaxed) + 1, ids.len());
+            }
+        };
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(ids.len());
+        std::thread::scope(|scope| {
+            (0..threads).try_for_each(|_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, worker).map(drop))
+        })
+        .map_err(|error| format!("cannot start a thread: {error}"))?;
+        let mut skipped = skipped.into_inner();
+        skipped.sort();
+        Ok(skipped)
+    }
+}
+
+impl Records {
+    pub fn new(config: &Config) -> Self {
+        // Both layouts are read, whichever is named.
+        Records { data: MinionData::new(&config.cachedir, Layout::PerMinion), marks: PillarErrors::new(&config.cachedir) }
+    }
+
+    pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {
+        let read = || {
+            if let Some(mark) = self.marks.read(id).ok().flatten().filter(|mark| mark.grains.is_some()) {
+                return Ok(Minion { id: id.clone(), grains: mark.grains, saltenv: mark.saltenv, pillarenv: mark.pillarenv });
+            }
+            let (grains, usual) = (self.data.read(id, Part::Grains)?, self.data.read_usual(id)?);
+            Ok(Minion { id: id.clone(), grains, saltenv: usual.saltenv, pillarenv: usual.pillarenv })
+        };
+        read().map_err(|error: crate::store::Error| error.to_string())
+    }
+}
+
+impl Minion {
+    pub fn request(&self) -> Request<'_> {
+        let grains = self.grains.as_deref().and_then(|grains| Packed::parse(grains).ok());
+        Request {
+            id: self.id.clone(),
+            grains: grains.unwrap_or(Packed::EMPTY_MAP),
+            saltenv: self.saltenv.clone(),
+            pillarenv: self.pillarenv.clone(),
+            overrides: None,
+            extra: None,
+            ext: false,
+        }
+    }
+}
+
+/// Gathers the minions that have the same fault.
+#[derive(Default)]
+struct Sharing(Mutex<std::collections::BTreeMap<String, (Report, Vec<MinionId>)>>);
+
+impl Sharing {
+    fn add(&self, id: &MinionId, reports: Vec<Report>) {
+        for report in reports {
+            let key = format!("{:?}", (&report.place, &report.cause, &report.sls, &report.environment));
+            self.0.lock().entry(key).or_insert((report, Vec::new())).1.push(id.clone());
+        }
+    }
+
+    fn finish(self) -> Shared {
+        let mut shared: Shared = self.0.into_inner().into_values().collect();
+        shared.iter_mut().for_each(|(_, ids)| ids.sort());
+        shared
+    }
+}
