@@ -1,6 +1,8 @@
 //! Parses arguments, calls, and prints.
 
+mod check;
 mod cmd;
+mod inspecting;
 mod key;
 mod pillar;
 
@@ -49,6 +51,8 @@ enum Command {
     /// Render and examine pillar
     #[command(subcommand)]
     Pillar(pillar::Command),
+    /// Test the configuration, remotes, keys and every minion's pillar. Exits 1 if anything is wrong
+    Check(inspecting::Reporting),
 }
 
 /// Runs the `master` program with the process's arguments.
@@ -63,6 +67,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> ExitCode {
+    if let Some(Command::Check(options)) = &arguments.command {
+        return check::run(options, arguments.config.as_deref());
+    }
     let config = match Config::load(arguments.config.as_deref()) {
         Ok(config) => Arc::new(config),
         Err(faults) => return fail(faults, USAGE),
@@ -77,6 +84,7 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Pillar(command)) => pillar::run(command, config),
         Some(Command::Cmd(arguments)) => cmd::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
+        Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
         None => daemon::run(&config).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS),
     }
 }

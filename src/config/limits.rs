@@ -26,7 +26,7 @@ macro_rules! limits {
 
             pub(super) fn read(reader: &Reader<'_, '_>) -> Self {
                 let read = |name, default| match reader.options.field(name) {
-                    Some(_) => reader.number(name, 1..=1 << 40),
+                    Some(_) => Some(reader.number(name, 1..=1 << 40)).filter(|&limit| limit > 0).unwrap_or(default),
                     None => default,
                 };
                 Limits { $($name: read(stringify!($name), $default),)* }
@@ -52,6 +52,8 @@ limits! {
     file_hash_cache_bytes = 4 * MIB,
     /// Distinct render errors, kept so that each is logged in full only once.
     error_log_cache_bytes = 512 * KIB,
+    /// Minions that are told to refresh their pillar once it renders again.
+    heal_per_second = 50,
     /// Files and directories in one environment of `file_roots` or `pillar_roots`.
     tree_entries = 1_000_000,
     /// One request, or one event from a local program.

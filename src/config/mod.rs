@@ -30,7 +30,7 @@ pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
 const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 /// Ours that are not limits.
-const SETTINGS: [&str; 2] = ["salt_version", "gpg_passphrase_file"];
+const SETTINGS: [&str; 3] = ["salt_version", "gpg_passphrase_file", "heal_pillar"];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
 /// Fields have the names of Salt's options. Paths have `root_dir` applied where Salt applies it.
@@ -78,6 +78,7 @@ pub struct Config {
     /// The Salt release whose cache layout and event framing to write, such as `3007` or `3006.29`.
     pub salt_version: Option<String>,
     pub gpg_passphrase_file: Option<PathBuf>,
+    pub heal_pillar: bool,
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
     pub warnings: Vec<String>,
@@ -98,10 +99,19 @@ impl fmt::Display for Errors {
 impl Config {
     /// `path` is the main file or its directory.
     pub fn load(path: Option<&Path>) -> Result<Config, Errors> {
+        match Config::load_despite_faults(path) {
+            (Some(config), faults) if faults.is_empty() => Ok(config),
+            (_, faults) => Err(Errors(faults)),
+        }
+    }
+
+    /// As much as can be made of it, and all its faults.
+    pub fn load_despite_faults(path: Option<&Path>) -> (Option<Config>, Vec<String>) {
         let arena = Arena::default();
-        BUDGET
-            .run(|| Config::read(&arena, path))
-            .unwrap_or_else(|abort| Err(Errors(vec![format!("configuration: {abort}")])))
+        match BUDGET.run(|| Config::read(&arena, path)).unwrap_or_else(|abort| Err(format!("configuration: {abort}"))) {
+            Ok((config, faults)) => (Some(config), faults),
+            Err(fault) => (None, vec![fault]),
+        }
     }
 
     /// All options with their defaults, as templates see them in `opts`.
@@ -109,8 +119,8 @@ impl Config {
         Packed::parse(self.opts.expose()).expect("it was packed from a value")
     }
 
-    fn read(arena: &Arena, path: Option<&Path>) -> Result<Config, Errors> {
-        let files = Files::read(arena, path).map_err(|fault| Errors(vec![fault]))?;
+    fn read(arena: &Arena, path: Option<&Path>) -> Result<(Config, Vec<String>), String> {
+        let files = Files::read(arena, path)?;
         let table = options::Table::new(arena);
         let options = arena.dict(table.defaults());
         options.update(files.options);
@@ -118,15 +128,9 @@ impl Config {
         let reader = Reader { options, prefix: "", places: &files.places, findings: &findings };
         table.review(files.options, &reader);
         let config = Config::typed(arena, &reader, &files.main);
-        match findings.into_inner() {
-            Findings { faults, warnings } if faults.is_empty() => {
-                Ok(Config { warnings, files_read: files.read, ..config })
-            }
-            Findings { mut faults, .. } => {
-                faults.dedup();
-                Err(Errors(faults))
-            }
-        }
+        let Findings { mut faults, warnings } = findings.into_inner();
+        faults.dedup();
+        Ok((Config { warnings, files_read: files.read, ..config }, faults))
     }
 
     fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) -> Config {
@@ -189,6 +193,7 @@ impl Config {
             pillar,
             salt_version: salt_version(&ours),
             gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),
+            heal_pillar: ours.value("heal_pillar").is_none() || ours.flag("heal_pillar"),
             limits: Limits::read(&ours),
             files_read: Vec::new(),
             warnings: Vec::new(),

@@ -15,6 +15,7 @@ use self::process::Claim;
 use self::salt_release::SaltRelease;
 use crate::config::Config;
 use crate::host::user::User;
+use crate::model::budget::STACK_BYTES;
 use crate::server::{Port, Server};
 use crate::services::Services;
 
@@ -54,6 +55,10 @@ async fn serve(config: &Arc<Config>, publish_port: Port, ret_port: Port, descrip
     announce(config, release);
 
     tokio::spawn(services.pillar.pillars.clone().poll());
+    let patients = services.clone();
+    let healer = std::thread::Builder::new().name("healer".into()).stack_size(STACK_BYTES);
+    let healer = healer.spawn(move || patients.pillar.healer.run(&patients.fleet, &patients.jobs));
+    healer.map_err(|error| format!("cannot start a thread: {error}"))?;
     let expiry_period = (config.keep_jobs_seconds / 10).clamp(SECOND, 600 * SECOND);
     repeat(SECOND, &services, |services| services.fleet.rotate_if_due().and(services.fleet.sync()));
     repeat(60 * SECOND, &services, |services| services.fleet.compare_with_disk());

@@ -12,6 +12,7 @@ use tracing::warn;
 use super::logging;
 use crate::config::Config;
 use crate::host::user::User;
+use crate::store;
 
 /// The sole use of a `cachedir`. The lock ends with the process, however that ends.
 pub struct Claim {
@@ -27,10 +28,10 @@ impl Claim {
             let made = make_directory(directory, user);
             made.map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
         }
-        let path = own.join("lock");
+        let path = store::lock::path(&config.cachedir);
         let failed = |error| format!("cannot lock {}: {error}", path.display());
         let lock = create(&path, 0o600, user).map_err(failed)?;
-        match lock.try_lock() {
+        match store::lock::take(&lock) {
             Ok(()) => Ok(Claim { _lock: lock }),
             Err(TryLockError::WouldBlock) => {
                 Err(format!("another master is running on the cachedir {}", config.cachedir.display()))

@@ -165,7 +165,8 @@ impl Server {
         };
         warn!("Did not render the pillar of {}: {refusal}", minion.id());
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
-        let seal = move |_: &_| server.seal_pillar(&asked, &asker, || Compiled::refusal(&refusal));
+        let seal =
+            move |_: &_| server.seal_pillar(&asked, &asker, || server.services.pillar.refuse(asker.id(), &refusal));
         self.request_lane.run(owner, request.size(), seal).await.map_err(text)?
     }
 

@@ -90,7 +90,10 @@ impl Healer {
                 // With none to compare with, a change may have come since the first mark.
                 let now = Some(self.state_of_sources());
                 if std::mem::replace(&mut sources, now) != now {
-                    self.marked.lock().values_mut().for_each(|patient| (patient.due, patient.wait) = (started, FIRST_RETRY));
+                    self.marked
+                        .lock()
+                        .values_mut()
+                        .for_each(|patient| (patient.due, patient.wait) = (started, FIRST_RETRY));
                 }
                 self.refresh(jobs, &self.take_curable(&mut arena));
             } else {
@@ -123,9 +126,11 @@ impl Healer {
         let (config, mut state) = (&self.pillars.config, DefaultHasher::new());
         (self.pillars.mirrors.generation(), self.pillars.gpg_home.key_ring().generation()).hash(&mut state);
         for root in config.pillar.roots.0.iter().flat_map(|(_, paths)| paths) {
-            let root: std::path::PathBuf = root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect();
+            let root: std::path::PathBuf =
+                root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect();
             let walked = Directory::new(root.clone(), true, &config.limits).walk(|entry| {
-                let stamp = root.join(entry.path).metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
+                let stamp =
+                    root.join(entry.path).metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
                 let is_pillar = Path::new(entry.path).file_name().is_none_or(|name| name != ".git");
                 (entry.path, stamp.filter(|_| is_pillar && !entry.is_dir)).hash(&mut state);
                 Ok(is_pillar)
@@ -153,7 +158,9 @@ impl Healer {
                 Err(error) => warn!("Cannot tell whether the pillar of {id} renders: {error}"),
                 // Without grains it has never had a pillar, so a refresh can cost it nothing.
                 Ok(minion) if minion.grains.is_none() => curable.push(id),
-                Ok(minion) if self.pillars.render(arena, &minion.request(), &lens).errors.is_empty() => curable.push(id),
+                Ok(minion) if self.pillars.render(arena, &minion.request(), &lens).errors.is_empty() => {
+                    curable.push(id)
+                }
                 Ok(_) => {}
             }
             arena.reset();

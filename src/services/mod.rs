@@ -4,6 +4,8 @@ pub mod access;
 pub mod events;
 pub mod feed;
 pub mod files;
+pub mod healing;
+pub mod inspect;
 pub mod jobs;
 pub mod keys;
 pub mod pillar;
@@ -14,6 +16,7 @@ use std::sync::Arc;
 use self::access::Access;
 use self::events::Events;
 use self::files::Files;
+use self::healing::Healer;
 use self::jobs::Jobs;
 use self::keys::{Fleet, SignIns};
 use self::pillar::Pillars;
@@ -39,11 +42,12 @@ impl Services {
         let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
         let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
         let pillars = Arc::new(Pillars::new(config.clone())?);
+        let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
             files: Files::new(config.clone()),
             jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
-            pillar: PillarRequests { config: config.clone(), pillars, minion_data, events: events.clone() },
+            pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
             sign_ins: SignIns::new(fleet.clone()),
             events,
             fleet,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::events::Events;
+use super::healing::Healer;
 use super::keys::VerifiedMinion;
 use super::pillar::{Compiled, Pillars, Request};
 use crate::config::Config;
@@ -15,6 +16,7 @@ use crate::store::minion_data::{MinionData, Usual};
 pub struct PillarRequests {
     pub config: Arc<Config>,
     pub pillars: Arc<Pillars>,
+    pub healer: Healer,
     pub minion_data: Arc<MinionData>,
     pub events: Arc<Events>,
 }
@@ -27,7 +29,7 @@ impl PillarRequests {
             Ok(read) => read,
             Err(problem) => {
                 warn!("Refused the pillar request of {id}: {problem}");
-                return Compiled::refusal(&format!("The pillar request is malformed: {problem}"));
+                return self.refuse(id, &format!("The pillar request is malformed: {problem}"));
             }
         };
         let compiled = self.pillars.compile(arena, &request);
@@ -49,7 +51,15 @@ impl PillarRequests {
                 Ok(()) => {}
             }
         }
+        self.healer.note_answer(&request, &compiled.errors, load.flag("clean_cache"));
         compiled
+    }
+
+    /// A pillar that holds only this error.
+    pub fn refuse(&self, id: &MinionId, message: &str) -> Compiled {
+        let refusal = Compiled::refusal(message);
+        self.healer.note_refusal(id, &refusal.errors);
+        refusal
     }
 }
 

@@ -57,6 +57,16 @@ pub fn read(path: &Path, max_bytes: u64) -> Result<Option<Vec<u8>>, Error> {
     Ok(Some(content))
 }
 
+/// For a file that the operator names, which may be a pipe.
+pub fn read_any(path: &Path, max_bytes: u64) -> Result<Vec<u8>, Error> {
+    let mut content = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut content));
+    if read.map_err(Error::to("read", path))? as u64 > max_bytes {
+        return Err(Error::unusable(path, format!("it is longer than {max_bytes} bytes")));
+    }
+    Ok(content)
+}
+
 /// Puts the whole content in place at once, making directories as needed. Gives the file, open at its end.
 pub fn replace(path: &Path, content: &[u8], mode: u32, survives: Survives) -> Result<File, Error> {
     let draft = Draft::write(path, content, mode, survives)?;

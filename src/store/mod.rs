@@ -3,6 +3,7 @@
 pub mod disk;
 pub mod jobs;
 pub mod keys;
+pub mod lock;
 pub mod minion_data;
 pub mod operator;
 pub mod pillar_errors;

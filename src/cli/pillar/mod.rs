@@ -1,52 +1,87 @@
 //! `master pillar ...`: renders without the daemon, by the path that minions' requests take.
 
+mod diff;
+mod errors;
+mod explain;
+
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use super::inspecting::{AsMinion, Reporting, labelled, minion, warn};
 use crate::config::Config;
-use crate::model::pack::Pack;
-use crate::model::{Arena, MinionId, Packed, json};
-use crate::services::pillar::{Lens, Pillars, Request};
-use crate::yaml::{self, Dialect};
+use crate::model::{Arena, MinionId};
+use crate::output::Format;
+use crate::services::inspect::Proposal;
+use crate::services::pillar::Lens;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the pillar that a minion would get, secrets included. Exits 1 if it has _errors
     Render {
-        id: String,
-        #[arg(long, value_name = "FILE")]
-        grains: Option<PathBuf>,
-        #[arg(long, value_name = "ENV")]
-        pillarenv: Option<String>,
-        #[arg(long, value_name = "ENV")]
-        saltenv: Option<String>,
-        #[arg(long, value_parser = ["json"])]
-        out: Option<String>,
+        #[arg(value_parser = MinionId::new)]
+        id: MinionId,
+        #[command(flatten)]
+        minion: AsMinion,
+        #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "nested")]
+        out: Format,
+    },
+    /// List the minions that were sent a failed pillar. Exits 1 if there are any
+    Errors {
+        #[arg(value_parser = MinionId::new)]
+        id: Option<MinionId>,
+        #[command(flatten)]
+        options: Reporting,
+    },
+    /// Show which targets match a minion, which files are read, and who sets a key
+    Explain {
+        #[arg(value_parser = MinionId::new)]
+        id: MinionId,
+        /// Such as users:alice:shell
+        key: Option<String>,
+        #[command(flatten)]
+        options: Reporting,
+    },
+    /// Show what a commit would change. Exits 0 for nothing, 1 for changes, 2 for trouble
+    Diff {
+        /// A branch, a tag or a commit
+        #[arg(value_name = "REF", required_unless_present = "dir", conflicts_with = "dir")]
+        reference: Option<String>,
+        /// Compare a working copy instead
+        #[arg(long, value_name = "PATH")]
+        dir: Option<PathBuf>,
+        /// What REF or PATH stands in for: a remote's name, URL or 'BRANCH URL', or one of pillar_roots
+        #[arg(long)]
+        remote: Option<String>,
+        #[command(flatten)]
+        options: Reporting,
     },
 }
 
 pub fn run(command: Command, config: Arc<Config>) -> ExitCode {
-    render(command, config).unwrap_or_else(|problem| super::fail(problem, 2))
+    let status = match command {
+        Command::Render { id, minion, out } => render(&id, &minion, out, config),
+        Command::Errors { id, options } => errors::run(id.as_ref(), &options, config),
+        Command::Explain { id, key, options } => explain::run(&id, key.as_deref(), &options, config),
+        Command::Diff { reference, dir, remote, options } => {
+            let proposal =
+                dir.map_or_else(|| Proposal::Reference(reference.unwrap_or_default()), Proposal::WorkingCopy);
+            diff::run(&proposal, remote.as_deref(), &options, config)
+        }
+    };
+    status.map_or_else(|problem| super::fail(problem, super::USAGE), ExitCode::from)
 }
 
-fn render(command: Command, config: Arc<Config>) -> Result<ExitCode, String> {
-    let Command::Render { id, grains, pillarenv, saltenv, .. } = command;
-    let (pillars, arena) = (Pillars::new(config.clone())?, Arena::default());
-    let text = grains.map(std::fs::read_to_string).transpose().map_err(|error| error.to_string())?.unwrap_or_default();
-    let grains = json::parse(&arena, &text).or_else(|_| yaml::load(&arena, &text, Dialect::Plain));
-    let grains = grains.map_err(|error| error.to_string())?.packed();
-    let grains = Packed::parse(&grains).map_err(|error| error.to_string())?;
-    let id = MinionId::new(&id).map_err(|error| error.to_string())?;
-    let request = Request { id, grains, saltenv, pillarenv, overrides: None, extra: None, ext: false };
-    let fetched = |remote| Some((pillars.mirrors.fetch_now(&remote), remote));
-    let views =
-        config.pillar.git_remotes().into_iter().filter_map(fetched).map(|(view, remote)| (remote, view)).collect();
-    let lens = Lens { views, ..Lens::default() };
-    let rendered = pillars.render(&arena, &request, &lens);
-    rendered.errors.iter().for_each(|fault| eprintln!("error: {fault}"));
-    rendered.warnings.iter().for_each(|fault| eprintln!("warning: {fault}"));
-    let style = json::Style { indent: Some("    "), sort_keys: false, ascii: false, separators: None, lenient: true };
-    println!("{}", json::dump(rendered.pillar(&arena), style)?);
-    Ok(ExitCode::from(u8::from(!rendered.errors.is_empty())))
+fn render(id: &MinionId, options: &AsMinion, out: Format, config: Arc<Config>) -> Result<u8, String> {
+    let inspector = options.inspector(config, false)?;
+    let (minion, arena) = (minion(&inspector, id)?, Arena::default());
+    let (request, lens) = (minion.request(), Lens { views: inspector.current_views(warn), ..Lens::default() });
+    let rendered = inspector.pillars.render(&arena, &request, &lens);
+    let pillar = rendered.pillar(&arena);
+    super::print(&out.write(pillar)?)?;
+    for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
+        reports.iter().for_each(|report| _ = std::io::stderr().write_all(labelled(label, report).as_bytes()));
+    }
+    Ok(pillar.field("_errors").is_some().into())
 }

@@ -3,6 +3,7 @@
 use super::{Inspector, Progress, Sharing};
 use crate::config::roots::ANY_ENV;
 use crate::model::MinionId;
+use crate::services::keys;
 use crate::services::pillar::{Lens, Views};
 use crate::store::pillar_errors::Report;
 
@@ -15,7 +16,7 @@ pub struct Findings {
 }
 
 pub struct Finding {
-    /// `config`, `remote`, `key_ring`, `minions` or `pillar`.
+    /// `config`, `remote`, `master_key`, `key_ring`, `minions` or `pillar`.
     pub area: &'static str,
     pub report: Report,
     pub minions: Vec<MinionId>,
@@ -24,7 +25,8 @@ pub struct Finding {
 impl Finding {
     pub fn new(area: &'static str, cause: impl Into<String>) -> Self {
         let cause = cause.into();
-        let report = Report { kind: area.into(), stage: area.into(), message: cause.clone(), cause, ..Report::default() };
+        let report =
+            Report { kind: area.into(), stage: area.into(), message: cause.clone(), cause, ..Report::default() };
         Finding { area, report, minions: Vec::new() }
     }
 }
@@ -33,6 +35,11 @@ impl Inspector {
     pub fn check(&self, findings: &mut Findings, progress: Progress<'_>) {
         findings.warnings.extend(self.pillars.renderers.warnings.iter().map(|warning| Finding::new("config", warning)));
         let views = self.check_remotes(findings);
+        findings.errors.extend(
+            keys::check_master_key(&self.pillars.config)
+                .err()
+                .map(|error| Finding::new("master_key", error.to_string())),
+        );
         let ring = self.pillars.gpg_home.key_ring();
         findings.errors.extend(ring.problems().iter().map(|problem| Finding::new("key_ring", problem)));
         if let Err(problem) = self.check_minions(views, findings, progress) {
@@ -55,9 +62,12 @@ impl Inspector {
         }
         for entry in self.pillars.config.pillar.git_entries() {
             let reference = if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) };
-            let view = views.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
+            let view =
+                views.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
             let Some((reference, view)) = reference.zip(view) else { continue };
-            let snapshot = entry.commit_in(|name| view.commit(name), reference).and_then(|commit| view.snapshot(commit, entry.root.as_ref()));
+            let snapshot = entry
+                .commit_in(|name| view.commit(name), reference)
+                .and_then(|commit| view.snapshot(commit, entry.root.as_ref()));
             findings.errors.extend(snapshot.err().map(|cause| Finding::new("remote", cause)));
         }
         views
@@ -83,12 +93,17 @@ impl Inspector {
         let mut unknown = Finding::new("minions", "no grains are cached, so the pillar was not tested");
         for (id, problem) in skipped {
             match problem {
-                Some(problem) => findings.errors.push(Finding { minions: vec![id], ..Finding::new("minions", problem) }),
+                Some(problem) => {
+                    findings.errors.push(Finding { minions: vec![id], ..Finding::new("minions", problem) })
+                }
                 None => unknown.minions.push(id),
             }
         }
         if ids.is_empty() {
-            findings.warnings.push(Finding::new("minions", "no minion is accepted, so no pillar was tested; give --grains a file with an id"));
+            findings.warnings.push(Finding::new(
+                "minions",
+                "no minion is accepted, so no pillar was tested; give --grains a file with an id",
+            ));
         }
         findings.warnings.extend((!unknown.minions.is_empty()).then_some(unknown));
         Ok(())

@@ -56,7 +56,8 @@ impl Inspector {
         }
         let swap = self.swap(proposal, remote, &views)?;
         // Tracing finds the values that templates derive from secrets.
-        let lens = |swap| Lens { traced: !self.show_secrets, show_secrets: self.show_secrets, views: views.clone(), swap };
+        let lens =
+            |swap| Lens { traced: !self.show_secrets, show_secrets: self.show_secrets, views: views.clone(), swap };
         let lenses = [lens(None), lens(Some((swap.replaced, swap.replacement)))];
         let (changes, errors, warnings) = (Mutex::new(Changes::new()), Sharing::default(), Sharing::default());
         let ids = self.known()?;
@@ -73,7 +74,12 @@ impl Inspector {
             }
             for found in found {
                 let change = self.shown(arena, &found, [&old, &new]);
-                changes.lock().entry((change.key.clone(), found.digest())).or_insert((change, Vec::new())).1.push(request.id.clone());
+                changes
+                    .lock()
+                    .entry((change.key.clone(), found.digest()))
+                    .or_insert((change, Vec::new()))
+                    .1
+                    .push(request.id.clone());
             }
         })?;
         let (compared, groups) = (ids.len() - skipped.len(), grouped(changes.into_inner()));
@@ -84,7 +90,12 @@ impl Inspector {
         let hiding = renders.iter().filter(|_| !self.show_secrets);
         let mask = |value| hiding.clone().fold(value, |value, rendered| rendered.secrets.mask_value(arena, value));
         let [before, after] = found.sides.map(|side| side.map(|value| mask(value).packed()));
-        Change { key: found.key.iter().map(|&part| mask(part).to_string()).collect(), before, after, reordered: found.reordered }
+        Change {
+            key: found.key.iter().map(|&part| mask(part).to_string()).collect(),
+            before,
+            after,
+            reordered: found.reordered,
+        }
     }
 }
 
@@ -110,7 +121,8 @@ fn compare<'a>(arena: &'a Arena, key: &mut Vec<Value<'a>>, old: Value<'a>, new: 
         return;
     };
     // States loop over mappings, so order can matter as much as content.
-    let orders = [(old, new), (new, old)].map(|(one, other)| arena.list(one.keys().filter(|&name| other.contains(name))));
+    let orders =
+        [(old, new), (new, old)].map(|(one, other)| arena.list(one.keys().filter(|&name| other.contains(name))));
     if orders[0] != orders[1] {
         found.push(Found { key: key.clone(), sides: orders.map(Some), reordered: true });
     }

@@ -18,7 +18,12 @@ pub struct Failed {
 }
 
 impl Inspector {
-    pub fn failed(&self, only: Option<&MinionId>, stale: impl Fn(&str), progress: Progress<'_>) -> Result<Vec<Failed>, String> {
+    pub fn failed(
+        &self,
+        only: Option<&MinionId>,
+        stale: impl Fn(&str),
+        progress: Progress<'_>,
+    ) -> Result<Vec<Failed>, String> {
         let accepted = self.accepted()?;
         let mut ids = self.records.marks.list().map_err(|error| error.to_string())?;
         ids.retain(|id| only.is_none_or(|only| only == id) && accepted.binary_search(id).is_ok());

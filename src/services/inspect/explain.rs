@@ -39,7 +39,9 @@ impl Inspector {
         let shown = |value| if self.show_secrets { value } else { rendered.secrets.mask_value(arena, value) };
         let strategy = self.pillars.config.pillar.strategy;
         let mut origins: Vec<Origin<'a>> = Vec::new();
-        for Setting { spot, value, depth } in rendered.trace.layers.iter().filter_map(|layer| layer.setting(arena, &parts)) {
+        for Setting { spot, value, depth } in
+            rendered.trace.layers.iter().filter_map(|layer| layer.setting(arena, &parts))
+        {
             let (place, reaches_key) = (place_of(spot), depth == parts.len());
             // An include that is merged twice says the same twice.
             origins.retain(|origin| origin.place != place || origin.value != value);
@@ -70,8 +72,12 @@ fn joins(strategy: Strategy, old: Value<'_>, new: Value<'_>) -> bool {
     match (strategy, old, new) {
         (Strategy::Recurse { .. }, Value::Dict(_), Value::Dict(_)) => true,
         (Strategy::Recurse { merge_lists }, Value::List(_), Value::List(_)) => merge_lists,
-        (Strategy::Aggregate, Value::Dict(old), Value::Dict(new)) => [old.flavor.get(), new.flavor.get()] == [Flavor::Aggregate; 2],
-        (Strategy::Aggregate, Value::List(old), Value::List(new)) => [old.flavor.get(), new.flavor.get()] == [Flavor::Aggregate; 2],
+        (Strategy::Aggregate, Value::Dict(old), Value::Dict(new)) => {
+            [old.flavor.get(), new.flavor.get()] == [Flavor::Aggregate; 2]
+        }
+        (Strategy::Aggregate, Value::List(old), Value::List(new)) => {
+            [old.flavor.get(), new.flavor.get()] == [Flavor::Aggregate; 2]
+        }
         _ => false,
     }
 }
@@ -80,7 +86,9 @@ fn near_key(mut value: Value<'_>, parts: &[&str]) -> String {
     for part in parts {
         match lookup::step(value, part) {
             Some(inner) => value = inner,
-            None => return suggestion(part, value.as_dict().iter().flat_map(|dict| dict.keys()).map(|key| key.to_string())),
+            None => {
+                return suggestion(part, value.as_dict().iter().flat_map(|dict| dict.keys()).map(|key| key.to_string()));
+            }
         }
     }
     String::new()

@@ -73,7 +73,8 @@ impl Inspector {
     }
 
     pub fn accepted(&self) -> Result<Vec<MinionId>, String> {
-        let mut ids = KeyStore::new(&self.pillars.config.pki_dir).list(Status::Accepted).map_err(|error| error.to_string())?;
+        let mut ids =
+            KeyStore::new(&self.pillars.config.pki_dir).list(Status::Accepted).map_err(|error| error.to_string())?;
         ids.sort();
         Ok(ids)
     }
@@ -137,7 +138,9 @@ impl Inspector {
         };
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(ids.len());
         std::thread::scope(|scope| {
-            (0..threads).try_for_each(|_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, worker).map(drop))
+            (0..threads).try_for_each(|_| {
+                std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, worker).map(drop)
+            })
         })
         .map_err(|error| format!("cannot start a thread: {error}"))?;
         let mut skipped = skipped.into_inner();
@@ -149,13 +152,21 @@ impl Inspector {
 impl Records {
     pub fn new(config: &Config) -> Self {
         // Both layouts are read, whichever is named.
-        Records { data: MinionData::new(&config.cachedir, Layout::PerMinion), marks: PillarErrors::new(&config.cachedir) }
+        Records {
+            data: MinionData::new(&config.cachedir, Layout::PerMinion),
+            marks: PillarErrors::new(&config.cachedir),
+        }
     }
 
     pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {
         let read = || {
             if let Some(mark) = self.marks.read(id).ok().flatten().filter(|mark| mark.grains.is_some()) {
-                return Ok(Minion { id: id.clone(), grains: mark.grains, saltenv: mark.saltenv, pillarenv: mark.pillarenv });
+                return Ok(Minion {
+                    id: id.clone(),
+                    grains: mark.grains,
+                    saltenv: mark.saltenv,
+                    pillarenv: mark.pillarenv,
+                });
             }
             let (grains, usual) = (self.data.read(id, Part::Grains)?, self.data.read_usual(id)?);
             Ok(Minion { id: id.clone(), grains, saltenv: usual.saltenv, pillarenv: usual.pillarenv })

@@ -25,8 +25,10 @@ impl Inspector {
     /// Fetches the remote, if the proposal is a reference. `chosen` is the operator's `--remote`.
     pub(super) fn swap(&self, proposal: &Proposal, chosen: Option<&str>, served: &Views) -> Result<Swap, String> {
         let old_side = |entry: &PillarRemote| {
-            let view = served.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
-            let commit = view.and_then(|view| view.commit(&entry.branch)).map(|commit| format!(" at {}", commit.short()));
+            let view =
+                served.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
+            let commit =
+                view.and_then(|view| view.commit(&entry.branch)).map(|commit| format!(" at {}", commit.short()));
             let replaced = Replaced::Remote { url: entry.remote.url.clone(), branch: entry.branch.clone() };
             (replaced, format!("{} {}{}", entry.branch, entry.remote, commit.unwrap_or_default()))
         };
@@ -35,7 +37,8 @@ impl Inspector {
                 let entry = self.remote(chosen)?;
                 let view = self.pillars.mirrors.fetch_now(&entry.remote)?;
                 let commit = view.revision(reference);
-                let commit = commit.ok_or_else(|| format!("{} has no branch, tag or commit '{}'", entry.remote, brief(reference)))?;
+                let commit = commit
+                    .ok_or_else(|| format!("{} has no branch, tag or commit '{}'", entry.remote, brief(reference)))?;
                 let (replaced, old) = old_side(entry);
                 let names = [old, format!("{reference} at {}", commit.short())];
                 Ok(Swap { replaced, replacement: Replacement::Commit(view, commit), names })
@@ -49,7 +52,11 @@ impl Inspector {
                     Some(root) => (Replaced::Root(root.to_owned()), root.display().to_string()),
                     None => old_side(self.remote(chosen)?),
                 };
-                Ok(Swap { replaced, names: [old, path.display().to_string()], replacement: Replacement::Directory(path) })
+                Ok(Swap {
+                    replaced,
+                    names: [old, path.display().to_string()],
+                    replacement: Replacement::Directory(path),
+                })
             }
         }
     }
@@ -60,8 +67,11 @@ impl Inspector {
             return Err("ext_pillar has no git remote; --dir compares a directory with one of pillar_roots".into());
         }
         let full_name = |entry: &PillarRemote| format!("{} {}", entry.branch, entry.remote);
-        let names = |entry: &PillarRemote| [entry.name.clone().unwrap_or_default(), entry.remote.url.clone(), entry.branch.clone(), full_name(entry)];
-        let those = |fits: &dyn Fn(&PillarRemote) -> bool| all.iter().copied().filter(|entry| fits(entry)).collect::<Vec<_>>();
+        let names = |entry: &PillarRemote| {
+            [entry.name.clone().unwrap_or_default(), entry.remote.url.clone(), entry.branch.clone(), full_name(entry)]
+        };
+        let those =
+            |fits: &dyn Fn(&PillarRemote) -> bool| all.iter().copied().filter(|entry| fits(entry)).collect::<Vec<_>>();
         let mut found = those(&|entry| chosen.is_none_or(|chosen| names(entry).iter().any(|name| name == chosen)));
         if found.is_empty() {
             found = those(&|entry| chosen.is_some_and(|part| entry.remote.to_string().contains(part)));

@@ -5,21 +5,14 @@ use tracing::{info, warn};
 use super::Error;
 use crate::config::Config;
 use crate::model::Secret;
-use crate::store::keys::KeyStore;
+use crate::store::keys::{KeyFile, KeyStore};
 use crate::wire::crypto::{MasterKey, tidy_pem};
 
 /// The key, and the public half as minions are told it. Makes a pair only where there is no trace of one.
 pub fn load_or_make(config: &Config, store: &KeyStore) -> Result<(MasterKey, String), Error> {
     let (private, public) = store.master_pair(&config.id);
-    let pem = match private.read()? {
-        Some(pem) => Secret::new(pem),
-        None if private.is_present() => {
-            return Err(private.unusable("it is a link to a file that is not there").into());
-        }
-        None if public.is_present() => {
-            let reason = "it is missing; restore it, or remove the public key beside it to make a new pair";
-            return Err(private.unusable(reason).into());
-        }
+    let pem = match read_private(&private, &public)? {
+        Some(pem) => pem,
         None => {
             info!("Making the master's key pair in {}", config.pki_dir.display());
             let pem = MasterKey::generate_pem(config.keysize)?;
@@ -40,4 +33,22 @@ pub fn load_or_make(config: &Config, store: &KeyStore) -> Result<(MasterKey, Str
         }
     };
     Ok((key, public_pem))
+}
+
+/// Whether the daemon could start on the key that is there, if any. Writes nothing.
+pub fn check_master_key(config: &Config) -> Result<(), Error> {
+    let (private, public) = KeyStore::new(&config.pki_dir).master_pair(&config.id);
+    let Some(pem) = read_private(&private, &public)? else { return Ok(()) };
+    Ok(MasterKey::from_pem(pem.expose()).map(drop).map_err(|error| private.unusable(error))?)
+}
+
+fn read_private(private: &KeyFile, public: &KeyFile) -> Result<Option<Secret>, Error> {
+    let reason = match private.read()? {
+        None if private.is_present() => "it is a link to a file that is not there",
+        None if public.is_present() => {
+            "it is missing; restore it, or remove the public key beside it to make a new pair"
+        }
+        pem => return Ok(pem.map(Secret::new)),
+    };
+    Err(private.unusable(reason).into())
 }

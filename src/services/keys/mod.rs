@@ -8,6 +8,7 @@ mod sign_in;
 mod verify;
 
 pub use fleet::Fleet;
+pub use master::check_master_key;
 pub use sign_in::SignIns;
 pub use verify::{Refusal, Sender, Verified, VerifiedMinion};
 

@@ -1,0 +1,152 @@
+//! What `master pillar ...` and `master check` have in common: their options, and how they print.
+
+use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::config::Config;
+use crate::host::user::User;
+use crate::model::budget::Budget;
+use crate::model::pack::{Map, Pack};
+use crate::model::text::{harmless, suggestion, without_bom};
+use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv, Value, json};
+use crate::output::Format;
+use crate::services::inspect::{Given, Inspector, Minion};
+use crate::store::disk;
+use crate::store::pillar_errors::Report;
+use crate::yaml::{self, Dialect};
+
+const MOST_GRAINS_BYTES: u64 = 16 << 20;
+const MOST_NAMES_SHOWN: usize = 8;
+
+#[derive(clap::Args)]
+pub struct AsMinion {
+    /// Grains as JSON or YAML [default: those that the minion last sent]
+    #[arg(long, value_name = "FILE")]
+    grains: Option<PathBuf>,
+    /// [default: the one that the minion usually sends]
+    #[arg(long, value_name = "ENV", value_parser = SaltEnv::new)]
+    pillarenv: Option<SaltEnv>,
+    /// [default: the one that the minion usually sends]
+    #[arg(long, value_name = "ENV", value_parser = SaltEnv::new)]
+    saltenv: Option<SaltEnv>,
+}
+
+#[derive(clap::Args)]
+pub struct Reporting {
+    #[command(flatten)]
+    pub minion: AsMinion,
+    #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "text")]
+    pub out: Out,
+    /// Do not mask decrypted values
+    #[arg(long)]
+    pub show_secrets: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Out {
+    Text,
+    Json,
+}
+
+impl AsMinion {
+    /// Run by root it becomes `user`, to render with the daemon's rights and leave mirrors that the daemon can use.
+    pub fn inspector(&self, config: Arc<Config>, show_secrets: bool) -> Result<Inspector, String> {
+        let text = |env: &Option<SaltEnv>| env.as_ref().map(SaltEnv::to_string);
+        let grains = self.grains.as_deref().map(read_grains).transpose()?;
+        if rustix::process::geteuid().is_root() {
+            match User::to_become(&config.user) {
+                Ok(user) => _ = user.as_ref().map(User::assume).transpose()?,
+                Err(problem) => warn(&format!("{problem}; going on as root")),
+            }
+        }
+        Inspector::new(
+            config,
+            Given { grains, saltenv: text(&self.saltenv), pillarenv: text(&self.pillarenv) },
+            show_secrets,
+        )
+    }
+}
+
+impl Reporting {
+    pub fn inspector(&self, config: Arc<Config>) -> Result<Inspector, String> {
+        self.minion.inspector(config, self.show_secrets)
+    }
+
+    pub fn print(&self, as_text: impl FnOnce() -> String, as_json: impl FnOnce() -> Map) -> Result<(), String> {
+        let packed = match self.out {
+            Out::Text => return super::print(&as_text()),
+            Out::Json => as_json().finish(),
+        };
+        let document = Packed::parse(&packed).map_err(|error| error.to_string())?;
+        super::print(&Format::Json.write(document.to_value(&Arena::default()))?)
+    }
+}
+
+fn read_grains(path: &Path) -> Result<Vec<u8>, String> {
+    let name = path.display();
+    let bytes = disk::read_any(path, MOST_GRAINS_BYTES).map_err(|error| error.to_string())?;
+    let text = str::from_utf8(&bytes).map(without_bom).map_err(|_| format!("{name} is not UTF-8; save it as UTF-8"))?;
+    let (arena, budget) = (Arena::default(), Budget { memory_bytes: 256 << 20, ..Budget::UNLIMITED });
+    let read = || {
+        let grains =
+            json::parse(&arena, text).or_else(|_| yaml::load(&arena, text, Dialect::Plain)).map_err(|error| {
+                format!("{name}:{}: {error}", text.bytes().take(error.offset).filter(|&byte| byte == b'\n').count() + 1)
+            })?;
+        let problem = || format!("{name} must map grains to values, but holds a {}", grains.type_name());
+        grains.as_dict().map(|_| grains.packed()).ok_or_else(problem)
+    };
+    budget.run(read).map_err(|abort| format!("{name}: {abort}"))?
+}
+
+pub fn minion(inspector: &Inspector, id: &MinionId) -> Result<Minion, String> {
+    let minion = inspector.minion(id)?;
+    if minion.grains.is_none() {
+        let near = suggestion(id.as_str(), inspector.accepted().unwrap_or_default().iter().map(MinionId::as_str));
+        warn(&format!("no grains are cached for '{id}', so it has only its id; --grains gives it others{near}"));
+    }
+    Ok(minion)
+}
+
+pub fn warn(message: &str) {
+    // With stderr closed there is nowhere to say so.
+    _ = writeln!(std::io::stderr(), "warning: {}", harmless(message));
+}
+
+pub fn show_progress(done: usize, all: usize) {
+    let mut terminal = std::io::stderr().lock();
+    if terminal.is_terminal() {
+        _ = if done < all {
+            write!(terminal, "\rRendered {done} of {all} minions")
+        } else {
+            write!(terminal, "\r\x1b[K")
+        };
+    }
+}
+
+pub fn labelled(label: &str, report: &Report) -> String {
+    format!("{label}: {}\n", report.to_string().replace('\n', "\n    "))
+}
+
+/// Such as `3 minions: a, b, c`.
+pub fn naming(ids: &[MinionId]) -> String {
+    let shown: Vec<_> = ids.iter().take(MOST_NAMES_SHOWN).map(|id| harmless(id.as_str())).collect();
+    let more = if ids.len() > shown.len() { format!(" and {} more", ids.len() - shown.len()) } else { String::new() };
+    format!("{}: {}{more}", counted(ids.len(), "minion"), shown.join(", "))
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A value on one line, as JSON.
+pub fn one_line(value: Value<'_>) -> String {
+    let text = json::dump(value, json::Style { lenient: true, ..json::Style::default() });
+    harmless(&text.unwrap_or_else(|_| format!("{value:?}"))).into_owned()
+}
+
+/// A report's fields, and the minions that it is about.
+pub fn with_minions(report: &Report, ids: &[MinionId]) -> Map {
+    let packed = report.packed();
+    Map::copy_of(&Fields::parse(&packed).expect("a report is a map"), &[]).with("minions", ids)
+}

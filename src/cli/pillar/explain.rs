@@ -1,0 +1,97 @@
+//! `master pillar explain`.
+
+use std::sync::Arc;
+
+use crate::cli::inspecting::{Reporting, labelled, minion, one_line, warn};
+use crate::config::Config;
+use crate::model::pack::Map;
+use crate::model::text::{brief, harmless};
+use crate::model::{Arena, MinionId, Value};
+use crate::services::inspect::Minion;
+use crate::services::inspect::explain::{Effect, Key};
+use crate::services::pillar::{Lens, Rendered, place_of};
+
+pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
+    let inspector = options.inspector(config)?;
+    let (minion, arena, show_secrets) = (minion(&inspector, id)?, Arena::default(), options.show_secrets);
+    let request = minion.request();
+    let lens = Lens { traced: true, show_secrets, views: inspector.current_views(warn), swap: None };
+    let mut rendered = inspector.pillars.render(&arena, &request, &lens);
+    if !show_secrets {
+        for target in &mut rendered.trace.targets {
+            target.names.iter_mut().chain([&mut target.target]).for_each(|text| *text = rendered.secrets.mask(text));
+        }
+    }
+    let key = key.map(|key| (key, inspector.explain_key(&arena, &rendered, key)));
+    options.print(|| as_text(&minion, &rendered, key.as_ref()), || as_json(&minion, &rendered, key.as_ref()))?;
+    Ok((!rendered.errors.is_empty() || key.is_some_and(|(_, key)| key.value.is_none())).into())
+}
+
+fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>)>) -> String {
+    let pillarenv = minion.pillarenv.as_ref().map(|env| format!(", pillarenv {env}")).unwrap_or_default();
+    let mut out = format!("Minion {}{pillarenv}\n\nTargets\n", minion.id);
+    for target in &rendered.trace.targets {
+        let matcher = if target.matcher == "compound" { String::new() } else { format!(" ({})", target.matcher) };
+        let names = if target.matched { format!(" -> {}", target.names.join(", ")) } else { String::new() };
+        let line = format!("{}: {}{matcher}{names}", target.env, target.target);
+        let verdict = if target.matched { "match" } else { "no" };
+        out += &format!("  {verdict:<5}  {}  [{}]\n", harmless(&line), place_of(target.spot.clone()));
+    }
+    out += "\nFiles\n";
+    let mut source = None;
+    for file in &rendered.trace.files {
+        if std::mem::replace(&mut source, file.spot.origin.as_deref()) != source {
+            out += &format!("  from {}\n", harmless(source.unwrap_or("the disk")));
+        }
+        let time = file.render.as_ref().map_or("read".into(), |render| format!("{:.2} ms", milliseconds(render.time)));
+        out += &format!("  {time:>10}  {}\n", harmless(&file.spot.path));
+    }
+    for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
+        out.extend(reports.iter().map(|report| format!("\n{}", labelled(label, report))));
+    }
+    let Some((name, key)) = key else { return out };
+    out += &match key.value {
+        Some(value) => format!("\n{} = {}\n", harmless(name), one_line(value)),
+        None => format!("\n{} is not set{}\n", harmless(name), harmless(&key.near)),
+    };
+    for origin in &key.settings {
+        let verb = match origin.effect {
+            Effect::Sets => "set by",
+            Effect::Overridden => "overrides",
+            Effect::Removes => "removed by",
+        };
+        out += &format!("  {verb:<10}  {}  {}\n", origin.place, brief(&one_line(origin.value)));
+    }
+    out
+}
+
+fn as_json(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>)>) -> Map {
+    let targets = rendered.trace.targets.iter().map(|target| {
+        let map =
+            Map::new().with("environment", &target.env).with("target", &target.target).with("matcher", &target.matcher);
+        place_of(target.spot.clone()).onto(map.with("matched", target.matched).with("sls", &target.names[..]))
+    });
+    let files = rendered.trace.files.iter().map(|file| {
+        let render = file.render.as_ref();
+        let map = Map::new().with("path", &file.spot.path).with("source", &file.spot.origin);
+        let map = map.with("environment", render.map(|render| &render.env));
+        let map = map.with("sls", render.map(|render| &render.sls).filter(|sls| !sls.is_empty()));
+        map.with("milliseconds", render.map(|render| Value::Float(milliseconds(render.time))))
+    });
+    let key = key.map(|(name, key)| {
+        let those = |effect| {
+            let origins = key.settings.iter().filter(|origin| origin.effect == effect);
+            origins.map(|origin| origin.place.onto(Map::new()).with("value", origin.value)).collect::<Vec<_>>()
+        };
+        let map = Map::new().with("name", name).with("found", key.value.is_some()).with("value", key.value);
+        let map = map.with("set_by", &those(Effect::Sets)[..]).with("removed_by", &those(Effect::Removes)[..]);
+        map.with("overridden", &those(Effect::Overridden)[..])
+    });
+    let map = Map::new().with("id", &minion.id).with("saltenv", &minion.saltenv).with("pillarenv", &minion.pillarenv);
+    let map = map.with("targets", &targets.collect::<Vec<_>>()[..]).with("files", &files.collect::<Vec<_>>()[..]);
+    map.with("key", key).with("errors", &rendered.errors[..]).with("warnings", &rendered.warnings[..])
+}
+
+fn milliseconds(time: std::time::Duration) -> f64 {
+    time.as_micros() as f64 / 1000.0
+}
