@@ -87,7 +87,10 @@ fn near_key(mut value: Value<'_>, parts: &[&str]) -> String {
         match lookup::step(value, part) {
             Some(inner) => value = inner,
             None => {
-                return suggestion(part, value.as_dict().iter().flat_map(|dict| dict.keys()).map(|key| key.to_string()));
+                return suggestion(
+                    part,
+                    value.as_dict().iter().flat_map(|dict| dict.keys()).map(|key| key.to_string()),
+                );
             }
         }
     }
