@@ -1,9 +1,21 @@
-//! What a statically linked glibc needs before its first look-up.
+//! What the C libraries need before their first use.
 
 /// Call first in `main`, while the process has one thread.
 pub fn init() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     keep_to_built_in_name_services();
+    fill_in_home();
+}
+
+/// systemd gives root no `HOME`, and libgit2 has no other way to find `~/.ssh/known_hosts`.
+#[allow(unsafe_code)]
+fn fill_in_home() {
+    if std::env::var_os("HOME").is_none()
+        && let Some(home) = std::env::home_dir()
+    {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var("HOME", home) };
+    }
 }
 
 /// A static glibc would load the modules that `nsswitch.conf` names, and crash in those built for another glibc.
