@@ -140,6 +140,8 @@ impl Link {
     }
 
     async fn fill(&mut self) -> Result<(), Fault> {
+        // `try_read` never yields, so a peer that keeps sending would keep the worker to itself.
+        tokio::task::coop::consume_budget().await;
         loop {
             self.stream.readable().await?;
             let mut chunk = [0; READ_AHEAD_BYTES];

@@ -112,6 +112,7 @@ impl Fleet {
     /// Catches keys added or removed without notice, as by another machine on a network file system.
     pub fn compare_with_disk(&self) -> Result<(), Error> {
         let mut ledger = self.ledger.lock();
+        self.watch.renew()?;
         let listed = BTreeSet::from_iter(self.store.list(Status::Accepted)?);
         self.reload(&mut ledger, &(&listed ^ &BTreeSet::from_iter(self.accepted())))
     }
