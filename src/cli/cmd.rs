@@ -56,6 +56,7 @@ async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<E
     let mut client = Client::connect(config).await?;
     let Some(published) = client.publish(job).await? else {
         print(NO_MATCH)?;
+        print(&arguments.out.write(Arena::default().empty_dict().into())?)?;
         eprintln!("ERROR: No return received");
         return Ok(ExitCode::from(2));
     };

@@ -105,7 +105,8 @@ impl Arguments {
         let scope = action.scope(|status| self.includes(status));
         let listing = admin.matching(&scope, globs).map_err(|error| error.to_string())?;
         if listing.is_empty() {
-            let kinds = in_words(&scope);
+            // Salt's words, which for a delete name fewer keys than it looks at.
+            let kinds = in_words(if action == Action::Delete { &[] } else { &scope });
             print(&format!("The key glob '{}' does not match any {kinds} keys.\n", harmless(globs)))?;
             return Ok(ExitCode::SUCCESS);
         }

@@ -48,7 +48,8 @@ impl<'c> Client<'c> {
         let key =
             RootKeyFile::new(&self.config.cachedir, &self.config.user).read().map_err(|error| error.to_string())?;
         let key = key.ok_or_else(|| format!("there is no root key in {}", self.config.cachedir.display()))?;
-        let user = std::env::var("SUDO_USER").map_or_else(|_| self.config.user.clone(), |name| format!("sudo_{name}"));
+        let own_name = if rustix::process::geteuid().is_root() { "root" } else { &self.config.user };
+        let user = std::env::var("SUDO_USER").map_or_else(|_| own_name.into(), |name| format!("sudo_{name}"));
         let load = Map::new()
             .with("cmd", "publish")
             .with("tgt", Verbatim(&job.target))

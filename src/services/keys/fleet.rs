@@ -25,6 +25,8 @@ use crate::wire::crypto::{MasterKey, SharedKey, tidy_pem};
 /// A dropfile this soon after a removal's rotation is taken to ask for that same rotation.
 const DROPFILE_LAG: Duration = Duration::from_secs(5);
 
+type Enrolment = (Arc<Member>, Arc<PublishKey>);
+
 /// Look-ups never wait for the disk. Whatever changes the fleet does, and holds `ledger` meanwhile.
 pub struct Fleet {
     pub(super) config: Arc<Config>,
@@ -152,7 +154,7 @@ impl Fleet {
     }
 
     /// Notes that the minion is about to learn the publish key. `None` unless `pem` is still its accepted key.
-    pub(super) fn enrol(&self, id: &MinionId, pem: &str) -> Result<Option<(Arc<Member>, Arc<PublishKey>)>, Error> {
+    pub(super) fn enrol(&self, id: &MinionId, pem: &str) -> Result<Option<Enrolment>, Error> {
         let mut ledger = self.ledger.lock();
         let digest = sha256(pem.as_bytes());
         let known = || self.member(id.as_str()).filter(|member| member.digest == digest);
