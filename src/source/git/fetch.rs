@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use git2::{
-    AutotagOption, CertificateCheckStatus, Cred, CredentialType, Error, FetchOptions, RemoteCallbacks, RemoteRedirect,
-    RemoteUpdateFlags, Repository, opts,
+    AutotagOption, CertificateCheckStatus, Cred, CredentialType, Error, ErrorClass, ErrorCode, FetchOptions,
+    RemoteCallbacks, RemoteRedirect, RemoteUpdateFlags, Repository, opts,
 };
 
 use super::refs::Refs;
@@ -69,7 +69,16 @@ pub fn fetch(repository: &Repository, remote: &Remote, deadline: Instant) -> Res
         connection.update_tips(None, RemoteUpdateFlags::empty(), AutotagOption::None, Some("fetch"))?;
         Refs::of(repository)
     };
-    update().map_err(|error| without_secrets(error.message().trim(), remote))
+    update().map_err(|error| without_secrets(error.message().trim(), remote) + advice(&error))
+}
+
+fn advice(error: &Error) -> &'static str {
+    match (error.class(), error.code()) {
+        (ErrorClass::Ssh, ErrorCode::Certificate) => "; the host's key must be in ~/.ssh/known_hosts",
+        // libssh2 calls a key that it cannot unlock "unsupported".
+        (ErrorClass::Ssh, _) if error.message().contains("private key") => "; is its passphrase right?",
+        _ => "",
+    }
 }
 
 fn callbacks(remote: &Remote, deadline: Instant) -> RemoteCallbacks<'_> {
