@@ -1,6 +1,7 @@
 //! The memory of one request: everything is freed at once when it ends.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
 
 use bumpalo::Bump;
@@ -49,6 +50,12 @@ impl Arena {
     pub fn slice<T: Copy>(&self, items: &[T]) -> &[T] {
         budget::take(size_of_val(items));
         self.bump.alloc_slice_copy(items)
+    }
+
+    /// Empty places that can be filled and changed later.
+    pub fn cells<T: Copy>(&self, count: usize) -> &[Cell<Option<T>>] {
+        budget::take(count * size_of::<Option<T>>());
+        self.bump.alloc_slice_fill_default(count)
     }
 
     pub fn str(&self, text: impl AsRef<str>) -> Value<'_> {

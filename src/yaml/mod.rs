@@ -1,9 +1,11 @@
 //! YAML 1.1 as Salt reads and writes it.
 
 mod argument;
+mod dump;
 mod load;
 mod scalar;
 
 pub use argument::argument;
+pub use dump::{Style, dump, scalar_text};
 pub use load::{Dialect, Error, KeyOffsets, load, load_with_offsets};
 pub use scalar::resolves_to_text;

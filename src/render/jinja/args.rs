@@ -47,6 +47,14 @@ impl<'a> Args<'a> {
         Ok(self.bind(function, names, N)?.map(Value::from))
     }
 
+    /// For a function that takes any number of values, none by name.
+    pub fn only_positional(&self, function: &str) -> Result<&[Value<'a>], String> {
+        match self.named.first() {
+            Some((name, _)) => Err(format!("{function}() has no parameter '{}'", brief(name))),
+            None => Ok(&self.positional),
+        }
+    }
+
     pub fn take_named(&mut self, name: &str) -> Option<Value<'a>> {
         let position = self.named.iter().position(|(other, _)| *other == name)?;
         Some(self.named.remove(position).1)

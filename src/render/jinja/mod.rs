@@ -1,18 +1,30 @@
 //! Jinja 3.1 as Salt runs it, evaluated over Python's values in the request's arena.
 
 mod args;
+mod compile;
+mod filters;
 mod output;
+pub mod python;
+mod run;
 mod syntax;
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use args::Args;
 pub use output::Output;
 pub use syntax::Syntax;
 
-use crate::model::budget::Abort;
+use compile::ast::Template;
+use run::Engine;
+use syntax::Header;
+
+use crate::model::budget::{self, Abort};
 use crate::model::cache::{Cache, Usage};
-use crate::model::{Arena, Dict, RelPath, Value};
+use crate::model::{Arena, Dict, RelPath, Value, json};
+
+/// A failure is only its cause: the engine knows where it was.
+type Outcome<T> = Result<T, String>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SourceFile<'a> {
@@ -60,7 +72,7 @@ pub struct Options<'s> {
 }
 
 /// Parsed templates, by their options and text.
-pub struct Templates(Cache<()>);
+pub struct Templates(Cache<Arc<Template>>);
 
 impl Templates {
     pub fn new(limit_bytes: usize) -> Self {
@@ -74,16 +86,70 @@ impl Templates {
 
 /// `variables` are globals, which imported files see too.
 pub fn render<'a>(
-    _arena: &'a Arena,
-    _templates: &Templates,
-    _outside: &dyn Outside<'a>,
+    arena: &'a Arena,
+    templates: &Templates,
+    outside: &dyn Outside<'a>,
     file: SourceFile<'a>,
-    _options: &Options<'_>,
-    _variables: &'a Dict<'a>,
+    options: &Options<'_>,
+    variables: &'a Dict<'a>,
 ) -> Result<Output<'a>, Error<'a>> {
-    if ["{{", "{%", "{#"].iter().any(|start| file.text.contains(start)) {
-        let cause = "Jinja tags are not evaluated yet".to_owned();
-        return Err(Error { cause, place: Place { file, line: 1 }, chain: Vec::new(), abort: None });
+    let header = Header::of(file.text).filter(|_| options.salt_extensions);
+    if header.is_none() && options.salt_extensions && options.syntax.leaves_alone(file.text) {
+        return Ok(Output::verbatim(file));
     }
-    Ok(Output::verbatim(file))
+    let failure = |cause, line, abort| Error { cause, place: Place { file, line }, chain: Vec::new(), abort };
+    let aborted = |abort: Abort| failure(abort.to_string(), 1, Some(abort));
+    let own_syntax = match &header {
+        Some(header) => budget::catch(|| header_syntax(arena, outside, file, header, options.syntax))
+            .map_err(aborted)?
+            .map_err(|cause| failure(cause, header.line, None))?,
+        None => None,
+    };
+    let options = Options { syntax: own_syntax.as_ref().unwrap_or(options.syntax), ..*options };
+    let header = header.filter(|_| own_syntax.is_some());
+    let start = || Engine::new(arena, templates, outside, options, variables, file, header.as_ref().map(|h| h.line));
+    let engine = budget::catch(start).map_err(aborted)?;
+    match budget::catch(|| engine.render(header.map_or(file.text, |header| arena.text(&header.around.concat())))) {
+        Ok(Ok(output)) => Ok(output),
+        Ok(Err(cause)) | Err(Abort::Unusable(cause)) => Err(engine.error(cause, None)),
+        Err(abort) => Err(engine.error(abort.to_string(), Some(abort))),
+    }
+}
+
+/// Applies one of Jinja's or Salt's filters, for the functions that do the same work.
+pub fn call_filter<'a>(
+    arena: &'a Arena,
+    outside: &dyn Outside<'a>,
+    name: &str,
+    value: Value<'a>,
+    args: &Args<'a>,
+) -> Result<Value<'a>, String> {
+    let options = Options { syntax: &Syntax::default(), strict: true, salt_extensions: true };
+    let (templates, file) = (Templates::new(0), SourceFile { name: "", text: "" });
+    let engine = Engine::new(arena, &templates, outside, options, arena.empty_dict(), file, None);
+    engine.exportable(filters::find(name, false, true)?(&engine, value, args)?)
+}
+
+/// `None` for a header that Salt would take for an ordinary comment.
+fn header_syntax<'a>(
+    arena: &'a Arena,
+    outside: &dyn Outside<'a>,
+    file: SourceFile<'a>,
+    header: &Header<'_>,
+    site: &Syntax,
+) -> Outcome<Option<Syntax>> {
+    let warn = |problem: &str| outside.warn(&format!("{}:{}: {problem}", file.name, header.line));
+    let Ok(Value::Dict(settings)) = json::parse(arena, header.json) else {
+        warn("the #jinja2: line is ignored, as it does not hold a JSON object");
+        return Ok(None);
+    };
+    let mut syntax = site.clone();
+    for (key, value) in settings.iter() {
+        let key = key.as_str().unwrap_or_default();
+        match syntax.set(key, value) {
+            Err(problem) if !Syntax::knows(key) => warn(&problem),
+            outcome => outcome?,
+        }
+    }
+    Ok(Some(syntax))
 }

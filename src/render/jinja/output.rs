@@ -1,21 +1,118 @@
 //! Rendered text, and where the author wrote each part of it.
 
 use super::{Place, SourceFile};
+use crate::model::{Arena, budget};
 
 #[derive(Clone, Copy)]
 pub struct Output<'a> {
     pub text: &'a str,
-    file: SourceFile<'a>,
+    origin: Origin<'a>,
+    marks: &'a [Mark<'a>],
+}
+
+/// A file whose lines are counted without its `#jinja2:` line.
+#[derive(Clone, Copy)]
+pub(super) struct Origin<'a> {
+    pub file: SourceFile<'a>,
+    pub header_line: Option<u32>,
+}
+
+/// Where the text from `offset` up to the next mark came from.
+#[derive(Clone, Copy)]
+struct Mark<'a> {
+    offset: usize,
+    origin: &'a Origin<'a>,
+    line: u32,
+    maker: Maker<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Maker<'a> {
+    /// Text copied from the file, line for line.
+    Author,
+    /// A printed value, and the last body that was rendered to compute it, such as a macro's.
+    Expression(Option<&'a Output<'a>>),
+}
+
+/// The text so far. A body that is being captured lies at its end.
+#[derive(Default)]
+pub(super) struct Buffer<'a> {
+    text: String,
+    marks: Vec<Mark<'a>>,
 }
 
 impl<'a> Output<'a> {
     /// A file that no template stage has changed.
     pub fn verbatim(file: SourceFile<'a>) -> Self {
-        Output { text: file.text, file }
+        Output { text: file.text, origin: Origin { file, header_line: None }, marks: &[] }
     }
 
     pub fn place_of(&self, byte_offset: usize) -> Place<'a> {
-        let breaks = self.text.bytes().take(byte_offset).filter(|&byte| byte == b'\n').count();
-        Place { file: self.file, line: breaks as u32 + 1 }
+        let (text, offset) = (self.text.as_bytes(), byte_offset.min(self.text.len()));
+        let next = self.marks.partition_point(|mark| mark.offset <= offset);
+        let Some(mark) = self.marks[..next].last() else { return self.origin.place(1 + breaks(&text[..offset])) };
+        let lines_in = breaks(&text[mark.offset..offset]);
+        match mark.maker {
+            Maker::Author => mark.origin.place(mark.line + lines_in),
+            Maker::Expression(body) => {
+                let printed = &text[mark.offset..self.marks.get(next).map_or(text.len(), |mark| mark.offset)];
+                let place = body.and_then(|body| body.place_in_copy(printed, offset - mark.offset));
+                place.unwrap_or_else(|| mark.origin.place(mark.line))
+            }
+        }
     }
+
+    /// `copy` counts as this text if it has as many lines, as it does after `indent` or `trim`.
+    fn place_in_copy(&self, copy: &[u8], offset: usize) -> Option<Place<'a>> {
+        let own = self.text.as_bytes();
+        if own == copy {
+            return Some(self.place_of(offset));
+        }
+        let leading = |text: &[u8]| breaks(&text[..text.len() - text.trim_ascii_start().len()]);
+        let lines = breaks(own.trim_ascii());
+        if lines == 0 || lines != breaks(copy.trim_ascii()) {
+            return None;
+        }
+        let line = (breaks(&copy[..offset]) + leading(own)).checked_sub(leading(copy))?;
+        let start: usize = own.split(|&byte| byte == b'\n').take(line as usize).map(|line| line.len() + 1).sum();
+        Some(self.place_of(own.len() - own.get(start..)?.trim_ascii_start().len()))
+    }
+}
+
+impl<'a> Origin<'a> {
+    pub fn place(&self, line: u32) -> Place<'a> {
+        Place { file: self.file, line: line + u32::from(self.header_line.is_some_and(|header| line >= header)) }
+    }
+}
+
+impl<'a> Buffer<'a> {
+    pub fn len(&self) -> usize {
+        self.text.len()
+    }
+
+    pub fn write(&mut self, origin: &'a Origin<'a>, line: u32, maker: Maker<'a>, write: impl FnOnce(&mut String)) {
+        let (offset, capacity) = (self.text.len(), self.marks.capacity());
+        write(&mut self.text);
+        budget::allow_output(self.text.len());
+        budget::scan(self.text.len() - offset);
+        if self.text.len() > offset {
+            self.marks.push(Mark { offset, origin, line, maker });
+            budget::take((self.marks.capacity() - capacity) * size_of::<Mark<'_>>());
+        }
+    }
+
+    /// Moves all that was written since the length was `start` into the arena.
+    pub fn take_from(&mut self, start: usize, arena: &'a Arena, origin: &Origin<'a>) -> Output<'a> {
+        let first = self.marks.partition_point(|mark| mark.offset < start);
+        self.marks[first..].iter_mut().for_each(|mark| mark.offset -= start);
+        let output =
+            Output { text: arena.text(&self.text[start..]), origin: *origin, marks: arena.slice(&self.marks[first..]) };
+        self.text.truncate(start);
+        self.marks.truncate(first);
+        output
+    }
+}
+
+fn breaks(text: &[u8]) -> u32 {
+    memchr::memchr_iter(b'\n', text).count() as u32
 }

@@ -1,7 +1,7 @@
 //! The options of a Jinja environment that a site or a file may set.
 
 use crate::model::Value;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{brief, split_lines, suggestion};
 
 /// The options that hold text, with their defaults. An empty prefix is an unset one.
 const MARKERS: [(&str, &str); 9] = [
@@ -16,6 +16,40 @@ const MARKERS: [(&str, &str); 9] = [
     ("newline_sequence", "\n"),
 ];
 const FLAGS: [&str; 3] = ["trim_blocks", "lstrip_blocks", "keep_trailing_newline"];
+
+const HEADER: &str = "#jinja2:";
+
+/// In the order of [`MARKERS`].
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Marker {
+    BlockStart,
+    BlockEnd,
+    VariableStart,
+    VariableEnd,
+    CommentStart,
+    CommentEnd,
+    LineStatement,
+    LineComment,
+    Newline,
+}
+
+/// A `#jinja2: {JSON}` line, which sets options for its file and is not part of the template.
+pub(super) struct Header<'t> {
+    pub line: u32,
+    pub json: &'t str,
+    /// The text before and after the line.
+    pub around: [&'t str; 2],
+}
+
+impl<'t> Header<'t> {
+    pub fn of(text: &'t str) -> Option<Self> {
+        let has_shebang = text.starts_with("#!") && !text.starts_with("#!/");
+        let (before, rest) = text.split_at(if has_shebang { split_lines(text, true).next()?.len() } else { 0 });
+        let rest = rest.strip_prefix(HEADER)?;
+        let json = split_lines(rest, true).next().filter(|json| !json.trim().is_empty())?;
+        Some(Header { line: 1 + u32::from(has_shebang), json, around: [before, &rest[json.len()..]] })
+    }
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Syntax {
@@ -48,6 +82,39 @@ impl Syntax {
             _ => return Err(format!("the Jinja option {key} must be text, and not empty")),
         };
         Ok(())
+    }
+
+    pub(super) fn marker(&self, marker: Marker) -> &str {
+        self.markers[marker as usize].as_deref().unwrap_or(MARKERS[marker as usize].1)
+    }
+
+    pub(super) fn trims_blocks(&self) -> bool {
+        self.flags[0]
+    }
+
+    pub(super) fn lstrips_blocks(&self) -> bool {
+        self.flags[1]
+    }
+
+    pub(super) fn keeps_trailing_newline(&self) -> bool {
+        self.flags[2]
+    }
+
+    /// Whether Jinja would find no tag in this text and no line ending to change.
+    pub(super) fn leaves_alone(&self, text: &str) -> bool {
+        let bytes = text.as_bytes();
+        let is_active = |at: usize| bytes[at] == b'\r' || matches!(bytes.get(at + 1), Some(b'{' | b'%' | b'#'));
+        self.markers.iter().all(Option::is_none)
+            && !self.keeps_trailing_newline()
+            && !memchr::memchr2_iter(b'{', b'\r', bytes).any(is_active)
+    }
+
+    /// Appends bytes that differ wherever the options do.
+    pub(super) fn write_key(&self, key: &mut Vec<u8>) {
+        key.extend(self.flags.map(u8::from));
+        for marker in &self.markers {
+            key.extend(marker.as_deref().unwrap_or("").bytes().chain([0xff]));
+        }
     }
 
     fn keys() -> impl Iterator<Item = &'static str> {

@@ -1,0 +1,70 @@
+//! Filters and tests by name. Each file has a table of Jinja's, of Salt's, or both.
+
+mod data;
+mod encodings;
+mod html;
+mod network;
+mod numbers;
+mod outside;
+mod patterns;
+mod predicates;
+mod random;
+mod sequences;
+mod serialize;
+mod text;
+
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
+
+pub use random::lipsum;
+
+use super::run::Engine;
+use super::{Args, Outcome};
+use crate::model::Value;
+use crate::model::text::{brief, suggestion};
+
+/// A test is a filter that gives a boolean.
+pub type Filter = for<'a> fn(&Engine<'a, '_>, Value<'a>, &Args<'a>) -> Outcome<Value<'a>>;
+/// Names, with spaces between those that share a filter.
+type Table = &'static [(&'static str, Filter)];
+
+const JINJA_FILTERS: &[Table] =
+    &[html::JINJA, numbers::JINJA, random::JINJA, sequences::JINJA, serialize::JINJA, text::JINJA];
+const SALT_FILTERS: &[Table] = &[
+    data::SALT,
+    encodings::SALT,
+    network::SALT,
+    numbers::SALT,
+    outside::SALT,
+    patterns::SALT,
+    random::SALT,
+    serialize::SALT,
+    text::SALT,
+];
+
+/// By whether they are tests, then by whether Salt's are laid over Jinja's.
+static KNOWN: LazyLock<[[HashMap<&str, Filter>; 2]; 2]> = LazyLock::new(|| {
+    let index = |tables: &[Table]| {
+        let entries = tables.iter().flat_map(|table| table.iter());
+        entries.flat_map(|&(names, filter)| names.split(' ').map(move |name| (name, filter))).collect()
+    };
+    [
+        [index(JINJA_FILTERS), index(&[JINJA_FILTERS, SALT_FILTERS].concat())],
+        [index(&[predicates::JINJA]), index(&[predicates::JINJA, predicates::SALT])],
+    ]
+});
+
+pub fn find(name: &str, is_test: bool, with_salt: bool) -> Outcome<Filter> {
+    let known = &KNOWN[usize::from(is_test)][usize::from(with_salt)];
+    known.get(name).copied().ok_or_else(|| {
+        let mut names: Vec<_> = known.keys().collect();
+        names.sort();
+        format!("unknown {} '{}'{}", if is_test { "test" } else { "filter" }, brief(name), suggestion(name, names))
+    })
+}
+
+/// For a filter that takes no arguments.
+fn bare<'a, T: Into<Value<'a>>>(name: &str, args: &Args<'a>, result: T) -> Outcome<Value<'a>> {
+    args.exactly(name, []).map(|_| result.into())
+}
