@@ -4,7 +4,19 @@
 pub fn init() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     keep_to_built_in_name_services();
+    #[cfg(target_env = "gnu")]
+    limit_heaps();
     fill_in_home();
+}
+
+/// glibc makes up to eight heaps for each core, and each keeps what it once held. Short-lived threads, such as those
+/// of fetches, would in time fill them all.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code)]
+fn limit_heaps() {
+    let heaps = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(16));
+    // SAFETY: it takes two numbers, and there is no other thread yet.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, heaps as libc::c_int) };
 }
 
 /// systemd gives root no `HOME`, and libgit2 has no other way to find `~/.ssh/known_hosts`.
