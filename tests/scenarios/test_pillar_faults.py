@@ -143,7 +143,7 @@ def test_a_mark_outlasts_a_clean_fetch_and_a_kill_and_healing_can_be_turned_off(
 
 
 def test_an_edit_in_the_roots_and_a_key_imported_later_both_heal(site):
-    other = GpgHome(site.root / "other-home", "future-default")
+    other = GpgHome(site.root / "other-home")
     site.cleanups.append(other.stop_agent)
     files = {"top.sls": "base: {web: [local]}\n", "local.sls": "local: [unclosed\n"}
     write_files(site.pillar, files)
