@@ -1,0 +1,70 @@
+"""The daemon with more work than room, with readers that fall behind, and with rarer settings."""
+
+import os
+import pwd
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from conftest import Site, saltern_only, until
+from estate import write_files
+from peer import Bus, Link, Peer, Refused, publish
+
+pytestmark = saltern_only
+
+ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+MEGABYTE = "x" * 1_000_000
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Site() as site:
+        write_files(site.states, {"motd": "calm seas"})
+        write_files(site.pillar, {"top.sls": "base:\n  '*': [endless]\n", "endless.sls": ENDLESS})
+        small = dict.fromkeys(("render_queue_bytes", "subscriber_backlog_bytes", "listener_backlog_bytes"), 1000)
+        site.start_master(saltern={"render_slots": 1, "render_seconds": 2, "render_steps": 10**12, **small})
+        site.ann = Peer(site, "ann").enrolled()
+        yield site
+
+
+def test_a_full_render_lane_says_so_in_the_pillar_and_holds_up_no_file(site):
+    with ThreadPoolExecutor(6) as pool:
+        pillars = [pool.submit(site.ann.pillar) for _ in range(6)]
+        site.await_logged("Did not render", "render_queue_bytes")
+        assert site.ann.fetch("motd") == "calm seas"
+    assert all(list(pillar.result()) == ["_errors"] for pillar in pillars)
+    assert any("render_queue_bytes" in pillar.result()["_errors"][0] for pillar in pillars)
+
+
+def test_readers_that_fall_behind_are_cut_off_and_jobs_go_on(site):
+    def is_logged_after_a_job(option):
+        assert publish(site, "ann", arg=[MEGABYTE])["load"]["minions"] == ["ann"]
+        site.ann.ask("_minion_event", tag="long", data=MEGABYTE[::2], pretag=None)
+        return option in site.log()
+
+    with Link(site, b"SUB"), Bus(site):
+        until(lambda: is_logged_after_a_job("listener_backlog_bytes"), True)
+        until(lambda: is_logged_after_a_job("subscriber_backlog_bytes"), True)
+    assert site.ann.fetch("motd") == "calm seas"
+
+
+def test_unsupported_requests_fail_and_are_logged_by_name(site):
+    for cmd, result in {"_mine": "", "_file_recv": False, "minion_pub": {}, "revoke_auth": ""}.items():
+        assert site.ann.ask(cmd) == result
+        site.await_logged(f"'{cmd}'", "not supported")
+    with pytest.raises(Refused):
+        site.ann.ask("_mine_get", tgt="*", fun="network.ip_addrs")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_as_another_user_it_serves_a_minion_that_filters_and_refuses_sha1():
+    with Site() as site:
+        site.root.chmod(0o755)
+        write_files(site.pillar, {"top.sls": "base:\n  '*': [motd]\n", "motd.sls": "motd: calm seas\n"})
+        site.start_master(user="nobody", publish_signing_algorithm="PKCS1v15-SHA224")
+        strict = {"encryption_algorithm": "OAEP-SHA224", "signing_algorithm": "PKCS1v15-SHA224"}
+        site.enrol({"strict": {"version": "3008.4", "zmq_filtering": True, "sign_pub_messages": True, **strict}})
+        assert list(site.on("strict", "pillar.ls")) == ["motd"]
+        written = [path for folder in ("pki_dir", "cachedir") for path in Path(site.config[folder]).rglob("*")]
+        assert {path.stat().st_uid for path in written} == {pwd.getpwnam("nobody").pw_uid}
