@@ -1,5 +1,6 @@
 //! Filters and tests by name. Each file has a table of Jinja's, of Salt's, or both.
 
+mod combine;
 mod data;
 mod encodings;
 mod html;
@@ -8,6 +9,8 @@ mod numbers;
 mod outside;
 mod patterns;
 mod predicates;
+mod pretty;
+mod query;
 mod random;
 mod sequences;
 mod serialize;
@@ -30,14 +33,17 @@ pub type Filter = for<'a> fn(&Engine<'a, '_>, Value<'a>, &Args<'a>) -> Outcome<V
 type Table = &'static [(&'static str, Filter)];
 
 const JINJA_FILTERS: &[Table] =
-    &[html::JINJA, numbers::JINJA, random::JINJA, sequences::JINJA, serialize::JINJA, text::JINJA];
+    &[html::JINJA, numbers::JINJA, pretty::JINJA, random::JINJA, sequences::JINJA, serialize::JINJA, text::JINJA];
 const SALT_FILTERS: &[Table] = &[
+    combine::SALT,
     data::SALT,
     encodings::SALT,
     network::SALT,
     numbers::SALT,
     outside::SALT,
     patterns::SALT,
+    pretty::SALT,
+    query::SALT,
     random::SALT,
     serialize::SALT,
     text::SALT,
