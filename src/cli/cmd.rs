@@ -3,11 +3,13 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
+use super::function_docs::FunctionDocs;
 use super::{USAGE, fail, print};
 use crate::client::{Client, Job};
 use crate::config::Config;
 use crate::model::budget::{self, Budget};
 use crate::model::pack::Pack;
+use crate::model::text::harmless;
 use crate::model::{Arena, Fields, Packed, Value};
 use crate::output::Format;
 use crate::yaml;
@@ -33,9 +35,9 @@ pub struct Arguments {
     /// How long to wait before asking minions whether they are still at work [default: timeout in the configuration]
     #[arg(short, long, value_name = "SECONDS")]
     timeout: Option<u32>,
-    /// How to print each return
-    #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "nested")]
-    out: Format,
+    /// How to print each return [default: nested]
+    #[arg(long, visible_alias = "output", value_name = "FORMAT")]
+    out: Option<Format>,
     #[command(flatten)]
     pub(super) log: super::LogLevel,
 }
@@ -53,10 +55,11 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
 }
 
 async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<ExitCode, String> {
+    let format = arguments.out.unwrap_or(Format::Nested);
     let mut client = Client::connect(config).await?;
     let Some(published) = client.publish(job).await? else {
         print(NO_MATCH)?;
-        print(&arguments.out.write(Arena::default().empty_dict().into())?)?;
+        print(&format.write(Arena::default().empty_dict().into())?)?;
         eprintln!("ERROR: No return received");
         return Ok(ExitCode::from(2));
     };
@@ -64,15 +67,25 @@ async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<E
     let (jid, mut any_failed) = (published.jid.clone(), false);
     let show = |id: &str, result: Packed<'_>| {
         let arena = Arena::default();
-        let written = budget::catch(|| arguments.out.write(arena.dict([(id, result.to_value(&arena))]).into()));
+        let written = budget::catch(|| format.write(arena.dict([(id, result.to_value(&arena))]).into()));
         print(&written.map_err(|abort| format!("cannot print the return of {id}: {abort}"))??)
     };
+    let mut docs = (job.function == "sys.doc").then(FunctionDocs::default);
     let on_return = |id: &str, data: &Fields<'_>| {
+        let result = data.get("return").unwrap_or(Packed::NIL);
         any_failed |= data.flag("retcode");
-        show(id, data.get("return").unwrap_or(Packed::NIL))
+        match &mut docs {
+            Some(docs) => docs.add(id, result),
+            None => show(id, result)?,
+        }
+        Ok(())
     };
     let silent = client.gather(published, timeout.unwrap_or(config.timeout), on_return).await;
     let silent = silent.map_err(|problem| format!("stopped waiting for job {jid}: {problem}"))?;
+    if let Some(docs) = docs {
+        silent.iter().for_each(|id| tracing::warn!("{} did not return", harmless(id)));
+        return print(&docs.write(arguments.out)?).map(|()| ExitCode::SUCCESS);
+    }
     let no_response = format!("{NO_RESPONSE} {jid}").packed();
     for id in &silent {
         show(id, Packed::parse(&no_response).expect("it was packed just now"))?;

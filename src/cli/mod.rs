@@ -2,6 +2,7 @@
 
 mod check;
 mod cmd;
+mod function_docs;
 mod inspecting;
 mod key;
 mod pillar;
@@ -23,7 +24,7 @@ const USAGE: u8 = 2;
 
 /// A Salt master in one binary. Without a command it runs the daemon, in the foreground.
 #[derive(Parser)]
-#[command(name = "master", version)]
+#[command(name = "master", version, args_override_self = true)]
 struct Arguments {
     /// The configuration file or its directory [default: /etc/master, then /etc/salt/master]
     #[arg(short, long, visible_alias = "config-dir", value_name = "PATH", global = true)]

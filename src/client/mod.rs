@@ -80,11 +80,11 @@ impl<'c> Client<'c> {
         timeout: Duration,
         mut show: impl FnMut(&str, &Fields<'_>) -> Result<(), String>,
     ) -> Result<Vec<String>, String> {
-        let mut gathering = Gathering::new(job.jid.clone(), job.minions, job.missing, Instant::now() + timeout);
+        let mut gathering = Gathering::new(job.jid.clone(), job.minions, job.missing, Instant::now(), timeout);
         while !gathering.is_complete() {
             // Events that have arrived come before the deadline, however long printing has kept us.
             match self.listener.next(gathering.deadline()).await? {
-                Some(event) => gathering.take(&event).map_or(Ok(()), |(id, data)| show(id, &data))?,
+                Some(event) => gathering.take(&event, Instant::now()).map_or(Ok(()), |(id, data)| show(id, &data))?,
                 None => {
                     let Some(target) = gathering.worth_asking() else { break };
                     let (target, arguments) = (target[..].packed(), [&job.jid][..].packed());

@@ -24,36 +24,45 @@ type Reply = Result<Vec<u8>, String>;
 type ClearHandler = fn(&Server, i64, &Fields<'_>) -> Reply;
 
 /// A request whose sender has been checked as far as its command needs.
-enum Admitted {
+pub(super) enum Admitted {
     Answered(Vec<u8>),
     SignIn(Vec<u8>),
     Publish(Vec<u8>),
     Sealed(Verified),
 }
 
+impl Admitted {
+    /// A minion waits only seconds for a return to be taken, and after a few tries the result is lost for good.
+    pub(super) fn outlives_its_sender(&self) -> bool {
+        matches!(self, Admitted::Sealed(Verified { sender: Sender::Minion(_, Some(MinionCommand::Return)), .. }))
+    }
+}
+
 impl Server {
+    pub(super) async fn check_sender(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        let (server, bytes) = (self.clone(), frame.len());
+        if bytes <= STEP_BYTES && self.services.fleet.is_current() {
+            return self.admit(frame, peer);
+        }
+        let admit = move |_: &_| server.services.fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
+        let admitted = self.request_lane.run(Owner::Address(peer.ip()), bytes, admit).await.map_err(text).flatten();
+        admitted.unwrap_or_else(|problem| Admitted::Answered(failure("a request", peer, &problem)))
+    }
+
     /// `leaving` pays for the reply, where its size is known beforehand.
     pub(super) async fn answer(
         self: &Arc<Self>,
-        frame: Vec<u8>,
+        admitted: Admitted,
         peer: SocketAddr,
         leaving: &mut Charge<'_>,
     ) -> Vec<u8> {
-        let (server, stranger, bytes) = (self.clone(), Owner::Address(peer.ip()), frame.len());
-        let admitted = if bytes <= STEP_BYTES && self.services.fleet.is_current() {
-            Ok(self.admit(frame, peer))
-        } else {
-            let admit = move |_: &_| server.services.fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
-            self.request_lane.run(stranger.clone(), bytes, admit).await.map_err(text).flatten()
-        };
         let (lane, what, frame, handler): (_, _, _, ClearHandler) = match admitted {
-            Err(problem) => return failure("a request", peer, &problem),
-            Ok(Admitted::Answered(reply)) => return reply,
-            Ok(Admitted::Sealed(request)) => return self.answer_sealed(request, peer, leaving).await,
-            Ok(Admitted::SignIn(frame)) => (&self.sign_in_lane, "a sign-in", frame, Server::sign_in),
-            Ok(Admitted::Publish(frame)) => (&self.request_lane, "a job", frame, Server::publish),
+            Admitted::Answered(reply) => return reply,
+            Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
+            Admitted::SignIn(frame) => (&self.sign_in_lane, "a sign-in", frame, Server::sign_in),
+            Admitted::Publish(frame) => (&self.request_lane, "a job", frame, Server::publish),
         };
-        let server = self.clone();
+        let (server, stranger, bytes) = (self.clone(), Owner::Address(peer.ip()), frame.len());
         let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
             Envelope { version, content: Content::Clear(load) } => handler(&server, version, &load),
             _ => unreachable!("it was admitted as a clear request"),

@@ -38,10 +38,12 @@ impl Server {
         // A burst of long requests waits in its senders' buffers, not in ours. Short ones are bounded by their lanes.
         let arriving = (length > STEP_BYTES).then_some(arriving);
         let mut leaving = self.replies.charge();
+        let admitted = self.check_sender(frame, peer).await;
+        let may_be_dropped = !admitted.outlives_its_sender();
         let reply = tokio::select! {
             biased;
-            reply = self.answer(frame, peer, &mut leaving) => reply,
-            () = link.closed() => return Err(Fault::Gone),
+            reply = self.answer(admitted, peer, &mut leaving) => reply,
+            () = link.closed(), if may_be_dropped => return Err(Fault::Gone),
         };
         drop(arriving);
         leaving.settle(reply.len());

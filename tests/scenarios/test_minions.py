@@ -48,6 +48,20 @@ def test_arguments_are_yaml_and_keywords(site):
     assert keywords == {"port": 80, "tls": {"true": True}, "e": ""}
 
 
+def test_the_last_of_a_repeated_option_counts(site):
+    assert by_minion(site.cli("salt", "--out=nested", "-t", "1", "main", "test.ping", "-t", "60", "--out=json")) == {
+        "main": True
+    }
+
+
+def test_documentation_is_printed_once_for_each_function(site):
+    for options in ([], ["--out=json"]):
+        arguments = ["-t", "60", *options, "-L", "lts,main", "sys.doc", "test.echo", "test.false"]
+        ours, stock = site.cli("salt", *arguments), site.stock("salt", *arguments)
+        assert "test.echo" in stock.stdout
+        assert (ours.returncode, ours.stdout) == (stock.returncode, stock.stdout)
+
+
 def test_a_job_that_outlasts_the_timeout_is_waited_for(site):
     with Bus(site) as bus:
         assert site.salt("lts", "test.sleep", "4", wait=1) == {"lts": True}

@@ -2,14 +2,16 @@
 
 import os
 import pwd
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgpack
 import pytest
 
 from conftest import Site, saltern_only, until
 from estate import write_files
-from peer import Bus, Link, Peer, Refused, publish
+from peer import Bus, Link, Peer, Refused, job_return, publish
 
 pytestmark = saltern_only
 
@@ -47,6 +49,17 @@ def test_readers_that_fall_behind_are_cut_off_and_jobs_go_on(site):
         until(lambda: is_logged_after_a_job("listener_backlog_bytes"), True)
         until(lambda: is_logged_after_a_job("subscriber_backlog_bytes"), True)
     assert site.ann.fetch("motd") == "calm seas"
+
+
+@pytest.mark.parametrize("result", ["short", MEGABYTE], ids=["short", "long"])
+def test_a_return_is_stored_though_its_minion_has_stopped_waiting(site, result):
+    jids = [publish(site, "ann")["load"]["jid"] for _ in range(20)]
+    for jid in jids:
+        with Link(site) as link:
+            # Held back, so that the end of the request and of the connection arrive together.
+            link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+            link.send(msgpack.packb(site.ann.envelope("_return", job_return(jid, result))[0]))
+    until(lambda: [jid for jid in jids if not (site.job_folder(jid) / "ann/return.p").exists()], [])
 
 
 def test_unsupported_requests_fail_and_are_logged_by_name(site):

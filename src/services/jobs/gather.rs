@@ -1,6 +1,6 @@
 //! How long to wait for a job's returns: for its time-out, and then while any minion says that it is still at work.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use crate::model::{Fields, Packed};
@@ -15,12 +15,16 @@ pub struct Gathering {
     enquiry: Option<String>,
     any_at_work: bool,
     deadline: Instant,
+    timeout: Duration,
+    /// When each minion last said that it was at work.
+    heard: BTreeMap<String, Instant>,
 }
 
 impl Gathering {
-    pub fn new(jid: String, minions: Vec<String>, missing: Vec<String>, deadline: Instant) -> Self {
+    pub fn new(jid: String, minions: Vec<String>, missing: Vec<String>, now: Instant, timeout: Duration) -> Self {
         let (waiting, missing) = (minions.into_iter().collect(), missing.into_iter().collect());
-        Gathering { jid, waiting, missing, enquiry: None, any_at_work: true, deadline }
+        let deadline = now + timeout;
+        Gathering { jid, waiting, missing, enquiry: None, any_at_work: true, deadline, timeout, heard: BTreeMap::new() }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -28,7 +32,11 @@ impl Gathering {
     }
 
     pub fn deadline(&self) -> Instant {
-        self.deadline
+        if self.any_at_work {
+            return self.deadline;
+        }
+        // One that was at work has the whole time-out again, even if it misses the next enquiry.
+        self.heard.values().map(|&heard| heard + self.timeout).fold(self.deadline, Instant::max)
     }
 
     /// At the deadline: the minions to send `saltutil.find_job`, or `None` if it is time to give up.
@@ -47,17 +55,21 @@ impl Gathering {
     }
 
     /// The minion and its return, if the event is one for this job.
-    pub fn take<'e>(&mut self, event: &'e Event) -> Option<(&'e str, Fields<'e>)> {
+    pub fn take<'e>(&mut self, event: &'e Event, now: Instant) -> Option<(&'e str, Fields<'e>)> {
         let (jid, id) = str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/")?.split_once("/ret/")?;
         if jid == self.jid {
             let data = event.data().ok()?;
             self.waiting.remove(id);
             self.missing.remove(id);
+            self.heard.remove(id);
             return Some((id, data));
         }
         if self.enquiry.as_deref() == Some(jid) && self.waiting.contains(id) {
             let found = event.data().ok()?.get("return");
-            self.any_at_work |= found.is_some_and(|job: Packed<'_>| job.is_map() && job.is_truthy());
+            if found.is_some_and(|job: Packed<'_>| job.is_map() && job.is_truthy()) {
+                self.any_at_work = true;
+                self.heard.insert(id.to_owned(), now);
+            }
         }
         None
     }
@@ -75,17 +87,31 @@ mod tests {
     #[test]
     fn waiting_goes_on_only_while_a_minion_reports_the_job_running() {
         let (start, ten) = (Instant::now(), Duration::from_secs(10));
-        let mut gathering = Gathering::new("1".into(), vec!["a".into(), "b".into()], vec!["typo".into()], start + ten);
-        assert_eq!(gathering.take(&returned("1", "a", Map::new())).map(|(id, _)| id), Some("a"));
+        let mut gathering = Gathering::new("1".into(), vec!["a".into(), "b".into()], vec!["typo".into()], start, ten);
+        assert_eq!(gathering.take(&returned("1", "a", Map::new()), start).map(|(id, _)| id), Some("a"));
         assert_eq!(gathering.worth_asking().unwrap(), ["b"]);
 
         gathering.asked(Some("2".into()), start + ten, ten);
-        assert!(gathering.take(&returned("2", "b", Map::new().with("jid", "1"))).is_none());
+        assert!(gathering.take(&returned("2", "b", Map::new().with("jid", "1")), start + ten).is_none());
         assert_eq!((gathering.deadline(), gathering.worth_asking().is_some()), (start + 2 * ten, true));
 
         gathering.asked(Some("3".into()), start + 2 * ten, ten);
-        gathering.take(&returned("3", "b", Map::new()));
+        gathering.take(&returned("3", "b", Map::new()), start + 2 * ten);
         assert_eq!((gathering.worth_asking(), gathering.is_complete()), (None, false));
         assert_eq!(gathering.silent(), ["b", "typo"]);
+    }
+
+    #[test]
+    fn a_minion_that_was_at_work_has_the_whole_time_out_again() {
+        let (start, ten, timeout) = (Instant::now(), Duration::from_secs(10), Duration::from_secs(300));
+        let mut gathering = Gathering::new("1".into(), vec!["busy".into(), "dead".into()], vec![], start, timeout);
+        let asked = start + timeout;
+        gathering.asked(Some("2".into()), asked, ten);
+        gathering.take(&returned("2", "busy", Map::new().with("jid", "1")), asked);
+        gathering.asked(Some("3".into()), asked + ten, ten);
+        assert_eq!(gathering.deadline(), asked + timeout);
+
+        gathering.take(&returned("1", "busy", Map::new()), asked + 3 * ten);
+        assert_eq!(gathering.deadline(), asked + 2 * ten);
     }
 }
