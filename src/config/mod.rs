@@ -7,6 +7,7 @@ mod options;
 pub mod pillar;
 mod reader;
 pub mod roots;
+pub mod sources;
 
 use std::cell::RefCell;
 use std::fmt;

@@ -4,15 +4,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::git::{PillarRemote, Remote};
-use super::reader::{Reader, as_entries};
+use super::reader::Reader;
 use super::roots::Roots;
+use super::sources::Source;
 use crate::model::merge::Strategy;
-use crate::model::text::suggestion;
 use crate::model::{Arena, RelPath, Value};
 
 pub struct PillarOptions {
     pub roots: Roots,
     pub sources: Vec<Source>,
+    /// `path:line` of `ext_pillar`.
+    pub sources_place: Option<String>,
     pub ext_pillar_first: bool,
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
@@ -37,12 +39,6 @@ pub struct PillarOptions {
     pub git_update_interval: Duration,
 }
 
-/// One entry of `ext_pillar`.
-pub enum Source {
-    Git(Vec<PillarRemote>),
-    Gpg,
-}
-
 impl PillarOptions {
     pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, config_dir: &Path) -> Self {
         let renderer = reader.text("renderer");
@@ -59,6 +55,7 @@ impl PillarOptions {
         PillarOptions {
             roots: Roots::read(reader, "pillar_roots"),
             sources: Source::read_all(arena, reader),
+            sources_place: reader.places.get("ext_pillar").cloned(),
             ext_pillar_first: reader.flag("ext_pillar_first"),
             saltenv: reader.optional_text("saltenv").or_else(|| reader.optional_text("environment")),
             pillarenv: reader.optional_text("pillarenv"),
@@ -113,35 +110,4 @@ fn decrypt_paths(reader: &Reader<'_, '_>) -> Vec<String> {
         path
     };
     reader.entries("decrypt_pillar").into_iter().map(path_of).collect()
-}
-
-impl Source {
-    const NAMES: [&str; 2] = ["git", "gpg"];
-
-    fn read_all<'a>(arena: &'a Arena, reader: &Reader<'a, '_>) -> Vec<Source> {
-        let excluded = reader.texts("exclude_ext_pillar");
-        if reader.value("ext_pillar").as_dict().is_some_and(|dict| !dict.is_empty()) {
-            return reader.expected("ext_pillar", "a list, with a '- ' before each source");
-        }
-        let entries = reader.entries("ext_pillar").into_iter().filter(|(name, _)| !excluded.contains(name));
-        entries.filter_map(|(name, options)| Source::read(arena, reader, &name, options)).collect()
-    }
-
-    fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Option<Source> {
-        match name {
-            "git" => {
-                let remotes =
-                    options.as_str().map(|one| vec![(one.to_owned(), Value::None)]).or_else(|| as_entries(options));
-                let remotes = remotes.unwrap_or_else(|| reader.expected("ext_pillar: git", "a list of remotes"));
-                let read = |(name, options): (String, _)| PillarRemote::read(arena, reader, &name, options);
-                Some(Source::Git(remotes.into_iter().map(read).collect()))
-            }
-            "gpg" => Some(Source::Gpg),
-            _ => {
-                let near = suggestion(name, Source::NAMES);
-                reader.refuse("ext_pillar", format!("names the source '{name}', which is not supported{near}"));
-                None
-            }
-        }
-    }
 }

@@ -1,7 +1,10 @@
-//! Key rings and child programs.
+//! Key rings, child programs, name look-ups and HTTP.
 
+pub mod child;
 pub mod gpg_home;
+pub mod http;
 mod init;
+pub mod resolver;
 pub mod user;
 
 pub use init::init;

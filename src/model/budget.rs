@@ -144,6 +144,14 @@ pub fn take(bytes: usize) {
     }
 }
 
+/// For work whose memory is freed when it ends, such as that in an arena of its own.
+pub fn lend<T>(work: impl FnOnce() -> T) -> T {
+    let before = ACCOUNT.with(|account| account.bytes.get());
+    let outcome = work();
+    ACCOUNT.with(|account| account.bytes.set(before));
+    outcome
+}
+
 /// Call before or while building a text or buffer of this length.
 #[inline]
 pub fn allow_output(bytes: usize) {

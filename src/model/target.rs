@@ -18,7 +18,7 @@ pub enum Kind {
     Pillar(Pattern),
     Subnet,
     Nodegroup,
-    /// With the way its `I@` words compare.
+    /// With the way its `I@` words compare; if exactly, so do its `J@` words.
     Compound(Pattern),
 }
 
@@ -201,6 +201,7 @@ impl Expression<'_, '_> {
             [b'G', ..] => Kind::Grain(Pattern::Glob),
             [b'P', ..] => Kind::Grain(Pattern::Regex),
             [b'I', ..] => Kind::Pillar(self.pillar_pattern),
+            [b'J', ..] if self.pillar_pattern == Pattern::Exact => Kind::Pillar(Pattern::Exact),
             [b'J', ..] => Kind::Pillar(Pattern::Regex),
             [b'L', b'@', ..] => Kind::List,
             [b'S', b'@', ..] => Kind::Subnet,

@@ -17,6 +17,8 @@ pub struct Failure {
     pub excerpt: Option<String>,
     /// The line as the failing stage saw it, where a template has changed it.
     pub rendered: Option<String>,
+    /// The last line that a command gave as its reason. Minions are not told it.
+    pub said: Option<String>,
     pub abort: Option<Abort>,
 }
 
@@ -50,7 +52,7 @@ impl Failure {
     /// Passes each text through `mask`, and then shortens it: a secret cut in two would escape the mask.
     pub fn masked(mut self, mask: impl Fn(&str) -> String) -> Self {
         self.cause = shortened(&mask(&self.cause), 25 * MOST_EXCERPT_CHARS);
-        for line in [&mut self.excerpt, &mut self.rendered].into_iter().flatten() {
+        for line in [&mut self.excerpt, &mut self.rendered, &mut self.said].into_iter().flatten() {
             let whole = std::mem::take(line);
             *line = shortened(mask(&whole).trim_end(), MOST_EXCERPT_CHARS);
         }

@@ -5,6 +5,7 @@ mod failure;
 pub mod gpg;
 pub mod jinja;
 mod pipeline;
+mod plain;
 mod secrets;
 mod stages;
 
@@ -12,3 +13,4 @@ pub use document::Document;
 pub use failure::{Failure, Spot};
 pub use pipeline::{Job, Renderers, Surroundings, Undecrypted};
 pub use secrets::Secrets;
+pub use stages::shebang;

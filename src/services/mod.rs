@@ -10,6 +10,7 @@ pub mod jobs;
 pub mod keys;
 pub mod pillar;
 mod pillar_requests;
+pub mod selection;
 
 use std::sync::Arc;
 

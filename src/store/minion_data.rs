@@ -26,6 +26,7 @@ pub enum Layout {
 pub enum Part {
     Grains,
     Pillar,
+    Mine,
 }
 
 /// What a minion sends with its pillar requests when no command says otherwise.
@@ -65,17 +66,19 @@ impl MinionData {
 
     /// One well-formed packed value, from the layout that has the newer file.
     pub fn read(&self, id: &MinionId, part: Part) -> Result<Option<Vec<u8>>, Error> {
-        let name = match part {
-            Part::Grains => "grains",
-            Part::Pillar => "pillar",
+        let (name, file) = match part {
+            Part::Grains => ("grains", "data.p"),
+            Part::Pillar => ("pillar", "data.p"),
+            Part::Mine => ("mine", "mine.p"),
         };
-        let (shared, banked) = (self.own_directory(id).join("data.p"), self.in_bank(name, id.as_str()));
+        let (shared, banked) = (self.own_directory(id).join(file), self.in_bank(name, id.as_str()));
         let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
         let is_banked = modified(&banked) > modified(&shared);
         let path = if is_banked { banked } else { shared };
         let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
         let whole = Packed::parse(&content).map_err(|error| Error::unusable(&path, error))?;
-        Ok(if is_banked { Some(content) } else { whole.get(name).map(|part| part.raw().to_vec()) })
+        let is_alone = is_banked || matches!(part, Part::Mine);
+        Ok(if is_alone { Some(content) } else { whole.get(name).map(|part| part.raw().to_vec()) })
     }
 
     pub fn write_usual(&self, id: &MinionId, usual: &Usual) -> Result<(), Error> {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use args::Args;
+pub use filters::{encodings, network, wrap};
 pub use output::Output;
 pub use syntax::Syntax;
 

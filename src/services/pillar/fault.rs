@@ -61,11 +61,11 @@ impl Fault {
 
     pub(super) fn report(self, safe_render_error: bool) -> Report {
         let message = self.message(safe_render_error);
-        let Failure { stage, cause, spot, chain, excerpt, rendered, .. } = self.failure;
+        let Failure { stage, cause, spot, chain, excerpt, rendered, said, .. } = self.failure;
         Report {
             kind: self.kind.name().into(),
             message,
-            cause,
+            cause: said.iter().fold(cause, |cause, said| format!("{cause}; it said: {said}")),
             column: spot.as_ref().and_then(|spot| spot.column),
             place: spot.map(place_of).unwrap_or_default(),
             stage: stage.into(),

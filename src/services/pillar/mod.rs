@@ -5,6 +5,8 @@ mod environment;
 mod fault;
 mod fault_log;
 mod functions;
+mod location;
+mod program;
 mod run;
 mod scope;
 mod sls;

@@ -216,19 +216,22 @@ impl<'a> Run<'a> {
         if faults.is_empty() {
             return Vec::new();
         }
-        // Templates can read these in `opts`.
-        let passwords = Secrets::default();
-        passwords
-            .add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
-        let mask = |text: &str| {
-            passwords.mask(&if self.lens.show_secrets { text.to_owned() } else { self.secrets.mask(text) })
-        };
+        let mask = |text: &str| self.mask(text);
         faults
             .into_iter()
             .map(|fault| {
                 Fault { failure: fault.failure.masked(mask), ..fault }.report(self.config.pillar.safe_render_error)
             })
             .collect()
+    }
+
+    /// Hides the plaintexts seen so far, and the passwords of git remotes.
+    pub fn mask(&self, text: &str) -> String {
+        // Templates can read these in `opts`.
+        let passwords = Secrets::default();
+        passwords
+            .add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
+        passwords.mask(&if self.lens.show_secrets { text.to_owned() } else { self.secrets.mask(text) })
     }
 
     /// An environment that no source has must not pass for one with an empty pillar.

@@ -1,11 +1,13 @@
 //! What one template sees: its variables, the files that it may import and the functions that it may call.
 
+use std::cell::Cell;
 use std::time::SystemTime;
 
 use super::compilation::Compilation;
 use super::environment::Environment;
 use super::functions;
 use super::run::Run;
+use crate::model::budget::Abort;
 use crate::model::{Arena, Dict, RelPath, Value};
 use crate::render::jinja::{Args, Outside, SourceFile};
 use crate::render::{Document, Failure, Job, Surroundings};
@@ -20,6 +22,8 @@ pub struct Scope<'s, 'a> {
     /// Where imports are looked for.
     pub environment: Option<&'s Environment>,
     pub file: SourceFile<'a>,
+    /// The limit that ended a render which this one called for.
+    pub inner_abort: Cell<Option<Abort>>,
 }
 
 impl<'s, 'a> Scope<'s, 'a> {
@@ -28,7 +32,14 @@ impl<'s, 'a> Scope<'s, 'a> {
         environment: Option<&'s Environment>,
         file: SourceFile<'a>,
     ) -> Self {
-        Scope { compilation, run: compilation.run, arena: compilation.run.arena, environment, file }
+        Scope {
+            compilation,
+            run: compilation.run,
+            arena: compilation.run.arena,
+            environment,
+            file,
+            inner_abort: Cell::new(None),
+        }
     }
 
     /// `path` is the file's absolute path, and `given` what an include's `defaults` or a caller adds.
@@ -91,7 +102,11 @@ impl<'s, 'a> Scope<'s, 'a> {
         let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
         let traced = self.run.lens.traced;
         let job = Job { file: self.file, default, outside: self, variables, is_sls, sees_secrets, traced };
-        self.run.pillars.renderers.render(self.run, &job)
+        self.run.pillars.renderers.render(self.run, &job).map_err(|failure| self.with_inner_abort(failure))
+    }
+
+    pub fn with_inner_abort(&self, failure: Failure) -> Failure {
+        Failure { abort: failure.abort.or(self.inner_abort.take()), ..failure }
     }
 }
 

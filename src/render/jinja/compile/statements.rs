@@ -52,7 +52,8 @@ impl<'s> Parser<'s> {
     }
 
     fn check_tag(&self, tag: &str, open: Option<Open<'_>>) -> Parsed<()> {
-        let known = JINJA_TAGS.split(' ').chain(SALT_TAGS.split(' ').filter(|_| self.salt_extensions));
+        let is_loaded = |tag: &&str| self.salt_extensions || !["break", "continue"].contains(tag);
+        let known = JINJA_TAGS.split(' ').chain(SALT_TAGS.split(' ').filter(is_loaded));
         if known.clone().any(|other| other == tag) {
             return Ok(());
         }

@@ -15,7 +15,7 @@ use crate::render::jinja::{Args, Outcome};
 /// The namespace of Salt's `uuid` filter.
 const NAMESPACE: u128 = 0x91633ebf_1c86_5e33_935a_28061f4b480e;
 
-pub const SALT: Table = &[
+pub(super) const SALT: Table = &[
     ("md5", |engine, value, args| digest_filter(engine, "md5", value, args)),
     ("sha1", |engine, value, args| digest_filter(engine, "sha1", value, args)),
     ("sha256", |engine, value, args| digest_filter(engine, "sha256", value, args)),
@@ -64,7 +64,7 @@ fn digest_filter<'a>(engine: &Engine<'a, '_>, name: &str, value: Value<'a>, args
 }
 
 /// HMAC-SHA256. OpenSSL's own refuses an empty key, which Python allows.
-fn hmac(key: &[u8], message: &[u8]) -> [u8; 32] {
+pub fn hmac(key: &[u8], message: &[u8]) -> [u8; 32] {
     const BLOCK: usize = 64;
     budget::spend(32 + message.len() / 16);
     let mut key = if key.len() > BLOCK { openssl::sha::sha256(key).to_vec() } else { key.to_vec() };

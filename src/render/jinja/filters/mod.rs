@@ -2,9 +2,9 @@
 
 mod combine;
 mod data;
-mod encodings;
+pub mod encodings;
 mod html;
-mod network;
+pub mod network;
 mod numbers;
 mod outside;
 mod patterns;
@@ -21,6 +21,7 @@ use std::sync::LazyLock;
 use foldhash::HashMap;
 
 pub use random::lipsum;
+pub use text::wrap;
 
 use super::run::Engine;
 use super::{Args, Outcome};
@@ -49,6 +50,10 @@ const SALT_FILTERS: &[Table] = &[
     text::SALT,
 ];
 
+/// Those of Salt's that even its plain environments have, through `SerializerExtension`.
+const OF_SERIALIZER: &str = "yaml json load_yaml load_json load_text dict_to_sls_yaml_params combinations \
+    combinations_with_replacement compress permutations product zip zip_longest";
+
 /// By whether they are tests, then by whether Salt's are laid over Jinja's.
 static KNOWN: LazyLock<[[HashMap<&str, Filter>; 2]; 2]> = LazyLock::new(|| {
     let index = |tables: &[Table]| {
@@ -63,7 +68,9 @@ static KNOWN: LazyLock<[[HashMap<&str, Filter>; 2]; 2]> = LazyLock::new(|| {
 
 pub fn find(name: &str, is_test: bool, with_salt: bool) -> Outcome<Filter> {
     let known = &KNOWN[usize::from(is_test)][usize::from(with_salt)];
-    known.get(name).copied().ok_or_else(|| {
+    let of_serializer =
+        || KNOWN[0][1].get(name).filter(|_| !is_test && OF_SERIALIZER.split(' ').any(|own| own == name));
+    known.get(name).or_else(of_serializer).copied().ok_or_else(|| {
         let mut names: Vec<_> = known.keys().collect();
         names.sort();
         format!("unknown {} '{}'{}", if is_test { "test" } else { "filter" }, brief(name), suggestion(name, names))

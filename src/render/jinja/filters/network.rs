@@ -16,7 +16,7 @@ const PRIVATE: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.
 const RESERVED: &str = "240.0.0.0/4 ::/3 4000::/2 8000::/2 c000::/3 e000::/4 f000::/5 f800::/6 fe00::/9";
 const BOTH: &[u8] = &[4, 6];
 
-pub const SALT: Table = &[
+pub(super) const SALT: Table = &[
     ("is_ip", |_, value, args| is_address("is_ip", value, args, BOTH)),
     ("is_ipv4", |_, value, args| is_address("is_ipv4", value, args, &[4])),
     ("is_ipv6", |_, value, args| is_address("is_ipv6", value, args, &[6])),
@@ -117,7 +117,7 @@ pub fn is_of_class(address: IpAddr, class: &str) -> bool {
 }
 
 /// Python writes an IPv4-mapped address in hexadecimal throughout.
-fn address_text(address: IpAddr) -> String {
+pub fn address_text(address: IpAddr) -> String {
     match (address, address.to_canonical()) {
         (IpAddr::V6(long), IpAddr::V4(_)) => format!("::ffff:{:x}:{:x}", long.segments()[6], long.segments()[7]),
         _ => address.to_string(),

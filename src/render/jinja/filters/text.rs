@@ -160,7 +160,7 @@ fn may_break(text: &[char], at: usize, at_hyphens: bool) -> bool {
     at == text.len() || is(-1, blank) != is(0, blank) || at_hyphens && (after_compound || before_dash() || after_dash())
 }
 
-fn wrap(text: &[char], width: usize, cuts_words: bool, at_hyphens: bool) -> Vec<&[char]> {
+pub fn wrap(text: &[char], width: usize, cuts_words: bool, at_hyphens: bool) -> Vec<&[char]> {
     budget::spend(text.len());
     let ends: Vec<usize> = (1..=text.len()).filter(|&at| may_break(text, at, at_hyphens)).collect();
     let word_end = |start: usize| ends[ends.partition_point(|&end| end <= start)];

@@ -23,6 +23,10 @@ impl<'a> Engine<'a, '_> {
         if name == if of_salt { "salt" } else { "__salt__" } {
             return Some(self.object(Thing::Salt));
         }
+        if name == "__stack__" && !of_salt {
+            let traverse = ("traverse", self.object(Thing::Global("traverse")));
+            return Some(self.arena.dict([traverse, ("cfg_path", self.variables.field("__cfg_path__").into())]).into());
+        }
         (OF_JINJA.contains(&name) || of_salt && OF_SALT.contains(&name)).then(|| self.object(Thing::Global(name)))
     }
 
@@ -44,6 +48,10 @@ impl<'a> Engine<'a, '_> {
                 Ok(self.object(Thing::Joiner(separator.unwrap_or(", ".into()), arena.alloc(Cell::new(false)))))
             }
             "raise" => Err(brief(python::str_of(arena, args.exactly(name, ["msg"])?[0])?)),
+            "traverse" => {
+                let (&data, rest) = args.positional.split_first().ok_or("traverse() needs the data first")?;
+                filters::find(name, false, true)?(self, data, &Args { positional: rest.to_vec(), named: args.named })
+            }
             "ifelse" => self.ifelse(args),
             "lipsum" => filters::lipsum(self, &args),
             _ => {

@@ -106,10 +106,7 @@ impl<'a> Engine<'a, '_> {
             Value::Object(object) if object.text.is_none() => self.arena.str(self.describe(value)?),
             _ => value,
         };
-        let render = |out: &mut String| match self.options.salt_extensions {
-            true => print::write_output(out, value),
-            false => print::push(out, format_args!("{value}")),
-        };
+        let render = |out: &mut String| print::write_output(out, value);
         let maker = Maker::Expression(self.last_capture.get());
         if self.autoescape.get() && !matches!(value, Value::Markup(_) | Value::Object(_)) {
             let mut text = String::new();

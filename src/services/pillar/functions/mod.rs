@@ -1,9 +1,23 @@
 //! The `salt[...]` functions that templates may call. They run on the master.
 
 mod arguments;
+mod cmd;
+mod config;
+mod dnsutil;
+mod file;
+mod find;
+mod formats;
 mod grains;
+mod hashutil;
+mod http;
 mod lookup;
+mod matching;
+mod merging;
+mod network;
 mod pillar;
+mod process;
+mod runner;
+mod state_tree;
 
 use std::sync::LazyLock;
 
@@ -17,7 +31,24 @@ use crate::render::jinja::Args;
 type Outcome<'a> = Result<Value<'a>, String>;
 type Function = for<'a> fn(&Scope<'_, 'a>, Args<'a>) -> Outcome<'a>;
 
-const MODULES: &[&[(&str, Function)]] = &[grains::FUNCTIONS, pillar::FUNCTIONS];
+const MODULES: &[&[(&str, Function)]] = &[
+    cmd::FUNCTIONS,
+    config::FUNCTIONS,
+    dnsutil::FUNCTIONS,
+    file::FUNCTIONS,
+    find::FUNCTIONS,
+    formats::FUNCTIONS,
+    grains::FUNCTIONS,
+    hashutil::FUNCTIONS,
+    http::FUNCTIONS,
+    matching::FUNCTIONS,
+    merging::FUNCTIONS,
+    network::FUNCTIONS,
+    pillar::FUNCTIONS,
+    process::FUNCTIONS,
+    runner::FUNCTIONS,
+    state_tree::FUNCTIONS,
+];
 
 static BY_NAME: LazyLock<HashMap<&str, Function>> = LazyLock::new(|| MODULES.concat().into_iter().collect());
 static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| MODULES.concat().into_iter().map(|(name, _)| name).collect());

@@ -5,6 +5,7 @@ use super::lookup::{filter_by, find, find_each};
 use super::{Function, Outcome};
 use crate::model::{Value, budget, merge};
 use crate::render::jinja::Args;
+use crate::services::pillar::location::{Location, Node, join};
 use crate::services::pillar::scope::Scope;
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
@@ -40,7 +41,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
         let environments = scope.compilation.environments.iter();
         let environments = environments.filter(|env| saltenv.is_none_or(|name| name.as_str() == Some(&env.name)));
         for root in environments.flat_map(|environment| &environment.roots) {
-            if std::path::Path::new(&root.path).join(path).is_file() {
+            if Location::new(scope.compilation, &join(&root.path, path))?.node()? == Some(Node::File) {
                 return Ok(true.into());
             }
         }

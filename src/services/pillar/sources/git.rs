@@ -10,6 +10,7 @@ use crate::render::Failure;
 use crate::services::pillar::compilation::Compilation;
 use crate::services::pillar::environment::{Environment, Root};
 use crate::services::pillar::fault::{Fault, Kind};
+use crate::services::pillar::location::checkouts;
 use crate::services::pillar::{Replaced, Replacement};
 use crate::source::{Directory, Snapshot};
 
@@ -30,7 +31,7 @@ impl<'a> Sources<'_, '_, 'a> {
                     run.fail(Fault::new(Kind::Source("git"), Failure::new("git", cause)).about(env, None))
                 }
                 Some(Ok(snapshot)) => {
-                    let path = format!("{}/saltern/checkout/{index}", run.config.cachedir.display());
+                    let path = format!("{}{index}", checkouts(run.config));
                     roots.push((env, Root { snapshot, mountpoint: remote.mountpoint.clone(), path }));
                 }
             }

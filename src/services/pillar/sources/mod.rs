@@ -1,15 +1,21 @@
 //! The entries of `ext_pillar`, each merged over the pillar so far.
 
+mod command;
+mod file_tree;
 mod git;
+mod nodegroups;
+mod stack;
 
 use std::sync::Arc;
 
+use self::command::Format;
 use super::compilation::Compilation;
-use super::fault::Kind;
+use super::fault::{Fault, Kind};
 use super::run::Run;
 use crate::config::git::Remote;
-use crate::config::pillar::Source;
-use crate::model::Dict;
+use crate::config::sources::Source;
+use crate::model::{Dict, merge};
+use crate::render::{Failure, Spot};
 use crate::source::git::View;
 
 pub struct Sources<'c, 'r, 'a> {
@@ -34,14 +40,44 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
     pub fn merge_all(&mut self, pillar: &'a Dict<'a>) {
         let run = self.run;
         for source in &run.config.pillar.sources {
-            match source {
-                Source::Git(remotes) => run.merge(pillar, self.git(remotes)),
+            let (name, outcome) = match source {
+                Source::Git(remotes) => {
+                    run.merge(pillar, self.git(remotes));
+                    continue;
+                }
                 Source::Gpg => {
                     let mut failed = Vec::new();
                     run.pillars.renderers.decrypt(run, pillar.into(), &mut failed);
                     run.report_undecrypted(failed, || Kind::Source("gpg"));
+                    continue;
                 }
+                Source::CmdYaml(command) => ("cmd_yaml", self.command(Format::Yaml, command)),
+                Source::CmdJson(command) => ("cmd_json", self.command(Format::Json, command)),
+                Source::FileTree(options) => ("file_tree", self.file_tree(options)),
+                Source::Stack(options) => ("stack", self.stack(options, pillar)),
+                Source::Nodegroups { pillar_name, names } => ("nodegroups", self.nodegroups(pillar_name, names)),
+            };
+            self.served |= outcome.as_ref().is_ok_and(|data| !data.is_empty());
+            match outcome {
+                // These have given the trace each of their files.
+                Ok(data) if matches!(source, Source::FileTree(_) | Source::Stack(_)) => run.merge(pillar, data),
+                Ok(data) => run.merge_layer(pillar, data, &format!("ext_pillar {name}")),
+                Err(failure) => run.fail(Fault::new(Kind::Source(name), failure)),
             }
         }
+    }
+
+    /// A failure that has no file of its own points at the option.
+    fn in_configuration(&self, stage: &'static str, cause: String) -> Failure {
+        let place = self.run.config.pillar.sources_place.as_ref().and_then(|place| place.rsplit_once(':'));
+        let spot = place.map(|(path, line)| Spot { path: path.to_owned(), line: line.parse().ok(), ..Spot::default() });
+        Failure { spot, ..Failure::new(stage, cause) }
+    }
+
+    /// The options as Salt's sources see them, where `id` is still the master's.
+    fn opts(&self) -> &'a Dict<'a> {
+        let opts = merge::shallow_copy(self.run.arena, self.compilation.opts());
+        opts.insert("id", self.run.config.id.as_str().into());
+        opts
     }
 }
