@@ -33,6 +33,9 @@ pub struct File<'a> {
     pub absolute: &'a str,
 }
 
+/// The bytes of a file, with the root that supplies it and its path there.
+type Found<'e> = (Arc<Vec<u8>>, &'e Root, RelPath);
+
 impl Root {
     /// The path within the snapshot, if `path` is below the mountpoint.
     pub fn inner(&self, path: &RelPath) -> Option<RelPath> {
@@ -68,8 +71,7 @@ impl Environment {
         self.roots.iter().any(|root| Path::new(&root.path).is_dir())
     }
 
-    /// The bytes of a file, with the root that supplies it and its path there.
-    pub fn find(&self, run: &Run<'_>, path: &RelPath) -> Result<Option<(Arc<Vec<u8>>, &Root, RelPath)>, String> {
+    pub fn find(&self, run: &Run<'_>, path: &RelPath) -> Result<Option<Found<'_>>, String> {
         for root in &self.roots {
             budget::spend(50);
             let Some(inner) = root.inner(path) else { continue };

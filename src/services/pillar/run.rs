@@ -159,7 +159,9 @@ impl<'a> Run<'a> {
             faults.push(fault);
         }
         drop(faults);
-        abort.map(budget::abort);
+        if let Some(abort) = abort {
+            budget::abort(abort);
+        }
     }
 
     pub fn note_read(&self, name: &'a str, origin: Option<&str>) {
