@@ -31,7 +31,10 @@ fn equal<'a>(a: Value<'a>, b: Value<'a>) -> bool {
             budget::scan(a.len().min(b.len()));
             a == b
         }
-        (Value::Bytes(a), Value::Bytes(b)) => a == b,
+        (Value::Bytes(a), Value::Bytes(b)) => {
+            budget::scan(a.len().min(b.len()));
+            a == b
+        }
         (Value::List(a), Value::List(b)) => std::ptr::eq(a, b) || a.len() == b.len() && a.iter().eq(b.iter()),
         (Value::Tuple(a), Value::Tuple(b)) => a == b,
         (Value::Dict(a), Value::Dict(b)) if [a, b].iter().all(|dict| dict.flavor.get() != Flavor::Plain) => {
@@ -44,7 +47,10 @@ fn equal<'a>(a: Value<'a>, b: Value<'a>) -> bool {
             (ViewKind::Items, ViewKind::Items) => same_entries(a.dict, b.dict),
             _ => std::ptr::eq(a, b),
         },
-        (Value::Object(a), Value::Object(b)) => a.index == b.index,
+        (Value::View(view), Value::Set(set)) | (Value::Set(set), Value::View(view)) => {
+            view.kind == ViewKind::Keys && view.dict.len() == set.len() && is_subset(view.dict, set)
+        }
+        (Value::Object(a), Value::Object(b)) => std::ptr::eq(a, b),
         _ => a.is_number() && b.is_number() && compare_numbers(a, b) == Some(Ordering::Equal),
     }
 }
@@ -76,6 +82,7 @@ impl<'a> Value<'a> {
     /// `Ok(None)` for values with no order between them, such as NaN; `Err` where Python refuses.
     pub fn compare(self, other: Value<'a>) -> Result<Option<Ordering>, String> {
         let _level = budget::descend();
+        budget::scan(self.as_bytes().map_or(0, <[u8]>::len));
         match (self, other) {
             (Value::Undefined(missing), _) | (_, Value::Undefined(missing)) => Err(missing.message()),
             (Value::Str(a) | Value::Markup(a), Value::Str(b) | Value::Markup(b)) => Ok(Some(a.cmp(b))),
@@ -91,6 +98,7 @@ impl<'a> Value<'a> {
     /// Whether Python would take it as a dict key.
     pub fn is_hashable(self) -> bool {
         let _level = budget::descend();
+        budget::scan(self.as_bytes().map_or(0, <[u8]>::len));
         match self {
             Value::List(_) | Value::Dict(_) | Value::Set(_) | Value::View(_) => false,
             Value::Tuple(items) => items.iter().all(|item| item.is_hashable()),

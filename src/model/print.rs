@@ -41,6 +41,7 @@ fn write_str(out: &mut String, value: Value<'_>, style: Style) {
         }
         Value::Undefined(missing) if missing.strict => budget::abort(Abort::Unusable(missing.message())),
         Value::Undefined(_) => {}
+        Value::Dict(dict) if style == Style::Template => write_dict(out, dict, style, true),
         other => write_repr(out, other, style),
     }
 }
@@ -62,7 +63,7 @@ fn write_repr(out: &mut String, value: Value<'_>, style: Style) {
         Value::Set(members) if members.is_empty() => out.push_str("set()"),
         Value::Set(members) => write_items(out, "{", members.keys(), "}", style),
         Value::Dict(dict) if style == Style::Template || dict.flavor.get() == Flavor::Plain => {
-            write_dict(out, dict, style);
+            write_dict(out, dict, style, false);
         }
         Value::Dict(dict) if dict.is_empty() => out.push_str("OrderedDict()"),
         Value::Dict(dict) => write_pairs(out, "OrderedDict([", dict),
@@ -118,7 +119,10 @@ fn write_pairs(out: &mut String, open: &str, dict: &Dict<'_>) {
     out.push_str("])");
 }
 
-fn write_dict(out: &mut String, dict: &Dict<'_>, style: Style) {
+/// With `as_text`, Salt takes the `str` of each value, which fails for an undefined one.
+fn write_dict(out: &mut String, dict: &Dict<'_>, style: Style, as_text: bool) {
+    let _level = budget::descend();
+    budget::allow_output(out.len());
     out.push('{');
     for (index, (key, value)) in dict.iter().enumerate() {
         out.push_str(if index > 0 { ", " } else { "" });
@@ -128,6 +132,8 @@ fn write_dict(out: &mut String, dict: &Dict<'_>, style: Style) {
             Value::Str(text) if style == Style::Template && text.contains(['\n', '\r', '\t']) => {
                 write_yaml_double_quoted(out, text, true);
             }
+            Value::Dict(inner) if as_text => write_dict(out, inner, style, true),
+            Value::Undefined(_) if as_text => write_str(out, value, style),
             other => write_repr(out, other, style),
         }
     }

@@ -74,7 +74,7 @@ fn gave_up(error: fancy_regex::Error) -> String {
 fn respell(pattern: &str, flags: Flags) -> Result<String, String> {
     let (inline, pattern) = leading_flags(pattern);
     let multiline = flags.multiline || inline.contains('m');
-    let verbose = inline.contains('x');
+    let (verbose, ascii) = (inline.contains('x'), inline.contains('a'));
     let mut out = String::from(if flags.anchored { r"\A" } else { "" });
     out.push_str("(?");
     let options = [('i', flags.ignore_case || inline.contains('i')), ('m', multiline), ('s', inline.contains('s'))];
@@ -84,8 +84,8 @@ fn respell(pattern: &str, flags: Flags) -> Result<String, String> {
     let mut open_groups = 0_usize;
     while let Some(c) = rest.next() {
         match c {
-            '\\' => respell_escape(&mut rest, &mut out, false)?,
-            '[' => respell_class(&mut rest, &mut out)?,
+            '\\' => respell_escape(&mut rest, &mut out, false, ascii)?,
+            '[' => respell_class(&mut rest, &mut out, ascii)?,
             // Python's `$` also matches before a final newline.
             '$' if !multiline => out.push_str(r"(?=\n?\z)"),
             '{' => match rest.as_str().split_once('}').filter(|(counts, _)| is_repeat_count(counts)) {
@@ -127,7 +127,7 @@ fn push_literal(out: &mut String, c: char) {
     }
 }
 
-fn respell_escape(rest: &mut std::str::Chars<'_>, out: &mut String, in_class: bool) -> Result<(), String> {
+fn respell_escape(rest: &mut std::str::Chars<'_>, out: &mut String, in_class: bool, ascii: bool) -> Result<(), String> {
     let whole = rest.as_str();
     let octal_digits = whole.bytes().take(3).take_while(|byte| (b'0'..=b'7').contains(byte)).count();
     match rest.next().ok_or("it ends in a backslash")? {
@@ -138,6 +138,14 @@ fn respell_escape(rest: &mut std::str::Chars<'_>, out: &mut String, in_class: bo
         }
         'b' if in_class => push_literal(out, '\x08'),
         'Z' if !in_class => out.push_str(r"\z"),
+        c @ ('d' | 'D' | 's' | 'S' | 'w' | 'W') if ascii => {
+            let members = match c.to_ascii_lowercase() {
+                'd' => "0-9",
+                's' => r" \t-\r",
+                _ => "0-9A-Za-z_",
+            };
+            out.extend([if c.is_uppercase() { "[^" } else { "[" }, members, "]"]);
+        }
         c if "AbBdDsSwWafnrtvxuU123456789".contains(c) => out.extend(['\\', c]),
         c if c.is_ascii_alphabetic() => return Err(format!("bad escape \\{c}")),
         c => push_literal(out, c),
@@ -146,7 +154,7 @@ fn respell_escape(rest: &mut std::str::Chars<'_>, out: &mut String, in_class: bo
 }
 
 /// Python has no nested classes and no set operators, so all punctuation is literal.
-fn respell_class(rest: &mut std::str::Chars<'_>, out: &mut String) -> Result<(), String> {
+fn respell_class(rest: &mut std::str::Chars<'_>, out: &mut String, ascii: bool) -> Result<(), String> {
     out.push('[');
     if rest.as_str().starts_with('^') {
         out.extend(rest.next());
@@ -160,7 +168,7 @@ fn respell_class(rest: &mut std::str::Chars<'_>, out: &mut String) -> Result<(),
                 (may_start_range, ends_range) = (false, true);
                 continue;
             }
-            '\\' => respell_escape(rest, out, true)?,
+            '\\' => respell_escape(rest, out, true, ascii)?,
             c => push_literal(out, c),
         }
         (first, may_start_range, ends_range) = (false, !ends_range, false);

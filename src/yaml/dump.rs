@@ -7,6 +7,10 @@ use libyaml_safer::{Emitter, Encoding, Event, MappingStyle, ScalarStyle, Sequenc
 use super::resolves_to_text;
 use crate::model::{Flavor, Value, budget, print, sort_by_key};
 
+/// libyaml escapes characters such as emoji, and its port does not. So each is emitted with this after it, to
+/// fold lines where libyaml would, and the two are then replaced by the escape.
+const ESCAPE_ROOM: &str = "_________";
+
 #[derive(Clone, Copy)]
 pub struct Style {
     /// PyYAML's `default_flow_style`: with `None`, only collections of scalars are written in brackets.
@@ -38,7 +42,7 @@ pub fn dump(value: Value<'_>, style: Style) -> Result<String, String> {
     dumper.emit(Event::document_end(true))?;
     dumper.emit(Event::stream_end())?;
     drop(dumper);
-    String::from_utf8(out.0).map_err(|error| error.to_string())
+    String::from_utf8(out.0).map(escape_astral).map_err(|error| error.to_string())
 }
 
 /// The text of a scalar that is not a string, before any quoting.
@@ -112,7 +116,7 @@ impl Dumper<'_> {
     fn node(&mut self, value: Value<'_>) -> Result<(), String> {
         let _level = budget::descend();
         if !is_collection(value) {
-            return self.emit(scalar(value)?);
+            return self.emit(scalar(value, self.style.unicode)?);
         }
         let (anchor, written) = match address_of(value).and_then(|address| self.seen.get_mut(&address)) {
             Some((Some(number), written)) => (Some(format!("id{number:03}")), std::mem::replace(written, true)),
@@ -143,9 +147,14 @@ impl Dumper<'_> {
     }
 }
 
-fn scalar(value: Value<'_>) -> Result<Event, String> {
+fn scalar(value: Value<'_>, unicode: bool) -> Result<Event, String> {
     Ok(match (value, scalar_text(value)) {
         (Value::Undefined(missing), _) if missing.strict => return Err(missing.message()),
+        (Value::Str(text), _) if unicode && text.contains(is_astral) => {
+            let widened =
+                text.chars().flat_map(|c| [c].into_iter().chain(ESCAPE_ROOM.chars().filter(move |_| is_astral(c))));
+            Event::scalar(None, None, &String::from_iter(widened), true, true, ScalarStyle::DoubleQuoted)
+        }
         (Value::Str(text), _) => Event::scalar(None, None, text, resolves_to_text(text), true, ScalarStyle::Plain),
         (Value::Bytes(_), Some(text)) => {
             Event::scalar(None, Some("tag:yaml.org,2002:binary"), &text, false, false, ScalarStyle::Literal)
@@ -153,6 +162,19 @@ fn scalar(value: Value<'_>) -> Result<Event, String> {
         // Salt writes whatever it has no form for as `NULL`.
         (_, text) => Event::scalar(None, None, text.as_deref().unwrap_or("NULL"), true, false, ScalarStyle::Plain),
     })
+}
+
+fn is_astral(c: char) -> bool {
+    c > '\u{ffff}'
+}
+
+fn escape_astral(text: String) -> String {
+    let (mut out, mut rest) = (String::new(), text.as_str());
+    while let Some((at, c)) = rest.char_indices().find(|&(_, c)| is_astral(c)) {
+        print::push(&mut out, format_args!("{}\\U{:08X}", &rest[..at], u32::from(c)));
+        rest = &rest[at + c.len_utf8() + ESCAPE_ROOM.len()..];
+    }
+    if out.is_empty() { text } else { out + rest }
 }
 
 fn is_collection(value: Value<'_>) -> bool {

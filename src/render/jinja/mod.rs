@@ -7,6 +7,8 @@ mod output;
 pub mod python;
 mod run;
 mod syntax;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -73,7 +75,14 @@ pub struct Options<'s> {
 }
 
 /// Parsed templates, by their options and text.
-pub struct Templates(Cache<Arc<Template>>);
+pub struct Templates(Cache<Parsed>);
+
+#[derive(Clone)]
+enum Parsed {
+    Template(Arc<Template>),
+    /// The data of a YAML file that a template imported, as msgpack.
+    Document(Arc<Vec<u8>>),
+}
 
 impl Templates {
     pub fn new(limit_bytes: usize) -> Self {

@@ -62,6 +62,11 @@ impl<'a> Output<'a> {
         }
     }
 
+    /// Whether the author wrote all of it, with no value printed in.
+    pub(super) fn is_as_written(&self) -> bool {
+        self.marks.iter().all(|mark| matches!(mark.maker, Maker::Author))
+    }
+
     /// `copy` counts as this text if it has as many lines, as it does after `indent` or `trim`.
     fn place_in_copy(&self, copy: &[u8], offset: usize) -> Option<Place<'a>> {
         let own = self.text.as_bytes();

@@ -48,6 +48,7 @@ impl Parser<'_> {
             self.take();
             let pair = Box::new([left, operand(self)?]);
             let kind = match Operator::written(word) {
+                Some(Operator::Power) => self.power(line, *pair)?,
                 Some(operator) => Kind::Arithmetic(operator, pair),
                 None if word == "and" => Kind::And(pair),
                 None => Kind::Or(pair),
@@ -55,6 +56,18 @@ impl Parser<'_> {
             left = self.node(line, kind)?;
         }
         Ok(left)
+    }
+
+    /// Jinja hands Python a negative constant without brackets, so `-2 ** 2` is 4 but `-2 ** n` is negative.
+    fn power(&self, line: u32, [mut base, mut exponent]: [Expr; 2]) -> Parsed<Kind> {
+        let loses_sign = is_constant(&mut base) && !is_constant(&mut exponent);
+        Ok(match base.kind {
+            Kind::Sign { negative: true, operand } if loses_sign && matches!(operand.kind, Kind::Literal(_)) => {
+                let power = self.node(line, Kind::Arithmetic(Operator::Power, [*operand, exponent].into()))?;
+                Kind::Sign { negative: true, operand: power.into() }
+            }
+            _ => Kind::Arithmetic(Operator::Power, [base, exponent].into()),
+        })
     }
 
     fn negation(&mut self) -> Parsed<Expr> {
@@ -282,4 +295,9 @@ impl Parser<'_> {
         }
         Ok(Expr { line, height, kind })
     }
+}
+
+fn is_constant(expr: &mut Expr) -> bool {
+    budget::spend(1);
+    !matches!(expr.kind, Kind::Variable(_) | Kind::Call(..)) && expr.kind.children().into_iter().all(is_constant)
 }

@@ -216,6 +216,9 @@ impl<'s> Parser<'s> {
             let name = parser.assignable_name()?;
             let variable = parser.variable(name, false);
             let default = if parser.skip("=") { Some(parser.expression()?) } else { None };
+            if parser.at(",") && parser.word(1) == ")" {
+                return parser.fail("the last parameter cannot have a comma after it");
+            }
             budget::spend(earlier.len());
             if earlier.iter().any(|&(other, has_default)| other == name || has_default && default.is_none()) {
                 return parser.fail(format!("the parameter '{}' is repeated or needs a default", brief(name)));

@@ -25,8 +25,8 @@ pub use text::wrap;
 
 use super::run::Engine;
 use super::{Args, Outcome};
-use crate::model::Value;
 use crate::model::text::{brief, suggestion};
+use crate::model::{Value, budget};
 
 /// A test is a filter that gives a boolean.
 pub type Filter = for<'a> fn(&Engine<'a, '_>, Value<'a>, &Args<'a>) -> Outcome<Value<'a>>;
@@ -51,7 +51,7 @@ const SALT_FILTERS: &[Table] = &[
 ];
 
 /// Those of Salt's that even its plain environments have, through `SerializerExtension`.
-const OF_SERIALIZER: &str = "yaml json load_yaml load_json load_text dict_to_sls_yaml_params combinations \
+const OF_SERIALIZER: &str = "yaml json xml python load_yaml load_json load_text dict_to_sls_yaml_params combinations \
     combinations_with_replacement compress permutations product zip zip_longest";
 
 /// By whether they are tests, then by whether Salt's are laid over Jinja's.
@@ -67,14 +67,23 @@ static KNOWN: LazyLock<[[HashMap<&str, Filter>; 2]; 2]> = LazyLock::new(|| {
 });
 
 pub fn find(name: &str, is_test: bool, with_salt: bool) -> Outcome<Filter> {
-    let known = &KNOWN[usize::from(is_test)][usize::from(with_salt)];
-    let of_serializer =
-        || KNOWN[0][1].get(name).filter(|_| !is_test && OF_SERIALIZER.split(' ').any(|own| own == name));
-    known.get(name).or_else(of_serializer).copied().ok_or_else(|| {
-        let mut names: Vec<_> = known.keys().collect();
-        names.sort();
-        format!("unknown {} '{}'{}", if is_test { "test" } else { "filter" }, brief(name), suggestion(name, names))
+    lookup(name, is_test, with_salt).ok_or_else(|| {
+        let (kind, near) = (if is_test { "test" } else { "filter" }, suggestion(name, names(is_test, with_salt)));
+        format!("unknown {kind} '{}'{near}", brief(name))
     })
+}
+
+fn lookup(name: &str, is_test: bool, with_salt: bool) -> Option<Filter> {
+    let [of_jinja, of_both] = &KNOWN[usize::from(is_test)];
+    let is_salts = with_salt || OF_SERIALIZER.split(' ').any(|own| own == name);
+    (if is_salts { of_both } else { of_jinja }).get(name).copied()
+}
+
+pub fn names(is_test: bool, with_salt: bool) -> Vec<&'static str> {
+    budget::spend(1000);
+    let mut names: Vec<_> = KNOWN[usize::from(is_test)][usize::from(with_salt)].keys().copied().collect();
+    names.sort_unstable();
+    names
 }
 
 /// For a filter that takes no arguments.

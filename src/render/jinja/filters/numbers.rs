@@ -143,6 +143,9 @@ fn human_to_bytes<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>
     let (amount, unit) =
         written.split_at(written.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(written.len()));
     let unit = if unit.is_empty() { default_unit.map_or(Ok("b"), text)? } else { unit.trim_start_matches(is_space) };
+    if unit.contains('\n') {
+        return Err("human_to_bytes() takes a single line".into());
+    }
     let unit = unit.to_lowercase();
     let (letter, suffix) = unit.split_at_checked(1).unwrap_or(("?", ""));
     let power =

@@ -1,6 +1,6 @@
 //! The tests that follow `is`.
 
-use super::{Table, bare, find, patterns};
+use super::{Table, bare, lookup, patterns};
 use crate::model::Value;
 use crate::render::jinja::compile::ast::Comparison;
 use crate::render::jinja::python::{Operator, hashable, str_of, strings};
@@ -61,8 +61,7 @@ fn leaves<'a>(engine: &Engine<'a, '_>, value: Value<'a>, divisor: Value<'a>, rem
 }
 
 fn exists(engine: &Engine<'_, '_>, name: Value<'_>, is_test: bool) -> Outcome<bool> {
-    crate::model::budget::spend(1000);
-    Ok(hashable(name)?.as_str().is_some_and(|name| find(name, is_test, engine.options.salt_extensions).is_ok()))
+    Ok(hashable(name)?.as_str().is_some_and(|name| lookup(name, is_test, engine.options.salt_extensions).is_some()))
 }
 
 fn compare<'a>(engine: &Engine<'a, '_>, how: Comparison, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {

@@ -1,4 +1,4 @@
-//! Filters that draw at random. With a number as the seed they draw what Python does.
+//! Filters that draw at random. With a seed they draw what Salt does.
 
 use base64::Engine as _;
 
@@ -84,18 +84,12 @@ fn sample<'a>(
     size: usize,
     seed: Option<Value<'a>>,
 ) -> Outcome<Value<'a>> {
-    /// Python hashes an integer to its remainder by this, and -1 to -2.
-    const MODULUS: u64 = (1 << 61) - 1;
-    let key = match given(seed).map(|seed| (seed, seed.as_big())) {
+    let key = match given(seed) {
         None => random_bytes(32)?,
-        Some((_, Some(number))) => {
-            let hash = u64::try_from(number.magnitude() % MODULUS).unwrap_or(0);
-            let hash = hash + u64::from(hash == 1 && number < 0.into());
-            hash.to_le_bytes()[..if hash >> 32 == 0 { 4 } else { 8 }].to_vec()
-        }
-        // Python's hash of text changes with each start; this one does not.
-        Some((other, None)) => {
-            openssl::sha::sha256(str_of(engine.arena, python::hashable(other)?)?.as_bytes()).to_vec()
+        // Salt seeds with a digest in hexadecimal, which Python joins to its own digest and reads as one integer.
+        Some(seed) => {
+            let seed = encodings::digest("sha512", python::binary(seed)?)?;
+            seed.bytes().chain(openssl::sha::sha512(seed.as_bytes())).rev().collect()
         }
     };
     let chosen = Twister::new(&key).sample(items, size).ok_or("expected a size between zero and the list's length")?;

@@ -272,12 +272,12 @@ fn named_step<'a>(
     position: usize,
     is_test: bool,
 ) -> Option<impl Fn(Value<'a>) -> Outcome<Value<'a>>> {
-    let name = args.positional.get(position)?;
-    let function = text(*name).and_then(|name| find(name, is_test, engine.options.salt_extensions));
+    let name = *args.positional.get(position)?;
+    let function = text(name).and_then(|name| find(name, is_test, engine.options.salt_extensions));
     let rest = Args { positional: args.positional[position + 1..].to_vec(), named: args.named.clone() };
     Some(move |item| {
         let _level = budget::descend();
-        function.clone()?(engine, item, &rest)
+        function.clone()?(engine, item, &rest).map_err(|cause| python::naming(name.as_str().unwrap_or_default(), cause))
     })
 }
 
@@ -285,6 +285,9 @@ fn map<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcom
     engine.generator(|add| {
         if let Some(filter) = named_step(engine, args, 0, false) {
             return each(engine, value, |item| filter(item).map(&mut *add));
+        }
+        if !truth(value)? {
+            return Ok(());
         }
         let ([attribute], [default]) = args.split("map", ["attribute"], ["default"])?;
         let key = Key { default: given(default), ..Key::new(Some(attribute))? };

@@ -43,7 +43,9 @@ pub const SALT: Table = &[
         };
         bare("yaml_encode", args, text)
     }),
-    ("load_yaml", |engine, value, args| bare("load_yaml", args, if_defined(value, || load_yaml(engine, value))?)),
+    ("load_yaml", |engine, value, args| {
+        bare("load_yaml", args, if_defined(value, || engine.document(value, || load_yaml(engine, value)))?)
+    }),
     ("load_json", |engine, value, args| bare("load_json", args, if_defined(value, || load_json(engine, value))?)),
     ("load_text", |_, value, args| bare("load_text", args, module_text(value).map_or(value, Value::Str))),
 ];
@@ -130,7 +132,7 @@ fn document(value: Value<'_>) -> Outcome<&str> {
 fn load_yaml<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<Value<'a>> {
     let text = document(value)?;
     let data = yaml::load(engine.arena, text, yaml::Dialect::Plain);
-    let data = data.map_err(|error| malformed(engine, "YAML", text, error.offset, &error.problem))?;
+    let data = data.map_err(|error| malformed(engine, "YAML", value, error.offset, &error.problem))?;
     // Only aliases and tags make what needs decoding.
     if memchr::memchr2(b'*', b'!', text.as_bytes()).is_some() { decoded(engine.arena, data) } else { Ok(data) }
 }
@@ -139,14 +141,15 @@ fn load_json<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<Value<'a>
     let text = document(value)?;
     let body = without_bom(text);
     let place = |offset| offset + text.len() - body.len();
-    json::parse(engine.arena, body).map_err(|error| malformed(engine, "JSON", text, place(error.offset), error.problem))
+    json::parse(engine.arena, body)
+        .map_err(|error| malformed(engine, "JSON", value, place(error.offset), error.problem))
 }
 
-fn malformed(engine: &Engine<'_, '_>, format: &str, text: &str, offset: usize, problem: &str) -> String {
-    if engine.blame_within(text, offset) {
+fn malformed<'a>(engine: &Engine<'a, '_>, format: &str, source: Value<'a>, offset: usize, problem: &str) -> String {
+    if engine.blame_within(source, offset) {
         return format!("invalid {format}: {}", brief(problem));
     }
-    let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    let line = 1 + document(source).unwrap_or_default().bytes().take(offset).filter(|&byte| byte == b'\n').count();
     format!("invalid {format} on line {line} of the text: {}", brief(problem))
 }
 

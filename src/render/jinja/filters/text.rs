@@ -17,7 +17,10 @@ pub const JINJA: Table = &[
     ("lower", |engine, value, args| engine.call_method(as_text(engine, value)?, "lower", args)),
     ("upper", |engine, value, args| engine.call_method(as_text(engine, value)?, "upper", args)),
     ("capitalize", |engine, value, args| engine.call_method(as_text(engine, value)?, "capitalize", args)),
-    ("trim", |engine, value, args| engine.call_method(as_text(engine, value)?, "strip", args)),
+    ("trim", |engine, value, args| {
+        let [chars] = args.bind("trim", ["chars"], 0)?;
+        engine.call_method(as_text(engine, value)?, "strip", &Args::of(chars.as_slice()))
+    }),
     ("center", |engine, value, args| {
         let width = args.bind("center", ["width"], 0)?[0].unwrap_or(Value::Int(80));
         engine.call_method(as_text(engine, value)?, "center", &Args::of(&[width]))

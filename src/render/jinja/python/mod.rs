@@ -81,10 +81,6 @@ pub fn mapping(value: Value<'_>) -> Outcome<&crate::model::Dict<'_>> {
 }
 
 pub fn hashable(value: Value<'_>) -> Outcome<Value<'_>> {
-    if let Value::Str(text) = value {
-        budget::scan(text.len());
-        return Ok(value);
-    }
     if value.is_hashable() { Ok(value) } else { Err(wrong_type("a value that can be a key", value)) }
 }
 
@@ -195,6 +191,11 @@ pub(super) fn call_method<'a>(
     name: &str,
     args: &Args<'a>,
 ) -> Outcome<Value<'a>> {
+    // Python's own types take few arguments by name.
+    const TAKING_NAMES: &str = "format split rsplit splitlines expandtabs encode decode hex to_bytes sort";
+    if !args.named.is_empty() && owner.as_dict().is_none() && !TAKING_NAMES.split(' ').any(|other| other == name) {
+        return Err(format!("{name}() takes no arguments by name"));
+    }
     match (owner, owner.is_integer().then(|| owner.as_big()).flatten()) {
         (Value::Str(_) | Value::Markup(_), _) => strings::call(engine, owner, name, args),
         (Value::Bytes(data), _) => bytes::call(engine, data, name, args),
@@ -214,6 +215,10 @@ pub(super) fn plain_attribute<'a>(owner: Value<'a>, name: &str) -> Option<Value<
         (Value::Range(range), "start") => range.start.into(),
         (Value::Range(range), "stop") => range.stop.into(),
         (Value::Range(range), "step") => range.step.into(),
+        (Value::Int(_) | Value::Big(_) | Value::Float(_), "real") | (Value::Int(_) | Value::Big(_), "numerator") => {
+            owner
+        }
+        (Value::Int(_) | Value::Big(_), "denominator") => Value::Int(1),
         // The pairs that `groupby` gives.
         (Value::Tuple(&[key, Value::List(_)]), "grouper") => key,
         (Value::Tuple(&[_, members @ Value::List(_)]), "list") => members,

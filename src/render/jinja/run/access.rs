@@ -15,7 +15,9 @@ impl<'a> Engine<'a, '_> {
         if let Some(found) = python::item(owner, key)? {
             return Ok(found);
         }
-        let Some(name) = key.as_str() else { return Ok(self.undefined(owner, key)) };
+        let Some(name) = key.as_str() else {
+            return Ok(if key.is_undefined() { key } else { self.undefined(owner, key) });
+        };
         Ok(self.true_attribute(owner, name)?.unwrap_or_else(|| self.absent(owner, name)))
     }
 

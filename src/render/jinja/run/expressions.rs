@@ -102,6 +102,7 @@ impl<'a> Engine<'a, '_> {
     pub(super) fn apply(&self, step: &'a Step, value: Value<'a>, frame: &'a Frame<'a>) -> Outcome<Value<'a>> {
         let args = self.arguments(&step.arguments, frame)?;
         self.line.set(step.line);
+        self.filter.set(&step.name);
         let find = || filters::find(&step.name, step.is_test, self.options.salt_extensions);
         step.function.map_or_else(find, Ok)?(self, value, &args).map_err(|cause| python::naming(&step.name, cause))
     }

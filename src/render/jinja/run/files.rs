@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::{Context, Engine, File, Frame, Thing};
 use crate::model::merge::shallow_copy;
+use crate::model::pack::Pack;
 use crate::model::text::{brief, normalize_path};
-use crate::model::{Dict, RelPath, Value, budget};
+use crate::model::{Dict, Packed, RelPath, Value, budget};
 use crate::render::jinja::compile::ast::{Function, Name, Source, Variable};
 use crate::render::jinja::compile::{SyntaxError, compile};
 use crate::render::jinja::output::{Maker, Origin};
-use crate::render::jinja::{Outcome, python};
+use crate::render::jinja::{Outcome, Parsed, python};
 
 impl<'a> Engine<'a, '_> {
     pub(super) fn compile(&self, origin: &'a Origin<'a>, source: &str) -> Outcome<&'a File<'a>> {
@@ -19,12 +20,43 @@ impl<'a> Engine<'a, '_> {
         self.options.syntax.write_key(&mut key);
         key.extend_from_slice(source.as_bytes());
         budget::scan(key.len());
-        let make = || compile(source, &self.options).map(|(template, bytes)| (Arc::new(template), bytes));
-        let template = self.templates.0.get_or_make(&key, make).map_err(|SyntaxError { cause, line }| {
-            self.line.set(line);
-            cause
-        })?;
+        let template = match self.templates.0.get(&key) {
+            Some(Parsed::Template(template)) => template,
+            _ => {
+                let (template, bytes) = compile(source, &self.options).map_err(|SyntaxError { cause, line }| {
+                    self.line.set(line);
+                    cause
+                })?;
+                let template = Arc::new(template);
+                self.templates.0.insert(&key, Parsed::Template(template.clone()), bytes);
+                template
+            }
+        };
         Ok(self.arena.alloc(File { origin, template: self.arena.hold(template), module: Cell::new(None) }))
+    }
+
+    /// What `parse` gives for a document. It is kept if nothing was printed into the document, such as a secret.
+    pub fn document(&self, source: Value<'a>, parse: impl FnOnce() -> Outcome<Value<'a>>) -> Outcome<Value<'a>> {
+        /// The key of a template starts with 0 or 1.
+        const KEY_START: &[u8] = &[2];
+        let Some(body) = self.body_of(source).filter(|body| body.is_as_written()) else { return parse() };
+        budget::scan(body.text.len());
+        let key = [KEY_START, body.text.as_bytes()].concat();
+        let unpack =
+            |bytes| Packed::parse(self.arena.hold::<Vec<u8>>(bytes)).ok().map(|data| data.to_value(self.arena));
+        if let Some(Parsed::Document(bytes)) = self.templates.0.get(&key)
+            && let Some(data) = unpack(bytes)
+        {
+            return Ok(data);
+        }
+        let data = parse()?;
+        // Sets, very long integers and very deep data do not survive packing.
+        if let Ok(bytes) = budget::catch(|| Arc::new(data.packed()))
+            && unpack(bytes.clone()) == Some(data)
+        {
+            self.templates.0.insert(&key, Parsed::Document(bytes.clone()), bytes.capacity());
+        }
+        Ok(data)
     }
 
     pub(super) fn run_file(&self, file: &'a File<'a>, context: &'a Context<'a>) -> Outcome<()> {
@@ -170,9 +202,13 @@ impl<'a> Engine<'a, '_> {
         if let Some(&(_, file)) = self.files.borrow().iter().find(|(other, _)| *other == name) {
             return Ok(Some(file));
         }
+        // Salt would read it from anywhere on the master, so to call it missing could hide data.
+        if name.starts_with('/') && self.options.salt_extensions {
+            return Err(format!("'{}' is an absolute path; name the file from the root of the pillar", brief(name)));
+        }
         let Some(path) = self.path_of(name) else { return Ok(None) };
         self.note_location(name);
-        let Ok(path) = RelPath::new(&path) else { return Ok(None) };
+        let Ok(path) = RelPath::new(&normalize_path(&path)) else { return Ok(None) };
         budget::spend(1000);
         let Some(file) = self.outside.load(&path)? else { return Ok(None) };
         let origin = self.arena.alloc(Origin { file, header_line: None });

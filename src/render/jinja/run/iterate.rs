@@ -115,7 +115,9 @@ impl<'a> Engine<'a, '_> {
         };
         let failure = match budget::catch(|| produce(&mut add)) {
             Ok(Ok(())) => None,
-            Ok(Err(cause)) | Err(Abort::Unusable(cause)) => Some(self.arena.text(&cause)),
+            Ok(Err(cause)) | Err(Abort::Unusable(cause)) => {
+                Some(self.arena.text(&python::naming(self.filter.get(), cause)))
+            }
             Err(abort) => std::panic::resume_unwind(Box::new(abort)),
         };
         let generator = Generator { items: self.arena.slice(&items), failure, taken: Cell::new(0) };

@@ -47,6 +47,8 @@ pub struct Engine<'a, 'e> {
     last_capture: Cell<Option<&'a Output<'a>>>,
     origin: Cell<&'a Origin<'a>>,
     line: Cell<u32>,
+    /// The filter that was applied last.
+    filter: Cell<&'a str>,
     chain: RefCell<Vec<Place<'a>>>,
     /// The latest undefined values, newest first, so that an error about one can suggest a spelling.
     recent_missing: Cell<[Option<(&'a Missing<'a>, Option<&'a Frame<'a>>)>; RECENT_MISSING]>,
@@ -113,6 +115,7 @@ impl<'a, 'e> Engine<'a, 'e> {
             last_capture: Cell::new(None),
             origin: Cell::new(arena.alloc(Origin { file, header_line })),
             line: Cell::new(1),
+            filter: Cell::new(""),
             chain: RefCell::default(),
             recent_missing: Cell::default(),
         }
@@ -139,9 +142,19 @@ impl<'a, 'e> Engine<'a, 'e> {
         Error { cause, place: self.place(), chain, abort }
     }
 
-    /// Moves the blame for the coming error into `text`, if that is a body that was rendered just now.
-    pub fn blame_within(&self, text: &str, offset: usize) -> bool {
-        let Some(body) = self.last_capture.get().filter(|body| std::ptr::eq(body.text, text)) else { return false };
+    /// The text of an imported file, or of a body that was rendered just now.
+    fn body_of(&self, value: Value<'a>) -> Option<&'a Output<'a>> {
+        match self.thing(value) {
+            Some(Thing::Module(_, body)) => Some(body),
+            _ => {
+                self.last_capture.get().filter(|body| value.as_str().is_some_and(|text| std::ptr::eq(body.text, text)))
+            }
+        }
+    }
+
+    /// Moves the blame for the coming error into `text`, if it is known where that was written.
+    pub fn blame_within(&self, text: Value<'a>, offset: usize) -> bool {
+        let Some(body) = self.body_of(text) else { return false };
         let Place { file, line } = body.place_of(offset);
         if file.name != self.place().file.name {
             self.chain.borrow_mut().push(self.place());
