@@ -77,7 +77,9 @@ fn shortened(text: &str, most_chars: usize) -> String {
 
 impl From<jinja::Error<'_>> for Failure {
     fn from(error: jinja::Error<'_>) -> Self {
-        let chain = error.chain.into_iter().map(Spot::from).collect();
+        let mut chain: Vec<_> = error.chain.into_iter().map(Spot::from).collect();
+        // A recursion passes the same line again and again.
+        chain.dedup();
         Failure { chain, abort: error.abort, ..Failure::new("jinja", error.cause).at(error.place) }
     }
 }

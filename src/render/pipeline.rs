@@ -140,6 +140,10 @@ impl Renderers {
                     armored: text[offset..].utf8_chunks().next().map_or("", |chunk| chunk.valid()),
                     error,
                 }));
+                // Salt stops at the first failure. The later messages are tried only to report theirs too.
+                if self.config.pillar.gpg_decrypt_must_succeed && !failed.is_empty() {
+                    return value;
+                }
                 budget::take(decrypted.text.len());
                 // Held rather than copied, so that it is zeroed when the request ends.
                 return Value::from_bytes(around.arena().hold(Arc::new(decrypted.text)).as_slice());

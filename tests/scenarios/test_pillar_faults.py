@@ -270,6 +270,38 @@ def test_an_endless_render_names_its_limit_while_others_are_served(site):
     site.await_logged("spin.sls:2: ", "(saltern: render_", since=since)
 
 
+def check_alone(site, sls, code, **grains):
+    """What `check` finds in one SLS of `pillar_roots`, whose neighbour is `map.jinja`."""
+    files = {"top.sls": "base: {probe: [odd]}\n", "odd.sls": sls, "map.jinja": ""}
+    write_files(site.pillar, files)
+    write_files(site.root, {"probe.json": json.dumps({"id": "probe", **grains})})
+    try:
+        found = report(site, "check", "--grains", site.root / "probe.json", code=code)
+    finally:
+        write_files(site.pillar, dict.fromkeys(files))
+    return [each for each in found["errors" if code else "warnings"] if each["area"] == "pillar"]
+
+
+def test_a_misspelt_import_gets_a_suggestion(site):
+    (error,) = check_alone(site, "{% import 'mapp.jinja' as map %}", 1)
+    assert error["cause"] == "cannot find the file 'mapp.jinja'; did you mean 'map.jinja'?"
+
+
+def test_check_warns_of_a_message_that_is_cut_off(site):
+    (warning,) = check_alone(site, with_secret(site, SECRET).split("-----END")[0], 0)
+    assert "'database:password' is served as ciphertext" in warning["cause"]
+
+
+def test_rule_25_grains_stay_text_and_object_tags_and_recursion_are_errors(site):
+    (error,) = check_alone(site, "{{ grains.note | json }}: 1\n'{% raw %}{{ 7 }}{% endraw %}': 2", 1, note="{{ 7 }}")
+    assert error["cause"] == "the key '{{ 7 }}' is set twice"
+    (error,) = check_alone(site, "a: !!python/object/apply:os.getcwd []", 1)
+    assert "cannot be used" in error["cause"]
+    (error,) = check_alone(site, "{% include 'odd.sls' %}", 1)
+    assert "endless recursion" in error["cause"]
+    assert [Path(link["path"]).name for link in error["chain"]] == ["top.sls", "odd.sls"]
+
+
 def test_rule_26_no_secret_is_in_the_log_or_in_the_marks(site):
     leaks = [
         "#!gpg|yaml\n" + site.gpg_home.encrypt(f"{SECRET}: 1\n{SECRET}: [2"),

@@ -130,10 +130,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
             let Some(parent) = keys.try_fold(pillar, |dict, key| dict.field(key)?.as_dict()) else { continue };
             let Some(value) = parent.field(last) else { continue };
             let mut failed = Vec::new();
-            let decrypted = run.pillars.renderers.decrypt(run, value, &mut failed);
-            if failed.is_empty() || !options.gpg_decrypt_must_succeed {
-                parent.insert(Value::Str(last), decrypted);
-            }
+            parent.insert(Value::Str(last), run.pillars.renderers.decrypt(run, value, &mut failed));
             run.report_undecrypted(failed, || Kind::Decrypt(path.clone()));
         }
     }

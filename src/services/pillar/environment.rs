@@ -37,6 +37,10 @@ pub struct File<'a> {
 type Found<'e> = (Arc<Vec<u8>>, &'e Root, RelPath);
 
 impl Root {
+    fn prefix(&self) -> String {
+        self.mountpoint.as_ref().map_or_else(String::new, |path| format!("{path}/"))
+    }
+
     /// The path within the snapshot, if `path` is below the mountpoint.
     pub fn inner(&self, path: &RelPath) -> Option<RelPath> {
         let Some(mountpoint) = &self.mountpoint else { return Some(path.clone()) };
@@ -110,13 +114,23 @@ impl Environment {
         Ok(found.map(|_| pattern.to_owned()).into_iter().collect())
     }
 
+    /// Every file that can be listed.
+    pub fn paths(&self) -> Vec<String> {
+        let mut paths = Vec::new();
+        for root in &self.roots {
+            let Ok(files) = root.snapshot.files() else { continue };
+            paths.extend(files.iter().map(|path| format!("{}{path}", root.prefix())));
+        }
+        paths
+    }
+
     /// The dotted name of each SLS that starts with `start`.
     pub fn sls_names(&self, run: &Run<'_>, start: &str) -> Result<BTreeSet<String>, String> {
         let mut names = BTreeSet::new();
         for root in &self.roots {
             let files = root.snapshot.files()?;
             budget::spend(files.len());
-            let mountpoint = root.mountpoint.as_ref().map_or_else(String::new, |path| format!("{path}/"));
+            let mountpoint = root.prefix();
             for stem in files.iter().filter_map(|path| path.as_str().strip_suffix(".sls")) {
                 let dotted = mountpoint.bytes().chain(stem.bytes()).map(|byte| if byte == b'/' { b'.' } else { byte });
                 let is_ignored = || stem.rsplit('/').skip(1).any(|folder| run.config.file_ignore.matches(folder));

@@ -257,7 +257,9 @@ impl<'a> Run<'a> {
 
     fn warn_of_ciphertext(&self, pillar: &'a Dict<'a>) {
         let documents = self.unopened.take();
-        if !documents.is_empty() || self.lens.traced {
+        // A failure leaves the messages after it closed too, and has its own error.
+        let was_cut_short = self.config.pillar.gpg_decrypt_must_succeed && !self.undecrypted.borrow().is_empty();
+        if (!documents.is_empty() || self.lens.traced) && !was_cut_short {
             self.find_ciphertext(pillar.into(), &mut Vec::new(), &documents);
         }
     }
@@ -274,15 +276,22 @@ impl<'a> Run<'a> {
             }
             Value::List(list) => list.iter().for_each(|item| self.find_ciphertext(item, path, documents)),
             Value::Str(text) => {
-                let Some(message) = gpg::messages(text.as_bytes()).next() else { return };
+                let key = || brief(&path.iter().map(Value::to_string).collect::<Vec<_>>().join(":")).to_string();
+                let Some(message) = gpg::messages(text.as_bytes()).next() else {
+                    if text.contains("-----BEGIN PGP MESSAGE-----") {
+                        let cause =
+                            format!("'{}' is served as ciphertext, since its PGP message has no END line", key());
+                        self.caution(Failure::new("gpg", cause));
+                    }
+                    return;
+                };
                 let place = documents.iter().find_map(|document| document.place_of_message(&text[message.clone()]));
                 if self.undecrypted.borrow().iter().any(|armored| armored.starts_with(&text[message.clone()])) {
                     return;
                 }
-                let key = path.iter().map(Value::to_string).collect::<Vec<_>>().join(":");
                 let cause = format!(
                     "'{}' is served as ciphertext, since no gpg stage opens it; start the file with #!jinja|yaml|gpg",
-                    brief(&key)
+                    key()
                 );
                 self.caution(Failure::new("gpg", cause).at_some(place));
             }

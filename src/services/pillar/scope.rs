@@ -8,6 +8,7 @@ use super::environment::Environment;
 use super::functions;
 use super::run::Run;
 use crate::model::budget::Abort;
+use crate::model::text::suggestion;
 use crate::model::{Arena, Dict, RelPath, Value};
 use crate::render::jinja::{Args, Outside, SourceFile};
 use crate::render::{Document, Failure, Job, Surroundings};
@@ -24,6 +25,8 @@ pub struct Scope<'s, 'a> {
     pub file: SourceFile<'a>,
     /// The limit that ended a render which this one called for.
     pub inner_abort: Cell<Option<Abort>>,
+    /// The file that a template last asked for, if there is none such.
+    missed: Cell<Option<RelPath>>,
 }
 
 impl<'s, 'a> Scope<'s, 'a> {
@@ -39,6 +42,7 @@ impl<'s, 'a> Scope<'s, 'a> {
             environment,
             file,
             inner_abort: Cell::new(None),
+            missed: Cell::new(None),
         }
     }
 
@@ -102,7 +106,21 @@ impl<'s, 'a> Scope<'s, 'a> {
         let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
         let traced = self.run.lens.traced;
         let job = Job { file: self.file, default, outside: self, variables, is_sls, sees_secrets, traced };
-        self.run.pillars.renderers.render(self.run, &job).map_err(|failure| self.with_inner_abort(failure))
+        self.run
+            .pillars
+            .renderers
+            .render(self.run, &job)
+            .map_err(|failure| self.with_inner_abort(self.with_near_file(failure)))
+    }
+
+    fn with_near_file(&self, mut failure: Failure) -> Failure {
+        if let Some((missed, environment)) = self.missed.take().zip(self.environment)
+            && failure.abort.is_none()
+            && failure.cause.starts_with("cannot find the file")
+        {
+            failure.cause += &suggestion(missed.as_str(), environment.paths());
+        }
+        failure
     }
 
     pub fn with_inner_abort(&self, failure: Failure) -> Failure {
@@ -114,6 +132,7 @@ impl<'a> Outside<'a> for Scope<'_, 'a> {
     fn load(&self, path: &RelPath) -> Result<Option<SourceFile<'a>>, String> {
         let Some(environment) = self.environment else { return Ok(None) };
         let file = environment.read(self.run, path).map_err(|failure| failure.headline())?;
+        self.missed.set(file.is_none().then(|| path.clone()));
         Ok(file.map(|file| file.source))
     }
 

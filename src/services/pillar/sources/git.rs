@@ -14,6 +14,10 @@ use crate::services::pillar::location::checkouts;
 use crate::services::pillar::{Replaced, Replacement};
 use crate::source::{Directory, Snapshot};
 
+fn is_pinned(remote: &PillarRemote) -> bool {
+    remote.branch == ANY_ENV && remote.all_saltenvs.is_some()
+}
+
 impl<'a> Sources<'_, '_, 'a> {
     pub(super) fn git(&mut self, remotes: &'a [PillarRemote]) -> &'a Dict<'a> {
         let (run, mut pillarenv) = (self.run, self.compilation.pillarenv);
@@ -32,19 +36,22 @@ impl<'a> Sources<'_, '_, 'a> {
                 }
                 Some(Ok(snapshot)) => {
                     let path = format!("{}{index}", checkouts(run.config));
-                    roots.push((env, Root { snapshot, mountpoint: remote.mountpoint.clone(), path }));
+                    // Salt compares a remote's `env` as written, so `__env__` stands behind no other remote.
+                    let lends = remote.env.as_deref() != Some(ANY_ENV) || is_pinned(remote);
+                    roots.push((env, lends, Root { snapshot, mountpoint: remote.mountpoint.clone(), path }));
                 }
             }
         }
 
         let mut merged: Option<&'a Dict<'a>> = None;
-        for (position, (env, own)) in roots.iter().enumerate().filter(|(_, (_, root))| root.mountpoint.is_none()) {
+        for (position, (env, _, own)) in roots.iter().enumerate().filter(|(_, (.., root))| root.mountpoint.is_none()) {
             // Salt's compilation of the first remote settles the pillarenv for those after it.
             if run.config.pillar.pillarenv_from_saltenv && *pillarenv.get_or_insert(env) != *env {
                 continue;
             }
-            let others = roots.iter().enumerate().filter(|&(other, (of, _))| other != position && of == env);
-            let others = others.filter(|_| run.config.pillar.git_includes).map(|(_, (_, root))| root);
+            let others =
+                roots.iter().enumerate().filter(|&(other, (of, lends, _))| other != position && of == env && *lends);
+            let others = others.filter(|_| run.config.pillar.git_includes).map(|(_, (.., root))| root);
             let environment =
                 Environment { name: env.to_string(), roots: [own].into_iter().chain(others).cloned().collect() };
             let compilation = Compilation::for_remote(run, environment, pillarenv);
@@ -69,6 +76,9 @@ impl<'a> Sources<'_, '_, 'a> {
             (branch, _) => branch,
         };
         match remote.env.as_deref().filter(|env| !env.is_empty()) {
+            Some(ANY_ENV) if self.compilation.pillarenv.or(self.compilation.saltenv).is_none() => {
+                (reference, &remote.base)
+            }
             Some(ANY_ENV) => (reference, self.wanted),
             Some(env) => (reference, env),
             None => (reference, if reference == remote.base { "base" } else { reference }),
@@ -96,7 +106,7 @@ impl<'a> Sources<'_, '_, 'a> {
         let view = self.views[position].1.as_ref().map_err(String::clone)?;
         match entry.commit_in(|name| view.commit(name), reference) {
             Ok(commit) => view.snapshot(commit, root).map(Some),
-            Err(lack) if entry.branch != ANY_ENV || entry.all_saltenvs.is_some() => Err(lack),
+            Err(lack) if entry.branch != ANY_ENV || is_pinned(entry) => Err(lack),
             Err(lack) => {
                 self.lacking = Some(lack);
                 Ok(None)
