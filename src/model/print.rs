@@ -132,6 +132,10 @@ fn write_dict(out: &mut String, dict: &Dict<'_>, style: Style, as_text: bool) {
             Value::Str(text) if style == Style::Template && text.contains(['\n', '\r', '\t']) => {
                 write_yaml_double_quoted(out, text, true);
             }
+            // Salt quotes it with its YAML writer, which has no form for safe text.
+            Value::Markup(text) if style == Style::Template && text.contains(['\n', '\r', '\t']) => {
+                out.push_str("! \"NULL\"");
+            }
             Value::Dict(inner) if as_text => write_dict(out, inner, style, true),
             Value::Undefined(_) if as_text => write_str(out, value, style),
             other => write_repr(out, other, style),
