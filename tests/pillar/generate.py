@@ -17,9 +17,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "lab"))
 
+from samples import KINDS
+
 from pillar_cases import laid_out, parse_pillar, render_with_stock
 from pillar_stock import DEFAULT_VERSION, Stock
-from samples import KINDS
 
 BATCH = 250
 GRAINS = {"os": "Debian", "cpus": 4, "roles": ["web", "db"], "site": {"name": "ams", "rack": {"row": 4}}}
@@ -64,7 +65,7 @@ def compare(master, stock, samples, config, tally):
 
 
 def batch_config(rng):
-    config = {"allow_undefined": True} if rng.random() < 0.25 else {}
+    config: dict[str, object] = {"allow_undefined": True} if rng.random() < 0.25 else {}
     if rng.random() < 0.5:
         flags = ("trim_blocks", "lstrip_blocks", "keep_trailing_newline")
         config["jinja_sls_env"] = {flag: True for flag in flags if rng.random() < 0.6}

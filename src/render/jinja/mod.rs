@@ -126,20 +126,6 @@ pub fn render<'a>(
     }
 }
 
-/// Applies one of Jinja's or Salt's filters, for the functions that do the same work.
-pub fn call_filter<'a>(
-    arena: &'a Arena,
-    outside: &dyn Outside<'a>,
-    name: &str,
-    value: Value<'a>,
-    args: &Args<'a>,
-) -> Result<Value<'a>, String> {
-    let options = Options { syntax: &Syntax::default(), strict: true, salt_extensions: true };
-    let (templates, file) = (Templates::new(0), SourceFile { name: "", text: "" });
-    let engine = Engine::new(arena, &templates, outside, options, arena.empty_dict(), file, None);
-    engine.exportable(filters::find(name, false, true)?(&engine, value, args)?)
-}
-
 /// `None` for a header that Salt would take for an ordinary comment.
 fn header_syntax<'a>(
     arena: &'a Arena,

@@ -51,8 +51,11 @@ pub struct Engine<'a, 'e> {
     filter: Cell<&'a str>,
     chain: RefCell<Vec<Place<'a>>>,
     /// The latest undefined values, newest first, so that an error about one can suggest a spelling.
-    recent_missing: Cell<[Option<(&'a Missing<'a>, Option<&'a Frame<'a>>)>; RECENT_MISSING]>,
+    recent_missing: Cell<[Option<Miss<'a>>; RECENT_MISSING]>,
 }
+
+/// An undefined value, and for a variable the frame that lacked it.
+type Miss<'a> = (&'a Missing<'a>, Option<&'a Frame<'a>>);
 
 pub struct File<'a> {
     origin: &'a Origin<'a>,
