@@ -65,6 +65,7 @@ impl<V: Clone> Cache<V> {
         }
     }
 
+    #[cfg(test)]
     pub fn usage(&self) -> Usage {
         self.inner.lock().usage
     }

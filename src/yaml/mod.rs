@@ -7,5 +7,5 @@ mod scalar;
 
 pub use argument::argument;
 pub use dump::{Style, dump, scalar_text};
-pub use load::{Dialect, Error, KeyOffsets, load, load_with_offsets};
+pub use load::{Dialect, KeyOffsets, load, load_with_offsets};
 pub use scalar::resolves_to_text;

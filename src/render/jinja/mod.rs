@@ -23,7 +23,7 @@ use run::Engine;
 use syntax::Header;
 
 use crate::model::budget::{self, Abort};
-use crate::model::cache::{Cache, Usage};
+use crate::model::cache::Cache;
 use crate::model::{Arena, Dict, RelPath, Value, json};
 
 /// A failure is only its cause: the engine knows where it was.
@@ -55,6 +55,9 @@ pub struct Error<'a> {
 /// All that a template may ask of the world.
 pub trait Outside<'a> {
     fn load(&self, path: &RelPath) -> Result<Option<SourceFile<'a>>, String>;
+    fn load_absolute(&self, path: &str) -> Result<Option<SourceFile<'a>>, String> {
+        Err(format!("'{}' is an absolute path, which cannot be read from here", crate::model::text::brief(path)))
+    }
     /// The functions of the `salt` object, such as `grains.get`.
     fn function_names(&self) -> &[&'static str];
     /// May call [`render`] again.
@@ -89,7 +92,8 @@ impl Templates {
         Templates(Cache::new(limit_bytes))
     }
 
-    pub fn usage(&self) -> Usage {
+    #[cfg(test)]
+    pub fn usage(&self) -> crate::model::cache::Usage {
         self.0.usage()
     }
 }

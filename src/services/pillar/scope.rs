@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use super::compilation::Compilation;
 use super::environment::Environment;
 use super::functions;
+use super::location::{Location, Node};
 use super::run::Run;
 use crate::model::budget::Abort;
 use crate::model::text::suggestion;
@@ -134,6 +135,12 @@ impl<'a> Outside<'a> for Scope<'_, 'a> {
         let file = environment.read(self.run, path).map_err(|failure| failure.headline())?;
         self.missed.set(file.is_none().then(|| path.clone()));
         Ok(file.map(|file| file.source))
+    }
+
+    fn load_absolute(&self, path: &str) -> Result<Option<SourceFile<'a>>, String> {
+        let location = Location::new(self.compilation, path)?;
+        let is_file = location.node()? == Some(Node::File);
+        is_file.then(|| location.read_source().map_err(|failure| failure.headline())).transpose()
     }
 
     fn function_names(&self) -> &[&'static str] {

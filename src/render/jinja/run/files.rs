@@ -202,15 +202,16 @@ impl<'a> Engine<'a, '_> {
         if let Some(&(_, file)) = self.files.borrow().iter().find(|(other, _)| *other == name) {
             return Ok(Some(file));
         }
-        // Salt would read it from anywhere on the master, so to call it missing could hide data.
-        if name.starts_with('/') && self.options.salt_extensions {
-            return Err(format!("'{}' is an absolute path; name the file from the root of the pillar", brief(name)));
-        }
         let Some(path) = self.path_of(name) else { return Ok(None) };
         self.note_location(name);
-        let Ok(path) = RelPath::new(&normalize_path(&path)) else { return Ok(None) };
         budget::spend(1000);
-        let Some(file) = self.outside.load(&path)? else { return Ok(None) };
+        let file = match RelPath::new(&normalize_path(&path)) {
+            Ok(path) => self.outside.load(&path)?,
+            // Salt's loader takes an absolute path for a file anywhere on the master.
+            Err(_) if path.starts_with('/') && self.options.salt_extensions => self.outside.load_absolute(&path)?,
+            Err(_) => None,
+        };
+        let Some(file) = file else { return Ok(None) };
         let origin = self.arena.alloc(Origin { file, header_line: None });
         let file = self.visit(origin, || self.compile(origin, file.text))?;
         self.files.borrow_mut().push((name, file));
