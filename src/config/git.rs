@@ -1,34 +1,31 @@
-//! The remotes of `ext_pillar: git`.
+//! Git remotes, and the entries of `ext_pillar: git`.
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::reader::{Reader, as_entries};
+use super::reader::{Reader, as_entries, as_texts};
 use crate::model::text::brief;
 use crate::model::{Arena, RelPath, Secret, Value};
 
 /// Each has a `git_pillar_` default.
-const WITH_DEFAULTS: [&str; 11] = [
-    "base",
-    "env",
-    "root",
-    "fallback",
-    "ssl_verify",
-    "user",
-    "password",
-    "insecure_auth",
-    "pubkey",
-    "privkey",
-    "passphrase",
-];
-const PER_REMOTE_ONLY: [&str; 3] = ["name", "mountpoint", "all_saltenvs"];
+const WITH_DEFAULTS: [&str; 4] = ["base", "env", "root", "fallback"];
+const PER_REMOTE_ONLY: [&str; 2] = ["mountpoint", "all_saltenvs"];
 
 /// Where to fetch from. It prints without the password that a URL may hold.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Remote {
     pub url: String,
     pub credentials: Credentials,
     pub ssl_verify: bool,
+    /// Empty for Salt's default, which is every branch and tag.
+    pub refspecs: Vec<String>,
+    /// A URL, which may hold a password.
+    pub proxy: Option<String>,
+    pub name: Option<String>,
+    pub interval: Duration,
+    /// Listed in `saltern: optional_remotes`: while it has nothing to serve, it is left out.
+    pub optional: bool,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -46,7 +43,6 @@ pub struct Credentials {
 #[derive(Clone)]
 pub struct PillarRemote {
     pub remote: Remote,
-    pub name: Option<String>,
     /// A branch, a tag, or `__env__`.
     pub branch: String,
     pub base: String,
@@ -77,25 +73,15 @@ impl PillarRemote {
         {
             all.insert(arena.str(key), value);
         }
-        reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY].concat());
-        let secret = |key| reader.optional_text(key).map(Secret::new);
+        reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY, &Remote::OPTIONS].concat());
         let folder = |key| {
             let text = reader.optional_text(key)?;
             let path =
                 Some(text.trim_start_matches("salt://").trim_matches('/')).filter(|path| !["", "."].contains(path))?;
             RelPath::new(path).ok().or_else(|| reader.expected(key, "a path without '..'"))
         };
-        let credentials = Credentials {
-            user: reader.optional_text("user"),
-            password: secret("password"),
-            insecure_auth: reader.flag("insecure_auth"),
-            pubkey: reader.optional_text("pubkey").map(PathBuf::from),
-            privkey: reader.optional_text("privkey").map(PathBuf::from),
-            passphrase: secret("passphrase"),
-        };
         PillarRemote {
-            remote: Remote { url: url.to_owned(), credentials, ssl_verify: reader.flag("ssl_verify") },
-            name: reader.optional_text("name"),
+            remote: Remote::read(master, "git_pillar_", &reader, url),
             branch,
             base: reader.text("base"),
             env: reader.optional_text("env"),
@@ -108,6 +94,47 @@ impl PillarRemote {
 }
 
 impl Remote {
+    /// What [`Remote::read`] takes from a remote's own options. Only gitfs also allows `update_interval` there.
+    pub(super) const OPTIONS: [&str; 10] = [
+        "name",
+        "ssl_verify",
+        "refspecs",
+        "proxy",
+        "user",
+        "password",
+        "insecure_auth",
+        "pubkey",
+        "privkey",
+        "passphrase",
+    ];
+
+    /// An option that `own` lacks is taken from `master`, where its name starts with `prefix`, such as `gitfs_`.
+    pub(super) fn read<'a>(master: &Reader<'a, '_>, prefix: &str, own: &Reader<'a, '_>, url: &str) -> Self {
+        let options = Inherited { master, prefix, own };
+        let text = |key| options.get(key, Reader::optional_text);
+        let name = own.optional_text("name");
+        let optional = master.value("saltern").as_dict().and_then(|ours| as_texts(ours.field("optional_remotes")?));
+        let is_this =
+            |listed: &String| listed == url || *listed == without_credentials(url) || Some(listed) == name.as_ref();
+        Remote {
+            url: url.to_owned(),
+            credentials: Credentials {
+                user: text("user"),
+                password: text("password").map(Secret::new),
+                insecure_auth: options.get("insecure_auth", Reader::flag),
+                pubkey: text("pubkey").map(PathBuf::from),
+                privkey: text("privkey").map(PathBuf::from),
+                passphrase: text("passphrase").map(Secret::new),
+            },
+            ssl_verify: options.get("ssl_verify", Reader::flag),
+            refspecs: options.get("refspecs", Reader::texts),
+            proxy: text("proxy"),
+            interval: options.get("update_interval", interval),
+            optional: optional.unwrap_or_default().iter().any(is_this),
+            name,
+        }
+    }
+
     /// What no message may show: the password, the passphrase, and a login within the URL.
     pub fn secrets(&self) -> Vec<Secret> {
         let login = self.url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')).map(|(login, _)| login);
@@ -117,10 +144,41 @@ impl Remote {
     }
 }
 
+/// Equal remotes share a mirror, whatever their names and intervals.
+impl PartialEq for Remote {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.url, &self.credentials, self.ssl_verify, &self.refspecs, &self.proxy)
+            == (&other.url, &other.credentials, other.ssl_verify, &other.refspecs, &other.proxy)
+    }
+}
+
 impl fmt::Display for Remote {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&without_credentials(&self.url))
     }
+}
+
+struct Inherited<'i, 'a, 'r> {
+    master: &'i Reader<'a, 'r>,
+    prefix: &'i str,
+    own: &'i Reader<'a, 'r>,
+}
+
+impl<'a, 'r> Inherited<'_, 'a, 'r> {
+    fn get<T>(&self, key: &str, read: impl Fn(&Reader<'a, 'r>, &str) -> T) -> T {
+        match self.own.options.field(key) {
+            Some(_) => read(self.own, key),
+            None => read(self.master, &format!("{}{key}", self.prefix)),
+        }
+    }
+}
+
+fn interval(reader: &Reader<'_, '_>, name: &str) -> Duration {
+    let interval = reader.seconds(name);
+    if interval.is_zero() {
+        reader.refuse(name, "must be more than 0");
+    }
+    interval
 }
 
 /// Over HTTP the user name may itself be a token, so it goes too.

@@ -31,7 +31,7 @@ pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
 const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 /// Ours that are not limits.
-const SETTINGS: [&str; 3] = ["salt_version", "gpg_passphrase_file", "heal_pillar"];
+const SETTINGS: [&str; 4] = ["optional_remotes", "salt_version", "gpg_passphrase_file", "heal_pillar"];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
 /// Fields have the names of Salt's options. Paths have `root_dir` applied where Salt applies it.
@@ -113,6 +113,11 @@ impl Config {
             Ok((config, faults)) => (Some(config), faults),
             Err(fault) => (None, vec![fault]),
         }
+    }
+
+    /// Every remote that needs a mirror.
+    pub fn git_remotes(&self) -> Vec<git::Remote> {
+        self.pillar.git_remotes()
     }
 
     /// All options with their defaults, as templates see them in `opts`.

@@ -1,7 +1,6 @@
 //! The options that shape pillar.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use super::git::{PillarRemote, Remote};
 use super::reader::Reader;
@@ -36,7 +35,6 @@ pub struct PillarOptions {
     pub gpg_keydir: PathBuf,
     pub gpg_decrypt_must_succeed: bool,
     pub git_includes: bool,
-    pub git_update_interval: Duration,
 }
 
 impl PillarOptions {
@@ -48,9 +46,6 @@ impl PillarOptions {
         let state_top = reader.text("state_top").trim_start_matches("salt://").trim_start_matches('/').to_owned();
         if RelPath::new(&state_top).is_err() {
             reader.refuse("state_top", "must be a path without '..'");
-        }
-        if reader.seconds("git_pillar_update_interval").is_zero() {
-            reader.refuse("git_pillar_update_interval", "must be more than 0");
         }
         PillarOptions {
             roots: Roots::read(reader, "pillar_roots"),
@@ -81,7 +76,6 @@ impl PillarOptions {
             gpg_keydir: reader.optional_text("gpg_keydir").map_or_else(|| config_dir.join("gpgkeys"), PathBuf::from),
             gpg_decrypt_must_succeed: reader.flag("gpg_decrypt_must_succeed"),
             git_includes: reader.flag("git_pillar_includes"),
-            git_update_interval: reader.seconds("git_pillar_update_interval"),
         }
     }
 

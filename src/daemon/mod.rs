@@ -54,7 +54,9 @@ async fn serve(config: &Arc<Config>, publish_port: Port, ret_port: Port, descrip
     let _files = server.map_err(|error| format!("cannot start a thread: {error}"))?.start(publish_port, ret_port)?;
     announce(config, release);
 
-    tokio::spawn(services.pillar.pillars.clone().poll());
+    tokio::spawn(services.mirrors.clone().poll());
+    let pillars = services.pillar.pillars.clone();
+    tokio::task::spawn_blocking(move || pillars.report_problems());
     let patients = services.clone();
     let healer = std::thread::Builder::new().name("healer".into()).stack_size(STACK_BYTES);
     let healer = healer.spawn(move || patients.pillar.healer.run(&patients.fleet, &patients.jobs));

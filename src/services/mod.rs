@@ -23,6 +23,7 @@ use self::keys::{Fleet, SignIns};
 use self::pillar::Pillars;
 use self::pillar_requests::PillarRequests;
 use crate::config::Config;
+use crate::source::git::Mirrors;
 use crate::store::minion_data::{Layout, MinionData};
 
 /// All that the daemon serves.
@@ -32,6 +33,7 @@ pub struct Services {
     pub files: Files,
     pub fleet: Arc<Fleet>,
     pub jobs: Jobs,
+    pub mirrors: Arc<Mirrors>,
     pub pillar: PillarRequests,
     pub sign_ins: SignIns,
 }
@@ -42,7 +44,8 @@ impl Services {
         let events = Arc::new(Events::new(config));
         let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
         let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
-        let pillars = Arc::new(Pillars::new(config.clone())?);
+        let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
@@ -50,6 +53,7 @@ impl Services {
             jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
             sign_ins: SignIns::new(fleet.clone()),
+            mirrors,
             events,
             fleet,
         })

@@ -111,7 +111,11 @@ struct Site {
 impl Site {
     fn new(files: &[(&str, &str)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let remote = Remote { url: format!("file://{}/origin", folder.path().display()), ..Remote::default() };
+        let remote = Remote {
+            url: format!("file://{}/origin", folder.path().display()),
+            interval: Duration::from_secs(3600),
+            ..Remote::default()
+        };
         let site = Site { folder, remote };
         fs::create_dir(site.origin()).unwrap();
         site.git("init -q -b master");
@@ -217,16 +221,14 @@ async fn only_the_poller_moves_what_is_served_and_it_outlives_the_remote() {
     let served = |mirrors: &Mirrors| file_a(&mirrors.view(&site.remote).unwrap(), "master").unwrap();
     let daemon = site.mirrors();
     assert!(daemon.view(&site.remote).err().unwrap().ends_with("has not been fetched yet"));
-    let poller = tokio::spawn(daemon.clone().poll(Duration::from_secs(3600)));
+    let poller = tokio::spawn(daemon.clone().poll());
     until(|| daemon.generation() == 1).await;
     site.commit(&[("a", "two")]);
     assert_eq!(file_a(&site.mirrors().fetch_now(&site.remote).unwrap(), "master").unwrap(), "two");
     assert_eq!([served(&daemon), served(&site.mirrors())], ["one", "one"]);
     poller.abort();
 
-    let poller = tokio::spawn(daemon.clone().poll(Duration::from_millis(10)));
-    until(|| daemon.generation() == 2).await;
-    poller.abort();
+    assert_eq!([daemon.update(&site.remote), daemon.update(&site.remote)], [Ok(true), Ok(false)]);
     fs::remove_dir_all(site.origin()).unwrap();
     assert!(site.mirrors().fetch_now(&site.remote).is_err());
     assert_eq!([served(&daemon), served(&site.mirrors())], ["two", "two"]);
@@ -238,8 +240,8 @@ async fn a_silent_remote_fails_at_its_deadline() {
     let remote = Remote { url: format!("http://{}/pillar", silent.local_addr().unwrap()), ..Remote::default() };
     let limits = Limits { git_fetch_seconds: 1, ..Limits::default() };
     let mirrors = Arc::new(Mirrors::new(folder.path(), vec![remote.clone()], &limits).unwrap());
-    tokio::spawn(mirrors.clone().poll(Duration::from_secs(3600)));
-    mirrors.first_fetch().await;
+    tokio::spawn(mirrors.clone().poll());
+    mirrors.first_fetch_of(std::slice::from_ref(&remote)).await;
     assert!(mirrors.view(&remote).err().unwrap().contains("git_fetch_seconds"));
 }
 
@@ -258,7 +260,7 @@ fn a_password_is_sent_when_asked_for_and_shown_nowhere() {
         }
     });
     let credentials = Credentials { user: Some("ann".into()), password: Some(Secret::new("sesame")), ..<_>::default() };
-    let mut in_options = Remote { url: format!("http://{address}/pillar"), credentials, ssl_verify: true };
+    let mut in_options = Remote { url: format!("http://{address}/pillar"), credentials, ..Remote::default() };
     let open = |remote: &Remote| Mirrors::new(folder.path(), vec![remote.clone()], &Limits::default());
     assert!(open(&in_options).err().unwrap().contains("insecure_auth"));
     in_options.credentials.insecure_auth = true;

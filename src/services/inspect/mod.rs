@@ -16,6 +16,7 @@ use super::pillar::{Pillars, Request, Views};
 use crate::config::Config;
 use crate::model::budget::STACK_BYTES;
 use crate::model::{Arena, MinionId, Packed};
+use crate::source::git::Mirrors;
 use crate::store::keys::{KeyStore, Status};
 use crate::store::minion_data::{Layout, MinionData, Part};
 use crate::store::pillar_errors::{PillarErrors, Report};
@@ -59,7 +60,8 @@ pub type Progress<'p> = &'p (dyn Fn(usize, usize) + Sync);
 
 impl Inspector {
     pub fn new(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Self, String> {
-        Ok(Inspector { records: Records::new(&config), pillars: Pillars::new(config)?, show_secrets, given })
+        let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
+        Ok(Inspector { records: Records::new(&config), pillars: Pillars::new(config, mirrors)?, show_secrets, given })
     }
 
     pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {

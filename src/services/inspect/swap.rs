@@ -68,7 +68,12 @@ impl Inspector {
         }
         let full_name = |entry: &PillarRemote| format!("{} {}", entry.branch, entry.remote);
         let names = |entry: &PillarRemote| {
-            [entry.name.clone().unwrap_or_default(), entry.remote.url.clone(), entry.branch.clone(), full_name(entry)]
+            [
+                entry.remote.name.clone().unwrap_or_default(),
+                entry.remote.url.clone(),
+                entry.branch.clone(),
+                full_name(entry),
+            ]
         };
         let those =
             |fits: &dyn Fn(&PillarRemote) -> bool| all.iter().copied().filter(|entry| fits(entry)).collect::<Vec<_>>();

@@ -36,6 +36,7 @@ pub struct Pillars {
     pub mirrors: Arc<Mirrors>,
     pub gpg_home: GpgHome,
     pub renderers: Renderers,
+    remotes: Vec<Remote>,
     log: FaultLog,
 }
 
@@ -91,10 +92,11 @@ pub struct Rendered<'a> {
 }
 
 impl Pillars {
-    pub fn new(config: Arc<Config>) -> Result<Self, String> {
+    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Result<Self, String> {
         let renderers = Renderers::new(config.clone())?;
         Ok(Pillars {
-            mirrors: Arc::new(Mirrors::new(&config.cachedir, config.pillar.git_remotes(), &config.limits)?),
+            mirrors,
+            remotes: config.pillar.git_remotes(),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
             log: FaultLog::new(config.limits.error_log_cache_bytes),
             renderers,
@@ -102,19 +104,15 @@ impl Pillars {
         })
     }
 
-    /// Reports what is wrong with the key ring, then fetches the remotes for as long as it runs.
-    pub async fn poll(self: Arc<Self>) {
+    /// Logs what is wrong with the renderers and the key ring. Blocks while it reads the keys.
+    pub fn report_problems(&self) {
         self.renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let pillars = self.clone();
-        tokio::task::spawn_blocking(move || {
-            pillars.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
-        });
-        self.mirrors.clone().poll(self.config.pillar.git_update_interval).await;
+        self.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
     }
 
     /// Waits, for a bounded time, until each remote has a mirror or has failed.
     pub async fn ready(&self) {
-        self.mirrors.first_fetch().await;
+        self.mirrors.first_fetch_of(&self.remotes).await;
     }
 
     /// Renders for a minion, and logs what went wrong.

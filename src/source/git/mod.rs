@@ -9,7 +9,7 @@ mod tree;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::{Notify, Semaphore, oneshot};
 use tokio::task::JoinSet;
@@ -33,6 +33,15 @@ pub struct Mirrors {
     generation: AtomicU64,
 }
 
+#[derive(Default)]
+pub struct RemoteStatus {
+    pub view: Option<Arc<View>>,
+    pub last_success: Option<SystemTime>,
+    pub last_attempt: Option<SystemTime>,
+    /// Why the last attempt failed, if it did.
+    pub last_error: Option<String>,
+}
+
 impl Mirrors {
     /// Reads what was last served. Writes nothing and reaches no remote.
     pub fn new(cachedir: &Path, remotes: Vec<Remote>, limits: &Limits) -> Result<Mirrors, String> {
@@ -41,8 +50,12 @@ impl Mirrors {
         }
         let caches = Arc::new(Caches::new(limits));
         let mut mirrors: Vec<Arc<Mirror>> = Vec::new();
-        for remote in remotes {
+        for mut remote in remotes.iter().cloned() {
             fetch::check(&remote)?;
+            remote.interval = remotes
+                .iter()
+                .filter(|other| **other == remote)
+                .fold(remote.interval, |least, other| least.min(other.interval));
             if mirrors.iter().all(|mirror| mirror.remote != remote) {
                 let namesakes = mirrors.iter().filter(|mirror| mirror.remote.to_string() == remote.to_string()).count();
                 mirrors.push(Arc::new(Mirror::new(cachedir, remote, namesakes, &caches, limits)));
@@ -58,20 +71,20 @@ impl Mirrors {
     }
 
     /// Fetches each remote now and then at each interval, until dropped. Only the daemon may call it.
-    pub async fn poll(self: Arc<Self>, every: Duration) {
+    pub async fn poll(self: Arc<Self>) {
         let mut loops = JoinSet::new();
         for mirror in &self.mirrors {
-            loops.spawn(self.clone().keep_fresh(mirror.clone(), every));
+            loops.spawn(self.clone().keep_fresh(mirror.clone(), mirror.remote.interval));
         }
         std::future::pending().await
     }
 
-    /// Waits, for a bounded time, while some remote has neither a mirror nor a failed attempt.
-    pub async fn first_fetch(&self) {
+    /// Waits, for a bounded time, while one of these has neither a mirror nor a failed attempt.
+    pub async fn first_fetch_of(&self, remotes: &[Remote]) {
         let all_tried = async {
             loop {
                 let ended = self.fetch_ended.notified();
-                if self.mirrors.iter().all(|mirror| mirror.is_settled()) {
+                if remotes.iter().flat_map(|remote| self.mirror(remote)).all(|mirror| mirror.is_settled()) {
                     return;
                 }
                 ended.await;
@@ -92,6 +105,24 @@ impl Mirrors {
         let (sender, receiver) = std::sync::mpsc::sync_channel(1);
         mirror.start_fetch(move |mirror, fetched| _ = sender.send(fetched.map(|refs| mirror.view_of(refs))));
         receiver.recv_timeout(mirror.patience).unwrap_or_else(|_| Err(mirror.overdue()))
+    }
+
+    /// Blocks while it fetches, serves the result, and says whether a ref changed. Only the daemon may call it.
+    pub fn update(&self, remote: &Remote) -> Result<bool, String> {
+        let mirror = self.mirror(remote)?;
+        let (sender, receiver) = std::sync::mpsc::sync_channel(1);
+        mirror.start_fetch(move |_, fetched| _ = sender.send(fetched));
+        let fetched = receiver.recv_timeout(mirror.patience).unwrap_or_else(|_| Err(mirror.overdue()));
+        let failure = fetched.as_ref().err().cloned();
+        let changed = mirror.record(fetched);
+        self.generation.fetch_add(changed.into(), Ordering::Release);
+        self.fetch_ended.notify_waiters();
+        failure.map_or(Ok(changed), Err)
+    }
+
+    pub fn status(&self, remote: &Remote) -> RemoteStatus {
+        let view = self.view(remote);
+        RemoteStatus { last_error: view.as_ref().err().cloned(), view: view.ok(), ..RemoteStatus::default() }
     }
 
     /// Grows whenever a served ref changes.

@@ -39,7 +39,24 @@ impl View {
 
     /// A branch, or else a tag.
     pub fn commit(&self, name: &str) -> Option<Commit> {
-        self.refs.branches.get(name).or_else(|| self.refs.tags.get(name)).copied()
+        self.branch(name).or_else(|| self.tag(name))
+    }
+
+    pub fn branch(&self, name: &str) -> Option<Commit> {
+        self.refs.branches.get(name).copied()
+    }
+
+    pub fn tag(&self, name: &str) -> Option<Commit> {
+        self.refs.tags.get(name).copied()
+    }
+
+    /// In the order of their names.
+    pub fn branches(&self) -> impl Iterator<Item = (&str, Commit)> {
+        self.refs.branches.iter().map(|(name, commit)| (name.as_str(), *commit))
+    }
+
+    pub fn tags(&self) -> impl Iterator<Item = (&str, Commit)> {
+        self.refs.tags.iter().map(|(name, commit)| (name.as_str(), *commit))
     }
 
     /// A branch, a tag, or the id of a commit, which may be shortened.
