@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::reader::{Reader, as_entries, as_texts};
+use super::refspec::Refspecs;
 use crate::model::text::brief;
 use crate::model::{Arena, RelPath, Secret, Value};
 
 /// Each has a `git_pillar_` default.
 const WITH_DEFAULTS: [&str; 4] = ["base", "env", "root", "fallback"];
+/// Salt takes them, but they do not change which commit its pillar reads.
+const WITHOUT_EFFECT: [&str; 3] = ["ref_types", "disable_saltenv_mapping", "depth"];
 const PER_REMOTE_ONLY: [&str; 2] = ["mountpoint", "all_saltenvs"];
 
 /// Where to fetch from. It prints without the password that a URL may hold.
@@ -18,8 +21,7 @@ pub struct Remote {
     pub url: String,
     pub credentials: Credentials,
     pub ssl_verify: bool,
-    /// Empty for Salt's default, which is every branch and tag.
-    pub refspecs: Vec<String>,
+    pub refspecs: Refspecs,
     /// A URL, which may hold a password.
     pub proxy: Option<String>,
     pub name: Option<String>,
@@ -73,7 +75,7 @@ impl PillarRemote {
         {
             all.insert(arena.str(key), value);
         }
-        reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY, &Remote::OPTIONS].concat());
+        reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY, &WITHOUT_EFFECT, &Remote::OPTIONS].concat());
         let folder = |key| {
             let text = reader.optional_text(key)?;
             let path =
@@ -112,11 +114,7 @@ impl Remote {
     pub(super) fn read<'a>(master: &Reader<'a, '_>, prefix: &str, own: &Reader<'a, '_>, url: &str) -> Self {
         let options = Inherited { master, prefix, own };
         let text = |key| options.get(key, Reader::optional_text);
-        let name = own.optional_text("name");
-        let optional = master.value("saltern").as_dict().and_then(|ours| as_texts(ours.field("optional_remotes")?));
-        let is_this =
-            |listed: &String| listed == url || *listed == without_credentials(url) || Some(listed) == name.as_ref();
-        Remote {
+        let remote = Remote {
             url: url.to_owned(),
             credentials: Credentials {
                 user: text("user"),
@@ -127,20 +125,29 @@ impl Remote {
                 passphrase: text("passphrase").map(Secret::new),
             },
             ssl_verify: options.get("ssl_verify", Reader::flag),
-            refspecs: options.get("refspecs", Reader::texts),
+            refspecs: options.get("refspecs", Refspecs::read),
             proxy: text("proxy"),
             interval: options.get("update_interval", interval),
-            optional: optional.unwrap_or_default().iter().any(is_this),
-            name,
-        }
+            optional: false,
+            name: own.optional_text("name"),
+        };
+        let listed = as_texts(optional_remotes(master)).unwrap_or_default();
+        Remote { optional: listed.iter().any(|name| remote.is_called(name)), ..remote }
     }
 
-    /// What no message may show: the password, the passphrase, and a login within the URL.
+    /// By its `name`, or by its URL with or without credentials.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name.as_deref() == Some(name) || self.url == name || self.to_string() == name
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.url.starts_with("file://") || self.url.starts_with('/')
+    }
+
+    /// What no message may show: the password, the passphrase, and a login within the URL or the proxy's.
     pub fn secrets(&self) -> Vec<Secret> {
-        let login = self.url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')).map(|(login, _)| login);
-        let login = login.filter(|_| without_credentials(&self.url) != self.url);
-        let in_url = login.map(|login| Secret::new(login.split_once(':').map_or(login, |(_, password)| password)));
-        [self.credentials.password.clone(), self.credentials.passphrase.clone(), in_url].into_iter().flatten().collect()
+        let in_urls = [Some(&self.url), self.proxy.as_ref()].map(|url| secret_in(url?));
+        [self.credentials.password.clone(), self.credentials.passphrase.clone()].into_iter().chain(in_urls).flatten().collect()
     }
 }
 
@@ -171,6 +178,26 @@ impl<'a, 'r> Inherited<'_, 'a, 'r> {
             None => read(self.master, &format!("{}{key}", self.prefix)),
         }
     }
+}
+
+/// Warns of entries in `saltern: optional_remotes` that name none of `remotes`.
+pub(super) fn review_optional(master: &Reader<'_, '_>, remotes: &[Remote]) {
+    const OPTION: &str = "saltern: optional_remotes";
+    let listed = as_texts(optional_remotes(master)).unwrap_or_else(|| master.expected(OPTION, "a list of URLs or names"));
+    for name in listed.iter().filter(|name| !remotes.iter().any(|remote| remote.is_called(name))) {
+        master.warn(OPTION, format!("lists '{}', which is not a remote's URL or name", without_credentials(name)));
+    }
+}
+
+fn optional_remotes<'a>(master: &Reader<'a, '_>) -> Value<'a> {
+    let ours = as_entries(master.value("saltern")).unwrap_or_default();
+    ours.into_iter().find(|(name, _)| name == "optional_remotes").map_or(Value::None, |(_, value)| value)
+}
+
+fn secret_in(url: &str) -> Option<Secret> {
+    let (login, _) = url.split_once("://").map_or(url, |(_, rest)| rest).rsplit_once('@')?;
+    let password = login.split_once(':').map(|(_, password)| password);
+    password.or((without_credentials(url) != url).then_some(login)).map(Secret::new)
 }
 
 fn interval(reader: &Reader<'_, '_>, name: &str) -> Duration {

@@ -6,6 +6,7 @@ mod limits;
 mod options;
 pub mod pillar;
 mod reader;
+pub mod refspec;
 pub mod roots;
 pub mod sources;
 
@@ -134,6 +135,7 @@ impl Config {
         let reader = Reader { options, prefix: "", places: &files.places, findings: &findings };
         table.review(files.options, &reader);
         let config = Config::typed(arena, &reader, &files.main);
+        git::review_optional(&reader, &config.git_remotes());
         let Findings { mut faults, warnings } = findings.into_inner();
         faults.dedup();
         Ok((Config { warnings, files_read: files.read, ..config }, faults))

@@ -146,10 +146,6 @@ impl Site {
             Mirrors::new(&self.folder.path().join("cache"), vec![self.remote.clone()], &Limits::default()).unwrap(),
         )
     }
-
-    fn mirror_folder(&self) -> PathBuf {
-        fs::read_dir(self.folder.path().join("cache/saltern/git/v1")).unwrap().next().unwrap().unwrap().path()
-    }
 }
 
 fn file_a(view: &View, name: &str) -> Option<String> {
@@ -190,7 +186,7 @@ fn a_commit_follows_links_within_the_repository_only() {
 }
 
 #[test]
-fn names_follow_the_remote_through_rewrites_and_leftover_locks() {
+fn names_follow_the_remote_through_rewrites() {
     let site = Site::new(&[("a", "first")]);
     let first = site.git("rev-parse HEAD");
     for words in ["branch feature", "tag -a -m v1 v1", "tag master", "tag of-a-file HEAD:a"] {
@@ -210,7 +206,6 @@ fn names_follow_the_remote_through_rewrites_and_leftover_locks() {
     for words in ["branch -D feature", "branch feature/x refs/heads/master", "tag -f v1"] {
         site.git(words);
     }
-    write(&site.mirror_folder(), &[("objects.git/refs/heads/master.lock", "")]);
     assert_eq!(texts(&mirrors.fetch_now(&site.remote).unwrap()), ["rewritten", "rewritten", "", "rewritten"]);
     assert_eq!(texts(&before), ["second", "first", "first", ""]);
 }

@@ -1,21 +1,56 @@
 //! Talking to a remote: transports, credentials and time limits.
 
+use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use git2::{
     AutotagOption, CertificateCheckStatus, Cred, CredentialType, Error, ErrorClass, ErrorCode, FetchOptions,
-    RemoteCallbacks, RemoteRedirect, RemoteUpdateFlags, Repository, opts,
+    ProxyOptions, RemoteCallbacks, RemoteHead, RemoteRedirect, Repository, opts,
 };
 
-use super::refs::Refs;
+use super::refs::Offer;
 use crate::config::Limits;
 use crate::config::git::Remote;
 use crate::model::Secret;
 
-const REFSPECS: [&str; 2] = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"];
 const DEFAULT_SSH_KEYS: [&str; 3] = ["id_rsa", "id_ecdsa", "id_ed25519"];
 const MIB: usize = 1 << 20;
+/// Resolving a delta counts as this many bytes received.
+const WORK_PER_DELTA: usize = 1024;
+const BUSY_WORK: usize = MIB / 4;
+
+/// One fetch's deadline, and how far it has come.
+pub struct Progress {
+    pub deadline: Instant,
+    work: AtomicUsize,
+}
+
+pub enum Fault {
+    Remote(String),
+    /// What was sent did not fit what the mirror has, so the mirror may be damaged.
+    Objects(String),
+}
+
+impl Progress {
+    pub fn until(deadline: Instant) -> Self {
+        Progress { deadline, work: AtomicUsize::new(0) }
+    }
+
+    pub fn is_in_time(&self) -> bool {
+        Instant::now() < self.deadline
+    }
+
+    pub fn work(&self) -> usize {
+        self.work.load(Ordering::Relaxed)
+    }
+
+    pub fn is_busy_since(&self, work: usize) -> bool {
+        self.work().abs_diff(work) >= BUSY_WORK
+    }
+}
 
 /// libgit2's defaults are no time-outs, 256 MiB of objects and 8 GiB of mapped packs.
 #[allow(unsafe_code)]
@@ -52,24 +87,56 @@ pub fn check(remote: &Remote) -> Result<(), String> {
     }
 }
 
-/// Makes the repository's branches and tags equal the remote's. The URL is stored nowhere.
-pub fn fetch(repository: &Repository, remote: &Remote, deadline: Instant) -> Result<Refs, String> {
-    let update = || {
-        let mut connection = repository.remote_anonymous(&remote.url)?;
-        let mut options = FetchOptions::new();
-        options.remote_callbacks(callbacks(remote, deadline)).download_tags(AutotagOption::None);
-        if remote.credentials.password.is_some() {
-            // libgit2 would offer the password to whichever host it is sent on to.
-            options.follow_redirects(RemoteRedirect::None);
-        }
-        connection.download(&REFSPECS, Some(&mut options))?;
-        connection.disconnect()?;
-        // Pruning comes first, or a deleted `feature` would be in the way of a new `feature/x`.
-        connection.prune(None)?;
-        connection.update_tips(None, RemoteUpdateFlags::empty(), AutotagOption::None, Some("fetch"))?;
-        Refs::of(repository)
+/// Gets the objects that the repository lacks, and changes none of its refs. The URL is stored nowhere.
+pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -> Result<Offer, Fault> {
+    let describe = |error: &Error| without_secrets(error.message().trim(), remote) + advice(error);
+    let mut connection = repository.remote_anonymous(&remote.url).map_err(|error| Fault::Remote(describe(&error)))?;
+    let mut proxy = ProxyOptions::new();
+    match &remote.proxy {
+        Some(url) => proxy.url(url),
+        None => proxy.auto(),
     };
-    update().map_err(|error| without_secrets(error.message().trim(), remote) + advice(&error))
+    let mut options = FetchOptions::new();
+    options.remote_callbacks(callbacks(remote, progress)).proxy_options(proxy).download_tags(AutotagOption::None);
+    if remote.credentials.password.is_some() {
+        // libgit2 would offer the password to whichever host it is sent on to.
+        options.follow_redirects(RemoteRedirect::None);
+    }
+    let offer = connection.download(&remote.refspecs.texts(), Some(&mut options)).and_then(|()| Ok(offer(connection.list()?)));
+    let had_answered = connection.connected();
+    // It may still use the callbacks in `options`.
+    drop(connection);
+    offer.map_err(|error| {
+        let is_network = [ErrorClass::Net, ErrorClass::Http, ErrorClass::Ssh, ErrorClass::Ssl].contains(&error.class());
+        match had_answered && !is_network && progress.is_in_time() {
+            true => Fault::Objects(describe(&error)),
+            false => Fault::Remote(describe(&error)),
+        }
+    })
+}
+
+fn offer(heads: &[RemoteHead<'_>]) -> Offer {
+    let mut refs = BTreeMap::new();
+    for head in heads {
+        match name_of(head).map(|name| (name, name.strip_suffix("^{}"))) {
+            Some((_, Some(tag))) if is_ref(tag) => _ = refs.insert(tag.to_owned(), head.oid()),
+            Some((name, None)) if is_ref(name) => _ = refs.entry(name.to_owned()).or_insert(head.oid()),
+            _ => {}
+        }
+    }
+    Offer(refs)
+}
+
+fn is_ref(name: &str) -> bool {
+    name.starts_with("refs/") && git2::Reference::is_valid_name(name)
+}
+
+/// `RemoteHead::name` panics on a name that is not UTF-8, which git allows.
+#[allow(unsafe_code)]
+fn name_of<'h>(head: &'h RemoteHead<'_>) -> Option<&'h str> {
+    const { assert!(size_of::<RemoteHead<'_>>() == size_of::<*const libgit2_sys::git_remote_head>()) };
+    // SAFETY: a `RemoteHead` is a pointer to libgit2's struct, whose name is a C string that lives as long.
+    unsafe { CStr::from_ptr((**std::ptr::from_ref(head).cast::<*const libgit2_sys::git_remote_head>()).name) }.to_str().ok()
 }
 
 fn advice(error: &Error) -> &'static str {
@@ -81,11 +148,14 @@ fn advice(error: &Error) -> &'static str {
     }
 }
 
-fn callbacks(remote: &Remote, deadline: Instant) -> RemoteCallbacks<'_> {
+fn callbacks<'f>(remote: &'f Remote, progress: &'f Progress) -> RemoteCallbacks<'f> {
     let mut callbacks = RemoteCallbacks::new();
     let mut attempt = 0;
-    callbacks.transfer_progress(move |_| Instant::now() < deadline);
-    callbacks.sideband_progress(move |_| Instant::now() < deadline);
+    callbacks.transfer_progress(|done| {
+        progress.work.store(done.received_bytes() + done.indexed_deltas() * WORK_PER_DELTA, Ordering::Relaxed);
+        progress.is_in_time()
+    });
+    callbacks.sideband_progress(|_| progress.is_in_time());
     callbacks.certificate_check(|certificate, _| match certificate.as_x509() {
         Some(_) if !remote.ssl_verify => Ok(CertificateCheckStatus::CertificateOk),
         _ => Ok(CertificateCheckStatus::CertificatePassthrough),
@@ -121,9 +191,10 @@ fn ssh_key(remote: &Remote, user: &str, attempt: usize) -> Result<Cred, Error> {
         Some(key) => vec![key.clone()],
         None => DEFAULT_SSH_KEYS.into_iter().filter_map(in_home).filter(|key| key.exists()).collect(),
     };
+    let pubkey = credentials.privkey.as_ref().and(credentials.pubkey.as_deref());
     match keys.get(attempt - 1) {
         Some(key) => match std::fs::File::open(key) {
-            Ok(_) => Cred::ssh_key(user, credentials.pubkey.as_deref(), key, text(&credentials.passphrase)),
+            Ok(_) => Cred::ssh_key(user, pubkey, key, text(&credentials.passphrase)),
             Err(error) => Err(Error::from_str(&format!("cannot read {}: {error}", key.display()))),
         },
         None if keys.is_empty() => Err(Error::from_str("it asks for an SSH key; set privkey, or put one in ~/.ssh")),
@@ -137,10 +208,8 @@ fn text(secret: &Option<Secret>) -> Option<&str> {
 
 /// libgit2 quotes URLs, and servers say what they like.
 fn without_secrets(message: &str, remote: &Remote) -> String {
-    let shown = remote.to_string();
-    let login = remote.url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@')).map(|(login, _)| login);
-    let in_url = login.filter(|_| shown != remote.url).map(|login| login.split_once(':').map_or(login, |pair| pair.1));
-    let secrets = [in_url, text(&remote.credentials.password), text(&remote.credentials.passphrase)];
-    let secrets = secrets.into_iter().flatten().filter(|secret| !secret.is_empty());
-    secrets.fold(message.replace(&remote.url, &shown), |message, secret| message.replace(secret, "***"))
+    let message = message.replace(&remote.url, &remote.to_string());
+    let secrets = remote.secrets();
+    let secrets = secrets.iter().filter_map(|secret| std::str::from_utf8(secret.expose()).ok());
+    secrets.filter(|secret| !secret.is_empty()).fold(message, |message, secret| message.replace(secret, "***"))
 }

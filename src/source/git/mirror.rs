@@ -1,57 +1,73 @@
-//! One remote's folder: its objects, its lock, and the record of what is served.
+//! What is served of one remote, and how fetches change it.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 
-use super::fetch;
+use super::RemoteStatus;
+use super::fetch::Progress;
+use super::folder::{Folder, History};
 use super::objects::{Caches, Objects};
 use super::refs::{Refs, View};
-use crate::config::Limits;
+use super::repack;
+use super::store::Store;
+use super::writer::Writer;
 use crate::config::git::Remote;
 use crate::model::text::{harmless, hex};
 
-/// The last part is the version of the layout.
-const HOME: &str = "saltern/git/v1";
-const REPOSITORY: &str = "objects.git";
-const SERVED: &str = "served";
+const PAUSE_AFTER_FAILED_REPACK: Duration = Duration::from_secs(600);
+
+/// What all mirrors have in common.
+pub struct Shared {
+    pub caches: Arc<Caches>,
+    /// How long a fetch may take.
+    pub patience: Duration,
+    /// Told when a mirror may have become settled.
+    pub news: Notify,
+    pub generation: AtomicU64,
+    /// One mirror is repacked at a time.
+    pub repacking: Mutex<()>,
+}
 
 pub struct Mirror {
     pub remote: Remote,
-    /// How long a fetch may take.
-    pub patience: Duration,
-    folder: PathBuf,
-    caches: Arc<Caches>,
+    pub folder: Folder,
+    /// Told when the mirror is found damaged.
+    pub alarm: Arc<Notify>,
+    shared: Arc<Shared>,
     state: RwLock<State>,
+    history: Mutex<History>,
 }
 
 #[derive(Default)]
 struct State {
     served: Option<Arc<View>>,
+    /// The store that the record on disk names, which must outlast a failure to write a new record.
+    recorded: Option<Arc<View>>,
+    /// Of this process's last fetch.
     failure: Option<String>,
+    no_repack_before: Option<Instant>,
 }
 
 impl Mirror {
     /// The folder is named after the URL without credentials, so that it outlives a change of password.
-    /// `namesakes` counts earlier remotes with that URL and other settings.
-    pub fn new(cachedir: &Path, remote: Remote, namesakes: usize, caches: &Arc<Caches>, limits: &Limits) -> Self {
-        let digest = openssl::sha::sha256(format!("{namesakes} {remote}").as_bytes());
-        let mirror = Mirror {
-            remote,
-            patience: Duration::from_secs(limits.git_fetch_seconds as u64),
-            folder: cachedir.join(HOME).join(hex(&digest[..16])),
-            caches: caches.clone(),
-            state: RwLock::default(),
-        };
-        match mirror.last_served() {
-            Ok(refs) => mirror.state.write().served = Some(mirror.view_of(refs)),
+    /// `namesakes` counts earlier remotes with that URL and those refspecs, and other settings.
+    pub fn new(home: &Path, remote: Remote, namesakes: usize, shared: Arc<Shared>) -> Self {
+        let refspecs = remote.refspecs.texts().join(" ");
+        let digest = openssl::sha::sha256(format!("{namesakes} {remote} {refspecs}").as_bytes());
+        let folder = Folder(home.join(hex(&digest[..16])));
+        let history = Mutex::new(folder.history());
+        let mirror = Mirror { remote, folder, alarm: Arc::default(), shared, state: RwLock::default(), history };
+        // The daemon may replace the store just after its name is read.
+        match mirror.last_served().or_else(|_| mirror.last_served()) {
+            Ok(view) => *mirror.state.write() = State { served: Some(view.clone()), recorded: Some(view), ..<_>::default() },
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => tracing::warn!("cannot use the mirror of {}: {}", mirror.remote, mirror.on_disk(error)),
+            Err(error) => tracing::warn!("cannot use the mirror of {}: {}", mirror.remote, mirror.folder.fault(error)),
         }
         mirror
     }
@@ -64,136 +80,154 @@ impl Mirror {
         })
     }
 
+    pub fn status(&self) -> RemoteStatus {
+        let History { attempt, success, error } = self.history.lock().clone();
+        RemoteStatus { view: self.view().ok(), last_success: success, last_attempt: attempt, last_error: error }
+    }
+
+    pub fn is_sound(&self) -> bool {
+        self.state.read().served.as_ref().is_some_and(|view| view.store().is_sound())
+    }
+
+    /// Whether a request would gain nothing by waiting.
     pub fn is_settled(&self) -> bool {
-        let state = self.state.read();
-        state.served.is_some() || state.failure.is_some()
+        self.is_sound() || self.state.read().failure.is_some()
     }
 
-    pub fn view_of(&self, refs: Refs) -> Arc<View> {
-        let objects = Objects::new(self.folder.join(REPOSITORY), self.remote.to_string(), self.caches.clone());
-        Arc::new(View::new(refs, objects))
+    /// Looks for damage in what an earlier process left.
+    pub fn verify(&self) {
+        if let Ok(view) = self.view() {
+            view.verify();
+        }
+        self.shared.news.notify_waiters();
     }
 
-    /// Fetches on a thread of its own, which unlike the runtime's blocking pool does not hold up an exit.
-    pub fn start_fetch(self: &Arc<Self>, then: impl FnOnce(&Mirror, Result<Refs, String>) + Send + 'static) {
-        let mirror = self.clone();
-        let deadline = Instant::now() + self.patience;
-        let work = move || {
-            let fetched = mirror.fetch(deadline).map_err(|cause| match Instant::now() < deadline {
-                true => format!("cannot fetch {}: {}", mirror.remote, harmless(&cause)),
-                false => mirror.overdue(),
-            });
-            then(&mirror, fetched);
+    pub fn view_of(&self, store: Arc<Store>, refs: Refs) -> Arc<View> {
+        Arc::new(View::new(refs, Objects::new(store, self.remote.to_string(), self.shared.caches.clone())))
+    }
+
+    pub fn begin(&self) -> Arc<Progress> {
+        Arc::new(Progress::until(Instant::now() + self.shared.patience))
+    }
+
+    /// Leaves what is served as it is.
+    pub fn fetch(&self, progress: &Progress) -> Result<Arc<View>, String> {
+        let fetched = Writer::lock(self, progress).and_then(|writer| writer.fetch(progress));
+        fetched.map_err(|cause| self.failure(&cause, progress))
+    }
+
+    /// Fetches, serves the result, tells `answer` whether a ref changed, and then tidies up. The lock is held
+    /// throughout, so an older result never replaces a newer one.
+    pub fn update(&self, progress: &Progress, answer: impl FnOnce(Result<bool, String>)) {
+        let fail = |cause: String| self.record_failure(self.failure(&cause, progress));
+        let writer = match Writer::lock(self, progress) {
+            Ok(writer) => writer,
+            Err(cause) => return answer(Err(fail(cause))),
         };
-        if let Err(error) = std::thread::Builder::new().name("git-fetch".into()).spawn(work) {
-            self.record(Err(format!("cannot start a thread to fetch {}: {error}", self.remote)));
+        let outcome = writer.fetch(progress).map(|view| self.serve(view)).map_err(fail);
+        let succeeded = outcome.is_ok();
+        answer(outcome);
+        if succeeded {
+            self.tidy(&writer);
         }
     }
 
     pub fn overdue(&self) -> String {
-        let seconds = self.patience.as_secs();
+        let seconds = self.shared.patience.as_secs();
         format!("cannot fetch {}: it took more than {seconds} s (saltern: git_fetch_seconds)", self.remote)
     }
 
-    /// Serves what was fetched, or logs a failure unless it is the last one again. Says whether any ref changed.
-    pub fn record(&self, fetched: Result<Refs, String>) -> bool {
-        let refs = match fetched {
-            Ok(refs) => refs,
-            Err(failure) => {
-                let earlier = self.state.write().failure.replace(failure.clone());
-                if earlier.as_ref() != Some(&failure) {
-                    let serving = |_| format!("{failure}; serving the last good commits");
-                    tracing::error!("{}", self.view().map_or_else(|nothing| nothing, serving));
-                }
-                return false;
-            }
-        };
-        let changed = !self.view().is_ok_and(|view| *view.refs() == refs);
-        if changed && let Err(error) = self.save(&refs) {
-            tracing::error!("cannot record the commits of {} for the next start: {}", self.remote, self.on_disk(error));
+    /// Logs it, unless it is the last one again, and gives it back.
+    pub fn record_failure(&self, failure: String) -> String {
+        let earlier = self.state.write().failure.replace(failure.clone());
+        if earlier.as_ref() != Some(&failure) {
+            let serving = |view: Arc<View>| match view.store().damage() {
+                Some(damage) => format!("{failure}; serving what is left of a damaged mirror: {}", harmless(damage)),
+                None => format!("{failure}; serving the last good commits"),
+            };
+            tracing::error!("{}", self.view().map_or_else(|nothing| nothing, serving));
         }
+        self.conclude(Some(failure.clone()));
+        failure
+    }
+
+    /// Says whether any ref changed.
+    fn serve(&self, view: Arc<View>) -> bool {
+        let before = self.view().ok();
+        let changed = before.as_ref().is_none_or(|before| before.refs() != view.refs());
+        let was_damaged = before.is_some_and(|before| before.store().damage().is_some());
+        self.save(&view);
         let mut state = self.state.write();
-        if changed {
-            state.served = Some(self.view_of(refs));
-        }
+        state.served = Some(view);
         let recovered = state.failure.take().is_some();
         drop(state);
+        self.shared.generation.fetch_add((changed || was_damaged).into(), Ordering::Release);
         if recovered {
             tracing::warn!("{} can be fetched again", self.remote);
         }
         if changed {
             tracing::info!("serving new commits of {}", self.remote);
         }
+        self.conclude(None);
         changed
     }
 
-    fn fetch(&self, deadline: Instant) -> Result<Refs, String> {
-        let _lock = self.lock(deadline).map_err(|error| self.on_disk(error))?;
-        let repository = self.open_repository().map_err(|error| self.on_disk(error))?;
-        fetch::fetch(&repository, &self.remote, deadline)
-    }
-
-    /// The kernel frees the lock when its holder dies, so none is ever stale.
-    fn lock(&self, deadline: Instant) -> io::Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let folder = File::open(&self.folder)?;
-        loop {
-            match folder.try_lock() {
-                Ok(()) => return Ok(folder),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                Err(error) => return Err(error.into()),
+    fn save(&self, view: &Arc<View>) {
+        let is_view = |other: &Option<Arc<View>>| other.as_ref().is_some_and(|other| Arc::ptr_eq(other, view));
+        if is_view(&self.state.read().recorded) && self.folder.has_served() {
+            return;
+        }
+        match self.folder.save_served(&view.store().path, view.refs()) {
+            Ok(()) => self.state.write().recorded = Some(view.clone()),
+            Err(_) if is_view(&self.state.read().served) => {}
+            Err(error) => {
+                let fault = self.folder.fault(error);
+                tracing::error!("cannot record the commits of {} for the next start: {fault}", self.remote);
             }
         }
     }
 
-    /// Needs the lock, which proves that whatever is half-written was left by a dead process.
-    fn open_repository(&self) -> io::Result<git2::Repository> {
-        let path = self.folder.join(REPOSITORY);
-        if path.exists() {
-            remove_leftovers(&path)?;
-        }
-        let create = || {
-            let repository = git2::Repository::init_bare(&path)?;
-            // The record of what is served must never outlive the objects that it names.
-            repository.config()?.set_bool("core.fsyncObjectFiles", true)?;
-            Ok(repository)
+    fn conclude(&self, error: Option<String>) {
+        let (mut history, now) = (self.history.lock(), Some(SystemTime::now()));
+        *history = History { attempt: now, success: if error.is_none() { now } else { history.success }, error };
+        // A disk that refuses this refuses fetches too, and those say so.
+        _ = self.folder.save_history(&history);
+        self.shared.news.notify_waiters();
+    }
+
+    fn tidy(&self, writer: &Writer<'_>) {
+        let repack = || {
+            let view = self.view()?;
+            let chore = repack::due(&view.store().path).map_err(|error| self.folder.fault(error))?;
+            if let Some((chore, _alone)) = chore.and_then(|chore| Some((chore, self.shared.repacking.try_lock()?))) {
+                self.serve(writer.tidy(chore, &view, &self.begin())?);
+            }
+            drop(view);
+            self.folder.sweep().map_err(|error| self.folder.fault(error))
         };
-        let opened = git2::Repository::open_bare(&path).or_else(|_| create());
-        opened.map_err(|error: git2::Error| io::Error::other(error.message()))
+        let is_paused = self.state.read().no_repack_before.is_some_and(|end| Instant::now() < end);
+        if !is_paused && let Err(cause) = repack() {
+            tracing::warn!("cannot repack the mirror of {}: {}", self.remote, harmless(&cause));
+            self.state.write().no_repack_before = Some(Instant::now() + PAUSE_AFTER_FAILED_REPACK);
+        }
     }
 
-    fn last_served(&self) -> io::Result<Refs> {
-        let text = fs::read_to_string(self.folder.join(SERVED))?;
-        fs::metadata(self.folder.join(REPOSITORY))?;
-        text.parse().map_err(io::Error::other)
+    fn failure(&self, cause: &str, progress: &Progress) -> String {
+        match progress.is_in_time() {
+            true => format!("cannot fetch {}: {}", self.remote, harmless(cause)),
+            false => self.overdue(),
+        }
     }
 
-    fn save(&self, refs: &Refs) -> io::Result<()> {
-        let draft = self.folder.join("served.draft");
-        let mut file = File::create(&draft)?;
-        file.write_all(refs.to_string().as_bytes())?;
-        file.sync_all()?;
-        fs::rename(draft, self.folder.join(SERVED))
-    }
-
-    fn on_disk(&self, error: io::Error) -> String {
-        format!("{}: {error}", self.folder.display())
+    fn last_served(&self) -> io::Result<Arc<View>> {
+        let (store, refs) = self.folder.served()?;
+        Ok(self.view_of(Store::lease(store, self.alarm.clone())?, refs))
     }
 }
 
-/// Removes libgit2's lock files and unfinished packs.
-fn remove_leftovers(folder: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        let name = name.to_string_lossy();
-        if entry.file_type()?.is_dir() {
-            remove_leftovers(&entry.path())?;
-        } else if name.ends_with(".lock") || name.starts_with("pack_git2_") && folder.ends_with("objects/pack") {
-            fs::remove_file(entry.path())?;
-        }
-    }
-    Ok(())
+/// Runs `work` on a thread of its own, which unlike the runtime's blocking pool does not hold up an exit.
+pub fn in_background(mirror: &Arc<Mirror>, work: impl FnOnce(&Mirror) + Send + 'static) -> Result<(), String> {
+    let own = mirror.clone();
+    let started = std::thread::Builder::new().name("git-fetch".into()).spawn(move || work(&own));
+    started.map(drop).map_err(|error| format!("cannot start a thread to fetch {}: {error}", mirror.remote))
 }

@@ -1,36 +1,41 @@
 //! Bare mirrors of git remotes, and the poller that keeps them fresh. `docs/git.md` has the layout on disk.
 
 mod fetch;
+mod folder;
 mod mirror;
+mod poller;
+mod repack;
+mod store;
+mod writer;
 mod objects;
 mod refs;
 mod tree;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::{Notify, Semaphore, oneshot};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::timeout;
 
 pub use self::refs::{Commit, View};
 
-use self::mirror::Mirror;
+use self::folder::Folder;
+use self::mirror::{Mirror, Shared, in_background};
+use self::poller::Poller;
 use self::objects::Caches;
 use crate::config::Limits;
 use crate::config::git::Remote;
 
-/// A remote that has nothing to serve is tried again after this, doubling up to the interval.
-const FIRST_RETRY: Duration = Duration::from_secs(2);
-
 pub struct Mirrors {
+    home: PathBuf,
     mirrors: Vec<Arc<Mirror>>,
-    slots: Semaphore,
+    shared: Arc<Shared>,
+    fetches: usize,
     first_fetch_wait: Duration,
-    fetch_ended: Notify,
-    generation: AtomicU64,
 }
 
 #[derive(Default)]
@@ -48,46 +53,53 @@ impl Mirrors {
         if !remotes.is_empty() {
             fetch::configure_libgit2(limits).map_err(|error| format!("cannot set up libgit2: {}", error.message()))?;
         }
-        let caches = Arc::new(Caches::new(limits));
+        let shared = Arc::new(Shared {
+            caches: Arc::new(Caches::new(limits)),
+            patience: Duration::from_secs(limits.git_fetch_seconds as u64),
+            news: Notify::new(),
+            generation: AtomicU64::new(0),
+            repacking: parking_lot::Mutex::default(),
+        });
+        let home = cachedir.join(folder::HOME);
         let mut mirrors: Vec<Arc<Mirror>> = Vec::new();
-        for mut remote in remotes.iter().cloned() {
-            fetch::check(&remote)?;
-            remote.interval = remotes
-                .iter()
-                .filter(|other| **other == remote)
-                .fold(remote.interval, |least, other| least.min(other.interval));
-            if mirrors.iter().all(|mirror| mirror.remote != remote) {
-                let namesakes = mirrors.iter().filter(|mirror| mirror.remote.to_string() == remote.to_string()).count();
-                mirrors.push(Arc::new(Mirror::new(cachedir, remote, namesakes, &caches, limits)));
+        for remote in &remotes {
+            fetch::check(remote)?;
+            if mirrors.iter().all(|mirror| mirror.remote != *remote) {
+                let intervals = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
+                let remote = Remote { interval: intervals.fold(remote.interval, Duration::min), ..remote.clone() };
+                let is_namesake = |other: &Remote| other.to_string() == remote.to_string() && other.refspecs == remote.refspecs;
+                let namesakes = mirrors.iter().filter(|mirror| is_namesake(&mirror.remote)).count();
+                mirrors.push(Arc::new(Mirror::new(&home, remote, namesakes, shared.clone())));
             }
         }
-        Ok(Mirrors {
-            mirrors,
-            slots: Semaphore::new(limits.git_fetches),
-            first_fetch_wait: Duration::from_secs(limits.git_first_fetch_seconds as u64),
-            fetch_ended: Notify::new(),
-            generation: AtomicU64::new(0),
-        })
+        let first_fetch_wait = Duration::from_secs(limits.git_first_fetch_seconds as u64);
+        Ok(Mirrors { home, mirrors, shared, fetches: limits.git_fetches, first_fetch_wait })
     }
 
-    /// Fetches each remote now and then at each interval, until dropped. Only the daemon may call it.
+    /// Fetches each remote now and then at its interval, until dropped, and deletes the mirrors of other remotes.
+    /// Only the daemon may call it.
     pub async fn poll(self: Arc<Self>) {
-        let mut loops = JoinSet::new();
+        let (poller, mut loops) = (Arc::new(Poller::new(self.fetches)), JoinSet::new());
         for mirror in &self.mirrors {
-            loops.spawn(self.clone().keep_fresh(mirror.clone(), mirror.remote.interval));
+            loops.spawn(poller.clone().keep_fresh(mirror.clone()));
         }
+        loops.spawn_blocking(move || self.delete_others());
         std::future::pending().await
     }
 
-    /// Waits, for a bounded time, while one of these has neither a mirror nor a failed attempt.
+    /// Waits, for a bounded time, while one of these has neither a sound mirror nor a failed attempt.
     pub async fn first_fetch_of(&self, remotes: &[Remote]) {
+        let are_settled = || remotes.iter().flat_map(|remote| self.mirror(remote)).all(|mirror| mirror.is_settled());
+        if are_settled() {
+            return;
+        }
         let all_tried = async {
             loop {
-                let ended = self.fetch_ended.notified();
-                if remotes.iter().flat_map(|remote| self.mirror(remote)).all(|mirror| mirror.is_settled()) {
+                let news = self.shared.news.notified();
+                if are_settled() {
                     return;
                 }
-                ended.await;
+                news.await;
             }
         };
         // Past the limit, `view` tells the request what is missing.
@@ -101,33 +113,23 @@ impl Mirrors {
 
     /// Blocks while it fetches, and gives the remote's newest refs. What is served stays as it is.
     pub fn fetch_now(&self, remote: &Remote) -> Result<Arc<View>, String> {
-        let mirror = self.mirror(remote)?;
-        let (sender, receiver) = std::sync::mpsc::sync_channel(1);
-        mirror.start_fetch(move |mirror, fetched| _ = sender.send(fetched.map(|refs| mirror.view_of(refs))));
-        receiver.recv_timeout(mirror.patience).unwrap_or_else(|_| Err(mirror.overdue()))
+        self.await_fetch(remote, |mirror, answer| _ = answer.send(mirror.fetch(&mirror.begin())))
     }
 
     /// Blocks while it fetches, serves the result, and says whether a ref changed. Only the daemon may call it.
     pub fn update(&self, remote: &Remote) -> Result<bool, String> {
-        let mirror = self.mirror(remote)?;
-        let (sender, receiver) = std::sync::mpsc::sync_channel(1);
-        mirror.start_fetch(move |_, fetched| _ = sender.send(fetched));
-        let fetched = receiver.recv_timeout(mirror.patience).unwrap_or_else(|_| Err(mirror.overdue()));
-        let failure = fetched.as_ref().err().cloned();
-        let changed = mirror.record(fetched);
-        self.generation.fetch_add(changed.into(), Ordering::Release);
-        self.fetch_ended.notify_waiters();
-        failure.map_or(Ok(changed), Err)
+        self.await_fetch(remote, |mirror, answer| mirror.update(&mirror.begin(), |changed| _ = answer.send(changed)))
     }
 
+    /// Outside the daemon, as the daemon had recorded it when these mirrors were opened.
     pub fn status(&self, remote: &Remote) -> RemoteStatus {
-        let view = self.view(remote);
-        RemoteStatus { last_error: view.as_ref().err().cloned(), view: view.ok(), ..RemoteStatus::default() }
+        let unknown = |error| RemoteStatus { last_error: Some(error), ..RemoteStatus::default() };
+        self.mirror(remote).map_or_else(unknown, |mirror| mirror.status())
     }
 
-    /// Grows whenever a served ref changes.
+    /// Grows whenever a served ref changes, or a damaged mirror is mended.
     pub fn generation(&self) -> u64 {
-        self.generation.load(Ordering::Acquire)
+        self.shared.generation.load(Ordering::Acquire)
     }
 
     fn mirror(&self, remote: &Remote) -> Result<&Arc<Mirror>, String> {
@@ -135,34 +137,25 @@ impl Mirrors {
         found.ok_or_else(|| format!("{remote} is not a configured remote"))
     }
 
-    async fn keep_fresh(self: Arc<Self>, mirror: Arc<Mirror>, every: Duration) {
-        let mut retry = FIRST_RETRY;
-        loop {
-            let started = Instant::now();
-            self.refresh(&mirror).await;
-            retry = retry.min(every);
-            sleep_until(started + if mirror.view().is_ok() { every } else { retry }).await;
-            retry *= 2;
-        }
+    /// The caller is let go at the deadline, even if libgit2 is stuck.
+    fn await_fetch<T: Send + 'static>(
+        &self,
+        remote: &Remote,
+        fetch: fn(&Mirror, SyncSender<Result<T, String>>),
+    ) -> Result<T, String> {
+        let (mirror, (answer, answered)) = (self.mirror(remote)?, sync_channel(1));
+        in_background(mirror, move |mirror| fetch(mirror, answer))?;
+        answered.recv_timeout(self.shared.patience).unwrap_or_else(|_| Err(mirror.overdue()))
     }
 
-    async fn refresh(self: &Arc<Self>, mirror: &Arc<Mirror>) {
-        let slot = self.slots.acquire().await;
-        let (sender, mut ended) = oneshot::channel::<()>();
-        let mirrors = self.clone();
-        mirror.start_fetch(move |mirror, fetched| {
-            if mirror.record(fetched) {
-                mirrors.generation.fetch_add(1, Ordering::Release);
+    fn delete_others(&self) {
+        let folders = std::fs::read_dir(&self.home).into_iter().flatten().flatten().map(|entry| Folder(entry.path()));
+        for folder in folders.filter(|folder| self.mirrors.iter().all(|mirror| mirror.folder.0 != folder.0)) {
+            match folder.delete() {
+                Ok(true) => tracing::info!("deleted {}, the mirror of a remote that was removed", folder.0.display()),
+                Ok(false) => {}
+                Err(error) => tracing::warn!("cannot delete the mirror of a removed remote: {}", folder.fault(error)),
             }
-            mirrors.fetch_ended.notify_waiters();
-            drop(sender);
-        });
-        if timeout(mirror.patience, &mut ended).await.is_err() {
-            // libgit2 cannot be stopped in every phase. Free the slot, but start no second thread for this remote.
-            mirror.record(Err(mirror.overdue()));
-            self.fetch_ended.notify_waiters();
-            drop(slot);
-            _ = ended.await;
         }
     }
 }

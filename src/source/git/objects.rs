@@ -2,13 +2,13 @@
 //! common and nothing can go stale.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use git2::{FileMode, Oid, Repository};
 use parking_lot::Mutex;
 
+use super::store::Store;
 use crate::config::Limits;
 use crate::model::RelPath;
 use crate::model::cache::Cache;
@@ -32,7 +32,7 @@ pub struct Objects {
     /// The URL without credentials.
     pub remote: String,
     pub caches: Arc<Caches>,
-    path: PathBuf,
+    pub store: Arc<Store>,
     /// Each view opens the repository afresh, since packs come and go between fetches.
     serial: u64,
 }
@@ -75,9 +75,9 @@ impl Caches {
 }
 
 impl Objects {
-    pub fn new(path: PathBuf, remote: String, caches: Arc<Caches>) -> Self {
+    pub fn new(store: Arc<Store>, remote: String, caches: Arc<Caches>) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        Objects { remote, caches, path, serial: SERIAL.fetch_add(1, Ordering::Relaxed) }
+        Objects { remote, caches, store, serial: SERIAL.fetch_add(1, Ordering::Relaxed) }
     }
 
     /// Leaves out submodules, whose files are not in the repository, and names that no path can hold.
@@ -105,14 +105,16 @@ impl Objects {
         })
     }
 
+    /// An error counts as damage, for which the mirror is fetched afresh.
     pub fn with_repository<T>(&self, read: impl FnOnce(&Repository) -> Result<T, git2::Error>) -> Result<T, String> {
-        let open = || Ok((Arc::new(Mutex::new(Repository::open_bare(&self.path)?)), REPOSITORY_WEIGHT));
-        let repository = self.caches.repositories.get_or_make(&self.serial.to_le_bytes(), open);
+        let open = || Ok((Arc::new(Mutex::new(Repository::open_bare(&self.store.path)?)), REPOSITORY_WEIGHT));
+        let repository = self.store.watch().and_then(|()| self.caches.repositories.get_or_make(&self.serial.to_le_bytes(), open));
         repository.and_then(|repository| read(&repository.lock())).map_err(|error| {
+            self.store.report_damage(error.message());
             format!(
                 "cannot read the mirror of {} in {}: {}",
                 self.remote,
-                self.path.display(),
+                self.store.path.display(),
                 harmless(error.message())
             )
         })

@@ -1,13 +1,14 @@
 //! A remote's branches and tags at one moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
-use git2::{ErrorCode, Oid, Repository};
+use git2::{ErrorCode, ObjectType, Oid, Repository};
 
 use super::objects::Objects;
+use super::store::Store;
+use crate::config::refspec::{BRANCHES, Refspecs, TAGS};
 use super::tree::Tree;
 use crate::model::RelPath;
 use crate::source::Snapshot;
@@ -26,11 +27,16 @@ pub struct Commit {
 }
 
 /// As text, a line `COMMIT TREE branch|tag NAME` for each ref.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Refs {
     branches: BTreeMap<String, Commit>,
     tags: BTreeMap<String, Commit>,
+    /// The digest of the offer that they were made from, if this process made them.
+    source: Option<[u8; 32]>,
 }
+
+/// The refs that a remote advertises, with each annotated tag replaced by what it points at.
+pub struct Offer(pub BTreeMap<String, Oid>);
 
 impl View {
     pub(super) fn new(refs: Refs, objects: Objects) -> Self {
@@ -61,8 +67,8 @@ impl View {
 
     /// A branch, a tag, or the id of a commit, which may be shortened.
     pub fn revision(&self, text: &str) -> Option<Commit> {
-        let by_id = |repository: &Repository| Ok(Commit::of(&repository.find_commit_by_prefix(text)?));
-        self.commit(text).or_else(|| self.objects.with_repository(by_id).ok())
+        let by_id = |repository: &Repository| Ok(repository.find_commit_by_prefix(text).ok().as_ref().map(Commit::of));
+        self.commit(text).or_else(|| self.objects.with_repository(by_id).ok()?)
     }
 
     /// The commit's tree, or its directory `root`. Cheap enough to call for each request.
@@ -72,6 +78,23 @@ impl View {
 
     pub(super) fn refs(&self) -> &Refs {
         &self.refs
+    }
+
+    pub(super) fn store(&self) -> &Arc<Store> {
+        &self.objects.store
+    }
+
+    /// Tells the store if it is damaged, or lacks one of these commits.
+    pub(super) fn verify(&self) {
+        let look = || {
+            let repository = Repository::open_bare(&self.store().path)?;
+            let objects = repository.odb()?;
+            self.refs.commits().try_for_each(|commit| objects.read_header(commit.id).map(drop))
+        };
+        if let Err(error) = look() {
+            self.store().report_damage(error.message());
+        }
+        self.store().verify();
     }
 }
 
@@ -92,28 +115,61 @@ impl fmt::Display for Commit {
 }
 
 impl Refs {
-    /// Leaves out names that are not UTF-8. Deletes tags of anything but a commit: while a mirror has one,
-    /// libgit2 cannot fetch into it from a local path.
-    pub fn of(repository: &Repository) -> Result<Self, git2::Error> {
-        let mut refs = Refs::default();
-        for reference in repository.references()? {
-            let mut reference = reference?;
-            let commit = match reference.peel_to_commit() {
+    /// Leaves out refs to anything but a commit. `repository` must have what the refspecs select.
+    pub fn of(repository: &Repository, offer: &Offer, refspecs: &Refspecs) -> Result<Self, git2::Error> {
+        let mut refs = Refs { source: Some(offer.digest()), ..Refs::default() };
+        let mut other_tags = Vec::new();
+        for (name, &id) in &offer.0 {
+            let mut targets = refspecs.targets(name).peekable();
+            if targets.peek().is_none() {
+                other_tags.extend(name.strip_prefix(TAGS).map(|tag| (tag, id)));
+                continue;
+            }
+            let commit = match repository.find_object(id, None)?.peel_to_commit() {
                 Ok(commit) => Commit::of(&commit),
-                Err(error) if [ErrorCode::Peel, ErrorCode::InvalidSpec].contains(&error.code()) => {
-                    reference.delete()?;
-                    continue;
-                }
+                Err(error) if [ErrorCode::Peel, ErrorCode::InvalidSpec].contains(&error.code()) => continue,
                 Err(error) => return Err(error),
             };
-            let name = std::str::from_utf8(reference.name_bytes()).unwrap_or_default();
-            if let Some(branch) = name.strip_prefix("refs/heads/") {
-                refs.branches.insert(branch.to_owned(), commit);
-            } else if let Some(tag) = name.strip_prefix("refs/tags/") {
-                refs.tags.insert(tag.to_owned(), commit);
+            for target in targets {
+                refs.branches.extend(target.strip_prefix(BRANCHES).map(|branch| (branch.to_owned(), commit)));
+                refs.tags.extend(target.strip_prefix(TAGS).map(|tag| (tag.to_owned(), commit)));
             }
         }
+        refs.follow_tags(repository, other_tags)?;
         Ok(refs)
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut refs = Refs::default();
+        text.lines().try_for_each(|line| refs.add_line(line))?;
+        Some(refs)
+    }
+
+    pub fn came_from(&self, offer: &Offer) -> bool {
+        self.source == Some(offer.digest())
+    }
+
+    pub fn commits(&self) -> impl Iterator<Item = Commit> {
+        self.branches.values().chain(self.tags.values()).copied()
+    }
+
+    /// As git does, takes the tags that no refspec names if they point into the fetched history.
+    fn follow_tags(&mut self, repository: &Repository, mut tags: Vec<(&str, Oid)>) -> Result<(), git2::Error> {
+        let objects = repository.odb()?;
+        tags.retain(|(_, id)| objects.read_header(*id).is_ok_and(|(_, kind)| kind == ObjectType::Commit));
+        let mut unreached: HashSet<Oid> = tags.iter().map(|(_, id)| *id).collect();
+        if unreached.is_empty() {
+            return Ok(());
+        }
+        let mut history = repository.revwalk()?;
+        self.commits().try_for_each(|commit| history.push(commit.id))?;
+        for id in history {
+            unreached.remove(&id?);
+        }
+        for (name, id) in tags.into_iter().filter(|(_, id)| !unreached.contains(id)) {
+            self.tags.entry(name.to_owned()).or_insert(Commit::of(&repository.find_commit(id)?));
+        }
+        Ok(())
     }
 
     fn add_line(&mut self, line: &str) -> Option<()> {
@@ -137,12 +193,18 @@ impl fmt::Display for Refs {
     }
 }
 
-impl FromStr for Refs {
-    type Err = &'static str;
+impl PartialEq for Refs {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.branches, &self.tags) == (&other.branches, &other.tags)
+    }
+}
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut refs = Refs::default();
-        text.lines().try_for_each(|line| refs.add_line(line)).ok_or("its list of served commits is damaged")?;
-        Ok(refs)
+impl Offer {
+    fn digest(&self) -> [u8; 32] {
+        let mut hasher = openssl::sha::Sha256::new();
+        for (name, id) in &self.0 {
+            [id.as_bytes(), name.as_bytes(), b"\0"].into_iter().for_each(|part| hasher.update(part));
+        }
+        hasher.finish()
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Sources;
-use crate::config::git::PillarRemote;
+use crate::config::git::{PillarRemote, Remote};
 use crate::config::roots::ANY_ENV;
 use crate::model::Dict;
 use crate::render::Failure;
@@ -12,6 +12,7 @@ use crate::services::pillar::environment::{Environment, Root};
 use crate::services::pillar::fault::{Fault, Kind};
 use crate::services::pillar::location::checkouts;
 use crate::services::pillar::{Replaced, Replacement};
+use crate::source::git::View;
 use crate::source::{Directory, Snapshot};
 
 fn is_pinned(remote: &PillarRemote) -> bool {
@@ -25,6 +26,12 @@ impl<'a> Sources<'_, '_, 'a> {
         for (index, remote) in remotes.iter().enumerate() {
             let (reference, env) = self.choice(remote);
             if pillarenv.is_some_and(|pillarenv| pillarenv != env) {
+                continue;
+            }
+            if let Some(cause) = self.excuse(remote) {
+                let failure = Failure::new("git", format!("{cause}; it is left out (saltern: optional_remotes)"));
+                run.fail(Fault::new(Kind::Warning, failure).about(env, None));
+                self.served |= env == self.wanted;
                 continue;
             }
             let snapshot = self.snapshot(remote, reference).transpose();
@@ -85,12 +92,30 @@ impl<'a> Sources<'_, '_, 'a> {
         }
     }
 
+    /// Why an optional remote has nothing to serve, if so.
+    fn excuse(&mut self, entry: &'a PillarRemote) -> Option<String> {
+        (entry.remote.optional && self.replacement(entry).is_none()).then(|| self.view(&entry.remote).err())?
+    }
+
+    fn replacement(&self, entry: &PillarRemote) -> Option<&'a Replacement> {
+        match &self.run.lens.swap {
+            Some((Replaced::Remote { url, branch }, with)) if (url, branch) == (&entry.remote.url, &entry.branch) => Some(with),
+            _ => None,
+        }
+    }
+
+    fn view(&mut self, remote: &'a Remote) -> Result<Arc<View>, String> {
+        let position = self.views.iter().position(|(other, _)| *other == remote).unwrap_or_else(|| {
+            self.views.push((remote, self.run.pillars.mirrors.view(remote)));
+            self.views.len() - 1
+        });
+        self.views[position].1.clone()
+    }
+
     /// `None` for an `__env__` remote that lacks the branch, which is normal.
     fn snapshot(&mut self, entry: &'a PillarRemote, reference: &str) -> Result<Option<Arc<dyn Snapshot>>, String> {
         let (remote, root) = (&entry.remote, entry.root.as_ref());
-        if let Some((Replaced::Remote { url, branch }, replacement)) = &self.run.lens.swap
-            && (url, branch) == (&remote.url, &entry.branch)
-        {
+        if let Some(replacement) = self.replacement(entry) {
             return match replacement {
                 Replacement::Commit(view, commit) => view.snapshot(*commit, root).map(Some),
                 Replacement::Directory(path) => match root.map_or(path.clone(), |root| path.join(root.as_str())) {
@@ -99,11 +124,7 @@ impl<'a> Sources<'_, '_, 'a> {
                 },
             };
         }
-        let position = self.views.iter().position(|(other, _)| *other == remote).unwrap_or_else(|| {
-            self.views.push((remote, self.run.pillars.mirrors.view(remote)));
-            self.views.len() - 1
-        });
-        let view = self.views[position].1.as_ref().map_err(String::clone)?;
+        let view = self.view(remote)?;
         match entry.commit_in(|name| view.commit(name), reference) {
             Ok(commit) => view.snapshot(commit, root).map(Some),
             Err(lack) if entry.branch != ANY_ENV || is_pinned(entry) => Err(lack),

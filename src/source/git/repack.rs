@@ -1,0 +1,78 @@
+//! Keeps a mirror small: each fetch adds a pack, and each force-push leaves objects that nothing names.
+
+use std::error::Error;
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use git2::{OdbLookupFlags, Repository};
+
+use super::store::{self, PACKS, PackFile};
+
+const MAX_PACKS: usize = 32;
+/// Merging takes memory in proportion to what is merged.
+const MAX_MERGED_BYTES: u64 = 8 << 20;
+const SLACK_BYTES: u64 = 16 << 20;
+
+pub enum Chore {
+    /// Make one pack of all but these.
+    Merge { kept: Vec<PackFile> },
+    /// Fetch everything afresh.
+    Renew,
+}
+
+pub fn due(store: &Path) -> io::Result<Option<Chore>> {
+    let mut packs = store::pack_files(store)?;
+    packs.retain(|file| file.path.extension().is_some_and(|extension| extension == "idx"));
+    let mut packs = packs.iter().map(|index| PackFile::at(index.path.with_extension("pack"))).collect::<io::Result<Vec<_>>>()?;
+    packs.sort_by_key(|pack| pack.bytes);
+    let total: u64 = packs.iter().map(|pack| pack.bytes).sum();
+    // The largest pack stands for the last full fetch, so renewals cost a fixed share of what is fetched anyway.
+    if total > 2 * packs.last().map_or(0, |largest| largest.bytes) + SLACK_BYTES {
+        return Ok(Some(Chore::Renew));
+    }
+    if packs.len() <= MAX_PACKS {
+        return Ok(None);
+    }
+    // A pack that outweighs all smaller ones is left alone, so that an object is seldom packed again.
+    let (mut merged, mut bytes) = (0, 0);
+    for (index, pack) in packs.iter().enumerate() {
+        if bytes + pack.bytes > MAX_MERGED_BYTES {
+            break;
+        }
+        if index < MAX_PACKS / 2 || pack.bytes <= bytes {
+            merged = index + 1;
+        }
+        bytes += pack.bytes;
+    }
+    Ok(Some(if merged < MAX_PACKS / 2 { Chore::Renew } else { Chore::Merge { kept: packs.split_off(merged) } }))
+}
+
+/// Gives the empty repository `new` every object of `old`.
+pub fn merge(old: &Repository, kept: &[PackFile], new: &Repository) -> Result<(), Box<dyn Error>> {
+    for file in kept.iter().flat_map(|pack| [pack.path.clone(), pack.path.with_extension("idx")]) {
+        let copy = new.path().join(PACKS).join(file.file_name().unwrap_or_default());
+        fs::hard_link(&file, &copy).or_else(|_| fs::copy(&file, &copy).map(drop))?;
+    }
+    let objects = new.odb()?;
+    objects.refresh()?;
+    let mut lacking = Vec::new();
+    old.odb()?.foreach(|id| {
+        lacking.extend((!objects.exists_ext(*id, OdbLookupFlags::NO_REFRESH)).then_some(*id));
+        true
+    })?;
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    let mut builder = old.packbuilder()?;
+    lacking.into_iter().try_for_each(|id| builder.insert_object(id, None))?;
+    let (mut writer, mut written) = (objects.packwriter()?, Ok(()));
+    let built = builder.foreach(|bytes| {
+        written = writer.write_all(bytes);
+        written.is_ok()
+    });
+    written?;
+    built?;
+    writer.commit()?;
+    Ok(())
+}
