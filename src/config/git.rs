@@ -147,7 +147,11 @@ impl Remote {
     /// What no message may show: the password, the passphrase, and a login within the URL or the proxy's.
     pub fn secrets(&self) -> Vec<Secret> {
         let in_urls = [Some(&self.url), self.proxy.as_ref()].map(|url| secret_in(url?));
-        [self.credentials.password.clone(), self.credentials.passphrase.clone()].into_iter().chain(in_urls).flatten().collect()
+        [self.credentials.password.clone(), self.credentials.passphrase.clone()]
+            .into_iter()
+            .chain(in_urls)
+            .flatten()
+            .collect()
     }
 }
 
@@ -183,7 +187,8 @@ impl<'a, 'r> Inherited<'_, 'a, 'r> {
 /// Warns of entries in `saltern: optional_remotes` that name none of `remotes`.
 pub(super) fn review_optional(master: &Reader<'_, '_>, remotes: &[Remote]) {
     const OPTION: &str = "saltern: optional_remotes";
-    let listed = as_texts(optional_remotes(master)).unwrap_or_else(|| master.expected(OPTION, "a list of URLs or names"));
+    let listed =
+        as_texts(optional_remotes(master)).unwrap_or_else(|| master.expected(OPTION, "a list of URLs or names"));
     for name in listed.iter().filter(|name| !remotes.iter().any(|remote| remote.is_called(name))) {
         master.warn(OPTION, format!("lists '{}', which is not a remote's URL or name", without_credentials(name)));
     }

@@ -9,6 +9,7 @@ import pytest
 
 from conftest import PATIENCE, Site, master_under_test, saltern_only, yaml_block
 from estate import write_files
+from git_servers import git_server
 from peer import Peer
 
 pytestmark = saltern_only
@@ -56,3 +57,13 @@ def test_host_names_resolve_whatever_modules_nsswitch_names(site):
         site.start_master(ext_pillar=[{"git": [f"master http://git.test:{server.getsockname()[1]}/pillar.git"]}])
         with server.accept()[0] as connection:
             assert b"Host: git.test" in connection.recv(4096)
+
+
+@pytest.mark.parametrize("bundle", ["etc/ssl/certs/ca-certificates.crt", "etc/pki/tls/certs/ca-bundle.crt"])
+def test_it_finds_the_ca_bundle_of_debian_and_of_red_hat(site, bundle):
+    site.repo = site.git_repo("pillar")
+    site.repo.commit({"top.sls": "base:\n  '*': [one]\n", "one.sls": "one: 1\n"})
+    with git_server(site, "https") as server:
+        write_files(site.root, {bundle: (site.root / "certificate.pem").read_text()})
+        site.start_master(ext_pillar=[{"git": [f"master {server.url}"]}])
+        assert Peer(site, "ann").enrolled().pillar() == {"one": 1}

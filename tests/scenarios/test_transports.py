@@ -1,48 +1,18 @@
-"""Git over HTTP and HTTPS, from `git http-backend` behind a password."""
+"""Git over HTTP, HTTPS and SSH, from real servers that want credentials."""
 
-import base64
-import contextlib
-import os
-import ssl
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from conftest import Site, saltern_only, until
+from estate import write_files
+from git_servers import Sshd, Tunnel, git_server, ssh_key
 from peer import Peer
 
 pytestmark = saltern_only
 
+ANN = "ann:open sesame"
 LOGIN = [{"user": "ann"}, {"password": "open sesame"}]
-
-
-class Backend(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body = self.read_body()
-        if self.headers["Authorization"] != "Basic " + base64.b64encode(b"ann:open sesame").decode():
-            return self.reply(401, b'WWW-Authenticate: Basic realm="git"', b"")
-        path, _, query = self.path.partition("?")
-        request = {"REQUEST_METHOD": self.command, "PATH_INFO": path, "QUERY_STRING": query}
-        request |= {"CONTENT_TYPE": self.headers["Content-Type"] or "", "PATH": os.environ["PATH"]}
-        request |= {"GIT_PROJECT_ROOT": self.server.root, "GIT_HTTP_EXPORT_ALL": "1"}
-        output = subprocess.check_output(["git", "http-backend"], input=body, env=request)
-        return self.reply(200, *output.split(b"\r\n\r\n", 1))
-
-    do_POST = do_GET
-
-    def read_body(self):
-        if self.headers["Transfer-Encoding"] != "chunked":
-            return self.rfile.read(int(self.headers["Content-Length"] or 0))
-        body = b""
-        while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
-            body += chunk
-        return body
-
-    def reply(self, status, headers, body):
-        head = f"HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {len(body)}\r\n"
-        self.wfile.write(head.encode() + headers + b"\r\n\r\n" + body)
 
 
 @pytest.fixture
@@ -53,22 +23,13 @@ def site():
         yield site
 
 
-@contextlib.contextmanager
-def git_server(site, scheme):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Backend) as server:
-        server.root = site.repo.path.parent
-        if scheme == "https":
-            certificate, key = site.root / "certificate.pem", site.root / "key.pem"
-            request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=git -addext subjectAltName=IP:127.0.0.1"
-            subprocess.run([*request.split(), "-out", certificate, "-keyout", key], capture_output=True, check=True)
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate, key)
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"{scheme}://127.0.0.1:{server.server_port}/pillar/.git"
-        finally:
-            server.shutdown()
+@pytest.fixture
+def sshd(site, monkeypatch):
+    site.ssh = site.root / "home/.ssh"
+    monkeypatch.setenv("HOME", str(site.ssh.parent))
+    sshd = Sshd(site)
+    write_files(site.ssh, {"known_hosts": sshd.known_as(sshd.host_keys["ed25519"])})
+    return sshd
 
 
 def start(site, url, options):
@@ -78,7 +39,8 @@ def start(site, url, options):
 
 
 def test_http_needs_the_right_password_and_the_mirror_outlives_a_change_of_it(site):
-    with git_server(site, "http") as url:
+    with git_server(site, login=ANN) as server:
+        url = server.url
         assert start(site, url, []).pillar()["_errors"]
         site.await_logged("asks for a user and password")
         assert start(site, url, [*LOGIN, {"insecure_auth": True}]).pillar() == {"one": 1}
@@ -88,16 +50,79 @@ def test_http_needs_the_right_password_and_the_mirror_outlives_a_change_of_it(si
         site.repo.commit({"one.sls": "one: 2\n"})
         until(minion.pillar, {"one": 2})
     assert "sesame" not in site.log() and "stale" not in site.log()
+    assert subprocess.run(["grep", "-rqE", "sesame|stale", site.config["cachedir"]], check=False).returncode == 1
 
 
 def test_https_refuses_an_unknown_certificate(site):
-    with git_server(site, "https") as url:
-        assert start(site, url, LOGIN).pillar()["_errors"]
+    with git_server(site, "https", login=ANN) as server:
+        assert start(site, server.url, LOGIN).pillar()["_errors"]
         site.await_logged("certificate")
-        assert start(site, url, [*LOGIN, {"ssl_verify": False}]).pillar() == {"one": 1}
+        assert start(site, server.url, [*LOGIN, {"ssl_verify": False}]).pillar() == {"one": 1}
 
 
 def test_https_takes_a_trusted_certificate(site, monkeypatch):
-    with git_server(site, "https") as url:
+    with git_server(site, "https", login=ANN) as server:
         monkeypatch.setenv("SSL_CERT_FILE", str(site.root / "certificate.pem"))
-        assert start(site, url, LOGIN).pillar() == {"one": 1}
+        assert start(site, server.url, LOGIN).pillar() == {"one": 1}
+
+
+def test_https_refuses_a_trusted_certificate_of_another_host(site, monkeypatch):
+    with git_server(site, "https", login=ANN) as server:
+        monkeypatch.setenv("SSL_CERT_FILE", str(site.root / "certificate.pem"))
+        assert start(site, server.url.replace("127.0.0.1", "localhost"), LOGIN).pillar()["_errors"]
+        site.await_logged("hostname does not match certificate")
+
+
+def test_a_proxy_is_used_and_its_password_is_not_shown(site):
+    with (
+        git_server(site, "https", login=ANN) as server,
+        git_server(site, handler=Tunnel, login="bob:brine", port=server.server_port) as proxy,
+    ):
+        # The proxy's own port speaks no TLS, so only the tunnel leads to the repository.
+        place = f"127.0.0.1:{proxy.server_port}"
+        url, options = proxy.url.replace("http:", "https:"), [*LOGIN, {"ssl_verify": False}]
+        assert start(site, url, [*options, {"proxy": f"http://bob:pepper@{place}"}]).pillar()["_errors"]
+        site.await_logged("proxy")
+        assert start(site, url, [*options, {"proxy": f"http://bob:brine@{place}"}]).pillar() == {"one": 1}
+    assert "pepper" not in site.log() and "brine" not in site.log()
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa", "rsa -m PEM"])
+def test_ssh_takes_a_key_with_its_passphrase(site, sshd, kind):
+    key = site.root / "deploy"
+    sshd.authorize(ssh_key(key, *kind.split(), passphrase="open sesame"))
+    pair = [{"privkey": str(key)}, {"pubkey": f"{key}.pub"}]
+    assert start(site, sshd.url, [*pair, {"passphrase": "stale"}]).pillar()["_errors"]
+    site.await_logged("passphrase")
+    minion = start(site, sshd.url, [*pair, {"passphrase": "open sesame"}])
+    assert minion.pillar() == {"one": 1}
+    site.repo.commit({"one.sls": "one: 2\n"})
+    until(minion.pillar, {"one": 2})
+    assert "sesame" not in site.log() and "stale" not in site.log()
+
+
+def test_ssh_tries_each_default_key(site, sshd):
+    assert start(site, sshd.url, []).pillar()["_errors"]
+    site.await_logged("it asks for an SSH key")
+    ssh_key(site.ssh / "id_rsa", "rsa", passphrase="locked")
+    ssh_key(site.ssh / "id_ecdsa", "ecdsa")
+    assert start(site, sshd.url, []).pillar()["_errors"]
+    site.await_logged("it refused the SSH keys")
+    sshd.authorize(ssh_key(site.ssh / "id_ed25519", "ed25519"))
+    assert start(site, sshd.url, []).pillar() == {"one": 1}
+
+
+@pytest.mark.parametrize("kind", ["ecdsa", "rsa"])
+def test_ssh_needs_the_host_in_known_hosts(site, sshd, kind):
+    sshd.authorize(ssh_key(site.ssh / "id_ed25519", "ed25519"))
+    stranger = ssh_key(site.root / "stranger", kind)
+    for known in ("", sshd.known_as(stranger)):
+        write_files(site.ssh, {"known_hosts": known})
+        since = len(site.log()) if site.master else 0
+        assert start(site, sshd.url, [{"ssl_verify": False}]).pillar()["_errors"]
+        site.await_logged("known_hosts", since=since)
+    write_files(site.ssh, {"known_hosts": sshd.known_as(sshd.host_keys[kind])})
+    subprocess.run(["ssh-keygen", "-H", "-f", site.ssh / "known_hosts"], check=True, capture_output=True)
+    with (site.ssh / "known_hosts").open("a") as known_hosts:
+        known_hosts.write(f"# a comment\n\n@cert-authority *.example.invalid {stranger}")
+    assert start(site, sshd.url, []).pillar() == {"one": 1}

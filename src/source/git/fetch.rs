@@ -102,7 +102,8 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
         // libgit2 would offer the password to whichever host it is sent on to.
         options.follow_redirects(RemoteRedirect::None);
     }
-    let offer = connection.download(&remote.refspecs.texts(), Some(&mut options)).and_then(|()| Ok(offer(connection.list()?)));
+    let offer =
+        connection.download(&remote.refspecs.texts(), Some(&mut options)).and_then(|()| Ok(offer(connection.list()?)));
     let had_answered = connection.connected();
     // It may still use the callbacks in `options`.
     drop(connection);
@@ -136,7 +137,9 @@ fn is_ref(name: &str) -> bool {
 fn name_of<'h>(head: &'h RemoteHead<'_>) -> Option<&'h str> {
     const { assert!(size_of::<RemoteHead<'_>>() == size_of::<*const libgit2_sys::git_remote_head>()) };
     // SAFETY: a `RemoteHead` is a pointer to libgit2's struct, whose name is a C string that lives as long.
-    unsafe { CStr::from_ptr((**std::ptr::from_ref(head).cast::<*const libgit2_sys::git_remote_head>()).name) }.to_str().ok()
+    unsafe { CStr::from_ptr((**std::ptr::from_ref(head).cast::<*const libgit2_sys::git_remote_head>()).name) }
+        .to_str()
+        .ok()
 }
 
 fn advice(error: &Error) -> &'static str {

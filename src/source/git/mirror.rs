@@ -65,7 +65,9 @@ impl Mirror {
         let mirror = Mirror { remote, folder, alarm: Arc::default(), shared, state: RwLock::default(), history };
         // The daemon may replace the store just after its name is read.
         match mirror.last_served().or_else(|_| mirror.last_served()) {
-            Ok(view) => *mirror.state.write() = State { served: Some(view.clone()), recorded: Some(view), ..<_>::default() },
+            Ok(view) => {
+                *mirror.state.write() = State { served: Some(view.clone()), recorded: Some(view), ..<_>::default() }
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => tracing::warn!("cannot use the mirror of {}: {}", mirror.remote, mirror.folder.fault(error)),
         }

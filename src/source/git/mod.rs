@@ -3,13 +3,13 @@
 mod fetch;
 mod folder;
 mod mirror;
+mod objects;
 mod poller;
+mod refs;
 mod repack;
 mod store;
-mod writer;
-mod objects;
-mod refs;
 mod tree;
+mod writer;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,8 +25,8 @@ pub use self::refs::{Commit, View};
 
 use self::folder::Folder;
 use self::mirror::{Mirror, Shared, in_background};
-use self::poller::Poller;
 use self::objects::Caches;
+use self::poller::Poller;
 use crate::config::Limits;
 use crate::config::git::Remote;
 
@@ -67,7 +67,8 @@ impl Mirrors {
             if mirrors.iter().all(|mirror| mirror.remote != *remote) {
                 let intervals = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
                 let remote = Remote { interval: intervals.fold(remote.interval, Duration::min), ..remote.clone() };
-                let is_namesake = |other: &Remote| other.to_string() == remote.to_string() && other.refspecs == remote.refspecs;
+                let is_namesake =
+                    |other: &Remote| other.to_string() == remote.to_string() && other.refspecs == remote.refspecs;
                 let namesakes = mirrors.iter().filter(|mirror| is_namesake(&mirror.remote)).count();
                 mirrors.push(Arc::new(Mirror::new(&home, remote, namesakes, shared.clone())));
             }

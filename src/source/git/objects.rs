@@ -108,7 +108,8 @@ impl Objects {
     /// An error counts as damage, for which the mirror is fetched afresh.
     pub fn with_repository<T>(&self, read: impl FnOnce(&Repository) -> Result<T, git2::Error>) -> Result<T, String> {
         let open = || Ok((Arc::new(Mutex::new(Repository::open_bare(&self.store.path)?)), REPOSITORY_WEIGHT));
-        let repository = self.store.watch().and_then(|()| self.caches.repositories.get_or_make(&self.serial.to_le_bytes(), open));
+        let repository =
+            self.store.watch().and_then(|()| self.caches.repositories.get_or_make(&self.serial.to_le_bytes(), open));
         repository.and_then(|repository| read(&repository.lock())).map_err(|error| {
             self.store.report_damage(error.message());
             format!(

@@ -90,13 +90,12 @@ async fn end_of_turn(progress: &Progress, is_local: bool) {
     }
 }
 
-    /// Takes no turn, since it must not wait for anybody's network.
-    async fn verify(mirror: &Arc<Mirror>) {
-        let (running, ended) = oneshot::channel::<()>();
-        _ = in_background(mirror, move |mirror| {
-            mirror.verify();
-            drop(running);
-        });
-        _ = ended.await;
-    }
-
+/// Takes no turn, since it must not wait for anybody's network.
+async fn verify(mirror: &Arc<Mirror>) {
+    let (running, ended) = oneshot::channel::<()>();
+    _ = in_background(mirror, move |mirror| {
+        mirror.verify();
+        drop(running);
+    });
+    _ = ended.await;
+}

@@ -8,8 +8,8 @@ use git2::{ErrorCode, ObjectType, Oid, Repository};
 
 use super::objects::Objects;
 use super::store::Store;
-use crate::config::refspec::{BRANCHES, Refspecs, TAGS};
 use super::tree::Tree;
+use crate::config::refspec::{BRANCHES, Refspecs, TAGS};
 use crate::model::RelPath;
 use crate::source::Snapshot;
 

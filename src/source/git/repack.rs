@@ -24,7 +24,8 @@ pub enum Chore {
 pub fn due(store: &Path) -> io::Result<Option<Chore>> {
     let mut packs = store::pack_files(store)?;
     packs.retain(|file| file.path.extension().is_some_and(|extension| extension == "idx"));
-    let mut packs = packs.iter().map(|index| PackFile::at(index.path.with_extension("pack"))).collect::<io::Result<Vec<_>>>()?;
+    let mut packs =
+        packs.iter().map(|index| PackFile::at(index.path.with_extension("pack"))).collect::<io::Result<Vec<_>>>()?;
     packs.sort_by_key(|pack| pack.bytes);
     let total: u64 = packs.iter().map(|pack| pack.bytes).sum();
     // The largest pack stands for the last full fetch, so renewals cost a fixed share of what is fetched anyway.

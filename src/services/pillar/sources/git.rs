@@ -99,7 +99,9 @@ impl<'a> Sources<'_, '_, 'a> {
 
     fn replacement(&self, entry: &PillarRemote) -> Option<&'a Replacement> {
         match &self.run.lens.swap {
-            Some((Replaced::Remote { url, branch }, with)) if (url, branch) == (&entry.remote.url, &entry.branch) => Some(with),
+            Some((Replaced::Remote { url, branch }, with)) if (url, branch) == (&entry.remote.url, &entry.branch) => {
+                Some(with)
+            }
             _ => None,
         }
     }
