@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::gitfs::folder;
 use super::reader::{Reader, as_entries, as_texts};
 use super::refspec::Refspecs;
 use crate::model::text::brief;
@@ -76,12 +77,6 @@ impl PillarRemote {
             all.insert(arena.str(key), value);
         }
         reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY, &WITHOUT_EFFECT, &Remote::OPTIONS].concat());
-        let folder = |key| {
-            let text = reader.optional_text(key)?;
-            let path =
-                Some(text.trim_start_matches("salt://").trim_matches('/')).filter(|path| !["", "."].contains(path))?;
-            RelPath::new(path).ok().or_else(|| reader.expected(key, "a path without '..'"))
-        };
         PillarRemote {
             remote: Remote::read(master, "git_pillar_", &reader, url),
             branch,
@@ -89,8 +84,8 @@ impl PillarRemote {
             env: reader.optional_text("env"),
             fallback: reader.optional_text("fallback"),
             all_saltenvs: reader.optional_text("all_saltenvs"),
-            root: folder("root"),
-            mountpoint: folder("mountpoint"),
+            root: folder(&reader, "root"),
+            mountpoint: folder(&reader, "mountpoint"),
         }
     }
 }

@@ -50,6 +50,16 @@ limits! {
     plaintext_cache_bytes = 16 * MIB,
     /// Digests of served files.
     file_hash_cache_bytes = 4 * MIB,
+    /// Served files of up to 64 KiB.
+    file_cache_bytes = 8 * MIB,
+    /// Lists of `file_roots`.
+    file_list_cache_bytes = 8 * MIB,
+    /// The version of its file that each download began with.
+    file_download_cache_bytes = 4 * MIB,
+    /// Copies on disk of larger files.
+    file_spool_bytes = 4 << 30,
+    /// The lists of gitfs, and where it found each file.
+    gitfs_cache_bytes = 16 * MIB,
     /// Distinct render errors, kept so that each is logged in full only once.
     error_log_cache_bytes = 512 * KIB,
     /// Minions that are told to refresh their pillar once it renders again.

@@ -2,6 +2,7 @@
 
 mod files;
 pub mod git;
+pub mod gitfs;
 mod limits;
 mod options;
 pub mod pillar;
@@ -19,6 +20,7 @@ use std::time::Duration;
 pub use limits::Limits;
 
 use self::files::Files;
+use self::gitfs::{Backend, Gitfs};
 use self::pillar::PillarOptions;
 use self::reader::{Findings, Reader};
 use self::roots::{Ignored, Roots};
@@ -71,6 +73,10 @@ pub struct Config {
     pub timeout: Duration,
     pub gather_job_timeout: Duration,
     pub nodegroups: Nodegroups,
+    pub fileserver_backend: Vec<Backend>,
+    pub gitfs: Gitfs,
+    /// `file_recv_max_size`, if `file_recv` is on.
+    pub file_recv_bytes: Option<u64>,
     pub file_roots: Roots,
     pub file_buffer_size: usize,
     pub file_ignore: Ignored,
@@ -118,7 +124,8 @@ impl Config {
 
     /// Every remote that needs a mirror.
     pub fn git_remotes(&self) -> Vec<git::Remote> {
-        self.pillar.git_remotes()
+        let of_gitfs = self.gitfs.remotes.iter().map(|entry| entry.remote.clone());
+        self.pillar.git_remotes().into_iter().chain(of_gitfs).collect()
     }
 
     /// All options with their defaults, as templates see them in `opts`.
@@ -147,9 +154,7 @@ impl Config {
         let ours = arena.dict(reader.entries("saltern").into_iter().map(|(key, value)| (arena.str(key), value)));
         let ours = reader.nested("saltern: ", ours);
         ours.allow_only(&[Limits::NAMES, &SETTINGS].concat());
-        if reader.texts("fileserver_backend") != ["roots"] {
-            reader.refuse("fileserver_backend", "is supported only with its default, [roots]");
-        }
+        let fileserver_backend = Backend::read(reader);
         let (file_roots, pillar) = (Roots::read(reader, "file_roots"), PillarOptions::read(arena, reader, config_dir));
         for (name, roots) in [("file_roots", &file_roots), ("pillar_roots", &pillar.roots)] {
             let as_list = |paths: &[PathBuf]| arena.strs(paths.iter().map(|path| path.to_string_lossy()));
@@ -193,6 +198,11 @@ impl Config {
             timeout: reader.seconds("timeout"),
             gather_job_timeout: reader.seconds("gather_job_timeout"),
             nodegroups: nodegroups(reader),
+            gitfs: Gitfs::read(arena, reader, &fileserver_backend),
+            fileserver_backend,
+            file_recv_bytes: reader
+                .flag("file_recv")
+                .then(|| reader.number("file_recv_max_size", 0..=1_u64 << 30) << 20),
             file_roots,
             file_buffer_size: reader.number("file_buffer_size", 1..=1 << 30),
             file_ignore: Ignored::read(reader),

@@ -65,6 +65,17 @@ impl<V: Clone> Cache<V> {
         }
     }
 
+    pub fn remove(&self, key: &[u8]) {
+        let inner = &mut *self.inner.lock();
+        inner.usage.bytes -= inner.entries.remove(key).map_or(0, |(_, bytes)| bytes);
+    }
+
+    pub fn clear(&self) {
+        let inner = &mut *self.inner.lock();
+        inner.entries = LinkedHashMap::default();
+        inner.usage.bytes = 0;
+    }
+
     #[cfg(test)]
     pub fn usage(&self) -> Usage {
         self.inner.lock().usage

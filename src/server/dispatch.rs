@@ -12,7 +12,7 @@ use super::pool::{Charge, STEP_BYTES};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, Packed};
-use crate::services::files::Query;
+use crate::services::files::{Asker, Query};
 use crate::services::jobs::Order;
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
 use crate::services::pillar::Compiled;
@@ -137,6 +137,12 @@ impl Server {
     }
 
     async fn answer_sealed(self: &Arc<Self>, request: Verified, peer: SocketAddr, leaving: &mut Charge<'_>) -> Vec<u8> {
+        if let Some(query) = Query::named(&request.command) {
+            if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
+                return reply;
+            }
+            self.services.files.ready().await;
+        }
         let (request, server) = (Arc::new(request), self.clone());
         let outcome = match &request.sender {
             Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
@@ -148,7 +154,7 @@ impl Server {
                     request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
                 let request = request.clone();
                 self.request_lane
-                    .run(owner, request.size(), move |_| server.serve(&request))
+                    .run(owner, request.size(), move |_| server.serve(&request, peer))
                     .await
                     .map_err(text)
                     .flatten()
@@ -187,13 +193,22 @@ impl Server {
         reply::pillar(fleet.master(), minion.key(), request.algorithms, &request.nonce, &pillar().packed).map_err(text)
     }
 
-    fn serve(&self, request: &Verified) -> Reply {
+    /// Handing a request to a lane costs more than most questions about a file do.
+    fn serve_file_at_once(&self, query: Query, request: &Verified, peer: SocketAddr) -> Option<Vec<u8>> {
+        if request.size() > STEP_BYTES || request.minion().is_some_and(|minion| !minion.is_on_record()) {
+            return None;
+        }
+        let result = self.services.files.answer_at_once(query, &request.load(), asker(request, peer))?;
+        reply::sealed(&request.key, &request.nonce, &result).ok()
+    }
+
+    fn serve(&self, request: &Verified, peer: SocketAddr) -> Reply {
         if request.minion().is_some_and(|minion| !self.services.fleet.confirm(minion)) {
             return Ok(reply::sign_in_again());
         }
         let result = match (&request.sender, Query::named(&request.command)) {
             (Sender::Minion(minion, Some(command)), _) => self.serve_minion(minion, *command, request)?,
-            (_, Some(query)) => self.services.files.answer(query, &request.load())?,
+            (_, Some(query)) => self.services.files.answer(query, &request.load(), asker(request, peer))?,
             (_, None) => {
                 let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
                 warn!("Refused '{}' from {sender}: there is no such command", request.command);
@@ -225,7 +240,10 @@ impl Server {
             MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
             // Any sealed answer would pass for an empty mine, and end up in the minion's files.
             MinionCommand::MineGet => return Err("the mine is not supported".into()),
-            MinionCommand::FileReceive => unsupported(false.packed()),
+            MinionCommand::FileReceive => {
+                let received = self.services.files.receive(minion, &request.load());
+                received.inspect_err(|reason| warn!("Refused a file from {}: {reason}", minion.id())).is_ok().packed()
+            }
             MinionCommand::PeerPublish | MinionCommand::PeerReturns | MinionCommand::PeerRunner => {
                 unsupported(Map::new().finish())
             }
@@ -237,6 +255,10 @@ impl Server {
             MinionCommand::Pillar => unreachable!("it takes the render lane"),
         })
     }
+}
+
+fn asker(request: &Verified, peer: SocketAddr) -> Asker<'_> {
+    Asker { peer, minion: request.minion().map(VerifiedMinion::id) }
 }
 
 fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {

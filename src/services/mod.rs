@@ -49,7 +49,7 @@ impl Services {
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
-            files: Files::new(config.clone()),
+            files: Files::new(config.clone(), mirrors.clone()),
             jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
             sign_ins: SignIns::new(fleet.clone()),

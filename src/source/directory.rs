@@ -6,9 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, openat, statat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, openat, openat2, statat};
+use rustix::io::Errno;
 
-use super::{Snapshot, too_large, too_many_entries};
+use super::{Snapshot, Witnesses, stamp, too_large, too_many_entries, unless_absent};
 use crate::config::Limits;
 use crate::model::RelPath;
 use crate::model::text::harmless;
@@ -46,19 +47,47 @@ impl Directory {
     pub fn open(&self, path: &RelPath) -> Result<Option<(File, Metadata)>, String> {
         let full = self.path.join(path.as_str());
         let opened = if self.follow { open_regular(CWD, &full, AtFlags::empty()) } else { self.open_confined(&full) };
-        Ok(unless_absent(opened).map_err(failed("read", &full))?.flatten())
+        let opened = unless_absent(opened).map_err(failed("read", &full))?.flatten();
+        // What this learns lets `glance` answer next time.
+        Ok(opened.inspect(|(_, metadata)| _ = stamp::is_local(&full, metadata)))
+    }
+
+    /// What [`Directory::open`] would find, if the kernel can tell without waiting for a disk or a network.
+    pub fn glance(&self, path: &RelPath) -> Option<Option<Metadata>> {
+        let how = if self.follow { ResolveFlags::CACHED } else { ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS };
+        match openat2(CWD, self.path.join(path.as_str()), OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), how) {
+            Ok(handle) => {
+                let metadata = File::from(handle).metadata().ok().filter(stamp::is_known_local)?;
+                Some(metadata.is_file().then_some(metadata))
+            }
+            Err(Errno::NOENT | Errno::NOTDIR) => Some(None),
+            Err(_) => None,
+        }
     }
 
     /// Shows each name to `visit`, which says of a directory whether to go into it. Names that are not UTF-8 are
     /// left out, since no request can name them.
-    pub fn walk(&self, mut visit: impl FnMut(&Entry<'_>) -> Result<bool, String>) -> Result<(), String> {
+    pub fn walk(&self, visit: impl FnMut(&Entry<'_>) -> Result<bool, String>) -> Result<(), String> {
+        self.walk_noting(None, visit)
+    }
+
+    pub fn walk_noting(
+        &self,
+        mut witnesses: Option<&mut Witnesses>,
+        mut visit: impl FnMut(&Entry<'_>) -> Result<bool, String>,
+    ) -> Result<(), String> {
+        let mut look = |action, path: &Path| {
+            let metadata = unless_absent(fs::metadata(path)).map_err(failed(action, path))?;
+            witnesses.iter_mut().for_each(|witnesses| witnesses.add(path, metadata.as_ref()));
+            Ok::<_, String>(metadata)
+        };
         let mut pending = vec![(String::new(), 0)];
         let mut ancestors = Vec::new();
         let mut count = 0;
         while let Some((mut path, depth)) = pending.pop() {
             let folder = self.path.join(&path);
             let failed = failed("list", &folder);
-            let Some(metadata) = unless_absent(fs::metadata(&folder)).map_err(failed)? else { continue };
+            let Some(metadata) = look("list", &folder)? else { continue };
             ancestors.truncate(depth);
             if ancestors.contains(&(metadata.dev(), metadata.ino())) {
                 continue;
@@ -76,7 +105,7 @@ impl Directory {
                 path.truncate(folder_length);
                 path.push_str(&name);
                 let is_link = kind.is_symlink();
-                let is_dir = kind.is_dir() || is_link && leads_to_directory(&item.path())?;
+                let is_dir = kind.is_dir() || is_link && look("follow", &item.path())?.is_some_and(|end| end.is_dir());
                 let wanted = visit(&Entry { path: &path, is_dir, is_link })?;
                 if wanted && is_dir && (!is_link || self.may_follow(&item.path())) {
                     pending.push((format!("{path}/"), depth + 1));
@@ -161,18 +190,6 @@ fn open_regular(folder: impl std::os::fd::AsFd, path: &Path, links: AtFlags) -> 
     let file = File::from(openat(&folder, path, flags, Mode::empty())?);
     let metadata = file.metadata()?;
     Ok(metadata.is_file().then_some((file, metadata)))
-}
-
-fn leads_to_directory(link: &Path) -> Result<bool, String> {
-    Ok(unless_absent(fs::metadata(link)).map_err(failed("follow", link))?.is_some_and(|target| target.is_dir()))
-}
-
-/// Only errors which prove that there is no such file count as its absence.
-fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result.as_ref().map_err(io::Error::raw_os_error) {
-        Err(Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG)) => Ok(None),
-        _ => result.map(Some),
-    }
 }
 
 fn failed<'p>(action: &'static str, path: &'p Path) -> impl Fn(io::Error) -> String + Copy + 'p {

@@ -2,12 +2,15 @@
 
 mod directory;
 pub mod git;
+mod stamp;
 #[cfg(test)]
 mod tests;
 
+use std::io;
 use std::sync::Arc;
 
 pub use directory::{Directory, Entry};
+pub use stamp::{Stamp, Witnesses};
 
 use crate::model::RelPath;
 use crate::model::text::harmless;
@@ -25,6 +28,35 @@ pub trait Snapshot: Send + Sync {
 
     /// The path that an operator knows the file by: absolute on disk, or within the repository.
     fn location(&self, path: &str) -> String;
+}
+
+/// Stands for a tree that cannot be had, and fails only those who read it. It holds the reason.
+pub struct Unavailable(pub String);
+
+impl Snapshot for Unavailable {
+    fn read(&self, _: &RelPath, _: usize) -> Result<Option<Arc<Vec<u8>>>, String> {
+        Err(self.0.clone())
+    }
+
+    fn files(&self) -> Result<Arc<Vec<RelPath>>, String> {
+        Err(self.0.clone())
+    }
+
+    fn origin(&self) -> Option<&str> {
+        Some("a remote without a mirror")
+    }
+
+    fn location(&self, path: &str) -> String {
+        path.to_owned()
+    }
+}
+
+/// Only errors which prove that there is no such file count as its absence.
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG)) => Ok(None),
+        _ => result.map(Some),
+    }
 }
 
 fn too_large(location: &str, max_bytes: usize) -> String {

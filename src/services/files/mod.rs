@@ -1,22 +1,33 @@
-//! The file server: Salt's replies to a minion's questions about `file_roots`.
+//! The file server: Salt's replies to a minion's questions about the state tree.
 
+mod content;
+mod download;
+pub mod gitfs;
 mod roots;
+mod spool;
 #[cfg(test)]
 mod tests;
+mod upload;
 
-use std::collections::BTreeSet;
-use std::fs::Metadata;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use flate2::Compression;
-use flate2::read::GzEncoder;
+pub use self::download::Asker;
 
-use self::roots::{Found, Listing, Roots};
+use self::content::{Contents, Found, Source, Version};
+use self::gitfs::Gitfs;
+use self::roots::Roots;
 use crate::config::Config;
-use crate::model::pack::{Bin, Map, Pack, Verbatim, array_header};
+use crate::config::gitfs::Backend;
+use crate::model::cache::Cache;
+use crate::model::pack::{Map, Pack, Verbatim, array_header};
 use crate::model::{Arena, Fields, NameError, Packed, RelPath, SaltEnv};
+use crate::source::git::Mirrors;
+use crate::store::disk;
+
+/// For a file that changes while it is read.
+const ATTEMPTS: usize = 3;
 
 /// What `_master_opts` gives beside `file_roots`: the first three always, the rest unless `env_only`.
 const STATE_OPTIONS: [&str; 15] = [
@@ -54,7 +65,47 @@ pub enum Query {
 pub struct Files {
     config: Arc<Config>,
     roots: Roots,
+    gitfs: Gitfs,
+    contents: Contents,
+    /// The version that each download began with.
+    downloads: Cache<Version>,
     state_options: Vec<(&'static str, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy)]
+enum Listing {
+    Files,
+    Dirs,
+    EmptyDirs,
+}
+
+/// Sorted, and without repeats.
+type Paths = Arc<[String]>;
+
+/// Whether an answer may wait for the disk.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    AtOnce,
+    Patient,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Halt {
+    #[error("it cannot be answered at once")]
+    WouldWait,
+    #[error("{0} changed while it was being sent")]
+    Changed(String),
+    #[error(transparent)]
+    Disk(#[from] disk::Error),
+    #[error("{0}")]
+    Failed(String),
+}
+
+struct Wanted {
+    env: SaltEnv,
+    path: RelPath,
+    /// Only the root of this number may supply it.
+    index: Option<usize>,
 }
 
 impl Query {
@@ -76,63 +127,211 @@ impl Query {
 }
 
 impl Files {
-    pub fn new(config: Arc<Config>) -> Self {
+    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
         let opts = config.opts();
-        let state_options = STATE_OPTIONS.map(|name| (name, opts.get(name).packed())).into();
-        Files { roots: Roots::new(config.clone()), state_options, config }
+        Files {
+            state_options: STATE_OPTIONS.map(|name| (name, opts.get(name).packed())).into(),
+            roots: Roots::new(config.clone()),
+            gitfs: Gitfs::new(config.clone(), mirrors),
+            contents: Contents::new(config.clone()),
+            downloads: Cache::new(config.limits.file_download_cache_bytes),
+            config,
+        }
+    }
+
+    /// Waits, for a bounded time, until each gitfs remote has a mirror or has failed.
+    pub async fn ready(&self) {
+        self.gitfs.ready().await;
+    }
+
+    /// The reply, if it is short and what is in memory gives it. Never blocks and never logs.
+    pub fn answer_at_once(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Option<Vec<u8>> {
+        self.reply(query, load, asker, Pace::AtOnce).ok()
     }
 
     /// Blocks on the disk. An error must make the minion raise: it takes any ordinary reply for the whole truth,
     /// and deletes what a list lacks.
-    pub fn answer(&self, query: Query, load: &Fields<'_>) -> Result<Vec<u8>, String> {
-        match query {
-            Query::Envs => Ok(self.envs().packed()),
-            Query::FileList => self.list(Listing::Files, load),
-            Query::DirList => self.list(Listing::Dirs, load),
-            Query::EmptyDirs => self.list(Listing::EmptyDirs, load),
-            Query::SymlinkList => self.symlinks(load),
-            Query::Hash => self.hash(self.find(load, saltenv(load))?.as_ref()),
-            Query::HashAndStat => {
-                let found = self.find(load, saltenv(load))?;
-                let stat = found.as_ref().map(|found| Stat(&found.metadata)).packed();
-                Ok([Verbatim(&self.hash(found.as_ref())?), Verbatim(&stat)].packed())
+    pub fn answer(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Result<Vec<u8>, String> {
+        let attempt = || self.reply(query, load, asker, Pace::Patient);
+        let early =
+            std::iter::repeat_with(attempt).take(ATTEMPTS - 1).find(|reply| !matches!(reply, Err(Halt::Changed(_))));
+        early.unwrap_or_else(attempt).map_err(|halt| halt.to_string())
+    }
+
+    /// `backends` is Salt's `backend` argument: those to ask, or each with a `-` those to leave out. Empty means all.
+    pub fn envs(&self, backends: &[String]) -> Result<Vec<String>, String> {
+        let mut envs = Vec::new();
+        for backend in self.backends(backends) {
+            match backend {
+                Backend::Roots => envs.extend(self.config.file_roots.envs().map(str::to_owned)),
+                Backend::Gitfs => envs.extend_from_slice(&self.gitfs.envs()?),
             }
-            Query::Find => Ok(match self.find(load, saltenv(load).or_else(|| Some("base".into())))? {
-                Some(found) => Map::new()
-                    .with("path", &found.location)
-                    .with("rel", &found.path)
-                    .with("stat", Stat(&found.metadata))
-                    .with("back", "roots"),
+        }
+        envs.sort();
+        envs.dedup();
+        Ok(envs)
+    }
+
+    pub fn file_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
+        self.list(Listing::Files, saltenv, "", backends, owned)
+    }
+
+    pub fn dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
+        self.list(Listing::Dirs, saltenv, "", backends, owned)
+    }
+
+    pub fn empty_dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
+        self.list(Listing::EmptyDirs, saltenv, "", backends, owned)
+    }
+
+    /// Each link's target. As in Salt, only the last backend is asked.
+    pub fn symlink_list(&self, saltenv: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
+        self.symlinks(saltenv, "", backends)
+    }
+
+    /// A download under way goes on, unless its file has changed since it began.
+    pub fn clear_caches(&self) {
+        self.roots.clear();
+        self.gitfs.clear();
+        self.contents.clear();
+    }
+
+    /// Names that `fileserver_backend` lacks are passed over, as in Salt.
+    pub fn backends(&self, names: &[String]) -> Vec<Backend> {
+        let configured = &self.config.fileserver_backend;
+        match names.iter().map(|name| name.strip_prefix('-').map(Backend::named)).collect::<Option<Vec<_>>>() {
+            Some(left_out) => configured.iter().copied().filter(|one| !left_out.contains(&Some(*one))).collect(),
+            None => {
+                names.iter().filter_map(|name| Backend::named(name)).filter(|one| configured.contains(one)).collect()
+            }
+        }
+    }
+
+    fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, pace: Pace) -> Result<Vec<u8>, Halt> {
+        let find = |env| Wanted::read(load, env, pace)?.map_or(Ok(None), |wanted| self.find(&wanted, pace));
+        let env = || pace.may_wait().map(|()| saltenv(load).unwrap_or_default());
+        let list = |listing| Ok(self.list(listing, &env()?, prefix(load), &[], |paths| paths.packed())?);
+        let envs = || -> Result<_, Halt> {
+            if !self.config.gitfs.remotes.is_empty() {
+                pace.may_wait()?;
+            }
+            Ok(self.envs(&[])?)
+        };
+        match query {
+            Query::Envs => Ok(envs()?.packed()),
+            Query::FileList => list(Listing::Files),
+            Query::DirList => list(Listing::Dirs),
+            Query::EmptyDirs => list(Listing::EmptyDirs),
+            Query::SymlinkList => {
+                let links = self.symlinks(&env()?, prefix(load), &[])?;
+                Ok(links.iter().fold(Map::new(), |map, (path, target)| map.with(path, target)).finish())
+            }
+            Query::Hash => self.hash(find(saltenv(load))?.as_ref(), pace),
+            Query::HashAndStat => {
+                let found = find(saltenv(load))?;
+                let stat = found.as_ref().map(|found| Stat(&found.source)).packed();
+                Ok([Verbatim(&self.hash(found.as_ref(), pace)?), Verbatim(&stat)].packed())
+            }
+            Query::Find => Ok(match find(saltenv(load).or_else(|| Some("base".into())))? {
+                Some(Found { path, location, source }) => {
+                    let backend = if matches!(source, Source::Git(_)) { Backend::Gitfs } else { Backend::Roots };
+                    let place = Map::new().with("path", location).with("rel", path);
+                    place.with("stat", Stat(&source)).with("back", backend.name())
+                }
                 None => Map::new().with("path", "").with("rel", ""),
             }
             .finish()),
-            Query::Serve => self.serve(load),
-            Query::MasterOpts => Ok(self.master_opts(load)),
+            Query::Serve => self.serve(load, asker, pace),
+            Query::MasterOpts => Ok(self.master_opts(load, &envs()?)),
         }
     }
 
-    fn envs(&self) -> Vec<&str> {
-        self.config.file_roots.envs().collect::<BTreeSet<_>>().into_iter().collect()
-    }
-
-    fn list(&self, listing: Listing, load: &Fields<'_>) -> Result<Vec<u8>, String> {
+    fn list<T>(
+        &self,
+        listing: Listing,
+        env: &str,
+        prefix: &str,
+        backends: &[String],
+        then: impl FnOnce(&[&str]) -> T,
+    ) -> Result<T, String> {
+        let Some(env) = valid(SaltEnv::new(env)) else { return Ok(then(&[])) };
+        let of_backend = |backend| match backend {
+            Backend::Roots => self.roots.list(listing, &env, prefix),
+            Backend::Gitfs => self.gitfs.list(listing, &env),
+        };
+        let lists = self.backends(backends).into_iter().map(of_backend).collect::<Result<Vec<_>, _>>()?;
         let mut paths = Vec::new();
-        if let Some(env) = saltenv(load).and_then(|env| valid(SaltEnv::new(&env))) {
-            paths = self.roots.list(listing, &env, prefix(load))?;
+        for list in &lists {
+            let from_prefix = &list[list.partition_point(|path| path.as_str() < prefix)..];
+            paths.extend(from_prefix.iter().map(String::as_str).take_while(|path| path.starts_with(prefix)));
         }
-        paths.sort_unstable();
+        // This sort merges runs that are already in order.
+        paths.sort();
         paths.dedup();
-        Ok(paths.packed())
+        Ok(then(&paths))
     }
 
-    fn symlinks(&self, load: &Fields<'_>) -> Result<Vec<u8>, String> {
-        let Some(env) = saltenv(load).and_then(|env| valid(SaltEnv::new(&env))) else { return Ok(Map::new().finish()) };
-        let links = self.roots.symlinks(&env, prefix(load))?;
-        Ok(links.iter().fold(Map::new(), |map, (path, target)| map.with(path, target)).finish())
+    fn symlinks(&self, env: &str, prefix: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
+        match valid(SaltEnv::new(env)).zip(self.backends(backends).pop()) {
+            Some((env, Backend::Roots)) => self.roots.symlinks(&env, prefix),
+            Some((env, Backend::Gitfs)) => {
+                let links = self.gitfs.symlinks(&env)?;
+                let wanted = links.iter().filter(|(path, _)| path.starts_with(prefix));
+                Ok(wanted.map(|(path, target)| (path.clone(), target.clone())).collect())
+            }
+            None => Ok(BTreeMap::new()),
+        }
     }
 
+    /// The file of the first backend that has it.
+    fn find(&self, wanted: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        let in_backend = |backend: &Backend| match backend {
+            Backend::Roots => self.roots.find(wanted, pace),
+            Backend::Gitfs => self.find_in_git(wanted, pace),
+        };
+        self.config.fileserver_backend.iter().find_map(|backend| in_backend(backend).transpose()).transpose()
+    }
+
+    fn find_in_git(&self, Wanted { env, path, .. }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        let file = match pace {
+            Pace::AtOnce => self.gitfs.recall(env, path).ok_or(Halt::WouldWait)?,
+            Pace::Patient => self.gitfs.find(env, path)?,
+        };
+        Ok(file.map(|file| Found {
+            path: path.clone(),
+            location: format!("{}/{path}", gitfs::place(&self.config, env.as_str())),
+            source: Source::Git(file),
+        }))
+    }
+
+    fn hash(&self, found: Option<&Found>, pace: Pace) -> Result<Vec<u8>, Halt> {
+        let Some(found) = found else { return Ok("".packed()) };
+        let digest = self.contents.digest(found, pace)?;
+        Ok(Map::new().with("hash_type", self.config.hash_type).with("hsum", &*digest).finish())
+    }
+
+    fn master_opts(&self, load: &Fields<'_>, envs: &[String]) -> Vec<u8> {
+        let envs = envs.iter().fold(Map::new(), |map, env| map.with(env, Packed::EMPTY_ARRAY));
+        let options = self.state_options.iter().take(if load.flag("env_only") { 3 } else { STATE_OPTIONS.len() });
+        options.fold(Map::new().with("file_roots", envs), |map, (name, value)| map.with(name, Verbatim(value))).finish()
+    }
+}
+
+impl Pace {
+    fn may_wait(self) -> Result<(), Halt> {
+        if self == Pace::Patient { Ok(()) } else { Err(Halt::WouldWait) }
+    }
+}
+
+impl From<String> for Halt {
+    fn from(problem: String) -> Self {
+        Halt::Failed(problem)
+    }
+}
+
+impl Wanted {
     /// The path may end in `?saltenv=ENV&index=ROOT`, unless it starts with `|`.
-    fn find(&self, load: &Fields<'_>, env: Option<String>) -> Result<Option<Found>, String> {
+    fn read(load: &Fields<'_>, env: Option<String>, pace: Pace) -> Result<Option<Wanted>, Halt> {
         let (Some(text), Some(env)) = (load.str("path"), env) else { return Ok(None) };
         let mut parts = text.split('?');
         let (path, query) = match text.starts_with('|') {
@@ -140,49 +339,29 @@ impl Files {
             false => (parts.next().unwrap_or_default(), parts.next().unwrap_or_default()),
         };
         let argument = |name: &str| query.rsplit('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-        let Ok(index) = argument("index").map(str::parse).transpose() else { return Ok(None) };
+        let index = argument("index").map(|index| index.parse().unwrap_or(usize::MAX));
         // Minions ask after `salt://` and `salt://.` in earnest, so those are not worth a warning.
         if ["", ".", "./"].contains(&path) {
             return Ok(None);
         }
-        match (valid(SaltEnv::new(argument("saltenv").unwrap_or(&env))), valid(RelPath::new(path))) {
-            (Some(env), Some(path)) => self.roots.find(&env, path, index),
-            _ => Ok(None),
+        let env = SaltEnv::new(argument("saltenv").unwrap_or(&env));
+        let wanted = env.and_then(|env| Ok(Wanted { env, path: RelPath::new(path)?, index }));
+        if wanted.is_err() {
+            pace.may_wait()?;
         }
-    }
-
-    fn hash(&self, found: Option<&Found>) -> Result<Vec<u8>, String> {
-        let Some(found) = found else { return Ok("".packed()) };
-        Ok(Map::new().with("hash_type", self.config.hash_type).with("hsum", &*self.roots.digest(found)?).finish())
-    }
-
-    fn serve(&self, load: &Fields<'_>) -> Result<Vec<u8>, String> {
-        let (Some(offset), Some(found)) = (load.raw("loc"), self.find(load, saltenv(load))?) else {
-            return Ok(Map::new().with("data", "").with("dest", "").finish());
-        };
-        let offset = offset.int().and_then(|offset| u64::try_from(offset).ok());
-        let offset = offset.ok_or_else(|| format!("the offset asked of {} is not a whole number", found.name()))?;
-        let length = found.metadata.len().saturating_sub(offset).min(self.config.file_buffer_size as u64);
-        let gzip = load.get("gzip").filter(|level| level.is_truthy() && length > 0);
-        let chunk = read_chunk(&found, offset, length, gzip.map(gzip_level).transpose()?);
-        let chunk = chunk.map_err(|error| format!("cannot read {}: {error}", found.name()))?;
-        // The chunk comes last, so that the reply is allocated once at its full size.
-        Ok(Map::new().with("dest", &found.path).with_some("gzip", gzip).with("data", Bin(&chunk)).finish())
-    }
-
-    fn master_opts(&self, load: &Fields<'_>) -> Vec<u8> {
-        let envs = self.envs().into_iter().fold(Map::new(), |map, env| map.with(env, Packed::EMPTY_ARRAY));
-        let options = self.state_options.iter().take(if load.flag("env_only") { 3 } else { STATE_OPTIONS.len() });
-        options.fold(Map::new().with("file_roots", envs), |map, (name, value)| map.with(name, Verbatim(value))).finish()
+        Ok(valid(wanted))
     }
 }
 
-/// The ten numbers of Python's `os.stat`.
-struct Stat<'a>(&'a Metadata);
+/// The ten numbers of Python's `os.stat`. From git there is only the first.
+struct Stat<'a>(&'a Source);
 
 impl Pack for Stat<'_> {
     fn pack(&self, out: &mut Vec<u8>) {
-        let file = self.0;
+        let file = match self.0 {
+            Source::Disk(_, metadata) => metadata,
+            Source::Git(file) => return [if file.blob.is_executable { 0o100_755_u64 } else { 0o100_644 }].pack(out),
+        };
         let (mode, user, group) = (file.mode().into(), file.uid().into(), file.gid().into());
         array_header(out, 10);
         [mode, file.ino(), file.dev(), file.nlink(), user, group, file.size()].iter().for_each(|field| field.pack(out));
@@ -208,24 +387,18 @@ fn valid<T>(name: Result<T, NameError>) -> Option<T> {
     name.inspect_err(|error| tracing::warn!("refused a file request: {error}")).ok()
 }
 
-fn gzip_level(level: Packed<'_>) -> Result<Compression, String> {
-    match level.int() {
-        Some(level @ 1..=9) => Ok(Compression::new(level as u32)),
-        Some(-1) => Ok(Compression::default()),
-        _ if level.raw() == true.packed() => Ok(Compression::fast()),
-        _ => Err("gzip must be a level of compression from 1 to 9".into()),
-    }
+fn owned(paths: &[&str]) -> Vec<String> {
+    paths.iter().map(|&path| path.to_owned()).collect()
 }
 
-fn read_chunk(found: &Found, offset: u64, length: u64, gzip: Option<Compression>) -> io::Result<Vec<u8>> {
-    let mut chunk = Vec::with_capacity(length as usize);
-    if length > 0 {
-        (&found.file).seek(SeekFrom::Start(offset))?;
-        let mut plain = (&found.file).take(length);
-        match gzip {
-            Some(level) => GzEncoder::new(plain, level).read_to_end(&mut chunk)?,
-            None => plain.read_to_end(&mut chunk)?,
-        };
-    }
-    Ok(chunk)
+/// With what it weighs in a cache.
+fn sorted(mut paths: Vec<String>) -> (Paths, usize) {
+    paths.sort_unstable();
+    paths.dedup();
+    let bytes = weight(paths.iter());
+    (paths.into(), bytes)
+}
+
+fn weight<'t>(texts: impl Iterator<Item = &'t String>) -> usize {
+    texts.map(|text| text.capacity() + 2 * size_of::<String>()).sum()
 }

@@ -1,87 +1,62 @@
 //! Salt's `roots` backend: which directory supplies a file, and what each list holds.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Metadata};
-use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use openssl::hash::{Hasher, MessageDigest};
-
+use super::content::{Found, Source};
+use super::{Halt, Listing, Pace, Paths, Wanted, sorted};
 use crate::config::Config;
+use crate::model::SaltEnv;
 use crate::model::cache::Cache;
-use crate::model::text::{harmless, hex, normalize_path};
-use crate::model::{RelPath, SaltEnv};
-use crate::source::{Directory, Entry, Snapshot};
+use crate::model::text::{harmless, normalize_path};
+use crate::source::{Directory, Entry, Snapshot, Witnesses};
 
-/// A file changed this lately could change again without its times showing it.
-const SETTLED_AFTER_SECONDS: u64 = 2;
 const MAX_LINKS: usize = 40;
 
 pub struct Roots {
     config: Arc<Config>,
-    digests: Cache<Arc<str>>,
-}
-
-/// An open regular file.
-pub struct Found {
-    pub path: RelPath,
-    pub location: String,
-    pub file: File,
-    pub metadata: Metadata,
-}
-
-#[derive(Clone, Copy)]
-pub enum Listing {
-    Files,
-    Dirs,
-    EmptyDirs,
+    lists: Cache<(Paths, Arc<Witnesses>)>,
 }
 
 impl Roots {
     pub fn new(config: Arc<Config>) -> Self {
-        Roots { digests: Cache::new(config.limits.file_hash_cache_bytes), config }
+        Roots { lists: Cache::new(config.limits.file_list_cache_bytes), config }
     }
 
-    /// The file of the first root that has it, or of root number `index` alone.
-    pub fn find(&self, env: &SaltEnv, path: RelPath, index: Option<usize>) -> Result<Option<Found>, String> {
+    pub fn clear(&self) {
+        self.lists.clear();
+    }
+
+    /// The file of the first root that has it.
+    pub fn find(&self, Wanted { env, path, index }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
         for (_, root) in self.of(env).enumerate().filter(|(number, _)| index.is_none_or(|index| index == *number)) {
             let location = root.location(path.as_str());
             // Salt matches the patterns against the absolute path here, but the relative one in lists.
-            if !self.config.file_ignore.matches(&location)
-                && let Some((file, metadata)) = root.open(&path)?
-            {
-                return Ok(Some(Found { path, location, file, metadata }));
+            if self.config.file_ignore.matches(&location) {
+                continue;
+            }
+            let source = match pace {
+                Pace::AtOnce => root.glance(path).ok_or(Halt::WouldWait)?.map(|metadata| Source::Disk(None, metadata)),
+                Pace::Patient => root.open(path)?.map(|(file, metadata)| Source::Disk(Some(file), metadata)),
+            };
+            if let Some(source) = source {
+                return Ok(Some(Found { path: path.clone(), location, source }));
             }
         }
         Ok(None)
     }
 
-    /// In hex, of the kind that `hash_type` names.
-    pub fn digest(&self, found: &Found) -> Result<Arc<str>, String> {
-        let file = &found.metadata;
-        let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()].map(i64::to_le_bytes);
-        let key =
-            [[file.dev(), file.ino(), file.size()].map(u64::to_le_bytes).as_flattened(), times.as_flattened()].concat();
-        if let Some(digest) = self.digests.get(&key) {
-            return Ok(digest);
+    /// A list is used again only while none of the directories behind it has changed.
+    pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
+        let key = [&[listing as u8], env.as_str().as_bytes(), b"\0", prefix.as_bytes()].concat();
+        if let Some((paths, _)) = self.lists.get(&key).filter(|(_, witnesses)| witnesses.still_hold()) {
+            return Ok(paths);
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let digest = hex_digest(&found.file, self.config.hash_type);
-        let digest: Arc<str> = digest.map_err(|error| format!("cannot hash {}: {error}", found.name()))?.into();
-        if now.abs_diff(file.ctime().unsigned_abs()) >= SETTLED_AFTER_SECONDS {
-            self.digests.insert(&key, digest.clone(), digest.len());
-        }
-        Ok(digest)
-    }
-
-    /// In no order, and once for each root that has the path.
-    pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Vec<String>, String> {
         let is_empty = |folder: PathBuf| fs::read_dir(folder).is_ok_and(|mut names| names.next().is_none());
         let mut paths = Vec::new();
-        self.each(env, prefix, |root, entry| {
+        let witnesses = self.each(env, prefix, |root, entry| {
             let belongs = match listing {
                 Listing::Files => !entry.is_dir,
                 Listing::Dirs => entry.is_dir,
@@ -90,6 +65,9 @@ impl Roots {
             paths.extend(belongs.then(|| entry.path.to_owned()));
             Ok(())
         })?;
+        let (paths, bytes) = sorted(paths);
+        let bytes = bytes + witnesses.bytes();
+        self.lists.insert(&key, (paths.clone(), Arc::new(witnesses)), bytes);
         Ok(paths)
     }
 
@@ -121,10 +99,10 @@ impl Roots {
         env: &SaltEnv,
         prefix: &str,
         mut visit: impl FnMut(&Path, &Entry<'_>) -> Result<(), String>,
-    ) -> Result<(), String> {
-        let config = &self.config;
-        self.of(env).try_for_each(|root| {
-            root.walk(|entry| {
+    ) -> Result<Witnesses, String> {
+        let (config, mut witnesses) = (&self.config, Witnesses::default());
+        for root in self.of(env) {
+            root.walk_noting(Some(&mut witnesses), |entry| {
                 let may_enter = entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link);
                 if !entry.path.starts_with(prefix) {
                     return Ok(may_enter && prefix.strip_prefix(entry.path).is_some_and(|rest| rest.starts_with('/')));
@@ -136,23 +114,10 @@ impl Roots {
                 // Ignoring a directory such as `lost+found` is how an operator says that it need not be readable.
                 let excused = || ignored && fs::read_dir(root.path().join(entry.path)).is_err();
                 Ok(may_enter && !excused())
-            })
-        })
+            })?;
+        }
+        Ok(witnesses)
     }
-}
-
-impl Found {
-    /// For messages.
-    pub fn name(&self) -> std::borrow::Cow<'_, str> {
-        harmless(&self.location)
-    }
-}
-
-fn hex_digest(mut file: &File, hash_type: &str) -> io::Result<String> {
-    let kind = MessageDigest::from_name(hash_type).ok_or_else(|| io::Error::other("OpenSSL lacks the hash_type"))?;
-    let mut hasher = Hasher::new(kind)?;
-    io::copy(&mut file, &mut hasher)?;
-    Ok(hex(&hasher.finish()?))
 }
 
 /// Salt starts a target that begins with `..` from the link itself, one level too deep. States rely on the outcome.

@@ -1,6 +1,6 @@
 //! `tests/scenarios/test_roots.py` compares every reply with Salt's own file server.
 
-use std::fs;
+use std::{fs, io};
 
 use flate2::read::GzDecoder;
 use tempfile::TempDir;
@@ -13,15 +13,20 @@ fn server(options: &str) -> (TempDir, Files) {
     let master = format!("file_roots: {{base: ['@ROOT@/one', '@ROOT@/two'], 2024: ['@ROOT@/two']}}\n{options}");
     let files = [("master", &*master), ("one/a", "abc"), ("two/a", "other"), ("two/dir/b", ""), ("marker", "m")];
     let config = load(folder.path(), &files).unwrap();
-    (folder, Files::new(Arc::new(config)))
+    let mirrors = Mirrors::new(&config.cachedir, Vec::new(), &config.limits).unwrap();
+    (folder, Files::new(Arc::new(config), Arc::new(mirrors)))
 }
 
 fn file(path: &str) -> Map {
     Map::new().with("saltenv", "base").with("path", path).with("loc", 0_i64)
 }
 
+fn asker(port: u16) -> Asker<'static> {
+    Asker { peer: ([127, 0, 0, 1], port).into(), minion: None }
+}
+
 fn ask(files: &Files, cmd: &str, load: Map) -> Result<Vec<u8>, String> {
-    files.answer(Query::named(cmd).unwrap(), &Fields::parse(&load.finish()).unwrap())
+    files.answer(Query::named(cmd).unwrap(), &Fields::parse(&load.finish()).unwrap(), asker(1))
 }
 
 fn shown(files: &Files, cmd: &str, load: Map) -> String {

@@ -65,6 +65,11 @@ impl VerifiedMinion {
         &self.0.key
     }
 
+    /// Whether [`Fleet::confirm`] would have nothing to write.
+    pub fn is_on_record(&self) -> bool {
+        !self.0.on_version_3.load(Relaxed) || self.0.version_is_saved.load(Relaxed)
+    }
+
     /// True once after each sign-in.
     pub fn take_start(&self) -> bool {
         self.0.is_starting.swap(false, Relaxed)

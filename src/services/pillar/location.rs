@@ -10,11 +10,13 @@ use super::compilation::Compilation;
 use super::environment::{Environment, Root, as_source};
 use super::run::Run;
 use crate::config::Config;
+use crate::config::gitfs::Backend;
 use crate::model::text::{brief, normalize_path};
 use crate::model::{RelPath, SaltEnv, budget, glob};
 use crate::render::Failure;
 use crate::render::jinja::SourceFile;
-use crate::source::{Directory, Snapshot};
+use crate::services::files::gitfs::{self, Remotes};
+use crate::source::{Directory, Snapshot, Unavailable};
 
 pub struct Location<'l, 'a> {
     run: &'l Run<'a>,
@@ -217,9 +219,25 @@ impl<'l, 'a> Location<'l, 'a> {
 impl Environment {
     /// The state tree, which is where Salt looks for `salt://` paths and for the imports of a template that is no SLS.
     pub fn of_file_roots(run: &Run<'_>, name: &str) -> Result<Environment, String> {
-        let paths = run.config.file_roots.serving(&SaltEnv::new(name).map_err(|error| error.to_string())?);
-        let paths = paths.iter().flatten().map(|path| path.as_path());
-        Ok(Environment::of_directories(run, name, paths, run.config.fileserver_followsymlinks))
+        let (config, env) = (run.config, SaltEnv::new(name).map_err(|error| error.to_string())?);
+        let mut roots = Vec::new();
+        for backend in &config.fileserver_backend {
+            match backend {
+                Backend::Roots => {
+                    let paths = config.file_roots.serving(&env);
+                    let paths = paths.iter().flatten().map(|path| path.as_path());
+                    roots.extend(Environment::of_directories(run, name, paths, config.fileserver_followsymlinks).roots);
+                }
+                Backend::Gitfs => roots.extend(Remotes::new(config, &run.pillars.mirrors).mounts(name).map(|mount| {
+                    let path = gitfs::place(config, name);
+                    match mount {
+                        Ok(mount) => Root { snapshot: mount.export, mountpoint: mount.mountpoint.cloned(), path },
+                        Err(reason) => Root { snapshot: Arc::new(Unavailable(reason)), mountpoint: None, path },
+                    }
+                })),
+            }
+        }
+        Ok(Environment { name: name.to_owned(), roots })
     }
 
     pub fn of_directories<'p>(run: &Run<'_>, name: &str, paths: impl Iterator<Item = &'p Path>, follow: bool) -> Self {

@@ -1,10 +1,12 @@
 //! Bare mirrors of git remotes, and the poller that keeps them fresh. `docs/git.md` has the layout on disk.
 
+mod export;
 mod fetch;
 mod folder;
 mod mirror;
 mod objects;
 mod poller;
+mod packs;
 mod refs;
 mod repack;
 mod store;
@@ -21,6 +23,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+pub use self::export::{Blob, Export, Item};
 pub use self::refs::{Commit, View};
 
 use self::folder::Folder;

@@ -2,6 +2,7 @@
 //! common and nothing can go stale.
 
 use std::collections::HashMap;
+use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,6 +10,7 @@ use git2::{FileMode, Oid, Repository};
 use parking_lot::Mutex;
 
 use super::store::Store;
+use super::packs;
 use crate::config::Limits;
 use crate::model::RelPath;
 use crate::model::cache::Cache;
@@ -18,6 +20,9 @@ use crate::model::text::harmless;
 const OPEN_REPOSITORIES: usize = 4;
 const REPOSITORY_WEIGHT: usize = 1 << 20;
 const BYTES_PER_NAME: usize = 80;
+pub const MAX_LINK_BYTES: usize = 4096;
+/// A file up to this size is not worth streaming.
+const SMALL_BYTES: u64 = 256 << 10;
 
 /// Shared by all mirrors.
 pub struct Caches {
@@ -44,7 +49,7 @@ pub struct Folder {
 
 #[derive(Clone, Copy)]
 pub enum Node {
-    File(Oid),
+    File { id: Oid, is_executable: bool },
     Link(Oid),
     Folder(Oid),
 }
@@ -105,6 +110,27 @@ impl Objects {
         })
     }
 
+    pub fn size(&self, id: Oid) -> Result<u64, String> {
+        self.with_repository(|repository| Ok(repository.odb()?.read_header(id)?.0 as u64))
+    }
+
+    /// A large file is in memory whole only if git stores it as a change to another.
+    pub fn copy(&self, id: Oid, out: &mut impl Write) -> Result<(), String> {
+        let size = self.size(id)?;
+        let copied = match (size > SMALL_BYTES).then(|| packs::open_blob(&self.store.path, id)).flatten() {
+            Some(mut stream) => io::copy(&mut stream, out),
+            None => self.with_repository(|repository| Ok(io::copy(&mut repository.find_blob(id)?.content(), out)))?,
+        };
+        let cut_short = || io::Error::new(ErrorKind::UnexpectedEof, "it is cut short");
+        copied.and_then(|length| if length == size { Ok(()) } else { Err(cut_short()) }).map_err(|error| {
+            // These come from inflating, never from writing.
+            if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::UnexpectedEof) {
+                self.store.report_damage(&format!("{id}: {error}"));
+            }
+            format!("cannot copy {id} from the mirror of {}: {error}", self.remote)
+        })
+    }
+
     /// An error counts as damage, for which the mirror is fetched afresh.
     pub fn with_repository<T>(&self, read: impl FnOnce(&Repository) -> Result<T, git2::Error>) -> Result<T, String> {
         let open = || Ok((Arc::new(Mutex::new(Repository::open_bare(&self.store.path)?)), REPOSITORY_WEIGHT));
@@ -127,9 +153,9 @@ fn named(entry: &git2::TreeEntry<'_>) -> Option<(Box<str>, Node)> {
     let name = std::str::from_utf8(entry.name_bytes()).ok().filter(is_name)?;
     let node = match entry.filemode() {
         mode if mode == i32::from(FileMode::Commit) => return None,
-        mode if mode == i32::from(FileMode::Tree) => Node::Folder,
-        mode if mode == i32::from(FileMode::Link) => Node::Link,
-        _ => Node::File,
+        mode if mode == i32::from(FileMode::Tree) => Node::Folder(entry.id()),
+        mode if mode == i32::from(FileMode::Link) => Node::Link(entry.id()),
+        mode => Node::File { id: entry.id(), is_executable: mode == i32::from(FileMode::BlobExecutable) },
     };
-    Some((name.into(), node(entry.id())))
+    Some((name.into(), node))
 }

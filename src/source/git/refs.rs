@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use git2::{ErrorCode, ObjectType, Oid, Repository};
 
+use super::export::Export;
 use super::objects::Objects;
 use super::store::Store;
 use super::tree::Tree;
@@ -74,6 +75,22 @@ impl View {
     /// The commit's tree, or its directory `root`. Cheap enough to call for each request.
     pub fn snapshot(&self, commit: Commit, root: Option<&RelPath>) -> Result<Arc<dyn Snapshot>, String> {
         Ok(Arc::new(Tree::new(self.objects.clone(), commit, root)?))
+    }
+
+    /// The commit as gitfs serves it. A `root` that it lacks is empty.
+    pub fn export(&self, commit: Commit, root: Option<&RelPath>) -> Export {
+        Export::new(self.objects.clone(), commit, root)
+    }
+
+    /// `id` may be shortened to four digits.
+    pub fn commit_with_id(&self, id: &str) -> Result<Option<Commit>, String> {
+        if !(4..=40).contains(&id.len()) || !crate::config::gitfs::is_hex(id) {
+            return Ok(None);
+        }
+        self.objects.with_repository(|repository| match repository.find_commit_by_prefix(id) {
+            Err(error) if [ErrorCode::NotFound, ErrorCode::Ambiguous].contains(&error.code()) => Ok(None),
+            found => Ok(Some(Commit::of(&found?))),
+        })
     }
 
     pub(super) fn refs(&self) -> &Refs {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use git2::Oid;
 
-use super::objects::{Folder, Node, Objects};
+use super::objects::{Folder, MAX_LINK_BYTES, Node, Objects};
 use super::refs::Commit;
 use crate::model::RelPath;
 use crate::model::text::harmless;
@@ -12,7 +12,6 @@ use crate::source::{Snapshot, too_large, too_many_entries};
 
 /// As on Linux.
 const MAX_LINKS: usize = 40;
-const MAX_LINK_BYTES: usize = 4096;
 
 pub struct Tree {
     objects: Arc<Objects>,
@@ -62,7 +61,7 @@ impl Tree {
             }
             for (name, node) in &folder.names {
                 let path = RelPath::new(&format!("{prefix}{name}")).map_err(|bad| format!("{}: {bad}", self.origin))?;
-                if let Node::File(_) = node {
+                if let Node::File { .. } = node {
                     files.push(path);
                     continue;
                 }
@@ -117,7 +116,7 @@ fn follow(objects: &Objects, place: &mut Place, path: &str, links: &mut usize) -
             ("..", _) if place.len() == 1 => found = Found::Outside,
             ("..", _) => _ = place.pop(),
             (_, None) => found = Found::Nothing,
-            (_, Some(Node::File(id))) => found = Found::File(id),
+            (_, Some(Node::File { id, .. })) => found = Found::File(id),
             (_, Some(Node::Folder(id))) => place.push(objects.folder(id)?),
             (_, Some(Node::Link(id))) => {
                 *links += 1;

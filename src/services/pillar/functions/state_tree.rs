@@ -1,11 +1,11 @@
-//! The functions of `slsutil` and `defaults` that read files. As in Salt, relative paths are those of `file_roots`.
+//! The functions of `slsutil` and `defaults` that read files. As in Salt, relative paths are those of the state tree.
 
 use super::arguments::{dict, given, text, text_or};
 use super::{Function, Outcome};
 use crate::model::text::{brief, normalize_path, without_bom};
 use crate::model::{RelPath, Value, budget, json, lookup};
 use crate::render::jinja::{Args, SourceFile};
-use crate::services::pillar::environment::Environment;
+use crate::services::pillar::environment::{Environment, Root};
 use crate::services::pillar::location::{Location, Node, join, split};
 use crate::services::pillar::scope::Scope;
 use crate::yaml::{self, Dialect};
@@ -27,14 +27,31 @@ fn tree(scope: &Scope<'_, '_>, saltenv: Option<Value<'_>>) -> Result<Environment
 
 fn has(scope: &Scope<'_, '_>, tree: &Environment, path: &str, wanted: &[Node]) -> Result<bool, String> {
     // Salt searches its listing, which has each path in one spelling.
-    let is_listed = RelPath::new(path).is_ok_and(|tidy| tidy.as_str() == path);
-    for root in tree.roots.iter().filter(|_| is_listed && !scope.run.config.file_ignore.matches(path)) {
-        if Location::new(scope.compilation, &join(&root.path, path))?.node()?.is_some_and(|node| wanted.contains(&node))
-        {
+    let Some(path) = RelPath::new(path).ok().filter(|tidy| tidy.as_str() == path) else { return Ok(false) };
+    for root in &tree.roots {
+        let node = match root.snapshot.origin() {
+            Some(_) => node_in_gitfs(root, &path)?,
+            None if scope.run.config.file_ignore.matches(path.as_str()) => None,
+            None => Location::new(scope.compilation, &join(&root.path, path.as_str()))?.node()?,
+        };
+        if node.is_some_and(|node| wanted.contains(&node)) {
             return Ok(true);
         }
     }
     Ok(false)
+}
+
+fn node_in_gitfs(root: &Root, path: &RelPath) -> Result<Option<Node>, String> {
+    budget::spend(50);
+    let folder = match root.inner(path) {
+        Some(inner) if root.snapshot.files()?.binary_search(&inner).is_ok() => return Ok(Some(Node::File)),
+        Some(inner) => format!("{inner}/"),
+        None if root.mountpoint.as_ref() == Some(path) => String::new(),
+        None => return Ok(None),
+    };
+    let files = root.snapshot.files()?;
+    let first = files.get(files.partition_point(|file| file.as_str() < folder.as_str()));
+    Ok(first.filter(|file| file.as_str().starts_with(&folder)).map(|_| Node::Directory))
 }
 
 fn exists<'a>(scope: &Scope<'_, 'a>, function: &str, wanted: &[Node], args: Args<'a>) -> Outcome<'a> {

@@ -1,0 +1,140 @@
+//! One commit as gitfs serves it. Unlike in a checkout, only the last part of a path may be a symbolic link.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use git2::Oid;
+
+use super::objects::{Folder, MAX_LINK_BYTES, Node, Objects};
+use super::refs::Commit;
+use crate::model::RelPath;
+use crate::model::text::normalize_path;
+use crate::source::{Snapshot, too_large, too_many_entries};
+
+/// As in Salt.
+const MAX_LINKS: usize = 100;
+
+pub struct Export {
+    objects: Arc<Objects>,
+    tree: Oid,
+    root: Option<RelPath>,
+    origin: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Blob {
+    id: Oid,
+    pub size: u64,
+    pub is_executable: bool,
+}
+
+/// What a walk meets.
+pub enum Item<'a> {
+    File,
+    Link { target: &'a str },
+    Folder,
+}
+
+impl Blob {
+    pub fn id(&self) -> &[u8] {
+        self.id.as_bytes()
+    }
+}
+
+impl Export {
+    pub(super) fn new(objects: Arc<Objects>, commit: Commit, root: Option<&RelPath>) -> Self {
+        let origin = format!("{} at {}", objects.remote, commit.short());
+        Export { objects, tree: commit.tree, root: root.cloned(), origin }
+    }
+
+    /// A link may lead out of the root, but not out of the commit: even an absolute one starts from its folder.
+    pub fn find(&self, path: &RelPath) -> Result<Option<Blob>, String> {
+        let mut path = self.location(path.as_str());
+        for _ in 0..MAX_LINKS {
+            match self.node(&path)? {
+                Some(Node::File { id, is_executable }) => {
+                    return Ok(Some(Blob { id, size: self.objects.size(id)?, is_executable }));
+                }
+                Some(Node::Link(id)) => path = normalize_path(&format!("{path}/../{}", self.target(id)?)),
+                Some(Node::Folder(_)) | None => break,
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn copy(&self, blob: Blob, out: &mut impl Write) -> Result<(), String> {
+        self.objects.copy(blob.id, out)
+    }
+
+    /// Shows everything below the root, in no order. Says whether there is such a root.
+    pub fn walk(&self, mut visit: impl FnMut(&str, Item<'_>)) -> Result<bool, String> {
+        let Some(top) = self.top()? else { return Ok(false) };
+        let (mut pending, mut count) = (vec![(String::new(), top.id)], 0);
+        while let Some((mut path, id)) = pending.pop() {
+            let (folder, folder_length) = (self.objects.folder(id)?, path.len());
+            count += folder.names.len();
+            if count > self.objects.caches.max_entries {
+                return Err(too_many_entries(&self.origin, self.objects.caches.max_entries));
+            }
+            for (name, node) in &folder.names {
+                path.truncate(folder_length);
+                path.push_str(name);
+                RelPath::new(&path).map_err(|bad| format!("{}: {bad}", self.origin))?;
+                match *node {
+                    Node::File { .. } => visit(&path, Item::File),
+                    Node::Link(id) => visit(&path, Item::Link { target: &self.target(id)? }),
+                    Node::Folder(id) => {
+                        visit(&path, Item::Folder);
+                        pending.push((format!("{path}/"), id));
+                    }
+                }
+            }
+        }
+        Ok(!top.names.is_empty())
+    }
+
+    fn top(&self) -> Result<Option<Arc<Folder>>, String> {
+        match self.root.as_ref().map_or(Ok(Some(Node::Folder(self.tree))), |root| self.node(root.as_str()))? {
+            Some(Node::Folder(id)) => self.objects.folder(id).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn node(&self, path: &str) -> Result<Option<Node>, String> {
+        path.split('/').try_fold(Some(Node::Folder(self.tree)), |node, name| match node {
+            Some(Node::Folder(id)) => Ok(self.objects.folder(id)?.names.get(name).copied()),
+            _ => Ok(None),
+        })
+    }
+
+    fn target(&self, link: Oid) -> Result<String, String> {
+        let too_long = || format!("{} has a symbolic link longer than {MAX_LINK_BYTES} bytes", self.origin);
+        Ok(String::from_utf8_lossy(&self.objects.blob(link, MAX_LINK_BYTES)?.ok_or_else(too_long)?).into_owned())
+    }
+}
+
+impl Snapshot for Export {
+    fn read(&self, path: &RelPath, max_bytes: usize) -> Result<Option<Arc<Vec<u8>>>, String> {
+        let Some(blob) = self.find(path)? else { return Ok(None) };
+        let name = || format!("{} in {}", self.location(path.as_str()), self.origin);
+        self.objects.blob(blob.id, max_bytes)?.map(Some).ok_or_else(|| too_large(&name(), max_bytes))
+    }
+
+    fn files(&self) -> Result<Arc<Vec<RelPath>>, String> {
+        let Some(top) = self.top()? else { return Ok(Arc::default()) };
+        self.objects.caches.listing(&[b"export", top.id.as_bytes()].concat(), || {
+            let mut files = Vec::new();
+            self.walk(|path, item| files.extend(RelPath::new(path).ok().filter(|_| !matches!(item, Item::Folder))))?;
+            files.sort_unstable();
+            Ok(files)
+        })
+    }
+
+    fn origin(&self) -> Option<&str> {
+        Some(&self.origin)
+    }
+
+    fn location(&self, path: &str) -> String {
+        self.root.as_ref().map_or_else(|| path.to_owned(), |root| format!("{root}/{path}"))
+    }
+}
