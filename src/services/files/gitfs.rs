@@ -45,7 +45,8 @@ pub struct Remotes<'c>(Vec<(&'c GitfsRemote, Result<Arc<View>, String>)>);
 impl Gitfs {
     pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
         let share = config.limits.gitfs_cache_bytes / 8;
-        let (optional, required) = config.gitfs.remotes.iter().map(|entry| entry.remote.clone()).partition(|remote| remote.optional);
+        let (optional, required) =
+            config.gitfs.remotes.iter().map(|entry| entry.remote.clone()).partition(|remote| remote.optional);
         Gitfs {
             started: Instant::now(),
             required,

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use git2::{FileMode, Oid, Repository};
 use parking_lot::Mutex;
 
-use super::store::Store;
 use super::packs;
+use super::store::Store;
 use crate::config::Limits;
 use crate::model::RelPath;
 use crate::model::cache::Cache;
