@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod automation;
 mod cli;
 mod client;
 mod config;

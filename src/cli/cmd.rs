@@ -4,15 +4,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::function_docs::FunctionDocs;
-use super::{USAGE, fail, print};
+use super::{USAGE, fail, print, words};
 use crate::client::{Client, Job};
 use crate::config::Config;
 use crate::model::budget::{self, Budget};
 use crate::model::pack::Pack;
 use crate::model::text::harmless;
-use crate::model::{Arena, Fields, Packed, Value};
+use crate::model::{Arena, Fields, Packed};
 use crate::output::Format;
-use crate::yaml;
 
 /// Salt's words, which scripts match.
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";
@@ -47,11 +46,7 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
         Ok(job) => job,
         Err(problem) => return fail(problem, USAGE),
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| format!("cannot start the runtime: {error}"));
-    runtime
-        .and_then(|runtime| runtime.block_on(call(arguments, &job, config)))
-        .unwrap_or_else(|problem| fail(problem, 1))
+    super::block_on(call(arguments, &job, config)).unwrap_or_else(|problem| fail(problem, 1))
 }
 
 async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<ExitCode, String> {
@@ -108,44 +103,6 @@ fn job(arguments: &Arguments, budget: Budget) -> Result<Job<'_>, String> {
         (true, false) => (target.split_whitespace().collect::<Vec<_>>()[..].packed(), "list"),
     };
     let arena = Arena::default();
-    let packed = budget.run(|| typed(&arena, &arguments.arguments).packed());
+    let packed = budget.run(|| words::for_job(&arena, &arguments.arguments).packed());
     Ok(Job { target, target_type, function, arguments: packed.map_err(|abort| format!("the arguments: {abort}"))? })
-}
-
-/// Keyword arguments come last, in one map.
-fn typed<'a>(arena: &'a Arena, words: &'a [String]) -> Value<'a> {
-    let (positional, keywords) = (arena.new_list(), arena.dict([("__kwarg__", Value::Bool(true))]));
-    for word in words {
-        match keyword(word) {
-            Some((name, value)) => _ = keywords.insert(name, yaml::argument(arena, value)),
-            None => positional.push(yaml::argument(arena, word)),
-        }
-    }
-    if keywords.len() > 1 {
-        positional.push(keywords.into());
-    }
-    Value::List(positional)
-}
-
-/// As in Salt, a value of several lines makes the whole word a positional argument.
-fn keyword(word: &str) -> Option<(&str, &str)> {
-    let (name, value) = word.split_once('=')?;
-    let value = value.strip_suffix('\n').unwrap_or(value);
-    let is_name = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
-        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
-    (is_name && !value.starts_with('=') && !value.contains('\n')).then_some((name, value))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn words_are_typed_as_salt_types_them() {
-        let words = ["1", "a==b", "test=True", "x y=1", "p={k: [1]}", "2x=1", "m=a\nb", "e="].map(String::from);
-        // salt.utils.args.parse_input(words)
-        let expected =
-            r"[1, 'a==b', 'x y=1', '2x=1', 'm=a\nb', {'__kwarg__': True, 'test': True, 'p': {'k': [1]}, 'e': ''}]";
-        assert_eq!(typed(&Arena::default(), &words).to_string(), expected);
-    }
 }

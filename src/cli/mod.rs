@@ -6,6 +6,9 @@ mod function_docs;
 mod inspecting;
 mod key;
 mod pillar;
+mod run;
+mod status;
+mod words;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -49,6 +52,10 @@ enum Command {
     Cmd(cmd::Arguments),
     /// List and change minions' keys, as `salt-key` does
     Key(key::Arguments),
+    /// Run a function on the master, as `salt-run` does
+    Run(run::Arguments),
+    /// Show whether the daemon runs, and how each git remote is doing
+    Status(status::Arguments),
     /// Render and examine pillar
     #[command(subcommand)]
     Pillar(pillar::Command),
@@ -77,6 +84,7 @@ fn run(arguments: Arguments) -> ExitCode {
     };
     let own_level = match &arguments.command {
         Some(Command::Cmd(cmd)) => cmd.log.log_level.as_deref(),
+        Some(Command::Run(run)) => run.log.log_level.as_deref(),
         _ => None,
     };
     let level = own_level.or(arguments.log.log_level.as_deref()).unwrap_or(config.log_level);
@@ -84,10 +92,17 @@ fn run(arguments: Arguments) -> ExitCode {
     match arguments.command {
         Some(Command::Pillar(command)) => pillar::run(command, config),
         Some(Command::Cmd(arguments)) => cmd::run(&arguments, &config),
+        Some(Command::Run(arguments)) => run::run(&arguments, &config),
+        Some(Command::Status(arguments)) => status::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
         Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
         None => daemon::run(&config).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS),
     }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| format!("cannot start the runtime: {error}"))?.block_on(work)
 }
 
 /// Unlike `print!`, it does not panic on a closed pipe.

@@ -84,6 +84,10 @@ limits! {
     /// For all other requests, which mostly wait for the disk.
     request_slots = cores().max(4),
     request_queue_bytes = 256 * MIB,
+    runner_slots = 8,
+    runner_queue_bytes = 16 * MIB,
+    /// The values that one runner builds.
+    runner_memory_bytes = 1024 * MIB,
     /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
     queue_seconds = 45,
     subscriber_backlog_bytes = 32 * MIB,

@@ -86,6 +86,14 @@ impl Budget {
 }
 
 impl Abort {
+    /// The message for work that is not a render, and whose memory has the limit `option`.
+    pub fn for_option(&self, option: &str) -> String {
+        match self {
+            Abort::Memory(bytes) | Abort::Output(bytes) => format!("it needs more than {bytes} bytes (saltern: {option})"),
+            other => other.to_string(),
+        }
+    }
+
     /// Whether nothing more can be done within the same budget.
     pub fn is_final(&self) -> bool {
         matches!(self, Abort::Steps(_) | Abort::Memory(_) | Abort::Time(_))

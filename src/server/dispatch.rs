@@ -28,6 +28,8 @@ pub(super) enum Admitted {
     Answered(Vec<u8>),
     SignIn(Vec<u8>),
     Publish(Vec<u8>),
+    /// The load alone.
+    Runner(Vec<u8>),
     Sealed(Verified),
 }
 
@@ -59,6 +61,7 @@ impl Server {
         let (lane, what, frame, handler): (_, _, _, ClearHandler) = match admitted {
             Admitted::Answered(reply) => return reply,
             Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
+            Admitted::Runner(load) => return self.answer_runner(load, peer).await,
             Admitted::SignIn(frame) => (&self.sign_in_lane, "a sign-in", frame, Server::sign_in),
             Admitted::Publish(frame) => (&self.request_lane, "a job", frame, Server::publish),
         };
@@ -86,7 +89,8 @@ impl Server {
         match (ClearCommand::of(&load), self.services.fleet.allow_version(version)) {
             (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
             (_, Err(refusal)) => refuse(peer, &refusal),
-            (Some(ClearCommand::Publish), _) => match self.services.access.check(&load) {
+            (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => match self.services.access.check(&load) {
+                Ok(()) if matches!(command, ClearCommand::Runner) => Admitted::Runner(Map::copy_of(&load, &["key"]).finish()),
                 Ok(()) => Admitted::Publish(frame),
                 Err(refusal) => {
                     warn!("Refused a job from {peer}: {refusal}");

@@ -7,6 +7,7 @@ mod link;
 mod pool;
 mod publisher;
 mod requests;
+mod runners;
 mod sockets;
 
 use std::fmt::Display;
@@ -43,6 +44,7 @@ pub struct Server {
     sign_in_lane: Lane,
     render_lane: Lane,
     request_lane: Lane,
+    runner_lane: Lane,
 }
 
 impl Server {
@@ -60,6 +62,7 @@ impl Server {
             sign_in_lane: Lane::start("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, queue_patience)?,
             render_lane: Lane::start("render", limits.render_slots, limits.render_queue_bytes, queue_patience)?,
             request_lane: Lane::start("request", limits.request_slots, limits.request_queue_bytes, queue_patience)?,
+            runner_lane: Lane::start("runner", limits.runner_slots, limits.runner_queue_bytes, queue_patience)?,
             frame_patience,
             framing,
             services,

@@ -1,4 +1,4 @@
-//! Who may publish: whoever can read the root key in `cachedir`.
+//! Who may publish and call runners: whoever can read the root key in `cachedir`.
 
 use super::keys::Error;
 use crate::config::Config;
@@ -28,7 +28,8 @@ impl Access {
 
     pub fn check(&self, load: &Fields<'_>) -> Result<(), Refusal> {
         // Such a request asks for that user's rights, whatever key comes with it.
-        if load.get("kwargs").is_some_and(|options| options.get("eauth").or(options.get("token")).is_some()) {
+        let given = |name| load.get(name).or_else(|| load.get("kwargs")?.get(name)).is_some();
+        if given("eauth") || given("token") {
             return Err(Refusal::External);
         }
         let offered = load.bytes("key").unwrap_or_default();

@@ -74,7 +74,7 @@ impl Jobs {
     }
 
     /// The time in UTC, but never the same twice.
-    fn new_jid(&self) -> Jid {
+    pub fn new_jid(&self) -> Jid {
         let now = chrono::Utc::now().timestamp_micros();
         let after = |last: i64| now.max(last + 1);
         let time = after(self.last_jid_time.update(Ordering::Relaxed, Ordering::Relaxed, after));

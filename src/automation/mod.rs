@@ -1,0 +1,3 @@
+//! What the master does on request beside serving minions. Touches no socket, and its callers have passed `access`.
+
+pub mod runners;

@@ -1,0 +1,35 @@
+//! `git_pillar.update`.
+
+use super::{Context, Outcome, Runner, word};
+use crate::model::Value;
+use crate::render::jinja::Args;
+
+pub const RUNNERS: &[Runner] = &[Runner {
+    usage: "git_pillar.update branch=None repo=None",
+    summary: "Fetches pillar remotes now: true for a change, null for none, false for a failure",
+    run: update,
+}];
+
+fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [branch, repo] = args.bind("git_pillar.update", ["branch", "repo"], 0)?.map(word);
+    let mut entries: Vec<_> = context.config.pillar.git_entries().collect();
+    if entries.is_empty() {
+        return Err("No git_pillar remotes are configured".into());
+    }
+    entries.retain(|entry| {
+        let is_named = |repo: &String| [&entry.remote.url, &entry.remote.to_string()].contains(&repo) || entry.name.as_ref() == Some(repo);
+        branch.as_ref().is_none_or(|branch| *branch == entry.branch) && repo.as_ref().is_none_or(is_named)
+    });
+    if entries.is_empty() {
+        return Err("Specified git branch/repo not found in ext_pillar config".into());
+    }
+    let outcomes = context.services.mirrors.update_all(&entries.iter().map(|entry| &entry.remote).collect::<Vec<_>>());
+    let results = entries.iter().zip(outcomes).map(|(entry, outcome)| {
+        let result = outcome.map(|changed| changed.then_some(true).into()).unwrap_or_else(|problem| {
+            context.warn(problem);
+            Value::Bool(false)
+        });
+        (context.arena.str(format!("{} {}", entry.branch, entry.remote)), result)
+    });
+    Ok(context.arena.dict(results).into())
+}

@@ -1,0 +1,47 @@
+//! A function's arguments on the command line, typed as Salt types them.
+
+use crate::model::{Arena, Dict, Value};
+use crate::yaml;
+
+/// The positional arguments, and those given as `NAME=VALUE`.
+pub fn typed<'a>(arena: &'a Arena, words: &'a [String]) -> (Vec<Value<'a>>, &'a Dict<'a>) {
+    let (mut positional, keywords) = (Vec::new(), arena.empty_dict());
+    for word in words {
+        match keyword(word) {
+            Some((name, value)) => _ = keywords.insert(name, yaml::argument(arena, value)),
+            None => positional.push(yaml::argument(arena, word)),
+        }
+    }
+    (positional, keywords)
+}
+
+/// As a job carries them: keyword arguments come last, in one map.
+pub fn for_job<'a>(arena: &'a Arena, words: &'a [String]) -> Value<'a> {
+    let (positional, keywords) = typed(arena, words);
+    let marked = arena.dict([("__kwarg__", Value::Bool(true))]);
+    marked.update(keywords);
+    arena.list(positional.into_iter().chain((!keywords.is_empty()).then_some(marked.into())))
+}
+
+/// As in Salt, a value of several lines makes the whole word a positional argument.
+fn keyword(word: &str) -> Option<(&str, &str)> {
+    let (name, value) = word.split_once('=')?;
+    let value = value.strip_suffix('\n').unwrap_or(value);
+    let is_name = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
+    (is_name && !value.starts_with('=') && !value.contains('\n')).then_some((name, value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_typed_as_salt_types_them() {
+        let words = ["1", "a==b", "test=True", "x y=1", "p={k: [1]}", "2x=1", "m=a\nb", "e="].map(String::from);
+        // salt.utils.args.parse_input(words)
+        let expected =
+            r"[1, 'a==b', 'x y=1', '2x=1', 'm=a\nb', {'__kwarg__': True, 'test': True, 'p': {'k': [1]}, 'e': ''}]";
+        assert_eq!(for_job(&Arena::default(), &words).to_string(), expected);
+    }
+}

@@ -1,0 +1,43 @@
+//! `runner` requests, which have a lane of their own: one may wait minutes for a fetch or for minions.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Server;
+use super::lane::Owner;
+use crate::automation::runners::{self, Call};
+use crate::model::pack::Map;
+use crate::model::{Arena, Fields};
+use crate::wire::reply;
+
+impl Server {
+    /// `load` is a packed map whose sender has passed `access`. Salt answers at once with the tag of the events to
+    /// come. With `wait` the answer is the result itself, which unlike an event is never trimmed.
+    pub(super) async fn answer_runner(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
+        let fields = || Fields::parse(&load).map_err(|error| error.to_string());
+        let waits = match fields().and_then(|load| Call::read(&load).map(|_| load.flag("wait"))) {
+            Ok(waits) => waits,
+            Err(problem) => return reply::error("SaltInvocationError", &problem),
+        };
+        let (server, jid, bytes) = (self.clone(), self.services.jobs.new_jid(), load.len());
+        let announcement = Map::new().with("tag", runners::tag(&jid)).with("jid", &jid).finish();
+        let work = move |arena: &Arena| {
+            let load = Fields::parse(&load).ok()?;
+            Some(Call::read(&load).ok()?.run(&server.services, arena, &jid).finish())
+        };
+        // Spawned, so that it goes on if the caller leaves.
+        let (server, owner) = (self.clone(), Owner::Address(peer.ip()));
+        let running = tokio::spawn(async move {
+            let outcome = server.runner_lane.run(owner, bytes, work).await;
+            outcome.inspect_err(|refusal| tracing::warn!("Did not run a runner for {peer}: {refusal}"))
+        });
+        match waits {
+            false => announcement,
+            true => match running.await {
+                Ok(Ok(Some(ending))) => ending,
+                Ok(Err(refusal)) => reply::error("SaltRunnerError", &refusal.to_string()),
+                _ => reply::failure("the runner failed; see the master's log"),
+            },
+        }
+    }
+}
