@@ -1,5 +1,6 @@
 //! `git_pillar.update`.
 
+use super::fetching::update_all;
 use super::{Context, Outcome, Runner, word};
 use crate::model::Value;
 use crate::render::jinja::Args;
@@ -17,18 +18,15 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         return Err("No git_pillar remotes are configured".into());
     }
     entries.retain(|entry| {
-        let is_named = |repo: &String| [&entry.remote.url, &entry.remote.to_string()].contains(&repo) || entry.name.as_ref() == Some(repo);
+        let is_named = |repo: &String| [&entry.remote.url, &entry.remote.to_string()].contains(&repo) || entry.remote.name.as_ref() == Some(repo);
         branch.as_ref().is_none_or(|branch| *branch == entry.branch) && repo.as_ref().is_none_or(is_named)
     });
     if entries.is_empty() {
         return Err("Specified git branch/repo not found in ext_pillar config".into());
     }
-    let outcomes = context.services.mirrors.update_all(&entries.iter().map(|entry| &entry.remote).collect::<Vec<_>>());
+    let outcomes = update_all(context, &entries.iter().map(|entry| &entry.remote).collect::<Vec<_>>());
     let results = entries.iter().zip(outcomes).map(|(entry, outcome)| {
-        let result = outcome.map(|changed| changed.then_some(true).into()).unwrap_or_else(|problem| {
-            context.warn(problem);
-            Value::Bool(false)
-        });
+        let result = outcome.map_or(Value::Bool(false), |changed| changed.then_some(true).into());
         (context.arena.str(format!("{} {}", entry.branch, entry.remote)), result)
     });
     Ok(context.arena.dict(results).into())

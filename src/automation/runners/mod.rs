@@ -1,5 +1,6 @@
 //! Salt's runners. They run in the daemon, so what they fetch or change is served at once.
 
+mod fetching;
 mod fileserver;
 mod git_pillar;
 

@@ -4,7 +4,7 @@ use super::arguments::{dict, given, text, text_or};
 use super::{Function, Outcome};
 use crate::model::text::{brief, normalize_path, without_bom};
 use crate::model::{RelPath, Value, budget, json, lookup};
-use crate::render::jinja::{Args, SourceFile};
+use crate::render::jinja::{Args, Outside, SourceFile};
 use crate::services::pillar::environment::{Environment, Root};
 use crate::services::pillar::location::{Location, Node, join, split};
 use crate::services::pillar::scope::Scope;
@@ -115,7 +115,14 @@ fn render<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     let (file, path) = match (text_or("path", path, "")?, text_or("string", string, "")?) {
         ("", "") => return Err("it needs a path or a string".into()),
         ("", text) => (SourceFile { name: ":string:", text }, ":string:"),
-        (path, "") => (fetch(scope, &tree, path)?, path),
+        (path, "") => match fetch(scope, &tree, path)? {
+            Some(file) => (file, path),
+            // Real trees rely on this for a host's optional file.
+            None => {
+                scope.warn(&format!("{RENDERER} gives no data, since there is no file {}", brief(path)));
+                return Ok(scope.arena.empty_dict().into());
+            }
+        },
         _ => return Err("it takes a path or a string, not both".into()),
     };
     let (inner, pipeline) =
@@ -132,18 +139,15 @@ fn render<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     })
 }
 
-fn fetch<'a>(scope: &Scope<'_, 'a>, own_tree: &Environment, url: &str) -> Result<SourceFile<'a>, String> {
+fn fetch<'a>(scope: &Scope<'_, 'a>, own_tree: &Environment, url: &str) -> Result<Option<SourceFile<'a>>, String> {
     if let Some(path) = url.strip_prefix("salt://") {
-        let found = match path.split_once("?saltenv=") {
-            Some((path, saltenv)) => read(scope, &Environment::of_file_roots(scope.run, saltenv)?, path)?,
-            None => read(scope, own_tree, path)?,
+        return match path.split_once("?saltenv=") {
+            Some((path, saltenv)) => read(scope, &Environment::of_file_roots(scope.run, saltenv)?, path),
+            None => read(scope, own_tree, path),
         };
-        return found.ok_or_else(|| format!("file_roots has no file {}", brief(url)));
     }
     match url.strip_prefix("file://").unwrap_or(url) {
-        path if path.starts_with('/') => {
-            Location::new(scope.compilation, path)?.read_source().map_err(|failure| failure.headline())
-        }
+        path if path.starts_with('/') => scope.load_absolute(path),
         _ => Err("the path must be absolute, or start with salt://".into()),
     }
 }
