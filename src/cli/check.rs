@@ -21,7 +21,7 @@ pub fn run(options: &Reporting, config_path: Option<&Path>) -> ExitCode {
             Err(problem) => findings.errors.push(Finding::new("config", problem)),
         }
     }
-    match options.print(|| as_text(&findings), || as_json(&findings)) {
+    match options.out.print(|| as_text(&findings), || as_json(&findings)) {
         Ok(()) => ExitCode::from(u8::from(!findings.errors.is_empty())),
         Err(problem) => super::fail(problem, super::USAGE),
     }

@@ -4,6 +4,8 @@ use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
+
 use crate::config::Config;
 use crate::host::user::User;
 use crate::model::budget::Budget;
@@ -72,9 +74,11 @@ impl Reporting {
     pub fn inspector(&self, config: Arc<Config>) -> Result<Inspector, String> {
         self.minion.inspector(config, self.show_secrets)
     }
+}
 
-    pub fn print(&self, as_text: impl FnOnce() -> String, as_json: impl FnOnce() -> Map) -> Result<(), String> {
-        let packed = match self.out {
+impl Out {
+    pub fn print(self, as_text: impl FnOnce() -> String, as_json: impl FnOnce() -> Map) -> Result<(), String> {
+        let packed = match self {
             Out::Text => return super::print(&as_text()),
             Out::Json => as_json().finish(),
         };
@@ -133,6 +137,10 @@ pub fn naming(ids: &[MinionId]) -> String {
     let shown: Vec<_> = ids.iter().take(MOST_NAMES_SHOWN).map(|id| harmless(id.as_str())).collect();
     let more = if ids.len() > shown.len() { format!(" and {} more", ids.len() - shown.len()) } else { String::new() };
     format!("{}: {}{more}", counted(ids.len(), "minion"), shown.join(", "))
+}
+
+pub fn utc(time: impl Into<DateTime<Utc>>) -> String {
+    time.into().format("%Y-%m-%dT%H:%M:%SZ").to_string()
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

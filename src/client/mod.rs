@@ -88,7 +88,12 @@ impl<'c> Client<'c> {
 }
 
 /// Waits for the runner, however long it takes. Gives the packed fields of its last event.
-pub async fn run_runner(config: &Config, function: &str, positional: &[u8], keywords: &[u8]) -> Result<Vec<u8>, String> {
+pub async fn run_runner(
+    config: &Config,
+    function: &str,
+    positional: &[u8],
+    keywords: &[u8],
+) -> Result<Vec<u8>, String> {
     // ZeroMQ would go on trying a port that nobody listens on; this socket says at once that the master is down.
     drop(Listener::connect(config).await?);
     let load = authorized(config, "runner")?.with("fun", function).with("wait", true);
@@ -97,18 +102,19 @@ pub async fn run_runner(config: &Config, function: &str, positional: &[u8], keyw
     let reply = Packed::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     match reply.get("success") {
         Some(_) => Ok(ending),
-        None if reply.get("tag").is_some() => Err("Salt's own master is running, and took the job; use salt-run".into()),
+        None if reply.get("tag").is_some() => {
+            Err("Salt's own master is running, and took the job; use salt-run".into())
+        }
         None => Err(refusal(reply)),
     }
 }
 
 /// The start of a request that proves itself with the root key.
 fn authorized(config: &Config, command: &str) -> Result<Map, String> {
-        let key =
-            RootKeyFile::new(&config.cachedir, &config.user).read().map_err(|error| error.to_string())?;
-        let key = key.ok_or_else(|| format!("there is no root key in {}", config.cachedir.display()))?;
-        let own_name = if rustix::process::geteuid().is_root() { "root" } else { &config.user };
-        let user = std::env::var("SUDO_USER").map_or_else(|_| own_name.into(), |name| format!("sudo_{name}"));
+    let key = RootKeyFile::new(&config.cachedir, &config.user).read().map_err(|error| error.to_string())?;
+    let key = key.ok_or_else(|| format!("there is no root key in {}", config.cachedir.display()))?;
+    let own_name = if rustix::process::geteuid().is_root() { "root" } else { &config.user };
+    let user = std::env::var("SUDO_USER").map_or_else(|_| own_name.into(), |name| format!("sudo_{name}"));
     Ok(Map::new().with("cmd", command).with("user", user).with("key", &*String::from_utf8_lossy(key.expose())))
 }
 
@@ -117,21 +123,21 @@ fn refusal(reply: Packed<'_>) -> String {
     format!("the master refused the job: {}", reason.unwrap_or("it gave no reason"))
 }
 
-    async fn ask(config: &Config, load: Map, patience: Duration) -> Result<Vec<u8>, String> {
-        let host = match config.interface {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-            host => host,
-        };
-        let address = SocketAddr::new(host, config.ret_port);
-        let exchange = async {
-            let mut socket = ReqSocket::new();
-            socket.connect(&format!("tcp://{address}")).await?;
-            socket.send(Envelope::clear(load).into()).await?;
-            Ok::<_, ZmqError>(socket.recv().await?.into_vec().concat())
-        };
-        match tokio::time::timeout(patience, exchange).await {
-            Ok(reply) => reply.map_err(|error| format!("cannot talk to the master at {address}: {error}")),
-            Err(_) => Err(format!("the master at {address} did not answer in {} s", patience.as_secs())),
-        }
+async fn ask(config: &Config, load: Map, patience: Duration) -> Result<Vec<u8>, String> {
+    let host = match config.interface {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        host => host,
+    };
+    let address = SocketAddr::new(host, config.ret_port);
+    let exchange = async {
+        let mut socket = ReqSocket::new();
+        socket.connect(&format!("tcp://{address}")).await?;
+        socket.send(Envelope::clear(load).into()).await?;
+        Ok::<_, ZmqError>(socket.recv().await?.into_vec().concat())
+    };
+    match tokio::time::timeout(patience, exchange).await {
+        Ok(reply) => reply.map_err(|error| format!("cannot talk to the master at {address}: {error}")),
+        Err(_) => Err(format!("the master at {address} did not answer in {} s", patience.as_secs())),
     }
+}

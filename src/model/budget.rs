@@ -89,7 +89,9 @@ impl Abort {
     /// The message for work that is not a render, and whose memory has the limit `option`.
     pub fn for_option(&self, option: &str) -> String {
         match self {
-            Abort::Memory(bytes) | Abort::Output(bytes) => format!("it needs more than {bytes} bytes (saltern: {option})"),
+            Abort::Memory(bytes) | Abort::Output(bytes) => {
+                format!("it needs more than {bytes} bytes (saltern: {option})")
+            }
             other => other.to_string(),
         }
     }

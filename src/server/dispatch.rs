@@ -89,14 +89,18 @@ impl Server {
         match (ClearCommand::of(&load), self.services.fleet.allow_version(version)) {
             (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
             (_, Err(refusal)) => refuse(peer, &refusal),
-            (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => match self.services.access.check(&load) {
-                Ok(()) if matches!(command, ClearCommand::Runner) => Admitted::Runner(Map::copy_of(&load, &["key"]).finish()),
-                Ok(()) => Admitted::Publish(frame),
-                Err(refusal) => {
-                    warn!("Refused a job from {peer}: {refusal}");
-                    Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred."))
+            (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => {
+                match self.services.access.check(&load) {
+                    Ok(()) if matches!(command, ClearCommand::Runner) => {
+                        Admitted::Runner(Map::copy_of(&load, &["key"]).finish())
+                    }
+                    Ok(()) => Admitted::Publish(frame),
+                    Err(refusal) => {
+                        warn!("Refused a job from {peer}: {refusal}");
+                        Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred."))
+                    }
                 }
-            },
+            }
             (Some(ClearCommand::Ping), _) if is_short => Admitted::Answered(Map::copy_of(&load, &[]).finish()),
             (Some(ClearCommand::SignIn | ClearCommand::Ping), _) => {
                 let problem = format!("it is longer than {STEP_BYTES} bytes");

@@ -11,6 +11,7 @@ pub mod keys;
 pub mod pillar;
 mod pillar_requests;
 pub mod selection;
+pub mod status;
 
 use std::sync::Arc;
 
@@ -29,6 +30,7 @@ use crate::store::minion_data::{Layout, MinionData};
 /// All that the daemon serves.
 pub struct Services {
     pub access: Access,
+    pub config: Arc<Config>,
     pub events: Arc<Events>,
     pub files: Files,
     pub fleet: Arc<Fleet>,
@@ -49,6 +51,7 @@ impl Services {
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
+            config: config.clone(),
             files: Files::new(config.clone(), mirrors.clone()),
             jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },

@@ -9,11 +9,16 @@ use crate::config::git::Remote;
 /// For each remote, whether it changed. `None` is a failure, of which the caller is warned.
 pub(super) fn update_all(context: &Context<'_>, remotes: &[&Remote]) -> Vec<Option<bool>> {
     // A second fetch of one repository would find nothing new, and say so.
-    let first_of = |remote: &Remote| remotes.iter().position(|other| other.url == remote.url && other.refspecs == remote.refspecs && other.credentials == remote.credentials);
+    let first_of = |remote: &Remote| {
+        remotes.iter().position(|other| {
+            other.url == remote.url && other.refspecs == remote.refspecs && other.credentials == remote.credentials
+        })
+    };
     let outcomes: Vec<_> = remotes.iter().map(|_| OnceLock::new()).collect();
     let (mirrors, next) = (&context.services.mirrors, AtomicUsize::new(0));
     let fetch_some = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < remotes.len());
+        let indices =
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < remotes.len());
         for index in indices.filter(|&index| first_of(remotes[index]) == Some(index)) {
             outcomes[index].get_or_init(|| mirrors.update(remotes[index]));
         }

@@ -18,8 +18,8 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         return Err("No git_pillar remotes are configured".into());
     }
     entries.retain(|entry| {
-        let is_named = |repo: &String| [&entry.remote.url, &entry.remote.to_string()].contains(&repo) || entry.remote.name.as_ref() == Some(repo);
-        branch.as_ref().is_none_or(|branch| *branch == entry.branch) && repo.as_ref().is_none_or(is_named)
+        branch.as_ref().is_none_or(|branch| *branch == entry.branch)
+            && repo.as_ref().is_none_or(|repo| entry.remote.is_called(repo))
     });
     if entries.is_empty() {
         return Err("Specified git branch/repo not found in ext_pillar config".into());

@@ -47,7 +47,8 @@ pub fn all() -> impl Iterator<Item = &'static Runner> {
 }
 
 pub fn named(name: &str) -> Result<&'static Runner, String> {
-    let unknown = || format!("the runner '{}' is not supported{}", brief(name), suggestion(name, all().map(Runner::name)));
+    let unknown =
+        || format!("the runner '{}' is not supported{}", brief(name), suggestion(name, all().map(Runner::name)));
     all().find(|runner| runner.name() == name).ok_or_else(unknown)
 }
 
@@ -60,7 +61,9 @@ impl Runner {
 impl<'c> Call<'c> {
     pub fn read(load: &Fields<'c>) -> Result<Self, String> {
         let (positional, named) = (load.get("arg"), load.get("kwarg"));
-        if positional.is_some_and(|arguments| !arguments.is_array()) || named.is_some_and(|arguments| !arguments.is_map()) {
+        if positional.is_some_and(|arguments| !arguments.is_array())
+            || named.is_some_and(|arguments| !arguments.is_map())
+        {
             return Err("'arg' must be a list and 'kwarg' a map".into());
         }
         Ok(Call {

@@ -13,7 +13,7 @@ use crate::services::inspect::{Proposal, Shared};
 
 pub fn run(proposal: &Proposal, remote: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let diff = options.inspector(config)?.diff(proposal, remote, &show_progress)?;
-    options.print(|| as_text(&diff), || as_json(&diff))?;
+    options.out.print(|| as_text(&diff), || as_json(&diff))?;
     if diff.compared == 0 {
         return Err("no minion's grains are known, so nothing was compared; give --grains a file with an id".into());
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cli::inspecting::{Reporting, counted, labelled, naming, show_progress, warn};
+use crate::cli::inspecting::{Reporting, counted, labelled, naming, show_progress, utc, warn};
 use crate::config::Config;
 use crate::model::MinionId;
 use crate::model::pack::Map;
@@ -10,7 +10,7 @@ use crate::services::inspect::errors::Failed;
 
 pub fn run(only: Option<&MinionId>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let failed = options.inspector(config)?.failed(only, warn, &show_progress)?;
-    options.print(|| as_text(only, &failed), || as_json(&failed))?;
+    options.out.print(|| as_text(only, &failed), || as_json(&failed))?;
     Ok((!failed.is_empty()).into())
 }
 
@@ -53,5 +53,5 @@ fn as_json(failed: &[Failed]) -> Map {
 }
 
 fn time(seconds: i64) -> String {
-    chrono::DateTime::from_timestamp(seconds, 0).unwrap_or_default().format("%Y-%m-%dT%H:%M:%SZ").to_string()
+    utc(chrono::DateTime::from_timestamp(seconds, 0).unwrap_or_default())
 }

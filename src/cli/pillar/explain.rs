@@ -23,7 +23,7 @@ pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Co
         }
     }
     let key = key.map(|key| (key, inspector.explain_key(&arena, &rendered, key)));
-    options.print(|| as_text(&minion, &rendered, key.as_ref()), || as_json(&minion, &rendered, key.as_ref()))?;
+    options.out.print(|| as_text(&minion, &rendered, key.as_ref()), || as_json(&minion, &rendered, key.as_ref()))?;
     Ok((!rendered.errors.is_empty() || key.is_some_and(|(_, key)| key.value.is_none())).into())
 }
 

@@ -49,13 +49,14 @@ impl Inspector {
 
     /// Gives each remote's newest refs, which are what the next poll will serve.
     fn check_remotes(&self, findings: &mut Findings) -> Views {
-        let mut views = self.served_views();
+        let mut views = self.served_views_of(self.pillars.config.git_remotes());
         findings.remotes = views.len();
         for (remote, view) in &mut views {
             match self.pillars.mirrors.fetch_now(remote) {
                 Ok(fetched) => *view = Ok(fetched),
                 Err(cause) => {
-                    findings.errors.push(Finding::new("remote", &cause));
+                    let found = if remote.optional { &mut findings.warnings } else { &mut findings.errors };
+                    found.push(Finding::new("remote", &cause));
                     *view = view.clone().or(Err(cause));
                 }
             }

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 pub use self::swap::Proposal;
 use super::pillar::{Pillars, Request, Views};
 use crate::config::Config;
+use crate::config::git::Remote;
 use crate::model::budget::STACK_BYTES;
 use crate::model::{Arena, MinionId, Packed};
 use crate::source::git::Mirrors;
@@ -105,8 +106,12 @@ impl Inspector {
     }
 
     fn served_views(&self) -> Views {
+        self.served_views_of(self.pillars.config.pillar.git_remotes())
+    }
+
+    fn served_views_of(&self, remotes: Vec<Remote>) -> Views {
         let mut views = Views::new();
-        for remote in self.pillars.config.pillar.git_remotes() {
+        for remote in remotes {
             if views.iter().all(|(other, _)| *other != remote) {
                 let view = self.pillars.mirrors.view(&remote);
                 views.push((remote, view));

@@ -231,8 +231,7 @@ impl<'a> Run<'a> {
     pub fn mask(&self, text: &str) -> String {
         // Templates can read these in `opts`.
         let passwords = Secrets::default();
-        passwords
-            .add(self.config.pillar.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
+        passwords.add(self.config.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
         passwords.mask(&if self.lens.show_secrets { text.to_owned() } else { self.secrets.mask(text) })
     }
 

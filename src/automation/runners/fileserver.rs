@@ -1,0 +1,127 @@
+//! `fileserver.*`.
+
+use super::fetching::update_all;
+use super::{Context, Outcome, Runner, word, words};
+use crate::config::gitfs::Backend;
+use crate::model::Value;
+use crate::model::text::brief;
+use crate::render::jinja::Args;
+use crate::services::files::Files;
+
+pub const RUNNERS: &[Runner] = &[
+    Runner {
+        usage: "fileserver.clear_cache backend=None",
+        summary: "Drops what is cached of served files; the mirrors stay",
+        run: |context, args| {
+            let backends = backends(context, args.bind("fileserver.clear_cache", ["backend"], 0)?[0]);
+            context.services.files.clear_caches();
+            Ok(match context.services.files.backends(&backends).contains(&Backend::Gitfs) {
+                true => {
+                    let cleared = context.arena.strs(["The gitfs fileserver cache was successfully cleared"]);
+                    context.arena.dict([("cleared", cleared)]).into()
+                }
+                false => "No cache was cleared".into(),
+            })
+        },
+    },
+    Runner {
+        usage: "fileserver.clear_file_list_cache saltenv=None backend=None",
+        summary: "Drops the cached lists, though none can be stale",
+        run: clear_lists,
+    },
+    Runner {
+        usage: "fileserver.clear_lock backend=None remote=None",
+        summary: "Does nothing, since no lock outlives its holder",
+        run: |_, args| {
+            args.bind("fileserver.clear_lock", ["backend", "remote"], 0).map(|_| "No locks were removed".into())
+        },
+    },
+    Runner {
+        usage: "fileserver.dir_list saltenv=base backend=None",
+        summary: "An environment's directories",
+        run: |context, args| Ok(context.arena.strs(listed(context, &args, "fileserver.dir_list", Files::dir_list)?)),
+    },
+    Runner {
+        usage: "fileserver.empty_dir_list saltenv=base backend=None",
+        summary: "An environment's empty directories",
+        run: |context, args| {
+            Ok(context.arena.strs(listed(context, &args, "fileserver.empty_dir_list", Files::empty_dir_list)?))
+        },
+    },
+    Runner {
+        usage: "fileserver.envs backend=None",
+        summary: "The environments",
+        run: |context, args| {
+            let backends = backends(context, args.bind("fileserver.envs", ["backend"], 0)?[0]);
+            let mut envs = context.services.files.envs(&backends)?;
+            envs.sort();
+            Ok(context.arena.strs(envs))
+        },
+    },
+    Runner {
+        usage: "fileserver.file_list saltenv=base backend=None",
+        summary: "An environment's files",
+        run: |context, args| Ok(context.arena.strs(listed(context, &args, "fileserver.file_list", Files::file_list)?)),
+    },
+    Runner {
+        usage: "fileserver.symlink_list saltenv=base backend=None",
+        summary: "An environment's symbolic links, with their targets",
+        run: |context, args| {
+            let (arena, links) =
+                (context.arena, listed(context, &args, "fileserver.symlink_list", Files::symlink_list)?);
+            Ok(arena.dict(links.iter().map(|(link, target)| (arena.str(link), arena.str(target)))).into())
+        },
+    },
+    Runner { usage: "fileserver.update backend=None remotes=None", summary: "Fetches gitfs remotes now", run: update },
+];
+
+fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [backend, chosen] = args.bind("fileserver.update", ["backend", "remotes"], 0)?;
+    if !context.services.files.backends(&backends(context, backend)).contains(&Backend::Gitfs) {
+        return Ok(true.into());
+    }
+    let (all, chosen) = (&context.config.gitfs.remotes, words(chosen).unwrap_or_default());
+    if let Some(unknown) = chosen.iter().find(|name| !all.iter().any(|entry| entry.remote.is_called(name))) {
+        context.warn(format!("no gitfs remote is named '{}'", brief(unknown)));
+    }
+    let wanted = all.iter().filter(|entry| chosen.is_empty() || chosen.iter().any(|name| entry.remote.is_called(name)));
+    update_all(context, &wanted.map(|entry| &entry.remote).collect::<Vec<_>>());
+    Ok(true.into())
+}
+
+/// Salt names the environments whose lists it had cached. We name all that were asked for.
+fn clear_lists<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [saltenv, backend] = args.bind("fileserver.clear_file_list_cache", ["saltenv", "backend"], 0)?;
+    let (files, wanted, cleared) = (&context.services.files, words(saltenv), context.arena.empty_dict());
+    files.clear_caches();
+    for backend in files.backends(&backends(context, backend)) {
+        let mut envs = files.envs(&[backend.name().to_owned()])?;
+        envs.retain(|env| wanted.as_ref().is_none_or(|wanted| wanted.contains(env)));
+        envs.sort();
+        if !envs.is_empty() {
+            cleared.insert(backend.name(), context.arena.strs(envs));
+        }
+    }
+    Ok(cleared.into())
+}
+
+fn listed<T>(
+    context: &Context<'_>,
+    args: &Args<'_>,
+    name: &str,
+    list: fn(&Files, &str, &[String]) -> Result<T, String>,
+) -> Result<T, String> {
+    let [saltenv, backend] = args.bind(name, ["saltenv", "backend"], 0)?;
+    list(&context.services.files, word(saltenv).as_deref().unwrap_or("base"), &backends(context, backend))
+}
+
+fn backends(context: &Context<'_>, argument: Option<Value<'_>>) -> Vec<String> {
+    let names = words(argument).unwrap_or_default();
+    for name in &names {
+        let backend = Backend::named(name.strip_prefix('-').unwrap_or(name));
+        if !backend.is_some_and(|backend| context.config.fileserver_backend.contains(&backend)) {
+            context.warn(format!("fileserver_backend does not list '{}'", brief(name)));
+        }
+    }
+    names
+}
