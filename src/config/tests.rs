@@ -81,3 +81,21 @@ fn every_limit_is_documented() {
     let missing: Vec<_> = Limits::NAMES.iter().filter(|name| !page.contains(&format!("| `{name}` |"))).collect();
     assert!(missing.is_empty(), "{missing:?}");
 }
+
+#[test]
+fn refspecs_are_inherited_renamed_and_checked() {
+    let folder = tempfile::tempdir().unwrap();
+    let main = "git_pillar_refspecs: 'main:refs/remotes/origin/live, +refs/notes/*:refs/notes/*'\n";
+    let config = load(folder.path(), &[("master", &format!("{main}ext_pillar: [git: [live /srv/pillar]]"))]).unwrap();
+    let targets = |name| config.git_remotes()[0].refspecs.targets(name).collect::<Vec<_>>().concat();
+    assert_eq!(
+        ["refs/heads/main", "refs/heads/mainline", "refs/notes/a"].map(targets),
+        ["refs/remotes/origin/live", "", ""]
+    );
+    assert!(config.warnings.concat().contains("git_pillar_refspecs has the target 'refs/notes/*'"));
+    for bad in ["[]", "refs/heads/*", "^refs/heads/old", "'refs/heads/*:refs/tags/one'"] {
+        let found =
+            faults(&[("master", &format!("ext_pillar:\n- git:\n  - live /srv/pillar:\n    - refspecs: {bad}"))]);
+        assert!(found.concat().contains("/srv/pillar: refspecs must be a list of refspecs"), "{bad}: {found:?}");
+    }
+}

@@ -224,7 +224,11 @@ async fn only_the_poller_moves_what_is_served_and_it_outlives_the_remote() {
     poller.abort();
 
     assert_eq!([daemon.update(&site.remote), daemon.update(&site.remote)], [Ok(true), Ok(false)]);
+    assert!(site.mirrors().status(&site.remote).last_error.is_none());
     fs::remove_dir_all(site.origin()).unwrap();
+    let failure = daemon.update(&site.remote).unwrap_err();
+    let status = site.mirrors().status(&site.remote);
+    assert_eq!((status.last_error, status.view.is_some(), status.last_success.is_some()), (Some(failure), true, true));
     assert!(site.mirrors().fetch_now(&site.remote).is_err());
     assert_eq!([served(&daemon), served(&site.mirrors())], ["two", "two"]);
 }

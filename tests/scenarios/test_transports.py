@@ -56,7 +56,7 @@ def test_http_needs_the_right_password_and_the_mirror_outlives_a_change_of_it(si
 def test_https_refuses_an_unknown_certificate(site):
     with git_server(site, "https", login=ANN) as server:
         assert start(site, server.url, LOGIN).pillar()["_errors"]
-        site.await_logged("certificate")
+        site.await_logged("certificate is not trusted")
         assert start(site, server.url, [*LOGIN, {"ssl_verify": False}]).pillar() == {"one": 1}
 
 
@@ -70,7 +70,7 @@ def test_https_refuses_a_trusted_certificate_of_another_host(site, monkeypatch):
     with git_server(site, "https", login=ANN) as server:
         monkeypatch.setenv("SSL_CERT_FILE", str(site.root / "certificate.pem"))
         assert start(site, server.url.replace("127.0.0.1", "localhost"), LOGIN).pillar()["_errors"]
-        site.await_logged("hostname does not match certificate")
+        site.await_logged("is for another host")
 
 
 def test_a_proxy_is_used_and_its_password_is_not_shown(site):

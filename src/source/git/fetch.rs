@@ -89,8 +89,8 @@ pub fn check(remote: &Remote) -> Result<(), String> {
 
 /// Gets the objects that the repository lacks, and changes none of its refs. The URL is stored nowhere.
 pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -> Result<Offer, Fault> {
-    let describe = |error: &Error| without_secrets(error.message().trim(), remote) + advice(error);
-    let mut connection = repository.remote_anonymous(&remote.url).map_err(|error| Fault::Remote(describe(&error)))?;
+    let mut connection =
+        repository.remote_anonymous(&remote.url).map_err(|error| Fault::Remote(describe(&error, remote)))?;
     let mut proxy = ProxyOptions::new();
     match &remote.proxy {
         Some(url) => proxy.url(url),
@@ -110,8 +110,8 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
     offer.map_err(|error| {
         let is_network = [ErrorClass::Net, ErrorClass::Http, ErrorClass::Ssh, ErrorClass::Ssl].contains(&error.class());
         match had_answered && !is_network && progress.is_in_time() {
-            true => Fault::Objects(describe(&error)),
-            false => Fault::Remote(describe(&error)),
+            true => Fault::Objects(describe(&error, remote)),
+            false => Fault::Remote(describe(&error, remote)),
         }
     })
 }
@@ -142,12 +142,19 @@ fn name_of<'h>(head: &'h RemoteHead<'_>) -> Option<&'h str> {
         .ok()
 }
 
-fn advice(error: &Error) -> &'static str {
+fn describe(error: &Error, remote: &Remote) -> String {
+    let message = without_secrets(error.message().trim(), remote);
     match (error.class(), error.code()) {
-        (ErrorClass::Ssh, ErrorCode::Certificate) => "; the host's key must be in ~/.ssh/known_hosts",
+        (ErrorClass::Ssh, ErrorCode::Certificate) => message + "; the host's key must be in ~/.ssh/known_hosts",
+        // libgit2 says only that it is invalid.
+        (_, ErrorCode::Certificate) => "its certificate is not trusted, has expired, or is for another host".into(),
+        // It also says this, with a stale errno, if a certificate has only names and the URL an address, or vice versa.
+        _ if ["SSL error: received early EOF", "SSL error: syscall"].iter().any(|start| message.starts_with(start)) => {
+            "the TLS connection broke off, or its certificate is for another host".into()
+        }
         // libssh2 calls a key that it cannot unlock "unsupported".
-        (ErrorClass::Ssh, _) if error.message().contains("private key") => "; is its passphrase right?",
-        _ => "",
+        (ErrorClass::Ssh, _) if message.contains("private key") => message + "; is its passphrase right?",
+        _ => message,
     }
 }
 
@@ -159,10 +166,13 @@ fn callbacks<'f>(remote: &'f Remote, progress: &'f Progress) -> RemoteCallbacks<
         progress.is_in_time()
     });
     callbacks.sideband_progress(|_| progress.is_in_time());
-    callbacks.certificate_check(|certificate, _| match certificate.as_x509() {
-        Some(_) if !remote.ssl_verify => Ok(CertificateCheckStatus::CertificateOk),
-        _ => Ok(CertificateCheckStatus::CertificatePassthrough),
-    });
+    // Any callback at all would hide that a failure was the certificate's.
+    if !remote.ssl_verify {
+        callbacks.certificate_check(|certificate, _| match certificate.as_x509() {
+            Some(_) => Ok(CertificateCheckStatus::CertificateOk),
+            None => Ok(CertificateCheckStatus::CertificatePassthrough),
+        });
+    }
     callbacks.credentials(move |_, user_in_url, wanted| {
         let ssh_user = user_in_url.or(remote.credentials.user.as_deref()).unwrap_or("git");
         if wanted.contains(CredentialType::USERNAME) {
@@ -194,14 +204,18 @@ fn ssh_key(remote: &Remote, user: &str, attempt: usize) -> Result<Cred, Error> {
         Some(key) => vec![key.clone()],
         None => DEFAULT_SSH_KEYS.into_iter().filter_map(in_home).filter(|key| key.exists()).collect(),
     };
-    let pubkey = credentials.privkey.as_ref().and(credentials.pubkey.as_deref());
+    // With its public half at hand, a locked key that the server does not want is passed over.
+    let pubkey = |key: &PathBuf| match credentials.privkey {
+        Some(_) => credentials.pubkey.clone(),
+        None => Some(key.with_extension("pub")).filter(|pubkey| pubkey.exists()),
+    };
     match keys.get(attempt - 1) {
         Some(key) => match std::fs::File::open(key) {
-            Ok(_) => Cred::ssh_key(user, pubkey, key, text(&credentials.passphrase)),
+            Ok(_) => Cred::ssh_key(user, pubkey(key).as_deref(), key, text(&credentials.passphrase)),
             Err(error) => Err(Error::from_str(&format!("cannot read {}: {error}", key.display()))),
         },
         None if keys.is_empty() => Err(Error::from_str("it asks for an SSH key; set privkey, or put one in ~/.ssh")),
-        None => Err(Error::from_str(&format!("it refused the SSH keys {keys:?}"))),
+        None => Err(Error::from_str(&format!("it refused the SSH keys {keys:?}, or the passphrase is wrong"))),
     }
 }
 
