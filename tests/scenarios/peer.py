@@ -143,6 +143,11 @@ class Peer:
         envelope, nonce = self.envelope(cmd, load)
         return self.open(exchange(self.site, envelope), nonce)
 
+    def ask_on(self, link, cmd, **load):
+        envelope, nonce = self.envelope(cmd, load)
+        link.send(msgpack.packb(envelope))
+        return self.open(unpack(link.receive()), nonce)
+
     def open(self, reply, nonce):
         if isinstance(reply, bytes):
             return self.session.open(reply, nonce)

@@ -1,9 +1,10 @@
-"""Security rules 10 to 12 and 14 to 16: no name from a minion reaches a place of its choosing."""
+"""Security rules 10 to 16: no name from a minion reaches a place of its choosing."""
 
 import contextlib
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +43,19 @@ def site():
             repo.commit({"one.sls": f"one: {branch}", "two.sls": f"two: {branch}"})
         repo.git("checkout", "-q", "-b", "linked", "master")
         repo.commit({"top.sls": "linked:\n  '*': [linked]\n"})
+        served = site.git_repo("states")
+        (served.path / "pub").mkdir()
+        for name, target in {"out": "../../../marker", "absolute": site.root / "marker", "in": "note"}.items():
+            (served.path / "pub" / name).symlink_to(target)
+        served.commit({"pub/note": "in git", "marker": MARKER})
+        for branch in BRANCHES:
+            served.git("checkout", "-q", "-b", branch, "master")
+            served.commit({"pub/note": branch})
         site.start_master(
+            fileserver_backend=["gitfs", "roots"],
+            gitfs_remotes=[{served.url: [{"root": "pub"}, {"mountpoint": "git"}]}],
+            file_recv=True,
+            file_recv_max_size=1,
             file_roots={"base": [str(site.states)], "__env__": [f"{site.root}/envs/__env__"]},
             fileserver_followsymlinks=False,
             ext_pillar=[{"git": [f"__env__ {repo.url}"]}],
@@ -54,6 +67,7 @@ def site():
 def bad_paths(site):
     absolute = f"{site.root}/marker"
     plain = ["../marker", "dir/../../marker", "dir//..//..//marker", "./../marker", absolute, f"/{absolute}"]
+    plain += ["git/../marker", "git//../marker"]
     return [*plain, *(f"|{path}" for path in plain), "marker?saltenv=..", f"marker?saltenv={site.root}", "dir/motd\0"]
 
 
@@ -77,7 +91,6 @@ def test_rule_10_no_path_leaves_its_root(site):
                 assert site.ann.ask(cmd, path=path, saltenv="base", loc=0) == nothing, (cmd, path)
             for cmd in LISTS:
                 assert not site.ann.ask(cmd, prefix=path, saltenv="base"), (cmd, path)
-            assert not attempt(site.ann.ask, "_file_recv", path=path.split("/"), loc=0, data="x", size=1)
 
 
 def test_rule_11_links_stay_inside_when_following_is_off(site):
@@ -94,6 +107,7 @@ def test_rule_11_links_stay_inside_when_following_is_off(site):
 def test_rule_11_a_link_in_git_cannot_reach_the_masters_files(site):
     assert list(site.ann.pillar(pillarenv="linked")) == ["_errors"]
     site.await_logged("linked.sls", "outside the repository")
+    assert [site.ann.fetch(f"git/{name}") for name in ("in", "out", "absolute")] == ["in git", None, None]
 
 
 @saltern_only
@@ -122,6 +136,23 @@ def test_rule_12_a_bad_environment_changes_nothing(site):
             pillar = attempt(site.ann.pillar, **{field: name})
             assert pillar is None or list(pillar) == ["_errors"], (field, name)
     assert site.disk().keys() == before
+
+
+@saltern_only
+def test_rule_13_an_upload_stays_in_its_senders_directory_and_within_its_size(site):
+    def push(path, data="x", loc=0, size=1):
+        return site.ann.ask("_file_recv", path=path, loc=loc, data=data, size=size)
+
+    assert push(["a", "b"], "old content") and push(["a", "b"], "one") and push(["a", "b"], "two", 3)
+    assert push(["a", "b"], "two", 3), "a chunk may be repeated"
+    assert Path(site.config["cachedir"], "minions/ann/files/a/b").read_text() == "onetwo"
+    with refusals(site, "file_recv_max_size", "not a valid relative path", "earlier chunk"):
+        for path in [*(path.split("/") for path in bad_paths(site) if not set(path) & set("|?")), [], [7], "a"]:
+            assert push(path) is False, path
+        assert push(["..", "..", "bob", "files", "x"]) is False
+        assert push(["big"], size=(1 << 20) + 1) is False
+        assert push(["big"], "x" * ((1 << 20) + 1)) is False
+        assert [push(["a", "b"], loc=loc) for loc in (-1, 7, 1 << 20)] == [False] * 3
 
 
 @saltern_only
@@ -158,4 +189,5 @@ def test_rule_16_branches_with_like_names_never_mix(site):
     wanted = BRANCHES * 25
     with ThreadPoolExecutor(8) as pool:
         pillars = list(pool.map(lambda branch: site.ann.pillar(pillarenv=branch), wanted))
+        assert list(pool.map(lambda branch: site.ann.fetch("git/note", branch), wanted)) == wanted
     assert pillars == [{"one": branch, "two": branch} for branch in wanted]

@@ -2,8 +2,10 @@
 
 import copy
 import gzip
+import hashlib
 import os
 import random
+import time
 
 import pytest
 import salt.config
@@ -142,3 +144,20 @@ def test_an_edit_is_served_at_once(site):
         assert (ours, site.ann.fetch("note", "edits")) == (salts, content)
     path.unlink()
     assert site.ann.ask("_file_list", saltenv="edits") == []
+
+
+def test_what_is_cached_gives_way_to_an_edit(site):
+    """Caches take only what has been still for two seconds, as the tree has by now or soon will."""
+    folder = site.tree / "two/app"
+    time.sleep(max(0, folder.stat().st_ctime + 3 - time.time()))
+    for content in ("only here\n", "only HERE\n"):
+        for _ in range(2):
+            assert site.ann.fetch("app/only.sls") == content
+            digest = hashlib.new(site.oracle.opts["hash_type"], content.encode()).hexdigest()
+            assert site.ann.ask("_file_hash", path="app/only.sls", saltenv="base")["hsum"] == digest
+            assert "app/new" not in site.ann.ask("_file_list", saltenv="base")
+        before = (folder / "only.sls").stat()
+        (folder / "only.sls").write_text("only HERE\n")
+        os.utime(folder / "only.sls", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (folder / "new").touch()
+    assert "app/new" in site.ann.ask("_file_list", saltenv="base")

@@ -18,7 +18,7 @@ use crate::model::cache::Cache;
 use crate::model::text::{harmless, hex};
 use crate::source::Stamp;
 
-pub const SMALL_BYTES: u64 = 64 << 10;
+const SMALL_BYTES: u64 = 64 << 10;
 
 pub struct Found {
     pub path: RelPath,
@@ -169,7 +169,7 @@ impl Contents {
             spooled().map_err(|halt| found.failed(io::Error::other(halt.to_string())))?
         } else {
             // A copy only lets a download outlive an edit, so one that cannot be made is done without.
-            let is_worth_a_copy = offset == 0 && size > length as u64 && self.spool.has_room_for_several(size);
+            let is_worth_a_copy = offset == 0 && size > length as u64 && self.spool.has_room_to_spare(size);
             let warn = |halt: &Halt| tracing::warn!("Serving {} without a copy: {halt}", harmless(&found.location));
             match is_worth_a_copy.then(spooled).and_then(|body| body.inspect_err(warn).ok()) {
                 Some(body) => body,

@@ -27,7 +27,8 @@ impl Asker<'_> {
             Some(minion) => minion.as_str().as_bytes().to_vec(),
             None => format!("/{}", self.peer.ip()).into_bytes(),
         };
-        let file = [&*host, wanted.env.as_str().as_bytes(), wanted.path.as_str().as_bytes(), b""].join(&0);
+        let root = wanted.index.map_or(0, |index| index.saturating_add(1)).to_le_bytes();
+        let file = [&*host, wanted.env.as_str().as_bytes(), wanted.path.as_str().as_bytes(), &root].join(&0);
         [[&*file, &self.peer.port().to_le_bytes()].concat(), file]
     }
 }

@@ -254,7 +254,7 @@ impl Files {
         backends: &[String],
         then: impl FnOnce(&[&str]) -> T,
     ) -> Result<T, String> {
-        let Some(env) = valid(SaltEnv::new(env)) else { return Ok(then(&[])) };
+        let Some(env) = listed_env(env) else { return Ok(then(&[])) };
         let of_backend = |backend| match backend {
             Backend::Roots => self.roots.list(listing, &env, prefix),
             Backend::Gitfs => self.gitfs.list(listing, &env),
@@ -272,7 +272,7 @@ impl Files {
     }
 
     fn symlinks(&self, env: &str, prefix: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
-        match valid(SaltEnv::new(env)).zip(self.backends(backends).pop()) {
+        match listed_env(env).zip(self.backends(backends).pop()) {
             Some((env, Backend::Roots)) => self.roots.symlinks(&env, prefix),
             Some((env, Backend::Gitfs)) => {
                 let links = self.gitfs.symlinks(&env)?;
@@ -376,6 +376,11 @@ fn saltenv(load: &Fields<'_>) -> Option<String> {
         Some(_) => env.str().map(str::to_owned),
         None => Some(env.to_value(&Arena::default()).to_string()),
     }
+}
+
+/// A request for a list may name none.
+fn listed_env(name: &str) -> Option<SaltEnv> {
+    if name.is_empty() { None } else { valid(SaltEnv::new(name)) }
 }
 
 fn prefix<'a>(load: &Fields<'a>) -> &'a str {

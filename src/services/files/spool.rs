@@ -35,8 +35,11 @@ impl Spool {
         self.copies.clear();
     }
 
-    pub fn has_room_for_several(&self, size: u64) -> bool {
-        size <= self.limit / 4
+    /// For a copy that we can do without: it must crowd out neither the others nor the rest of `cachedir`.
+    pub fn has_room_to_spare(&self, size: u64) -> bool {
+        let share = self.limit / 4;
+        let disk = self.folder.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
+        size <= share && disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) >= size + share)
     }
 
     pub fn open(&self, key: &[u8]) -> Option<File> {

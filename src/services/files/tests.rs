@@ -85,6 +85,35 @@ fn an_edit_that_keeps_size_and_modification_time_changes_the_hash() {
 }
 
 #[test]
+fn an_answer_at_once_is_the_patient_answer_or_none() {
+    let (folder, files) = server("fileserver_followsymlinks: false");
+    std::os::unix::fs::symlink("../marker", folder.path().join("one/link")).unwrap();
+    let at_once = |cmd, load: Map| {
+        files.answer_at_once(Query::named(cmd).unwrap(), &Fields::parse(&load.finish()).unwrap(), asker(1))
+    };
+    for cmd in ["_file_hash", "_file_find", "_serve_file", "_file_list"] {
+        for path in ["a", "dir", "dir/b", "link", "missing", "../marker"] {
+            let quick = at_once(cmd, file(path));
+            let patient = ask(&files, cmd, file(path)).unwrap();
+            assert!(quick.is_none_or(|quick| quick == patient), "{cmd} {path}");
+        }
+    }
+    // The end of a download needs no look at the disk.
+    fs::write(folder.path().join("one/a"), "abcdef").unwrap();
+    let end = Map::new().with("dest", "a").with("data", crate::model::pack::Bin(b"")).finish();
+    assert_eq!(at_once("_serve_file", file("a").with("loc", 3_i64)), Some(end));
+}
+
+#[test]
+fn backends_are_chosen_by_name_or_by_leaving_out() {
+    use Backend::{Gitfs, Roots};
+    let (_folder, files) = server("fileserver_backend: [git, roots]");
+    let chosen = |names: &[&str]| files.backends(&owned(names));
+    assert_eq!((chosen(&[]), chosen(&["roots", "gitfs"])), (vec![Gitfs, Roots], vec![Roots, Gitfs]));
+    assert_eq!((chosen(&["-git"]), chosen(&["-roots", "s3fs"])), (vec![Roots], vec![]));
+}
+
+#[test]
 fn a_list_that_cannot_be_completed_is_an_error() {
     let (_folder, files) = server("saltern: {tree_entries: 2}");
     assert!(ask(&files, "_file_list", file("")).unwrap_err().contains("tree_entries"));
