@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,8 @@ from conftest import Site, by_minion, by_state_id, saltern_only, text, until
 from estate import write_files
 
 OLD, NEW = "pier-old", "pier-new"
+# What Salt's minion says when it is given text in place of a sealed reply.
+RAISED = "bytes-like object"
 BLOB = random.Random(7).randbytes(9 * 1024 * 1024 + 13)
 
 
@@ -40,7 +43,7 @@ def site():
         (site.states / "linked/current.conf").symlink_to("real.conf")
         write_files(site.root / "overlay", {"notes/plain.txt": "shadowed\n", "notes/more.txt": "more\n"})
         write_files(site.root / "dev", {"notes/plain.txt": "dev water\n"})
-        formula = site.formula = site.git_repo("tide-formula")
+        formula = site.git_repo("tide-formula")
         formula.commit(
             {
                 "tide/chart.bin": BLOB[::-1],
@@ -66,7 +69,9 @@ def site():
         )
 
         write_files(site.pillar, {"top.sls": "base:\n  '*': [ntp]\n", "ntp.sls": "ntp: {pool: team}\n"})
+        away = formula.path.rename(site.root / "away")
         site.start_master(
+            gitfs_update_interval=1,
             fileserver_backend=["git", "roots"],
             gitfs_remotes=[formula.url],
             file_roots={
@@ -77,7 +82,31 @@ def site():
             file_recv=True,
         )
         site.enrol({OLD: {"version": "3006.29"}, NEW: {"version": "3008.4"}})
+        # This is tried here because minions are slow to return after a restart of the master.
+        site.before_first_fetch = None if site.stock_version else try_to_clean(site)
+        away.rename(formula.path)
+        until(lambda: site.on(OLD, "cp.list_master", "prefix=tide/init", code=None), ["tide/init.sls"])
         yield site
+
+
+def try_to_clean(site):
+    """Runs what deletes or overwrites when the master has no such file. Gives the results, and what is left."""
+    caches = site.salt("*", "config.get", "extension_modules").values()
+    files = [site.out / "copy", *(site.out / "whole" / name for name in "ab")]
+    files += [Path(cache, "modules/tide.py") for cache in caches]
+    for path in files:
+        write_files(path.parent, {path.name: "as it was"})
+    calls = [
+        "saltutil.sync_all",
+        "saltutil.sync_all saltenv=base",
+        f"state.single file.recurse name={site.out}/whole source=salt://tide/files clean=true",
+        f"cp.get_file salt://tide/files/tide.conf {site.out}/copy",
+    ]
+    results = {call: site.cli("salt", "--out=json", "-t", "60", "*", *call.split()) for call in calls}
+    left = [path.exists() and path.read_text() for path in files]
+    for path in files:
+        path.unlink(missing_ok=True)
+    return results, left
 
 
 def apply(site, name, sls):
@@ -226,22 +255,11 @@ def test_formula_from_git_is_applied_with_pillar_over_its_defaults(site):
 
 @saltern_only
 def test_a_state_tree_that_lacks_a_remote_never_passes_for_complete(site):
-    apply(site, "whole", "tree: {file.recurse: [name: 'HERE/whole', source: salt://tide/files, clean: true]}")
-    site.salt("*", "saltutil.sync_modules")
-    copy = site.out / "copy.conf"
-    copy.write_text("as it was")
-    kept = [copy, *site.out.glob("*/whole/tide.conf"), *site.root.glob("minions/*/**/extmods/modules/tide.py")]
-    before = {path: path.read_text() for path in kept}
-    assert len(before) == 5
-
-    site.restart_master(gitfs_remotes=[f"{site.formula.url}-moved"])
-    for call in (
-        ["saltutil.sync_all"],
-        ["state.single", "file.recurse", f"name={site.out}/{OLD}/whole", "source=salt://tide/files", "clean=true"],
-        ["cp.get_file", "salt://tide/files/tide.conf", str(copy)],
-    ):
-        done = site.cli("salt", "--out=json", "-t", "60", "*", *call)
-        assert done.returncode != 0, done.stdout
-        assert sorted(by_minion(done)) == [NEW, OLD] and all("Error" in str(each) for each in by_minion(done).values())
-    assert {path: path.read_text() for path in kept} == before
-    site.await_logged("tide-formula-moved")
+    results, kept = site.before_first_fetch
+    for call, done in results.items():
+        assert done.returncode != 0, call
+        assert sorted(by_minion(done)) == [NEW, OLD], call
+        for result in by_minion(done).values():
+            assert RAISED in str(result), (call, result)
+    assert kept == ["as it was"] * 5
+    site.await_logged("Could not serve _file_list", "tide-formula")
