@@ -106,7 +106,7 @@ impl Gitfs {
     }
 
     /// Sorted. Git has no empty directories.
-    pub fn list(&self, listing: Listing, env: &SaltEnv) -> Result<Paths, String> {
+    pub(super) fn list(&self, listing: Listing, env: &SaltEnv) -> Result<Paths, String> {
         let wants_folders = match listing {
             Listing::Files => false,
             Listing::Dirs => true,
