@@ -66,6 +66,11 @@ impl PillarRemote {
     /// One item of a `git` entry: `BRANCH URL`, alone or as the key of its options.
     pub(super) fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Self {
         let (branch, url) = match name.trim().split_once(char::is_whitespace) {
+            // Neither part is quoted, since either may hold a piece of a password.
+            Some((branch, _)) if branch.contains(':') => {
+                master.refuse("ext_pillar", "has a git remote that is not 'BRANCH URL': its first word has a ':'");
+                (String::new(), "")
+            }
             Some((branch, url)) => (branch.to_owned(), url.trim()),
             None => (master.text("git_pillar_branch"), name.trim()),
         };

@@ -40,7 +40,7 @@ pub struct GitfsRemote {
     pub base: String,
     pub fallback: Option<String>,
     pub ref_types: Vec<RefType>,
-    all_saltenvs: Option<String>,
+    pub all_saltenvs: Option<String>,
     maps_refs: bool,
     whitelist: Vec<Pattern>,
     blacklist: Vec<Pattern>,

@@ -54,7 +54,12 @@ impl<'a, 'r> Reader<'a, 'r> {
     /// Refuses every key that is not among `known`.
     pub fn allow_only(&self, known: &[&str]) {
         for name in self.options.keys().map(|key| key.to_string()).filter(|name| !known.contains(&name.as_str())) {
-            self.refuse(&name, format!("is not a supported option{}", suggestion(&name, known)));
+            // A value that has slipped into its key may be a password.
+            match name.split_once([':', '=', ' ']) {
+                Some((key, _)) if known.contains(&key) => self.refuse(key, "needs ': ' before its value"),
+                Some((key, _)) => self.refuse(key, format!("is not a supported option{}", suggestion(key, known))),
+                None => self.refuse(&name, format!("is not a supported option{}", suggestion(&name, known))),
+            }
         }
     }
 

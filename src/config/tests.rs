@@ -99,3 +99,17 @@ fn refspecs_are_inherited_renamed_and_checked() {
         assert!(found.concat().contains("/srv/pillar: refspecs must be a list of refspecs"), "{bad}: {found:?}");
     }
 }
+
+#[test]
+fn a_mistyped_remote_is_refused_without_its_password() {
+    let with_option = |option| format!("ext_pillar:\n- git:\n  - master https://host/a:\n    - {option}\n");
+    for (text, cause) in [
+        (with_option("password:hunter2"), "password needs ': '"),
+        (with_option("pasword=hunter2"), "did you mean 'password'?"),
+        ("ext_pillar:\n- git:\n  - https://ann:hunter2@host/a master\n".into(), "not 'BRANCH URL'"),
+        ("ext_pillar:\n- git:\n  - https://ann:my hunter2@host/a\n".into(), "not 'BRANCH URL'"),
+    ] {
+        let found = faults(&[("master", &text)]).concat();
+        assert!(found.contains(cause) && !found.contains("hunter2"), "{found}");
+    }
+}

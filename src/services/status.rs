@@ -5,7 +5,9 @@ use std::time::SystemTime;
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
-use crate::source::git::Mirrors;
+use crate::model::text::brief;
+use crate::services::files::gitfs::served_commit;
+use crate::source::git::{Commit, Mirrors, View};
 use crate::store::lock;
 
 pub struct Status {
@@ -27,37 +29,44 @@ pub struct RemoteLine {
     pub error: Option<String>,
 }
 
+/// The commit that is served, or why minions get nothing of the remote.
+type Served = Result<Option<Commit>, String>;
+
 impl Status {
     pub fn read(config: &Config) -> Result<Status, String> {
         let mirrors = Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?;
-        let line = |role, remote: &Remote, reference: &str, fallback: Option<&str>, is_needed: bool| {
+        let line = |role, remote: &Remote, reference: &str, served: &dyn Fn(&View) -> Served| {
             let status = mirrors.status(remote);
-            let commit = status.view.as_ref().map(|view| view.revision(reference).or_else(|| view.commit(fallback?)));
-            let lack = (is_needed && commit.is_some_and(|commit| commit.is_none()))
-                .then(|| format!("it has no branch or tag '{reference}'"));
+            let served = status.view.as_deref().map_or(Ok(None), served);
             RemoteLine {
                 role,
                 url: remote.to_string(),
                 name: remote.name.clone(),
                 reference: reference.to_owned(),
-                commit: commit.flatten().map(|commit| commit.to_string()),
+                commit: served.clone().unwrap_or_default().map(|commit| commit.to_string()),
                 last_success: status.last_success,
                 last_attempt: status.last_attempt,
-                error: status.last_error.or(lack),
+                error: status.last_error.or(served.err()),
             }
         };
         let of_pillar = config.pillar.git_entries().map(|entry| {
             let fixed = if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) };
-            line("git_pillar", &entry.remote, fixed.unwrap_or(&entry.base), entry.fallback.as_deref(), fixed.is_some())
+            let reference = fixed.unwrap_or(&entry.base);
+            line("git_pillar", &entry.remote, reference, &|view| match entry
+                .commit_in(|name| view.commit(name), reference)
+            {
+                Ok(commit) => view.snapshot(commit, entry.root.as_ref()).map(|_| Some(commit)),
+                Err(lack) => fixed.map_or(Ok(None), |_| Err(lack)),
+            })
         });
         let of_gitfs = config.gitfs.remotes.iter().map(|entry| {
-            line(
-                "gitfs",
-                &entry.remote,
-                entry.reference("base").unwrap_or(&entry.base),
-                entry.fallback.as_deref(),
-                false,
-            )
+            let reference = entry.reference("base").unwrap_or(&entry.base);
+            line("gitfs", &entry.remote, reference, &|view| match served_commit(entry, view, reference)? {
+                None if entry.all_saltenvs.is_some() => {
+                    Err(format!("{} has no ref '{}', so it serves no files", entry.remote, brief(reference)))
+                }
+                commit => Ok(commit),
+            })
         });
         Ok(Status { is_running: lock::is_held(&config.cachedir), remotes: of_pillar.chain(of_gitfs).collect() })
     }

@@ -93,3 +93,39 @@ def test_without_a_daemon_run_says_so_and_status_still_answers(site):
         assert status(site)["gitfs"]["commit"]
     finally:
         site.start_master()
+
+
+def test_an_update_reaches_each_mirror_of_one_url():
+    with Site() as site:
+        repo = site.git_repo("pillar")
+        repo.commit({"top.sls": "{}"})
+        remotes = [f"master {repo.url}", {f"__env__ {repo.url}": [{"ssl_verify": False}]}]
+        site.start_master(ext_pillar=[{"git": remotes}], git_pillar_update_interval=3600)
+        run(site, "git_pillar.update")
+        commit = repo.commit({"a.sls": "{}"})
+        run(site, "git_pillar.update")
+        lines = json.loads(site.master_command("status", "--out=json"))["remotes"]
+        assert [line["commit"] for line in lines] == [commit, commit]
+
+
+def test_the_status_shows_what_minions_get():
+    with Site() as site:
+        repo = site.git_repo("both")
+        tagged = repo.commit({"top.sls": "{}"})
+        repo.git("tag", "live")
+        repo.commit({"a.sls": "{}"})
+        repo.git("branch", "live")
+        site.start_master(
+            fileserver_backend=["gitfs"],
+            gitfs_remotes=[
+                {repo.url: [{"name": "tag"}, {"base": "live"}, {"ref_types": ["tag", "branch"]}]},
+                {repo.url: [{"name": "pin"}, {"all_saltenvs": "v9"}]},
+            ],
+            ext_pillar=[{"git": [f"{tagged} {repo.url}", {f"master {repo.url}": [{"root": "typo"}]}]}],
+        )
+        run(site, "fileserver.update")
+        by_id, no_root, tag, pin = json.loads(site.master_command("status", "--out=json"))["remotes"]
+        assert (tag["commit"], tag["error"]) == (tagged, None)
+        for line, cause in ((by_id, "no branch or tag"), (no_root, "no directory 'typo'"), (pin, "no ref 'v9'")):
+            assert line["commit"] is None
+            assert cause in line["error"]

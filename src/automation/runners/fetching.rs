@@ -8,12 +8,8 @@ use crate::config::git::Remote;
 
 /// For each remote, whether it changed. `None` is a failure, of which the caller is warned.
 pub(super) fn update_all(context: &Context<'_>, remotes: &[&Remote]) -> Vec<Option<bool>> {
-    // A second fetch of one repository would find nothing new, and say so.
-    let first_of = |remote: &Remote| {
-        remotes.iter().position(|other| {
-            other.url == remote.url && other.refspecs == remote.refspecs && other.credentials == remote.credentials
-        })
-    };
+    // A second fetch into one mirror would find nothing new, and say so.
+    let first_of = |remote: &Remote| remotes.iter().position(|other| *other == remote);
     let outcomes: Vec<_> = remotes.iter().map(|_| OnceLock::new()).collect();
     let (mirrors, next) = (&context.services.mirrors, AtomicUsize::new(0));
     let fetch_some = || {

@@ -181,15 +181,11 @@ impl<'c> Remotes<'c> {
     ) -> Result<Option<Mount<'c>>, String> {
         let Some(reference) = entry.reference(env).filter(|_| entry.exposes(env)) else { return Ok(None) };
         let view = view.as_ref()?;
-        for name in [Some(reference), entry.fallback.as_deref()].into_iter().flatten() {
-            if let Some(commit) = commit_of(entry, view, name)? {
-                let layout = entry.layout(env);
-                let export = Arc::new(view.export(commit, layout.root.as_ref()));
-                let mount = Mount { export, mountpoint: layout.mountpoint.as_ref() };
-                return Ok((entry.fallback.is_some() || self.know(env)?).then_some(mount));
-            }
-        }
-        Ok(None)
+        let Some(commit) = served_commit(entry, view, reference)? else { return Ok(None) };
+        let layout = entry.layout(env);
+        let export = Arc::new(view.export(commit, layout.root.as_ref()));
+        let mount = Mount { export, mountpoint: layout.mountpoint.as_ref() };
+        Ok((entry.fallback.is_some() || self.know(env)?).then_some(mount))
     }
 
     /// Whether `env` could be a commit, or is among [`Remotes::envs`].
@@ -225,6 +221,12 @@ impl<'c> Remotes<'c> {
 /// Where Salt keeps its copies of an environment's files. Replies and templates name it, but it does not exist.
 pub fn place(config: &Config, env: &str) -> String {
     format!("{}/gitfs/refs/{env}", config.cachedir.display())
+}
+
+/// The commit of `reference`, or else of the fallback.
+pub fn served_commit(entry: &GitfsRemote, view: &View, reference: &str) -> Result<Option<Commit>, String> {
+    let mut names = [Some(reference), entry.fallback.as_deref()].into_iter().flatten();
+    names.find_map(|name| commit_of(entry, view, name).transpose()).transpose()
 }
 
 fn commit_of(entry: &GitfsRemote, view: &View, name: &str) -> Result<Option<Commit>, String> {
