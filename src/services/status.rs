@@ -6,7 +6,7 @@ use crate::config::Config;
 use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
 use crate::model::text::brief;
-use crate::services::files::gitfs::served_commit;
+use crate::services::files::gitfs::{refuse_empty, served_commit};
 use crate::source::git::{Commit, Mirrors, View};
 use crate::store::lock;
 
@@ -61,7 +61,9 @@ impl Status {
         });
         let of_gitfs = config.gitfs.remotes.iter().map(|entry| {
             let reference = entry.reference("base").unwrap_or(&entry.base);
-            line("gitfs", &entry.remote, reference, &|view| match served_commit(entry, view, reference)? {
+            line("gitfs", &entry.remote, reference, &|view| match refuse_empty(&entry.remote, view)
+                .and_then(|()| served_commit(entry, view, reference))?
+            {
                 None if entry.all_saltenvs.is_some() => {
                     Err(format!("{} has no ref '{}', so it serves no files", entry.remote, brief(reference)))
                 }

@@ -129,3 +129,18 @@ def test_the_status_shows_what_minions_get():
         for line, cause in ((by_id, "no branch or tag"), (no_root, "no directory 'typo'"), (pin, "no ref 'v9'")):
             assert line["commit"] is None
             assert cause in line["error"]
+
+
+def test_an_emptied_repository_does_not_pass_for_one_without_files(site):
+    hidden = site.root / "hidden-states"
+    shutil.move(site.states_repo.path, hidden)
+    try:
+        site.git_repo("states")
+        run(site, "fileserver.update")
+        assert "has no branch or tag" in run(site, "fileserver.file_list", code=1)[0]
+        assert "has no branch or tag" in status(site)["gitfs"]["error"]
+    finally:
+        shutil.rmtree(site.states_repo.path)
+        shutil.move(hidden, site.states_repo.path)
+    run(site, "fileserver.update")
+    assert "top.sls" in run(site, "fileserver.file_list")[0]

@@ -156,6 +156,16 @@ impl Gitfs {
     }
 }
 
+/// A repository that was lost and made anew must not pass for one whose files were all deleted.
+pub fn refuse_empty(remote: &Remote, view: &View) -> Result<(), String> {
+    let advice = "push one, or list it in saltern: optional_remotes";
+    view.branches()
+        .chain(view.tags())
+        .next()
+        .map(drop)
+        .ok_or_else(|| format!("{remote} has no branch or tag; {advice}"))
+}
+
 impl Mount<'_> {
     fn outer(&self, path: &str) -> String {
         self.mountpoint.map_or_else(|| path.to_owned(), |mountpoint| format!("{mountpoint}/{path}"))
@@ -164,7 +174,8 @@ impl Mount<'_> {
 
 impl<'c> Remotes<'c> {
     pub fn new(config: &'c Config, mirrors: &Mirrors) -> Self {
-        let views = config.gitfs.remotes.iter().map(|entry| (entry, mirrors.view(&entry.remote)));
+        let usable = |remote: &Remote| mirrors.view(remote).and_then(|view| refuse_empty(remote, &view).map(|()| view));
+        let views = config.gitfs.remotes.iter().map(|entry| (entry, usable(&entry.remote)));
         Remotes(views.filter(|(entry, view)| view.is_ok() || !entry.remote.optional).collect())
     }
 
