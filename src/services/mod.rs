@@ -10,6 +10,7 @@ pub mod jobs;
 pub mod keys;
 pub mod pillar;
 mod pillar_requests;
+pub mod presence;
 pub mod selection;
 pub mod status;
 
@@ -23,6 +24,7 @@ use self::jobs::Jobs;
 use self::keys::{Fleet, SignIns};
 use self::pillar::Pillars;
 use self::pillar_requests::PillarRequests;
+use self::presence::Presence;
 use crate::config::Config;
 use crate::source::git::Mirrors;
 use crate::store::minion_data::{Layout, MinionData};
@@ -37,6 +39,7 @@ pub struct Services {
     pub jobs: Jobs,
     pub mirrors: Arc<Mirrors>,
     pub pillar: PillarRequests,
+    pub presence: Presence,
     pub sign_ins: SignIns,
 }
 
@@ -55,6 +58,7 @@ impl Services {
             files: Files::new(config.clone(), mirrors.clone()),
             jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
+            presence: Presence::new(fleet.clone()),
             sign_ins: SignIns::new(fleet.clone()),
             mirrors,
             events,
