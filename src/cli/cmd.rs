@@ -11,7 +11,7 @@ use crate::model::budget::{self, Budget};
 use crate::model::pack::Pack;
 use crate::model::text::harmless;
 use crate::model::{Arena, Fields, Packed};
-use crate::output::Format;
+use crate::output::{self, Format};
 
 /// Salt's words, which scripts match.
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";
@@ -34,9 +34,8 @@ pub struct Arguments {
     /// How long to wait before asking minions whether they are still at work [default: timeout in the configuration]
     #[arg(short, long, value_name = "SECONDS")]
     timeout: Option<u32>,
-    /// How to print each return [default: nested]
-    #[arg(long, visible_alias = "output", value_name = "FORMAT")]
-    out: Option<Format>,
+    #[command(flatten)]
+    output: output::Options,
     #[command(flatten)]
     pub(super) log: super::LogLevel,
 }
@@ -50,11 +49,11 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
 }
 
 async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<ExitCode, String> {
-    let format = arguments.out.unwrap_or(Format::Nested);
+    let output = &arguments.output;
     let mut client = Client::connect(config).await?;
     let Some(published) = client.publish(job).await? else {
         print(NO_MATCH)?;
-        print(&format.write(Arena::default().empty_dict().into())?)?;
+        output.print(config, Arena::default().empty_dict().into(), Format::Nested)?;
         eprintln!("ERROR: No return received");
         return Ok(ExitCode::from(2));
     };
@@ -62,8 +61,9 @@ async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<E
     let (jid, mut any_failed) = (published.jid.clone(), false);
     let show = |id: &str, result: Packed<'_>| {
         let arena = Arena::default();
-        let written = budget::catch(|| format.write(arena.dict([(id, result.to_value(&arena))]).into()));
-        print(&written.map_err(|abort| format!("cannot print the return of {id}: {abort}"))??)
+        let written =
+            budget::catch(|| output.print(config, arena.dict([(id, result.to_value(&arena))]).into(), Format::Nested));
+        written.map_err(|abort| format!("cannot print the return of {id}: {abort}"))?
     };
     let mut docs = (job.function == "sys.doc").then(FunctionDocs::default);
     let on_return = |id: &str, data: &Fields<'_>| {
@@ -79,7 +79,7 @@ async fn call(arguments: &Arguments, job: &Job<'_>, config: &Config) -> Result<E
     let silent = silent.map_err(|problem| format!("stopped waiting for job {jid}: {problem}"))?;
     if let Some(docs) = docs {
         silent.iter().for_each(|id| tracing::warn!("{} did not return", harmless(id)));
-        return print(&docs.write(arguments.out)?).map(|()| ExitCode::SUCCESS);
+        return docs.print(output, config).map(|()| ExitCode::SUCCESS);
     }
     let no_response = format!("{NO_RESPONSE} {jid}").packed();
     for id in &silent {

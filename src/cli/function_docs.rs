@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use crate::config::Config;
 use crate::model::text::{brief, harmless};
 use crate::model::{Arena, Packed};
-use crate::output::Format;
+use crate::output::{self, Format};
 
 #[derive(Default)]
 pub struct FunctionDocs(BTreeMap<String, String>);
@@ -26,12 +27,11 @@ impl FunctionDocs {
         }
     }
 
-    pub fn write(&self, format: Option<Format>) -> Result<String, String> {
+    pub fn print(&self, output: &output::Options, config: &Config) -> Result<(), String> {
         let arena = Arena::default();
-        let write = |(name, text): (&String, &String)| match format {
-            Some(format) => format.write(arena.dict([(name.as_str(), arena.str(text))]).into()),
-            None => Ok(format!("{name}:\n{text}\n").split('\n').map(|line| format!("{}\n", harmless(line))).collect()),
-        };
-        self.0.iter().map(write).collect()
+        self.0.iter().try_for_each(|(name, text)| match output.out {
+            Some(_) => output.print(config, arena.dict([(name.as_str(), arena.str(text))]).into(), Format::Nested),
+            None => output.write(&output::harmless_lines(&format!("{name}:\n{text}\n\n"))),
+        })
     }
 }

@@ -12,7 +12,7 @@ use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::{harmless, suggestion, without_bom};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv, Value, json};
-use crate::output::Format;
+use crate::output;
 use crate::services::inspect::{Given, Inspector, Minion};
 use crate::store::disk;
 use crate::store::pillar_errors::Report;
@@ -83,7 +83,7 @@ impl Out {
             Out::Json => as_json().finish(),
         };
         let document = Packed::parse(&packed).map_err(|error| error.to_string())?;
-        super::print(&Format::Json.write(document.to_value(&Arena::default()))?)
+        super::print(&output::json(document.to_value(&Arena::default()), None)?)
     }
 }
 

@@ -30,9 +30,8 @@ pub struct Arguments {
     /// Do not ask before changing keys
     #[arg(short, long)]
     yes: bool,
-    /// How to print keys [default: as salt-key does]
-    #[arg(long, visible_alias = "output", value_name = "FORMAT")]
-    out: Option<Format>,
+    #[command(flatten)]
+    output: output::Options,
 }
 
 /// Each GLOB may be several, separated by commas.
@@ -93,9 +92,15 @@ impl Arguments {
             let section = |prints: &[(String, String)]| {
                 arena.dict(prints.iter().map(|(name, print)| (arena.str(name), arena.str(print))))
             };
-            self.show(arena.dict(sections.iter().map(|(name, prints)| (*name, section(prints).into()))).into())?;
+            self.show(
+                config,
+                arena.dict(sections.iter().map(|(name, prints)| (*name, section(prints).into()))).into(),
+            )?;
         } else {
-            self.show_listing(&admin.list(task.list.unwrap_or(&Status::ALL)).map_err(|error| error.to_string())?)?;
+            self.show_listing(
+                config,
+                &admin.list(task.list.unwrap_or(&Status::ALL)).map_err(|error| error.to_string())?,
+            )?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -112,7 +117,7 @@ impl Arguments {
         }
         let done = format!("{}ed", action.name().trim_end_matches('e'));
         print(&format!("The following keys are going to be {done}:\n"))?;
-        self.show_listing(&listing)?;
+        self.show_listing(config, &listing)?;
         if !self.yes && !confirm(action != Action::Delete)? {
             return Ok(ExitCode::SUCCESS);
         }
@@ -144,15 +149,15 @@ impl Arguments {
         }
     }
 
-    fn show_listing(&self, listing: &Listing) -> Result<(), String> {
+    fn show_listing(&self, config: &Config, listing: &Listing) -> Result<(), String> {
         let arena = Arena::default();
         let sections =
             listing.iter().map(|(status, ids)| (status.directory(), arena.list(ids.iter().map(|id| id.as_str()))));
-        self.show(arena.dict(sections).into())
+        self.show(config, arena.dict(sections).into())
     }
 
-    fn show(&self, sections: Value<'_>) -> Result<(), String> {
-        print(&self.out.map_or_else(|| Ok(output::keys(sections)), |format| format.write(sections))?)
+    fn show(&self, config: &Config, sections: Value<'_>) -> Result<(), String> {
+        self.output.print(config, sections, Format::Key)
     }
 }
 

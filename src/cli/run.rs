@@ -3,13 +3,13 @@
 use std::process::ExitCode;
 
 use super::inspecting::warn;
-use super::{USAGE, fail, print, words};
+use super::{USAGE, fail, words};
 use crate::automation::runners;
 use crate::client;
 use crate::config::Config;
 use crate::model::pack::Pack;
 use crate::model::{Arena, Fields, Packed, Value};
-use crate::output::Format;
+use crate::output::{self, Format};
 
 #[derive(clap::Args)]
 #[command(after_help = listing())]
@@ -19,8 +19,8 @@ pub struct Arguments {
     /// Each is read as YAML; NAME=VALUE is a keyword argument
     #[arg(value_name = "ARGUMENT", allow_negative_numbers = true)]
     arguments: Vec<String>,
-    #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "nested")]
-    out: Format,
+    #[command(flatten)]
+    output: output::Options,
     #[command(flatten)]
     pub(super) log: super::LogLevel,
 }
@@ -36,15 +36,17 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
         (_, Err(abort)) => fail(format!("the arguments: {abort}"), USAGE),
         (Ok(runner), Ok((positional, keywords))) => {
             let ending = super::block_on(client::run_runner(config, runner.name(), &positional, &keywords));
-            ending.and_then(|ending| show(&ending, arguments.out)).unwrap_or_else(|problem| fail(problem, 1))
+            ending
+                .and_then(|ending| show(&ending, &arguments.output, config))
+                .unwrap_or_else(|problem| fail(problem, 1))
         }
     }
 }
 
-fn show(ending: &[u8], format: Format) -> Result<ExitCode, String> {
+fn show(ending: &[u8], output: &output::Options, config: &Config) -> Result<ExitCode, String> {
     let ending = Fields::parse(ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     ending.get("warnings").into_iter().flat_map(Packed::items).filter_map(Packed::str).for_each(warn);
-    print(&format.write(ending.get("return").unwrap_or(Packed::NIL).to_value(&Arena::default()))?)?;
+    output.print(config, ending.get("return").unwrap_or(Packed::NIL).to_value(&Arena::default()), Format::Nested)?;
     Ok(ExitCode::from(u8::from(!ending.flag("success"))))
 }
 

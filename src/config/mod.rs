@@ -1,5 +1,6 @@
 //! Salt's configuration files as typed settings, and the one table of Salt's options.
 
+pub mod display;
 mod files;
 pub mod git;
 pub mod gitfs;
@@ -73,6 +74,7 @@ pub struct Config {
     pub timeout: Duration,
     pub gather_job_timeout: Duration,
     pub nodegroups: Nodegroups,
+    pub display: display::Display,
     pub fileserver_backend: Vec<Backend>,
     pub gitfs: Gitfs,
     /// `file_recv_max_size`, if `file_recv` is on.
@@ -198,6 +200,7 @@ impl Config {
             timeout: reader.seconds("timeout"),
             gather_job_timeout: reader.seconds("gather_job_timeout"),
             nodegroups: nodegroups(reader),
+            display: display::Display::read(reader),
             gitfs: Gitfs::read(arena, reader, &fileserver_backend),
             fileserver_backend,
             file_recv_bytes: reader

@@ -1,47 +1,115 @@
-//! Salt's outputters.
+//! Salt's outputters, and the options that choose among them.
 
+mod colour;
 mod nested;
+mod plain;
 
+use std::fs::OpenOptions;
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use clap::ValueEnum;
+use clap::builder::BoolishValueParser;
+
+use self::colour::Painter;
+use crate::config::Config;
+use crate::config::display::{Indent, STATE_OUTPUTS};
+use crate::model::Value;
 use crate::model::text::harmless;
-use crate::model::{Value, json};
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub use self::plain::json;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
-    Json,
     Nested,
+    Highstate,
+    Json,
+    Yaml,
+    #[value(alias = "text")]
+    Txt,
+    Key,
+    Quiet,
 }
 
 impl Format {
-    /// With a final line end.
-    pub fn write(self, value: Value<'_>) -> Result<String, String> {
-        match self {
-            Format::Json => {
-                let style = json::Style { indent: Some("    "), lenient: true, ..json::Style::default() };
-                Ok(json::dump(value, style)? + "\n")
-            }
-            Format::Nested => Ok(nested::write(value)),
-        }
+    pub fn named(name: &str) -> Option<Self> {
+        Self::from_str(name, false).ok()
     }
 }
 
-/// The outputter of `salt-key`, for a dict of sections that each hold names, or names with fingerprints.
-pub fn keys(sections: Value<'_>) -> String {
-    let titles = [
-        ("local", "Local"),
-        ("minions", "Accepted"),
-        ("minions_denied", "Denied"),
-        ("minions_pre", "Unaccepted"),
-        ("minions_rejected", "Rejected"),
-    ];
-    let mut out = String::new();
-    for (section, title) in titles.iter().filter_map(|(name, title)| Some((sections.field(name)?, title))) {
-        let mut lines: Vec<_> = match section {
-            Value::Dict(prints) => prints.iter().map(|(name, print)| format!("{name}:  {print}")).collect(),
-            names => names.as_items().unwrap_or_default().iter().map(Value::to_string).collect(),
-        };
-        lines.sort();
-        out += &format!("{title} Keys:\n");
-        lines.iter().for_each(|line| out += &format!("{}\n", harmless(line)));
+#[derive(clap::Args)]
+#[group(id = "output_options")]
+pub struct Options {
+    /// How to print the result
+    #[arg(long, visible_alias = "output", value_name = "FORMAT")]
+    pub out: Option<Format>,
+    /// Write the result to a file instead
+    #[arg(long, alias = "output-file", value_name = "PATH")]
+    out_file: Option<PathBuf>,
+    /// Keep what the file holds already
+    #[arg(long, alias = "output-file-append")]
+    out_file_append: bool,
+    /// The indent of json and yaml; a negative one gives a single line
+    #[arg(long, alias = "output-indent", value_name = "SPACES", value_parser = Indent::parse, allow_negative_numbers = true)]
+    out_indent: Option<Indent>,
+    /// No colour, even on a terminal
+    #[arg(long, alias = "no-colour")]
+    no_color: bool,
+    /// Colour, even in a pipe or a file
+    #[arg(long, alias = "force-colour")]
+    force_color: bool,
+    /// How much to print of each state [default: state_output in the configuration]
+    #[arg(long, alias = "state_output", value_name = "MODE", value_parser = STATE_OUTPUTS, ignore_case = true)]
+    state_output: Option<String>,
+    /// Whether to print states that had nothing to do [default: state_verbose in the configuration]
+    #[arg(long, alias = "state_verbose", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    state_verbose: Option<bool>,
+    #[arg(skip)]
+    has_written: AtomicBool,
+}
+
+impl Options {
+    /// `default` is the data's own outputter, which `--out` and the option `output` override.
+    pub fn print(&self, config: &Config, value: Value<'_>, default: Format) -> Result<(), String> {
+        self.write(&self.text(config, value, default, false)?)
     }
-    out
+
+    /// With a final line end. The nested outputter shows in red what `has_failed`.
+    pub fn text(&self, config: &Config, value: Value<'_>, default: Format, has_failed: bool) -> Result<String, String> {
+        let display = &config.display;
+        let on_terminal = self.out_file.is_none() && std::io::stdout().is_terminal();
+        let painter = Painter { enabled: self.force_color || on_terminal && display.color && !self.no_color };
+        let indent = self.out_indent.or(display.output_indent);
+        let text = match self.out.or_else(|| Format::named(display.output.as_deref()?)).unwrap_or(default) {
+            Format::Nested | Format::Highstate => None,
+            Format::Json if on_terminal => Some(plain::json_for_terminal(&json(value, indent)?)),
+            Format::Json => Some(json(value, indent)?),
+            Format::Yaml if on_terminal => Some(harmless_lines(&plain::yaml(value, indent)?)),
+            Format::Yaml => Some(plain::yaml(value, indent)?),
+            Format::Txt => Some(plain::txt(value)),
+            Format::Key => plain::keys(value, painter),
+            Format::Quiet => Some(String::new()),
+        };
+        // As in Salt, data that does not suit its outputter is shown nested.
+        Ok(text.unwrap_or_else(|| nested::write(value, 0, painter, has_failed)))
+    }
+
+    /// To `--out-file`, which the first call empties, or else to stdout.
+    pub fn write(&self, text: &str) -> Result<(), String> {
+        let Some(path) = &self.out_file else {
+            let mut out = std::io::stdout().lock();
+            let written = out.write_all(text.as_bytes()).and_then(|()| out.flush());
+            return written.map_err(|error| format!("cannot print: {error}"));
+        };
+        let keeps = self.has_written.swap(true, Ordering::Relaxed) || self.out_file_append;
+        let file = OpenOptions::new().create(true).write(true).append(keeps).truncate(!keeps).open(path);
+        let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
+        written.map_err(|error| format!("cannot write {}: {error}", path.display()))
+    }
+}
+
+/// Like [`harmless`], but line ends stay.
+pub fn harmless_lines(text: &str) -> String {
+    text.split('\n').map(harmless).collect::<Vec<_>>().join("\n")
 }

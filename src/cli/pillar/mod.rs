@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::inspecting::{AsMinion, Reporting, labelled, minion, warn};
 use crate::config::Config;
 use crate::model::{Arena, MinionId};
-use crate::output::Format;
+use crate::output::{self, Format};
 use crate::services::inspect::Proposal;
 use crate::services::pillar::Lens;
 
@@ -24,8 +24,8 @@ pub enum Command {
         id: MinionId,
         #[command(flatten)]
         minion: AsMinion,
-        #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "nested")]
-        out: Format,
+        #[command(flatten)]
+        output: output::Options,
     },
     /// List the minions that were sent a failed pillar. Exits 1 if there are any
     Errors {
@@ -61,7 +61,7 @@ pub enum Command {
 
 pub fn run(command: Command, config: Arc<Config>) -> ExitCode {
     let status = match command {
-        Command::Render { id, minion, out } => render(&id, &minion, out, config),
+        Command::Render { id, minion, output } => render(&id, &minion, &output, config),
         Command::Errors { id, options } => errors::run(id.as_ref(), &options, config),
         Command::Explain { id, key, options } => explain::run(&id, key.as_deref(), &options, config),
         Command::Diff { reference, dir, remote, options } => {
@@ -73,13 +73,13 @@ pub fn run(command: Command, config: Arc<Config>) -> ExitCode {
     status.map_or_else(|problem| super::fail(problem, super::USAGE), ExitCode::from)
 }
 
-fn render(id: &MinionId, options: &AsMinion, out: Format, config: Arc<Config>) -> Result<u8, String> {
-    let inspector = options.inspector(config, false)?;
+fn render(id: &MinionId, options: &AsMinion, output: &output::Options, config: Arc<Config>) -> Result<u8, String> {
+    let inspector = options.inspector(config.clone(), false)?;
     let (minion, arena) = (minion(&inspector, id)?, Arena::default());
     let (request, lens) = (minion.request(), Lens { views: inspector.current_views(warn), ..Lens::default() });
     let rendered = inspector.pillars.render(&arena, &request, &lens);
     let pillar = rendered.pillar(&arena);
-    super::print(&out.write(pillar)?)?;
+    output.print(&config, pillar, Format::Nested)?;
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
         reports.iter().for_each(|report| _ = std::io::stderr().write_all(labelled(label, report).as_bytes()));
     }

@@ -1,0 +1,46 @@
+//! Salt's palette.
+
+use crate::model::text::harmless;
+
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Red,
+    Green,
+    Blue,
+    Magenta,
+    Cyan,
+    LightRed,
+    LightGreen,
+    LightYellow,
+    LightBlue,
+    LightMagenta,
+}
+
+#[derive(Clone, Copy)]
+pub struct Painter {
+    pub enabled: bool,
+}
+
+impl Painter {
+    /// One line of outside text, made harmless.
+    pub fn line(self, colour: Colour, text: &str) -> String {
+        self.wrap(colour, &harmless(text))
+    }
+
+    /// For text that is harmless already.
+    pub fn wrap(self, colour: Colour, text: &str) -> String {
+        let code = match colour {
+            Colour::Red => "31",
+            Colour::Green => "32",
+            Colour::Blue => "34",
+            Colour::Magenta => "35",
+            Colour::Cyan => "36",
+            Colour::LightRed => "1;31",
+            Colour::LightGreen => "1;32",
+            Colour::LightYellow => "1;33",
+            Colour::LightBlue => "1;34",
+            Colour::LightMagenta => "1;35",
+        };
+        if self.enabled { format!("\x1b[0;{code}m{text}\x1b[0;0m") } else { text.into() }
+    }
+}
