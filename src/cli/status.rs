@@ -1,13 +1,13 @@
 //! `master status`.
 
 use std::process::ExitCode;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::inspecting::{Out, utc};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
-use crate::services::status::{RemoteLine, Status};
+use crate::services::status::{FleetStatus, MinionLine, RemoteLine, Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,7 +32,55 @@ fn as_text(status: &Status) -> String {
         out += &format!("  {role:<10}  {commit:<8}  {fetched:<19}  {reference} {url}\n");
         out.extend(remote.error.iter().map(|error| format!("      error: {}\n", harmless(error))));
     }
-    out
+    out + &fleet_as_text(&status.fleet)
+}
+
+fn fleet_as_text(fleet: &FleetStatus) -> String {
+    let keys: Vec<_> = fleet.keys.iter().map(|(state, count)| format!("{count} {state}")).collect();
+    let count = |counts: fn(&MinionLine) -> bool| fleet.minions.iter().filter(|minion| counts(minion)).count();
+    let (connected, failed) = (count(|minion| minion.address.is_some()), count(|minion| minion.pillar_failed));
+    let mut out =
+        format!("\nKeys: {}\n\nMinions: {connected} connected, {failed} with a failed pillar\n", keys.join(", "));
+    let ago = |seconds| span(at(seconds).elapsed().unwrap_or_default().as_secs());
+    let width = fleet.minions.iter().map(|minion| minion.id.as_str().chars().count()).max().unwrap_or_default();
+    for minion in &fleet.minions {
+        let (id, link) = (harmless(minion.id.as_str()), if minion.address.is_some() { "connected" } else { "away" });
+        let seen =
+            minion.seen.as_ref().map_or("never seen".into(), |seen| format!("seen {} ago", ago(seen.last_contact)));
+        let run =
+            minion.seen.as_ref().and_then(|seen| seen.last_highstate.as_ref()).map_or("no highstate".into(), |run| {
+                let verdict = if run.success { "succeeded" } else { "FAILED" };
+                format!("highstate {verdict} {} ago ({} changed, {} failed)", ago(run.time), run.changed, run.failed)
+            });
+        let pillar = if minion.pillar_failed { "  pillar FAILED" } else { "" };
+        out += &format!("  {id:<width$}  {link:<9}  {seen:<17}  {run}{pillar}\n");
+    }
+    let faults = faults(fleet).into_iter().filter(|(_, count)| *count > 0);
+    let faults: String = faults.map(|(name, count)| format!("  {}: {count}\n", name.replace('_', " "))).collect();
+    if faults.is_empty() { out } else { out + "\nFaults since the daemon started\n" + &faults }
+}
+
+fn faults(fleet: &FleetStatus) -> [(&'static str, u64); 4] {
+    [
+        ("listeners_cut_off", fleet.faults.listeners_cut_off),
+        ("subscribers_cut_off", fleet.faults.subscribers_cut_off),
+        ("jobs_not_stored", fleet.faults.jobs_not_stored),
+        ("returns_not_stored", fleet.faults.returns_not_stored),
+    ]
+}
+
+fn minion_as_json(minion: &MinionLine) -> Map {
+    let run = minion.seen.as_ref().and_then(|seen| seen.last_highstate.as_ref()).map(|run| {
+        let map = Map::new().with("jid", &run.jid).with("time", utc(at(run.time))).with("success", run.success);
+        map.with("states", run.states).with("changed", run.changed).with("failed", run.failed)
+    });
+    let map = Map::new().with("id", &minion.id).with("connected", minion.address.is_some());
+    let map = map.with("address", &minion.address).with("pillar_failed", minion.pillar_failed);
+    map.with("last_contact", minion.seen.as_ref().map(|seen| utc(at(seen.last_contact)))).with("last_highstate", run)
+}
+
+fn at(unix_seconds: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(unix_seconds)).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
 fn as_json(status: &Status) -> Map {
@@ -43,7 +91,11 @@ fn as_json(status: &Status) -> Map {
             map.with("last_success", remote.last_success.map(utc)).with("last_attempt", remote.last_attempt.map(utc));
         map.with("error", &remote.error)
     });
-    Map::new().with("running", status.is_running).with("remotes", &remotes.collect::<Vec<_>>()[..])
+    let keys = status.fleet.keys.iter().fold(Map::new(), |map, (state, count)| map.with(state, *count as u64));
+    let faults = faults(&status.fleet).iter().fold(Map::new(), |map, (name, count)| map.with(name, count));
+    let minions: Vec<_> = status.fleet.minions.iter().map(minion_as_json).collect();
+    let map = Map::new().with("running", status.is_running).with("remotes", &remotes.collect::<Vec<_>>()[..]);
+    map.with("keys", keys).with("minions", &minions[..]).with("faults", faults)
 }
 
 fn age(remote: &RemoteLine) -> Option<u64> {

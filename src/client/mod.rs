@@ -55,6 +55,9 @@ impl<'c> Client<'c> {
         let reply = ask(self.config, load, PUBLISH_PATIENCE).await?;
         let reply = Packed::parse(&reply).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
         let load = reply.get("load").ok_or_else(|| refusal(reply))?;
+        if let Some(warning) = load.get("warning").and_then(Packed::str) {
+            eprintln!("warning: {}", crate::model::text::harmless(warning));
+        }
         let names = |field| {
             load.get(field).into_iter().flat_map(Packed::items).filter_map(Packed::str).map(String::from).collect()
         };

@@ -96,6 +96,8 @@ limits! {
     /// Requests that made a job for a minion's own return.
     replay_cache_bytes = 2 * MIB,
     job_cache_bytes = 16 << 30,
+    /// One minion's mine.
+    mine_bytes = 4 * MIB,
     /// Files, directories and listings read from git.
     git_cache_bytes = 32 * MIB,
     /// Fetches that run at once.

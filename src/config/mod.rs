@@ -68,6 +68,10 @@ pub struct Config {
     pub minion_data_cache: bool,
     pub minion_data_cache_events: bool,
     pub preserve_minion_cache: bool,
+    /// `minion_data_cache` or `enforce_mine_cache`.
+    pub keeps_mine: bool,
+    /// `loop_interval`, if `presence_events` is on.
+    pub presence_interval: Option<Duration>,
     pub job_cache: bool,
     /// Zero keeps jobs for ever.
     pub keep_jobs_seconds: Duration,
@@ -156,6 +160,7 @@ impl Config {
         let ours = arena.dict(reader.entries("saltern").into_iter().map(|(key, value)| (arena.str(key), value)));
         let ours = reader.nested("saltern: ", ours);
         ours.allow_only(&[Limits::NAMES, &SETTINGS].concat());
+        review_peers(reader);
         let fileserver_backend = Backend::read(reader);
         let (file_roots, pillar) = (Roots::read(reader, "file_roots"), PillarOptions::read(arena, reader, config_dir));
         for (name, roots) in [("file_roots", &file_roots), ("pillar_roots", &pillar.roots)] {
@@ -195,6 +200,8 @@ impl Config {
             minion_data_cache: reader.flag("minion_data_cache"),
             minion_data_cache_events: reader.flag("minion_data_cache_events"),
             preserve_minion_cache: reader.flag("preserve_minion_cache"),
+            keeps_mine: reader.flag("minion_data_cache") || reader.flag("enforce_mine_cache"),
+            presence_interval: reader.flag("presence_events").then(|| reader.seconds("loop_interval")),
             job_cache: reader.flag("job_cache"),
             keep_jobs_seconds: keep_jobs(reader),
             timeout: reader.seconds("timeout"),
@@ -249,6 +256,15 @@ fn derive_paths<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) {
         let is_outside = |path: &String| !Path::new(path).starts_with(&root) && !path.contains("://");
         if let Some(path) = reader.optional_text(name).filter(is_outside) {
             set(name, &normalize_path(&format!("{root}/{path}")));
+        }
+    }
+}
+
+fn review_peers(reader: &Reader<'_, '_>) {
+    for name in ["peer", "peer_run"].into_iter().filter(|name| reader.value(name).is_truthy()) {
+        let rules = reader.value(name).as_dict();
+        if !rules.is_some_and(|rules| rules.iter().all(|(_, granted)| matches!(granted, Value::List(_)))) {
+            reader.refuse(name, "must map each pattern for minions to a list of functions");
         }
     }
 }

@@ -65,6 +65,13 @@ async fn serve(config: &Arc<Config>, publish_port: Port, ret_port: Port, descrip
     repeat(SECOND, &services, |services| services.fleet.rotate_if_due().and(services.fleet.sync()));
     repeat(60 * SECOND, &services, |services| services.fleet.compare_with_disk());
     repeat(expiry_period, &services, |services| services.jobs.expire());
+    repeat(SECOND, &services, |services| services.activity.save_if_due(&services.fleet, &services.presence));
+    if let Some(period) = config.presence_interval {
+        repeat(period.max(SECOND), &services, |services| {
+            services.presence.announce(&services.events);
+            Ok::<_, std::convert::Infallible>(())
+        });
+    }
     repeat(5 * SECOND, &services, |services| services.jobs.keep_within_limit());
     loop {
         tokio::select! {
@@ -74,6 +81,7 @@ async fn serve(config: &Arc<Config>, publish_port: Port, ret_port: Port, descrip
         }
     }
     info!("Stopping");
+    _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));
     Ok(())
 }

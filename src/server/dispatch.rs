@@ -12,6 +12,7 @@ use super::pool::{Charge, STEP_BYTES};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, Packed};
+use crate::services::Services;
 use crate::services::files::{Asker, Query};
 use crate::services::jobs::Order;
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
@@ -128,7 +129,11 @@ impl Server {
     fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
         Ok(match Order::read(load).and_then(|order| self.services.jobs.publish(&order)) {
             Ok(Some(job)) => reply::clear(
-                Map::new().with("jid", job.jid).with("minions", &job.minions[..]).with("missing", &job.missing[..]),
+                Map::new()
+                    .with("jid", job.jid)
+                    .with("minions", &job.minions[..])
+                    .with("missing", &job.missing[..])
+                    .with_some("warning", job.warning),
             ),
             Ok(None) => {
                 let error =
@@ -145,6 +150,9 @@ impl Server {
     }
 
     async fn answer_sealed(self: &Arc<Self>, request: Verified, peer: SocketAddr, leaving: &mut Charge<'_>) -> Vec<u8> {
+        if let Some(minion) = request.minion() {
+            self.services.activity.note_contact(minion.id());
+        }
         if let Some(query) = Query::named(&request.command) {
             if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
                 return reply;
@@ -154,6 +162,7 @@ impl Server {
         let (request, server) = (Arc::new(request), self.clone());
         let outcome = match &request.sender {
             Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
+            Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
             _ => {
                 if request.command == "_serve_file" {
                     leaving.grow(self.config.file_buffer_size).await;
@@ -231,6 +240,10 @@ impl Server {
             warn!("Refused '{}' from {}: it is not supported", request.command, minion.id());
             result
         };
+        let refused = |reason: &String| warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
+        let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
+        let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
+        let Services { mine, peers, jobs, .. } = &*self.services;
         Ok(match command {
             MinionCommand::Return => match self.services.jobs.take_return(minion, &request.load()) {
                 Ok(()) => Packed::NIL.packed(),
@@ -246,21 +259,19 @@ impl Server {
             // `master_tops` is refused in the configuration, so there are none.
             MinionCommand::MasterTops => Map::new().finish(),
             MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
-            // Any sealed answer would pass for an empty mine, and end up in the minion's files.
-            MinionCommand::MineGet => return Err("the mine is not supported".into()),
+            // After a fault, any sealed answer would pass for an empty mine, and end up in the minion's files.
+            MinionCommand::MineGet => mine.get(minion.id(), &request.load())?,
+            MinionCommand::Mine => done(mine.update(minion.id(), &request.load())),
+            MinionCommand::MineDelete => done(mine.delete(minion.id(), &request.load())),
+            MinionCommand::MineFlush => done(mine.flush(minion.id())),
             MinionCommand::FileReceive => {
                 let received = self.services.files.receive(minion, &request.load());
                 received.inspect_err(|reason| warn!("Refused a file from {}: {reason}", minion.id())).is_ok().packed()
             }
-            MinionCommand::PeerPublish | MinionCommand::PeerReturns | MinionCommand::PeerRunner => {
-                unsupported(Map::new().finish())
-            }
-            MinionCommand::RegisterResources
-            | MinionCommand::Mine
-            | MinionCommand::MineDelete
-            | MinionCommand::MineFlush
-            | MinionCommand::RevokeAuth => unsupported("".packed()),
-            MinionCommand::Pillar => unreachable!("it takes the render lane"),
+            MinionCommand::PeerPublish => or_empty(peers.publish(jobs, minion.id(), &request.load())),
+            MinionCommand::PeerReturns => or_empty(peers.returns(jobs, minion.id(), &request.load())),
+            MinionCommand::RegisterResources | MinionCommand::RevokeAuth => unsupported("".packed()),
+            MinionCommand::Pillar | MinionCommand::PeerRunner => unreachable!("it takes another lane"),
         })
     }
 }

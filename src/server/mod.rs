@@ -4,6 +4,7 @@ mod dispatch;
 mod event_sockets;
 mod lane;
 mod link;
+mod peers;
 mod pool;
 mod publisher;
 mod requests;
@@ -116,11 +117,20 @@ impl Server {
             );
         };
         // Unboxed, the task would keep room for the future twice.
-        let work = Box::pin(work);
+        let (work, activity) = (Box::pin(work), self.services.activity.clone());
         tokio::spawn(async move {
             match work.await {
                 Ok(()) | Err(Fault::Gone) => {}
-                Err(fault) => warn!("Closed the connection of {peer}: {fault}"),
+                Err(fault) => {
+                    match fault {
+                        Fault::Behind("listener_backlog_bytes") => {
+                            activity.count(|faults| &mut faults.listeners_cut_off)
+                        }
+                        Fault::Behind(_) => activity.count(|faults| &mut faults.subscribers_cut_off),
+                        _ => {}
+                    }
+                    warn!("Closed the connection of {peer}: {fault}");
+                }
             }
             drop(place);
         });

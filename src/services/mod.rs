@@ -1,6 +1,7 @@
 //! Salt's rules for keys, pillar, files, jobs and events. Knows no frames and no sockets.
 
 pub mod access;
+pub mod activity;
 pub mod events;
 pub mod feed;
 pub mod files;
@@ -8,6 +9,8 @@ pub mod healing;
 pub mod inspect;
 pub mod jobs;
 pub mod keys;
+pub mod mine;
+pub mod peers;
 pub mod pillar;
 mod pillar_requests;
 pub mod presence;
@@ -17,11 +20,14 @@ pub mod status;
 use std::sync::Arc;
 
 use self::access::Access;
+use self::activity::Activity;
 use self::events::Events;
 use self::files::Files;
 use self::healing::Healer;
 use self::jobs::Jobs;
 use self::keys::{Fleet, SignIns};
+use self::mine::Mine;
+use self::peers::Peers;
 use self::pillar::Pillars;
 use self::pillar_requests::PillarRequests;
 use self::presence::Presence;
@@ -32,12 +38,15 @@ use crate::store::minion_data::{Layout, MinionData};
 /// All that the daemon serves.
 pub struct Services {
     pub access: Access,
+    pub activity: Arc<Activity>,
     pub config: Arc<Config>,
     pub events: Arc<Events>,
     pub files: Files,
     pub fleet: Arc<Fleet>,
     pub jobs: Jobs,
+    pub mine: Mine,
     pub mirrors: Arc<Mirrors>,
+    pub peers: Peers,
     pub pillar: PillarRequests,
     pub presence: Presence,
     pub sign_ins: SignIns,
@@ -52,14 +61,25 @@ impl Services {
         let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
         let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
+        let activity = Arc::new(Activity::open(&config.cachedir));
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
             config: config.clone(),
             files: Files::new(config.clone(), mirrors.clone()),
-            jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), minion_data.clone()),
+            jobs: Jobs::new(
+                config.clone(),
+                fleet.clone(),
+                events.clone(),
+                minion_data.clone(),
+                mirrors.clone(),
+                activity.clone(),
+            ),
+            mine: Mine::new(config.clone(), minion_data.clone()),
+            peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
             presence: Presence::new(fleet.clone()),
             sign_ins: SignIns::new(fleet.clone()),
+            activity,
             mirrors,
             events,
             fleet,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::config::Config;
+use crate::model::lookup::Pattern;
 use crate::model::target::{self, Kind, Subject};
 use crate::model::{Arena, MinionId, Packed, Value, budget};
 use crate::store::keys::{KeyStore, Status};
@@ -81,7 +82,7 @@ impl<'c> Selector<'c> {
 
     /// One well-formed packed value.
     pub fn cached(&self, id: &MinionId, part: Part) -> Result<Option<Vec<u8>>, Error> {
-        if !self.config.minion_data_cache {
+        if !(self.config.minion_data_cache || matches!(part, Part::Mine) && self.config.keeps_mine) {
             return Err(Error::NoCache);
         }
         let packed = self.data.read(id, part)?;
@@ -124,6 +125,15 @@ impl<'c> Selector<'c> {
             }
         }
         needs
+    }
+}
+
+/// For a minion's targets: with wildcards it could guess another's pillar.
+pub fn exact(kind: Kind) -> Kind {
+    match kind {
+        Kind::Pillar(_) => Kind::Pillar(Pattern::Exact),
+        Kind::Compound(_) => Kind::Compound(Pattern::Exact),
+        other => other,
     }
 }
 

@@ -5,14 +5,55 @@ use std::time::SystemTime;
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
+use crate::model::MinionId;
 use crate::model::text::brief;
 use crate::services::files::gitfs::{refuse_empty, served_commit};
 use crate::source::git::{Commit, Mirrors, View};
-use crate::store::lock;
+use crate::store::activity::{ActivityFile, Faults, Seen};
+use crate::store::keys::{self, KeyStore};
+use crate::store::pillar_errors::PillarErrors;
+use crate::store::{self, lock};
 
 pub struct Status {
     pub is_running: bool,
     pub remotes: Vec<RemoteLine>,
+    pub fleet: FleetStatus,
+}
+
+pub struct FleetStatus {
+    /// How many keys are in each state.
+    pub keys: Vec<(&'static str, usize)>,
+    /// The accepted ones, sorted.
+    pub minions: Vec<MinionLine>,
+    pub faults: Faults,
+}
+
+pub struct MinionLine {
+    pub id: MinionId,
+    /// Set while it is connected.
+    pub address: Option<String>,
+    pub seen: Option<Seen>,
+    pub pillar_failed: bool,
+}
+
+impl FleetStatus {
+    fn read(config: &Config, is_running: bool) -> Result<Self, store::Error> {
+        use keys::Status::{Accepted, Denied, Pending, Rejected};
+        let (store, mut record) = (KeyStore::new(&config.pki_dir), ActivityFile::new(&config.cachedir).read()?);
+        let (mut accepted, failed) = (store.list(Accepted)?, PillarErrors::new(&config.cachedir).list()?);
+        accepted.sort();
+        let mut keys = vec![("accepted", accepted.len())];
+        for (name, state) in [("pending", Pending), ("rejected", Rejected), ("denied", Denied)] {
+            keys.push((name, store.list(state)?.len()));
+        }
+        let minions = accepted.into_iter().map(|id| MinionLine {
+            address: record.connected.remove(id.as_str()).filter(|_| is_running),
+            seen: record.minions.remove(id.as_str()),
+            pillar_failed: failed.binary_search(&id).is_ok(),
+            id,
+        });
+        Ok(FleetStatus { keys, minions: minions.collect(), faults: record.faults })
+    }
 }
 
 pub struct RemoteLine {
@@ -70,6 +111,8 @@ impl Status {
                 commit => Ok(commit),
             })
         });
-        Ok(Status { is_running: lock::is_held(&config.cachedir), remotes: of_pillar.chain(of_gitfs).collect() })
+        let is_running = lock::is_held(&config.cachedir);
+        let fleet = FleetStatus::read(config, is_running).map_err(|error| error.to_string())?;
+        Ok(Status { is_running, fleet, remotes: of_pillar.chain(of_gitfs).collect() })
     }
 }

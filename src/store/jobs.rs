@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use super::disk::{self, Error, Survives};
-use crate::model::pack::Pack;
+use crate::model::pack::{Map, Pack};
 use crate::model::{Jid, MinionId, Packed};
 
 /// The most that a file and a directory for it take beyond the content.
@@ -119,6 +119,20 @@ impl Job<'_> {
             disk::create(&own.join("out.p"), &outputter.packed())?;
         }
         Ok(())
+    }
+
+    /// A packed `{id: {ret, out}}`. The returns may take `max_bytes` together.
+    pub fn returns_for_peer(&self, max_bytes: u64) -> Result<Vec<u8>, Error> {
+        let (mut returns, mut room) = (Map::new(), max_bytes);
+        for id in disk::names(&self.directory)?.iter().filter(|name| self.directory.join(name).is_dir()) {
+            let read = |name| disk::read(&self.directory.join(id).join(name), room);
+            let (Some(outcome), outputter) = (read("return.p")?, read("out.p")?) else { continue };
+            room -= (outcome.len() as u64).min(room);
+            let value = Packed::parse(&outcome).map_err(|error| Error::unusable(&self.directory, error))?.get("return");
+            let outputter = outputter.as_deref().and_then(|packed| Packed::parse(packed).ok());
+            returns = returns.with(id, Map::new().with("ret", value).with_some("out", outputter));
+        }
+        Ok(returns.finish())
     }
 
     fn write(&self, name: &str, content: &[u8]) -> Result<(), Error> {

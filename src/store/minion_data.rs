@@ -81,6 +81,17 @@ impl MinionData {
         Ok(if is_alone { Some(content) } else { whole.get(name).map(|part| part.raw().to_vec()) })
     }
 
+    pub fn write_mine(&self, id: &MinionId, packed: &[u8]) -> Result<(), Error> {
+        let [shared, banked] = self.mine_files(id);
+        let (current, other) = if self.layout == Layout::Banks { (banked, shared) } else { (shared, banked) };
+        update(&current, packed)?;
+        disk::remove(&other).map(drop)
+    }
+
+    pub fn remove_mine(&self, id: &MinionId) -> Result<(), Error> {
+        self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(drop))
+    }
+
     pub fn write_usual(&self, id: &MinionId, usual: &Usual) -> Result<(), Error> {
         let path = self.usual_file(id.as_str());
         if *usual == Usual::default() {
@@ -127,6 +138,10 @@ impl MinionData {
             }
         }
         Ok(())
+    }
+
+    fn mine_files(&self, id: &MinionId) -> [PathBuf; 2] {
+        [self.own_directory(id).join("mine.p"), self.in_bank("mine", id.as_str())]
     }
 
     fn usual_file(&self, id: &str) -> PathBuf {

@@ -1,5 +1,6 @@
 //! Records on disk: Salt's own layouts, and our state beside them. Every call here blocks.
 
+pub mod activity;
 pub mod disk;
 pub mod jobs;
 pub mod keys;

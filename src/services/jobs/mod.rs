@@ -1,5 +1,6 @@
 //! Jobs: publishing them, taking their returns, and knowing when to stop waiting.
 
+mod commits;
 mod forecast;
 pub mod gather;
 mod publish;
@@ -12,12 +13,14 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 pub use self::publish::Order;
+use super::activity::Activity;
 use super::events::Events;
 use super::feed::{Feed, Reader};
 use super::keys::Fleet;
 use crate::config::Config;
 use crate::model::Jid;
 use crate::model::cache::Cache;
+use crate::source::git::Mirrors;
 use crate::store;
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::MinionData;
@@ -27,6 +30,8 @@ pub struct Jobs {
     fleet: Arc<Fleet>,
     events: Arc<Events>,
     minion_data: Arc<MinionData>,
+    mirrors: Arc<Mirrors>,
+    activity: Arc<Activity>,
     cache: JobCache,
     publications: Feed<[u8]>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
@@ -38,7 +43,14 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn new(config: Arc<Config>, fleet: Arc<Fleet>, events: Arc<Events>, minion_data: Arc<MinionData>) -> Self {
+    pub fn new(
+        config: Arc<Config>,
+        fleet: Arc<Fleet>,
+        events: Arc<Events>,
+        minion_data: Arc<MinionData>,
+        mirrors: Arc<Mirrors>,
+        activity: Arc<Activity>,
+    ) -> Self {
         Jobs {
             cache: JobCache::new(&config.cachedir, config.hash_type),
             publications: Feed::new(config.limits.subscriber_backlog_bytes),
@@ -49,12 +61,18 @@ impl Jobs {
             fleet,
             events,
             minion_data,
+            mirrors,
+            activity,
         }
     }
 
     /// Publications from now on, sealed and packed.
     pub fn subscribe(&self) -> Reader<[u8]> {
         self.publications.reader()
+    }
+
+    pub fn returns_so_far(&self, jid: &Jid) -> Result<Vec<u8>, store::Error> {
+        self.cache.job(jid)?.returns_for_peer(self.config.limits.frame_bytes as u64)
     }
 
     pub fn expire(&self) -> Result<(), store::Error> {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tracing::info;
+use tracing::{info, warn};
 
-use super::Jobs;
 use super::forecast::Forecast;
+use super::{Jobs, commits};
 use crate::model::budget::Abort;
 use crate::model::pack::Map;
 use crate::model::text::brief;
@@ -53,6 +53,8 @@ pub struct Published {
     pub jid: Jid,
     pub minions: Vec<MinionId>,
     pub missing: Vec<String>,
+    /// Says that the job could not be stored.
+    pub warning: Option<String>,
 }
 
 impl<'a> Order<'a> {
@@ -102,15 +104,21 @@ impl Jobs {
             return Ok(None);
         }
         let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
-        let record = Map::copy_of(order.load, &["key", "jid"]).with("jid", &jid).finish();
-        self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"))?;
+        let record = Map::copy_of(order.load, &[commits::FIELD, "key", "jid"]).with("jid", &jid);
+        let record = record.with(commits::FIELD, self.commits(Some(order.arguments))).finish();
+        let stored = self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"));
+        let warning = stored.err().map(|error| {
+            warn!("Job {jid} is not stored: {error}");
+            self.activity.count(|faults| &mut faults.jobs_not_stored);
+            format!("the job was sent, but its history is not being kept: {error}")
+        });
         self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
         let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);
         self.send(order.for_minions(&jid))?;
         let function = brief(order.function.str().unwrap_or("several functions"));
         info!("{} published {function} as job {jid}", brief(order.user));
-        Ok(Some(Published { jid, minions, missing }))
+        Ok(Some(Published { jid, minions, missing, warning }))
     }
 
     fn send(&self, job: Map) -> Result<(), Error> {

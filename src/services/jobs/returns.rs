@@ -2,8 +2,8 @@
 
 use tracing::{info, warn};
 
-use super::Jobs;
 use super::publish::Error;
+use super::{Jobs, commits};
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::services::events::WITHHELD;
@@ -29,7 +29,9 @@ impl Jobs {
             && let Err(error) = self.store_return(id, jid, load, whole)
         {
             warn!("The return of {id} for job {jid} is not stored: {error}");
+            self.activity.count(|faults| &mut faults.returns_not_stored);
         }
+        self.activity.note_return(id, jid_text, load);
         info!("{id} returned job {jid_text}");
         self.events.fire(&format!("salt/job/{jid_text}/ret/{id}"), whole);
         self.announce_failed_states(minion, jid_text, load);
@@ -44,7 +46,8 @@ impl Jobs {
     fn store_return(&self, id: &MinionId, jid: &Jid, load: &Fields<'_>, whole: impl Fn() -> Map) -> Result<(), Error> {
         let job = self.cache.job(jid)?;
         if !job.is_recorded() {
-            job.record(&whole().finish(), Some(std::slice::from_ref(id)), !load.flag("nocache"))?;
+            let record = whole().with(commits::FIELD, self.commits(load.get("fun_args")));
+            job.record(&record.finish(), Some(std::slice::from_ref(id)), !load.flag("nocache"))?;
         }
         let outcome = ["return", "retcode", "success"];
         let outcome = outcome.iter().fold(Map::new(), |map, name| map.with_some(name, load.raw(name)));
@@ -75,7 +78,8 @@ impl Jobs {
 /// The return as listeners see it. A minion's own job is made to look as if it had been sent to that minion.
 fn describe(id: &MinionId, jid: &str, load: &Fields<'_>, is_own_job: bool) -> Map {
     let replaced: &[&str] = if is_own_job { &["jid", "arg", "tgt", "tgt_type"] } else { &["jid"] };
-    let map = Map::copy_of(load, &[&WITHHELD[..], replaced].concat()).with("id", id).with("jid", jid);
+    let map =
+        Map::copy_of(load, &[&WITHHELD[..], replaced, &[commits::FIELD]].concat()).with("id", id).with("jid", jid);
     if !is_own_job {
         return map;
     }

@@ -19,6 +19,7 @@ mod process;
 mod runner;
 mod state_tree;
 
+pub use self::matching::target_text;
 use std::sync::LazyLock;
 
 use foldhash::HashMap;

@@ -3,19 +3,16 @@
 use super::arguments::{dict, given, text, text_or, wrong_type};
 use super::matching::target_text;
 use super::{Function, Outcome};
-use crate::model::lookup::Pattern;
-use crate::model::regex::Regex;
 use crate::model::target::Kind;
 use crate::model::text::{brief, suggestion};
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
+use crate::services::mine;
 use crate::services::pillar::scope::Scope;
-use crate::services::selection::{self, Selector, Target};
+use crate::services::selection::{Selector, Target};
 use crate::store::minion_data::Part;
 use crate::yaml;
 
-/// Marks a mine entry that holds its data beside who may read it.
-const ACL_MARK: &str = "__saltmine_acl__";
 const PARTS: [(&str, Part); 3] = [("grains", Part::Grains), ("pillar", Part::Pillar), ("mine", Part::Mine)];
 
 pub const FUNCTIONS: &[(&str, Function)] = &[("saltutil.runner", run)];
@@ -139,68 +136,5 @@ fn unsupported_bank(bank: &str) -> String {
 
 fn mine_get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let ([target, wanted], [tgt_type]) = args.split("mine.get", ["tgt", "fun"], ["tgt_type"])?;
-    let (arena, selector) = (scope.arena, Selector::new(scope.run.config));
-    let mut functions: Vec<_> = match wanted {
-        Value::List(names) => names.iter().map(|name| text("fun", name)).collect::<Result<_, _>>()?,
-        names => text("fun", names)?.split(',').collect(),
-    };
-    functions.dedup();
-    let by_function = functions.len() > 1 || matches!(wanted, Value::List(_));
-    let functions = permitted(scope, functions)?;
-    // Wildcards would let a minion guess another's pillar.
-    let kind = match kind(tgt_type)? {
-        Kind::Pillar(Pattern::Glob) => Kind::Pillar(Pattern::Exact),
-        Kind::Compound(_) => Kind::Compound(Pattern::Exact),
-        other => other,
-    };
-    let found = arena.empty_dict();
-    for id in select(&selector, kind, target)? {
-        let Some(mine) = selector.cached(&id, Part::Mine).map_err(|error| error.to_string())? else { continue };
-        for &function in &functions {
-            let entry = Packed::parse(&mine).ok().and_then(|mine| mine.get(function));
-            let Some(entry) = entry.and_then(|entry| Packed::parse(arena.slice(entry.raw())).ok()) else { continue };
-            let Some(data) = readable(scope, &selector, entry.to_value(arena))? else { continue };
-            let table = found.field(function).and_then(Value::as_dict).filter(|_| by_function);
-            let table = table.unwrap_or_else(|| if by_function { arena.empty_dict() } else { found });
-            table.insert(arena.str(id.as_str()), data);
-            if by_function {
-                found.insert(function, table.into());
-            }
-        }
-    }
-    Ok(found.into())
-}
-
-/// Those that the master's option `mine_get` lets this minion read.
-fn permitted<'a>(scope: &Scope<'_, 'a>, functions: Vec<&'a str>) -> Result<Vec<&'a str>, String> {
-    let Some(rules) = scope.run.config.opts().get("mine_get") else { return Ok(functions) };
-    let mut permitted = Vec::new();
-    for (minions, patterns) in dict("the option mine_get", rules.to_value(scope.arena))?.iter() {
-        if Regex::matches_start(&minions.to_string(), scope.run.request.id.as_str())? {
-            for pattern in patterns.as_items().unwrap_or_default() {
-                for &function in &functions {
-                    permitted.extend(Regex::matches_start(&pattern.to_string(), function)?.then_some(function));
-                }
-            }
-        }
-    }
-    Ok(functions.into_iter().filter(|function| permitted.contains(function)).collect())
-}
-
-/// An entry's data, unless its owner's `allow_tgt` leaves this minion out.
-fn readable<'a>(scope: &Scope<'_, 'a>, selector: &Selector<'_>, entry: Value<'a>) -> Result<Option<Value<'a>>, String> {
-    if entry.field(ACL_MARK).is_none() {
-        return Ok(Some(entry));
-    }
-    let Some(allowed) = entry.field("allow_tgt") else { return Ok(entry.field("__data__")) };
-    // Another minion wrote the target, so a bad one must deny and not break this minion's pillar.
-    let Ok((kind, text)) = kind(entry.field("allow_tgt_type")).and_then(|kind| Ok((kind, target_text(kind, allowed)?)))
-    else {
-        return Ok(None);
-    };
-    match selector.includes(&scope.run.request.id, Target { kind, text: &text, delimiter: ":" }) {
-        Ok(true) => Ok(entry.field("__data__")),
-        Ok(false) | Err(selection::Error::Target(_)) => Ok(None),
-        Err(error) => Err(error.to_string()),
-    }
+    mine::read(scope.run.config, scope.arena, &scope.run.request.id, kind(tgt_type)?, target, wanted)
 }

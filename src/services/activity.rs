@@ -1,0 +1,104 @@
+//! What the daemon has seen of each minion, and the faults it has counted.
+
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::Mutex;
+use tracing::warn;
+
+use super::keys::Fleet;
+use super::presence::Presence;
+use crate::model::{Fields, MinionId, Packed};
+use crate::store;
+use crate::store::activity::{ActivityFile, Faults, Highstate, Record, Seen};
+
+/// A larger fleet's file is written less often.
+const MINIONS_SAVED_PER_SECOND: u64 = 1000;
+
+pub struct Activity {
+    file: ActivityFile,
+    record: Mutex<Record>,
+    has_changed: AtomicBool,
+    next_save: AtomicU64,
+}
+
+impl Activity {
+    pub fn open(cachedir: &Path) -> Self {
+        let file = ActivityFile::new(cachedir);
+        let old = file.read().inspect_err(|error| warn!("The minions' last contacts are forgotten: {error}"));
+        let record = Record { minions: old.unwrap_or_default().minions, ..Record::default() };
+        Activity { file, record: Mutex::new(record), has_changed: true.into(), next_save: 0.into() }
+    }
+
+    pub fn note_contact(&self, id: &MinionId) {
+        self.update(id, |seen| seen.last_contact = now());
+    }
+
+    /// Takes note of a return, if it is that of a highstate and not of a trial.
+    pub fn note_return(&self, id: &MinionId, jid: &str, load: &Fields<'_>) {
+        if !is_highstate(load) {
+            return;
+        }
+        let states = || load.get("return").into_iter().flat_map(Packed::entries).map(|(_, state)| state);
+        let count = |name, is_truthy| {
+            states().filter(|state| state.get(name).is_some_and(|value| value.is_truthy() == is_truthy)).count() as u64
+        };
+        let (failed, changed) = (count("result", false), count("changes", true));
+        let success = failed == 0 && !load.flag("retcode") && load.get("return").is_some_and(Packed::is_map);
+        let run = Highstate { jid: jid.into(), time: now(), success, states: states().count() as u64, changed, failed };
+        self.update(id, |seen| seen.last_highstate = Some(run));
+    }
+
+    pub fn count(&self, counter: fn(&mut Faults) -> &mut u64) {
+        *counter(&mut self.record.lock().faults) += 1;
+        self.has_changed.store(true, Relaxed);
+    }
+
+    pub fn save_if_due(&self, fleet: &Fleet, presence: &Presence) -> Result<(), store::Error> {
+        let is_due =
+            now() >= self.next_save.load(Relaxed) && presence.take_change() | self.has_changed.swap(false, Relaxed);
+        if is_due { self.save(fleet, presence) } else { Ok(()) }
+    }
+
+    pub fn save(&self, fleet: &Fleet, presence: &Presence) -> Result<(), store::Error> {
+        let mut record = {
+            let mut record = self.record.lock();
+            record.minions.retain(|id, _| fleet.is_accepted(id));
+            record.clone()
+        };
+        record.connected = presence.connected().iter().map(|(id, at)| (id.to_string(), at.to_string())).collect();
+        self.next_save.store(now() + record.minions.len() as u64 / MINIONS_SAVED_PER_SECOND, Relaxed);
+        self.file.write(&record).inspect_err(|_| self.has_changed.store(true, Relaxed))
+    }
+
+    fn update(&self, id: &MinionId, change: impl FnOnce(&mut Seen)) {
+        let minions = &mut self.record.lock().minions;
+        match minions.get_mut(id.as_str()) {
+            Some(seen) => change(seen),
+            None => change(minions.entry(id.to_string()).or_default()),
+        }
+        self.has_changed.store(true, Relaxed);
+    }
+}
+
+fn is_highstate(load: &Fields<'_>) -> bool {
+    let arguments = || load.get("fun_args").into_iter().flat_map(Packed::items);
+    let is_set = |name: &str| {
+        arguments().any(|argument| match argument.str().and_then(|word| word.split_once('=')) {
+            Some((keyword, value)) => keyword == name && !value.eq_ignore_ascii_case("false"),
+            None => argument.get(name).is_some_and(Packed::is_truthy),
+        })
+    };
+    let is_positional =
+        |argument: Packed<'_>| !argument.is_map() && argument.str().is_none_or(|word| !word.contains('='));
+    match load.str("fun") {
+        Some("state.highstate") => !is_set("test"),
+        Some("state.apply") => !is_set("test") && !is_set("mods") && !arguments().any(is_positional),
+        _ => false,
+    }
+}
+
+fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

@@ -1,0 +1,73 @@
+//! `cachedir/saltern/status/fleet`: what the daemon has seen, for `master status`. `docs/storage.md` has the format.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::disk::{self, Error, Survives};
+use crate::model::Fields;
+use crate::model::pack::{Map, Verbatim};
+
+const FORMAT: i64 = 1;
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub minions: BTreeMap<String, Seen>,
+    /// The address of each minion that is connected.
+    pub connected: BTreeMap<String, String>,
+    pub faults: Faults,
+}
+
+/// Times are Unix seconds.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Seen {
+    pub last_contact: u64,
+    pub last_highstate: Option<Highstate>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Highstate {
+    pub jid: String,
+    pub time: u64,
+    pub success: bool,
+    pub states: u64,
+    pub changed: u64,
+    pub failed: u64,
+}
+
+/// Counts since the daemon started.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Faults {
+    pub listeners_cut_off: u64,
+    pub subscribers_cut_off: u64,
+    pub jobs_not_stored: u64,
+    pub returns_not_stored: u64,
+}
+
+pub struct ActivityFile(PathBuf);
+
+impl ActivityFile {
+    pub fn new(cachedir: &Path) -> Self {
+        ActivityFile(cachedir.join("saltern/status/fleet"))
+    }
+
+    pub fn read(&self) -> Result<Record, Error> {
+        let Some(content) = disk::read(&self.0, MAX_FILE_BYTES)? else { return Ok(Record::default()) };
+        let file = Fields::parse(&content).map_err(|error| Error::unusable(&self.0, error))?;
+        let record = file.get("record").filter(|_| file.int("format") == Some(FORMAT));
+        let record = record.ok_or_else(|| Error::unusable(&self.0, format!("its format is not {FORMAT}")))?;
+        rmp_serde::from_slice(record.raw()).map_err(|error| Error::unusable(&self.0, error))
+    }
+
+    pub fn write(&self, record: &Record) -> Result<(), Error> {
+        let record = rmp_serde::to_vec_named(record).map_err(|error| Error::unusable(&self.0, error))?;
+        let file = Map::new().with("format", FORMAT).with("record", Verbatim(&record));
+        disk::replace(&self.0, &file.finish(), disk::PRIVATE, Survives::Kill).map(drop)
+    }
+}
