@@ -1,5 +1,7 @@
 //! `master run`: what `salt-run` does.
 
+mod events;
+
 use std::process::ExitCode;
 
 use super::inspecting::warn;
@@ -10,6 +12,7 @@ use crate::config::Config;
 use crate::model::pack::Pack;
 use crate::model::{Arena, Fields, Packed, Value};
 use crate::output::{self, Format};
+use crate::render::jinja::Args;
 
 #[derive(clap::Args)]
 #[command(after_help = listing())]
@@ -19,6 +22,12 @@ pub struct Arguments {
     /// Each is read as YAML; NAME=VALUE is a keyword argument
     #[arg(value_name = "ARGUMENT", allow_negative_numbers = true)]
     arguments: Vec<String>,
+    /// Start the runner and print its job id, without waiting
+    #[arg(long = "async")]
+    detach: bool,
+    /// How long a runner waits for minions [default: timeout in the configuration]
+    #[arg(short, long, value_name = "SECONDS")]
+    timeout: Option<u32>,
     #[command(flatten)]
     output: output::Options,
     #[command(flatten)]
@@ -35,22 +44,52 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
         (Err(problem), _) => fail(problem, 1),
         (_, Err(abort)) => fail(format!("the arguments: {abort}"), USAGE),
         (Ok(runner), Ok((positional, keywords))) => {
-            let ending = super::block_on(client::run_runner(config, runner.name(), &positional, &keywords));
-            ending
-                .and_then(|ending| show(&ending, &arguments.output, config))
-                .unwrap_or_else(|problem| fail(problem, 1))
+            let call = super::block_on(call(arguments, config, runner.name(), &positional, &keywords));
+            call.unwrap_or_else(|problem| fail(problem, 1))
         }
     }
 }
 
-fn show(ending: &[u8], output: &output::Options, config: &Config) -> Result<ExitCode, String> {
-    let ending = Fields::parse(ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
+async fn call(
+    arguments: &Arguments,
+    config: &Config,
+    name: &str,
+    positional: &[u8],
+    keywords: &[u8],
+) -> Result<ExitCode, String> {
+    let arena = Arena::default();
+    if name == runners::STREAMING {
+        let read = |packed| Packed::parse(packed).map_err(|error| format!("the arguments: {error}"));
+        if arguments.detach {
+            return Err(format!("{name} prints as it goes, so it cannot be used with --async"));
+        }
+        events::follow(config, &Args::unpacked(&arena, read(positional)?, read(keywords)?)).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let ending = client::run_runner(config, name, positional, keywords, arguments.timeout, !arguments.detach).await?;
+    let ending = Fields::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
+    if arguments.detach {
+        let (tag, jid) = (ending.str("tag").unwrap_or_default(), ending.str("jid").unwrap_or_default());
+        warn(&format!(
+            "Running in asynchronous mode under tag {tag}; for the result: master run jobs.lookup_jid {jid}"
+        ));
+        return Ok(ExitCode::SUCCESS);
+    }
     ending.get("warnings").into_iter().flat_map(Packed::items).filter_map(Packed::str).for_each(warn);
-    output.print(config, ending.get("return").unwrap_or(Packed::NIL).to_value(&Arena::default()), Format::Nested)?;
-    Ok(ExitCode::from(u8::from(!ending.flag("success"))))
+    let result = ending.get("return").unwrap_or(Packed::NIL).to_value(&arena);
+    let (shown, format) = match (result.field("data"), result.field("outputter"), result.length()) {
+        (Some(data), Some(outputter), Some(2)) => (data, outputter.as_str().and_then(Format::named)),
+        _ => (result, None),
+    };
+    arguments.output.print(config, shown, format.unwrap_or(Format::Nested))?;
+    // As in Salt, a result with a `retcode`, such as that of cmd.run_all, sets the status.
+    let own = result.field("retcode").or_else(|| result.field("data")?.field("retcode")).and_then(Value::as_int);
+    Ok(ExitCode::from(own.map_or(u8::from(!ending.flag("success")), |code| code.try_into().unwrap_or(1))))
 }
 
 fn listing() -> String {
-    let lines = runners::all().map(|runner| format!("\n  {}\n          {}", runner.usage, runner.summary));
+    let mut all: Vec<_> = runners::all().collect();
+    all.sort_by_key(|runner| runner.name());
+    let lines = all.iter().map(|runner| format!("\n  {}\n          {}", runner.usage, runner.summary));
     format!("Runners:{}", lines.collect::<String>())
 }

@@ -91,20 +91,25 @@ impl<'c> Client<'c> {
 }
 
 /// Waits for the runner, however long it takes. Gives the packed fields of its last event.
+/// Unless it `waits`, gives the `tag` and `jid` at once.
 pub async fn run_runner(
     config: &Config,
     function: &str,
     positional: &[u8],
     keywords: &[u8],
+    timeout: Option<u32>,
+    waits: bool,
 ) -> Result<Vec<u8>, String> {
     // ZeroMQ would go on trying a port that nobody listens on; this socket says at once that the master is down.
     drop(Listener::connect(config).await?);
-    let load = authorized(config, "runner")?.with("fun", function).with("wait", true);
+    let load = authorized(config, "runner")?.with("fun", function).with("wait", waits);
+    let load = load.with_some("timeout", timeout.map(i64::from));
     let load = load.with("arg", Verbatim(positional)).with("kwarg", Verbatim(keywords));
     let ending = ask(config, load, Duration::MAX).await?;
     let reply = Packed::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     match reply.get("success") {
         Some(_) => Ok(ending),
+        None if !waits && reply.get("tag").is_some() => Ok(ending),
         None if reply.get("tag").is_some() => {
             Err("Salt's own master is running, and took the job; use salt-run".into())
         }

@@ -75,6 +75,7 @@ pub struct Config {
     pub job_cache: bool,
     /// Zero keeps jobs for ever.
     pub keep_jobs_seconds: Duration,
+    pub runner_returns: bool,
     pub timeout: Duration,
     pub gather_job_timeout: Duration,
     pub nodegroups: Nodegroups,
@@ -204,6 +205,7 @@ impl Config {
             presence_interval: reader.flag("presence_events").then(|| reader.seconds("loop_interval")),
             job_cache: reader.flag("job_cache"),
             keep_jobs_seconds: keep_jobs(reader),
+            runner_returns: reader.flag("runner_returns"),
             timeout: reader.seconds("timeout"),
             gather_job_timeout: reader.seconds("gather_job_timeout"),
             nodegroups: nodegroups(reader),

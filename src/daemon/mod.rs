@@ -49,7 +49,7 @@ async fn serve(config: &Arc<Config>, publish_port: Port, ret_port: Port, descrip
     let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hangup = catch(SignalKind::hangup())?;
     let release = SaltRelease::detect(config);
-    let services = Arc::new(Services::open(config, release.layout())?);
+    let services = Arc::new(Services::open(config, release.layout(), release.to_string())?);
     let server = Server::new(config.clone(), services.clone(), release.framing(), descriptors);
     let _files = server.map_err(|error| format!("cannot start a thread: {error}"))?.start(publish_port, ret_port)?;
     announce(config, release);

@@ -46,6 +46,7 @@ impl Server {
             }
             let mut rest = unread.as_slice();
             while let Some(event) = Event::split_from(&mut rest, self.config.limits.frame_bytes)? {
+                self.follow_deploy(&event);
                 self.services.events.relay(event);
             }
             unread.drain(..unread.len() - rest.len());

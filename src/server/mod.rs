@@ -46,6 +46,7 @@ pub struct Server {
     render_lane: Lane,
     request_lane: Lane,
     runner_lane: Lane,
+    deploys: [runners::DeployQueue; 2],
 }
 
 impl Server {
@@ -64,6 +65,7 @@ impl Server {
             render_lane: Lane::start("render", limits.render_slots, limits.render_queue_bytes, queue_patience)?,
             request_lane: Lane::start("request", limits.request_slots, limits.request_queue_bytes, queue_patience)?,
             runner_lane: Lane::start("runner", limits.runner_slots, limits.runner_queue_bytes, queue_patience)?,
+            deploys: Default::default(),
             frame_patience,
             framing,
             services,

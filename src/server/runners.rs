@@ -1,16 +1,44 @@
 //! `runner` requests, which have a lane of their own: one may wait minutes for a fetch or for minions.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Server;
 use super::lane::Owner;
+use crate::automation::runners::deploy::Deploy;
 use crate::automation::runners::{self, Call};
 use crate::model::pack::Map;
 use crate::model::{Arena, Fields};
+use crate::wire::event::Event;
 use crate::wire::reply;
 
+/// For one kind of [`Deploy`], at most one fetch runs and one waits.
+#[derive(Default)]
+pub(super) struct DeployQueue {
+    is_waiting: AtomicBool,
+    turn: tokio::sync::Mutex<()>,
+}
+
 impl Server {
+    /// Fetches if the event, which a local program sent, says that Python's `salt-run` is fetching.
+    pub(super) fn follow_deploy(self: &Arc<Self>, event: &Event) {
+        let Some(deploy) = Deploy::announced_by(event) else { return };
+        if self.deploys[deploy as usize].is_waiting.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        let server = self.clone();
+        tokio::spawn(async move {
+            let (queue, services) = (&server.deploys[deploy as usize], server.services.clone());
+            let _turn = queue.turn.lock().await;
+            queue.is_waiting.store(false, Ordering::SeqCst);
+            let fetch = move |_: &Arena| deploy.fetch(&services);
+            if let Err(refusal) = server.runner_lane.run(Owner::Address(Ipv4Addr::LOCALHOST.into()), 0, fetch).await {
+                tracing::warn!("Did not fetch for salt-run: {refusal}");
+            }
+        });
+    }
+
     /// `load` is a packed map whose sender has passed `access`. Salt answers at once with the tag of the events to
     /// come. With `wait` the answer is the result itself, which unlike an event is never trimmed.
     pub(super) async fn answer_runner(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {

@@ -49,12 +49,14 @@ pub struct Services {
     pub peers: Peers,
     pub pillar: PillarRequests,
     pub presence: Presence,
+    /// The release of Salt that the master stands in for, such as `3007.16`.
+    pub salt_release: String,
     pub sign_ins: SignIns,
 }
 
 impl Services {
     /// Only the holder of `cachedir` may call this: it writes keys and state.
-    pub fn open(config: &Arc<Config>, layout: Layout) -> Result<Self, String> {
+    pub fn open(config: &Arc<Config>, layout: Layout, salt_release: String) -> Result<Self, String> {
         let events = Arc::new(Events::new(config));
         let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
         let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
@@ -80,6 +82,7 @@ impl Services {
             presence: Presence::new(fleet.clone()),
             sign_ins: SignIns::new(fleet.clone()),
             activity,
+            salt_release,
             mirrors,
             events,
             fleet,

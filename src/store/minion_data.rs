@@ -144,6 +144,27 @@ impl MinionData {
         [self.own_directory(id).join("mine.p"), self.in_bank("mine", id.as_str())]
     }
 
+    /// Removes a part from both layouts, or only one `entry` of the mine.
+    pub fn clear(&self, id: &MinionId, part: Part, entry: Option<&str>) -> Result<(), Error> {
+        let (bank, file, key) = match part {
+            Part::Grains => ("grains", "data.p", Some("grains")),
+            Part::Pillar => ("pillar", "data.p", Some("pillar")),
+            Part::Mine => ("mine", "mine.p", entry),
+        };
+        let mut files = [(self.own_directory(id).join(file), key), (self.in_bank(bank, id.as_str()), entry)];
+        // The newer file must stay the newer.
+        files.sort_by_key(|(path, _)| path.metadata().and_then(|metadata| metadata.modified()).ok());
+        for (path, key) in files {
+            let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { continue };
+            let rest = key.zip(Fields::parse(&content).ok()).map(|(key, all)| Map::copy_of(&all, &[key]).finish());
+            match rest.filter(|rest| entry.is_some() || rest != Packed::EMPTY_MAP.raw()) {
+                Some(rest) => update(&path, &rest)?,
+                None => _ = disk::remove(&path)?,
+            }
+        }
+        Ok(())
+    }
+
     fn usual_file(&self, id: &str) -> PathBuf {
         self.cachedir.join(USUAL_DIRECTORY).join(id)
     }

@@ -2,6 +2,7 @@
 
 pub mod activity;
 pub mod disk;
+pub mod job_history;
 pub mod jobs;
 pub mod keys;
 pub mod lock;

@@ -1,10 +1,18 @@
 //! Salt's runners. They run in the daemon, so what they fetch or change is served at once.
 
+mod cache;
+pub mod deploy;
 mod fetching;
 mod fileserver;
 mod git_pillar;
+mod job_search;
+mod jobs;
+mod manage;
+mod pillar;
+mod small;
 
 use std::cell::RefCell;
+use std::time::Duration;
 
 use crate::config::Config;
 use crate::model::budget::Budget;
@@ -13,6 +21,10 @@ use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
 use crate::services::Services;
+use crate::services::jobs::runs::{Answers, Question};
+
+/// The one runner that the command line runs itself.
+pub const STREAMING: &str = "state.event";
 
 type Outcome<'a> = Result<Value<'a>, String>;
 
@@ -23,13 +35,25 @@ pub struct Runner {
     run: for<'a> fn(&Context<'a>, Args<'a>) -> Outcome<'a>,
 }
 
-const MODULES: &[&[Runner]] = &[fileserver::RUNNERS, git_pillar::RUNNERS];
+const MODULES: &[&[Runner]] = &[
+    cache::RUNNERS,
+    fileserver::RUNNERS,
+    git_pillar::RUNNERS,
+    jobs::RUNNERS,
+    manage::RUNNERS,
+    pillar::RUNNERS,
+    small::RUNNERS,
+];
 
 /// What a runner works with.
 struct Context<'a> {
     services: &'a Services,
     config: &'a Config,
     arena: &'a Arena,
+    user: &'a str,
+    tag: String,
+    /// How long to wait for minions.
+    timeout: Duration,
     /// Faults that Salt's result has no room for; the caller's terminal shows them.
     warnings: RefCell<Vec<String>>,
 }
@@ -40,6 +64,7 @@ pub struct Call<'c> {
     positional: Packed<'c>,
     named: Packed<'c>,
     user: &'c str,
+    timeout: Option<Duration>,
 }
 
 pub fn all() -> impl Iterator<Item = &'static Runner> {
@@ -71,23 +96,25 @@ impl<'c> Call<'c> {
             positional: positional.unwrap_or(Packed::EMPTY_ARRAY),
             named: named.unwrap_or(Packed::EMPTY_MAP),
             user: load.str("user").unwrap_or("UNKNOWN"),
+            timeout: load.int("timeout").map(|timeout| seconds(timeout.into())).transpose()?,
         })
     }
 
     /// Blocks, between Salt's two events. Gives what the last one holds, and the `warnings`.
     pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
         let config = &*services.config;
-        let context = Context { services, config, arena, warnings: RefCell::default() };
+        let (user, timeout) = (self.user, self.timeout.unwrap_or(config.timeout));
+        let context = Context { services, config, arena, user, tag: tag(jid), timeout, warnings: RefCell::default() };
+        let function = format!("runner.{}", self.runner.name());
         let shown: Vec<_> = self.positional.items().chain(self.named.is_truthy().then_some(self.named)).collect();
-        let outline = || {
-            let function = Map::new().with("fun", format!("runner.{}", self.runner.name())).with("jid", jid);
-            function.with("user", self.user).with("fun_args", &shown[..])
-        };
+        let outline =
+            || Map::new().with("fun", &function).with("jid", jid).with("user", self.user).with("fun_args", &shown[..]);
         services.events.fire(&format!("{}/new", tag(jid)), outline);
 
         let memory_bytes = config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
-        let outcome = budget.run(|| (self.runner.run)(&context, self.arguments(arena)).map(|result| result.packed()));
+        let arguments = || Args::unpacked(arena, self.positional, self.named);
+        let outcome = budget.run(|| (self.runner.run)(&context, arguments()).map(|result| result.packed()));
         let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
         let ending = || match &outcome {
             Ok(result) => outline().with("return", Verbatim(result)).with("success", true),
@@ -96,13 +123,13 @@ impl<'c> Call<'c> {
                 outline().with("return", sentence).with("success", false).with("retcode", 1_i64)
             }
         };
+        if config.job_cache && config.runner_returns {
+            let stamp = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
+            let stored = services.jobs.record_run(jid, &function, self.user, &ending().with("_stamp", stamp).finish());
+            _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
+        }
         services.events.fire(&format!("{}/ret", tag(jid)), ending);
         ending().with("warnings", &context.warnings.take()[..])
-    }
-
-    fn arguments<'a>(&'a self, arena: &'a Arena) -> Args<'a> {
-        let named = self.named.entries().filter_map(|(name, value)| Some((name.str()?, value.to_value(arena))));
-        Args { positional: self.positional.items().map(|item| item.to_value(arena)).collect(), named: named.collect() }
     }
 }
 
@@ -110,10 +137,34 @@ pub fn tag(jid: &Jid) -> String {
     format!("salt/run/{jid}")
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    fn unpack(&self, packed: &[u8]) -> Outcome<'a> {
+        Packed::parse(self.arena.slice(packed))
+            .map(|packed| packed.to_value(self.arena))
+            .map_err(|error| error.to_string())
+    }
+
+    fn ask_all(&self, function: &str) -> Result<Answers, String> {
+        let everyone = "*".packed();
+        let target = Packed::parse(&everyone).map_err(|error| error.to_string())?;
+        let (user, timeout, gather_job_timeout) = (self.user, self.timeout, self.config.gather_job_timeout);
+        self.services.jobs.ask(&Question { target, target_type: "glob", function, user, timeout, gather_job_timeout })
+    }
+
     fn warn(&self, message: String) {
         self.warnings.borrow_mut().push(message);
     }
+}
+
+fn flag(argument: Option<Value<'_>>, default: bool) -> bool {
+    argument.map_or(default, Value::is_truthy)
+}
+
+fn seconds(argument: Value<'_>) -> Result<Duration, String> {
+    let seconds = argument.as_float().filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| format!("'{}' is not a number of seconds", brief(&argument.to_string())))
 }
 
 /// An argument that may be absent or `None`. The command line makes numbers of words such as `2024`.

@@ -1,7 +1,7 @@
 //! The arguments of a call, and Python's rules for matching them to parameters.
 
-use crate::model::Value;
 use crate::model::text::{brief, suggestion};
+use crate::model::{Arena, Packed, Value};
 
 #[derive(Clone, Default)]
 pub struct Args<'a> {
@@ -12,6 +12,12 @@ pub struct Args<'a> {
 impl<'a> Args<'a> {
     pub fn of(positional: &[Value<'a>]) -> Self {
         Args { positional: positional.to_vec(), named: Vec::new() }
+    }
+
+    /// From a packed list and a packed map.
+    pub fn unpacked(arena: &'a Arena, positional: Packed<'a>, named: Packed<'a>) -> Self {
+        let named = named.entries().filter_map(|(name, value)| Some((name.str()?, value.to_value(arena))));
+        Args { positional: positional.items().map(|item| item.to_value(arena)).collect(), named: named.collect() }
     }
 
     /// The value of each parameter. The first `required` are always `Some`.

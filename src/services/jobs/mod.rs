@@ -5,6 +5,7 @@ mod forecast;
 pub mod gather;
 mod publish;
 mod returns;
+pub mod runs;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};

@@ -1,6 +1,7 @@
 //! Compiles a minion's pillar as Salt does. A minion's request and every command take this one path.
 
 mod compilation;
+mod direct;
 mod environment;
 mod fault;
 mod fault_log;

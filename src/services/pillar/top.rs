@@ -248,3 +248,12 @@ fn members<'a>(compilation: &Compilation<'_, 'a>, value: Value<'a>) -> Option<Ve
         other => other.as_items(),
     }
 }
+
+impl<'a> Target<'a> {
+    /// As Salt's merged top holds it: the matcher, then each name once.
+    pub fn entry(&self, arena: &'a crate::model::Arena) -> (Value<'a>, Value<'a>) {
+        let matcher = self.matcher.map(|matcher| Value::Dict(arena.dict([("match", matcher)])));
+        let names = arena.dict(self.names.iter().map(|&name| (name, Value::None)));
+        (self.expression, arena.list(matcher.into_iter().chain(names.keys())))
+    }
+}

@@ -1,0 +1,96 @@
+//! `cache.*` and `mine.get`.
+
+use super::{Context, Outcome, Runner, word, words};
+use crate::model::Value;
+use crate::model::target::Kind;
+use crate::render::jinja::Args;
+use crate::services::selection::{Selector, Target};
+use crate::store::minion_data::Part;
+
+const WHOM: [&str; 2] = ["tgt", "tgt_type"];
+
+pub const RUNNERS: &[Runner] = &[
+    Runner {
+        usage: "cache.clear_all tgt=None tgt_type=glob",
+        summary: "Drops minions' cached grains, pillar and mine",
+        run: |context, args| {
+            clear(context, args.bind("cache.clear_all", WHOM, 0)?, &[Part::Grains, Part::Pillar, Part::Mine], None)
+        },
+    },
+    Runner {
+        usage: "cache.clear_grains tgt=None tgt_type=glob",
+        summary: "Drops minions' cached grains",
+        run: |context, args| clear(context, args.bind("cache.clear_grains", WHOM, 0)?, &[Part::Grains], None),
+    },
+    Runner {
+        usage: "cache.clear_mine tgt=None tgt_type=glob",
+        summary: "Drops minions' mine",
+        run: |context, args| clear(context, args.bind("cache.clear_mine", WHOM, 0)?, &[Part::Mine], None),
+    },
+    Runner {
+        usage: "cache.clear_mine_func tgt=None tgt_type=glob clear_mine_func_flag=None",
+        summary: "Drops one function from minions' mine",
+        run: |context, args| {
+            let [whom @ .., function] =
+                args.bind("cache.clear_mine_func", ["tgt", "tgt_type", "clear_mine_func_flag"], 0)?;
+            word(function).map_or(Ok(false.into()), |function| clear(context, whom, &[Part::Mine], Some(&function)))
+        },
+    },
+    Runner {
+        usage: "cache.clear_pillar tgt=None tgt_type=glob",
+        summary: "Drops minions' cached pillar",
+        run: |context, args| clear(context, args.bind("cache.clear_pillar", WHOM, 0)?, &[Part::Pillar], None),
+    },
+    Runner {
+        usage: "cache.fetch bank key",
+        summary: "One entry of the minion data cache",
+        run: |context, args| read(context, "cache.fetch", ["bank", "key"], &args),
+    },
+    Runner {
+        usage: "cache.grains tgt tgt_type=glob",
+        summary: "Minions' cached grains",
+        run: |context, args| read(context, "cache.grains", WHOM, &args),
+    },
+    Runner {
+        usage: "cache.list bank",
+        summary: "The minions in a bank of the minion data cache",
+        run: |context, args| read(context, "cache.list", ["bank"], &args),
+    },
+    Runner {
+        usage: "cache.mine tgt=None tgt_type=glob",
+        summary: "Minions' whole mine",
+        run: |context, args| read(context, "cache.mine", WHOM, &args),
+    },
+    Runner {
+        usage: "cache.pillar tgt=None tgt_type=glob",
+        summary: "Minions' cached pillar",
+        run: |context, args| read(context, "cache.pillar", WHOM, &args),
+    },
+    Runner {
+        usage: "mine.get tgt fun tgt_type=glob",
+        summary: "What minions have put in the mine",
+        run: |context, args| read(context, "mine.get", ["tgt", "fun", "tgt_type"], &args),
+    },
+];
+
+/// Templates call these too, so the work is `saltutil.runner`'s. Salt reads the mine as the minion on the master's host.
+fn read<'a, const N: usize>(context: &Context<'a>, name: &'a str, names: [&'a str; N], args: &Args<'a>) -> Outcome<'a> {
+    let given = names.into_iter().zip(args.bind(name, names, 0)?).filter_map(|(name, value)| Some((name, value?)));
+    let args = Args { positional: vec![name.into()], named: given.collect() };
+    let id = context.config.id.strip_suffix("_master").unwrap_or(&context.config.id);
+    let outcome = super::pillar::call(context, &super::pillar::request(id)?, "saltutil.runner", &args);
+    outcome.map_err(|problem| problem.trim_start_matches("saltutil.runner: ").to_owned())
+}
+
+fn clear<'a>(context: &Context<'a>, whom: [Option<Value<'a>>; 2], parts: &[Part], entry: Option<&str>) -> Outcome<'a> {
+    let [target, kind] = whom;
+    let kind = Kind::named(word(kind).as_deref().unwrap_or("glob")).map_err(|error| error.to_string())?;
+    let text = if kind == Kind::List { words(target).map(|ids| ids.join(",")) } else { word(target) };
+    let Some(text) = text else { return Ok(false.into()) };
+    let ids = Selector::new(context.config).select(Target { kind, text: &text, delimiter: ":" });
+    for id in ids.map_err(|error| error.to_string())? {
+        let data = &context.services.pillar.minion_data;
+        parts.iter().try_for_each(|&part| data.clear(&id, part, entry)).map_err(|error| error.to_string())?;
+    }
+    Ok(true.into())
+}

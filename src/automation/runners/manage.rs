@@ -1,0 +1,143 @@
+//! `manage.*`.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use super::{Context, Outcome, Runner, flag, seconds, word, words};
+use crate::model::pack::Pack;
+use crate::model::{MinionId, Packed, Value};
+use crate::render::jinja::Args;
+use crate::services::jobs::runs::Question;
+use crate::services::keys::admin::{Action, KeyAdmin};
+use crate::services::selection::Selector;
+use crate::store::keys::Status;
+
+const LIKE_PRESENT: &str = "The same as manage.present";
+
+pub const RUNNERS: &[Runner] = &[
+    Runner { usage: "manage.alived subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner { usage: "manage.allowed subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner {
+        usage: "manage.down removekeys=False tgt=* tgt_type=glob timeout=None gather_job_timeout=None",
+        summary: "The minions that do not answer a ping",
+        run: down,
+    },
+    Runner { usage: "manage.joined subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner { usage: "manage.list_not_state subset=None", summary: "The same as manage.not_present", run: absent },
+    Runner { usage: "manage.list_state subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner {
+        usage: "manage.not_present subset=None",
+        summary: "The accepted minions that are not connected",
+        run: absent,
+    },
+    Runner { usage: "manage.present subset=None show_ip=False", summary: "The connected minions", run: present },
+    Runner { usage: "manage.reaped subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner {
+        usage: "manage.status output=True tgt=* tgt_type=glob timeout=None gather_job_timeout=None",
+        summary: "The minions that answer a ping, and those that do not",
+        run: |context, args| {
+            let names = ["output", "tgt", "tgt_type", "timeout", "gather_job_timeout"];
+            let [_, whom @ ..] = args.bind("manage.status", names, 0)?;
+            let [up, down] = ping(context, whom)?.map(|ids| context.arena.strs(ids));
+            Ok(context.arena.dict([("up", up), ("down", down)]).into())
+        },
+    },
+    Runner {
+        usage: "manage.up tgt=* tgt_type=glob timeout=None gather_job_timeout=None",
+        summary: "The minions that answer a ping",
+        run: |context, args| {
+            let whom = args.bind("manage.up", ["tgt", "tgt_type", "timeout", "gather_job_timeout"], 0)?;
+            Ok(context.arena.strs(&ping(context, whom)?[0]))
+        },
+    },
+    Runner { usage: "manage.versions", summary: "Each minion's version of Salt, beside the master's", run: versions },
+];
+
+/// Those that are up, and those that are down.
+fn ping(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Result<[Vec<String>; 2], String> {
+    let [target, target_type, timeout, gather] = whom;
+    let target = target.map_or_else(|| "*".packed(), |target| target.packed());
+    let patience =
+        |given: Option<Value<'_>>, default| given.filter(|given| given.is_truthy()).map_or(Ok(default), seconds);
+    let answers = context.services.jobs.ask(&Question {
+        target: Packed::parse(&target).map_err(|error| error.to_string())?,
+        target_type: word(target_type).as_deref().unwrap_or("glob"),
+        function: "test.ping",
+        user: context.user,
+        timeout: patience(timeout, context.timeout)?,
+        gather_job_timeout: patience(gather, context.config.gather_job_timeout)?,
+    })?;
+    let those =
+        |is_up| answers.iter().filter(|(_, answer)| answer.is_some() == is_up).map(|(id, _)| id.clone()).collect();
+    Ok([true, false].map(those))
+}
+
+fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let names = ["removekeys", "tgt", "tgt_type", "timeout", "gather_job_timeout"];
+    let [remove, whom @ ..] = args.bind("manage.down", names, 0)?;
+    let [_, down] = ping(context, whom)?;
+    if flag(remove, false) && !down.is_empty() {
+        let keys = KeyAdmin::new(context.config);
+        let removed = down.iter().filter_map(|id| MinionId::new(id).ok()).try_for_each(|id| {
+            keys.apply(Action::Delete, Status::Accepted, &id).map(|()| {
+                let (tag, data) = Action::Delete.event(&id);
+                context.services.events.fire(tag, || data);
+            })
+        });
+        // Those that went before a failure need the rotation too.
+        removed.and(keys.finish(Action::Delete)).map_err(|error| error.to_string())?;
+    }
+    Ok(context.arena.strs(down))
+}
+
+fn connected(context: &Context<'_>) -> BTreeMap<String, IpAddr> {
+    context.services.presence.connected().into_iter().map(|(id, address)| (id.to_string(), address)).collect()
+}
+
+fn is_in(subset: Option<&Vec<String>>, id: &str) -> bool {
+    subset.is_none_or(|subset| subset.iter().any(|member| member == id))
+}
+
+fn present<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [subset, show_ip] = args.bind("manage.present", ["subset", "show_ip"], 0)?;
+    let (arena, subset, mut minions) = (context.arena, words(subset), connected(context));
+    minions.retain(|id, _| is_in(subset.as_ref(), id));
+    Ok(match flag(show_ip, false) {
+        true => arena.dict(minions.iter().map(|(id, address)| (arena.str(id), arena.str(address.to_string())))).into(),
+        false => arena.strs(minions.keys()),
+    })
+}
+
+fn absent<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let (subset, connected) =
+        (words(args.bind("manage.not_present", ["subset", "show_ip"], 0)?[0]), connected(context));
+    let accepted = Selector::new(context.config).accepted().map_err(|error| error.to_string())?;
+    let ids = accepted.iter().map(MinionId::as_str);
+    Ok(context.arena.strs(ids.filter(|id| !connected.contains_key(*id) && is_in(subset.as_ref(), id))))
+}
+
+fn versions<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    args.exactly("manage.versions", [])?;
+    let (arena, own) = (context.arena, context.services.salt_release.as_str());
+    let numbers = |version: &str| -> Vec<u64> {
+        version.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok()).collect()
+    };
+    let groups = arena.empty_dict();
+    for (id, answer) in context.ask_all("test.version")? {
+        let answer = answer.map(|answer| context.unpack(&answer)).transpose()?;
+        let version = answer.filter(|answer| !flag(answer.field("retcode"), false));
+        let version = version.and_then(|answer| answer.field("return")?.as_str());
+        let label = match version.map(|version| numbers(version).cmp(&numbers(own))) {
+            None => "Minion offline",
+            Some(Ordering::Less) => "Minion requires update",
+            Some(Ordering::Equal) => "Up to date",
+            Some(Ordering::Greater) => "Minion newer than master",
+        };
+        let group = groups.field(label).and_then(Value::as_dict).unwrap_or_else(|| arena.empty_dict());
+        group.insert(arena.str(id), version.map_or(false.into(), Value::from));
+        groups.insert(label, group.into());
+    }
+    groups.insert("Master", own.into());
+    Ok(groups.into())
+}

@@ -1,0 +1,111 @@
+//! `pillar.*` and `saltutil.cmd`.
+
+use super::{Context, Outcome, Runner, flag, word};
+use crate::model::pack::Pack;
+use crate::model::{Arena, Dict, MinionId, Packed, SaltEnv, Value};
+use crate::render::jinja::Args;
+use crate::services::pillar::{Lens, Request};
+use crate::store::minion_data::Part;
+
+/// Stands in for the id when Salt would have none.
+const ANYONE: &str = "*";
+
+pub const RUNNERS: &[Runner] = &[
+    Runner {
+        usage: "pillar.show_pillar minion=* saltenv=base pillarenv=None GRAIN=VALUE...",
+        summary: "Renders a minion's pillar from its cached grains",
+        run: show_pillar,
+    },
+    Runner { usage: "pillar.show_top minion=None saltenv=base", summary: "The merged pillar top file", run: show_top },
+    Runner { usage: "salt.cmd fun ARGUMENT... with_pillar=False", summary: "The same as saltutil.cmd", run: cmd },
+    Runner {
+        usage: "saltutil.cmd fun ARGUMENT... with_pillar=False",
+        summary: "Runs on the master a function that pillar templates have, test.ping or test.echo",
+        run: cmd,
+    },
+];
+
+fn show_pillar<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
+    const OWN: [&str; 3] = ["minion", "saltenv", "pillarenv"];
+    let extra: Vec<_> = args.named.extract_if(.., |(name, _)| !OWN.contains(name)).collect();
+    let [minion, saltenv, pillarenv] = args.bind("pillar.show_pillar", OWN, 0)?;
+    let id = word(minion).unwrap_or(ANYONE.into());
+    let grains = cached_grains(context, &id)?.unwrap_or_else(|| context.arena.dict([("fqdn", context.arena.str(&id))]));
+    grains.update(context.arena.dict(extra));
+    let (saltenv, pillarenv) = (environment(saltenv)?.or(Some("base".into())), environment(pillarenv)?);
+    let request = Request { grains: context.pack(grains.into())?, saltenv, pillarenv, ..request(&id)? };
+    context.unpack(&render(context, &request))
+}
+
+fn show_top<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [minion, saltenv] = args.bind("pillar.show_top", ["minion", "saltenv"], 0)?;
+    let id = word(minion).unwrap_or(ANYONE.into());
+    let grains = context.pack(cached_grains(context, &id)?.unwrap_or(context.arena.empty_dict()).into())?;
+    let request = Request { grains, saltenv: environment(saltenv)?.or(Some("base".into())), ..request(&id)? };
+    let compiled = context.services.pillar.pillars.merged_top(&request);
+    let top = context.unpack(&compiled.packed)?;
+    Ok(top.field("_errors").filter(|_| !compiled.errors.is_empty()).unwrap_or(top))
+}
+
+fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
+    let function = args.take_named("fun").or_else(|| (!args.positional.is_empty()).then(|| args.positional.remove(0)));
+    let function = word(function).ok_or("saltutil.cmd() needs the argument 'fun'")?;
+    let with_pillar = flag(args.take_named("with_pillar"), false);
+    match function.as_str() {
+        "test.ping" => return args.exactly("test.ping", []).map(|_| true.into()),
+        "test.echo" => return args.exactly("test.echo", ["text"]).map(|[text]| text),
+        _ => {}
+    }
+    let mut request = request(&context.config.id)?;
+    if with_pillar {
+        request.overrides = Some(context.pack(context.unpack(&render(context, &request))?)?);
+    }
+    let outcome = context.config.limits.render_budget().run(|| call(context, &request, &function, &args));
+    outcome.unwrap_or_else(|abort| Err(abort.to_string()))
+}
+
+/// Of a minion without grains.
+pub(super) fn request(id: &str) -> Result<Request<'static>, String> {
+    let id = MinionId::new(id).map_err(|error| error.to_string())?;
+    Ok(Request {
+        id,
+        grains: Packed::EMPTY_MAP,
+        saltenv: None,
+        pillarenv: None,
+        overrides: None,
+        extra: None,
+        ext: false,
+    })
+}
+
+/// Calls one of the templates' `salt[...]` functions.
+pub(super) fn call<'a>(context: &Context<'a>, request: &Request<'_>, function: &str, args: &Args<'a>) -> Outcome<'a> {
+    let positional = context.pack(context.arena.list(args.positional.iter().copied()))?;
+    let named = context.pack(context.arena.dict(args.named.iter().copied()).into())?;
+    context.unpack(&context.services.pillar.pillars.call(request, function, positional, named)?)
+}
+
+/// The caller is told the whole of each error, since `_errors` refers to a log that this render does not write.
+fn render(context: &Context<'_>, request: &Request<'_>) -> Vec<u8> {
+    let (arena, lens) = (Arena::default(), Lens::default());
+    let rendered = context.services.pillar.pillars.render(&arena, request, &lens);
+    rendered.errors.iter().for_each(|error| context.warn(format!("{}: {}", error.place, error.cause)));
+    rendered.packed
+}
+
+fn cached_grains<'a>(context: &Context<'a>, id: &str) -> Result<Option<&'a Dict<'a>>, String> {
+    let id = MinionId::new(id).map_err(|error| error.to_string())?;
+    let grains = context.services.pillar.minion_data.read(&id, Part::Grains).map_err(|error| error.to_string())?;
+    let grains = grains.filter(|_| context.config.minion_data_cache).map(|grains| context.unpack(&grains));
+    Ok(grains.transpose()?.and_then(Value::as_dict))
+}
+
+fn environment(name: Option<Value<'_>>) -> Result<Option<String>, String> {
+    word(name).map(|name| SaltEnv::new(&name).map(|_| name).map_err(|error| error.to_string())).transpose()
+}
+
+impl<'a> Context<'a> {
+    fn pack(&self, value: Value<'a>) -> Result<Packed<'a>, String> {
+        Packed::parse(self.arena.slice(&value.packed())).map_err(|error| error.to_string())
+    }
+}
