@@ -1,5 +1,6 @@
 //! `master key`: what `salt-key` does.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::{fail, print};
@@ -10,6 +11,7 @@ use crate::model::text::harmless;
 use crate::model::{Arena, Value};
 use crate::output::{self, Format};
 use crate::services::keys::admin::{Action, KeyAdmin, Listing, Status};
+use crate::services::keys::signing::{self, SignatureOrder};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,8 +32,39 @@ pub struct Arguments {
     /// Do not ask before changing keys
     #[arg(short, long)]
     yes: bool,
+    /// With -d or -r, keep the minions' cached data
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_value = "false", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    preserve_minions: bool,
+    /// Print nothing about keys that are changed; needs -y
+    #[arg(short, long, requires = "yes")]
+    quiet: bool,
+    #[command(flatten)]
+    making: Making,
     #[command(flatten)]
     output: output::Options,
+}
+
+#[derive(clap::Args)]
+struct Making {
+    /// Where --gen-keys writes
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    gen_keys_dir: PathBuf,
+    /// The size of a new key [default: keysize]
+    #[arg(long, value_name = "BITS", value_parser = clap::value_parser!(u32).range(2048..=16384))]
+    keysize: Option<u32>,
+    /// The key that --gen-signature signs with [default: master_sign.pem]
+    #[arg(long = "priv", value_name = "FILE")]
+    private: Option<PathBuf>,
+    /// The key that --gen-signature signs [default: master.pub]
+    #[arg(long = "pub", value_name = "FILE")]
+    public: Option<PathBuf>,
+    /// Where --gen-signature writes [default: pki_dir]
+    #[arg(long, value_name = "DIR")]
+    signature_path: Option<PathBuf>,
+    /// With --gen-signature, make the signing key pair if there is none
+    #[arg(long)]
+    auto_create: bool,
 }
 
 /// Each GLOB may be several, separated by commas.
@@ -68,15 +101,34 @@ struct Task {
     /// Show all fingerprints
     #[arg(short = 'F', long)]
     finger_all: bool,
+    /// Show public keys
+    #[arg(short, long, value_name = "GLOB")]
+    print: Option<String>,
+    /// Show all public keys
+    #[arg(short = 'P', long)]
+    print_all: bool,
+    /// Make the key pair NAME.pem and NAME.pub
+    #[arg(long, value_name = "NAME")]
+    gen_keys: Option<String>,
+    /// Sign the master's public key, for master_use_pubkey_signature
+    #[arg(long)]
+    gen_signature: bool,
 }
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
+    // Such a pair is for some other machine, so it belongs to whoever asks.
+    if let Some(name) = &arguments.task.gen_keys {
+        return arguments.make_pair(config, name).unwrap_or_else(|problem| fail(problem, 1));
+    }
     let user = User::to_become(&config.user).and_then(|user| user.as_ref().map(User::assume).transpose());
     user.and_then(|_| arguments.run(config)).unwrap_or_else(|problem| fail(problem, 1))
 }
 
 impl Arguments {
     fn run(&self, config: &Config) -> Result<ExitCode, String> {
+        if self.task.gen_signature {
+            return self.sign_master_key(config);
+        }
         let (task, admin, arena) = (&self.task, KeyAdmin::new(config), Arena::default());
         let globs = |given: &Option<String>, all: bool| given.clone().or(all.then(|| "*".into()));
         let changes = [
@@ -87,8 +139,9 @@ impl Arguments {
         if let Some((action, globs)) = changes.into_iter().find_map(|(action, globs)| Some((action, globs?))) {
             return self.change(config, action, &globs);
         }
-        if let Some(globs) = globs(&task.finger, task.finger_all) {
-            let sections = admin.fingerprints(&globs).map_err(|error| error.to_string())?;
+        let sections = globs(&task.finger, task.finger_all).map(|globs| admin.fingerprints(&globs));
+        if let Some(sections) = sections.or_else(|| globs(&task.print, task.print_all).map(|globs| admin.texts(&globs))) {
+            let sections = sections.map_err(|error| error.to_string())?;
             let section = |prints: &[(String, String)]| {
                 arena.dict(prints.iter().map(|(name, print)| (arena.str(name), arena.str(print))))
             };
@@ -105,6 +158,30 @@ impl Arguments {
         Ok(ExitCode::SUCCESS)
     }
 
+    fn make_pair(&self, config: &Config, name: &str) -> Result<ExitCode, String> {
+        let key = signing::make_pair(&self.making.gen_keys_dir, name, self.making.keysize.unwrap_or(config.keysize));
+        let fingerprint = key.and_then(|key| KeyAdmin::new(config).fingerprint(Some(key.public_pem().into())));
+        let arena = Arena::default();
+        self.show_result(config, &arena, arena.str(fingerprint.map_err(|error| error.to_string())?))
+    }
+
+    fn sign_master_key(&self, config: &Config) -> Result<ExitCode, String> {
+        let making = &self.making;
+        let order = SignatureOrder {
+            private: making.private.as_deref(),
+            public: making.public.as_deref(),
+            folder: making.signature_path.as_deref(),
+            create_with_bits: making.auto_create.then(|| making.keysize.unwrap_or(config.keysize)),
+        };
+        signing::store_signature(config, &order).map_err(|error| error.to_string())?;
+        self.show_result(config, &Arena::default(), Value::Bool(true))
+    }
+
+    fn show_result<'a>(&self, config: &Config, arena: &'a Arena, result: Value<'a>) -> Result<ExitCode, String> {
+        let result = arena.dict([("return", result)]);
+        self.output.print(config, result.into(), Format::Nested).map(|()| ExitCode::SUCCESS)
+    }
+
     fn change(&self, config: &Config, action: Action, globs: &str) -> Result<ExitCode, String> {
         let admin = KeyAdmin::new(config);
         let scope = action.scope(|status| self.includes(status));
@@ -116,8 +193,10 @@ impl Arguments {
             return Ok(ExitCode::SUCCESS);
         }
         let done = format!("{}ed", action.name().trim_end_matches('e'));
-        print(&format!("The following keys are going to be {done}:\n"))?;
-        self.show_listing(config, &listing)?;
+        if !self.quiet {
+            print(&format!("The following keys are going to be {done}:\n"))?;
+            self.show_listing(config, &listing)?;
+        }
         if !self.yes && !confirm(action != Action::Delete)? {
             return Ok(ExitCode::SUCCESS);
         }
@@ -135,8 +214,8 @@ impl Arguments {
             }
         }
         // Printing comes last, so that a closed pipe cannot leave the work half done.
-        let finished = admin.finish(action);
-        print(&report)?;
+        let finished = admin.finish(action, self.preserve_minions);
+        print(if self.quiet { "" } else { &report })?;
         finished.map(|()| exit_code).map_err(|error| error.to_string())
     }
 

@@ -10,7 +10,7 @@ use zeromq::{ReqSocket, Socket, SocketRecv, SocketSend, ZmqError};
 use self::events::Listener;
 use crate::config::Config;
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::{Fields, Packed};
+use crate::model::{Fields, Packed, Secret};
 use crate::services::jobs::gather::Gathering;
 use crate::store::operator::RootKeyFile;
 use crate::wire::envelope::Envelope;
@@ -117,13 +117,23 @@ pub async fn run_runner(
     }
 }
 
-/// The start of a request that proves itself with the root key.
+/// The start of a request that proves itself with the root key, or that of a user of `publisher_acl`.
 fn authorized(config: &Config, command: &str) -> Result<Map, String> {
-    let key = RootKeyFile::new(&config.cachedir, &config.user).read().map_err(|error| error.to_string())?;
+    let read = |user: &str| RootKeyFile::new(&config.cachedir, user).read().map_err(|error| error.to_string());
+    let request = |user: &str, key: Secret| {
+        Map::new().with("cmd", command).with("user", user).with("key", &*String::from_utf8_lossy(key.expose()))
+    };
+    if !rustix::process::geteuid().is_root() && !config.publisher_acl.users.is_empty() {
+        let name = crate::host::user::own_name()?;
+        if let Some(key) = read(&name)?.filter(|_| name != config.user) {
+            return Ok(request(&name, key));
+        }
+    }
+    let key = read(&config.user)?;
     let key = key.ok_or_else(|| format!("there is no root key in {}", config.cachedir.display()))?;
     let own_name = if rustix::process::geteuid().is_root() { "root" } else { &config.user };
     let user = std::env::var("SUDO_USER").map_or_else(|_| own_name.into(), |name| format!("sudo_{name}"));
-    Ok(Map::new().with("cmd", command).with("user", user).with("key", &*String::from_utf8_lossy(key.expose())))
+    Ok(request(&user, key))
 }
 
 fn refusal(reply: Packed<'_>) -> String {

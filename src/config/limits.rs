@@ -77,6 +77,8 @@ limits! {
     /// Long replies that their minions have not yet read.
     reply_bytes = 64 * MIB,
     pending_keys = 50_000,
+    /// How long after the first job under a new publish key the next rotation waits for sign-ins.
+    rotation_hold_seconds = 5,
     sign_in_slots = cores(),
     sign_in_queue_bytes = 32 * MIB,
     render_slots = cores(),

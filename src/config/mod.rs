@@ -1,9 +1,11 @@
 //! Salt's configuration files as typed settings, and the one table of Salt's options.
 
 pub mod display;
+pub mod acl;
 mod files;
 pub mod git;
 pub mod gitfs;
+mod keys;
 mod limits;
 mod options;
 pub mod pillar;
@@ -20,8 +22,10 @@ use std::time::Duration;
 
 pub use limits::Limits;
 
+use self::acl::PublisherAcl;
 use self::files::Files;
 use self::gitfs::{Backend, Gitfs};
+use self::keys::KeyOptions;
 use self::pillar::PillarOptions;
 use self::reader::{Findings, Reader};
 use self::roots::{Ignored, Roots};
@@ -55,6 +59,10 @@ pub struct Config {
     pub keysize: u32,
     pub hash_type: &'static str,
     pub auto_accept: bool,
+    pub keys: KeyOptions,
+    pub publisher_acl: PublisherAcl,
+    pub zmq_filtering: bool,
+    pub ipv6: bool,
     pub max_minions: usize,
     pub minimum_auth_version: u8,
     /// Zero turns the check off.
@@ -188,6 +196,10 @@ impl Config {
             keysize: reader.number("keysize", 2048..=16384),
             hash_type: reader.choice("hash_type", &HASH_TYPES),
             auto_accept: reader.flag("auto_accept"),
+            keys: KeyOptions::read(reader),
+            publisher_acl: PublisherAcl::read(reader),
+            zmq_filtering: reader.flag("zmq_filtering"),
+            ipv6: reader.flag("ipv6"),
             max_minions: reader.number("max_minions", 0..=1 << 30),
             minimum_auth_version: reader.number("minimum_auth_version", 0..=3),
             request_server_ttl: reader.seconds("request_server_ttl"),
@@ -254,7 +266,8 @@ fn derive_paths<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) {
     }
     let root = std::path::absolute(reader.text("root_dir")).unwrap_or_default();
     let root = normalize_path(&root.to_string_lossy());
-    for name in ["pki_dir", "cachedir", "sock_dir", "pidfile", "log_file", "key_logfile", "extension_modules"] {
+    let own_files = ["pki_dir", "cachedir", "sock_dir", "pidfile", "log_file", "key_logfile", "extension_modules"];
+    for name in own_files.into_iter().chain(["autosign_file", "autoreject_file", "autosign_grains_dir"]) {
         let is_outside = |path: &String| !Path::new(path).starts_with(&root) && !path.contains("://");
         if let Some(path) = reader.optional_text(name).filter(is_outside) {
             set(name, &normalize_path(&format!("{root}/{path}")));
@@ -273,6 +286,9 @@ fn review_peers(reader: &Reader<'_, '_>) {
 
 fn interface(reader: &Reader<'_, '_>) -> IpAddr {
     let address = reader.text("interface").trim_matches(['[', ']']).parse().ok();
+    if reader.flag("ipv6") && matches!(address, Some(IpAddr::V4(_))) {
+        reader.warn("ipv6", "has no effect while interface is an IPv4 address; '::' serves both kinds");
+    }
     address.or_else(|| reader.expected("interface", "an IP address")).unwrap_or(IpAddr::from([127, 0, 0, 1]))
 }
 

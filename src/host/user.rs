@@ -1,5 +1,6 @@
 //! Becoming the configured `user`. A static binary cannot load NSS modules, so `getent` and `id` look it up.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::process::Command;
@@ -58,6 +59,21 @@ impl User {
         };
         parse().ok_or_else(|| "there is no such user".into())
     }
+}
+
+/// The name of the user that runs this process.
+pub fn own_name() -> Result<String, String> {
+    Ok(output("id", &["-un"])?.trim_end().to_owned())
+}
+
+/// The ids of all users that can be listed, and of those among `names` that a directory service gives only by name.
+pub fn accounts(names: &[&str]) -> Result<BTreeMap<String, u32>, String> {
+    let entries = output("getent", &["passwd"])? + &output("getent", &[&["passwd", "--"], names].concat())?;
+    let account = |entry: &str| {
+        let mut fields = entry.split(':');
+        Some((fields.next()?.to_owned(), fields.nth(1)?.parse().ok()?))
+    };
+    Ok(entries.lines().filter_map(account).collect())
 }
 
 fn output(program: &str, arguments: &[&str]) -> Result<String, String> {

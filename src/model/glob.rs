@@ -58,6 +58,17 @@ fn in_class(members: &str, c: char) -> bool {
     false
 }
 
+/// Salt's `expr_match`, which tries a pattern both ways. One that is no regular expression is only a glob.
+pub fn matches_glob_or_regex(pattern: &str, text: &str) -> bool {
+    // Lists of thousands of host names are common, and compiling each would take long.
+    let is_plain = pattern.chars().all(|letter| letter.is_alphanumeric() || "-_.".contains(letter));
+    if is_plain {
+        let fits = |(wanted, letter)| wanted == letter || wanted == '.' && letter != '\n';
+        return pattern.chars().count() == text.chars().count() && pattern.chars().zip(text.chars()).all(fits);
+    }
+    matches(pattern, text) || super::regex::Regex::matches_start(&format!(r"{pattern}\Z"), text) == Ok(true)
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

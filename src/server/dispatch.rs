@@ -91,8 +91,9 @@ impl Server {
             (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
             (_, Err(refusal)) => refuse(peer, &refusal),
             (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => {
-                match self.services.access.check(&load) {
-                    Ok(()) if matches!(command, ClearCommand::Runner) => {
+                let is_for_runner = matches!(command, ClearCommand::Runner);
+                match self.services.access.authenticate(&load, is_for_runner) {
+                    Ok(()) if is_for_runner => {
                         Admitted::Runner(Map::copy_of(&load, &["key"]).finish())
                     }
                     Ok(()) => Admitted::Publish(frame),
@@ -127,7 +128,20 @@ impl Server {
     }
 
     fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
-        Ok(match Order::read(load).and_then(|order| self.services.jobs.publish(&order)) {
+        let narrowed = match self.services.access.authorize(load) {
+            Ok(narrowed) => narrowed,
+            Err(refusal) => {
+                warn!("Refused a job of {}: {refusal}", brief(load.str("user").unwrap_or_default()));
+                return Ok(reply::error("AuthorizationError", "Authorization error occurred."));
+            }
+        };
+        let narrowed = narrowed.as_deref().map(Fields::parse).transpose().map_err(text)?;
+        let load = narrowed.as_ref().unwrap_or(load);
+        let published = Order::read(load).and_then(|order| self.services.jobs.publish(&order));
+        if let Ok(Some(job)) = &published {
+            self.services.access.show_job_to_sender(load, &job.jid);
+        }
+        Ok(match published {
             Ok(Some(job)) => reply::clear(
                 Map::new()
                     .with("jid", job.jid)
@@ -244,7 +258,17 @@ impl Server {
         let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
         let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
         let Services { mine, peers, jobs, .. } = &*self.services;
+        if matches!(command, MinionCommand::Return)
+            && let Err(refusal) = self.services.fleet.check_signature(minion, request)
+        {
+            warn!("Refused a return from {}: {refusal}", minion.id());
+            return Ok(false.packed());
+        }
         Ok(match command {
+            MinionCommand::RevokeAuth => {
+                self.services.fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
+                true.packed()
+            }
             MinionCommand::Return => match self.services.jobs.take_return(minion, &request.load()) {
                 Ok(()) => Packed::NIL.packed(),
                 Err(error) => {
@@ -270,7 +294,7 @@ impl Server {
             }
             MinionCommand::PeerPublish => or_empty(peers.publish(jobs, minion.id(), &request.load())),
             MinionCommand::PeerReturns => or_empty(peers.returns(jobs, minion.id(), &request.load())),
-            MinionCommand::RegisterResources | MinionCommand::RevokeAuth => unsupported("".packed()),
+            MinionCommand::RegisterResources => unsupported("".packed()),
             MinionCommand::Pillar | MinionCommand::PeerRunner => unreachable!("it takes another lane"),
         })
     }

@@ -76,6 +76,7 @@ impl Server {
     /// Serves on the runtime from now on. The request port opens last, so whoever finds it open finds the rest.
     pub fn start(self, publish_port: Port, ret_port: Port) -> Result<SocketFiles, String> {
         let (files, listeners, senders) = SocketFiles::create(&self.config.sock_dir)?;
+        self.services.access.open_doors();
         let (subscribers, requests) = (publish_port.listen()?, ret_port.listen()?);
         let server = Arc::new(self);
         tokio::spawn(async move {

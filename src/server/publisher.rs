@@ -8,6 +8,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
 use super::Server;
 use super::link::{Fault, Link};
+use crate::services::jobs::Publication;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// What a minion with `zmq_filtering` subscribes to, beside a topic of its own.
@@ -18,6 +19,8 @@ const PINGS_TO_MISS: u32 = 4;
 struct Subscriptions {
     everything: bool,
     broadcast: bool,
+    /// The SHA-1 digest of a filtering minion's id.
+    own: Option<[u8; 20]>,
 }
 
 impl Server {
@@ -42,7 +45,7 @@ impl Server {
                 }
                 publication = publications.next() => {
                     let Some(publication) = publication else { return Err(behind) };
-                    (subscriptions.head(publication.len()), Some(publication))
+                    (subscriptions.head(&publication), Some(publication))
                 }
                 _ = pings.tick(), if peer.answers_ping => {
                     unanswered += 1;
@@ -53,7 +56,7 @@ impl Server {
                 }
             };
             let Some(head) = head else { continue };
-            let body = body.as_deref().unwrap_or_default();
+            let body = body.as_ref().map_or(&[][..], |publication| &publication.message);
             let patience = self.frame_patience.saturating_mul(PINGS_TO_MISS + (body.len() >> 16) as u32);
             tokio::select! {
                 biased;
@@ -78,18 +81,26 @@ impl Subscriptions {
         match topic {
             b"" => self.everything = is_wanted,
             BROADCAST => self.broadcast = is_wanted,
-            _ => {}
+            own => self.own = digest_in(own).filter(|_| is_wanted),
         }
         Ok(None)
     }
 
     /// What goes before a publication, or `None` if it is not wanted. A filtering minion needs a topic.
-    fn head(&self, length: usize) -> Option<Vec<u8>> {
+    fn head(&self, publication: &Publication) -> Option<Vec<u8>> {
+        if let (Some(audience), Some(own), false) = (&publication.audience, &self.own, self.everything) {
+            audience.binary_search(own).ok()?;
+        }
         let mut head = Vec::new();
         if self.broadcast {
             zmtp::write_frame(&mut head, Kind::Leading, BROADCAST);
         }
-        zmtp::write_header(&mut head, Kind::Last, length);
+        zmtp::write_header(&mut head, Kind::Last, publication.message.len());
         (self.broadcast || self.everything).then_some(head)
     }
+}
+
+fn digest_in(topic: &[u8]) -> Option<[u8; 20]> {
+    let byte = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+    topic.chunks(2).map(byte).collect::<Option<Vec<_>>>()?.try_into().ok()
 }

@@ -34,6 +34,10 @@ impl Port {
         let name = format!("{address} ({option})");
         let bind = || -> io::Result<_> {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            if config.ipv6 && address.is_ipv6() {
+                // Whatever the system's default, `::` then serves IPv4 too.
+                sockopt::set_ipv6_v6only(&socket, false)?;
+            }
             socket.set_reuseaddr(true)?;
             // Connections inherit these.
             socket.set_nodelay(true)?;

@@ -90,6 +90,10 @@ fn disk_usage(path: &Path) -> u64 {
 }
 
 impl Job<'_> {
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
     pub fn is_recorded(&self) -> bool {
         self.directory.join(".load.p").exists()
     }

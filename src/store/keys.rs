@@ -28,7 +28,7 @@ pub struct KeyStore {
     root: PathBuf,
 }
 
-/// One of the two files of the master's own key.
+/// A file with a key or a signature that is not a minion's.
 pub struct KeyFile(PathBuf);
 
 /// Notices changes to the accepted keys. The kernel queues each notice before the call that made the change returns.
@@ -97,7 +97,7 @@ impl KeyStore {
         let own = MinionId::new(master_id.strip_suffix("_master").unwrap_or(master_id)).ok();
         let own = own.filter(|own| self.root.join(format!("{own}.pem")).exists());
         let stem = own.as_ref().map_or("master", MinionId::as_str);
-        (KeyFile(self.root.join(format!("{stem}.pem"))), KeyFile(self.root.join(format!("{stem}.pub"))))
+        KeyFile::pair(&self.root, stem)
     }
 
     /// The key files of the master itself, by name.
@@ -119,6 +119,15 @@ impl KeyStore {
 }
 
 impl KeyFile {
+    pub fn at(path: &Path) -> Self {
+        KeyFile(path.to_owned())
+    }
+
+    /// The private and the public file.
+    pub fn pair(folder: &Path, name: &str) -> (KeyFile, KeyFile) {
+        (KeyFile(folder.join(format!("{name}.pem"))), KeyFile(folder.join(format!("{name}.pub"))))
+    }
+
     pub fn read(&self) -> Result<Option<Vec<u8>>, Error> {
         disk::read(&self.0, MAX_KEY_BYTES)
     }

@@ -9,6 +9,7 @@ pub mod lock;
 pub mod minion_data;
 pub mod operator;
 pub mod pillar_errors;
+pub mod sharing;
 pub mod state;
 
 pub use disk::Error;

@@ -23,6 +23,12 @@ impl RootKeyFile {
     pub fn write(&self, key: &Secret) -> Result<(), Error> {
         disk::replace(&self.0, key.expose(), disk::PRIVATE, Survives::PowerLoss).map(drop)
     }
+
+    /// As a file that only that user can read.
+    pub fn write_for(&self, uid: u32, key: &Secret) -> Result<(), Error> {
+        let file = disk::replace(&self.0, key.expose(), disk::PRIVATE, Survives::Kill)?;
+        std::os::unix::fs::fchown(file, Some(uid), None).map_err(Error::to("change the owner of", &self.0))
+    }
 }
 
 impl Dropfile {

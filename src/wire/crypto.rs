@@ -8,7 +8,7 @@ use openssl::hash::MessageDigest;
 use openssl::pkey::{PKey, Private, Public};
 use openssl::rsa::{Padding, Rsa};
 use openssl::sha::{Sha256, sha256};
-use openssl::sign::Signer;
+use openssl::sign::{Signer, Verifier};
 use openssl::symm::{self, Cipher, Crypter, Mode};
 use zeroize::Zeroizing;
 
@@ -227,6 +227,11 @@ impl MinionKey {
         encrypter.set_rsa_oaep_md(hash.digest())?;
         encrypter.encrypt(plain.expose(), &mut ciphertext)?;
         Ok(ciphertext)
+    }
+
+    pub fn signed(&self, hash: Hash, message: &[u8], signature: &[u8]) -> bool {
+        let verify = |key: PKey<Public>| Verifier::new(hash.digest(), &key)?.verify_oneshot(signature, message);
+        PKey::from_rsa(self.0.clone()).and_then(verify).unwrap_or(false)
     }
 
     /// Whether `token` is this key's X9.31 signature of the word `salt`.

@@ -63,7 +63,7 @@ def test_a_return_is_stored_though_its_minion_has_stopped_waiting(site, result):
 
 
 def test_unsupported_requests_fail_and_are_logged_by_name(site):
-    for cmd, result in {"_mine": "", "_file_recv": False, "minion_pub": {}, "revoke_auth": ""}.items():
+    for cmd, result in {"_mine": "", "_file_recv": False, "minion_pub": {}}.items():
         assert site.ann.ask(cmd) == result
         site.await_logged(f"'{cmd}'", "not supported")
     with pytest.raises(Refused):

@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-pub use self::publish::Order;
+pub use self::publish::{Order, Publication};
 use super::activity::Activity;
 use super::events::Events;
 use super::feed::{Feed, Reader};
@@ -34,7 +34,7 @@ pub struct Jobs {
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
     cache: JobCache,
-    publications: Feed<[u8]>,
+    publications: Feed<Publication>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
     in_order: Mutex<()>,
     /// Microseconds.
@@ -67,8 +67,8 @@ impl Jobs {
         }
     }
 
-    /// Publications from now on, sealed and packed.
-    pub fn subscribe(&self) -> Reader<[u8]> {
+    /// Publications from now on.
+    pub fn subscribe(&self) -> Reader<Publication> {
         self.publications.reader()
     }
 

@@ -57,6 +57,13 @@ pub struct Published {
     pub warning: Option<String>,
 }
 
+pub struct Publication {
+    /// Sealed and packed.
+    pub message: Vec<u8>,
+    /// With `zmq_filtering`, the sorted SHA-1 digests of the ids that it is for. `None` is for all.
+    pub audience: Option<Vec<[u8; 20]>>,
+}
+
 impl<'a> Order<'a> {
     pub fn read(load: &'a Fields<'a>) -> Result<Self, Error> {
         let field = |name, is_sound: fn(&Packed<'a>) -> bool| load.get(name).filter(is_sound).ok_or(Error::Field(name));
@@ -115,20 +122,25 @@ impl Jobs {
         self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
         let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);
-        self.send(order.for_minions(&jid))?;
+        // For other targets the forecast may be wrong.
+        let is_filtered = self.config.zmq_filtering && ["glob", "pcre", "list"].contains(&order.target_type);
+        self.send(order.for_minions(&jid), is_filtered.then_some(&minions))?;
         let function = brief(order.function.str().unwrap_or("several functions"));
         info!("{} published {function} as job {jid}", brief(order.user));
         Ok(Some(Published { jid, minions, missing, warning }))
     }
 
-    fn send(&self, job: Map) -> Result<(), Error> {
+    fn send(&self, job: Map, only_to: Option<&[MinionId]>) -> Result<(), Error> {
+        let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
+        let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
+        audience.iter_mut().for_each(|digests| digests.sort_unstable());
         let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);
         let _in_order = self.in_order.lock();
         let (key, serial) = self.fleet.next_publication();
         let message =
             reply::publication(&key, hash.map(|hash| (self.fleet.master(), hash)), job.with("serial", serial))?;
-        let bytes = message.len();
-        self.publications.send(&Arc::from(message), bytes);
+        let bytes = message.len() + audience.as_deref().map_or(0, size_of_val);
+        self.publications.send(&Arc::new(Publication { message, audience }), bytes);
         Ok(())
     }
 }

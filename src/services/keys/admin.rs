@@ -2,7 +2,7 @@
 
 use foldhash::HashSet;
 
-use super::Error;
+use super::{Error, Fleet, VerifiedMinion};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::{MinionId, glob};
@@ -14,8 +14,8 @@ use crate::store::operator::Dropfile;
 use crate::wire::crypto::{MinionKey, tidy_pem};
 
 pub type Listing = Vec<(Status, Vec<MinionId>)>;
-/// Names with their fingerprints, under `local` or the directory of a status.
-pub type Fingerprints = Vec<(&'static str, Vec<(String, String)>)>;
+/// Names with their keys or fingerprints, under `local` or the directory of a status.
+pub type Sections = Vec<(&'static str, Vec<(String, String)>)>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
@@ -76,12 +76,13 @@ impl<'c> KeyAdmin<'c> {
         Ok(listing)
     }
 
-    pub fn fingerprints(&self, globs: &str) -> Result<Fingerprints, Error> {
-        let mut sections = Fingerprints::new();
-        for (status, ids) in self.matching(&Status::ALL, globs)? {
-            let of = |id: &MinionId| Ok((id.to_string(), self.fingerprint(self.store.read(status, id)?)?));
-            sections.push((status.directory(), ids.iter().map(of).collect::<Result<_, Error>>()?));
-        }
+    /// The public keys of minions, as they are on file.
+    pub fn texts(&self, globs: &str) -> Result<Sections, Error> {
+        self.describe(globs, |pem| Ok(String::from_utf8_lossy(&pem.unwrap_or_default()).into_owned()))
+    }
+
+    pub fn fingerprints(&self, globs: &str) -> Result<Sections, Error> {
+        let mut sections = self.describe(globs, |pem| self.fingerprint(pem))?;
         let mut local = Vec::new();
         for (name, file) in self.store.local_files()?.into_iter().filter(|(name, _)| matches_any(globs, name)) {
             local.push((name, self.fingerprint(file.read()?)?));
@@ -105,25 +106,49 @@ impl<'c> KeyAdmin<'c> {
     }
 
     /// After keys were rejected or deleted: asks for a new publish key, and forgets minions that have no key.
-    pub fn finish(&self, action: Action) -> Result<(), Error> {
+    pub fn finish(&self, action: Action, preserve_cache: bool) -> Result<(), Error> {
         if action != Action::Accept && self.config.rotate_aes_key {
             Dropfile::new(&self.config.cachedir).write(&self.config.id)?;
         }
-        if action != Action::Accept && !self.config.preserve_minion_cache {
+        if action != Action::Accept && !preserve_cache && !self.config.preserve_minion_cache {
             let known: HashSet<_> = self.list(&Status::ALL)?.into_iter().flat_map(|(_, ids)| ids).collect();
             MinionData::new(&self.config.cachedir, Layout::PerMinion).retain(|id| known.contains(id))?;
         }
         Ok(())
     }
 
+    fn describe(&self, globs: &str, text: impl Fn(Option<Vec<u8>>) -> Result<String, Error>) -> Result<Sections, Error> {
+        let section = |(status, ids): (Status, Vec<MinionId>)| {
+            let of = |id: &MinionId| Ok((id.to_string(), text(self.store.read(status, id)?)?));
+            Ok((status.directory(), ids.iter().map(of).collect::<Result<_, Error>>()?))
+        };
+        self.matching(&Status::ALL, globs)?.into_iter().map(section).collect()
+    }
+
     /// The digest of the lines between the first and the last, in pairs of digits.
-    fn fingerprint(&self, pem: Option<Vec<u8>>) -> Result<String, Error> {
+    pub fn fingerprint(&self, pem: Option<Vec<u8>>) -> Result<String, Error> {
         let pem = tidy_pem(&pem.unwrap_or_default());
         let lines: Vec<_> = pem.split_inclusive('\n').filter(|line| !line.trim().is_empty()).collect();
         let body = lines.get(1..lines.len().saturating_sub(1)).unwrap_or_default().concat();
         let digest = hex_digest(self.config.hash_type, body.as_bytes())
             .map_err(crate::store::Error::to("take a fingerprint in", &self.config.pki_dir))?;
         Ok((0..digest.len()).step_by(2).map(|at| &digest[at..at + 2]).collect::<Vec<_>>().join(":"))
+    }
+}
+
+impl Fleet {
+    /// A minion asks for its own key to be deleted.
+    pub fn revoke(&self, minion: &VerifiedMinion, preserve_cache: bool) -> Result<(), Error> {
+        let (admin, id) = (KeyAdmin::new(&self.config), minion.id());
+        if !self.config.keys.allow_minion_key_revoke {
+            tracing::warn!("Refused 'revoke_auth' from {id}: allow_minion_key_revoke is off");
+            return Ok(());
+        }
+        [Status::Accepted, Status::Denied].into_iter().try_for_each(|status| admin.apply(Action::Delete, status, id))?;
+        tracing::info!("{id} revoked its key");
+        let (tag, data) = Action::Delete.event(id);
+        self.events.fire(tag, || data);
+        admin.finish(Action::Delete, preserve_cache)
     }
 }
 

@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use openssl::sha::sha256;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, RwLock};
 use tracing::{info, warn};
 
 use super::ledger::{Ledger, Member, PublishKey};
+use super::round::Round;
+use super::signing::Endorsement;
 use super::{Error, master, unix_time};
 use crate::config::Config;
 use crate::model::MinionId;
@@ -22,7 +24,7 @@ use crate::store::operator::Dropfile;
 use crate::store::state::{self, StateFile};
 use crate::wire::crypto::{MasterKey, SharedKey, tidy_pem};
 
-/// A dropfile this soon after a removal's rotation is taken to ask for that same rotation.
+/// A dropfile this soon after a removal is taken to ask for that removal's rotation.
 const DROPFILE_LAG: Duration = Duration::from_secs(5);
 
 type Enrolment = (Arc<Member>, Arc<PublishKey>);
@@ -33,6 +35,7 @@ pub struct Fleet {
     pub(super) store: KeyStore,
     pub(super) events: Arc<Events>,
     pub(super) public_pem: String,
+    pub(super) endorsement: Option<Endorsement>,
     master: MasterKey,
     session_secret: SharedKey,
     members: RwLock<BTreeMap<MinionId, Arc<Member>>>,
@@ -42,6 +45,9 @@ pub struct Fleet {
     is_refreshing: AtomicBool,
     ledger: Mutex<Ledger>,
     last_removal: Mutex<Option<Instant>>,
+    /// Locked after `ledger`, and never while waiting for the disk.
+    round: Mutex<Round>,
+    round_ended: Condvar,
 }
 
 impl Fleet {
@@ -54,6 +60,7 @@ impl Fleet {
         let fleet = Fleet {
             publish_key: RwLock::new(Arc::new(inherited.publish_key.map_or_else(|| PublishKey::fresh(&master), Ok)?)),
             watch: store.watch()?,
+            endorsement: Endorsement::of(&config, &public_pem)?,
             config,
             store,
             events,
@@ -65,12 +72,14 @@ impl Fleet {
             is_refreshing: AtomicBool::new(false),
             ledger: Mutex::new(ledger),
             last_removal: Mutex::default(),
+            round: Mutex::default(),
+            round_ended: Condvar::new(),
         };
         fleet.store.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
         let holder_has_left = fleet.restore(&inherited.members);
         let is_asked_for = Dropfile::new(&fleet.config.cachedir).take()?;
         if is_inherited && (holder_has_left || is_asked_for || fleet.publish_key_is_old()) {
-            fleet.replace_publish_key()?;
+            fleet.replace_publish_key(&mut fleet.round.lock())?;
         }
         fleet.save(&mut fleet.ledger.lock())?;
         Ok(fleet)
@@ -91,6 +100,8 @@ impl Fleet {
 
     /// The key for the next publication, and its serial. Callers keep publications in the order of their calls.
     pub fn next_publication(&self) -> (SharedKey, u64) {
+        let mut round = self.round.lock();
+        round.note_publication();
         (self.publish_key().key.clone(), self.next_serial.fetch_add(1, Relaxed))
     }
 
@@ -120,12 +131,22 @@ impl Fleet {
     }
 
     /// Does any rotation that is due. It comes before each publication, since one just after would lose the job.
+    /// Waits, for at most `rotation_hold_seconds`, while minions still sign in after the rotation before.
     pub fn rotate_if_due(&self) -> Result<(), Error> {
         self.refresh()?;
         let mut ledger = self.ledger.lock();
         let is_done = || self.last_removal.lock().take().is_some_and(|time| time.elapsed() < DROPFILE_LAG);
         if Dropfile::new(&self.config.cachedir).take()? && !is_done() || self.publish_key_is_old() {
-            self.rotate(&mut ledger)?;
+            self.round.lock().rotation_is_owed = true;
+        }
+        while self.rotate_if_owed(&mut ledger)? {
+            drop(ledger);
+            let mut round = self.round.lock();
+            if let Some(end) = round.held_until(self.longest_hold()) {
+                self.round_ended.wait_until(&mut round, end);
+            }
+            drop(round);
+            ledger = self.ledger.lock();
         }
         Ok(())
     }
@@ -166,6 +187,7 @@ impl Fleet {
             append(&mut ledger, &member);
         }
         member.is_starting.store(true, Relaxed);
+        self.stop_awaiting(id);
         Ok(Some((member, self.publish_key())))
     }
 
@@ -199,15 +221,26 @@ impl Fleet {
 
     fn reload(&self, ledger: &mut Ledger, ids: &BTreeSet<MinionId>) -> Result<(), Error> {
         let gone: Vec<_> = ids.iter().filter_map(|id| self.load(id)).collect();
-        if self.config.rotate_aes_key && gone.iter().any(|member| member.holds_publish_key.load(Relaxed)) {
+        gone.iter().for_each(|member| self.stop_awaiting(&member.id));
+        if self.config.rotate_aes_key && !gone.is_empty() {
             *self.last_removal.lock() = Some(Instant::now());
-            return self.rotate(ledger);
+            self.round.lock().rotation_is_owed |= gone.iter().any(|member| member.holds_publish_key.load(Relaxed));
         }
         // One that still holds the key keeps its record, so that the next start rotates.
         for member in gone.iter().filter(|member| member.on_version_3.swap(false, Relaxed)) {
             append(ledger, member);
         }
-        Ok(())
+        self.rotate_if_owed(ledger).map(drop)
+    }
+
+    fn stop_awaiting(&self, id: &MinionId) {
+        if self.round.lock().stop_awaiting(id) {
+            self.round_ended.notify_all();
+        }
+    }
+
+    fn longest_hold(&self) -> Duration {
+        Duration::from_secs(self.config.limits.rotation_hold_seconds as u64)
     }
 
     /// Reads one minion's key into the index. Gives the member that this removes or replaces.
@@ -230,18 +263,26 @@ impl Fleet {
         lifetime > 0 && unix_time().as_secs() >= self.publish_key().made.saturating_add(lifetime)
     }
 
-    fn rotate(&self, ledger: &mut Ledger) -> Result<(), Error> {
-        self.replace_publish_key()?;
+    /// Says whether the rotation is still owed, because it is held.
+    fn rotate_if_owed(&self, ledger: &mut Ledger) -> Result<bool, Error> {
+        let mut round = self.round.lock();
+        if !round.rotation_is_owed || round.held_until(self.longest_hold()).is_some() {
+            return Ok(round.rotation_is_owed);
+        }
+        self.replace_publish_key(&mut round)?;
+        drop(round);
         self.events.fire("key", || Map::new().with("rotate_aes_key", true));
         // The new key is in force even if it cannot be saved; `sync` tries again.
         _ = self.save(ledger).inspect_err(|error| warn!("The new publish key is not saved yet: {error}"));
-        Ok(())
+        Ok(false)
     }
 
-    fn replace_publish_key(&self) -> Result<(), Error> {
+    fn replace_publish_key(&self, round: &mut Round) -> Result<(), Error> {
         let fresh = Arc::new(PublishKey::fresh(&self.master)?);
         *self.publish_key.write() = fresh;
-        self.members.read().values().for_each(|member| member.holds_publish_key.store(false, Relaxed));
+        let members = self.members.read();
+        let holders = members.values().filter(|member| member.holds_publish_key.swap(false, Relaxed));
+        round.note_rotation(holders.map(|member| member.id.clone()));
         info!("Rotated the publish key");
         Ok(())
     }

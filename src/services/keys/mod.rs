@@ -1,10 +1,13 @@
 //! Keys: who belongs to the fleet, how a minion signs in and proves itself, and what operators do to keys.
 
 pub mod admin;
+mod autosign;
 mod fleet;
 mod ledger;
 mod master;
+mod round;
 mod sign_in;
+pub mod signing;
 mod verify;
 
 pub use fleet::Fleet;

@@ -8,22 +8,23 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+use super::autosign::Autosign;
 use super::verify::Refusal;
 use super::{Error, Fleet, unix_time};
 use crate::model::pack::{Bin, Map};
-use crate::model::{Fields, MinionId};
+use crate::model::{Fields, MinionId, Packed};
 use crate::store::keys::Status;
-use crate::wire::crypto::{Hash, MinionKey, tidy_pem};
+use crate::wire::crypto::{MinionKey, tidy_pem};
 use crate::wire::envelope::{self, Algorithms, VERSION};
 use crate::wire::reply;
 
-/// How long a count of the pending keys is trusted, in spite of what operators do meanwhile.
+/// How long a count of keys is trusted, in spite of what operators do meanwhile.
 const RECOUNT_AFTER: Duration = Duration::from_secs(1);
 
 pub struct SignIns {
     fleet: Arc<Fleet>,
     /// Held while a key that is not accepted is judged and filed, so that two cannot take one id.
-    pending: Mutex<Option<PendingCount>>,
+    filed: Mutex<Filed>,
     /// Subscribers by the id they claim, with their number. Kept only for `max_minions`.
     connected: Mutex<HashMap<MinionId, usize>>,
 }
@@ -34,7 +35,14 @@ pub struct Presence<'s> {
     id: MinionId,
 }
 
-struct PendingCount {
+/// The keys that strangers can add to.
+#[derive(Default)]
+struct Filed {
+    pending: Option<Count>,
+    rejected: Option<Count>,
+}
+
+struct Count {
     keys: usize,
     taken: Instant,
 }
@@ -44,13 +52,15 @@ pub(super) enum Verdict {
     Accepted,
     Pending,
     Rejected,
+    /// Just now, by `autoreject_file`.
+    AutoRejected,
     Denied,
     Full,
 }
 
 impl SignIns {
     pub fn new(fleet: Arc<Fleet>) -> Self {
-        SignIns { fleet, pending: Mutex::default(), connected: Mutex::default() }
+        SignIns { fleet, filed: Mutex::default(), connected: Mutex::default() }
     }
 
     pub fn presence(&self, claimed_id: &[u8]) -> Option<Presence<'_>> {
@@ -81,7 +91,7 @@ impl SignIns {
         };
         let pem = tidy_pem(load.bytes("pub").unwrap_or_default());
         let outcome = match (MinionId::new(claimed), MinionKey::from_pem(&pem)) {
-            (Ok(id), Ok(_)) => self.outcome(&id, &pem, load.bytes("token"), algorithms.encryption)?,
+            (Ok(id), Ok(_)) => self.outcome(&id, &pem, load, algorithms)?,
             (id, key) => {
                 let cause =
                     id.err().map(|error| error.to_string()).or(key.err().map(|error| format!("its key: {error}")));
@@ -102,17 +112,18 @@ impl SignIns {
         }
     }
 
-    fn outcome(&self, id: &MinionId, pem: &str, challenge: Option<&[u8]>, hash: Hash) -> Result<Map, Error> {
-        let verdict = self.judge(id, pem)?;
+    fn outcome(&self, id: &MinionId, pem: &str, load: &Fields<'_>, algorithms: Algorithms) -> Result<Map, Error> {
+        let verdict = self.judge(id, pem, load.get("autosign_grains"))?;
         let refusal = Map::new();
         let (outcome, act) = match verdict {
-            Verdict::Accepted => match self.grant(id, pem, challenge, hash)? {
+            Verdict::Accepted => match self.grant(id, pem, load.bytes("token"), algorithms)? {
                 Some(grant) => (grant, Some("accept")),
                 // The key went just now. The minion will ask again, and be judged anew.
                 None => return Ok(refusal.with("ret", true)),
             },
             Verdict::Pending => (refusal.with("ret", true), Some("pend")),
             Verdict::Rejected => (refusal.with("ret", false), None),
+            Verdict::AutoRejected => (refusal.with("ret", false), Some("reject")),
             Verdict::Denied => (refusal.with("ret", false), Some("denied")),
             Verdict::Full => (refusal.with("ret", "full"), Some("full")),
         };
@@ -125,7 +136,7 @@ impl SignIns {
         Ok(outcome)
     }
 
-    pub(super) fn judge(&self, id: &MinionId, pem: &str) -> Result<Verdict, Error> {
+    pub(super) fn judge(&self, id: &MinionId, pem: &str, grains: Option<Packed<'_>>) -> Result<Verdict, Error> {
         let (config, store) = (&self.fleet.config, &self.fleet.store);
         if self.is_full_without(id) {
             warn!("Refused the sign-in of {id}: {} minions are connected (max_minions)", config.max_minions);
@@ -135,11 +146,25 @@ impl SignIns {
         if read(Status::Accepted)?.as_deref() == Some(pem) && read(Status::Rejected)?.is_none() {
             return Ok(Verdict::Accepted);
         }
-        let mut count = self.pending.lock();
+        let mut filed = self.filed.lock();
+        if config.keys.open_mode {
+            if read(Status::Accepted)?.as_deref() != Some(pem) {
+                store.write(Status::Accepted, id, pem)?;
+            }
+            return Ok(Verdict::Accepted);
+        }
         // In the order in which operators move keys, so that one on its way is seen somewhere.
         let (pending, accepted, rejected) = (read(Status::Pending)?, read(Status::Accepted)?, read(Status::Rejected)?);
         if rejected.is_some() {
             return Ok(Verdict::Rejected);
+        }
+        if accepted.is_none() && Autosign(config).rejects(id)? {
+            if pending.is_some() {
+                store.change_status(id, Status::Pending, Status::Rejected)?;
+            } else if !self.file_within_limit(&mut filed.rejected, Status::Rejected, id, pem)? {
+                return Ok(Verdict::Full);
+            }
+            return Ok(Verdict::AutoRejected);
         }
         if accepted.as_ref().or(pending.as_ref()).is_some_and(|known| known != pem) {
             warn!("Denied the sign-in of {id}: its key differs from the one on file");
@@ -148,29 +173,34 @@ impl SignIns {
             }
             return Ok(Verdict::Denied);
         }
+        let is_signed = accepted.is_none() && Autosign(config).accepts(id, grains)?;
         match (accepted, pending) {
             (Some(_), _) => {}
-            (None, Some(_)) if config.auto_accept => store.change_status(id, Status::Pending, Status::Accepted)?,
-            (None, None) if config.auto_accept => store.write(Status::Accepted, id, pem)?,
+            (None, Some(_)) if is_signed => store.change_status(id, Status::Pending, Status::Accepted)?,
+            (None, None) if is_signed => store.write(Status::Accepted, id, pem)?,
             (None, Some(_)) => return Ok(Verdict::Pending),
-            (None, None) => return self.file_as_pending(&mut count, id, pem),
+            (None, None) => {
+                let is_filed = self.file_within_limit(&mut filed.pending, Status::Pending, id, pem)?;
+                return Ok(if is_filed { Verdict::Pending } else { Verdict::Full });
+            }
         }
         Ok(Verdict::Accepted)
     }
 
-    fn file_as_pending(&self, count: &mut Option<PendingCount>, id: &MinionId, pem: &str) -> Result<Verdict, Error> {
+    fn file_within_limit(&self, count: &mut Option<Count>, status: Status, id: &MinionId, pem: &str) -> Result<bool, Error> {
         let (store, limit) = (&self.fleet.store, self.fleet.config.limits.pending_keys);
         let count = match count.take().filter(|count| count.taken.elapsed() < RECOUNT_AFTER) {
             Some(recent) => count.insert(recent),
-            None => count.insert(PendingCount { keys: store.list(Status::Pending)?.len(), taken: Instant::now() }),
+            None => count.insert(Count { keys: store.list(status)?.len(), taken: Instant::now() }),
         };
         if count.keys >= limit {
-            warn!("Did not file the key of {id}: {limit} keys are pending already (saltern: pending_keys)");
-            return Ok(Verdict::Full);
+            let state = if status == Status::Pending { "pending" } else { "rejected" };
+            warn!("Did not file the key of {id}: {limit} keys are {state} already (saltern: pending_keys)");
+            return Ok(false);
         }
-        store.write(Status::Pending, id, pem)?;
+        store.write(status, id, pem)?;
         count.keys += 1;
-        Ok(Verdict::Pending)
+        Ok(true)
     }
 
     fn is_full_without(&self, id: &MinionId) -> bool {
@@ -178,8 +208,8 @@ impl SignIns {
         most > 0 && connected.len() >= most && !connected.contains_key(id)
     }
 
-    fn grant(&self, id: &MinionId, pem: &str, challenge: Option<&[u8]>, hash: Hash) -> Result<Option<Map>, Error> {
-        let fleet = &self.fleet;
+    fn grant(&self, id: &MinionId, pem: &str, challenge: Option<&[u8]>, algorithms: Algorithms) -> Result<Option<Map>, Error> {
+        let (fleet, hash) = (&self.fleet, algorithms.encryption);
         let Some((member, publish_key)) = fleet.enrol(id, pem)? else { return Ok(None) };
         let session = fleet.session_key(&member, unix_time().as_secs(), 0);
         // A minion that knows another master key sends a challenge we cannot open, and is told so by its absence.
@@ -192,6 +222,7 @@ impl SignIns {
             .with("aes", Bin(&member.key.encrypt(hash, &publish_key.key.text())?))
             .with("session", Bin(&member.key.encrypt(hash, &session.text())?))
             .with_some("token", answer.as_deref().map(Bin))
+            .with_some("pub_sig", fleet.endorsement.as_ref().map(|signature| signature.under(algorithms.signing)))
             .with("sig", Bin(&publish_key.proof));
         Ok(Some(grant))
     }

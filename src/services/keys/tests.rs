@@ -140,7 +140,7 @@ fn a_delete_and_its_dropfile_make_one_rotation() {
     assert_ne!(second, first);
     assert_eq!(site.fleet.accepted(), [id("web")]);
     let after_dropfile = || {
-        admin.finish(Action::Delete).unwrap();
+        admin.finish(Action::Delete, false).unwrap();
         site.fleet.rotate_if_due().unwrap();
         site.publish_key()
     };
@@ -152,7 +152,7 @@ fn a_delete_and_its_dropfile_make_one_rotation() {
 fn an_offered_key_is_judged_by_what_is_on_file() {
     let site = Site::new("max_minions: 1\nsaltern: {pending_keys: 1}");
     let sign_ins = SignIns::new(site.fleet.clone());
-    let judge = |name, key| sign_ins.judge(&id(name), &pem(key)).unwrap();
+    let judge = |name, key| sign_ins.judge(&id(name), &pem(key), None).unwrap();
     assert_eq!([judge("web", 0), judge("web", 1)], [Verdict::Accepted, Verdict::Denied]);
     assert_eq!(
         [judge("new", 0), judge("new", 1), judge("more", 0)],

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use openssl::sha::sha256;
+use tracing::info;
 
 use super::ledger::Member;
 use super::{Fleet, unix_time};
+use crate::model::pack::Map;
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId};
 use crate::wire::crypto::{MinionKey, SharedKey, same_secret};
@@ -52,6 +54,10 @@ pub enum Refusal {
     WrongToken(MinionId),
     #[error("the request of {0} is older than request_server_ttl allows; is its clock right?")]
     Expired(MinionId),
+    #[error("it is not signed (require_minion_sign_messages); set minion_sign_messages on the minion")]
+    Unsigned,
+    #[error("its signature is wrong (drop_messages_signature_fail)")]
+    WrongSignature,
     #[error(transparent)]
     Malformed(#[from] envelope::Error),
 }
@@ -111,6 +117,22 @@ impl Fleet {
             self.save_version_of(&minion.0);
         }
         is_member
+    }
+
+    /// For returns, the only requests whose `sig` Salt looks at.
+    pub fn check_signature(&self, minion: &VerifiedMinion, request: &Verified) -> Result<(), Refusal> {
+        let (options, load) = (&self.config.keys, request.load());
+        let Some(signature) = load.bytes("sig") else {
+            return if options.require_minion_sign_messages { Err(Refusal::Unsigned) } else { Ok(()) };
+        };
+        let signed = Map::copy_of(&load, &["sig", "nonce", "tok"]).finish();
+        if !minion.key().signed(request.algorithms.signing, &signed, signature) {
+            if options.drop_messages_signature_fail {
+                return Err(Refusal::WrongSignature);
+            }
+            info!("Took a return of {} whose signature is wrong: drop_messages_signature_fail is off", minion.id());
+        }
+        Ok(())
     }
 
     pub(super) fn verify_at(&self, now: u64, version: i64, sealed: &Sealed<'_>) -> Result<Verified, Refusal> {

@@ -1,0 +1,167 @@
+//! Who may publish and call runners. The key in a request, read from a file in `cachedir`, tells who sent it.
+
+mod grants;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::keys::Error;
+use super::selection;
+use crate::config::Config;
+use crate::config::acl::Grant;
+use crate::host::user;
+use crate::model::glob::matches_glob_or_regex;
+use crate::model::pack::Map;
+use crate::model::text::brief;
+use crate::model::{Fields, Jid, Packed, Secret};
+use crate::store;
+use crate::store::jobs::JobCache;
+use crate::store::operator::RootKeyFile;
+use crate::store::sharing::{self, ENTER, READ, WRITE};
+use crate::wire::crypto::{SharedKey, same_secret};
+use crate::wire::event::LISTEN_SOCKET;
+
+pub struct Access {
+    config: Arc<Config>,
+    root_key: Secret,
+    accounts: Vec<Account>,
+}
+
+/// A user of this machine whom `publisher_acl` names.
+struct Account {
+    name: String,
+    uid: u32,
+    key: Secret,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("external authentication (eauth, token) is not supported")]
+    External,
+    #[error("it lacks the root key, or the key of the user that it names")]
+    WrongKey,
+    #[error("{0} is under publisher_acl, which gives no right to runners")]
+    Runner(String),
+    #[error("'{0}' is on the publisher_acl_blacklist")]
+    Blacklisted(String),
+    #[error("publisher_acl does not let {user} run {function} with these arguments on this target")]
+    NotGranted { user: String, function: String },
+    #[error("its target matches no minion")]
+    NoMinions,
+    #[error("its '{0}' is missing or malformed")]
+    Field(&'static str),
+    #[error("a target cannot be matched: {0}")]
+    Target(String),
+}
+
+impl From<selection::Error> for Refusal {
+    fn from(error: selection::Error) -> Self {
+        Refusal::Target(error.to_string())
+    }
+}
+
+impl Access {
+    /// Writes new keys; Salt's tools read their file again when they are refused.
+    pub fn open(config: &Arc<Config>) -> Result<Self, Error> {
+        let root_key = SharedKey::random()?.text();
+        RootKeyFile::new(&config.cachedir, &config.user).write(&root_key)?;
+        let mut accounts = Vec::new();
+        for (name, uid) in named_users(config) {
+            let key = SharedKey::random()?.text();
+            match RootKeyFile::new(&config.cachedir, &name).write_for(uid, &key) {
+                Ok(()) => accounts.push(Account { name, uid, key }),
+                Err(error) => warn!("{name} cannot use publisher_acl, which needs a master that runs as root: {error}"),
+            }
+        }
+        Ok(Access { config: config.clone(), root_key, accounts })
+    }
+
+    /// Lets the users of `publisher_acl` reach their keys and hear returns. The event sockets must exist.
+    pub fn open_doors(&self) {
+        let Config { cachedir, sock_dir, .. } = &*self.config;
+        let doors = [(cachedir, ENTER), (sock_dir, ENTER), (&sock_dir.join(LISTEN_SOCKET), READ | WRITE)];
+        let uids: Vec<_> = self.accounts.iter().map(|account| account.uid).collect();
+        for (path, rights) in doors.into_iter().filter(|_| !uids.is_empty()) {
+            if let Err(error) = sharing::allow(path, &uids, rights) {
+                warn!("The users of publisher_acl need access that you must give them yourself: {error}");
+            }
+        }
+    }
+
+    /// Does no I/O.
+    pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), Refusal> {
+        match self.restricted_user(load)? {
+            Some(user) if is_for_runner => Err(Refusal::Runner(brief(user))),
+            _ => Ok(()),
+        }
+    }
+
+    /// `Some` is a packed request to publish instead, whose target is the list of the minions that were checked.
+    pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, Refusal> {
+        let (acl, user) = (&self.config.publisher_acl, self.restricted_user(load)?);
+        check_blacklist(&acl.blacklisted_users, load.str("user").into_iter())?;
+        let functions = load.get("fun").into_iter().flat_map(|names| names.items().chain([names]));
+        check_blacklist(&acl.blacklisted_functions, functions.filter_map(Packed::str))?;
+        let Some(user) = user else { return Ok(None) };
+        let entries = acl.users.iter().filter(|(pattern, _)| matches_glob_or_regex(pattern, user));
+        let granted: Vec<&Grant> = entries.flat_map(|(_, grants)| grants).collect();
+        let check = || grants::check(&self.config, user, &granted, load);
+        let minions = self.config.limits.render_budget().run(check);
+        Ok(minions.map_err(|abort| Refusal::Target(abort.to_string()))??.map(|minions| {
+            Map::copy_of(load, &["tgt", "tgt_type"]).with("tgt", &minions[..]).with("tgt_type", "list").finish()
+        }))
+    }
+
+    /// Salt's client waits for returns only if it can read its job in the cache.
+    pub fn show_job_to_sender(&self, load: &Fields<'_>, jid: &Jid) {
+        let Some(account) = self.account(load) else { return };
+        let share = || -> Result<(), store::Error> {
+            let job = JobCache::new(&self.config.cachedir, self.config.hash_type).job(jid)?.directory().to_owned();
+            let allow = |path: &Path, rights| sharing::allow(path, &[account.uid], rights);
+            job.ancestors().skip(1).take(2).try_for_each(|folder| allow(folder, ENTER))?;
+            allow(&job, READ | ENTER)?;
+            [".load.p", ".minions.p"].iter().try_for_each(|name| allow(&job.join(name), READ))
+        };
+        _ = share().inspect_err(|error| warn!("{} cannot read job {jid} in the cache: {error}", account.name));
+    }
+
+    /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
+    fn restricted_user<'l>(&self, load: &Fields<'l>) -> Result<Option<&'l str>, Refusal> {
+        // Such a request asks for that user's rights, whatever key comes with it.
+        let given = |name| load.get(name).or_else(|| load.get("kwargs")?.get(name)).is_some();
+        if given("eauth") || given("token") {
+            return Err(Refusal::External);
+        }
+        let (acl, user) = (&self.config.publisher_acl, load.str("user"));
+        if offers(load, &self.root_key) {
+            return Ok(user.and_then(|user| user.strip_prefix("sudo_")).filter(|_| acl.sudo_acl && !acl.users.is_empty()));
+        }
+        self.account(load).map(|_| user).ok_or(Refusal::WrongKey)
+    }
+
+    fn account(&self, load: &Fields<'_>) -> Option<&Account> {
+        self.accounts.iter().find(|account| load.str("user") == Some(&account.name) && offers(load, &account.key))
+    }
+}
+
+fn offers(load: &Fields<'_>, key: &Secret) -> bool {
+    same_secret(load.bytes("key").unwrap_or_default(), key.expose())
+}
+
+fn check_blacklist<'n>(patterns: &[String], mut names: impl Iterator<Item = &'n str>) -> Result<(), Refusal> {
+    let listed = names.find(|name| patterns.iter().any(|pattern| matches_glob_or_regex(pattern, name)));
+    listed.map_or(Ok(()), |name| Err(Refusal::Blacklisted(brief(name))))
+}
+
+/// Root and the master's own user have the root key.
+fn named_users(config: &Config) -> Vec<(String, u32)> {
+    let patterns: Vec<_> = config.publisher_acl.users.iter().map(|(pattern, _)| pattern.as_str()).collect();
+    if patterns.is_empty() {
+        return Vec::new();
+    }
+    let known = user::accounts(&patterns).inspect_err(|error| warn!("No user can use publisher_acl: {error}"));
+    let is_named = |name: &str| patterns.iter().any(|pattern| matches_glob_or_regex(pattern, name));
+    known.into_iter().flatten().filter(|(name, uid)| *uid != 0 && *name != config.user && is_named(name)).collect()
+}
