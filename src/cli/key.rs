@@ -140,7 +140,8 @@ impl Arguments {
             return self.change(config, action, &globs);
         }
         let sections = globs(&task.finger, task.finger_all).map(|globs| admin.fingerprints(&globs));
-        if let Some(sections) = sections.or_else(|| globs(&task.print, task.print_all).map(|globs| admin.texts(&globs))) {
+        if let Some(sections) = sections.or_else(|| globs(&task.print, task.print_all).map(|globs| admin.texts(&globs)))
+        {
             let sections = sections.map_err(|error| error.to_string())?;
             let section = |prints: &[(String, String)]| {
                 arena.dict(prints.iter().map(|(name, print)| (arena.str(name), arena.str(print))))

@@ -1,7 +1,7 @@
 //! Salt's configuration files as typed settings, and the one table of Salt's options.
 
-pub mod display;
 pub mod acl;
+pub mod display;
 mod files;
 pub mod git;
 pub mod gitfs;

@@ -93,9 +93,7 @@ impl Server {
             (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => {
                 let is_for_runner = matches!(command, ClearCommand::Runner);
                 match self.services.access.authenticate(&load, is_for_runner) {
-                    Ok(()) if is_for_runner => {
-                        Admitted::Runner(Map::copy_of(&load, &["key"]).finish())
-                    }
+                    Ok(()) if is_for_runner => Admitted::Runner(Map::copy_of(&load, &["key"]).finish()),
                     Ok(()) => Admitted::Publish(frame),
                     Err(refusal) => {
                         warn!("Refused a job from {peer}: {refusal}");

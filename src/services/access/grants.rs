@@ -25,7 +25,12 @@ struct Bound {
 }
 
 /// The minions to send the job to, or `None` if it is granted on all minions.
-pub fn check(config: &Config, user: &str, grants: &[&Grant], job: &Fields<'_>) -> Result<Option<Vec<MinionId>>, Refusal> {
+pub fn check(
+    config: &Config,
+    user: &str,
+    grants: &[&Grant],
+    job: &Fields<'_>,
+) -> Result<Option<Vec<MinionId>>, Refusal> {
     let (selector, mut targeted) = (Selector::new(config), None);
     for (function, arguments) in calls(job)? {
         let bound = Bound::of(arguments);
@@ -83,7 +88,9 @@ impl Bound {
                 Value::Str(text) if Regex::matches_start(SPELLED_KEYWORD, text) != Ok(false) => return None,
                 Value::Dict(keywords) => match keywords.field(KEYWORD_MARK) {
                     Some(Value::Bool(true)) => {
-                        bound.keywords.extend(keywords.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+                        bound
+                            .keywords
+                            .extend(keywords.iter().map(|(name, value)| (name.to_string(), value.to_string())));
                     }
                     Some(_) => return None,
                     None => bound.positional.push(argument.to_string()),
@@ -95,7 +102,8 @@ impl Bound {
     }
 
     fn meet(&self, condition: &Condition) -> bool {
-        let fits = |pattern: &Option<Pattern>, value: &str| pattern.as_ref().is_none_or(|pattern| pattern.matches(value));
+        let fits =
+            |pattern: &Option<Pattern>, value: &str| pattern.as_ref().is_none_or(|pattern| pattern.matches(value));
         let keyword_fits = |(name, pattern): &(String, Option<Pattern>)| {
             let mut given = self.keywords.iter().filter(|(other, _)| other == name).peekable();
             given.peek().is_some() && given.all(|(_, value)| fits(pattern, value))

@@ -136,7 +136,9 @@ impl Access {
         }
         let (acl, user) = (&self.config.publisher_acl, load.str("user"));
         if offers(load, &self.root_key) {
-            return Ok(user.and_then(|user| user.strip_prefix("sudo_")).filter(|_| acl.sudo_acl && !acl.users.is_empty()));
+            return Ok(user
+                .and_then(|user| user.strip_prefix("sudo_"))
+                .filter(|_| acl.sudo_acl && !acl.users.is_empty()));
         }
         self.account(load).map(|_| user).ok_or(Refusal::WrongKey)
     }

@@ -117,7 +117,11 @@ impl<'c> KeyAdmin<'c> {
         Ok(())
     }
 
-    fn describe(&self, globs: &str, text: impl Fn(Option<Vec<u8>>) -> Result<String, Error>) -> Result<Sections, Error> {
+    fn describe(
+        &self,
+        globs: &str,
+        text: impl Fn(Option<Vec<u8>>) -> Result<String, Error>,
+    ) -> Result<Sections, Error> {
         let section = |(status, ids): (Status, Vec<MinionId>)| {
             let of = |id: &MinionId| Ok((id.to_string(), text(self.store.read(status, id)?)?));
             Ok((status.directory(), ids.iter().map(of).collect::<Result<_, Error>>()?))
@@ -144,7 +148,9 @@ impl Fleet {
             tracing::warn!("Refused 'revoke_auth' from {id}: allow_minion_key_revoke is off");
             return Ok(());
         }
-        [Status::Accepted, Status::Denied].into_iter().try_for_each(|status| admin.apply(Action::Delete, status, id))?;
+        [Status::Accepted, Status::Denied]
+            .into_iter()
+            .try_for_each(|status| admin.apply(Action::Delete, status, id))?;
         tracing::info!("{id} revoked its key");
         let (tag, data) = Action::Delete.event(id);
         self.events.fire(tag, || data);

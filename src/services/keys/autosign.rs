@@ -66,7 +66,8 @@ impl Autosign<'_> {
             let groups = rustix::process::getgroups().unwrap_or_default();
             groups.into_iter().chain([rustix::process::getegid()]).any(|group| group.as_raw() == metadata.gid())
         };
-        let trusts_group = self.0.keys.permissive_pki_access && (!rustix::process::geteuid().is_root() || is_own_group());
+        let trusts_group =
+            self.0.keys.permissive_pki_access && (!rustix::process::geteuid().is_root() || is_own_group());
         if metadata.mode() & OTHERS_WRITE != 0 || metadata.mode() & GROUP_WRITES != 0 && !trusts_group {
             warn!("Ignored {}: others than its owner may write it (permissive_pki_access)", list.display());
             return Ok(false);

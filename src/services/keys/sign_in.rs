@@ -187,7 +187,13 @@ impl SignIns {
         Ok(Verdict::Accepted)
     }
 
-    fn file_within_limit(&self, count: &mut Option<Count>, status: Status, id: &MinionId, pem: &str) -> Result<bool, Error> {
+    fn file_within_limit(
+        &self,
+        count: &mut Option<Count>,
+        status: Status,
+        id: &MinionId,
+        pem: &str,
+    ) -> Result<bool, Error> {
         let (store, limit) = (&self.fleet.store, self.fleet.config.limits.pending_keys);
         let count = match count.take().filter(|count| count.taken.elapsed() < RECOUNT_AFTER) {
             Some(recent) => count.insert(recent),
@@ -208,7 +214,13 @@ impl SignIns {
         most > 0 && connected.len() >= most && !connected.contains_key(id)
     }
 
-    fn grant(&self, id: &MinionId, pem: &str, challenge: Option<&[u8]>, algorithms: Algorithms) -> Result<Option<Map>, Error> {
+    fn grant(
+        &self,
+        id: &MinionId,
+        pem: &str,
+        challenge: Option<&[u8]>,
+        algorithms: Algorithms,
+    ) -> Result<Option<Map>, Error> {
         let (fleet, hash) = (&self.fleet, algorithms.encryption);
         let Some((member, publish_key)) = fleet.enrol(id, pem)? else { return Ok(None) };
         let session = fleet.session_key(&member, unix_time().as_secs(), 0);
