@@ -86,7 +86,7 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
             })
         });
         // Those that went before a failure need the rotation too.
-        removed.and(keys.finish(Action::Delete)).map_err(|error| error.to_string())?;
+        removed.and(keys.finish(Action::Delete, false)).map_err(|error| error.to_string())?;
     }
     Ok(context.arena.strs(down))
 }
