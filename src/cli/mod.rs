@@ -10,8 +10,9 @@ mod run;
 mod status;
 mod words;
 
+use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -27,7 +28,7 @@ const USAGE: u8 = 2;
 
 /// A Salt master in one binary. Without a command it runs the daemon, in the foreground.
 #[derive(Parser)]
-#[command(name = "master", version, args_override_self = true)]
+#[command(name = "master", version, propagate_version = true, args_override_self = true)]
 struct Arguments {
     /// The configuration file or its directory [default: /etc/master, then /etc/salt/master]
     #[arg(short, long, visible_alias = "config-dir", value_name = "PATH", global = true)]
@@ -49,7 +50,7 @@ struct LogLevel {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Run a function on minions, as `salt` does
-    Cmd(cmd::Arguments),
+    Cmd(Box<cmd::Arguments>),
     /// List and change minions' keys, as `salt-key` does
     Key(key::Arguments),
     /// Run a function on the master, as `salt-run` does
@@ -66,12 +67,25 @@ enum Command {
 /// Runs the `master` program with the process's arguments.
 pub fn main() -> ExitCode {
     crate::host::init();
-    let arguments = Arguments::parse();
+    let arguments = Arguments::parse_from(command_line());
     // Reading YAML and rendering go deeper than the main thread's stack allows.
     match std::thread::Builder::new().name("main".into()).stack_size(STACK_BYTES).spawn(|| run(arguments)) {
         Ok(thread) => thread.join().unwrap_or(ExitCode::FAILURE),
         Err(error) => fail(format!("cannot start a thread: {error}"), 1),
     }
+}
+
+/// Under the name of one of Salt's programs, it is that program. `salt-master` needs no command.
+fn command_line() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let command = match words.first().and_then(|program| Path::new(program).file_name()?.to_str()) {
+        Some("salt") => "cmd",
+        Some("salt-key") => "key",
+        Some("salt-run") => "run",
+        _ => return words,
+    };
+    words.splice(..1, ["master".into(), command.into()]);
+    words
 }
 
 fn run(arguments: Arguments) -> ExitCode {
@@ -91,7 +105,7 @@ fn run(arguments: Arguments) -> ExitCode {
     logging::start(level, config.log_level_logfile.unwrap_or(level));
     match arguments.command {
         Some(Command::Pillar(command)) => pillar::run(command, config),
-        Some(Command::Cmd(arguments)) => cmd::run(&arguments, &config),
+        Some(Command::Cmd(arguments)) => cmd::run(*arguments, &config),
         Some(Command::Run(arguments)) => run::run(&arguments, &config),
         Some(Command::Status(arguments)) => status::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),

@@ -16,8 +16,13 @@ pub fn typed<'a>(arena: &'a Arena, words: &'a [String]) -> (Vec<Value<'a>>, &'a 
 }
 
 /// As a job carries them: keyword arguments come last, in one map.
-pub fn for_job<'a>(arena: &'a Arena, words: &'a [String]) -> Value<'a> {
+pub fn for_job<'a>(arena: &'a Arena, words: &'a [String], kept_as_text: &[String]) -> Value<'a> {
     let (positional, keywords) = typed(arena, words);
+    for (name, text) in words.iter().filter_map(|word| keyword(word)) {
+        if kept_as_text.iter().any(|kept| kept == name) {
+            keywords.insert(name, text.into());
+        }
+    }
     let marked = arena.dict([("__kwarg__", Value::Bool(true))]);
     marked.update(keywords);
     arena.list(positional.into_iter().chain((!keywords.is_empty()).then_some(marked.into())))
@@ -42,6 +47,6 @@ mod tests {
         // salt.utils.args.parse_input(words)
         let expected =
             r"[1, 'a==b', 'x y=1', '2x=1', 'm=a\nb', {'__kwarg__': True, 'test': True, 'p': {'k': [1]}, 'e': ''}]";
-        assert_eq!(for_job(&Arena::default(), &words).to_string(), expected);
+        assert_eq!(for_job(&Arena::default(), &words, &[]).to_string(), expected);
     }
 }

@@ -1,94 +1,20 @@
 //! Connecting to a running master, as Salt's own tools do: the root key, the request port and the event sockets.
 
 pub mod events;
+mod jobs;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use zeromq::{ReqSocket, Socket, SocketRecv, SocketSend, ZmqError};
 
 use self::events::Listener;
+pub use self::jobs::{Answer, Client, Job, Started};
 use crate::config::Config;
-use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::{Fields, Packed, Secret};
-use crate::services::jobs::gather::Gathering;
+use crate::model::pack::{Map, Verbatim};
+use crate::model::{Packed, Secret};
 use crate::store::operator::RootKeyFile;
 use crate::wire::envelope::Envelope;
-
-/// Longer than a request may wait in the master's queue by default.
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(60);
-
-/// The packed fields hold what Salt's client would send.
-pub struct Job<'j> {
-    pub target: Vec<u8>,
-    pub target_type: &'j str,
-    pub function: &'j str,
-    pub arguments: Vec<u8>,
-}
-
-pub struct Client<'c> {
-    config: &'c Config,
-    listener: Listener,
-}
-
-pub struct Published {
-    pub jid: String,
-    minions: Vec<String>,
-    missing: Vec<String>,
-}
-
-impl<'c> Client<'c> {
-    /// Listens from now on, so that no return is missed.
-    pub async fn connect(config: &'c Config) -> Result<Self, String> {
-        Ok(Client { config, listener: Listener::connect(config).await? })
-    }
-
-    /// `None` if the target matches no minion.
-    pub async fn publish(&self, job: &Job<'_>) -> Result<Option<Published>, String> {
-        let load = authorized(self.config, "publish")?
-            .with("tgt", Verbatim(&job.target))
-            .with("tgt_type", job.target_type)
-            .with("fun", job.function)
-            .with("arg", Verbatim(&job.arguments))
-            .with("ret", "")
-            .with("jid", "");
-        let reply = ask(self.config, load, PUBLISH_PATIENCE).await?;
-        let reply = Packed::parse(&reply).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
-        let load = reply.get("load").ok_or_else(|| refusal(reply))?;
-        if let Some(warning) = load.get("warning").and_then(Packed::str) {
-            eprintln!("warning: {}", crate::model::text::harmless(warning));
-        }
-        let names = |field| {
-            load.get(field).into_iter().flat_map(Packed::items).filter_map(Packed::str).map(String::from).collect()
-        };
-        let jid = load.get("jid").and_then(Packed::str);
-        Ok(jid.map(|jid| Published { jid: jid.into(), minions: names("minions"), missing: names("missing") }))
-    }
-
-    /// Shows each return as it comes, and gives the minions that never answered.
-    pub async fn gather(
-        &mut self,
-        job: Published,
-        timeout: Duration,
-        mut show: impl FnMut(&str, &Fields<'_>) -> Result<(), String>,
-    ) -> Result<Vec<String>, String> {
-        let mut gathering = Gathering::new(job.jid.clone(), job.minions, job.missing, Instant::now(), timeout);
-        while !gathering.is_complete() {
-            // Events that have arrived come before the deadline, however long printing has kept us.
-            match self.listener.next(gathering.deadline()).await? {
-                Some(event) => gathering.take(&event, Instant::now()).map_or(Ok(()), |(id, data)| show(id, &data))?,
-                None => {
-                    let Some(target) = gathering.worth_asking() else { break };
-                    let (target, arguments) = (target[..].packed(), [&job.jid][..].packed());
-                    let enquiry = Job { target, target_type: "list", function: "saltutil.find_job", arguments };
-                    let enquiry = self.publish(&enquiry).await?.map(|enquiry| enquiry.jid);
-                    gathering.asked(enquiry, Instant::now(), self.config.gather_job_timeout);
-                }
-            }
-        }
-        Ok(gathering.silent())
-    }
-}
 
 /// Waits for the runner, however long it takes. Gives the packed fields of its last event.
 /// Unless it `waits`, gives the `tag` and `jid` at once.

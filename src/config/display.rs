@@ -11,6 +11,24 @@ pub struct Display {
     pub output: Option<String>,
     pub output_indent: Option<Indent>,
     pub color: bool,
+    pub cli_summary: bool,
+    pub show_jid: bool,
+    pub show_timeout: bool,
+    pub failhard: bool,
+    pub states: States,
+}
+
+/// The options of the highstate outputter.
+pub struct States {
+    /// One of [`STATE_OUTPUTS`].
+    pub output: &'static str,
+    pub verbose: bool,
+    pub diff: bool,
+    pub profile: bool,
+    pub percentages: bool,
+    /// The results, such as `True`, that the mode `filter` prints in one line, and those that it leaves out.
+    pub terse: Vec<String>,
+    pub exclude: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +60,23 @@ impl Display {
             Value::None => reader.options.field("output_indent").map(|_| Indent::OneLine),
             value => Indent::parse(&value.to_string()).map_or_else(|what| reader.expected("output_indent", what), Some),
         };
-        Display { output, output_indent, color: reader.value("color").is_none() || reader.flag("color") }
+        Display {
+            output,
+            output_indent,
+            color: reader.value("color").is_none() || reader.flag("color"),
+            cli_summary: reader.flag("cli_summary"),
+            show_jid: reader.flag("show_jid"),
+            show_timeout: reader.flag("show_timeout"),
+            failhard: reader.flag("failhard"),
+            states: States {
+                output: reader.choice("state_output", &STATE_OUTPUTS),
+                verbose: reader.flag("state_verbose"),
+                diff: reader.flag("state_output_diff"),
+                profile: reader.flag("state_output_profile"),
+                percentages: reader.flag("state_output_pct"),
+                terse: Vec::new(),
+                exclude: Vec::new(),
+            },
+        }
     }
 }

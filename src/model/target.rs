@@ -112,7 +112,7 @@ impl Subject<'_, '_> {
 }
 
 /// A nodegroup's words. Salt brackets them only where groups nest, which shows in precedence.
-fn expand<'n>(nodegroups: &'n Nodegroups, name: &'n str, outer: &mut Vec<&'n str>) -> Vec<String> {
+pub fn expand<'n>(nodegroups: &'n Nodegroups, name: &'n str, outer: &mut Vec<&'n str>) -> Vec<String> {
     let _level = budget::descend();
     let Some(words) = nodegroups.get(name).filter(|_| !outer.contains(&name)) else { return Vec::new() };
     let is_plain_name = |word: &String| {

@@ -1,6 +1,7 @@
 //! Salt's outputters, and the options that choose among them.
 
 mod colour;
+mod highstate;
 mod nested;
 mod plain;
 
@@ -13,8 +14,9 @@ use clap::ValueEnum;
 use clap::builder::BoolishValueParser;
 
 use self::colour::Painter;
+use self::highstate::Highstate;
 use crate::config::Config;
-use crate::config::display::{Indent, STATE_OUTPUTS};
+use crate::config::display::{Indent, STATE_OUTPUTS, States};
 use crate::model::Value;
 use crate::model::text::harmless;
 
@@ -67,6 +69,10 @@ pub struct Options {
     state_verbose: Option<bool>,
     #[arg(skip)]
     has_written: AtomicBool,
+    #[arg(skip)]
+    terse_results: Vec<String>,
+    #[arg(skip)]
+    excluded_results: Vec<String>,
 }
 
 impl Options {
@@ -82,6 +88,9 @@ impl Options {
         let painter = Painter { enabled: self.force_color || on_terminal && display.color && !self.no_color };
         let indent = self.out_indent.or(display.output_indent);
         let text = match self.out.or_else(|| Format::named(display.output.as_deref()?)).unwrap_or(default) {
+            Format::Highstate if default == Format::Highstate || holds_only_dicts(value) => {
+                Highstate { style: &self.state_style(&display.states), painter }.write(value)
+            }
             Format::Nested | Format::Highstate => None,
             Format::Json if on_terminal => Some(plain::json_for_terminal(&json(value, indent)?)),
             Format::Json => Some(json(value, indent)?),
@@ -93,6 +102,26 @@ impl Options {
         };
         // As in Salt, data that does not suit its outputter is shown nested.
         Ok(text.unwrap_or_else(|| nested::write(value, 0, painter, has_failed)))
+    }
+
+    /// The mode `filter` goes by a job's own arguments `terse=` and `exclude=`.
+    pub fn filter_states_by(&mut self, words: &[String]) {
+        let results = |prefix| {
+            let lists = words.iter().filter_map(|word| word.strip_prefix(prefix));
+            lists.flat_map(|list| list.split(',')).map(String::from).collect()
+        };
+        (self.terse_results, self.excluded_results) = (results("terse="), results("exclude="));
+    }
+
+    fn state_style(&self, configured: &States) -> States {
+        let is_given = |mode: &&str| self.state_output.as_ref().is_some_and(|given| given.eq_ignore_ascii_case(mode));
+        States {
+            output: STATE_OUTPUTS.into_iter().find(is_given).unwrap_or(configured.output),
+            verbose: self.state_verbose.unwrap_or(configured.verbose),
+            terse: self.terse_results.clone(),
+            exclude: self.excluded_results.clone(),
+            ..*configured
+        }
     }
 
     /// To `--out-file`, which the first call empties, or else to stdout.
@@ -107,6 +136,10 @@ impl Options {
         let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
         written.map_err(|error| format!("cannot write {}: {error}", path.display()))
     }
+}
+
+fn holds_only_dicts(value: Value<'_>) -> bool {
+    value.as_dict().is_some_and(|dict| dict.values().all(|value| value.as_dict().is_some()))
 }
 
 /// Like [`harmless`], but line ends stay.

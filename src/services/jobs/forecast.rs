@@ -2,8 +2,10 @@
 
 use super::Jobs;
 use super::publish::{Error, Order};
+use crate::config::Config;
 use crate::model::target::{Kind, Subject};
 use crate::model::{Arena, MinionId, Packed, Value};
+use crate::services::selection::{Selector, Target};
 use crate::store::minion_data::Part;
 
 #[derive(Default)]
@@ -25,15 +27,9 @@ impl Jobs {
             (_, Some(text), _) => text.to_owned(),
             _ => return Err(Error::Field("tgt")),
         };
-        let (mut forecast, mut arena) = (Forecast::default(), Arena::default());
-        for id in self.fleet.accepted() {
-            let matches = || self.may_match(&arena, &id, kind, &target, order.delimiter());
-            if self.config.limits.render_budget().run(matches).map_err(Error::Costly)?? {
-                forecast.minions.push(id);
-            }
-            arena.reset();
-        }
-        Ok(forecast)
+        let target = Target { kind, text: &target, delimiter: order.delimiter() };
+        let cached = |id: &MinionId, part| self.minion_data.read(id, part).ok().flatten();
+        Ok(Forecast { minions: candidates(&self.config, self.fleet.accepted(), target, cached)?, missing: Vec::new() })
     }
 
     fn forecast_list(&self, names: Vec<&str>) -> Forecast {
@@ -46,29 +42,48 @@ impl Jobs {
         }
         forecast
     }
+}
 
-    /// As in Salt, a minion of which nothing is cached may match anything.
-    fn may_match(
-        &self,
-        arena: &Arena,
-        id: &MinionId,
-        kind: Kind,
-        target: &str,
-        delimiter: &str,
-    ) -> Result<bool, Error> {
-        let needs_data = match kind {
-            Kind::Glob | Kind::Pcre | Kind::List => false,
-            Kind::Compound(_) => target.contains('@'),
-            _ => true,
+/// The forecast without a daemon, from the keys and the cache on disk.
+pub fn preview(config: &Config, kind: Kind, text: &str, delimiter: &str) -> Result<Vec<MinionId>, String> {
+    let selector = Selector::new(config);
+    let accepted = selector.accepted().map_err(|error| error.to_string())?;
+    let cached = |id: &MinionId, part| selector.cached(id, part).ok().flatten();
+    candidates(config, accepted, Target { kind, text, delimiter }, cached).map_err(|error| error.to_string())
+}
+
+/// As in Salt, a minion of which nothing is cached may match anything.
+fn candidates(
+    config: &Config,
+    accepted: impl IntoIterator<Item = MinionId>,
+    target: Target<'_>,
+    cached: impl Fn(&MinionId, Part) -> Option<Vec<u8>>,
+) -> Result<Vec<MinionId>, Error> {
+    let needs_data = match target.kind {
+        Kind::Glob | Kind::Pcre | Kind::List => false,
+        Kind::Compound(_) => target.text.split_whitespace().any(looks_at_data),
+        _ => true,
+    };
+    let (mut minions, mut arena) = (Vec::new(), Arena::default());
+    for id in accepted {
+        let read = |part| {
+            let packed = (needs_data && config.minion_data_cache).then(|| cached(&id, part))??;
+            Some(Packed::parse(arena.slice(&packed)).ok()?.to_value(&arena))
         };
-        let cached = |part| {
-            let is_wanted = needs_data && self.config.minion_data_cache;
-            let packed = is_wanted.then(|| self.minion_data.read(id, part).ok().flatten())??;
-            Some(Packed::parse(arena.slice(&packed)).ok()?.to_value(arena))
+        let may_match = || {
+            let (grains, pillar) = (read(Part::Grains), read(Part::Pillar).unwrap_or(Value::None));
+            let subject = Subject { id: id.as_str(), grains: grains.into(), pillar, nodegroups: &config.nodegroups };
+            let matches = subject.matches(target.kind, target.text, target.delimiter);
+            matches.map(|matches| matches || needs_data && grains.is_none())
         };
-        let (grains, pillar) = (cached(Part::Grains), cached(Part::Pillar).unwrap_or(Value::None));
-        let nodegroups = &self.config.nodegroups;
-        let subject = Subject { id: id.as_str(), grains: grains.into(), pillar, nodegroups };
-        Ok(subject.matches(kind, target, delimiter)? || needs_data && grains.is_none())
+        if config.limits.render_budget().run(may_match).map_err(Error::Costly)?? {
+            minions.push(id);
+        }
+        arena.reset();
     }
+    Ok(minions)
+}
+
+fn looks_at_data(word: &str) -> bool {
+    word.contains('@') && !word.starts_with("L@") && !word.starts_with("E@")
 }

@@ -27,6 +27,10 @@ impl Gathering {
         Gathering { jid, waiting, missing, enquiry: None, any_at_work: true, deadline, timeout, heard: BTreeMap::new() }
     }
 
+    pub fn jid(&self) -> &str {
+        &self.jid
+    }
+
     pub fn is_complete(&self) -> bool {
         self.waiting.is_empty()
     }

@@ -1,7 +1,8 @@
 //! Jobs: publishing them, taking their returns, and knowing when to stop waiting.
 
+pub mod batch;
 mod commits;
-mod forecast;
+pub mod forecast;
 pub mod gather;
 mod publish;
 mod returns;

@@ -1,0 +1,239 @@
+//! `master cmd`: what `salt` does.
+
+mod order;
+mod report;
+mod target;
+
+use std::hash::{BuildHasher, RandomState};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use self::report::{LOOK_UP, Report};
+use self::target::Target;
+use super::{USAGE, fail, print};
+use crate::client::{Answer, Client, Job};
+use crate::config::Config;
+use crate::model::pack::Pack;
+use crate::model::text::harmless;
+use crate::model::{Arena, Packed, Value};
+use crate::output::{self, Format};
+use crate::services::jobs::batch::{Batch, Size};
+
+/// Salt's words, which scripts match.
+const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A glob on minion ids, unless an option says otherwise
+    target: String,
+    /// Such as test.ping or state.apply, or several separated by commas
+    #[arg(required_unless_present = "preview_target")]
+    function: Option<String>,
+    /// Each is read as YAML; NAME=VALUE is a keyword argument
+    #[arg(value_name = "ARGUMENT", allow_negative_numbers = true)]
+    arguments: Vec<String>,
+    /// How long to wait before asking minions whether they are still at work [default: timeout in the configuration]
+    #[arg(short, long, value_name = "SECONDS")]
+    timeout: Option<u32>,
+    /// Print the job's id and do not wait
+    #[arg(long = "async", conflicts_with_all = ["batch", "is_static"])]
+    is_async: bool,
+    /// Print all returns as one document, at the end
+    #[arg(short = 's', long = "static")]
+    is_static: bool,
+    /// Run on so many minions at a time: a number or a percentage
+    #[arg(short, long, alias = "batch-size", value_name = "SIZE", value_parser = Size::parse)]
+    batch: Option<Size>,
+    /// How long a minion's place in the batch stays empty after it has returned
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "0")]
+    batch_wait: Duration,
+    /// Stop a batch run at the first failure
+    #[arg(long)]
+    failhard: bool,
+    /// Run on so many of the minions, picked at random
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    subset: Option<u32>,
+    /// List the minions that the target would match, and run nothing
+    #[arg(long)]
+    preview_target: bool,
+    /// End with the numbers of minions that returned and failed
+    #[arg(long)]
+    summary: bool,
+    /// Print the job's id first
+    #[arg(long)]
+    show_jid: bool,
+    /// Print the job's id, and name minions in the summary
+    #[arg(short, long)]
+    verbose: bool,
+    /// Count returns instead of printing them, and end with the summary
+    #[arg(short, long, conflicts_with_all = ["batch", "is_static"])]
+    progress: bool,
+    /// Leave out minions that do not return
+    #[arg(long)]
+    hide_timeout: bool,
+    /// Print minions that do not return [default: show_timeout in the configuration]
+    #[arg(long, overrides_with = "hide_timeout")]
+    show_timeout: bool,
+    #[command(flatten)]
+    pub(super) log: super::LogLevel,
+    #[command(flatten, next_help_heading = "Target")]
+    targeting: target::Options,
+    #[command(flatten, next_help_heading = "Job")]
+    extras: order::Options,
+    #[command(flatten, next_help_heading = "Output")]
+    output: output::Options,
+}
+
+struct Run<'r> {
+    arguments: &'r Arguments,
+    config: &'r Config,
+    client: Client<'r>,
+}
+
+pub fn run(mut arguments: Arguments, config: &Config) -> ExitCode {
+    let target = match arguments.targeting.read(&arguments.target, config) {
+        Ok(target) => target,
+        Err(problem) => return fail(problem, USAGE),
+    };
+    if arguments.preview_target {
+        return preview(&target, &arguments.output, config).unwrap_or_else(|problem| fail(problem, 1));
+    }
+    let function = arguments.function.as_deref().unwrap_or_default();
+    let job = match arguments.extras.job(&target, function, &arguments.arguments, config) {
+        Ok(job) => job,
+        Err((problem, status)) => return fail(problem, status),
+    };
+    arguments.output.filter_states_by(&arguments.arguments);
+    super::block_on(until_interrupted(&arguments, job, config)).unwrap_or_else(|problem| fail(problem, 1))
+}
+
+fn preview(target: &Target, output: &output::Options, config: &Config) -> Result<ExitCode, String> {
+    let minions = target.preview(config)?;
+    output.print(config, Arena::default().strs(minions.iter().map(|id| id.as_str())), Format::Nested)?;
+    Ok(if minions.is_empty() { no_return() } else { ExitCode::SUCCESS })
+}
+
+async fn until_interrupted(arguments: &Arguments, job: Job, config: &Config) -> Result<ExitCode, String> {
+    let timeout = arguments.timeout.filter(|&seconds| seconds > 0).map(|seconds| Duration::from_secs(seconds.into()));
+    let mut run = Run { arguments, config, client: Client::connect(config, timeout.unwrap_or(config.timeout)).await? };
+    let ending = tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c() => None,
+        ending = run.call(job) => Some(ending),
+    };
+    let jids = run.client.unfinished();
+    match ending {
+        Some(Err(problem)) if !jids.is_empty() => {
+            Err(format!("stopped waiting for job {}: {problem}", jids.join(", ")))
+        }
+        Some(ending) => ending,
+        None => {
+            eprintln!("\nExiting gracefully on Ctrl-c");
+            jids.iter().for_each(|jid| eprintln!("This job's jid is: {jid}\n{LOOK_UP} {jid}"));
+            Ok(ExitCode::FAILURE)
+        }
+    }
+}
+
+impl Run<'_> {
+    async fn call(&mut self, mut job: Job) -> Result<ExitCode, String> {
+        let (arguments, mut report) = (self.arguments, Report::new(self.arguments, self.config));
+        if let Some(count) = arguments.subset {
+            job = job.aimed_at(&self.subset(&job, count).await?);
+        }
+        if let Some(size) = arguments.batch.or(arguments.is_static.then_some(Size::Percent(100.0))) {
+            return self.in_batches(&job, size, report).await;
+        }
+        let Some(started) = self.client.start(&job).await? else {
+            print(NO_MATCH)?;
+            arguments.output.print(self.config, Arena::default().empty_dict().into(), Format::Nested)?;
+            return Ok(no_return());
+        };
+        if arguments.is_async {
+            return print(&format!("Executed command with job ID: {}\n", started.jid)).map(|()| ExitCode::SUCCESS);
+        }
+        report.begin(&started)?;
+        self.client.gather(|answer| report.add(&answer)).await?;
+        report.finish()
+    }
+
+    /// As in Salt, only minions that answer and have the function are picked.
+    async fn subset(&mut self, job: &Job, count: u32) -> Result<Vec<String>, String> {
+        let wanted: Vec<_> = self.arguments.function.iter().flat_map(|names| names.split(',')).collect();
+        let mut able = Vec::new();
+        self.client.start(&job.asking("sys.list_functions", Packed::EMPTY_ARRAY.packed())).await?;
+        let note = |answer: Answer<'_>| {
+            let has = |name: &&str| answer.result().items().any(|known| known.str() == Some(name));
+            able.extend(wanted.iter().all(has).then(|| answer.id.to_owned()));
+            Ok(())
+        };
+        self.client.gather(note).await?;
+        let shuffle = RandomState::new();
+        able.sort_by_cached_key(|id| shuffle.hash_one(id));
+        able.dedup();
+        able.truncate(count as usize);
+        Ok(able)
+    }
+
+    /// The minions that answer a ping.
+    async fn roll_call(&mut self, job: &Job) -> Result<Vec<String>, String> {
+        if self.client.start(&job.asking("test.ping", Packed::EMPTY_ARRAY.packed())).await?.is_none() {
+            print(NO_MATCH)?;
+        }
+        let (mut up, is_static) = (Vec::new(), self.arguments.is_static);
+        let note = |answer: Answer<'_>| {
+            if answer.data.is_some() {
+                up.push(answer.id.to_owned());
+                return Ok(());
+            }
+            let line = format!("Minion {} did not respond. No job will be sent.\n", harmless(answer.id));
+            if !is_static {
+                return print(&line);
+            }
+            eprint!("{line}");
+            Ok(())
+        };
+        self.client.gather(note).await?;
+        Ok(up)
+    }
+
+    async fn in_batches(&mut self, job: &Job, size: Size, mut report: Report<'_>) -> Result<ExitCode, String> {
+        let mut batch = Batch::new(self.roll_call(job).await?, size, self.arguments.batch_wait);
+        let (fails_hard, mut culprit) = (self.arguments.failhard || self.config.display.failhard, None);
+        while !batch.is_done() {
+            let next = batch.due(Instant::now());
+            if !next.is_empty() {
+                if !self.arguments.is_static {
+                    let names = Value::to_string(&Arena::default().strs(&next));
+                    print(&format!("\nExecuting run on {}\n\n", harmless(&names)))?;
+                }
+                let started = self.client.start(&job.aimed_at(&next)).await?;
+                report.begin(&started.ok_or_else(|| format!("the keys of {} are gone", next.join(", ")))?)?;
+            }
+            let wake = batch.next_opening();
+            let note = |answer: Answer<'_>| {
+                batch.finished(answer.id, Instant::now());
+                if fails_hard && self.arguments.batch.is_some() && answer.code() != 0 {
+                    culprit = Some(harmless(answer.id).into_owned());
+                }
+                report.add(&answer)
+            };
+            self.client.step(wake, note).await?;
+            if let Some(id) = &culprit {
+                eprintln!("ERROR: Minion {id} returned with non-zero exit code. Batch run stopped due to failhard");
+                break;
+            }
+        }
+        report.finish()
+    }
+}
+
+fn no_return() -> ExitCode {
+    eprintln!("ERROR: No return received");
+    ExitCode::from(2)
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds")
+}

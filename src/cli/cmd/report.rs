@@ -1,0 +1,166 @@
+//! Prints a job's returns, and works out the exit status.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use super::{Arguments, no_return};
+use crate::cli::function_docs::FunctionDocs;
+use crate::cli::print;
+use crate::client::{Answer, Started};
+use crate::config::Config;
+use crate::model::pack::{Map, Pack};
+use crate::model::text::harmless;
+use crate::model::{Arena, Packed, budget};
+use crate::output::Format;
+
+/// Salt's words, which scripts match.
+pub const LOOK_UP: &str = "The minions may not have all finished running and any remaining minions will return upon \
+    completion. To look up the return data for this job later, run the following command:\n\nsalt-run jobs.lookup_jid";
+const RULE: &str = "-------------------------------------------\n";
+const BAR_WIDTH: usize = 40;
+
+pub struct Report<'r> {
+    arguments: &'r Arguments,
+    config: &'r Config,
+    docs: Option<FunctionDocs>,
+    /// The returns so far, with `--static`.
+    held: Map,
+    held_format: Option<Format>,
+    expected: usize,
+    returned: usize,
+    failed: Vec<String>,
+    not_connected: Vec<String>,
+    not_responding: Vec<String>,
+    highest_code: u8,
+}
+
+impl<'r> Report<'r> {
+    pub fn new(arguments: &'r Arguments, config: &'r Config) -> Self {
+        Report {
+            arguments,
+            config,
+            docs: (arguments.function.as_deref() == Some("sys.doc")).then(FunctionDocs::default),
+            held: Map::new(),
+            held_format: None,
+            expected: 0,
+            returned: 0,
+            failed: Vec::new(),
+            not_connected: Vec::new(),
+            not_responding: Vec::new(),
+            highest_code: 0,
+        }
+    }
+
+    pub fn begin(&mut self, started: &Started) -> Result<(), String> {
+        self.expected += started.minions;
+        if self.arguments.is_static {
+            Ok(())
+        } else if self.arguments.verbose {
+            let title = format!("Executing job with jid {}", started.jid);
+            print(&format!("{title}\n{}\n\n", "-".repeat(title.len())))
+        } else if self.arguments.show_jid || self.config.display.show_jid {
+            print(&format!("jid: {}\n", started.jid))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn add(&mut self, answer: &Answer<'_>) -> Result<(), String> {
+        let Some(data) = answer.data else { return self.add_silent(answer) };
+        let (id, result, code) = (answer.id, answer.result(), answer.code());
+        self.returned += 1;
+        self.highest_code = self.highest_code.max(code);
+        self.failed.extend((code != 0).then(|| id.to_owned()));
+        let format = data.str("out").and_then(Format::named);
+        if let Some(docs) = &mut self.docs {
+            docs.add(id, result);
+        } else if self.arguments.is_static {
+            self.held = std::mem::replace(&mut self.held, Map::new()).with(id, result);
+            self.held_format = self.held_format.or(format);
+        } else if self.arguments.progress {
+            self.show_progress();
+        } else {
+            return self.show(&Map::new().with(id, result).finish(), format, code != 0);
+        }
+        Ok(())
+    }
+
+    fn add_silent(&mut self, answer: &Answer<'_>) -> Result<(), String> {
+        let Arguments { hide_timeout, show_timeout, is_static, progress, .. } = *self.arguments;
+        if hide_timeout || !(show_timeout || self.config.display.show_timeout) {
+            return Ok(());
+        }
+        self.highest_code = self.highest_code.max(1);
+        let text = if answer.is_disconnected {
+            self.not_connected.push(answer.id.into());
+            "Minion did not return. [Not connected]".into()
+        } else {
+            self.not_responding.push(answer.id.into());
+            format!("Minion did not return. [No response]\n{LOOK_UP} {}", answer.jid)
+        };
+        if self.docs.is_some() || is_static || progress {
+            tracing::warn!("{} did not return", harmless(answer.id));
+            return Ok(());
+        }
+        self.show(&Map::new().with(answer.id, text).packed(), None, true)
+    }
+
+    pub fn finish(mut self) -> Result<ExitCode, String> {
+        let Arguments { is_static, progress, summary, batch, output, .. } = self.arguments;
+        if let Some(docs) = &self.docs {
+            return docs.print(output, self.config).map(|()| ExitCode::SUCCESS);
+        }
+        if *is_static {
+            let held = std::mem::replace(&mut self.held, Map::new());
+            self.show(&held.finish(), self.held_format, false)?;
+        }
+        if *progress || (*summary || self.config.display.cli_summary) && output.out.is_none() && !is_static {
+            print(&self.summary())?;
+        }
+        // Salt's statuses: these two modes do not look at the minions' codes, and a batch run passes them on.
+        Ok(match self.highest_code {
+            _ if self.expected == 0 => no_return(),
+            _ if *is_static || *progress => ExitCode::SUCCESS,
+            code if code == 0 || batch.is_some() => ExitCode::from(code),
+            _ => {
+                eprintln!("ERROR: Minions returned with non-zero exit code");
+                ExitCode::FAILURE
+            }
+        })
+    }
+
+    fn show(&self, by_minion: &[u8], format: Option<Format>, has_failed: bool) -> Result<(), String> {
+        let (output, arena) = (&self.arguments.output, Arena::default());
+        let by_minion = Packed::parse(by_minion).map_err(|error| format!("cannot print a return: {error}"))?;
+        // A minion cannot hide its return.
+        let format = format.filter(|format| *format != Format::Quiet).unwrap_or(Format::Nested);
+        let text = budget::catch(|| output.text(self.config, by_minion.to_value(&arena), format, has_failed));
+        output.write(&text.map_err(|abort| format!("cannot print a return: {abort}"))??)
+    }
+
+    fn show_progress(&self) {
+        if std::io::stderr().is_terminal() {
+            let (returned, expected) = (self.returned, self.expected.max(self.returned));
+            eprint!("\r|{:BAR_WIDTH$}| {returned}/{expected} returned", "#".repeat(BAR_WIDTH * returned / expected));
+        }
+    }
+
+    fn summary(&self) -> String {
+        let (returned, failed) = (self.returned, self.failed.len());
+        let silent = self.not_connected.len() + self.not_responding.len();
+        let mut text = format!(
+            "\n\n{RULE}Summary\n{RULE}# of minions targeted: {}\n# of minions returned: {returned}\n\
+            # of minions that did not return: {silent}\n# of minions with errors: {failed}\n",
+            returned + silent
+        );
+        let lists = [
+            ("not connected", &self.not_connected),
+            ("not responding", &self.not_responding),
+            ("with failures", &self.failed),
+        ];
+        for (label, ids) in lists.iter().filter(|(_, ids)| self.arguments.verbose && !ids.is_empty()) {
+            text += &format!("Minions {label}: {}\n", harmless(&ids.join(" ")));
+        }
+        text + RULE
+    }
+}

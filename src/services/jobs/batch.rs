@@ -1,0 +1,63 @@
+//! Whose turn it is in a batch run. Each minion that finishes makes room for the next.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy)]
+pub enum Size {
+    Count(usize),
+    Percent(f64),
+}
+
+pub struct Batch {
+    waiting: BTreeSet<String>,
+    active: BTreeSet<String>,
+    /// When each place that was given up may be taken again.
+    resting: VecDeque<Instant>,
+    places: usize,
+    rest: Duration,
+}
+
+impl Size {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let size = match text.contains('%') {
+            true => text.trim_matches('%').parse().ok().filter(|share| *share > 0.0).map(Size::Percent),
+            false => text.parse().ok().filter(|count| *count > 0).map(Size::Count),
+        };
+        size.ok_or("it must be a number or a percentage above zero, such as 3 or 10%")
+    }
+}
+
+impl Batch {
+    pub fn new(minions: Vec<String>, size: Size, rest: Duration) -> Self {
+        let waiting = BTreeSet::from_iter(minions);
+        let places = match size {
+            Size::Count(count) => count,
+            Size::Percent(share) => ((share / 100.0 * waiting.len() as f64) as usize).max(1),
+        };
+        Batch { waiting, active: BTreeSet::new(), resting: VecDeque::new(), places, rest }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.waiting.is_empty() && self.active.is_empty()
+    }
+
+    /// The minions to start now.
+    pub fn due(&mut self, now: Instant) -> Vec<String> {
+        self.resting.retain(|until| *until > now);
+        let room = self.places - self.active.len() - self.resting.len();
+        let next: Vec<_> = std::iter::from_fn(|| self.waiting.pop_first()).take(room).collect();
+        self.active.extend(next.iter().cloned());
+        next
+    }
+
+    pub fn next_opening(&self) -> Option<Instant> {
+        self.resting.front().copied()
+    }
+
+    pub fn finished(&mut self, id: &str, now: Instant) {
+        if self.active.remove(id) {
+            self.resting.push_back(now + self.rest);
+        }
+    }
+}
