@@ -162,9 +162,6 @@ impl Server {
     }
 
     async fn answer_sealed(self: &Arc<Self>, request: Verified, peer: SocketAddr, leaving: &mut Charge<'_>) -> Vec<u8> {
-        if let Some(minion) = request.minion() {
-            self.services.activity.note_contact(minion.id());
-        }
         if let Some(query) = Query::named(&request.command) {
             if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
                 return reply;

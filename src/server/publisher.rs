@@ -27,7 +27,7 @@ impl Server {
     pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream) -> Result<(), Fault> {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
-        let _connection = self.services.presence.connect(&peer.identity, address);
+        let _subscriber = self.services.presence.subscriber(address);
         let _presence = self.services.sign_ins.presence(&peer.identity);
         let mut publications = self.services.jobs.subscribe();
         let period = Duration::from_secs(self.config.limits.subscriber_ping_seconds as u64);

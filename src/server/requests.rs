@@ -7,8 +7,10 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::Server;
+use super::dispatch::Admitted;
 use super::link::{Fault, Link};
 use super::pool::STEP_BYTES;
+use crate::services::presence::Line;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// Room for the delimiter, and for the names that a chain of proxies puts before it.
@@ -17,14 +19,20 @@ const MAX_ROUTE_BYTES: usize = 1024;
 impl Server {
     pub(super) async fn serve_requests(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) -> Result<(), Fault> {
         let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_patience)).await?;
+        let mut line = None;
         loop {
             link.wake().await?;
             // Boxed, so that ten thousand idle connections do not each keep room for a request.
-            Box::pin(self.exchange(&mut link, peer)).await?;
+            Box::pin(self.exchange(&mut link, peer, &mut line)).await?;
         }
     }
 
-    async fn exchange(self: &Arc<Self>, link: &mut Link, peer: SocketAddr) -> Result<(), Fault> {
+    async fn exchange<'s>(
+        self: &'s Arc<Self>,
+        link: &mut Link,
+        peer: SocketAddr,
+        line: &mut Option<Line<'s>>,
+    ) -> Result<(), Fault> {
         let route = timeout(self.frame_patience, read_route(link)).await.map_err(|_| Fault::Stalled)??;
         let Some(mut route) = route else { return Ok(()) };
         let (header, start) = link.peek().await?;
@@ -39,6 +47,12 @@ impl Server {
         let arriving = (length > STEP_BYTES).then_some(arriving);
         let mut leaving = self.replies.charge();
         let admitted = self.check_sender(frame, peer).await;
+        if let Admitted::Sealed(request) = &admitted
+            && let Some(minion) = request.minion()
+        {
+            self.services.presence.hear(minion.id(), peer.ip(), line);
+            self.services.activity.note_contact(minion.id(), peer.ip());
+        }
         let may_be_dropped = !admitted.outlives_its_sender();
         let reply = tokio::select! {
             biased;

@@ -1,8 +1,10 @@
 //! What the daemon has seen of each minion, and the faults it has counted.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use tracing::warn;
@@ -31,8 +33,17 @@ impl Activity {
         Activity { file, record: Mutex::new(record), has_changed: true.into(), next_save: 0.into() }
     }
 
-    pub fn note_contact(&self, id: &MinionId) {
-        self.update(id, |seen| seen.last_contact = now());
+    /// Where and when each minion was last heard.
+    pub fn whereabouts(&self) -> Vec<(MinionId, IpAddr, SystemTime)> {
+        let read = |(id, seen): (&String, &Seen)| {
+            let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seen.last_contact))?;
+            Some((MinionId::new(id).ok()?, seen.last_address.parse().ok()?, time))
+        };
+        self.record.lock().minions.iter().filter_map(read).collect()
+    }
+
+    pub fn note_contact(&self, id: &MinionId, address: IpAddr) {
+        self.update(id, |seen| (seen.last_contact, seen.last_address) = (now(), address.to_canonical().to_string()));
     }
 
     /// Takes note of a return, if it is that of a highstate and not of a trial.

@@ -79,7 +79,7 @@ impl Services {
             mine: Mine::new(config.clone(), minion_data.clone()),
             peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
-            presence: Presence::new(fleet.clone()),
+            presence: Presence::new(fleet.clone(), activity.whereabouts()),
             sign_ins: SignIns::new(fleet.clone()),
             activity,
             salt_release,

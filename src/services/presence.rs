@@ -1,10 +1,13 @@
 //! Which accepted minions are connected to the publish port.
+//!
+//! ZeroMQ's subscribers give no name, so each is put down to a minion that last spoke from its address.
+//! That is fit for reports, never for a decision about trust.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
@@ -13,38 +16,62 @@ use super::keys::Fleet;
 use crate::model::MinionId;
 use crate::model::pack::Map;
 
-/// A subscriber proves nothing, so its name is a claim: fit for reports, never for a decision about trust.
 pub struct Presence {
     fleet: Arc<Fleet>,
-    /// The address of each open connection, oldest first.
-    subscribers: Mutex<BTreeMap<MinionId, Vec<IpAddr>>>,
-    has_changed: AtomicBool,
+    state: Mutex<State>,
     /// Those in the last `salt/presence/present`.
     announced: Mutex<BTreeSet<MinionId>>,
 }
 
-/// Counts a minion as connected until it is dropped.
-pub struct Connection<'p> {
-    presence: &'p Presence,
-    id: MinionId,
-    address: IpAddr,
+#[derive(Default)]
+struct State {
+    /// How many there are at each address.
+    subscribers: BTreeMap<IpAddr, usize>,
+    minions: BTreeMap<MinionId, Whereabouts>,
+    has_changed: bool,
 }
 
+struct Whereabouts {
+    address: IpAddr,
+    last_heard: SystemTime,
+    /// Connections to the request port on which it has proved itself. A running minion keeps one.
+    open_lines: usize,
+}
+
+/// Counts a subscriber until it is dropped.
+pub struct Subscriber<'p>(&'p Presence, IpAddr);
+
+/// Counts a minion's connection to the request port until it is dropped.
+pub struct Line<'p>(&'p Presence, MinionId);
+
 impl Presence {
-    pub fn new(fleet: Arc<Fleet>) -> Self {
-        Presence { fleet, subscribers: Mutex::default(), has_changed: false.into(), announced: Mutex::default() }
+    /// `known` is where and when minions were last heard before this start.
+    pub fn new(fleet: Arc<Fleet>, known: Vec<(MinionId, IpAddr, SystemTime)>) -> Self {
+        let minions =
+            known.into_iter().map(|(id, address, last_heard)| (id, Whereabouts { address, last_heard, open_lines: 0 }));
+        let state = Mutex::new(State { minions: minions.collect(), ..State::default() });
+        Presence { fleet, state, announced: Mutex::default() }
     }
 
-    pub fn connect(&self, claimed_id: &[u8], address: IpAddr) -> Option<Connection<'_>> {
-        let (id, address) = (MinionId::new(str::from_utf8(claimed_id).ok()?).ok()?, address.to_canonical());
-        self.subscribers.lock().entry(id.clone()).or_default().push(address);
-        self.has_changed.store(true, Relaxed);
-        Some(Connection { presence: self, id, address })
+    pub fn subscriber(&self, address: IpAddr) -> Subscriber<'_> {
+        let (mut state, address) = (self.state.lock(), address.to_canonical());
+        *state.subscribers.entry(address).or_default() += 1;
+        state.has_changed = true;
+        Subscriber(self, address)
+    }
+
+    /// Notes a verified request. `line` belongs to the connection that it came on.
+    pub fn hear<'p>(&'p self, id: &MinionId, address: IpAddr, line: &mut Option<Line<'p>>) {
+        line.take_if(|line| line.1 != *id);
+        let (mut state, address, last_heard) = (self.state.lock(), address.to_canonical(), SystemTime::now());
+        let place = state.minions.entry(id.clone()).or_insert(Whereabouts { address, last_heard, open_lines: 0 });
+        *place = Whereabouts { address, last_heard, open_lines: place.open_lines + usize::from(line.is_none()) };
+        line.get_or_insert_with(|| Line(self, id.clone()));
     }
 
     /// Whether a connection has come or gone since the last call.
     pub fn take_change(&self) -> bool {
-        self.has_changed.swap(false, Relaxed)
+        std::mem::take(&mut self.state.lock().has_changed)
     }
 
     /// Fires Salt's `presence_events`.
@@ -59,24 +86,42 @@ impl Presence {
         *announced = present;
     }
 
-    /// Sorted.
+    /// Sorted. Where an address has more minions than subscribers, those with an open line come first, then the
+    /// most recently heard.
     pub fn connected(&self) -> Vec<(MinionId, IpAddr)> {
-        let subscribers = self.subscribers.lock();
-        let accepted = subscribers.iter().filter(|(id, _)| self.fleet.is_accepted(id.as_str()));
-        accepted.filter_map(|(id, addresses)| Some((id.clone(), *addresses.last()?))).collect()
+        let mut state = self.state.lock();
+        state.minions.retain(|id, place| place.open_lines > 0 || self.fleet.is_accepted(id.as_str()));
+        let (mut unclaimed, mut minions) = (state.subscribers.clone(), Vec::from_iter(&state.minions));
+        minions.sort_by_key(|(_, place)| Reverse((place.open_lines > 0, place.last_heard)));
+        let mut connected = Vec::new();
+        for (id, place) in minions {
+            if let Some(count @ 1..) = unclaimed.get_mut(&place.address) {
+                *count -= 1;
+                connected.extend(self.fleet.is_accepted(id.as_str()).then(|| (id.clone(), place.address)));
+            }
+        }
+        connected.sort();
+        connected
     }
 }
 
-impl Drop for Connection<'_> {
+impl Drop for Subscriber<'_> {
     fn drop(&mut self) {
-        let mut subscribers = self.presence.subscribers.lock();
-        let Some(addresses) = subscribers.get_mut(&self.id) else { return };
-        if let Some(index) = addresses.iter().position(|address| *address == self.address) {
-            addresses.remove(index);
+        let mut state = self.0.state.lock();
+        match state.subscribers.get_mut(&self.1) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = state.subscribers.remove(&self.1),
         }
-        self.presence.has_changed.store(true, Relaxed);
-        if addresses.is_empty() {
-            subscribers.remove(&self.id);
+        state.has_changed = true;
+    }
+}
+
+impl Drop for Line<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if let Some(place) = state.minions.get_mut(&self.1) {
+            place.open_lines -= 1;
         }
+        state.has_changed = true;
     }
 }

@@ -26,6 +26,7 @@ pub struct Record {
 #[serde(default)]
 pub struct Seen {
     pub last_contact: u64,
+    pub last_address: String,
     pub last_highstate: Option<Highstate>,
 }
 

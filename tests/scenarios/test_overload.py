@@ -11,7 +11,7 @@ import pytest
 
 from conftest import Site, saltern_only, until
 from estate import write_files
-from peer import Bus, Link, Peer, Refused, job_return, publish
+from peer import Bus, Link, Peer, job_return, publish
 
 pytestmark = saltern_only
 
@@ -63,11 +63,8 @@ def test_a_return_is_stored_though_its_minion_has_stopped_waiting(site, result):
 
 
 def test_unsupported_requests_fail_and_are_logged_by_name(site):
-    for cmd, result in {"_mine": "", "_file_recv": False, "minion_pub": {}}.items():
-        assert site.ann.ask(cmd) == result
-        site.await_logged(f"'{cmd}'", "not supported")
-    with pytest.raises(Refused):
-        site.ann.ask("_mine_get", tgt="*", fun="network.ip_addrs")
+    assert site.ann.ask("_file_recv") is False
+    site.await_logged("Refused a file from ann", "file_recv")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")

@@ -173,7 +173,15 @@ fn in_full<'a>(context: &Context<'a>, jid: &Jid) -> Result<&'a Dict<'a>, String>
         file.map_err(|error| error.to_string())?.map(|packed| context.unpack(&packed)).transpose()
     };
     let whole = match read(job.load())? {
-        Some(load) => outline(context, jid.as_str(), load),
+        Some(load) => {
+            let whole = outline(context, jid.as_str(), load);
+            if let Some(commits) =
+                load.field("saltern").and_then(|ours| ours.field("commits")).filter(|commits| commits.is_truthy())
+            {
+                whole.insert("Commits", commits);
+            }
+            whole
+        }
         None => arena.dict([
             ("Error", "Cannot contact returner or no job with this jid".into()),
             ("StartTime", arena.str(start_time(jid.as_str()))),
