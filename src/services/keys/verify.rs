@@ -125,7 +125,10 @@ impl Fleet {
         let Some(signature) = load.bytes("sig") else {
             return if options.require_minion_sign_messages { Err(Refusal::Unsigned) } else { Ok(()) };
         };
-        let signed = Map::copy_of(&load, &["sig", "nonce", "tok"]).finish();
+        // Salt 3006.9, which sends no `ts`, signs before its own event bus stamps the return.
+        let stamp = load.get("ts").is_none().then_some("_stamp");
+        let added_later: Vec<_> = ["sig", "nonce", "tok"].into_iter().chain(stamp).collect();
+        let signed = Map::copy_of(&load, &added_later).finish();
         if !minion.key().signed(request.algorithms.signing, &signed, signature) {
             if options.drop_messages_signature_fail {
                 return Err(Refusal::WrongSignature);
