@@ -33,7 +33,7 @@ def frame_head(length, flags=0):
 class Link(contextlib.AbstractContextManager):
     """One ZeroMQ connection: REQ to the request port, or SUB to the publisher."""
 
-    def __init__(self, site, kind=b"REQ", identity=None):
+    def __init__(self, site, kind=b"REQ"):
         port = site.config["ret_port" if kind == b"REQ" else "publish_port"]
         self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -42,8 +42,6 @@ class Link(contextlib.AbstractContextManager):
         self._read(len(GREETING))
         self._frame()  # the master's READY
         ready = b"\x05READY\x0bSocket-Type" + struct.pack(">I", len(kind)) + kind
-        if identity:
-            ready += b"\x08Identity" + struct.pack(">I", len(identity)) + identity
         subscription = b"\x00\x01\x01" if kind == b"SUB" else b""
         self.socket.sendall(frame_head(len(ready), COMMAND) + ready + subscription)
 

@@ -153,7 +153,8 @@ def test_batches_subsets_and_static(site, tmp_path):
 
 
 def test_silent_minions_and_the_summary(site):
-    with Link(site, b"SUB", identity=b"bob"):
+    with Link(site, b"SUB"), Link(site) as line:
+        site.peers["bob"].ask_on(line, "_mine_flush")
         until(lambda: "1 connected" in subprocess.check_output(site.master_argv("", "status"), text=True), True)
         done = play(site, "*", "a.b", "-t1", "-v", "--summary", answer=lambda _, name: {} if name == "ann" else None)
     assert done.returncode == 1

@@ -138,6 +138,7 @@ def test_jobs_go_out_with_a_warning_when_they_cannot_be_stored(site):
             assert subscriber.receive()
         site.peers[0].ask("_return", **job_return(reply["jid"]))
         until(lambda: [status(site)["faults"][f"{what}_not_stored"] for what in ("jobs", "returns")], [1, 1])
+        assert "history is not being kept" in site.cli("salt", "--async", "web1", "test.ping").stderr
     finally:
         jobs.unlink()
 
