@@ -50,10 +50,13 @@ struct LogLevel {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Run a function on minions, as `salt` does
+    #[command(display_name = "master")]
     Cmd(Box<cmd::Arguments>),
     /// List and change minions' keys, as `salt-key` does
+    #[command(display_name = "master")]
     Key(key::Arguments),
     /// Run a function on the master, as `salt-run` does
+    #[command(display_name = "master")]
     Run(run::Arguments),
     /// Show whether the daemon runs, and how each git remote is doing
     Status(status::Arguments),

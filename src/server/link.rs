@@ -42,7 +42,6 @@ pub struct Link {
 }
 
 pub struct Peer {
-    pub identity: Vec<u8>,
     pub answers_ping: bool,
 }
 
@@ -69,7 +68,8 @@ impl Link {
         };
         self.consume(GREETING_BYTES);
         let (Kind::Command, ready) = self.small_frame().await? else { return Err(zmtp::Error::Malformed.into()) };
-        Ok(Peer { identity: role.admit(&ready)?.to_vec(), answers_ping: greeting.answers_ping })
+        role.admit(&ready)?;
+        Ok(Peer { answers_ping: greeting.answers_ping })
     }
 
     /// Waits, for however long, until the next frame begins.

@@ -28,7 +28,6 @@ impl Server {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
         let _subscriber = self.services.presence.subscriber(address);
-        let _presence = self.services.sign_ins.presence(&peer.identity);
         let mut publications = self.services.jobs.subscribe();
         let period = Duration::from_secs(self.config.limits.subscriber_ping_seconds as u64);
         let mut pings = interval_at(Instant::now() + period, period);

@@ -48,7 +48,7 @@ pub struct Services {
     pub mirrors: Arc<Mirrors>,
     pub peers: Peers,
     pub pillar: PillarRequests,
-    pub presence: Presence,
+    pub presence: Arc<Presence>,
     /// The release of Salt that the master stands in for, such as `3007.16`.
     pub salt_release: String,
     pub sign_ins: SignIns,
@@ -64,6 +64,7 @@ impl Services {
         let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
+        let presence = Arc::new(Presence::new(fleet.clone(), activity.whereabouts()));
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
             config: config.clone(),
@@ -79,8 +80,8 @@ impl Services {
             mine: Mine::new(config.clone(), minion_data.clone()),
             peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
-            presence: Presence::new(fleet.clone(), activity.whereabouts()),
-            sign_ins: SignIns::new(fleet.clone()),
+            sign_ins: SignIns::new(fleet.clone(), presence.clone()),
+            presence,
             activity,
             salt_release,
             mirrors,

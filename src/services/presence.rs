@@ -1,7 +1,7 @@
 //! Which accepted minions are connected to the publish port.
 //!
 //! ZeroMQ's subscribers give no name, so each is put down to a minion that last spoke from its address.
-//! That is fit for reports, never for a decision about trust.
+//! That is fit for reports and `max_minions`, never for a decision about trust.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

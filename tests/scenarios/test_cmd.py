@@ -180,3 +180,4 @@ def test_links_act_as_salts_programs(site, tmp_path):
     ]:
         (tmp_path / name).symlink_to(site.master_kind)
         assert words in subprocess.check_output([tmp_path / name, "-c", site.conf_dir, *args], text=True)
+        assert subprocess.check_output([tmp_path / name, "--version"], text=True) == site.master_command("--version")

@@ -14,7 +14,7 @@ import pytest
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding
 
-from conftest import MINION_IS_READY, PATIENCE, Site, saltern_only
+from conftest import MINION_IS_READY, PATIENCE, Site, saltern_only, until
 from estate import write_files
 from peer import Bus, Link, Peer, Refused, frame_head, in_clear, job_return, publish, refusals
 from swarm import unpack
@@ -220,6 +220,18 @@ def test_delete_publish_delete_publish_loses_no_job():
             slow.sign_in()
             assert next_job(link, slow)["jid"] == jid
             assert [tag for tag, _ in bus.events()].count("key") == 1
+
+
+def test_max_minions_counts_subscribers_that_give_no_name():
+    with Site() as site:
+        site.start_master(max_minions=1)
+        web, db = Peer(site, "web1").enrolled(), Peer(site, "db1").enrolled()
+        web.ask("_file_envs")
+        with subscriber(site):
+            assert db.sign_in()["ret"] == "full"
+            assert "aes" in web.sign_in()
+        site.await_logged("max_minions")
+        until(lambda: "aes" in db.sign_in(), True)
 
 
 def test_a_minion_revokes_only_its_own_key(site):

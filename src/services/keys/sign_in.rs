@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
@@ -13,6 +12,7 @@ use super::verify::Refusal;
 use super::{Error, Fleet, unix_time};
 use crate::model::pack::{Bin, Map};
 use crate::model::{Fields, MinionId, Packed};
+use crate::services::presence::Presence;
 use crate::store::keys::Status;
 use crate::wire::crypto::{MinionKey, tidy_pem};
 use crate::wire::envelope::{self, Algorithms, VERSION};
@@ -25,14 +25,7 @@ pub struct SignIns {
     fleet: Arc<Fleet>,
     /// Held while a key that is not accepted is judged and filed, so that two cannot take one id.
     filed: Mutex<Filed>,
-    /// Subscribers by the id they claim, with their number. Kept only for `max_minions`.
-    connected: Mutex<HashMap<MinionId, usize>>,
-}
-
-/// Counts a minion as connected until it is dropped.
-pub struct Presence<'s> {
-    sign_ins: &'s SignIns,
-    id: MinionId,
+    presence: Arc<Presence>,
 }
 
 /// The keys that strangers can add to.
@@ -59,15 +52,8 @@ pub(super) enum Verdict {
 }
 
 impl SignIns {
-    pub fn new(fleet: Arc<Fleet>) -> Self {
-        SignIns { fleet, filed: Mutex::default(), connected: Mutex::default() }
-    }
-
-    pub fn presence(&self, claimed_id: &[u8]) -> Option<Presence<'_>> {
-        let id = str::from_utf8(claimed_id).ok().filter(|_| self.fleet.config.max_minions > 0)?;
-        let id = self.fleet.member(id)?.id.clone();
-        *self.connected.lock().entry(id.clone()).or_default() += 1;
-        Some(Presence { sign_ins: self, id })
+    pub fn new(fleet: Arc<Fleet>, presence: Arc<Presence>) -> Self {
+        SignIns { fleet, filed: Mutex::default(), presence }
     }
 
     /// The reply to an `_auth`. A fault of the master's own is an `Err`, because a refusal ends the minion's process.
@@ -210,8 +196,12 @@ impl SignIns {
     }
 
     fn is_full_without(&self, id: &MinionId) -> bool {
-        let (most, connected) = (self.fleet.config.max_minions, self.connected.lock());
-        most > 0 && connected.len() >= most && !connected.contains_key(id)
+        let most = self.fleet.config.max_minions;
+        if most == 0 {
+            return false;
+        }
+        let connected = self.presence.connected();
+        connected.len() >= most && !connected.iter().any(|(other, _)| other == id)
     }
 
     fn grant(
@@ -237,15 +227,5 @@ impl SignIns {
             .with_some("pub_sig", fleet.endorsement.as_ref().map(|signature| signature.under(algorithms.signing)))
             .with("sig", Bin(&publish_key.proof));
         Ok(Some(grant))
-    }
-}
-
-impl Drop for Presence<'_> {
-    fn drop(&mut self) {
-        let mut connected = self.sign_ins.connected.lock();
-        match connected.get_mut(&self.id) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => _ = connected.remove(&self.id),
-        }
     }
 }

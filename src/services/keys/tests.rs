@@ -11,6 +11,7 @@ use crate::config::{self, Config};
 use crate::model::MinionId;
 use crate::model::pack::{Bin, Map};
 use crate::services::events::Events;
+use crate::services::presence::Presence;
 use crate::wire::crypto::{Hash, SharedKey, tidy_pem};
 use crate::wire::envelope::{Algorithms, Sealed};
 
@@ -150,8 +151,8 @@ fn a_delete_and_its_dropfile_make_one_rotation() {
 
 #[test]
 fn an_offered_key_is_judged_by_what_is_on_file() {
-    let site = Site::new("max_minions: 1\nsaltern: {pending_keys: 1}");
-    let sign_ins = SignIns::new(site.fleet.clone());
+    let site = Site::new("saltern: {pending_keys: 1}");
+    let sign_ins = SignIns::new(site.fleet.clone(), Arc::new(Presence::new(site.fleet.clone(), Vec::new())));
     let judge = |name, key| sign_ins.judge(&id(name), &pem(key), None).unwrap();
     assert_eq!([judge("web", 0), judge("web", 1)], [Verdict::Accepted, Verdict::Denied]);
     assert_eq!(
@@ -160,9 +161,4 @@ fn an_offered_key_is_judged_by_what_is_on_file() {
     );
     KeyAdmin::new(&site.config).apply(Action::Reject, Status::Pending, &id("new")).unwrap();
     assert_eq!(judge("new", 0), Verdict::Rejected);
-
-    let presence = sign_ins.presence(b"web");
-    assert_eq!([judge("web", 0), judge("db", 1)], [Verdict::Accepted, Verdict::Full]);
-    drop(presence);
-    assert_eq!(judge("db", 1), Verdict::Accepted);
 }
