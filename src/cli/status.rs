@@ -16,7 +16,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
-    let shown = Status::read(config).and_then(|status| arguments.out.print(|| as_text(&status), || as_json(&status)));
+    let shown = Status::read(config).and_then(|status| {
+        if status.is_disk_full {
+            eprintln!("warning: the disk of {} is full, so this status may be out of date", config.cachedir.display());
+        }
+        arguments.out.print(|| as_text(&status), || as_json(&status))
+    });
     shown.map_or_else(|problem| super::fail(problem, 1), |()| ExitCode::SUCCESS)
 }
 

@@ -16,6 +16,8 @@ use crate::store::{self, lock};
 
 pub struct Status {
     pub is_running: bool,
+    /// Then the daemon cannot record what it sees, and the rest may be old.
+    pub is_disk_full: bool,
     pub remotes: Vec<RemoteLine>,
     pub fleet: FleetStatus,
 }
@@ -113,6 +115,8 @@ impl Status {
         });
         let is_running = lock::is_held(&config.cachedir);
         let fleet = FleetStatus::read(config, is_running).map_err(|error| error.to_string())?;
-        Ok(Status { is_running, fleet, remotes: of_pillar.chain(of_gitfs).collect() })
+        let is_disk_full =
+            rustix::fs::statvfs(&config.cachedir).is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail == 0);
+        Ok(Status { is_running, is_disk_full, fleet, remotes: of_pillar.chain(of_gitfs).collect() })
     }
 }

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,18 @@ def test_jobs_go_out_with_a_warning_when_they_cannot_be_stored(site):
         assert "history is not being kept" in site.cli("salt", "--async", "web1", "test.ping").stderr
     finally:
         jobs.unlink()
+
+
+def test_the_status_warns_of_a_full_disk(site):
+    def with_small_cache(script):
+        mount = ["unshare", "-Urm", "sh", "-c", f'mount -t tmpfs -o size=64k none "$0" && {script}']
+        argv = [*mount, site.config["cachedir"], site.master_kind, "-c", site.conf_dir, "status"]
+        return subprocess.run(argv, capture_output=True, text=True, check=False)
+
+    if with_small_cache("true").returncode != 0:
+        pytest.skip("this user cannot mount a tmpfs")
+    assert with_small_cache('"$@"').stderr == ""
+    assert "may be out of date" in with_small_cache('head -c 64k /dev/zero > "$0/filler" && "$@"').stderr
 
 
 def test_jobs_and_minions_own_runs_record_the_commits_that_were_served():

@@ -152,6 +152,13 @@ def test_rule_21_grants_match_whole_names_and_bound_arguments(site):
             assert "error" in as_carol(site, "web1", fun="cmd.run", arg=arguments), arguments
 
 
+def test_a_grant_does_not_let_a_user_rewrite_an_old_job(site):
+    jid = publish(site, "db1")["load"]["jid"]
+    with refusals(site, f"job {jid} exists"):
+        assert "error" in as_carol(site, "web1", jid=jid)
+    assert as_carol(site, "web1", jid="20260101120000654321")["load"]["jid"] == "20260101120000654321"
+
+
 def test_the_blacklist_binds_everyone_and_a_grant_gives_no_runner(site):
     with refusals(site, "'system.halt' is on the", "'sudo_mallory' is on the", "no right to runners"):
         assert "error" in publish(site, "web1", fun=["test.ping", "system.halt"], arg=[[], []])

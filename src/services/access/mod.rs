@@ -48,6 +48,8 @@ pub enum Refusal {
     Blacklisted(String),
     #[error("publisher_acl does not let {user} run {function} with these arguments on this target")]
     NotGranted { user: String, function: String },
+    #[error("job {0} exists, and a user of publisher_acl may not replace it")]
+    JidTaken(Jid),
     #[error("its target matches no minion")]
     NoMinions,
     #[error("its '{0}' is missing or malformed")]
@@ -105,6 +107,7 @@ impl Access {
         let functions = load.get("fun").into_iter().flat_map(|names| names.items().chain([names]));
         check_blacklist(&acl.blacklisted_functions, functions.filter_map(Packed::str))?;
         let Some(user) = user else { return Ok(None) };
+        self.check_jid_is_new(load)?;
         let entries = acl.users.iter().filter(|(pattern, _)| matches_glob_or_regex(pattern, user));
         let granted: Vec<&Grant> = entries.flat_map(|(_, grants)| grants).collect();
         let check = || grants::check(&self.config, user, &granted, load);
@@ -125,6 +128,14 @@ impl Access {
             [".load.p", ".minions.p"].iter().try_for_each(|name| allow(&job.join(name), READ))
         };
         _ = share().inspect_err(|error| warn!("{} cannot read job {jid} in the cache: {error}", account.name));
+    }
+
+    /// Publishing under an old job's id would rewrite its record and open its folder to the sender.
+    fn check_jid_is_new(&self, load: &Fields<'_>) -> Result<(), Refusal> {
+        let cache = JobCache::new(&self.config.cachedir, self.config.hash_type);
+        let chosen = load.str("jid").and_then(|jid| Jid::new(jid).ok());
+        let taken = chosen.filter(|jid| cache.job(jid).is_ok_and(|job| job.is_recorded()));
+        taken.map_or(Ok(()), |jid| Err(Refusal::JidTaken(jid)))
     }
 
     /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
