@@ -53,6 +53,13 @@ def stock(site, calls):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def without_commits(result):
+    """Salt does not know the `Commits` of a job."""
+    if not isinstance(result, dict):
+        return result
+    return {name: without_commits(value) for name, value in result.items() if name != "Commits"}
+
+
 def answered(site, call, answers):
     """Runs a runner while `db` answers the jobs that it publishes and `web` stays silent."""
     with Bus(site) as bus, ThreadPoolExecutor() as pool:
@@ -97,8 +104,8 @@ def test_results_equal_those_of_salts_runners(site):
         ["test.arg", "1", "a=[b]"],
         ["test.metasyntactic", "uk"],
     ]
-    for call, expected in zip(calls, stock(site, calls)):
-        assert site.runner(*call) == expected, call
+    for call, expected in zip(calls, stock(site, calls), strict=True):
+        assert without_commits(site.runner(*call)) == expected, call
     (stored,) = site.runner("jobs.lookup_jid", run_jid).values()
     assert (stored["fun"], stored["return"]) == ("runner.test.arg", {"args": [1], "kwargs": {"a": "b"}})
     assert [job["Function"] for job in site.runner("jobs.list_jobs_filter", "1")] == ["runner.jobs.lookup_jid"]
