@@ -1,5 +1,6 @@
 //! The mine: what minions publish for each other, and who may read it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -127,7 +128,7 @@ fn permitted<'a>(config: &Config, asker: &MinionId, functions: Vec<&'a str>) -> 
     if !rules.is_map() {
         return Err("the option mine_get must be a mapping".into());
     }
-    let (arena, mut permitted) = (Arena::default(), Vec::new());
+    let (arena, mut permitted) = (Arena::default(), HashSet::new());
     for (minions, patterns) in rules.entries() {
         if Regex::matches_start(&minions.to_value(&arena).to_string(), asker.as_str())? {
             for pattern in patterns.items().map(|pattern| pattern.to_value(&arena).to_string()) {
