@@ -1,6 +1,7 @@
 //! Wires the parts together, and looks after the process.
 
 pub mod logging;
+mod ownership;
 mod process;
 mod salt_release;
 

@@ -9,7 +9,7 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use tracing::warn;
 
-use super::logging;
+use super::{logging, ownership};
 use crate::config::Config;
 use crate::host::user::User;
 use crate::store;
@@ -32,7 +32,10 @@ impl Claim {
         let failed = |error| format!("cannot lock {}: {error}", path.display());
         let lock = create(&path, 0o600, user).map_err(failed)?;
         match store::lock::take(&lock) {
-            Ok(()) => Ok(Claim { _lock: lock }),
+            Ok(()) => {
+                user.inspect(|user| ownership::hand_over(config, user));
+                Ok(Claim { _lock: lock })
+            }
             Err(TryLockError::WouldBlock) => {
                 Err(format!("another master is running on the cachedir {}", config.cachedir.display()))
             }

@@ -1,16 +1,16 @@
 //! The release of Salt whose tools share this machine, and so which cache layout and event framing to write.
 
 use std::fmt;
+use std::path::Path;
 
 use crate::config::Config;
 use crate::store::minion_data::Layout;
 use crate::wire::event::Framing;
 
-/// Where Salt's packages put it: its own Python first, then the distribution's.
-const INSTALLED: [&str; 2] =
-    ["/opt/saltstack/salt/lib/python3*/site-packages/salt-3*-info", "/usr/lib/python3*/*-packages/salt-3*-info"];
+/// Where Salt is installed, in the order in which its commands win: its own Python, pip's, the distribution's.
+const PREFIXES: [&str; 3] = ["/opt/saltstack/salt", "/usr/local", "/usr"];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct SaltRelease {
     major: u16,
     minor: u16,
@@ -18,12 +18,8 @@ pub struct SaltRelease {
 
 impl SaltRelease {
     pub fn detect(config: &Config) -> Self {
-        let installed = || {
-            let mut paths = INSTALLED.iter().filter_map(|pattern| glob::glob(pattern).ok()).flatten().flatten();
-            paths.find_map(|path| SaltRelease::parse(path.file_name()?.to_str()?.strip_prefix("salt-")?))
-        };
-        let on_disk =
-            || SaltRelease { major: if config.cachedir.join("grains").is_dir() { 3008 } else { 3007 }, minor: 0 };
+        let installed = || PREFIXES.into_iter().find_map(SaltRelease::installed_under);
+        let on_disk = || SaltRelease::last_run_on(&config.cachedir, &config.pki_dir);
         config.salt_version.as_deref().and_then(SaltRelease::parse).or_else(installed).unwrap_or_else(on_disk)
     }
 
@@ -33,6 +29,20 @@ impl SaltRelease {
 
     pub fn framing(self) -> Framing {
         if self.major == 3006 && self.minor >= 29 { Framing::Counted } else { Framing::Bare }
+    }
+
+    /// An upgrade or a removal may leave the record of an earlier release behind.
+    fn installed_under(prefix: &str) -> Option<Self> {
+        let records = glob::glob(&format!("{prefix}/lib/python3*/*-packages/salt-3*-info")).ok()?.flatten();
+        let records = records.filter(|record| record.with_file_name("salt/master.py").exists());
+        records.filter_map(|record| SaltRelease::parse(record.file_name()?.to_str()?.strip_prefix("salt-")?)).max()
+    }
+
+    fn last_run_on(cachedir: &Path, pki_dir: &Path) -> Self {
+        // Only 3008 renames the master's key, and it leaves a link under the old name.
+        let key_is_renamed = || pki_dir.join("master.pem").read_link().is_ok_and(|key| key.parent() == Some(pki_dir));
+        let is_3008 = Layout::last_written(cachedir).map_or_else(key_is_renamed, |layout| layout == Layout::Banks);
+        SaltRelease { major: if is_3008 { 3008 } else { 3007 }, minor: 0 }
     }
 
     fn parse(version: &str) -> Option<Self> {
@@ -58,5 +68,27 @@ mod tests {
         assert_eq!(of("3006.29.dist-info"), (Layout::PerMinion, Framing::Counted));
         assert_eq!(of("3007"), (Layout::PerMinion, Framing::Bare));
         assert_eq!(of("3008.4-py3.11.egg-info"), (Layout::Banks, Framing::Bare));
+    }
+
+    #[test]
+    fn what_an_upgrade_left_of_an_installation_does_not_count() {
+        let prefix = tempfile::tempdir().unwrap();
+        let add = |path: &str| std::fs::create_dir_all(prefix.path().join("lib").join(path)).unwrap();
+        let found = || SaltRelease::installed_under(prefix.path().to_str().unwrap()).map(|found| found.to_string());
+        add("python3.10/site-packages/salt-3007.1.dist-info");
+        assert_eq!(found(), None);
+        for name in ["salt/master.py", "salt-3006.29.dist-info", "salt-3006.9.dist-info"] {
+            add(&format!("python3.11/site-packages/{name}"));
+        }
+        assert_eq!(found().as_deref(), Some("3006.29"));
+    }
+
+    #[test]
+    fn without_cached_data_the_key_pair_tells_3008() {
+        let root = tempfile::tempdir().unwrap();
+        let found = || SaltRelease::last_run_on(root.path(), root.path()).major;
+        assert_eq!(found(), 3007);
+        std::os::unix::fs::symlink(root.path().join("host.pem"), root.path().join("master.pem")).unwrap();
+        assert_eq!(found(), 3008);
     }
 }

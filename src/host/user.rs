@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::Command;
+
+use rustix::fs::{Gid, Uid};
 
 use crate::model::text::brief;
 
@@ -32,6 +35,14 @@ impl User {
 
     pub fn take_over(&self, path: &Path) -> io::Result<()> {
         std::os::unix::fs::lchown(path, Some(self.uid), Some(self.gid))
+    }
+
+    pub fn take_over_open(&self, file: impl AsFd) -> rustix::io::Result<()> {
+        rustix::fs::fchown(file, Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)))
+    }
+
+    pub fn is_in_group(&self, gid: u32) -> bool {
+        self.groups.contains(&gid)
     }
 
     /// Call it before starting any thread that reads the environment.

@@ -45,7 +45,13 @@ impl Port {
             sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
             socket.bind(address).map(|()| socket)
         };
-        Ok(Port { socket: bind().map_err(|error| format!("cannot listen on {name}: {error}"))?, name })
+        let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                format!("cannot listen on {name}: {error}; is salt-master, or a process it left behind, still running?")
+            }
+            _ => format!("cannot listen on {name}: {error}"),
+        };
+        Ok(Port { socket: bind().map_err(failed)?, name })
     }
 
     pub(super) fn listen(self) -> Result<TcpListener, String> {

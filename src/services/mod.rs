@@ -60,6 +60,9 @@ impl Services {
         let events = Arc::new(Events::new(config));
         let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
         let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
+        if config.keeps_mine {
+            minion_data.adopt_all(&fleet.accepted());
+        }
         let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
         let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;

@@ -37,7 +37,10 @@ impl PillarRequests {
             // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
             let is_usual = minion.take_start() || load.flag("clean_cache");
             let grains = with_id(request.grains, id);
-            let stored = self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref());
+            let stored = match request.overrides {
+                Some(_) => self.minion_data.write_overridden(id, &grains, &compiled.packed),
+                None => self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref()),
+            };
             let stored = stored.and_then(|()| match is_usual {
                 true => self.minion_data.write_usual(id, &usual(&request)),
                 false => Ok(()),

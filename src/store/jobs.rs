@@ -1,6 +1,7 @@
 //! Salt's job cache, as its `local_cache` returner keeps it.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
@@ -100,6 +101,7 @@ impl Job<'_> {
 
     /// `load` is the packed request. It is written last: tools take it to mean that the job is there.
     pub fn record(&self, load: &[u8], minions: Option<&[MinionId]>, keep_returns: bool) -> Result<(), Error> {
+        self.make_group();
         self.write("jid", self.jid.as_str().as_bytes())?;
         if !keep_returns {
             self.write("nocache", b"")?;
@@ -139,6 +141,17 @@ impl Job<'_> {
         Ok(returns.finish())
     }
 
+    /// The directory above a job's outlives us and gets Salt's jobs too, which users of `publisher_acl` must reach.
+    /// So it is as open as Salt has made `jobs`. If this fails, the first write makes it or says why not.
+    fn make_group(&self) {
+        if let Some(group) = self.directory.parent().filter(|group| !group.exists())
+            && let Ok(root) = self.cache.root.metadata()
+        {
+            let mode = if root.mode() & 0o001 == 0 { 0o700 } else { 0o711 };
+            _ = fs::create_dir(group).and_then(|()| fs::set_permissions(group, Permissions::from_mode(mode)));
+        }
+    }
+
     fn write(&self, name: &str, content: &[u8]) -> Result<(), Error> {
         self.count(content);
         disk::replace(&self.directory.join(name), content, disk::PRIVATE, Survives::Kill).map(drop)
@@ -166,6 +179,20 @@ mod tests {
         });
         assert_eq!(cache.shrink(5 << 19).unwrap(), 1);
         assert_eq!(jobs.map(|job| job.is_recorded()), [true, true, false]);
+    }
+
+    #[test]
+    fn others_can_pass_through_to_salts_later_jobs_but_not_into_ours() {
+        for (jobs_mode, group_mode) in [(0o755, 0o711), (0o700, 0o700)] {
+            let cachedir = tempfile::tempdir().unwrap();
+            let cache = JobCache::new(cachedir.path(), "sha256");
+            fs::create_dir(&cache.root).unwrap();
+            fs::set_permissions(&cache.root, Permissions::from_mode(jobs_mode)).unwrap();
+            let job = cache.job(&Jid::new("20260101120000123456").unwrap()).unwrap();
+            job.record(b"\x80", None, true).unwrap();
+            let modes = job.directory.ancestors().take(2).map(|path| path.metadata().unwrap().mode() & 0o777);
+            assert_eq!(modes.collect::<Vec<_>>(), [0o700, group_mode]);
+        }
     }
 
     #[test]

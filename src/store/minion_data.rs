@@ -1,5 +1,7 @@
 //! Salt's minion data cache: the grains and pillar of each minion's last pillar request.
 
+mod takeover;
+
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -61,6 +63,14 @@ impl MinionData {
             // Such a name is no file name, so Salt's tools could not look it up.
             Some(pillarenv) if pillarenv.as_str().contains('/') => Ok(()),
             Some(pillarenv) => update(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar),
+        }
+    }
+
+    /// For a pillar with a `pillar=` override in it. Salt 3008 caches none: with `pillar_cache` it would be served.
+    pub fn write_overridden(&self, id: &MinionId, grains: &[u8], pillar: &[u8]) -> Result<(), Error> {
+        match self.layout {
+            Layout::PerMinion => self.write(id, grains, pillar, None),
+            Layout::Banks => update(&self.in_bank("grains", id.as_str()), grains),
         }
     }
 
