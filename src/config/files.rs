@@ -3,73 +3,175 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use foldhash::HashMap;
-
-use crate::model::text::harmless;
+use super::places::{Lines, Places};
+use super::reader::as_entries;
+use crate::model::text::{brief, harmless};
 use crate::model::{Arena, Dict, Value, merge};
 use crate::yaml::{self, Dialect, KeyOffsets};
 
-const DEFAULT_PATHS: [&str; 2] = ["/etc/master", "/etc/salt/master"];
+const SALTS_FILE: &str = "/etc/salt/master";
+const DEFAULT_PATHS: [&str; 2] = ["/etc/master", SALTS_FILE];
 const DEFAULT_INCLUDE: &str = "master.d/*.conf";
 const MAX_FILE_BYTES: u64 = 16 << 20;
+const OURS: &str = "saltern";
+const SALT_CONFIG: &str = "salt_config";
 
+/// The whole configuration, as the operator set it.
 pub struct Files<'a> {
-    arena: &'a Arena,
     pub main: PathBuf,
-    /// What the operator set.
     pub options: &'a Dict<'a>,
-    /// `path:line` of each option, and of each of ours as `saltern: name`.
-    pub places: HashMap<String, String>,
+    pub places: Places,
     pub read: Vec<PathBuf>,
+    /// Whether every file could be read.
+    pub is_whole: bool,
     pub faults: Vec<String>,
     pub warnings: Vec<String>,
 }
 
+/// A main file and those that it includes.
+struct Family<'a> {
+    arena: &'a Arena,
+    main: PathBuf,
+    options: &'a Dict<'a>,
+    /// In the order in which they were read.
+    members: Vec<Member<'a>>,
+    faults: Vec<String>,
+    warnings: Vec<String>,
+}
+
+struct Member<'a> {
+    path: PathBuf,
+    salt_options: Vec<String>,
+    /// What it has under `saltern:`.
+    ours: &'a Dict<'a>,
+    places: Places,
+    is_read: bool,
+}
+
 impl<'a> Files<'a> {
     pub fn read(arena: &'a Arena, path: Option<&Path>) -> Result<Self, String> {
-        let mut files = Files {
-            arena,
-            main: main_file(path)?,
-            options: arena.empty_dict(),
-            places: HashMap::default(),
-            read: Vec::new(),
-            faults: Vec::new(),
-            warnings: Vec::new(),
+        let mut family = Family::read(arena, named_file(path)?);
+        let mut read: Vec<_> = family.members.iter().map(|member| member.path.clone()).collect();
+        if let Some(main) = family.salt_config()? {
+            let salts = Family::read(arena, main);
+            read.retain(|path| !salts.has(path));
+            read.extend(salts.members.iter().map(|member| member.path.clone()));
+            family = family.standing_for(salts);
+        }
+        let (ours, mut places) = (arena.empty_dict(), Places::default());
+        for member in &family.members {
+            merge::update(arena, ours, member.ours, true);
+            places.update(&member.places);
+        }
+        if family.options.remove(OURS).is_some() || !ours.is_empty() {
+            family.options.insert(OURS, ours.into());
+        }
+        let is_whole = family.members.iter().all(|member| member.is_read);
+        let Family { main, options, faults, warnings, .. } = family;
+        Ok(Files { main, options, places, read, is_whole, faults, warnings })
+    }
+}
+
+impl<'a> Family<'a> {
+    fn read(arena: &'a Arena, main: PathBuf) -> Self {
+        let (options, members) = (arena.empty_dict(), Vec::new());
+        let mut family = Family { arena, main: main.clone(), options, members, faults: vec![], warnings: vec![] };
+        if main.symlink_metadata().is_ok() {
+            family.options = family.one(&main);
+        }
+        let default_include = family.options.field("default_include").unwrap_or(DEFAULT_INCLUDE.into());
+        let include = family.options.field("include").unwrap_or(Value::None);
+        for (option, patterns) in [("default_include", default_include), ("include", include)] {
+            let place = family.place_in_file(0, option);
+            let included = family.included(patterns, &place, option == "include", &mut vec![main.clone()]);
+            family.options.update(included);
+        }
+        family
+    }
+
+    /// The file that `saltern: salt_config` names, if it or its `master.d` exists.
+    fn salt_config(&mut self) -> Result<Option<PathBuf>, String> {
+        let setting = self.members.iter().rev().find_map(|member| Some((member, member.ours.field(SALT_CONFIG)?)));
+        // A value that is no text is refused when the settings are read.
+        let Some((member, Value::Str(name))) = setting.filter(|(_, value)| value.is_truthy()) else {
+            return Ok(None);
         };
-        let main = files.main.clone();
-        if main.exists() {
-            files.options = files.one(&main);
+        let about = format!("{}: {OURS}: {SALT_CONFIG}", member.place_of(&format!("{OURS}: {SALT_CONFIG}")));
+        let path = self.main.with_file_name("").join(name);
+        let found = main_file(&path, true).map_err(|problem| format!("{about}: {problem}"))?;
+        if found.is_none() && path != Path::new(SALTS_FILE) {
+            let main = self.main.display();
+            self.warnings
+                .push(format!("{about} names '{}', which is not there, so {main} is the main file", brief(name)));
         }
-        let default_include = files.options.field("default_include").unwrap_or(DEFAULT_INCLUDE.into());
-        let include = files.options.field("include").unwrap_or(Value::None);
-        for (patterns, is_expected) in [(default_include, false), (include, true)] {
-            files.options.update(files.included(patterns, is_expected, &mut vec![main.clone()]));
+        Ok(found)
+    }
+
+    /// Salt's files, and after them ours, which may hold only our own settings.
+    fn standing_for(mut self, mut salts: Family<'a>) -> Self {
+        let main = salts.main.display().to_string();
+        let mut faults = self.faults;
+        let is_shared = |member: &Member<'_>| self.members.iter().any(|own| is_same_file(&own.path, &member.path));
+        for member in salts.members.iter().filter(|member| member.ours.contains(SALT_CONFIG.into())) {
+            if !is_shared(member) {
+                let place = member.place_of(&format!("{OURS}: {SALT_CONFIG}"));
+                salts.warnings.push(format!("{place}: {OURS}: {SALT_CONFIG} is not followed a second time"));
+            }
         }
-        Ok(files)
+        self.members.retain(|member| !salts.has(&member.path));
+        for member in &self.members {
+            faults.extend(member.salt_options.iter().map(|name| {
+                let (place, name) = (member.place_of(name), brief(name));
+                format!("{place}: {name} must be in {main} or its master.d, where Salt's own tools see it; with {SALT_CONFIG}, only {OURS}: is read here")
+            }));
+        }
+        salts.faults.retain(|fault| !faults.contains(fault));
+        salts.faults.splice(..0, faults);
+        salts.members.extend(self.members);
+        salts
+    }
+
+    fn has(&self, path: &Path) -> bool {
+        self.members.iter().any(|member| is_same_file(&member.path, path))
+    }
+
+    fn place_in_file(&self, index: usize, option: &str) -> String {
+        self.members.get(index).map_or_else(|| self.main.display().to_string(), |member| member.place_of(option))
     }
 
     /// Included files merge with each other, lists too; then each key replaces the includer's.
-    fn included(&mut self, patterns: Value<'a>, is_expected: bool, includers: &mut Vec<PathBuf>) -> &'a Dict<'a> {
+    fn included(
+        &mut self,
+        patterns: Value<'a>,
+        place: &str,
+        is_expected: bool,
+        includers: &mut Vec<PathBuf>,
+    ) -> &'a Dict<'a> {
         let merged = self.arena.empty_dict();
-        let includer = includers.last().cloned().unwrap_or_default();
+        let folder = includers.last().map(|includer| includer.with_file_name("")).unwrap_or_default();
         for pattern in patterns.as_items().unwrap_or_else(|| vec![patterns]).into_iter().filter(|item| item.is_truthy())
         {
             let Some(pattern) = pattern.as_str() else {
-                self.faults.push(format!("{}: include takes a path or a list of paths", includer.display()));
+                self.faults.push(format!("{place}: include takes a path or a list of paths"));
                 continue;
             };
-            let paths = self.matching(pattern, includer.parent().unwrap_or(Path::new("/")));
+            let paths = matching(pattern, &folder).unwrap_or_else(|fault| {
+                self.faults.push(format!("{place}: {fault}"));
+                Vec::new()
+            });
             if paths.is_empty() && is_expected {
-                self.warnings.push(format!("{}: include '{}' matches no file", includer.display(), harmless(pattern)));
+                self.warnings.push(format!("{place}: include '{}' matches no file", harmless(pattern)));
             }
             for path in paths {
-                if includers.iter().any(|outer| fs::canonicalize(outer).ok() == fs::canonicalize(&path).ok()) {
-                    self.faults.push(format!("{}: includes {}, which includes it", includer.display(), path.display()));
+                if includers.iter().any(|outer| is_same_file(outer, &path)) {
+                    self.faults.push(format!("{place}: includes {}, which includes it", path.display()));
                     continue;
                 }
                 let options = self.one(&path);
+                let place = self.place_in_file(self.members.len() - 1, "include");
                 includers.push(path);
-                options.update(self.included(options.field("include").unwrap_or(Value::None), is_expected, includers));
+                let patterns = options.field("include").unwrap_or(Value::None);
+                options.update(self.included(patterns, &place, is_expected, includers));
                 includers.pop();
                 merge::update(self.arena, merged, options, true);
             }
@@ -77,68 +179,75 @@ impl<'a> Files<'a> {
         merged
     }
 
-    fn matching(&mut self, pattern: &str, folder: &Path) -> Vec<PathBuf> {
-        let (folder, pattern) = match (pattern.strip_prefix("~/"), std::env::var_os("HOME")) {
-            (Some(below_home), Some(home)) => (PathBuf::from(home), below_home),
-            _ => (folder.to_owned(), pattern),
-        };
-        let whole = Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(pattern);
-        expand_glob(&whole.to_string_lossy()).unwrap_or_else(|fault| {
-            self.faults.push(fault);
-            Vec::new()
-        })
-    }
-
     fn one(&mut self, path: &Path) -> &'a Dict<'a> {
-        self.read.push(path.to_owned());
-        self.parse(path).unwrap_or_else(|fault| {
+        let parsed = parse(self.arena, path);
+        let is_read = parsed.is_ok();
+        let (options, places) = parsed.unwrap_or_else(|fault| {
             self.faults.push(fault);
-            self.arena.empty_dict()
-        })
-    }
-
-    fn parse(&mut self, path: &Path) -> Result<&'a Dict<'a>, String> {
-        let bytes = read_limited(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-        let place = |offset: usize| {
-            format!("{}:{}", path.display(), 1 + bytes[..offset].iter().filter(|&&byte| byte == b'\n').count())
-        };
-        let text = std::str::from_utf8(&bytes)
-            .map_err(|error| format!("{}: the file is not UTF-8", place(error.valid_up_to())))?;
-        let mut offsets = KeyOffsets::default();
-        let options = match yaml::load_with_offsets(self.arena, text, Dialect::Plain, Some(&mut offsets)) {
-            Ok(Value::Dict(options)) => options,
-            Ok(nothing) if !nothing.is_truthy() => self.arena.empty_dict(),
-            Ok(other) => {
-                return Err(format!("{}: expected 'option: value' lines, not a {}", place(0), other.type_name()));
+            (self.arena.empty_dict(), Places::default())
+        });
+        let salt_options = options.keys().map(|key| key.to_string()).filter(|name| name != OURS).collect();
+        let member = Member { path: path.to_owned(), salt_options, ours: self.arena.empty_dict(), places, is_read };
+        // A copy, since merging the files changes their values.
+        match as_entries(merge::deep_copy(self.arena, options.field(OURS).unwrap_or(Value::None))) {
+            Some(entries) => {
+                entries.into_iter().for_each(|(key, value)| _ = member.ours.insert(self.arena.str(key), value))
             }
-            Err(error) => return Err(format!("{}: {error}", place(error.offset))),
-        };
-        let ours = options.field("saltern").and_then(Value::as_dict);
-        for (prefix, dict) in [("", options)].into_iter().chain(ours.map(|ours| ("saltern: ", ours))) {
-            for key in dict.keys() {
-                self.places.insert(format!("{prefix}{key}"), place(offsets.of(dict, key).unwrap_or(0)));
-            }
+            None => self.faults.push(format!("{}: {OURS} must be a mapping", member.place_of(OURS))),
         }
-        Ok(options)
+        self.members.push(member);
+        options
     }
 }
 
-fn main_file(path: Option<&Path>) -> Result<PathBuf, String> {
+impl Member<'_> {
+    fn place_of(&self, name: &str) -> String {
+        self.places.of(name).map_or_else(|| self.path.display().to_string(), str::to_owned)
+    }
+}
+
+fn parse<'a>(arena: &'a Arena, path: &Path) -> Result<(&'a Dict<'a>, Places), String> {
+    let bytes = read_limited(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let lines = Lines::new(path, &bytes);
+    let text = std::str::from_utf8(&bytes)
+        .map_err(|error| format!("{}: the file is not UTF-8; save it as UTF-8", lines.place(error.valid_up_to())))?;
+    let mut offsets = KeyOffsets::default();
+    match yaml::load_with_offsets(arena, text, Dialect::Plain, Some(&mut offsets)) {
+        Ok(Value::Dict(options)) => Ok((options, Places::in_file(options, &offsets, &lines))),
+        Ok(nothing) if !nothing.is_truthy() => Ok((arena.empty_dict(), Places::default())),
+        Ok(other) => {
+            let blank = text.split_inclusive('\n').take_while(|line| line.trim().is_empty() || line.starts_with('#'));
+            let place = lines.place(blank.map(str::len).sum());
+            Err(format!("{place}: expected 'option: value' lines, not a {}", other.type_name()))
+        }
+        Err(error) => Err(format!("{}: {error}", lines.place(error.offset))),
+    }
+}
+
+/// The file that `-c` names, or the first of the defaults that exists.
+fn named_file(path: Option<&Path>) -> Result<PathBuf, String> {
     let candidates = path.map_or_else(|| DEFAULT_PATHS.map(Path::new).to_vec(), |path| vec![path]);
     for candidate in &candidates {
-        let candidate =
-            std::path::absolute(candidate).map_err(|error| format!("'{}': {error}", candidate.display()))?;
-        let named_folder = candidate.is_dir();
-        let file = if named_folder { candidate.join("master") } else { candidate };
-        // Salt's packages leave a `master.d` that works without a main file.
-        let may_be_absent = named_folder || (path.is_none() && file == Path::new(DEFAULT_PATHS[1]));
-        let exists = file.try_exists().map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-        if exists || (may_be_absent && file.with_file_name("master.d").is_dir()) {
+        if let Some(file) = main_file(candidate, *candidate == Path::new(SALTS_FILE))? {
             return Ok(file);
         }
     }
     let tried: Vec<_> = candidates.iter().map(|path| path.display().to_string()).collect();
     Err(format!("there is no configuration at {}; name the file or its directory with -c", tried.join(" or ")))
+}
+
+/// `path` is the file or its directory. Salt works with a `master.d` and no main file.
+fn main_file(path: &Path, may_be_absent: bool) -> Result<Option<PathBuf>, String> {
+    let path = std::path::absolute(path).map_err(|error| format!("'{}': {error}", path.display()))?;
+    let is_folder = path.is_dir();
+    let file = if is_folder { path.join("master") } else { path };
+    let exists = file.try_exists().map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+    let has_folder = (may_be_absent || is_folder) && file.with_file_name("master.d").is_dir();
+    Ok((exists || file.is_symlink() || has_folder).then_some(file))
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    one == other || fs::canonicalize(one).is_ok_and(|one| fs::canonicalize(other).is_ok_and(|other| one == other))
 }
 
 fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
@@ -149,6 +258,14 @@ fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
         }
         _ => fs::read(path),
     }
+}
+
+fn matching(pattern: &str, folder: &Path) -> Result<Vec<PathBuf>, String> {
+    let (folder, pattern) = match (pattern.strip_prefix("~/"), std::env::var_os("HOME")) {
+        (Some(below_home), Some(home)) => (PathBuf::from(home), below_home),
+        _ => (folder.to_owned(), pattern),
+    };
+    expand_glob(&Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(pattern).to_string_lossy())
 }
 
 /// The paths that match, sorted. As in a shell, `*` does not match a leading dot.

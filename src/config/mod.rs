@@ -9,6 +9,7 @@ mod keys;
 mod limits;
 mod options;
 pub mod pillar;
+mod places;
 mod reader;
 pub mod refspec;
 pub mod roots;
@@ -39,7 +40,7 @@ pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
 const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 /// Ours that are not limits.
-const SETTINGS: [&str; 4] = ["optional_remotes", "salt_version", "gpg_passphrase_file", "heal_pillar"];
+const SETTINGS: &[&str] = &["salt_config", "optional_remotes", "salt_version", "gpg_passphrase_file", "heal_pillar"];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
 /// Fields have the names of Salt's options. Paths have `root_dir` applied where Salt applies it.
@@ -128,11 +129,12 @@ impl Config {
         }
     }
 
-    /// As much as can be made of it, and all its faults.
+    /// All its faults, and as much as can be made of it. That is nothing if a file cannot be read: it may name
+    /// another `user` or `cachedir`.
     pub fn load_despite_faults(path: Option<&Path>) -> (Option<Config>, Vec<String>) {
         let arena = Arena::default();
         match BUDGET.run(|| Config::read(&arena, path)).unwrap_or_else(|abort| Err(format!("configuration: {abort}"))) {
-            Ok((config, faults)) => (Some(config), faults),
+            Ok(read) => read,
             Err(fault) => (None, vec![fault]),
         }
     }
@@ -148,7 +150,7 @@ impl Config {
         Packed::parse(self.opts.expose()).expect("it was packed from a value")
     }
 
-    fn read(arena: &Arena, path: Option<&Path>) -> Result<(Config, Vec<String>), String> {
+    fn read(arena: &Arena, path: Option<&Path>) -> Result<(Option<Config>, Vec<String>), String> {
         let files = Files::read(arena, path)?;
         let table = options::Table::new(arena);
         let options = arena.dict(table.defaults());
@@ -160,7 +162,7 @@ impl Config {
         git::review_optional(&reader, &config.git_remotes());
         let Findings { mut faults, warnings } = findings.into_inner();
         faults.dedup();
-        Ok((Config { warnings, files_read: files.read, ..config }, faults))
+        Ok((files.is_whole.then_some(Config { warnings, files_read: files.read, ..config }), faults))
     }
 
     fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) -> Config {
@@ -168,7 +170,8 @@ impl Config {
         derive_paths(arena, reader, main);
         let ours = arena.dict(reader.entries("saltern").into_iter().map(|(key, value)| (arena.str(key), value)));
         let ours = reader.nested("saltern: ", ours);
-        ours.allow_only(&[Limits::NAMES, &SETTINGS].concat());
+        ours.allow_only(&[Limits::NAMES, SETTINGS].concat());
+        ours.optional_text("salt_config");
         review_peers(reader);
         let fileserver_backend = Backend::read(reader);
         let (file_roots, pillar) = (Roots::read(reader, "file_roots"), PillarOptions::read(arena, reader, config_dir));

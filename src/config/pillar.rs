@@ -50,7 +50,7 @@ impl PillarOptions {
         PillarOptions {
             roots: Roots::read(reader, "pillar_roots"),
             sources: Source::read_all(arena, reader),
-            sources_place: reader.places.get("ext_pillar").cloned(),
+            sources_place: reader.places.of("ext_pillar").map(str::to_owned),
             ext_pillar_first: reader.flag("ext_pillar_first"),
             saltenv: reader.optional_text("saltenv").or_else(|| reader.optional_text("environment")),
             pillarenv: reader.optional_text("pillarenv"),

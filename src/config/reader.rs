@@ -5,8 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use foldhash::HashMap;
-
+use super::places::Places;
 use crate::model::text::{harmless, suggestion};
 use crate::model::{Dict, Value};
 
@@ -23,7 +22,7 @@ pub struct Reader<'a, 'r> {
     pub options: &'a Dict<'a>,
     /// Put before a name in messages, for options that are nested in another.
     pub prefix: &'r str,
-    pub places: &'r HashMap<String, String>,
+    pub places: &'r Places,
     pub findings: &'r RefCell<Findings>,
 }
 
@@ -38,8 +37,7 @@ impl<'a, 'r> Reader<'a, 'r> {
 
     fn sentence(&self, name: &str, problem: impl Display) -> String {
         let name = format!("{}{name}", self.prefix);
-        let outer = name.split(':').next().unwrap_or_default();
-        let place = self.places.get(&name).or_else(|| self.places.get(outer));
+        let place = self.places.of(&name);
         harmless(&format!("{}{name} {problem}", place.map_or(String::new(), |place| format!("{place}: ")))).into_owned()
     }
 

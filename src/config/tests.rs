@@ -62,7 +62,7 @@ fn options_without_effect_are_named() {
 fn an_include_cycle_is_a_fault() {
     assert_eq!(
         faults(&[("master", "include: a"), ("a", "include: master")]),
-        ["a: includes master, which includes it"]
+        ["a:1: includes master, which includes it"]
     );
 }
 
@@ -71,8 +71,49 @@ fn a_fault_in_a_remote_does_not_show_its_password() {
     let found =
         faults(&[("master", "ext_pillar:\n- git:\n  - main https://ada:hunter2@git.invalid/p:\n    - rot: x\n")]);
     let expected =
-        "master:1: ext_pillar: git: https://git.invalid/p: rot is not a supported option; did you mean 'root'?";
+        "master:4: ext_pillar: git: https://git.invalid/p: rot is not a supported option; did you mean 'root'?";
     assert_eq!(found, [expected]);
+}
+
+const STAND_IN: (&str, &str) = ("master", "saltern:\n  salt_config: salt/master\n  render_seconds: 7\n");
+
+#[test]
+fn salt_config_makes_salts_file_the_main_one_and_our_settings_combine() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [
+        STAND_IN,
+        ("master.d/ours.conf", "saltern: {git_fetches: 9}"),
+        ("salt/master", "include: more\nsaltern: {render_seconds: 1, heal_pillar: false}"),
+        ("salt/master.d/port.conf", "ret_port: 1\nsaltern: {runner_slots: 3}"),
+        ("salt/more", "publish_port: 2"),
+    ];
+    let config = load(folder.path(), &files).unwrap();
+    assert_eq!((config.ret_port, config.publish_port, config.heal_pillar), (1, 2, false));
+    assert_eq!([config.limits.render_seconds, config.limits.git_fetches, config.limits.runner_slots], [7, 9, 3]);
+    assert_eq!(config.pillar.gpg_keydir, folder.path().join("salt/gpgkeys"));
+    assert_eq!(config.opts().get("conf_file").unwrap().str(), folder.path().join("salt/master").to_str());
+    assert_eq!(config.files_read, files.map(|(name, _)| folder.path().join(name)));
+    assert_eq!(config.warnings, [""; 0]);
+}
+
+#[test]
+fn salt_config_counts_if_the_file_or_its_folder_exists() {
+    let folder = tempfile::tempdir().unwrap();
+    let alone = load(folder.path(), &[STAND_IN]).unwrap();
+    assert_eq!(alone.pillar.gpg_keydir, folder.path().join("gpgkeys"));
+    assert!(alone.warnings.concat().contains("master:2: saltern: salt_config names 'salt/master', which is not there"));
+    assert_eq!(load(folder.path(), &[("salt/master.d/a.conf", "ret_port: 1")]).unwrap().ret_port, 1);
+    let itself = [("master", "saltern: {salt_config: '@ROOT@/master'}\nret_port: 2")];
+    assert_eq!(load(folder.path(), &itself).unwrap().ret_port, 2);
+}
+
+#[test]
+fn a_salt_option_beside_salt_config_is_a_fault() {
+    let own = ("master", "saltern: {salt_config: salt}\nret_port: 1\n");
+    let found = faults(&[own, ("master.d/a.conf", "\n\nuser: salt"), ("salt/master", "timeout: soon")]);
+    let starts =
+        ["master:2: ret_port must be in salt/master", "master.d/a.conf:3: user must", "salt/master:1: timeout"];
+    assert!(found.len() == 3 && found.iter().zip(starts).all(|(fault, start)| fault.starts_with(start)), "{found:?}");
 }
 
 #[test]
