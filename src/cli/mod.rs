@@ -1,5 +1,6 @@
 //! Parses arguments, calls, and prints.
 
+mod changes;
 mod check;
 mod cmd;
 mod function_docs;
@@ -64,7 +65,7 @@ enum Command {
     #[command(subcommand)]
     Pillar(pillar::Command),
     /// Test the configuration, remotes, keys and every minion's pillar. Exits 1 if anything is wrong
-    Check(inspecting::Reporting),
+    Check(check::Arguments),
 }
 
 /// Runs the `master` program with the process's arguments.

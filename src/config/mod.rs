@@ -9,8 +9,10 @@ mod keys;
 mod limits;
 mod options;
 pub mod pillar;
-mod places;
+pub mod places;
 mod reader;
+#[cfg(test)]
+mod reference;
 pub mod refspec;
 pub mod roots;
 pub mod sources;
@@ -106,6 +108,8 @@ pub struct Config {
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
     pub warnings: Vec<String>,
+    /// Options in use that work otherwise than in Salt, for `master check`.
+    pub notes: Vec<String>,
     /// Every option, packed. It may hold passwords.
     opts: Secret,
 }
@@ -155,14 +159,17 @@ impl Config {
         let table = options::Table::new(arena);
         let options = arena.dict(table.defaults());
         options.update(files.options);
-        let findings = RefCell::new(Findings { faults: files.faults, warnings: files.warnings });
+        let findings = RefCell::new(Findings { faults: files.faults, warnings: files.warnings, ..Findings::default() });
         let reader = Reader { options, prefix: "", places: &files.places, findings: &findings };
-        table.review(files.options, &reader);
         let config = Config::typed(arena, &reader, &files.main);
         git::review_optional(&reader, &config.git_remotes());
-        let Findings { mut faults, warnings } = findings.into_inner();
-        faults.dedup();
-        Ok((files.is_whole.then_some(Config { warnings, files_read: files.read, ..config }), faults))
+        table.review(files.options, &reader);
+        note_defaults(&config, files.options, &reader);
+        let Findings { mut faults, mut warnings, mut notes, .. } = findings.into_inner();
+        for messages in [&mut faults, &mut warnings, &mut notes] {
+            places::sort(messages, &files.read);
+        }
+        Ok((files.is_whole.then_some(Config { warnings, notes, files_read: files.read, ..config }), faults))
     }
 
     fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) -> Config {
@@ -242,6 +249,7 @@ impl Config {
             limits: Limits::read(&ours),
             files_read: Vec::new(),
             warnings: Vec::new(),
+            notes: Vec::new(),
             opts: Secret::new(Value::Dict(reader.options).packed()),
         }
     }
@@ -278,8 +286,22 @@ fn derive_paths<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) {
     }
 }
 
+/// Tells of the defaults that are not Salt's, where they matter.
+fn note_defaults(config: &Config, set: &Dict<'_>, reader: &Reader<'_, '_>) {
+    if set.field("git_pillar_update_interval").is_none() && config.pillar.git_entries().next().is_some() {
+        let difference = "is fetched every 300 s, and by Salt every 60 s. Set `git_pillar_update_interval: 60` to keep \
+                          that, or run `master run git_pillar.update` after each push.";
+        reader.note("ext_pillar: git", difference);
+    }
+    if set.field("gpg_decrypt_must_succeed").is_none() && config.pillar.gpg_keydir.is_dir() {
+        let difference = "is true by default, as from Salt 3007, so a secret that does not decrypt fails the pillar. \
+                          Set it to false to serve the ciphertext instead, as Salt 3006 does.";
+        reader.note("gpg_decrypt_must_succeed", difference);
+    }
+}
+
 fn review_peers(reader: &Reader<'_, '_>) {
-    for name in ["peer", "peer_run"].into_iter().filter(|name| reader.value(name).is_truthy()) {
+    for name in ["peer", "peer_run", "mine_get"].into_iter().filter(|name| reader.value(name).is_truthy()) {
         let rules = reader.value(name).as_dict();
         if !rules.is_some_and(|rules| rules.iter().all(|(_, granted)| matches!(granted, Value::List(_)))) {
             reader.refuse(name, "must map each pattern for minions to a list of functions");

@@ -1,4 +1,4 @@
-//! The table of Salt's options, and what follows from an option's class.
+//! The table of Salt's options, and what follows from an option's class and type.
 
 use super::reader::Reader;
 use crate::model::text::{brief, suggestion};
@@ -14,58 +14,134 @@ pub enum Class {
 }
 
 pub struct Table<'a> {
-    classes: [(Class, &'a Dict<'a>); 4],
+    pub groups: Vec<Group<'a>>,
+}
+
+/// Options that are treated alike.
+pub struct Group<'a> {
+    pub class: Class,
+    /// What differs from Salt, and what to do about it.
+    pub advice: Option<&'a str>,
+    /// As `options.yaml` has it.
+    pub written: &'a Dict<'a>,
+}
+
+pub struct Entry<'a> {
+    pub name: &'a str,
+    /// Such as `text|list`.
+    types: &'a str,
+    pub default: Option<Value<'a>>,
 }
 
 impl<'a> Table<'a> {
     pub fn new(arena: &'a Arena) -> Self {
-        let table = yaml::load(arena, include_str!("options.yaml"), Dialect::Plain).expect("the table is valid YAML");
-        let section =
-            |name| table.field(name).and_then(Value::as_dict).expect("the table has a section for each class");
-        Table {
-            classes: [
-                (Class::Supported, section("supported")),
-                (Class::Harmless, section("harmless")),
-                (Class::Ignored, section("ignored")),
-                (Class::Refused, section("refused")),
-            ],
-        }
+        let table = yaml::load(arena, include_str!("options.yaml"), Dialect::Plain).ok().and_then(Value::as_items);
+        let groups = table.and_then(|groups| groups.into_iter().map(Group::new).collect());
+        Table { groups: groups.expect("the table is a list of groups, each with a class") }
     }
 
-    pub fn defaults(&self) -> impl Iterator<Item = (Value<'a>, Value<'a>)> {
-        self.entries().filter_map(|(name, default)| Some((name, *default.as_items()?.first()?)))
+    pub fn defaults(&self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
+        self.entries().filter_map(|entry| Some((entry.name, entry.default?)))
     }
 
-    fn entries(&self) -> impl Iterator<Item = (Value<'a>, Value<'a>)> {
-        self.classes.iter().flat_map(|(_, options)| options.iter())
+    fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+        self.groups.iter().flat_map(Group::entries)
     }
 
-    /// Warns of or refuses each option that was set and that we would not honour.
+    /// Tells of each option in `set` that has a wrong type, or that we would not honour as Salt does.
+    /// Call it once the settings have been read, which checks those in use more closely.
     pub fn review(&self, set: &Dict<'a>, reader: &Reader<'a, '_>) {
         for (key, value) in set.iter() {
             let name = key.to_string();
-            let found = self.classes.iter().find_map(|(class, options)| Some((*class, options.get(key)?.as_items()?)));
-            let Some((class, default)) = found else {
-                let near = suggestion(&name, self.entries().filter_map(|(known, _)| known.as_str()));
-                reader.warn(&name, format!("is not an option of Salt's master, so only templates see it{near}"));
-                continue;
-            };
-            let default = default.first().copied().unwrap_or(Value::None);
-            if value == default || !(value.is_truthy() || default.is_truthy()) {
-                continue;
-            }
-            match class {
-                Class::Supported if value.as_str().is_some_and(|text| text.starts_with("sdb://")) => {
-                    reader.refuse(&name, "takes its value from sdb, which is not supported");
+            match self.groups.iter().find_map(|group| Some((group, Entry::new(key, group.options().get(key)?)))) {
+                Some((group, entry)) => group.review(&entry, value, reader),
+                None => {
+                    let near = suggestion(&name, self.entries().map(|entry| entry.name));
+                    reader.warn(&name, format!("is not an option of Salt's master, so only templates see it{near}"));
                 }
-                Class::Supported | Class::Harmless => {}
-                Class::Ignored => reader.warn(&name, "is not supported and has no effect"),
-                Class::Refused if default.is_truthy() => {
-                    reader
-                        .refuse(&name, format!("is supported only with its default, {}", brief(&default.to_string())));
-                }
-                Class::Refused => reader.refuse(&name, "is not supported; remove it to start"),
             }
         }
+    }
+}
+
+impl<'a> Group<'a> {
+    fn new(written: Value<'a>) -> Option<Self> {
+        let class = match written.field("class")?.as_str()? {
+            "supported" => Class::Supported,
+            "harmless" => Class::Harmless,
+            "ignored" => Class::Ignored,
+            "refused" => Class::Refused,
+            _ => return None,
+        };
+        Some(Group { class, advice: written.field("advice").and_then(Value::as_str), written: written.as_dict()? })
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+        self.options().iter().map(|(name, details)| Entry::new(name, details))
+    }
+
+    fn options(&self) -> &'a Dict<'a> {
+        self.written.field("options").and_then(Value::as_dict).expect("each group of the table has options")
+    }
+
+    fn review(&self, entry: &Entry<'a>, value: Value<'a>, reader: &Reader<'a, '_>) {
+        let (name, default) = (entry.name, entry.default.unwrap_or(Value::None));
+        if value == default {
+            return;
+        }
+        let is_from_sdb = value.as_str().is_some_and(|text| text.starts_with("sdb://"));
+        let is_off = !(value.is_truthy() || default.is_truthy());
+        let tell = |verdict: &str| format!("{verdict}. {}", self.advice.unwrap_or_default());
+        match self.class {
+            Class::Supported if is_from_sdb => {
+                reader.refuse(name, "takes its value from sdb, which is not supported; write the value itself");
+            }
+            _ if is_off => {}
+            Class::Refused if default.is_truthy() => {
+                let default = brief(&default.to_string());
+                reader.refuse(name, tell(&format!("is supported only with its default, {default}")));
+            }
+            Class::Refused => reader.refuse(name, tell("is not supported")),
+            _ if !(is_from_sdb || reader.has_read(name) || entry.takes(value)) => {
+                reader.expected(name, &entry.types_in_words())
+            }
+            Class::Ignored => reader.warn(name, tell("is not supported and has no effect")),
+            _ if self.advice.is_none() => {}
+            Class::Harmless => reader.note(name, tell("has no effect")),
+            Class::Supported => reader.note(name, tell("works differently")),
+        }
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn new(name: Value<'a>, details: Value<'a>) -> Self {
+        let details = details.as_items().unwrap_or_default();
+        let types = details.first().and_then(|types| types.as_str()).expect("each option of the table has a type");
+        Entry { name: name.as_str().unwrap_or_default(), types, default: details.get(1).copied() }
+    }
+
+    pub fn types_in_words(&self) -> String {
+        let in_words = |name| match name {
+            "flag" => "true or false",
+            "number" => "a number",
+            "text" => "text",
+            "list" => "a list",
+            "mapping" => "a mapping",
+            _ => "anything",
+        };
+        self.types.split('|').map(in_words).collect::<Vec<_>>().join(", or ")
+    }
+
+    /// Salt takes what Python can convert, such as `'5'` for a number. A key may also be left without a value.
+    fn takes(&self, value: Value<'_>) -> bool {
+        self.types.split('|').any(|name| match (name, value) {
+            ("any", _) | (_, Value::None) => true,
+            ("flag", Value::Bool(_) | Value::Int(0 | 1)) => true,
+            ("number", Value::Int(_) | Value::Big(_) | Value::Float(_)) => true,
+            ("number", Value::Str(text)) => text.trim().parse::<f64>().is_ok(),
+            ("text", _) => !matches!(value, Value::List(_) | Value::Dict(_)),
+            ("list", Value::List(_)) | ("mapping", Value::Dict(_)) => true,
+            _ => false,
+        })
     }
 }

@@ -1,444 +1,857 @@
-# Every option of Salt's master (3006 to 3008), by what saltern does with it.
-# The brackets hold the default, or nothing where Salt has none. An option set to its default
-# draws no warning and no refusal.
+# Every option of Salt (3006 to 3008), grouped by what saltern does with it. docs/options.md is made from this table,
+# and explains the classes.
+#
+# A group has either `about`, which is only for that page, or `advice`, which the operator is also told on setting one
+# of its options to something other than the default. An option's brackets hold its type, and then its default if the
+# master has one.
 
-# They work as in Salt.
-supported:
-  allow_minion_key_revoke: [true]
-  allow_undefined: []
-  auth_events: [true]
-  auto_accept: [false]
-  autoreject_file: []
-  autosign_file: []
-  autosign_grains_dir: []
-  autosign_timeout: []
-  cachedir: ["/var/cache/salt/master"]
-  cli_summary: [false]
-  color: []
-  conf_file: ["/etc/salt/master"]
-  config_dir: []
-  decrypt_pillar: [[]]
-  decrypt_pillar_default: ["gpg"]
-  decrypt_pillar_delimiter: [":"]
-  decrypt_pillar_renderers: [["gpg"]]
-  default_include: ["master.d/*.conf"]
-  default_top: ["base"]
-  drop_messages_signature_fail: [false]
-  enforce_mine_cache: [false]
-  env_order: [[]]
-  environment: []
-  exclude_ext_pillar: []
-  ext_pillar: [[]]
-  ext_pillar_first: []
-  failhard: [false]
-  file_buffer_size: [1048576]
-  file_ignore_glob: [[]]
-  file_ignore_regex: [[]]
-  file_recv: [false]
-  file_recv_max_size: [100]
-  file_roots: [{"base": ["/srv/salt", "/srv/spm/salt"]}]
-  fileserver_backend: [["roots"]]
-  fileserver_followsymlinks: [true]
-  fileserver_ignoresymlinks: [false]
-  gather_job_timeout: [10]
-  git_pillar_base: ["master"]
-  git_pillar_branch: ["master"]
-  git_pillar_env: [""]
-  git_pillar_fallback: [""]
-  git_pillar_includes: [true]
-  git_pillar_insecure_auth: [false]
-  git_pillar_passphrase: [""]
-  git_pillar_password: [""]
-  git_pillar_privkey: [""]
-  git_pillar_proxy: [""]
-  git_pillar_pubkey: [""]
-  git_pillar_refspecs: [["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]]
-  git_pillar_root: [""]
-  git_pillar_ssl_verify: [true]
-  git_pillar_update_interval: [300]
-  git_pillar_user: [""]
-  gitfs_base: ["master"]
-  gitfs_disable_saltenv_mapping: [false]
-  gitfs_fallback: [""]
-  gitfs_insecure_auth: [false]
-  gitfs_mountpoint: [""]
-  gitfs_passphrase: [""]
-  gitfs_password: [""]
-  gitfs_privkey: [""]
-  gitfs_proxy: [""]
-  gitfs_pubkey: [""]
-  gitfs_ref_types: [["branch", "tag", "sha"]]
-  gitfs_refspecs: [["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]]
-  gitfs_remotes: [[]]
-  gitfs_root: [""]
-  gitfs_saltenv: [[]]
-  gitfs_saltenv_blacklist: [[]]
-  gitfs_saltenv_whitelist: [[]]
-  gitfs_ssl_verify: [true]
-  gitfs_update_interval: [60]
-  gitfs_user: [""]
-  gpg_decrypt_must_succeed: [true]
-  gpg_keydir: []
-  hash_type: ["sha256"]
-  http_connect_timeout: [20.0]
-  http_request_timeout: [3600.0]
-  id: []
-  include: []
-  interface: ["0.0.0.0"]
-  ipv6: [null]
-  jinja_env: [{}]
-  jinja_lstrip_blocks: [false]
-  jinja_sls_env: [{}]
-  jinja_trim_blocks: [false]
-  job_cache: [true]
-  keep_jobs: [24]
-  keep_jobs_seconds: [86400]
-  keysize: [2048]
-  log_dir: []
-  log_file: ["/var/log/salt/master"]
-  log_level: ["warning"]
-  log_level_logfile: [null]
-  master_pubkey_signature: ["master_pubkey_signature"]
-  master_sign_key_name: ["master_sign"]
-  master_sign_pubkey: [false]
-  master_use_pubkey_signature: [false]
-  max_event_size: [1048576]
-  max_minions: [0]
-  minimum_auth_version: [3]
-  minion_data_cache: [true]
-  minion_data_cache_events: [true]
-  minion_sign_messages: []
-  nodegroups: [{}]
-  open_mode: [false]
-  output: []
-  output_indent: []
-  peer: [{}]
-  peer_run: []
-  permissive_pki_access: [false]
-  pidfile: ["/var/run/salt-master.pid"]
-  pillar_includes_override_sls: [false]
-  pillar_merge_lists: [false]
-  pillar_opts: [false]
-  pillar_raise_on_missing: []
-  pillar_roots: [{"base": ["/srv/pillar", "/srv/spm/pillar"]}]
-  pillar_safe_render_error: [true]
-  pillar_source_merging_strategy: ["smart"]
-  pillarenv: [null]
-  pillarenv_from_saltenv: []
-  pki_dir: ["/etc/salt/pki/master"]
-  presence_events: []
-  preserve_minion_cache: [false]
-  publish_port: [4505]
-  publish_session: [86400]
-  publish_signing_algorithm: ["PKCS1v15-SHA1"]
-  publisher_acl: [{}]
-  publisher_acl_blacklist: [{}]
-  renderer: ["jinja|yaml"]
-  renderer_blacklist: [[]]
-  renderer_whitelist: [[]]
-  request_server_ttl: [0]
-  require_minion_sign_messages: [false]
-  ret_port: [4506]
-  root_dir: ["/"]
-  rotate_aes_key: [true]
-  runner_returns: [true]
-  saltenv: [null]
-  saltern: []
-  show_jid: [false]
-  show_timeout: [true]
-  sign_pub_messages: [true]
-  sock_dir: ["/var/run/salt/master"]
-  state_aggregate: [false]
-  state_auto_order: [true]
-  state_events: [false]
-  state_output: ["full"]
-  state_output_diff: [false]
-  state_output_pct: []
-  state_output_profile: [true]
-  state_top: ["top.sls"]
-  state_top_saltenv: [null]
-  state_verbose: [true]
-  sudo_acl: [false]
-  timeout: [5]
-  top_file_merging_strategy: ["merge"]
-  user: ["root"]
-  zmq_filtering: [false]
+- class: supported
+  title: Files, addresses and the process
+  about: >-
+    See [configuration](configuration.md) and [storage](storage.md).
+  options:
+    cachedir: [text, "/var/cache/salt/master"]
+    conf_file: [text, "/etc/salt/master"]
+    config_dir: [text]
+    default_include: [text|list, "master.d/*.conf"]
+    id: [text]
+    include: [text|list]
+    interface: [text, "0.0.0.0"]
+    ipv6: [flag, null]
+    log_dir: [text]
+    log_file: [text, "/var/log/salt/master"]
+    log_level: [text, "warning"]
+    log_level_logfile: [text, null]
+    pidfile: [text, "/var/run/salt-master.pid"]
+    pki_dir: [text, "/etc/salt/pki/master"]
+    publish_port: [number, 4505]
+    ret_port: [number, 4506]
+    root_dir: [text, "/"]
+    saltern: [mapping]
+    sock_dir: [text, "/var/run/salt/master"]
+    user: [text, "root"]
 
-# They tune parts of Salt that saltern does not have, or belong to Salt's other programs.
-harmless:
-  auth_mode: [1]
-  azurefs_update_interval: [60]
-  cache_sreqs: [true]
-  clean_dynamic_modules: [true]
-  cluster_auto_replace_voters: [false]
-  cluster_demote_cooldown: [60.0]
-  cluster_encryption_algorithm: ["OAEP-SHA1"]
-  cluster_isolated_filesystem: [false]
-  cluster_key_pass: [null]
-  cluster_max_log_size: [null]
-  cluster_max_voters: [null]
-  cluster_min_voters: [3]
-  cluster_peers: [[]]
-  cluster_pki_dir: [null]
-  cluster_pool_port: [4520]
-  cluster_pub_fingerprint: [null]
-  cluster_secret: [null]
-  cluster_voter_health_check_interval: [1.0]
-  cluster_voter_timeout: [10.0]
-  con_cache: [false]
-  cython_enable: [false]
-  enable_fqdns_grains: []
-  enable_gpu_grains: [false]
-  enable_lspci: []
-  event_publisher_niceness: [null]
-  event_return_niceness: [null]
-  extension_modules: ["/var/cache/salt/master/extmods"]
-  file_client: ["local"]
-  fileserver_interval: [3600]
-  fileserver_list_cache_time: []
-  fileserver_update_niceness: [null]
-  fileserver_verify_config: [true]
-  git_pillar_depth: [1]
-  git_pillar_disable_saltenv_mapping: [false]
-  git_pillar_global_lock: [true]
-  git_pillar_provider: []
-  git_pillar_ref_types: [["branch", "tag", "sha"]]
-  git_pillar_verify_config: [true]
-  gitfs_depth: [1]
-  gitfs_global_lock: [true]
-  gitfs_provider: []
-  gpg_cache: [false]
-  gpg_cache_backend: ["disk"]
-  gpg_cache_ttl: [86400]
-  hgfs_base: ["default"]
-  hgfs_branch_method: ["branches"]
-  hgfs_mountpoint: [""]
-  hgfs_remotes: [[]]
-  hgfs_root: [""]
-  hgfs_saltenv_blacklist: [[]]
-  hgfs_saltenv_whitelist: [[]]
-  hgfs_update_interval: [60]
-  ipc_write_buffer: [0]
-  key_cache: [""]
-  local: [true]
-  loop_interval: [60]
-  maintenance_interval: [3600]
-  maintenance_niceness: [null]
-  master_async_mworker: [false]
-  master_mworker_max_inflight: [0]
-  master_tops_first: [false]
-  max_open_files: [100000]
-  memcache_debug: [false]
-  memcache_expire_seconds: [0]
-  memcache_full_cleanup: [false]
-  memcache_max_items: [1024]
-  min_extra_mods: [""]
-  minionfs_blacklist: [[]]
-  minionfs_env: ["base"]
-  minionfs_mountpoint: [""]
-  minionfs_update_interval: [60]
-  minionfs_whitelist: [[]]
-  mworker_niceness: [null]
-  mworker_queue_niceness: [null]
-  optimization_order: [[0, 1, 2]]
-  pillar_cache: [false]
-  pillar_cache_backend: ["disk"]
-  pillar_cache_ttl: [3600]
-  pillar_mask_output: [true]
-  pillar_version: [2]
-  pub_hwm: [1000]
-  pub_server_niceness: [null]
-  pub_server_write_queue_size: [10000]
-  reactor_niceness: [null]
-  regen_thin: [false]
-  req_server_niceness: [null]
-  request_server_aes_session: [0]
-  roots_update_interval: [60]
-  roster: []
-  roster_defaults: []
-  roster_file: []
-  s3fs_update_interval: [60]
-  salt_cp_chunk_size: [98304]
-  search: [""]
-  sock_pool_size: [1]
-  sqlite_queue_dir: ["/var/cache/salt/master/queues"]
-  ssh_config_file: ["~/.ssh/config"]
-  ssh_identities_only: [false]
-  ssh_keepalive: [true]
-  ssh_keepalive_count_max: [3]
-  ssh_keepalive_interval: [60]
-  ssh_list_nodegroups: [{}]
-  ssh_log_file: ["/var/log/salt/ssh"]
-  ssh_passwd: [""]
-  ssh_port: ["22"]
-  ssh_priv_passwd: [""]
-  ssh_scan_ports: ["22"]
-  ssh_scan_timeout: [0.01]
-  ssh_sudo: [false]
-  ssh_sudo_user: [""]
-  ssh_timeout: [60]
-  ssh_use_home_key: [false]
-  ssh_user: ["root"]
-  svnfs_branches: ["branches"]
-  svnfs_mountpoint: [""]
-  svnfs_remotes: [[]]
-  svnfs_root: [""]
-  svnfs_saltenv_blacklist: [[]]
-  svnfs_saltenv_whitelist: [[]]
-  svnfs_tags: ["tags"]
-  svnfs_trunk: ["trunk"]
-  svnfs_update_interval: [60]
-  syndic_event_forward_timeout: [0.5]
-  syndic_failover: ["random"]
-  syndic_forward_all_events: [false]
-  syndic_jid_forward_cache_hwm: [100]
-  syndic_log_file: ["/var/log/salt/syndic"]
-  syndic_master: ["masterofmasters"]
-  syndic_pidfile: ["/var/run/salt-syndic.pid"]
-  syndic_wait: [5]
-  tcp_master_pub_port: [4512]
-  tcp_master_publish_pull: [4514]
-  tcp_master_pull_port: [4513]
-  tcp_master_workers: [4515]
-  thin_exclude_saltexts: [false]
-  thin_extra_mods: [""]
-  thin_saltext_allowlist: [null]
-  thin_saltext_blocklist: [[]]
-  verify_env: [true]
-  winrepo_branch: ["master"]
-  winrepo_cachefile: ["winrepo.p"]
-  winrepo_depth: [1]
-  winrepo_dir: ["/srv/salt/win/repo"]
-  winrepo_dir_ng: ["/srv/salt/win/repo-ng"]
-  winrepo_fallback: [""]
-  winrepo_insecure_auth: [false]
-  winrepo_passphrase: [""]
-  winrepo_password: [""]
-  winrepo_privkey: [""]
-  winrepo_provider: []
-  winrepo_proxy: [""]
-  winrepo_pubkey: [""]
-  winrepo_refspecs: [["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]]
-  winrepo_remotes: [["https://github.com/saltstack/salt-winrepo.git"]]
-  winrepo_remotes_ng: [["https://github.com/saltstack/salt-winrepo-ng.git"]]
-  winrepo_ssl_verify: [true]
-  winrepo_user: [""]
-  worker_pools: [{}]
-  worker_pools_enabled: [true]
-  worker_threads: [5]
-  zmq_backlog: [1000]
-  zmq_monitor: [false]
+- class: supported
+  title: Keys and signatures
+  about: >-
+    See [keys and access](keys.md).
+  options:
+    allow_minion_key_revoke: [flag, true]
+    auth_events: [flag, true]
+    auto_accept: [flag, false]
+    autoreject_file: [text]
+    autosign_file: [text]
+    autosign_grains_dir: [text]
+    autosign_timeout: [number]
+    drop_messages_signature_fail: [flag, false]
+    keysize: [number, 2048]
+    master_pubkey_signature: [text, "master_pubkey_signature"]
+    master_sign_key_name: [text, "master_sign"]
+    master_sign_pubkey: [flag, false]
+    master_use_pubkey_signature: [flag, false]
+    minion_sign_messages: [flag]
+    open_mode: [flag, false]
+    permissive_pki_access: [flag, false]
+    publish_session: [number, 86400]
+    publish_signing_algorithm: [text, "PKCS1v15-SHA1"]
+    publisher_acl_blacklist: [mapping, {}]
+    request_server_ttl: [number, 0]
+    require_minion_sign_messages: [flag, false]
+    rotate_aes_key: [flag, true]
+    sign_pub_messages: [flag, true]
+    sudo_acl: [flag, false]
+    zmq_filtering: [flag, false]
 
-# Features that saltern lacks. Setting one gives a warning.
-ignored:
-  api_logfile: []
-  api_pidfile: []
-  append_domain: []
-  archive_jobs: [false]
-  auth_events_autosign_grains: []
-  auth_events_pend_autosign_grains: [false]
-  cache: ["localfs"]
-  client_acl_verify: [true]
-  color_theme: []
-  detect_remote_minions: [false]
-  disable_aes_with_tls: [false]
-  discovery: [false]
-  django_auth_path: [""]
-  django_auth_settings: [""]
-  dummy_pub: [false]
-  eauth_acl_module: [""]
-  eauth_tokens: ["localfs"]
-  eauth_tokens.cache_driver: [null]
-  eauth_tokens.cluster_id: [null]
-  enable_ssh_minions: [false]
-  engines: [[]]
-  event_match_type: ["startswith"]
-  event_return: [""]
-  event_return_blacklist: [[]]
-  event_return_queue: [0]
-  event_return_queue_max_seconds: []
-  event_return_whitelist: [[]]
-  ext_job_cache: [""]
-  external_auth: [{}]
-  extmod_blacklist: [{}]
-  extmod_whitelist: [{}]
-  http_max_body: [107374182400]
-  job_cache_store_endtime: [false]
-  keep_acl_in_token: [false]
-  key_logfile: ["/var/log/salt/key"]
-  lock_saltenv: [false]
-  log_datefmt: ["%H:%M:%S"]
-  log_datefmt_logfile: ["%Y-%m-%d %H:%M:%S"]
-  log_fmt_console: ["[%(levelname)-8s] %(message)s"]
-  log_fmt_jid: ["[JID: %(jid)s]"]
-  log_fmt_logfile: ["%(asctime)s,%(msecs)03d [%(name)-17s:%(lineno)-4d][%(levelname)-8s][%(process)d] %(message)s"]
-  log_fmt_minion_id: ["[%(minion_id)s]"]
-  log_granular_levels: [{}]
-  log_rotate_backup_count: [0]
-  log_rotate_max_bytes: [0]
-  master_id: []
-  master_job_cache: ["local_cache"]
-  master_roots: [{"base": ["/srv/salt-master"]}]
-  master_stats: [false]
-  master_stats_event_iter: [60]
-  metrics: [{"enabled": false, "exporter": "otlp-http", "endpoint": "", "service_name": "", "resource_attributes": {}, "insecure": true, "headers": {}, "export_interval_seconds": 60, "prometheus": {"host": "127.0.0.1", "port": 9464}, "histogram_boundaries": {"salt.job.duration": [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000], "salt.minion.exec.duration": [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000], "salt.master.requests.duration": [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000]}}]
-  module_dirs: [[]]
-  netapi_allow_raw_shell: [false]
-  netapi_enable_clients: [[]]
-  on_demand_ext_pillar: [["libvirt", "virtkey"]]
-  outputter_dirs: [[]]
-  pass_dir: [""]
-  pass_gnupghome: [""]
-  pass_strict_fetch: [false]
-  pass_to_ext_pillars: []
-  pass_variable_prefix: [""]
-  permissive_acl: [false]
-  pillar.cache_driver: [null]
-  ping_on_rotate: [false]
-  publish_drain_timeout: [60.0]
-  publish_timeout: [30]
-  queue_dirs: [[]]
-  range_server: ["range:80"]
-  reactor: [[]]
-  reactor_refresh_interval: [60]
-  reactor_worker_hwm: [10000]
-  reactor_worker_threads: [10]
-  remote_minions_port: [22]
-  rest_cherrypy: []
-  rest_tornado: []
-  runner_dirs: [[]]
-  schedule: [{}]
-  state_compress_ids: []
-  state_max_parallel: [0]
-  tcp_keepalive: [true]
-  tcp_keepalive_cnt: [-1]
-  tcp_keepalive_idle: [300]
-  tcp_keepalive_intvl: [-1]
-  test: [false]
-  thorium_interval: [0.5]
-  thorium_roots: [{"base": ["/srv/thorium"]}]
-  thorium_top: ["top.sls"]
-  thoriumenv: [null]
-  token_expire: [43200]
-  token_expire_user_override: [false]
-  tracing: [{"enabled": false, "exporter": "otlp-http", "endpoint": "", "service_name": "", "sampler": "parent_based", "sampler_arg": 1.0, "resource_attributes": {}, "insecure": true, "headers": {}}]
-  unique_jid: [false]
-  use_os_truststore: [false]
-  utils_dirs: [[]]
+- class: supported
+  title: Pillar
+  about: >-
+    See [pillar](pillar.md), [templates](templates.md) and [secrets](secrets.md).
+  options:
+    allow_undefined: [flag]
+    decrypt_pillar: [list|mapping, []]
+    decrypt_pillar_default: [text, "gpg"]
+    decrypt_pillar_delimiter: [text, ":"]
+    decrypt_pillar_renderers: [text|list, ["gpg"]]
+    env_order: [text|list, []]
+    environment: [text]
+    exclude_ext_pillar: [text|list]
+    ext_pillar: [list, []]
+    ext_pillar_first: [flag]
+    gpg_decrypt_must_succeed: [flag, true]
+    gpg_keydir: [text]
+    jinja_env: [mapping, {}]
+    jinja_lstrip_blocks: [flag, false]
+    jinja_sls_env: [mapping, {}]
+    jinja_trim_blocks: [flag, false]
+    pillar_includes_override_sls: [flag, false]
+    pillar_merge_lists: [flag, false]
+    pillar_raise_on_missing: [flag]
+    pillar_roots: [mapping, {"base": ["/srv/pillar", "/srv/spm/pillar"]}]
+    pillar_safe_render_error: [flag, true]
+    pillar_source_merging_strategy: [text, "smart"]
+    pillarenv: [text, null]
+    pillarenv_from_saltenv: [flag]
+    renderer: [text, "jinja|yaml"]
+    renderer_blacklist: [text|list, []]
+    renderer_whitelist: [text|list, []]
+    saltenv: [text, null]
 
-# Going on without them would be unsafe or give wrong answers. Setting one stops the start.
-refused:
-  cluster_id: [null]
-  cluster_mode: [false]
-  features: [{}]
-  fips_mode: [false]
-  ipc_mode: ["ipc"]
-  key_pass: [null]
-  keys.cache_driver: ["localfs_key"]
-  master_tops: [{}]
-  order_masters: [false]
-  serial: ["msgpack"]
-  signing_key_pass: [null]
-  ssl: [null]
-  transport: ["zeromq"]
-  use_yamlloader_old: []
+- class: supported
+  title: Functions in templates
+  about: >-
+    These shape `cmd.*` and `http.query`; see [functions](functions.md).
+  options:
+    backend: [text]
+    ca_bundle: [text]
+    cmd_safe: [flag]
+    http_connect_timeout: [number, 20.0]
+    http_request_timeout: [number, 3600.0]
+    no_proxy: [list]
+    proxy_host: [text]
+    proxy_password: [text]
+    proxy_port: [number]
+    proxy_username: [text]
+    verify_ssl: [flag]
+
+- class: supported
+  title: Refspecs
+  advice: >-
+    Every refspec follows a force-push, with or without a `+`. Protect the branch on the git server if you relied on
+    that.
+  options:
+    git_pillar_refspecs: [text|list, ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]]
+    gitfs_refspecs: [text|list, ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]]
+
+- class: supported
+  title: Git
+  about: >-
+    See [git](git.md). `git_pillar_update_interval` is 60 by default in Salt.
+  options:
+    git_pillar_base: [text, "master"]
+    git_pillar_branch: [text, "master"]
+    git_pillar_env: [text, ""]
+    git_pillar_fallback: [text, ""]
+    git_pillar_includes: [flag, true]
+    git_pillar_insecure_auth: [flag, false]
+    git_pillar_passphrase: [text, ""]
+    git_pillar_password: [text, ""]
+    git_pillar_privkey: [text, ""]
+    git_pillar_proxy: [text, ""]
+    git_pillar_pubkey: [text, ""]
+    git_pillar_root: [text, ""]
+    git_pillar_ssl_verify: [flag, true]
+    git_pillar_update_interval: [number, 300]
+    git_pillar_user: [text, ""]
+    gitfs_base: [text, "master"]
+    gitfs_disable_saltenv_mapping: [flag, false]
+    gitfs_fallback: [text, ""]
+    gitfs_insecure_auth: [flag, false]
+    gitfs_mountpoint: [text, ""]
+    gitfs_passphrase: [text, ""]
+    gitfs_password: [text, ""]
+    gitfs_privkey: [text, ""]
+    gitfs_proxy: [text, ""]
+    gitfs_pubkey: [text, ""]
+    gitfs_ref_types: [text|list, ["branch", "tag", "sha"]]
+    gitfs_remotes: [list|mapping, []]
+    gitfs_root: [text, ""]
+    gitfs_saltenv: [list|mapping, []]
+    gitfs_saltenv_blacklist: [text|list, []]
+    gitfs_saltenv_whitelist: [text|list, []]
+    gitfs_ssl_verify: [flag, true]
+    gitfs_update_interval: [number, 60]
+    gitfs_user: [text, ""]
+
+- class: supported
+  title: The file server
+  about: >-
+    See [files](files.md).
+  options:
+    file_buffer_size: [number, 1048576]
+    file_ignore_glob: [text|list, []]
+    file_ignore_regex: [text|list, []]
+    file_recv: [flag, false]
+    file_recv_max_size: [number, 100]
+    file_roots: [mapping, {"base": ["/srv/salt", "/srv/spm/salt"]}]
+    fileserver_backend: [text|list, ["roots"]]
+    fileserver_followsymlinks: [flag, true]
+    fileserver_ignoresymlinks: [flag, false]
+    hash_type: [text, "sha256"]
+
+- class: supported
+  title: Options that minions ask for
+  about: >-
+    Minions fetch these for their state runs.
+  options:
+    default_top: [text, "base"]
+    state_aggregate: [flag|list, false]
+    state_auto_order: [flag, true]
+    state_events: [flag, false]
+    state_top: [text, "top.sls"]
+    state_top_saltenv: [text, null]
+    top_file_merging_strategy: [text, "merge"]
+
+- class: supported
+  title: Jobs, events and caches
+  about: >-
+    See [commands](commands.md) and [storage](storage.md).
+  options:
+    enforce_mine_cache: [flag, false]
+    gather_job_timeout: [number, 10]
+    job_cache: [flag, true]
+    keep_jobs: [number, 24]
+    keep_jobs_seconds: [number, 86400]
+    loop_interval: [number, 60]
+    max_event_size: [number, 1048576]
+    mine_get: [mapping]
+    minion_data_cache: [flag, true]
+    minion_data_cache_events: [flag, true]
+    nodegroups: [list|mapping, {}]
+    presence_events: [flag]
+    preserve_minion_cache: [flag, false]
+    runner_returns: [flag, true]
+    timeout: [number, 5]
+
+- class: supported
+  title: Output
+  about: >-
+    Defaults for the flags of [`master cmd`](commands.md).
+  options:
+    cli_summary: [flag, false]
+    color: [flag]
+    failhard: [flag, false]
+    output: [text]
+    output_indent: [number|text]
+    show_jid: [flag, false]
+    show_timeout: [flag, true]
+    state_output: [text, "full"]
+    state_output_diff: [flag, false]
+    state_output_pct: [flag]
+    state_output_profile: [flag, true]
+    state_verbose: [flag, true]
+
+- class: supported
+  title: Grants
+  advice: >-
+    A pattern must match a whole name, not only its start, and each function of a job must be granted. End a pattern
+    with `.*` if it is meant as a prefix.
+  options:
+    peer: [mapping, {}]
+    peer_run: [mapping]
+    publisher_acl: [mapping, {}]
+
+- class: supported
+  title: The protocol's version
+  advice: >-
+    Versions below 2 are always refused, and a minion that has used version 3 must stay on it. Delete a minion's key
+    before you downgrade it.
+  options:
+    minimum_auth_version: [number, 3]
+
+- class: supported
+  title: The number of minions
+  advice: >-
+    Salt admits one minion more than this. Raise it by one if the fleet is at the limit.
+  options:
+    max_minions: [number, 0]
+
+- class: supported
+  title: Options in pillar
+  advice: >-
+    The pillar's `master` key holds the options of the configuration, not the values that Salt's process adds to them.
+    Test the states that read it.
+  options:
+    pillar_opts: [flag, false]
+
+- class: harmless
+  title: Salt's pillar cache
+  advice: >-
+    Every request is rendered afresh, so a change shows at once and the commands in templates run each time. Make sure
+    that whatever they call can take that.
+  options:
+    pillar_cache: [flag, false]
+
+- class: harmless
+  title: Salt's other caches
+  advice: >-
+    saltern's own caches are always on and never stale. Nothing needs changing; their sizes are limits under `saltern:`.
+  options:
+    con_cache: [flag, false]
+    fileserver_list_cache_time: [any]
+    gpg_cache: [flag, false]
+    key_cache: [text, ""]
+    memcache_expire_seconds: [number, 0]
+
+- class: harmless
+  title: Workers and queues
+  advice: >-
+    One process serves all minions, and sizes itself by the number of cores. Nothing needs changing; `saltern:
+    render_slots` and the other limits tune it.
+  options:
+    ipc_write_buffer: [number|text, 0]
+    master_async_mworker: [flag, false]
+    master_mworker_max_inflight: [number, 0]
+    pub_hwm: [number, 1000]
+    pub_server_write_queue_size: [number, 10000]
+    sock_pool_size: [number, 1]
+    worker_pools: [mapping, {}]
+    worker_pools_enabled: [flag, true]
+    worker_threads: [number, 5]
+    zmq_backlog: [number, 1000]
+
+- class: harmless
+  title: Priority and descriptors
+  advice: >-
+    Set `Nice=` or `LimitNOFILE=` in the service's unit instead.
+  options:
+    event_publisher_niceness: [number, null]
+    event_return_niceness: [number, null]
+    fileserver_update_niceness: [number, null]
+    maintenance_niceness: [number, null]
+    max_open_files: [number, 100000]
+    mworker_niceness: [number, null]
+    mworker_queue_niceness: [number, null]
+    pub_server_niceness: [number, null]
+    reactor_niceness: [number, null]
+    req_server_niceness: [number, null]
+
+- class: harmless
+  title: Git providers
+  advice: >-
+    The git client is built in, and uses no `~/.ssh/config`, SSH agent or credential helper. A remote that relied on
+    those needs `privkey`, or `user` and `password`.
+  options:
+    git_pillar_provider: [any]
+    gitfs_provider: [any]
+
+- class: harmless
+  title: Shallow fetches
+  advice: >-
+    Mirrors hold the whole history. Leave room for it in `cachedir`.
+  options:
+    git_pillar_depth: [any, 1]
+    gitfs_depth: [any, 1]
+
+- class: harmless
+  title: Salt's other programs
+  about: >-
+    `salt-ssh`, `salt-cp`, `salt-syndic` and some of Salt's runners read these for themselves.
+  options:
+    min_extra_mods: [text, ""]
+    regen_thin: [any, false]
+    roster: [any]
+    roster_defaults: [any]
+    roster_dirs: [any]
+    roster_file: [any]
+    salt_cp_chunk_size: [number, 98304]
+    sqlite_queue_dir: [text, "/var/cache/salt/master/queues"]
+    ssh_config_file: [text, "~/.ssh/config"]
+    ssh_ext_alternatives: [any]
+    ssh_identities_only: [flag, false]
+    ssh_keepalive: [flag, true]
+    ssh_keepalive_count_max: [number, 3]
+    ssh_keepalive_interval: [number, 60]
+    ssh_list_nodegroups: [mapping, {}]
+    ssh_log_file: [text, "/var/log/salt/ssh"]
+    ssh_merge_pillar: [flag]
+    ssh_minion_opts: [any]
+    ssh_options: [any]
+    ssh_passwd: [text, ""]
+    ssh_port: [text, "22"]
+    ssh_pre_flight: [any]
+    ssh_priv: [any]
+    ssh_priv_passwd: [any, ""]
+    ssh_run_pre_flight: [flag]
+    ssh_scan_ports: [text, "22"]
+    ssh_scan_timeout: [number, 0.01]
+    ssh_sudo: [flag, false]
+    ssh_sudo_user: [text, ""]
+    ssh_timeout: [number, 60]
+    ssh_use_home_key: [flag, false]
+    ssh_user: [text, "root"]
+    syndic_event_forward_timeout: [number, 0.5]
+    syndic_failover: [text, "random"]
+    syndic_finger: [text]
+    syndic_forward_all_events: [flag, false]
+    syndic_jid_forward_cache_hwm: [number, 100]
+    syndic_log_file: [any, "/var/log/salt/syndic"]
+    syndic_master: [text|list, "masterofmasters"]
+    syndic_master_port: [any]
+    syndic_pidfile: [any, "/var/run/salt-syndic.pid"]
+    syndic_retries: [number]
+    syndic_user: [any]
+    syndic_wait: [number, 5]
+    thin_exclude_saltexts: [flag, false]
+    thin_extra_mods: [text, ""]
+    thin_saltext_allowlist: [list, null]
+    thin_saltext_blocklist: [list, []]
+    winrepo_branch: [any, "master"]
+    winrepo_cachefile: [text, "winrepo.p"]
+    winrepo_depth: [any, 1]
+    winrepo_dir: [text, "/srv/salt/win/repo"]
+    winrepo_dir_ng: [text, "/srv/salt/win/repo-ng"]
+    winrepo_fallback: [any, ""]
+    winrepo_insecure_auth: [flag, false]
+    winrepo_passphrase: [text, ""]
+    winrepo_password: [text, ""]
+    winrepo_privkey: [text, ""]
+    winrepo_provider: [any]
+    winrepo_proxy: [text, ""]
+    winrepo_pubkey: [text, ""]
+    winrepo_refspecs: [list, ["+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*"]]
+    winrepo_remotes: [list, ["https://github.com/saltstack/salt-winrepo.git"]]
+    winrepo_remotes_ng: [list, ["https://github.com/saltstack/salt-winrepo-ng.git"]]
+    winrepo_ssl_verify: [flag, true]
+    winrepo_user: [text, ""]
+
+- class: harmless
+  title: Parts of refused features
+  about: >-
+    They count only together with an option that is refused.
+  options:
+    azurefs_update_interval: [number, 60]
+    cluster_auto_replace_voters: [flag, false]
+    cluster_demote_cooldown: [number, 60.0]
+    cluster_encryption_algorithm: [text, "OAEP-SHA1"]
+    cluster_isolated_filesystem: [flag, false]
+    cluster_key_pass: [text, null]
+    cluster_max_log_size: [number, null]
+    cluster_max_voters: [number, null]
+    cluster_min_voters: [number, 3]
+    cluster_peers: [list, []]
+    cluster_pki_dir: [text, null]
+    cluster_pool_port: [number, 4520]
+    cluster_pub_fingerprint: [text, null]
+    cluster_secret: [text, null]
+    cluster_voter_health_check_interval: [number, 1.0]
+    cluster_voter_timeout: [number, 10.0]
+    hgfs_base: [text, "default"]
+    hgfs_branch_method: [text, "branches"]
+    hgfs_mountpoint: [text, ""]
+    hgfs_remotes: [list, []]
+    hgfs_root: [text, ""]
+    hgfs_saltenv_blacklist: [list, []]
+    hgfs_saltenv_whitelist: [list, []]
+    hgfs_update_interval: [number, 60]
+    master_tops_first: [flag, false]
+    minionfs_blacklist: [list, []]
+    minionfs_env: [text, "base"]
+    minionfs_mountpoint: [text, ""]
+    minionfs_update_interval: [number, 60]
+    minionfs_whitelist: [list, []]
+    s3fs_update_interval: [number, 60]
+    svnfs_branches: [text, "branches"]
+    svnfs_mountpoint: [text, ""]
+    svnfs_remotes: [list, []]
+    svnfs_root: [text, ""]
+    svnfs_saltenv_blacklist: [list, []]
+    svnfs_saltenv_whitelist: [list, []]
+    svnfs_tags: [text, "tags"]
+    svnfs_trunk: [text, "trunk"]
+    svnfs_update_interval: [number, 60]
+    tcp_master_pub_port: [number, 4512]
+    tcp_master_publish_pull: [number, 4514]
+    tcp_master_pull_port: [number, 4513]
+    tcp_master_workers: [number, 4515]
+
+- class: harmless
+  title: Salt's internals
+  about: >-
+    They tune code that saltern does not have.
+  options:
+    auth_mode: [number, 1]
+    cache_sreqs: [flag, true]
+    clean_dynamic_modules: [flag, true]
+    cython_enable: [flag, false]
+    enable_fqdns_grains: [flag]
+    enable_gpu_grains: [flag, false]
+    enable_lspci: [flag]
+    extension_modules: [any, "/var/cache/salt/master/extmods"]
+    file_client: [text, "local"]
+    fileserver_interval: [number, 3600]
+    fileserver_verify_config: [flag, true]
+    git_pillar_disable_saltenv_mapping: [any, false]
+    git_pillar_global_lock: [flag, true]
+    git_pillar_ref_types: [any, ["branch", "tag", "sha"]]
+    git_pillar_verify_config: [flag, true]
+    gitfs_global_lock: [flag, true]
+    gpg_cache_backend: [text, "disk"]
+    gpg_cache_ttl: [number, 86400]
+    local: [flag, true]
+    maintenance_interval: [number, 3600]
+    memcache_debug: [flag, false]
+    memcache_full_cleanup: [flag, false]
+    memcache_max_items: [number, 1024]
+    optimization_order: [list, [0, 1, 2]]
+    pillar_cache_backend: [text, "disk"]
+    pillar_cache_ttl: [number, 3600]
+    pillar_mask_output: [flag, true]
+    pillar_version: [number, 2]
+    request_server_aes_session: [number, 0]
+    roots_update_interval: [number, 60]
+    search: [text, ""]
+    verify_env: [flag, true]
+    zmq_monitor: [any, false]
+
+- class: ignored
+  title: External authentication and the API
+  advice: >-
+    Nobody can log in, so these grant nothing. Stay on Salt if you need `salt-api` or `-a`; local users can be given
+    `publisher_acl`.
+  options:
+    api_logfile: [any]
+    api_pidfile: [any]
+    auth_dirs: [any]
+    django_auth_path: [text, ""]
+    django_auth_settings: [text, ""]
+    eauth_acl_module: [text, ""]
+    eauth_tokens: [text, "localfs"]
+    eauth_tokens.cache_driver: [text, null]
+    eauth_tokens.cluster_id: [text, null]
+    external_auth: [mapping, {}]
+    keep_acl_in_token: [flag, false]
+    netapi_allow_raw_shell: [flag, false]
+    netapi_enable_clients: [list, []]
+    permissive_acl: [flag, false]
+    rest_cherrypy: [any]
+    rest_tornado: [any]
+    token_expire: [number, 43200]
+    token_expire_user_override: [flag|mapping, false]
+
+- class: ignored
+  title: The reactor and schedules
+  advice: >-
+    Nothing runs on an event or a timer. Move the work to a program that listens on the event bus, or to a systemd
+    timer.
+  options:
+    engines: [list, []]
+    engines_dirs: [any]
+    ext_processes: [any]
+    queue_dirs: [list, []]
+    reactor: [list, []]
+    reactor_refresh_interval: [number, 60]
+    reactor_worker_hwm: [number, 10000]
+    reactor_worker_threads: [number, 10]
+    schedule: [mapping, {}]
+    thorium_interval: [any, 0.5]
+    thorium_roots: [any, {"base": ["/srv/thorium"]}]
+    thorium_top: [text, "top.sls"]
+    thoriumenv: [text, null]
+
+- class: ignored
+  title: Returners
+  advice: >-
+    Jobs are kept only in `cachedir/jobs`. Whatever reads them elsewhere must listen on the event bus instead.
+  options:
+    archive_jobs: [flag, false]
+    event_return: [text|list, ""]
+    event_return_blacklist: [list, []]
+    event_return_queue: [number, 0]
+    event_return_queue_max_seconds: [number]
+    event_return_whitelist: [list, []]
+    ext_job_cache: [text, ""]
+    job_cache_store_endtime: [flag, false]
+    master_job_cache: [text, "local_cache"]
+
+- class: ignored
+  title: A site's own Python
+  advice: >-
+    saltern loads no Python. Salt's own `salt-run` still does; a pillar that needs such code fails with an error.
+  options:
+    extmod_blacklist: [mapping, {}]
+    extmod_whitelist: [mapping, {}]
+    features: [mapping, {}]
+    module_dirs: [list, []]
+    outputter_dirs: [list, []]
+    pillar_dirs: [any]
+    render_dirs: [list]
+    returner_dirs: [list]
+    runner_dirs: [list, []]
+    utils_dirs: [list, []]
+    wheel_dirs: [any]
+
+- class: ignored
+  title: The log
+  advice: >-
+    The log has fixed formats and one file. Rotate it with logrotate, and adapt whatever parses it.
+  options:
+    key_logfile: [text, "/var/log/salt/key"]
+    log_datefmt: [text, "%H:%M:%S"]
+    log_datefmt_logfile: [text, "%Y-%m-%d %H:%M:%S"]
+    log_fmt_console: [text, "[%(levelname)-8s] %(message)s"]
+    log_fmt_jid: [text, "[JID: %(jid)s]"]
+    log_fmt_logfile: [text|list, "%(asctime)s,%(msecs)03d [%(name)-17s:%(lineno)-4d][%(levelname)-8s][%(process)d] %(message)s"]
+    log_fmt_minion_id: [text, "[%(minion_id)s]"]
+    log_granular_levels: [mapping, {}]
+    log_rotate_backup_count: [number, 0]
+    log_rotate_max_bytes: [number, 0]
+
+- class: ignored
+  title: Statistics
+  advice: >-
+    Use `saltern: metrics` instead.
+  options:
+    master_stats: [flag, false]
+    master_stats_event_iter: [number, 60]
+    metrics: [mapping, {"enabled": false, "exporter": "otlp-http", "endpoint": "", "service_name": "", "resource_attributes": {}, "insecure": true, "headers": {}, "export_interval_seconds": 60, "prometheus": {"host": "127.0.0.1", "port": 9464}, "histogram_boundaries": {"salt.job.duration": [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000], "salt.minion.exec.duration": [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000], "salt.master.requests.duration": [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10000]}}]
+    tracing: [mapping, {"enabled": false, "exporter": "otlp-http", "endpoint": "", "service_name": "", "sampler": "parent_based", "sampler_arg": 1.0, "resource_attributes": {}, "insecure": true, "headers": {}}]
+
+- class: ignored
+  title: On-demand pillar
+  advice: >-
+    A minion cannot name a source of its own: `pillar.ext` fails. Put the source in `ext_pillar`.
+  options:
+    on_demand_ext_pillar: [list, ["libvirt", "virtkey"]]
+    pass_to_ext_pillars: [text|list]
+
+- class: ignored
+  title: Old names
+  advice: >-
+    Salt ignores it too. The names are now `publisher_acl`, `publisher_acl_blacklist`, `gitfs_saltenv_whitelist` and
+    `gitfs_saltenv_blacklist`.
+  options:
+    client_acl: [any]
+    client_acl_blacklist: [any]
+    gitfs_env_blacklist: [any]
+    gitfs_env_whitelist: [any]
+
+- class: ignored
+  title: Other features
+  advice: >-
+    Minions are served correctly without it. Remove it, unless Salt's own tools need it.
+  options:
+    append_domain: [any]
+    auth.enable_expanded_auth_matching: [any]
+    auth_events_autosign_grains: [list]
+    auth_events_pend_autosign_grains: [any, false]
+    client_acl_verify: [flag, true]
+    color_theme: [any]
+    detect_remote_minions: [flag, false]
+    disable_aes_with_tls: [flag, false]
+    discovery: [flag|mapping, false]
+    dummy_pub: [any, false]
+    enable_ssh_minions: [flag, false]
+    event_match_type: [text, "startswith"]
+    fileserver_events: [any]
+    force_color: [any]
+    http_max_body: [number, 107374182400]
+    lock_saltenv: [flag, false]
+    master_id: [any]
+    master_roots: [mapping, {"base": ["/srv/salt-master"]}]
+    pass_dir: [text, ""]
+    pass_gnupghome: [text, ""]
+    pass_strict_fetch: [flag, false]
+    pass_variable_prefix: [text, ""]
+    pillar.cache_driver: [text, null]
+    ping_on_rotate: [flag, false]
+    publish_drain_timeout: [number, 60.0]
+    publish_timeout: [any, 30]
+    range_server: [text, "range:80"]
+    remote_minions_port: [number, 22]
+    state_compress_ids: [flag]
+    state_max_parallel: [number, 0]
+    state_output_exclude: [any]
+    state_output_terse: [any]
+    state_tabular: [any]
+    strip_colors: [any]
+    tcp_keepalive: [flag, true]
+    tcp_keepalive_cnt: [number, -1]
+    tcp_keepalive_idle: [number, 300]
+    tcp_keepalive_intvl: [number, -1]
+    test: [flag, false]
+    unique_jid: [flag, false]
+    use_os_truststore: [flag, false]
+    zmq_heartbeat_ivl: [any]
+    zmq_heartbeat_timeout: [any]
+
+- class: ignored
+  title: Options of minions
+  advice: >-
+    It is an option of minions, so only templates see it. Move it to their configuration if it is meant for them.
+  options:
+    acceptance_wait_time: [number]
+    acceptance_wait_time_max: [number]
+    add_proxymodule_to_opts: [flag]
+    always_verify_signature: [flag]
+    append_minionid_config_dirs: [list]
+    auth_retries: [number]
+    auth_safemode: [flag]
+    auth_timeout: [number]
+    auth_tries: [number]
+    autoload_dynamic_modules: [flag]
+    backup_mode: [text]
+    beacons_before_connect: [flag]
+    bootstrap_delay: [number]
+    cache_jobs: [flag]
+    disable_returners: [list]
+    disabled_requisites: [text|list]
+    enable_legacy_startup_events: [flag]
+    enable_zip_modules: [flag]
+    encryption_algorithm: [text]
+    global_state_conditions: [mapping]
+    grains: [mapping]
+    grains_blacklist: [list]
+    grains_dirs: [list]
+    grains_refresh_every: [number]
+    grains_refresh_pre_exec: [flag]
+    id_function: [text|mapping]
+    master: [text|list]
+    master_alive_interval: [number]
+    master_failback: [flag]
+    master_failback_interval: [number]
+    master_finger: [text]
+    master_port: [number|text]
+    master_shuffle: [flag]
+    master_tries: [number]
+    master_type: [text]
+    master_uri_format: [text]
+    mine_enabled: [flag]
+    mine_interval: [number]
+    mine_return_job: [flag]
+    minion_id_caching: [flag]
+    minion_id_lowercase: [flag]
+    minion_id_remove_domain: [flag|text]
+    minion_jid_queue_hwm: [number]
+    minion_memory_headroom: [number|text]
+    minion_memory_max: [number|text]
+    minion_restart_command: [list]
+    modules_max_memory: [number]
+    multifunc_ordered: [flag]
+    multiprocessing: [flag]
+    password: [text]
+    ping_interval: [number]
+    process_count_max: [number]
+    providers: [mapping]
+    proxy_always_alive: [flag]
+    proxy_deep_merge_pillar_in_opts: [flag]
+    proxy_keep_alive: [flag]
+    proxy_keep_alive_interval: [number]
+    proxy_merge_grains_in_module: [flag]
+    proxy_merge_pillar_in_opts: [flag]
+    proxy_merge_pillar_in_opts_strategy: [text]
+    proxy_mines_pillar: [flag]
+    pub_ret: [flag]
+    random_master: [flag]
+    random_reauth_delay: [number]
+    random_startup_delay: [number]
+    recon_default: [number]
+    recon_max: [number]
+    recon_randomize: [flag]
+    rejected_retry: [flag]
+    request_channel_timeout: [number]
+    request_channel_tries: [number]
+    resolve_dns_fallback: [flag]
+    resource_pillar_key: [text]
+    rest_timeout: [number]
+    retry_dns: [number]
+    retry_dns_count: [number]
+    return: [text|list]
+    return_retry_timer: [number]
+    return_retry_timer_max: [number]
+    return_retry_tries: [number]
+    saltpip_allow_find_links: [flag]
+    saltpip_disable_pip_version_check: [flag]
+    saltpip_no_deps: [flag]
+    saltpip_no_index: [flag]
+    saltpip_use_pythonpath: [flag]
+    scheduler_before_connect: [flag]
+    signing_algorithm: [text]
+    sls_list: [list]
+    snapper_states: [flag]
+    snapper_states_config: [text]
+    source_address: [text]
+    source_interface_name: [text]
+    source_publish_port: [number|text]
+    source_ret_port: [number|text]
+    startup_states: [text]
+    state_queue: [flag|number]
+    states_dirs: [list]
+    sudo_user: [text]
+    tcp_authentication_retries: [number]
+    tcp_pub_port: [number]
+    tcp_pull_port: [number]
+    tcp_reconnect_backoff: [number]
+    top_file: [text]
+    update_restart_services: [list]
+    update_url: [flag|text]
+    use_master_when_local: [flag]
+    username: [text]
+    verify_master_pubkey_sign: [flag]
+    whitelist_state_modules: [list]
+    winrepo_cache_expire_max: [number]
+    winrepo_cache_expire_min: [number]
+    winrepo_installer_cache_expire: [number]
+    winrepo_source_dir: [text]
+
+- class: refused
+  title: Transports
+  advice: >-
+    Minions are served only over ZeroMQ, not over tcp, ws or TLS. Move the master and its minions to Salt's default
+    first.
+  options:
+    ipc_mode: [text, "ipc"]
+    serial: [text, "msgpack"]
+    ssl: [flag|mapping, null]
+    transport: [text, "zeromq"]
+
+- class: refused
+  title: Syndics
+  advice: >-
+    saltern cannot be a master of syndics. Keep Salt on this host.
+  options:
+    order_masters: [flag, false]
+
+- class: refused
+  title: Clusters
+  advice: >-
+    saltern cannot join a cluster of Salt masters. Take this host out of the cluster first, or keep Salt on it.
+  options:
+    cluster_id: [text, null]
+    cluster_mode: [flag, false]
+
+- class: refused
+  title: Barred functions
+  advice: >-
+    What it forbids would be allowed. Remove it if you can accept that; otherwise keep Salt.
+  options:
+    cmd_blacklist_glob: [any]
+    cmd_whitelist_glob: [any]
+    disable_fileservers: [any]
+    disable_modules: [list]
+    disable_pillars: [any]
+    disable_renders: [any]
+    disable_runners: [any]
+    disable_wheels: [any]
+    whitelist_modules: [list]
+
+- class: refused
+  title: Locked master keys
+  advice: >-
+    The master's keys cannot have a passphrase. Remove it from the key with `openssl rsa`, and then remove the option.
+  options:
+    key_pass: [text, null]
+    signing_key_pass: [text, null]
+
+- class: refused
+  title: FIPS
+  advice: >-
+    saltern's cryptography is not a validated module. Keep Salt if you need one.
+  options:
+    fips_mode: [flag, false]
+
+- class: refused
+  title: Other stores
+  advice: >-
+    Keys, grains and the mine are read only from Salt's files, so those in another store would seem to be gone. Run Salt
+    on the default until the minions have filled it.
+  options:
+    cache: [text, "localfs"]
+    keys.cache_driver: [text, "localfs_key"]
+
+- class: refused
+  title: Other sources of states and data
+  advice: >-
+    Minions would get other states or pillar than from Salt. Make your files work without it, and then remove it.
+  options:
+    master_tops: [mapping, {}]
+    use_yamlloader_old: [any]

@@ -56,6 +56,21 @@ impl Places {
     }
 }
 
+/// The file and line with which a message begins.
+pub fn at_start_of(message: &str) -> Option<(&str, u32)> {
+    let (path, line) = message.split_once(": ")?.0.rsplit_once(':')?;
+    Some((path, line.parse().ok()?))
+}
+
+/// Puts messages in the order of the files and their lines, each once.
+pub fn sort(messages: &mut Vec<String>, files: &[std::path::PathBuf]) {
+    let mut seen = foldhash::HashSet::default();
+    messages.retain(|message| seen.insert(message.clone()));
+    messages.sort_by_cached_key(|message| {
+        at_start_of(message).map(|(path, line)| (files.iter().position(|file| file.as_os_str() == path), line))
+    });
+}
+
 impl Lines {
     pub fn new(path: &std::path::Path, text: &[u8]) -> Self {
         let is_end = |&at: &usize| text[at] == b'\n' || text.get(at + 1) != Some(&b'\n');

@@ -5,6 +5,8 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use foldhash::HashSet;
+
 use super::places::Places;
 use crate::model::text::{harmless, suggestion};
 use crate::model::{Dict, Value};
@@ -13,6 +15,9 @@ use crate::model::{Dict, Value};
 pub struct Findings {
     pub faults: Vec<String>,
     pub warnings: Vec<String>,
+    pub notes: Vec<String>,
+    /// The options whose values have been asked for.
+    pub read: HashSet<String>,
 }
 
 /// After a fault a method returns a stand-in, so that reading goes on and all faults are reported.
@@ -49,6 +54,15 @@ impl<'a, 'r> Reader<'a, 'r> {
         self.findings.borrow_mut().warnings.push(self.sentence(name, problem));
     }
 
+    /// For what is not wrong, but not as in Salt either.
+    pub fn note(&self, name: &str, difference: impl Display) {
+        self.findings.borrow_mut().notes.push(self.sentence(name, difference));
+    }
+
+    pub fn has_read(&self, name: &str) -> bool {
+        self.findings.borrow().read.contains(name)
+    }
+
     /// Refuses every key that is not among `known`.
     pub fn allow_only(&self, known: &[&str]) {
         for name in self.options.keys().map(|key| key.to_string()).filter(|name| !known.contains(&name.as_str())) {
@@ -62,6 +76,9 @@ impl<'a, 'r> Reader<'a, 'r> {
     }
 
     pub fn value(&self, name: &str) -> Value<'a> {
+        if self.prefix.is_empty() {
+            self.findings.borrow_mut().read.insert(name.to_owned());
+        }
         self.options.field(name).unwrap_or(Value::None)
     }
 

@@ -37,15 +37,18 @@ fn included_files_merge_with_each_other_and_replace_the_main_files_keys() {
 
 #[test]
 fn every_fault_is_reported_with_its_file_and_line() {
-    let main = "ret_port: high\ntransport: tcp\nsaltern:\n  render_second: 1\n";
+    let main =
+        "ret_port: high\ntransport: tcp\nsaltern:\n  render_second: 1\nworker_threads: [3]\nstate_events: sure\n";
     let found = faults(&[("master", main), ("master.d/a.conf", "a: 1\na: 2\n")]);
     let expected = [
-        "master.d/a.conf:2: the key 'a' is set twice",
+        "master:1: ret_port must be a whole number from 1 to 65535",
         "master:2: transport is supported only with its default, zeromq",
         "master:4: saltern: render_second is not a supported option; did you mean 'render_seconds'?",
-        "master:1: ret_port must be a whole number from 1 to 65535",
+        "master:5: worker_threads must be a number",
+        "master:6: state_events must be true or false",
+        "master.d/a.conf:2: the key 'a' is set twice",
     ];
-    assert_eq!(found, expected);
+    assert_eq!(found.iter().map(|fault| fault.split(". ").next().unwrap()).collect::<Vec<_>>(), expected);
 }
 
 #[test]
@@ -54,7 +57,7 @@ fn options_without_effect_are_named() {
     let main = "worker_threads: 9\nopen_mode: false\nreactor: [x]\nsafe_pillar_render_error: false\n";
     let warnings = load(folder.path(), &[("master", main)]).unwrap().warnings;
     assert_eq!(warnings.len(), 2);
-    assert!(warnings[0].ends_with("master:3: reactor is not supported and has no effect"));
+    assert!(warnings[0].contains("master:3: reactor is not supported and has no effect"));
     assert!(warnings[1].ends_with("did you mean 'pillar_safe_render_error'?"));
 }
 

@@ -12,5 +12,5 @@ mod stages;
 pub use document::Document;
 pub use failure::{Failure, Spot};
 pub use pipeline::{Job, Renderers, Surroundings, Undecrypted};
-pub use secrets::Secrets;
+pub use secrets::{MASK, Secrets};
 pub use stages::shebang;

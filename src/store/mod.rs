@@ -1,6 +1,7 @@
 //! Records on disk: Salt's own layouts, and our state beside them. Every call here blocks.
 
 pub mod activity;
+pub mod cached_pillars;
 pub mod disk;
 pub mod job_history;
 pub mod jobs;

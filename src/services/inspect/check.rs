@@ -1,28 +1,47 @@
 //! Tests the remotes, the key ring and every known minion's pillar, and gathers all that is wrong.
 
+use super::cache::{Comparer, Comparison, Outcome, Remark};
+use super::releases::TooOld;
 use super::{Inspector, Progress, Sharing};
+use crate::config::places;
 use crate::config::roots::ANY_ENV;
 use crate::model::MinionId;
 use crate::services::keys;
 use crate::services::pillar::{Lens, Views};
-use crate::store::pillar_errors::Report;
+use crate::store::pillar_errors::{Place, Report};
 
 #[derive(Default)]
 pub struct Findings {
     pub errors: Vec<Finding>,
     pub warnings: Vec<Finding>,
+    /// Options that are treated differently, though nothing is wrong.
+    pub notes: Vec<Finding>,
     pub remotes: usize,
     pub minions: usize,
+    pub comparison: Option<Comparison>,
 }
 
 pub struct Finding {
-    /// `config`, `remote`, `master_key`, `key_ring`, `minions` or `pillar`.
+    /// `config`, `remote`, `master_key`, `key_ring`, `minions`, `pillar` or `cache`.
     pub area: &'static str,
     pub report: Report,
     pub minions: Vec<MinionId>,
 }
 
+impl Findings {
+    pub fn is_ok(&self) -> bool {
+        self.errors.is_empty() && self.comparison.as_ref().is_none_or(|compared| compared.count(Outcome::Differs) == 0)
+    }
+}
+
 impl Finding {
+    pub fn of_config(message: impl AsRef<str>) -> Self {
+        let mut finding = Finding::new("config", message.as_ref());
+        let (path, line) = places::at_start_of(message.as_ref()).unzip();
+        finding.report.place = Place { path: path.map(str::to_owned), line, source: None };
+        finding
+    }
+
     pub fn new(area: &'static str, cause: impl Into<String>) -> Self {
         let cause = cause.into();
         let report =
@@ -32,7 +51,7 @@ impl Finding {
 }
 
 impl Inspector {
-    pub fn check(&self, findings: &mut Findings, progress: Progress<'_>) {
+    pub fn check(&self, findings: &mut Findings, against_cache: bool, progress: Progress<'_>) {
         findings.warnings.extend(self.pillars.renderers.warnings.iter().map(|warning| Finding::new("config", warning)));
         let views = self.check_remotes(findings);
         findings.errors.extend(
@@ -42,7 +61,7 @@ impl Inspector {
         );
         let ring = self.pillars.gpg_home.key_ring();
         findings.errors.extend(ring.problems().iter().map(|problem| Finding::new("key_ring", problem)));
-        if let Err(problem) = self.check_minions(views, findings, progress) {
+        if let Err(problem) = self.check_minions(views, against_cache, findings, progress) {
             findings.errors.push(Finding::new("minions", problem));
         }
     }
@@ -51,8 +70,9 @@ impl Inspector {
     fn check_remotes(&self, findings: &mut Findings) -> Views {
         let mut views = self.served_views_of(self.pillars.config.git_remotes());
         findings.remotes = views.len();
+        let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
         for (remote, view) in &mut views {
-            match self.pillars.mirrors.fetch_now(remote) {
+            match if is_served { mirrors.fetch_now(remote) } else { mirrors.fill(remote) } {
                 Ok(fetched) => *view = Ok(fetched),
                 Err(cause) => {
                     let found = if remote.optional { &mut findings.warnings } else { &mut findings.errors };
@@ -74,15 +94,32 @@ impl Inspector {
         views
     }
 
-    fn check_minions(&self, views: Views, findings: &mut Findings, progress: Progress<'_>) -> Result<(), String> {
+    fn check_minions(
+        &self,
+        views: Views,
+        against_cache: bool,
+        findings: &mut Findings,
+        progress: Progress<'_>,
+    ) -> Result<(), String> {
         let lens = Lens { traced: true, show_secrets: self.show_secrets, views, swap: None };
         let (ids, errors, warnings) = (self.known()?, Sharing::default(), Sharing::default());
+        let too_old = TooOld::new(self.pillars.config.minimum_auth_version);
+        let comparer = against_cache.then(|| Comparer::new(self, &lens)).transpose().unwrap_or_else(|problem| {
+            findings.errors.push(Finding::new("cache", problem));
+            None
+        });
         let skipped = self.for_each(&ids, progress, |arena, request| {
             let rendered = self.pillars.render(arena, request, &lens);
+            too_old.note(request);
+            comparer.iter().for_each(|comparer| comparer.compare(request, &rendered));
             errors.add(&request.id, rendered.errors);
             warnings.add(&request.id, rendered.warnings);
         })?;
         findings.minions = ids.len() - skipped.len();
+        findings.warnings.extend(too_old.findings());
+        if let Some(comparer) = comparer {
+            self.review_comparison(comparer.finish(&skipped), &skipped, findings);
+        }
         for (found, shared) in [(&mut findings.errors, errors), (&mut findings.warnings, warnings)] {
             for (report, minions) in shared.finish() {
                 match found.iter_mut().find(|known| known.area == "remote" && known.report.cause == report.cause) {
@@ -108,5 +145,27 @@ impl Inspector {
         }
         findings.warnings.extend((!unknown.minions.is_empty()).then_some(unknown));
         Ok(())
+    }
+
+    /// Adds whatever keeps the comparison from being proof. Those `skipped` are reported already.
+    fn review_comparison(
+        &self,
+        comparison: Comparison,
+        skipped: &[(MinionId, Option<String>)],
+        findings: &mut Findings,
+    ) {
+        for (id, verdict) in comparison.minions.iter().filter(|(id, _)| skipped.iter().all(|(other, _)| other != *id)) {
+            if let [Remark::Unreadable(cause)] = &verdict.remarks[..] {
+                findings.errors.push(Finding { minions: vec![id.clone()], ..Finding::new("cache", cause) });
+            }
+        }
+        if comparison.count(Outcome::NotCompared) == comparison.minions.len() {
+            findings.errors.push(Finding::new("cache", "no minion's pillar could be compared with Salt's"));
+        }
+        if self.daemon_is_running() {
+            let cause = "saltern is running on this cachedir, so the cached pillars may be its own and not Salt's";
+            findings.warnings.push(Finding::new("cache", cause));
+        }
+        findings.comparison = Some(comparison);
     }
 }

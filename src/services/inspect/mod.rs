@@ -1,9 +1,12 @@
 //! Answers an operator's questions about pillar, with the daemon running or not. Changes nothing that is served.
 
+pub mod cache;
+pub mod changes;
 pub mod check;
 pub mod diff;
 pub mod errors;
 pub mod explain;
+mod releases;
 mod swap;
 
 use std::sync::Arc;

@@ -93,7 +93,9 @@ impl Mirror {
 
     /// Whether a request would gain nothing by waiting.
     pub fn is_settled(&self) -> bool {
-        self.is_sound() || self.state.read().failure.is_some()
+        // What `fill` left may be older than the commits that Salt has served since.
+        let was_served = self.history.lock().success.is_some();
+        (was_served && self.is_sound()) || self.state.read().failure.is_some()
     }
 
     /// Looks for damage in what an earlier process left.
@@ -116,6 +118,18 @@ impl Mirror {
     pub fn fetch(&self, progress: &Progress) -> Result<Arc<View>, String> {
         let fetched = Writer::lock(self, progress).and_then(|writer| writer.fetch(progress));
         fetched.map_err(|cause| self.failure(&cause, progress))
+    }
+
+    /// Fetches, and records the result as served unless a daemon has ever fetched the remote.
+    pub fn fill(&self, progress: &Progress) -> Result<Arc<View>, String> {
+        let filled = Writer::lock(self, progress).and_then(|writer| {
+            let view = writer.fetch(progress)?;
+            if self.folder.history().success.is_none() {
+                self.folder.save_served(&view.store().path, view.refs()).map_err(|error| self.folder.fault(error))?;
+            }
+            Ok(view)
+        });
+        filled.map_err(|cause| self.failure(&cause, progress))
     }
 
     /// Fetches, serves the result, tells `answer` whether a ref changed, and then tidies up. The lock is held

@@ -120,6 +120,16 @@ impl Mirrors {
         self.await_fetch(remote, |mirror, answer| _ = answer.send(mirror.fetch(&mirror.begin())))
     }
 
+    /// Like [`fetch_now`](Self::fetch_now), but a first start can fall back on the result if the remote is down.
+    pub fn fill(&self, remote: &Remote) -> Result<Arc<View>, String> {
+        self.await_fetch(remote, |mirror, answer| _ = answer.send(mirror.fill(&mirror.begin())))
+    }
+
+    /// Whether no daemon has ever fetched it.
+    pub fn is_new(&self, remote: &Remote) -> bool {
+        self.status(remote).last_success.is_none()
+    }
+
     /// Blocks while it fetches, serves the result, and says whether a ref changed. Only the daemon may call it.
     pub fn update(&self, remote: &Remote) -> Result<bool, String> {
         self.await_fetch(remote, |mirror, answer| mirror.update(&mirror.begin(), |changed| _ = answer.send(changed)))

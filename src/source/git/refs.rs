@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use git2::{ErrorCode, ObjectType, Oid, Repository};
 
@@ -91,6 +92,14 @@ impl View {
             Err(error) if [ErrorCode::NotFound, ErrorCode::Ambiguous].contains(&error.code()) => Ok(None),
             found => Ok(Some(Commit::of(&found?))),
         })
+    }
+
+    /// When it was committed.
+    pub fn time_of(&self, commit: Commit) -> Option<SystemTime> {
+        let seconds =
+            self.objects.with_repository(|repository| Ok(repository.find_commit(commit.id)?.time().seconds()));
+        // A time after the year 2106 is a mistake, and may be more than a date can hold.
+        Some(SystemTime::UNIX_EPOCH + Duration::from_secs(u32::try_from(seconds.ok()?).ok()?.into()))
     }
 
     pub(super) fn refs(&self) -> &Refs {

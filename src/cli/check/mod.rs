@@ -1,0 +1,78 @@
+//! `master check`.
+
+mod cache;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use super::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
+use crate::config::Config;
+use crate::model::pack::Map;
+use crate::model::text::harmless;
+use crate::services::inspect::check::{Finding, Findings};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also compare each minion's pillar with the one that Salt last served it. Exits 1 on a difference
+    #[arg(long, conflicts_with = "grains")]
+    against_cache: bool,
+    #[command(flatten)]
+    reporting: Reporting,
+}
+
+pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
+    let (config, faults) = Config::load_despite_faults(config_path);
+    let (options, is_read) = (&arguments.reporting, config.is_some());
+    let mut findings = Findings::default();
+    findings.errors.extend(faults.iter().map(Finding::of_config));
+    if let Some(config) = config {
+        findings.warnings.extend(config.warnings.iter().map(Finding::of_config));
+        findings.notes.extend(config.notes.iter().map(Finding::of_config));
+        match options.inspector(Arc::new(config)) {
+            Ok(inspector) => inspector.check(&mut findings, arguments.against_cache, &show_progress),
+            Err(problem) => findings.errors.push(Finding::new("config", problem)),
+        }
+    }
+    match options.out.print(|| as_text(&findings, is_read), || as_json(&findings)) {
+        Ok(()) => ExitCode::from(u8::from(!findings.is_ok())),
+        Err(problem) => super::fail(problem, super::USAGE),
+    }
+}
+
+fn as_text(findings: &Findings, is_read: bool) -> String {
+    let mut out = String::new();
+    for (label, found) in [("note", &findings.notes), ("warning", &findings.warnings), ("error", &findings.errors)] {
+        for Finding { area, report, minions } in found {
+            out += &match *area {
+                "pillar" => labelled(label, report),
+                _ => format!("{label}: {}\n", harmless(&report.cause)),
+            };
+            if !minions.is_empty() {
+                out += &format!("    for {}\n", naming(minions));
+            }
+        }
+    }
+    let tested = match is_read {
+        true => {
+            format!(", the keys, {} and {}", counted(findings.remotes, "remote"), counted(findings.minions, "minion"))
+        }
+        false => " as far as it can be read".into(),
+    };
+    let found = [counted(findings.errors.len(), "error"), counted(findings.warnings.len(), "warning")];
+    out += &format!("Checked the configuration{tested}: {}.\n", found.join(", "));
+    out + &findings.comparison.as_ref().map(cache::as_text).unwrap_or_default()
+}
+
+fn as_json(findings: &Findings) -> Map {
+    let list = |found: &[Finding]| {
+        found
+            .iter()
+            .map(|finding| with_minions(&finding.report, &finding.minions).with("area", finding.area))
+            .collect::<Vec<_>>()
+    };
+    let map = Map::new().with("ok", findings.is_ok()).with("remotes", findings.remotes as u64);
+    let map = map.with("minions", findings.minions as u64).with("errors", &list(&findings.errors)[..]);
+    let map = map.with("warnings", &list(&findings.warnings)[..]).with("notes", &list(&findings.notes)[..]);
+    map.with_some("cache", findings.comparison.as_ref().map(cache::as_json))
+}
