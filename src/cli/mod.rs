@@ -8,6 +8,7 @@ mod inspecting;
 mod key;
 mod pillar;
 mod run;
+mod shell_support;
 mod status;
 mod words;
 
@@ -66,6 +67,8 @@ enum Command {
     Pillar(pillar::Command),
     /// Test the configuration, remotes, keys and every minion's pillar. Exits 1 if anything is wrong
     Check(check::Arguments),
+    #[command(flatten)]
+    ShellSupport(shell_support::Command),
 }
 
 /// Runs the `master` program with the process's arguments.
@@ -96,6 +99,9 @@ fn run(arguments: Arguments) -> ExitCode {
     if let Some(Command::Check(options)) = &arguments.command {
         return check::run(options, arguments.config.as_deref());
     }
+    if let Some(Command::ShellSupport(command)) = &arguments.command {
+        return shell_support::run(command);
+    }
     let config = match Config::load(arguments.config.as_deref()) {
         Ok(config) => Arc::new(config),
         Err(faults) => return fail(faults, USAGE),
@@ -114,6 +120,7 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Status(arguments)) => status::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
         Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
+        Some(Command::ShellSupport(_)) => unreachable!("it needs no configuration"),
         None => daemon::run(&config).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS),
     }
 }
