@@ -1,10 +1,13 @@
 //! `master key`: what `salt-key` does.
 
+mod herald;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use self::herald::Herald;
 use super::{fail, print};
-use crate::client::events::Sender;
+use crate::client;
 use crate::config::Config;
 use crate::host::user::User;
 use crate::model::text::harmless;
@@ -120,12 +123,13 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
     if let Some(name) = &arguments.task.gen_keys {
         return arguments.make_pair(config, name).unwrap_or_else(|problem| fail(problem, 1));
     }
+    let operator = client::operator();
     let user = User::to_become(&config.user).and_then(|user| user.as_ref().map(User::assume).transpose());
-    user.and_then(|_| arguments.run(config)).unwrap_or_else(|problem| fail(problem, 1))
+    user.and_then(|_| arguments.run(config, &operator)).unwrap_or_else(|problem| fail(problem, 1))
 }
 
 impl Arguments {
-    fn run(&self, config: &Config) -> Result<ExitCode, String> {
+    fn run(&self, config: &Config, operator: &str) -> Result<ExitCode, String> {
         if self.task.gen_signature {
             return self.sign_master_key(config);
         }
@@ -137,7 +141,7 @@ impl Arguments {
             (Action::Delete, globs(&task.delete, task.delete_all)),
         ];
         if let Some((action, globs)) = changes.into_iter().find_map(|(action, globs)| Some((action, globs?))) {
-            return self.change(config, action, &globs);
+            return self.change(config, operator, action, &globs);
         }
         let sections = globs(&task.finger, task.finger_all).map(|globs| admin.fingerprints(&globs));
         if let Some(sections) = sections.or_else(|| globs(&task.print, task.print_all).map(|globs| admin.texts(&globs)))
@@ -183,7 +187,7 @@ impl Arguments {
         self.output.print(config, result.into(), Format::Nested).map(|()| ExitCode::SUCCESS)
     }
 
-    fn change(&self, config: &Config, action: Action, globs: &str) -> Result<ExitCode, String> {
+    fn change(&self, config: &Config, operator: &str, action: Action, globs: &str) -> Result<ExitCode, String> {
         let admin = KeyAdmin::new(config);
         let scope = action.scope(|status| self.includes(status));
         let listing = admin.matching(&scope, globs).map_err(|error| error.to_string())?;
@@ -201,18 +205,14 @@ impl Arguments {
         if !self.yes && !confirm(action != Action::Delete)? {
             return Ok(ExitCode::SUCCESS);
         }
-        let (mut bus, mut exit_code, mut report) = (Sender::connect(config), ExitCode::SUCCESS, String::new());
+        let (mut herald, mut exit_code, mut report) = (Herald::new(config, operator), ExitCode::SUCCESS, String::new());
         for (status, id) in listing.iter().flat_map(|(status, ids)| ids.iter().map(move |id| (*status, id))) {
             if let Err(error) = admin.apply(action, status, id) {
                 exit_code = fail(format!("the key of {id} was not {done}: {error}"), 1);
                 continue;
             }
             report += &format!("Key for minion {} {done}.\n", harmless(id.as_str()));
-            let (tag, data) = action.event(id);
-            if let Some(Err(error)) = bus.as_mut().map(|bus| bus.fire(tag, data)) {
-                tracing::warn!("Could not announce the change on the event bus: {error}");
-                bus = None;
-            }
+            herald.announce(action, id);
         }
         // Printing comes last, so that a closed pipe cannot leave the work half done.
         let finished = admin.finish(action, self.preserve_minions);

@@ -7,6 +7,7 @@ mod function_docs;
 mod inspecting;
 mod key;
 mod pillar;
+mod reload;
 mod run;
 mod shell_support;
 mod status;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 use clap::Parser;
 
 use crate::config::{Config, LOG_LEVELS};
-use crate::daemon::{self, logging};
+use crate::daemon::{self, Invocation, logging};
 use crate::model::budget::STACK_BYTES;
 use crate::model::text::harmless;
 
@@ -62,6 +63,8 @@ enum Command {
     Run(run::Arguments),
     /// Show whether the daemon runs, and how each git remote is doing
     Status(status::Arguments),
+    /// Have the daemon apply a changed configuration, and wait until it has. Exits 1 if it refuses
+    Reload,
     /// Render and examine pillar
     #[command(subcommand)]
     Pillar(pillar::Command),
@@ -104,6 +107,9 @@ fn run(arguments: Arguments) -> ExitCode {
     }
     let config = match Config::load(arguments.config.as_deref()) {
         Ok(config) => Arc::new(config),
+        Err(faults) if matches!(arguments.command, Some(Command::Reload)) => {
+            return fail(format!("{faults}\n{}", reload::KEPT), 1);
+        }
         Err(faults) => return fail(faults, USAGE),
     };
     let own_level = match &arguments.command {
@@ -111,8 +117,8 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Run(run)) => run.log.log_level.as_deref(),
         _ => None,
     };
-    let level = own_level.or(arguments.log.log_level.as_deref()).unwrap_or(config.log_level);
-    logging::start(level, config.log_level_logfile.unwrap_or(level));
+    let log_level = own_level.or(arguments.log.log_level.as_deref());
+    logging::start(&config, log_level);
     match arguments.command {
         Some(Command::Pillar(command)) => pillar::run(command, config),
         Some(Command::Cmd(arguments)) => cmd::run(*arguments, &config),
@@ -121,7 +127,12 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
         Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
         Some(Command::ShellSupport(_)) => unreachable!("it needs no configuration"),
-        None => daemon::run(&config).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS),
+        Some(Command::Reload) => reload::run(&config),
+        None => {
+            let invocation =
+                Invocation { config_path: arguments.config.as_deref(), log_level: arguments.log.log_level.as_deref() };
+            daemon::run(config, invocation).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS)
+        }
     }
 }
 

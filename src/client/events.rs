@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use rustix::process::Pid;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::time::timeout_at;
@@ -37,6 +38,21 @@ impl Listener {
             }
             Err(error) => Err(format!("cannot reach the master at {}: {error}; is it running?", path.display())),
         }
+    }
+
+    /// Returns once the daemon sends this listener what is fired, which it shows with an event of its own.
+    pub async fn await_admission(&mut self, config: &Config) -> Result<(), String> {
+        const TAG: &str = "saltern/reload/asked";
+        let mut sender = Sender::connect(config).ok_or_else(|| format!("run this as root or {}", config.user))?;
+        sender.fire(TAG, Map::new()).map_err(|error| format!("cannot reach the master: {error}"))?;
+        let deadline = Instant::now() + 6 * SEND_PATIENCE;
+        while self.next(deadline).await?.ok_or("the master does not answer")?.tag() != TAG.as_bytes() {}
+        Ok(())
+    }
+
+    pub fn daemon(&self) -> Result<Pid, String> {
+        let pid = self.stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
+        pid.ok_or_else(|| "the daemon runs in another process namespace; send it SIGHUP from there".into())
     }
 
     /// `None` once the deadline has passed and nothing more is at hand.

@@ -4,7 +4,7 @@ pub mod events;
 mod jobs;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use zeromq::{ReqSocket, Socket, SocketRecv, SocketSend, ZmqError};
 
@@ -13,6 +13,8 @@ pub use self::jobs::{Answer, Client, Job, Started};
 use crate::config::Config;
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Packed, Secret};
+use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
+use crate::store::lock;
 use crate::store::operator::RootKeyFile;
 use crate::wire::envelope::Envelope;
 
@@ -41,6 +43,35 @@ pub async fn run_runner(
         }
         None => Err(refusal(reply)),
     }
+}
+
+/// Sends the daemon SIGHUP, and gives its packed report on a reload that began after that.
+pub async fn reload(config: &Config) -> Result<Vec<u8>, String> {
+    let mut events = Listener::connect(config).await?;
+    // The signal would end Salt's own master.
+    if !lock::is_held(&config.cachedir) {
+        return Err(format!("no saltern daemon is running on the cachedir {}", config.cachedir.display()));
+    }
+    events.await_admission(config).await?;
+    let signalled = rustix::process::kill_process(events.daemon()?, rustix::process::Signal::HUP);
+    signalled.map_err(|error| format!("cannot signal the daemon: {error}; run this as root or {}", config.user))?;
+    let mut has_begun = false;
+    loop {
+        let Some(event) = events.next(Instant::now() + Duration::from_secs(3600)).await? else { continue };
+        has_begun |= event.tag() == RELOAD_BEGUN.as_bytes();
+        if has_begun && event.tag() == RELOAD_ENDED.as_bytes() {
+            return event.data().map(|data| Map::copy_of(&data, &[]).finish()).map_err(|error| error.to_string());
+        }
+    }
+}
+
+/// Who runs this command, as Salt's tools name them.
+pub fn operator() -> String {
+    let own_name = || match rustix::process::geteuid() {
+        uid if uid.is_root() => "root".into(),
+        uid => crate::host::user::own_name().unwrap_or_else(|_| format!("uid {}", uid.as_raw())),
+    };
+    std::env::var("SUDO_USER").map_or_else(|_| own_name(), |name| format!("sudo_{name}"))
 }
 
 /// The start of a request that proves itself with the root key, or that of a user of `publisher_acl`.

@@ -92,6 +92,8 @@ limits! {
     runner_memory_bytes = 1024 * MIB,
     /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
     queue_seconds = 45,
+    /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.
+    stuck_seconds = 120,
     subscriber_backlog_bytes = 32 * MIB,
     subscriber_ping_seconds = 30,
     listener_backlog_bytes = 64 * MIB,

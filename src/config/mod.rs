@@ -1,6 +1,7 @@
 //! Salt's configuration files as typed settings, and the one table of Salt's options.
 
 pub mod acl;
+mod changes;
 pub mod display;
 mod files;
 pub mod git;
@@ -19,7 +20,7 @@ pub mod sources;
 
 use std::cell::RefCell;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -42,7 +43,8 @@ pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
 const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 /// Ours that are not limits.
-const SETTINGS: &[&str] = &["salt_config", "optional_remotes", "salt_version", "gpg_passphrase_file", "heal_pillar"];
+const SETTINGS: &[&str] =
+    &["salt_config", "optional_remotes", "salt_version", "gpg_passphrase_file", "heal_pillar", "metrics", "log_format"];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
 /// Fields have the names of Salt's options. Paths have `root_dir` applied where Salt applies it.
@@ -105,6 +107,8 @@ pub struct Config {
     pub salt_version: Option<String>,
     pub gpg_passphrase_file: Option<PathBuf>,
     pub heal_pillar: bool,
+    pub metrics: Option<SocketAddr>,
+    pub logs_json: bool,
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
     pub warnings: Vec<String>,
@@ -246,6 +250,8 @@ impl Config {
             salt_version: salt_version(&ours),
             gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),
             heal_pillar: ours.value("heal_pillar").is_none() || ours.flag("heal_pillar"),
+            metrics: metrics_address(&ours),
+            logs_json: !ours.value("log_format").is_none() && ours.choice("log_format", &["text", "json"]) == "json",
             limits: Limits::read(&ours),
             files_read: Vec::new(),
             warnings: Vec::new(),
@@ -343,6 +349,11 @@ fn nodegroups(reader: &Reader<'_, '_>) -> Nodegroups {
         }
     };
     reader.entries("nodegroups").into_iter().map(|(name, value)| (name, words(value))).collect()
+}
+
+fn metrics_address(ours: &Reader<'_, '_>) -> Option<SocketAddr> {
+    let address = ours.optional_text("metrics")?.replace("localhost:", "127.0.0.1:").parse().ok();
+    address.or_else(|| ours.expected("metrics", "an IP address and a port, such as '127.0.0.1:9215'"))
 }
 
 fn salt_version(ours: &Reader<'_, '_>) -> Option<String> {

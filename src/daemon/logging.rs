@@ -1,21 +1,21 @@
-//! The log, in the format of Salt's, on stderr and in `log_file`.
+//! The log, in the format of Salt's or as JSON, on stderr and in `log_file`.
 
 use std::collections::HashMap;
-use std::fmt::{self, Write as _};
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write as _};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tracing::callsite::Identifier;
-use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::model::text::harmless;
+use super::log_entry::Entry;
+use crate::config::Config;
+use crate::services::audit;
 
 /// Anyone who can reach a port can cause warnings, so each kind gets only so many lines in each period.
 const WARNINGS_PER_PERIOD: u64 = 200;
@@ -23,9 +23,17 @@ const PERIOD: Duration = Duration::from_secs(10);
 
 static FILE: Mutex<Option<LogFile>> = Mutex::new(None);
 
-struct Logger {
+static SETTINGS: RwLock<Settings> =
+    RwLock::new(Settings { console: LevelFilter::OFF, file: LevelFilter::OFF, is_json: false });
+
+#[derive(Clone, Copy)]
+struct Settings {
     console: LevelFilter,
     file: LevelFilter,
+    is_json: bool,
+}
+
+struct Logger {
     warnings: Mutex<HashMap<Identifier, Tally>>,
 }
 
@@ -39,11 +47,34 @@ struct LogFile {
     file: File,
 }
 
-/// Takes Salt's names for levels. Nothing goes to a file before [`add_file`].
-pub fn start(console: &str, file: &str) {
-    let logger = Logger { console: level(console), file: level(file), warnings: Mutex::default() };
+/// `asked` is the level on the command line. Nothing goes to a file before [`add_file`].
+pub fn start(config: &Config, asked: Option<&str>) {
+    configure(config, asked);
+    let logger = Logger { warnings: Mutex::default() };
     // It fails only if logging has started already.
     _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger));
+}
+
+pub fn configure(config: &Config, asked: Option<&str>) {
+    let console = asked.unwrap_or(config.log_level);
+    let file = level(config.log_level_logfile.unwrap_or(console));
+    *SETTINGS.write() = Settings { console: level(console), file, is_json: config.logs_json };
+    tracing::callsite::rebuild_interest_cache();
+}
+
+/// If `log_file` cannot be opened, the file that is open stays in use.
+pub fn reopen(config: &Config) {
+    match &config.log_file {
+        None => *FILE.lock() = None,
+        Some(path) => add_file(path)
+            .unwrap_or_else(|error| tracing::warn!("Cannot reopen the log_file {}: {error}", path.display())),
+    }
+}
+
+/// For a command that changes keys while there is no daemon to record that. Its terminal gets no copy.
+pub fn audit_to_file(config: &Config) {
+    _ = config.log_file.as_deref().map(add_file);
+    SETTINGS.write().console = LevelFilter::OFF;
 }
 
 pub fn add_file(path: &Path) -> io::Result<()> {
@@ -68,37 +99,31 @@ fn open(path: &Path) -> io::Result<File> {
 
 impl<S: Subscriber> Layer<S> for Logger {
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        metadata.is_event() && *metadata.level() <= self.console.max(self.file)
+        let Settings { console, file, .. } = *SETTINGS.read();
+        metadata.is_event() && weight(metadata) <= console.max(file)
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let level = *event.metadata().level();
+        let (level, settings) = (weight(event.metadata()), *SETTINGS.read());
         let left_out = if level == Level::WARN { self.admit(event.metadata().callsite()) } else { Some(0) };
         let Some(left_out) = left_out else { return };
-        let mut message = String::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            _ = match field.name() {
-                "message" => write!(message, "{value:?}"),
-                name => write!(message, " {name}={value:?}"),
-            }
-        });
-        if left_out > 0 {
-            _ = write!(message, " ({left_out} earlier warnings of this kind were left out)");
-        }
-        // Further lines are indented, so that none can pass for an entry of its own.
-        let message = message.split('\n').map(harmless).collect::<Vec<_>>().join("\n    ");
-        let name = if level == Level::WARN { "WARNING" } else { level.as_str() };
-        let entry = format!("{} [{name:<8}] {message}\n", chrono::Local::now().format("%F %T,%3f"));
+        let entry = Entry::of(event, left_out);
+        let entry = if settings.is_json { entry.as_json() } else { entry.as_text() };
         // A log that cannot be written has nowhere to say so.
-        if level <= self.console {
+        if level <= settings.console {
             _ = io::stderr().write_all(entry.as_bytes());
         }
-        if level <= self.file
+        if level <= settings.file
             && let Some(file) = &mut *FILE.lock()
         {
             _ = file.append(&entry);
         }
     }
+}
+
+/// An audit line is written wherever errors are.
+fn weight(metadata: &Metadata<'_>) -> Level {
+    if metadata.target() == audit::TARGET { Level::ERROR } else { *metadata.level() }
 }
 
 impl Logger {

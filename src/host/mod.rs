@@ -5,6 +5,8 @@ pub mod gpg_home;
 pub mod http;
 mod init;
 pub mod resolver;
+pub mod service_manager;
+pub mod usage;
 pub mod user;
 
 pub use init::init;

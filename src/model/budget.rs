@@ -6,16 +6,14 @@
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+
+use super::metrics::LIMIT_HITS;
 
 /// Threads that evaluate templates need this much stack for [`MAX_DEPTH`] levels.
 pub const STACK_BYTES: usize = 64 << 20;
 const MAX_DEPTH: u32 = 1500;
 const STEPS_BETWEEN_CLOCK_READS: u64 = 4096;
-
-/// How many times a limit has ended a piece of work.
-pub static EXHAUSTED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
@@ -114,8 +112,12 @@ pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Abort> {
 
 #[cold]
 pub fn abort(reason: Abort) -> ! {
-    if !matches!(reason, Abort::Unusable(_) | Abort::Panic(_)) {
-        EXHAUSTED.fetch_add(1, Ordering::Relaxed);
+    match reason {
+        Abort::Steps(_) => LIMIT_HITS.count("render_steps"),
+        Abort::Memory(_) => LIMIT_HITS.count("render_memory_bytes"),
+        Abort::Output(_) => LIMIT_HITS.count("render_output_bytes"),
+        Abort::Time(_) => LIMIT_HITS.count("render_seconds"),
+        Abort::Depth | Abort::Unusable(_) | Abort::Panic(_) => {}
     }
     panic::resume_unwind(Box::new(reason))
 }

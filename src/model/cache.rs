@@ -2,6 +2,9 @@
 
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
+use prometheus::{IntCounter, IntGauge};
+
+use super::metrics::{CACHE_BYTES, CACHE_EVICTIONS, CACHE_HITS, CACHE_LIMIT, CACHE_MISSES};
 
 /// What an entry costs beside its key and value.
 const OVERHEAD_BYTES: usize = 96;
@@ -9,24 +12,29 @@ const OVERHEAD_BYTES: usize = 96;
 pub struct Cache<V> {
     limit: usize,
     inner: Mutex<Inner<V>>,
+    hits: IntCounter,
+    misses: IntCounter,
+    evictions: IntCounter,
 }
 
 struct Inner<V> {
     entries: LinkedHashMap<Box<[u8]>, (V, usize), foldhash::fast::RandomState>,
-    usage: Usage,
+    size: Size,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    pub bytes: usize,
-    pub hits: u64,
-    pub misses: u64,
-    pub evictions: u64,
+/// One cache's bytes. During a reload, two caches add to the same gauge.
+struct Size {
+    bytes: usize,
+    gauge: IntGauge,
 }
 
 impl<V: Clone> Cache<V> {
-    pub fn new(limit: usize) -> Self {
-        Cache { limit, inner: Mutex::new(Inner { entries: LinkedHashMap::default(), usage: Usage::default() }) }
+    /// `name` labels its metrics.
+    pub fn new(name: &'static str, limit: usize) -> Self {
+        CACHE_LIMIT.of(&[name]).set(limit as i64);
+        let [hits, misses, evictions] = [&CACHE_HITS, &CACHE_MISSES, &CACHE_EVICTIONS].map(|metric| metric.of(&[name]));
+        let size = Size { bytes: 0, gauge: CACHE_BYTES.of(&[name]) };
+        Cache { limit, inner: Mutex::new(Inner { entries: LinkedHashMap::default(), size }), hits, misses, evictions }
     }
 
     /// `make` gives the value and its size. It runs without the lock, and its failures are not kept.
@@ -42,7 +50,7 @@ impl<V: Clone> Cache<V> {
     pub fn get(&self, key: &[u8]) -> Option<V> {
         let inner = &mut *self.inner.lock();
         let found = inner.entries.to_back(key).map(|(value, _)| value.clone());
-        *(if found.is_some() { &mut inner.usage.hits } else { &mut inner.usage.misses }) += 1;
+        if found.is_some() { &self.hits } else { &self.misses }.inc();
         found
     }
 
@@ -50,35 +58,48 @@ impl<V: Clone> Cache<V> {
         let bytes = bytes + key.len() + OVERHEAD_BYTES;
         let inner = &mut *self.inner.lock();
         if let Some((_, replaced)) = inner.entries.remove(key) {
-            inner.usage.bytes -= replaced;
+            inner.size.shrink(replaced);
         }
         if bytes > self.limit {
             return;
         }
         inner.entries.insert(key.into(), (value, bytes));
-        inner.usage.bytes += bytes;
-        while inner.usage.bytes > self.limit
+        inner.size.grow(bytes);
+        while inner.size.bytes > self.limit
             && let Some((_, (_, freed))) = inner.entries.pop_front()
         {
-            inner.usage.bytes -= freed;
-            inner.usage.evictions += 1;
+            inner.size.shrink(freed);
+            self.evictions.inc();
         }
     }
 
     pub fn remove(&self, key: &[u8]) {
         let inner = &mut *self.inner.lock();
-        inner.usage.bytes -= inner.entries.remove(key).map_or(0, |(_, bytes)| bytes);
+        inner.size.shrink(inner.entries.remove(key).map_or(0, |(_, bytes)| bytes));
     }
 
     pub fn clear(&self) {
         let inner = &mut *self.inner.lock();
         inner.entries = LinkedHashMap::default();
-        inner.usage.bytes = 0;
+        inner.size.shrink(inner.size.bytes);
+    }
+}
+
+impl Size {
+    fn grow(&mut self, bytes: usize) {
+        self.bytes += bytes;
+        self.gauge.add(bytes as i64);
     }
 
-    #[cfg(test)]
-    pub fn usage(&self) -> Usage {
-        self.inner.lock().usage
+    fn shrink(&mut self, bytes: usize) {
+        self.bytes -= bytes;
+        self.gauge.sub(bytes as i64);
+    }
+}
+
+impl Drop for Size {
+    fn drop(&mut self) {
+        self.shrink(self.bytes);
     }
 }
 
@@ -88,15 +109,17 @@ mod tests {
 
     #[test]
     fn stays_within_its_limit_and_keeps_what_is_used() {
-        let cache = Cache::new(1000);
+        let cache = Cache::new("under_test", 1000);
         cache.insert(b"kept", 0, 100);
         for number in 0..100_u8 {
             cache.insert(&[number], number, 100);
             assert_eq!(cache.get(b"kept"), Some(0));
-            assert!(cache.usage().bytes <= 1000);
+            assert!((1..=1000).contains(&CACHE_BYTES.of(&["under_test"]).get()));
         }
         assert_eq!((cache.get(&[0]), cache.get(&[99])), (None, Some(99)));
         cache.insert(b"huge", 1, 1000);
         assert_eq!((cache.get(b"huge"), cache.get(b"kept")), (None, Some(0)));
+        drop(cache);
+        assert_eq!(CACHE_BYTES.of(&["under_test"]).get(), 0);
     }
 }

@@ -13,7 +13,7 @@ const CACHE_BYTES: usize = 16 << 20;
 const ESTIMATED_BYTES: usize = 32 << 10;
 const MAX_PATTERN_BYTES: usize = 256 << 10;
 
-static COMPILED: LazyLock<Cache<Arc<fancy_regex::Regex>>> = LazyLock::new(|| Cache::new(CACHE_BYTES));
+static COMPILED: LazyLock<Cache<Arc<fancy_regex::Regex>>> = LazyLock::new(|| Cache::new("regex", CACHE_BYTES));
 
 #[derive(Clone, Copy, Default)]
 pub struct Flags {

@@ -9,6 +9,7 @@ use tracing::{info, warn};
 use super::Server;
 use super::lane::Owner;
 use super::pool::{Charge, STEP_BYTES};
+use crate::model::metrics::FAILED_REQUESTS;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, Packed};
@@ -19,6 +20,9 @@ use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
 use crate::services::pillar::Compiled;
 use crate::wire::envelope::{ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
+
+/// The label of refused requests, unknown commands and pings.
+const OTHER: &str = "other";
 
 type Reply = Result<Vec<u8>, String>;
 /// Takes the envelope's version and its load.
@@ -35,6 +39,17 @@ pub(super) enum Admitted {
 }
 
 impl Admitted {
+    /// For metrics: one of a closed set, whatever was sent.
+    pub(super) fn label(&self) -> &'static str {
+        match self {
+            Admitted::Answered(_) => OTHER,
+            Admitted::SignIn(_) => ClearCommand::SignIn.name(),
+            Admitted::Publish(_) => ClearCommand::Publish.name(),
+            Admitted::Runner(_) => ClearCommand::Runner.name(),
+            Admitted::Sealed(request) => label_of(request),
+        }
+    }
+
     /// A minion waits only seconds for a return to be taken, and after a few tries the result is lost for good.
     pub(super) fn outlives_its_sender(&self) -> bool {
         matches!(self, Admitted::Sealed(Verified { sender: Sender::Minion(_, Some(MinionCommand::Return)), .. }))
@@ -44,12 +59,12 @@ impl Admitted {
 impl Server {
     pub(super) async fn check_sender(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
         let (server, bytes) = (self.clone(), frame.len());
-        if bytes <= STEP_BYTES && self.services.fleet.is_current() {
+        if bytes <= STEP_BYTES && self.services().fleet.is_current() {
             return self.admit(frame, peer);
         }
-        let admit = move |_: &_| server.services.fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
+        let admit = move |_: &_| server.services().fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
         let admitted = self.request_lane.run(Owner::Address(peer.ip()), bytes, admit).await.map_err(text).flatten();
-        admitted.unwrap_or_else(|problem| Admitted::Answered(failure("a request", peer, &problem)))
+        admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, &problem)))
     }
 
     /// `leaving` pays for the reply, where its size is known beforehand.
@@ -59,6 +74,7 @@ impl Server {
         peer: SocketAddr,
         leaving: &mut Charge<'_>,
     ) -> Vec<u8> {
+        let label = admitted.label();
         let (lane, what, frame, handler): (_, _, _, ClearHandler) = match admitted {
             Admitted::Answered(reply) => return reply,
             Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
@@ -72,7 +88,7 @@ impl Server {
             _ => unreachable!("it was admitted as a clear request"),
         };
         let outcome = lane.run(stranger, bytes, work).await.map_err(text).flatten();
-        outcome.unwrap_or_else(|problem| failure(what, peer, &problem))
+        outcome.unwrap_or_else(|problem| failure(label, what, peer, &problem))
     }
 
     /// Does no I/O.
@@ -80,19 +96,19 @@ impl Server {
         let (version, load) = match Envelope::parse(&frame) {
             Ok(Envelope { version, content: Content::Clear(load) }) => (version, load),
             Ok(Envelope { version, content: Content::Sealed(sealed) }) => {
-                let verified = self.services.fleet.verify(version, &sealed);
+                let verified = self.services().fleet.verify(version, &sealed);
                 return verified.map_or_else(|refusal| refuse(peer, &refusal), Admitted::Sealed);
             }
             Err(error) => return refuse(peer, &error.into()),
         };
         let is_short = frame.len() <= STEP_BYTES;
         let name = || brief(load.str("cmd").unwrap_or_default());
-        match (ClearCommand::of(&load), self.services.fleet.allow_version(version)) {
+        match (ClearCommand::of(&load), self.services().fleet.allow_version(version)) {
             (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
             (_, Err(refusal)) => refuse(peer, &refusal),
             (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => {
                 let is_for_runner = matches!(command, ClearCommand::Runner);
-                match self.services.access.authenticate(&load, is_for_runner) {
+                match self.services().access.authenticate(&load, is_for_runner) {
                     Ok(()) if is_for_runner => Admitted::Runner(Map::copy_of(&load, &["key"]).finish()),
                     Ok(()) => Admitted::Publish(frame),
                     Err(refusal) => {
@@ -104,7 +120,7 @@ impl Server {
             (Some(ClearCommand::Ping), _) if is_short => Admitted::Answered(Map::copy_of(&load, &[]).finish()),
             (Some(ClearCommand::SignIn | ClearCommand::Ping), _) => {
                 let problem = format!("it is longer than {STEP_BYTES} bytes");
-                Admitted::Answered(failure(&name(), peer, &problem))
+                Admitted::Answered(failure(OTHER, &name(), peer, &problem))
             }
             (Some(command), _) => {
                 warn!("Refused '{}' from {peer}: it is not supported", name());
@@ -122,11 +138,11 @@ impl Server {
     }
 
     fn sign_in(&self, version: i64, load: &Fields<'_>) -> Reply {
-        self.services.sign_ins.answer(version, load).map_err(text)
+        self.services().sign_ins.answer(version, load).map_err(text)
     }
 
     fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
-        let narrowed = match self.services.access.authorize(load) {
+        let narrowed = match self.services().access.authorize(load) {
             Ok(narrowed) => narrowed,
             Err(refusal) => {
                 warn!("Refused a job of {}: {refusal}", brief(load.str("user").unwrap_or_default()));
@@ -135,9 +151,9 @@ impl Server {
         };
         let narrowed = narrowed.as_deref().map(Fields::parse).transpose().map_err(text)?;
         let load = narrowed.as_ref().unwrap_or(load);
-        let published = Order::read(load).and_then(|order| self.services.jobs.publish(&order));
+        let published = Order::read(load).and_then(|order| self.services().jobs.publish(&order));
         if let Ok(Some(job)) = &published {
-            self.services.access.show_job_to_sender(load, &job.jid);
+            self.services().access.show_job_to_sender(load, &job.jid);
         }
         Ok(match published {
             Ok(Some(job)) => reply::clear(
@@ -166,7 +182,7 @@ impl Server {
             if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
                 return reply;
             }
-            self.services.files.ready().await;
+            self.services().files.ready().await;
         }
         let (request, server) = (Arc::new(request), self.clone());
         let outcome = match &request.sender {
@@ -174,7 +190,7 @@ impl Server {
             Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
             _ => {
                 if request.command == "_serve_file" {
-                    leaving.grow(self.config.file_buffer_size).await;
+                    leaving.grow(self.services().config.file_buffer_size).await;
                 }
                 let owner =
                     request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
@@ -187,18 +203,18 @@ impl Server {
             }
         };
         outcome.unwrap_or_else(|problem| match request.minion() {
-            Some(minion) => failure(&request.command, minion.id(), &problem),
-            None => failure(&request.command, peer, &problem),
+            Some(minion) => failure(label_of(&request), &request.command, minion.id(), &problem),
+            None => failure(label_of(&request), &request.command, peer, &problem),
         })
     }
 
     /// A render that does not get to run still gives a pillar, which holds only the reason.
     async fn render(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
-        self.services.pillar.pillars.ready().await;
+        self.services().pillar.pillars.ready().await;
         let owner = Owner::Minion(minion.id().clone());
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
         let rendered = self.render_lane.run(owner.clone(), request.size(), move |arena| {
-            server.seal_pillar(&asked, &asker, || server.services.pillar.answer(arena, &asker, &asked.load()))
+            server.seal_pillar(&asked, &asker, || server.services().pillar.answer(arena, &asker, &asked.load()))
         });
         let refusal = match rendered.await {
             Ok(reply) => return reply,
@@ -207,12 +223,12 @@ impl Server {
         warn!("Did not render the pillar of {}: {refusal}", minion.id());
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
         let seal =
-            move |_: &_| server.seal_pillar(&asked, &asker, || server.services.pillar.refuse(asker.id(), &refusal));
+            move |_: &_| server.seal_pillar(&asked, &asker, || server.services().pillar.refuse(asker.id(), &refusal));
         self.request_lane.run(owner, request.size(), seal).await.map_err(text)?
     }
 
     fn seal_pillar(&self, request: &Verified, minion: &VerifiedMinion, pillar: impl FnOnce() -> Compiled) -> Reply {
-        let fleet = &self.services.fleet;
+        let fleet = &self.services().fleet;
         if !fleet.confirm(minion) {
             return Ok(reply::sign_in_again());
         }
@@ -224,17 +240,17 @@ impl Server {
         if request.size() > STEP_BYTES || request.minion().is_some_and(|minion| !minion.is_on_record()) {
             return None;
         }
-        let result = self.services.files.answer_at_once(query, &request.load(), asker(request, peer))?;
+        let result = self.services().files.answer_at_once(query, &request.load(), asker(request, peer))?;
         reply::sealed(&request.key, &request.nonce, &result).ok()
     }
 
     fn serve(&self, request: &Verified, peer: SocketAddr) -> Reply {
-        if request.minion().is_some_and(|minion| !self.services.fleet.confirm(minion)) {
+        if request.minion().is_some_and(|minion| !self.services().fleet.confirm(minion)) {
             return Ok(reply::sign_in_again());
         }
         let result = match (&request.sender, Query::named(&request.command)) {
             (Sender::Minion(minion, Some(command)), _) => self.serve_minion(minion, *command, request)?,
-            (_, Some(query)) => self.services.files.answer(query, &request.load(), asker(request, peer))?,
+            (_, Some(query)) => self.services().files.answer(query, &request.load(), asker(request, peer))?,
             (_, None) => {
                 let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
                 warn!("Refused '{}' from {sender}: there is no such command", request.command);
@@ -252,19 +268,19 @@ impl Server {
         let refused = |reason: &String| warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
         let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
         let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
-        let Services { mine, peers, jobs, .. } = &*self.services;
+        let Services { mine, peers, jobs, .. } = &*self.services();
         if matches!(command, MinionCommand::Return)
-            && let Err(refusal) = self.services.fleet.check_signature(minion, request)
+            && let Err(refusal) = self.services().fleet.check_signature(minion, request)
         {
             warn!("Refused a return from {}: {refusal}", minion.id());
             return Ok(false.packed());
         }
         Ok(match command {
             MinionCommand::RevokeAuth => {
-                self.services.fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
+                self.services().fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
                 true.packed()
             }
-            MinionCommand::Return => match self.services.jobs.take_return(minion, &request.load()) {
+            MinionCommand::Return => match self.services().jobs.take_return(minion, &request.load()) {
                 Ok(()) => Packed::NIL.packed(),
                 Err(error) => {
                     warn!("Refused a return from {}: {error}", minion.id());
@@ -272,7 +288,7 @@ impl Server {
                 }
             },
             MinionCommand::Event => {
-                self.services.events.take_from(minion, &request.load());
+                self.services().events.take_from(minion, &request.load());
                 Packed::NIL.packed()
             }
             // `master_tops` is refused in the configuration, so there are none.
@@ -284,7 +300,7 @@ impl Server {
             MinionCommand::MineDelete => done(mine.delete(minion.id(), &request.load())),
             MinionCommand::MineFlush => done(mine.flush(minion.id())),
             MinionCommand::FileReceive => {
-                let received = self.services.files.receive(minion, &request.load());
+                let received = self.services().files.receive(minion, &request.load());
                 received.inspect_err(|reason| warn!("Refused a file from {}: {reason}", minion.id())).is_ok().packed()
             }
             MinionCommand::PeerPublish => or_empty(peers.publish(jobs, minion.id(), &request.load())),
@@ -292,6 +308,13 @@ impl Server {
             MinionCommand::RegisterResources => unsupported("".packed()),
             MinionCommand::Pillar | MinionCommand::PeerRunner => unreachable!("it takes another lane"),
         })
+    }
+}
+
+fn label_of(request: &Verified) -> &'static str {
+    match &request.sender {
+        Sender::Minion(_, Some(command)) => command.name(),
+        _ => Query::named(&request.command).map_or(OTHER, Query::name),
     }
 }
 
@@ -309,7 +332,8 @@ fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
 }
 
 /// The reason stays in the log: it may name the master's files.
-fn failure(what: &str, sender: impl Display, problem: &str) -> Vec<u8> {
+fn failure(label: &'static str, what: &str, sender: impl Display, problem: &str) -> Vec<u8> {
+    FAILED_REQUESTS.count(label);
     warn!("Could not serve {what} from {sender}: {problem}");
     reply::failure(&format!("{what} failed; see the master's log"))
 }

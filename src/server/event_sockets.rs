@@ -8,6 +8,8 @@ use tokio::net::UnixStream;
 
 use super::Server;
 use super::link::Fault;
+use crate::model::text::brief;
+use crate::services::audit;
 use crate::services::feed::Reader;
 use crate::wire::event::Event;
 
@@ -38,21 +40,36 @@ impl Server {
     }
 
     pub(super) async fn serve_sender(self: Arc<Self>, mut stream: UnixStream) -> Result<(), Fault> {
-        let mut unread = Vec::new();
+        let (mut unread, mut operator) = (Vec::new(), operator_behind(&stream));
         loop {
             unread.reserve(READ_BYTES);
             if stream.read_buf(&mut unread).await? == 0 {
                 return Ok(());
             }
             let mut rest = unread.as_slice();
-            while let Some(event) = Event::split_from(&mut rest, self.config.limits.frame_bytes)? {
+            while let Some(event) = Event::split_from(&mut rest, self.services().config.limits.frame_bytes)? {
+                if event.tag() == audit::INTRODUCTION.as_bytes() {
+                    operator = event.data().ok().and_then(|data| data.str("user").map(brief)).unwrap_or(operator);
+                    continue;
+                }
+                audit::follow(&event, &operator);
                 self.follow_deploy(&event);
-                self.services.events.relay(event);
+                self.services().events.relay(event);
             }
             unread.drain(..unread.len() - rest.len());
             if unread.is_empty() {
                 unread.shrink_to(READ_BYTES);
             }
         }
+    }
+}
+
+/// Salt's own tools do not say who runs them. The login uid is the one that outlasts `sudo`.
+fn operator_behind(stream: &UnixStream) -> String {
+    let Ok(peer) = stream.peer_cred() else { return "an unknown user".into() };
+    let login = peer.pid().and_then(|pid| std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok());
+    match login.and_then(|uid| uid.parse().ok()).filter(|uid: &u32| ![u32::MAX, peer.uid()].contains(uid)) {
+        Some(login) => format!("uid {} (login uid {login})", peer.uid()),
+        None => format!("uid {}", peer.uid()),
     }
 }

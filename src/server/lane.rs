@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashlink::LinkedHashMap;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use crate::model::budget::{self, Abort, STACK_BYTES};
+use crate::model::metrics::LANE_REFUSALS;
 use crate::model::{Arena, MinionId};
 
 /// What a waiting request costs beside its own bytes.
@@ -36,10 +37,18 @@ pub enum Refusal {
 
 pub struct Lane {
     /// As in the names of its limits.
-    name: &'static str,
+    pub name: &'static str,
+    slots: usize,
     queue_bytes: usize,
     patience: Duration,
     shared: Arc<Shared>,
+}
+
+pub struct Load {
+    pub waiting: usize,
+    pub waiting_bytes: usize,
+    pub busy: usize,
+    pub slots: usize,
 }
 
 #[derive(Default)]
@@ -54,6 +63,8 @@ struct Queue {
     lines: LinkedHashMap<Owner, Line>,
     bytes: usize,
     is_closed: bool,
+    busy: usize,
+    last_start: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -69,7 +80,7 @@ struct Job {
 
 impl Lane {
     pub fn start(name: &'static str, slots: usize, queue_bytes: usize, patience: Duration) -> io::Result<Self> {
-        let lane = Lane { name, queue_bytes, patience, shared: Arc::default() };
+        let lane = Lane { name, slots, queue_bytes, patience, shared: Arc::default() };
         for _ in 0..slots {
             let shared = lane.shared.clone();
             std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || shared.work())?;
@@ -95,7 +106,28 @@ impl Lane {
         });
         self.shared.queue.lock().push(owner, Job { bytes: bytes + OVERHEAD_BYTES, work }, self.queue_bytes);
         self.shared.has_work.notify_one();
-        async move { receiver.await.unwrap_or(Err(Refusal::Full(name))) }
+        async move {
+            let outcome = receiver.await.unwrap_or(Err(Refusal::Full(name)));
+            match outcome {
+                Err(Refusal::Full(_)) => LANE_REFUSALS.of(&[name, "full"]).inc(),
+                Err(Refusal::Expired(_)) => LANE_REFUSALS.of(&[name, "expired"]).inc(),
+                _ => {}
+            }
+            outcome
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        let queue = self.shared.queue.lock();
+        let waiting = queue.lines.values().map(|line| line.jobs.len()).sum();
+        Load { waiting, waiting_bytes: queue.bytes, busy: queue.busy, slots: self.slots }
+    }
+
+    /// Work waits, and every thread has been on its own piece for longer than `allowance`.
+    pub fn is_stuck(&self, allowance: Duration) -> bool {
+        let queue = self.shared.queue.lock();
+        let is_late = queue.last_start.is_some_and(|time| time.elapsed() > allowance);
+        is_late && queue.busy == self.slots && !queue.lines.is_empty()
     }
 }
 
@@ -109,16 +141,17 @@ impl Drop for Lane {
 impl Shared {
     fn work(&self) {
         let mut arena = Arena::default();
-        while let Some(job) = self.next() {
-            (job.work)(&arena);
-            arena.reset();
-        }
-    }
-
-    fn next(&self) -> Option<Job> {
         let mut queue = self.queue.lock();
-        self.has_work.wait_while(&mut queue, |queue| queue.lines.is_empty() && !queue.is_closed);
-        queue.pop()
+        loop {
+            self.has_work.wait_while(&mut queue, |queue| queue.lines.is_empty() && !queue.is_closed);
+            let Some(job) = queue.pop() else { return };
+            (queue.busy, queue.last_start) = (queue.busy + 1, Some(Instant::now()));
+            MutexGuard::unlocked(&mut queue, || {
+                (job.work)(&arena);
+                arena.reset();
+            });
+            queue.busy -= 1;
+        }
     }
 }
 

@@ -45,6 +45,18 @@ pub struct Peer {
     pub answers_ping: bool,
 }
 
+impl Fault {
+    pub fn limit(&self) -> Option<&'static str> {
+        match self {
+            Fault::TooLong(..) | Fault::Event(event::Error::TooLong(_)) => Some("frame_bytes"),
+            Fault::Stalled => Some("frame_seconds"),
+            Fault::Silent => Some("subscriber_ping_seconds"),
+            Fault::Crowded(limit) | Fault::Behind(limit) => Some(limit),
+            Fault::Gone | Fault::Zmtp(_) | Fault::Event(_) => None,
+        }
+    }
+}
+
 impl From<io::Error> for Fault {
     fn from(_: io::Error) -> Self {
         Fault::Gone

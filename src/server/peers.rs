@@ -20,10 +20,10 @@ impl Server {
     ) -> Result<Vec<u8>, String> {
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
         let work = move |arena: &Arena| {
-            if !server.services.fleet.confirm(&asker) {
+            if !server.services().fleet.confirm(&asker) {
                 return Ok(reply::sign_in_again());
             }
-            let result = match server.services.peers.runner_request(asker.id(), &asked.load()) {
+            let result = match server.services().peers.runner_request(asker.id(), &asked.load()) {
                 Ok(call) => server.result_of(arena, &call).unwrap_or_else(|problem| problem.packed()),
                 Err(reason) => {
                     warn!("Refused '{}' from {}: {reason}", asked.command, asker.id());
@@ -38,7 +38,7 @@ impl Server {
 
     fn result_of(&self, arena: &Arena, call: &[u8]) -> Result<Vec<u8>, String> {
         let call = Fields::parse(call).map_err(|error| error.to_string())?;
-        let ending = Call::read(&call)?.run(&self.services, arena, &self.services.jobs.new_jid()).finish();
+        let ending = Call::read(&call)?.run(&self.services(), arena, &self.services().jobs.new_jid()).finish();
         Ok(Packed::parse(&ending).map_err(|error| error.to_string())?.get("return").packed())
     }
 }

@@ -27,9 +27,10 @@ impl Server {
     pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream) -> Result<(), Fault> {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
-        let _subscriber = self.services.presence.subscriber(address);
-        let mut publications = self.services.jobs.subscribe();
-        let period = Duration::from_secs(self.config.limits.subscriber_ping_seconds as u64);
+        let presence = self.services().presence.clone();
+        let _subscriber = presence.subscriber(address);
+        let mut publications = self.services().jobs.subscribe();
+        let period = Duration::from_secs(self.services().config.limits.subscriber_ping_seconds as u64);
         let mut pings = interval_at(Instant::now() + period, period);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut subscriptions, mut unanswered) = (Subscriptions::default(), 0);

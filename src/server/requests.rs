@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -10,7 +11,8 @@ use super::Server;
 use super::dispatch::Admitted;
 use super::link::{Fault, Link};
 use super::pool::STEP_BYTES;
-use crate::services::presence::Line;
+use crate::model::metrics;
+use crate::services::presence::{Line, Presence};
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// Room for the delimiter, and for the names that a chain of proxies puts before it.
@@ -19,24 +21,26 @@ const MAX_ROUTE_BYTES: usize = 1024;
 impl Server {
     pub(super) async fn serve_requests(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) -> Result<(), Fault> {
         let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_patience)).await?;
+        let presence = self.services().presence.clone();
         let mut line = None;
         loop {
             link.wake().await?;
             // Boxed, so that ten thousand idle connections do not each keep room for a request.
-            Box::pin(self.exchange(&mut link, peer, &mut line)).await?;
+            Box::pin(self.exchange(&mut link, peer, &presence, &mut line)).await?;
         }
     }
 
-    async fn exchange<'s>(
-        self: &'s Arc<Self>,
+    async fn exchange<'p>(
+        self: &Arc<Self>,
         link: &mut Link,
         peer: SocketAddr,
-        line: &mut Option<Line<'s>>,
+        presence: &'p Presence,
+        line: &mut Option<Line<'p>>,
     ) -> Result<(), Fault> {
         let route = timeout(self.frame_patience, read_route(link)).await.map_err(|_| Fault::Stalled)??;
         let Some(mut route) = route else { return Ok(()) };
         let (header, start) = link.peek().await?;
-        let limit = self.config.limits.frame_bytes;
+        let limit = self.services().config.limits.frame_bytes;
         if header.length > limit as u64 {
             return Err(Fault::TooLong(header.length, limit));
         }
@@ -46,20 +50,22 @@ impl Server {
         // A burst of long requests waits in its senders' buffers, not in ours. Short ones are bounded by their lanes.
         let arriving = (length > STEP_BYTES).then_some(arriving);
         let mut leaving = self.replies.charge();
+        let arrived = Instant::now();
         let admitted = self.check_sender(frame, peer).await;
         if let Admitted::Sealed(request) = &admitted
             && let Some(minion) = request.minion()
         {
-            self.services.presence.hear(minion.id(), peer.ip(), line);
-            self.services.activity.note_contact(minion.id(), peer.ip());
+            presence.hear(minion.id(), peer.ip(), line);
+            self.services().activity.note_contact(minion.id(), peer.ip());
         }
-        let may_be_dropped = !admitted.outlives_its_sender();
+        let (may_be_dropped, command) = (!admitted.outlives_its_sender(), admitted.label());
         let reply = tokio::select! {
             biased;
             reply = self.answer(admitted, peer, &mut leaving) => reply,
             () = link.closed(), if may_be_dropped => return Err(Fault::Gone),
         };
         drop(arriving);
+        metrics::time_request(command, arrived.elapsed());
         leaving.settle(reply.len());
         zmtp::write_header(&mut route, Kind::Last, reply.len());
         let mut head = route.as_slice();

@@ -29,7 +29,7 @@ impl Server {
         }
         let server = self.clone();
         tokio::spawn(async move {
-            let (queue, services) = (&server.deploys[deploy as usize], server.services.clone());
+            let (queue, services) = (&server.deploys[deploy as usize], server.services().clone());
             let _turn = queue.turn.lock().await;
             queue.is_waiting.store(false, Ordering::SeqCst);
             let fetch = move |_: &Arena| deploy.fetch(&services);
@@ -47,11 +47,11 @@ impl Server {
             Ok(waits) => waits,
             Err(problem) => return reply::error("SaltInvocationError", &problem),
         };
-        let (server, jid, bytes) = (self.clone(), self.services.jobs.new_jid(), load.len());
+        let (server, jid, bytes) = (self.clone(), self.services().jobs.new_jid(), load.len());
         let announcement = Map::new().with("tag", runners::tag(&jid)).with("jid", &jid).finish();
         let work = move |arena: &Arena| {
             let load = Fields::parse(&load).ok()?;
-            Some(Call::read(&load).ok()?.run(&server.services, arena, &jid).finish())
+            Some(Call::read(&load).ok()?.run(&server.services(), arena, &jid).finish())
         };
         // Spawned, so that it goes on if the caller leaves.
         let (server, owner) = (self.clone(), Owner::Address(peer.ip()));

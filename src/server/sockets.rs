@@ -20,17 +20,33 @@ const BACKLOG: u32 = 65_535;
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(300);
 
 /// Bound, so that it needs no more privileges, but not yet listening.
-pub struct Port {
+pub(super) struct Port {
     socket: TcpSocket,
     name: String,
+}
+
+pub struct Ports {
+    pub(super) publish: Port,
+    pub(super) requests: Port,
+    pub(super) metrics: Option<Port>,
 }
 
 /// Removes the files when it is dropped.
 pub struct SocketFiles(PathBuf);
 
+impl Ports {
+    pub fn bind(config: &Config) -> Result<Ports, String> {
+        let of_salt = |option, port| Port::bind(config, option, SocketAddr::new(config.interface, port));
+        Ok(Ports {
+            publish: of_salt("publish_port", config.publish_port)?,
+            requests: of_salt("ret_port", config.ret_port)?,
+            metrics: config.metrics.map(|address| Port::bind(config, "saltern: metrics", address)).transpose()?,
+        })
+    }
+}
+
 impl Port {
-    pub fn bind(config: &Config, option: &str, port: u16) -> Result<Port, String> {
-        let address = SocketAddr::new(config.interface, port);
+    fn bind(config: &Config, option: &str, address: SocketAddr) -> Result<Port, String> {
         let name = format!("{address} ({option})");
         let bind = || -> io::Result<_> {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;

@@ -1,6 +1,7 @@
 //! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tracing::{error, warn};
 
@@ -12,9 +13,12 @@ use crate::model::text::brief;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::wire::event::Event;
 
+pub const RELOAD_BEGUN: &str = "saltern/reload/new";
+pub const RELOAD_ENDED: &str = "saltern/reload/ret";
 const MAX_TAG_BYTES: usize = 4096;
 /// The master's own tags start with these. Listeners match by prefix, so `salt/authx` counts too.
-const RESERVED: [&str; 13] = [
+const RESERVED: [&str; 14] = [
+    "saltern/",
     "salt/auth",
     "salt/key",
     "salt/run",
@@ -35,12 +39,16 @@ pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "mis
 
 pub struct Events {
     feed: Feed<Event>,
-    max_event_size: usize,
+    max_event_size: AtomicUsize,
 }
 
 impl Events {
     pub fn new(config: &Config) -> Self {
-        Events { feed: Feed::new(config.limits.listener_backlog_bytes), max_event_size: config.max_event_size }
+        Events { feed: Feed::new(config.limits.listener_backlog_bytes), max_event_size: config.max_event_size.into() }
+    }
+
+    pub fn configure(&self, config: &Config) {
+        self.max_event_size.store(config.max_event_size, Relaxed);
     }
 
     pub fn listen(&self) -> Reader<Event> {
@@ -50,7 +58,7 @@ impl Events {
     /// `data` is built only if anyone listens.
     pub fn fire(&self, tag: &str, data: impl FnOnce() -> Map) {
         if self.feed.has_readers()
-            && let Some(event) = stamped(tag, data(), self.max_event_size)
+            && let Some(event) = stamped(tag, data(), self.max_event_size.load(Relaxed))
         {
             self.relay(event);
         }
@@ -132,7 +140,7 @@ mod tests {
             salt/state_result/J/web/x my/app minion_start keys";
         own.split(' ').for_each(|tag| assert!(allowed(tag), "{tag}"));
         let foreign = "salt/minion/web2/start salt/beacon/db/load salt/job/J/ret/web salt/job/J/new salt/job/J/prog/db/1 \
-            salt/job/J/start/web/x salt/job/x/prog/web/1 salt/auth salt/authx salt/key salt/run/J/ret \
+            salt/job/J/start/web/x salt/job/x/prog/web/1 saltern/reload/ret salt/auth salt/authx salt/key salt/run/J/ret \
             minion/refresh/web key J x\n\ny";
         foreign.split(' ').for_each(|tag| assert!(!allowed(tag), "{tag}"));
     }

@@ -18,6 +18,7 @@ use super::jobs::{Jobs, Order};
 use super::keys::Fleet;
 use super::pillar::{Lens, Pillars, Request};
 use crate::config::roots::ANY_ENV;
+use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Fields, MinionId};
 use crate::source::Directory;
@@ -31,7 +32,15 @@ const LAST_RETRY: Duration = Duration::from_secs(3600);
 pub struct Healer {
     pillars: Arc<Pillars>,
     records: Records,
-    marked: Mutex<HashMap<MinionId, Patient>>,
+    marked: Arc<Mutex<HashMap<MinionId, Patient>>>,
+    reloads: u64,
+}
+
+/// What one round leaves for the next.
+#[derive(Default)]
+pub struct Vigil {
+    arena: Arena,
+    sources: Option<u64>,
 }
 
 struct Patient {
@@ -47,7 +56,16 @@ impl Healer {
         let records = Records::new(&pillars.config);
         let patient = |id| (id, Patient { due: Instant::now(), wait: FIRST_RETRY, unsaved: None });
         let marked = Mutex::new(records.marks.list()?.into_iter().map(patient).collect());
-        Ok(Healer { pillars, records, marked })
+        Ok(Healer { pillars, records, marked: marked.into(), reloads: 0 })
+    }
+
+    pub fn successor(&self, pillars: Arc<Pillars>) -> Self {
+        Healer {
+            records: Records::new(&pillars.config),
+            pillars,
+            marked: self.marked.clone(),
+            reloads: self.reloads + 1,
+        }
     }
 
     /// Call before the reply is sent, so that the mark is on disk by the time the minion holds the pillar.
@@ -80,28 +98,29 @@ impl Healer {
         self.marked.lock().entry(id.clone()).or_insert_with(Patient::new).unsaved = Some(errors.to_vec());
     }
 
-    /// Blocks for as long as the process lives, and needs a render thread's stack.
-    pub fn run(&self, fleet: &Fleet, jobs: &Jobs) -> ! {
-        let (mut arena, mut sources) = (Arena::default(), None);
-        loop {
-            let started = Instant::now();
-            self.bring_marks_up_to_date(fleet);
-            if self.pillars.config.heal_pillar && !self.marked.lock().is_empty() {
-                // With none to compare with, a change may have come since the first mark.
-                let now = Some(self.state_of_sources());
-                if std::mem::replace(&mut sources, now) != now {
-                    self.marked
-                        .lock()
-                        .values_mut()
-                        .for_each(|patient| (patient.due, patient.wait) = (started, FIRST_RETRY));
-                }
-                self.refresh(jobs, &self.take_curable(&mut arena));
-            } else {
-                sources = None;
+    /// Gives the pause before the next round. Blocks, and needs a render thread's stack.
+    pub fn round(&self, fleet: &Fleet, jobs: &Jobs, vigil: &mut Vigil) -> Duration {
+        let started = Instant::now();
+        self.bring_marks_up_to_date(fleet);
+        if self.pillars.config.heal_pillar && !self.marked.lock().is_empty() {
+            // With none to compare with, a change may have come since the first mark.
+            let now = Some(self.state_of_sources());
+            if std::mem::replace(&mut vigil.sources, now) != now {
+                self.marked
+                    .lock()
+                    .values_mut()
+                    .for_each(|patient| (patient.due, patient.wait) = (started, FIRST_RETRY));
             }
-            // At most a fifth of one core, however slow the renders or large the roots.
-            std::thread::sleep(ROUND.max(started.elapsed() * 4));
+            self.refresh(jobs, &self.take_curable(&mut vigil.arena));
+        } else {
+            vigil.sources = None;
         }
+        // At most a fifth of one core, however slow the renders or large the roots.
+        ROUND.max(started.elapsed() * 4)
+    }
+
+    pub fn patients(&self) -> usize {
+        self.marked.lock().len()
     }
 
     fn bring_marks_up_to_date(&self, fleet: &Fleet) {
@@ -121,10 +140,11 @@ impl Healer {
         }
     }
 
-    /// Differs whenever a commit, the key ring or a file in the roots does.
+    /// Differs whenever the configuration, a commit, the key ring or a file in the roots does.
     fn state_of_sources(&self) -> u64 {
         let (config, mut state) = (&self.pillars.config, DefaultHasher::new());
-        (self.pillars.mirrors.generation(), self.pillars.gpg_home.key_ring().generation()).hash(&mut state);
+        (self.reloads, self.pillars.mirrors.generation(), self.pillars.gpg_home.key_ring().generation())
+            .hash(&mut state);
         for root in config.pillar.roots.0.iter().flat_map(|(_, paths)| paths) {
             let root: std::path::PathBuf =
                 root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect();
@@ -148,7 +168,11 @@ impl Healer {
         due.sort();
         let mut curable = Vec::new();
         for (_, id) in due {
-            if curable.len() >= self.pillars.config.limits.heal_per_second || started.elapsed() > ROUND / 4 {
+            if curable.len() >= self.pillars.config.limits.heal_per_second {
+                LIMIT_HITS.count("heal_per_second");
+                break;
+            }
+            if started.elapsed() > ROUND / 4 {
                 break;
             }
             if let Some(patient) = self.marked.lock().get_mut(&id) {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::pillar::target_text;
 use super::selection::{self, Selector, Target};
 use crate::config::Config;
+use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Pack, map_header};
 use crate::model::regex::Regex;
 use crate::model::target::Kind;
@@ -22,12 +23,16 @@ pub struct Mine {
     config: Arc<Config>,
     data: Arc<MinionData>,
     /// Held from reading a mine until it is written back.
-    changing: Mutex<()>,
+    changing: Arc<Mutex<()>>,
 }
 
 impl Mine {
     pub fn new(config: Arc<Config>, data: Arc<MinionData>) -> Self {
-        Mine { config, data, changing: Mutex::new(()) }
+        Mine { config, data, changing: Arc::default() }
+    }
+
+    pub fn successor(&self, config: Arc<Config>) -> Self {
+        Mine { config, data: self.data.clone(), changing: self.changing.clone() }
     }
 
     pub fn update(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), String> {
@@ -73,6 +78,7 @@ impl Mine {
             value.pack(&mut content);
         }
         if content.len() > limit.max(old.raw().len()) {
+            LIMIT_HITS.count("mine_bytes");
             return Err(format!("its mine would take over {limit} bytes (saltern: mine_bytes)"));
         }
         self.data.write_mine(id, &content).map_err(|error| error.to_string())

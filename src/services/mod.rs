@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod activity;
+pub mod audit;
 pub mod events;
 pub mod feed;
 pub mod files;
@@ -16,6 +17,7 @@ mod pillar_requests;
 pub mod presence;
 pub mod selection;
 pub mod status;
+mod succession;
 
 use std::sync::Arc;
 
@@ -35,7 +37,7 @@ use crate::config::Config;
 use crate::source::git::Mirrors;
 use crate::store::minion_data::{Layout, MinionData};
 
-/// All that the daemon serves.
+/// All that the daemon serves, under one configuration.
 pub struct Services {
     pub access: Access,
     pub activity: Arc<Activity>,
@@ -51,7 +53,7 @@ pub struct Services {
     pub presence: Arc<Presence>,
     /// The release of Salt that the master stands in for, such as `3007.16`.
     pub salt_release: String,
-    pub sign_ins: SignIns,
+    pub sign_ins: Arc<SignIns>,
 }
 
 impl Services {
@@ -83,7 +85,7 @@ impl Services {
             mine: Mine::new(config.clone(), minion_data.clone()),
             peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
-            sign_ins: SignIns::new(fleet.clone(), presence.clone()),
+            sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
             presence,
             activity,
             salt_release,
@@ -91,5 +93,12 @@ impl Services {
             events,
             fleet,
         })
+    }
+
+    /// What minions would be refused for want of. Does no I/O.
+    pub fn lacks(&self) -> Vec<String> {
+        let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
+        let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
+        missing.map(|remote| format!("{remote} has not been fetched yet")).collect()
     }
 }

@@ -13,6 +13,7 @@ pub use directory::{Directory, Entry};
 pub use stamp::{Stamp, Witnesses};
 
 use crate::model::RelPath;
+use crate::model::metrics::LIMIT_HITS;
 use crate::model::text::harmless;
 
 /// A tree of files that pillar is read from.
@@ -60,9 +61,11 @@ fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 fn too_large(location: &str, max_bytes: usize) -> String {
+    LIMIT_HITS.count("pillar_file_bytes");
     format!("{} is larger than {max_bytes} bytes (saltern: pillar_file_bytes)", harmless(location))
 }
 
 fn too_many_entries(tree: &str, limit: usize) -> String {
+    LIMIT_HITS.count("tree_entries");
     format!("{} has more than {limit} files and directories (saltern: tree_entries)", harmless(tree))
 }

@@ -14,7 +14,7 @@ const SETTLED_AFTER_SECONDS: u64 = 2;
 const LOCAL_FILE_SYSTEMS: [u32; 7] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];
 
-static IS_LOCAL: LazyLock<Cache<bool>> = LazyLock::new(|| Cache::new(16 << 10));
+static IS_LOCAL: LazyLock<Cache<bool>> = LazyLock::new(|| Cache::new("file_system", 16 << 10));
 
 /// Identity, size and times.
 #[derive(Clone, Copy, PartialEq)]

@@ -56,6 +56,12 @@ macro_rules! commands {
         }
 
         impl $set {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
             /// `None` for a name outside the set.
             pub fn of(load: &Fields<'_>) -> Option<Self> {
                 match load.str("cmd")? {

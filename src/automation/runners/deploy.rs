@@ -1,6 +1,5 @@
 //! Deploy hooks that call Python's `salt-run`, which fetches only into Python's own cache.
 
-use super::fetching::fetch_all;
 use crate::services::Services;
 use crate::wire::event::Event;
 
@@ -31,6 +30,6 @@ impl Deploy {
         };
         // gitfs may be configured and not among the backends.
         remotes.retain(|remote| all.contains(remote));
-        fetch_all(services, &remotes, drop);
+        services.mirrors.update_all(&remotes);
     }
 }

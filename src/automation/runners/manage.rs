@@ -8,6 +8,7 @@ use super::{Context, Outcome, Runner, flag, seconds, word, words};
 use crate::model::pack::Pack;
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
+use crate::services::audit;
 use crate::services::jobs::runs::Question;
 use crate::services::keys::admin::{Action, KeyAdmin};
 use crate::services::selection::Selector;
@@ -81,6 +82,7 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         let keys = KeyAdmin::new(context.config);
         let removed = down.iter().filter_map(|id| MinionId::new(id).ok()).try_for_each(|id| {
             keys.apply(Action::Delete, Status::Accepted, &id).map(|()| {
+                audit::changed_key(context.user, Action::Delete.name(), &id);
                 let (tag, data) = Action::Delete.event(&id);
                 context.services.events.fire(tag, || data);
             })

@@ -20,8 +20,8 @@ use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
-use crate::services::Services;
 use crate::services::jobs::runs::{Answers, Question};
+use crate::services::{Services, audit};
 
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
@@ -109,6 +109,7 @@ impl<'c> Call<'c> {
         let shown: Vec<_> = self.positional.items().chain(self.named.is_truthy().then_some(self.named)).collect();
         let outline =
             || Map::new().with("fun", &function).with("jid", jid).with("user", self.user).with("fun_args", &shown[..]);
+        audit::ran(self.user, self.runner.name(), jid);
         services.events.fire(&format!("{}/new", tag(jid)), outline);
 
         let memory_bytes = config.limits.runner_memory_bytes;

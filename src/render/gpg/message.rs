@@ -71,7 +71,7 @@ impl Reader<'_> {
             };
             self.seen.unfolded_bytes += bytes as usize;
             if self.seen.unfolded_bytes > self.limit.max(MOST_PACKETS * 1024) {
-                return Err(Error::TooLarge { limit: self.limit });
+                return Err(Error::too_large(self.limit));
             }
         }
         let may_be_encrypted = !self.seen.encryption && !self.seen.compression && self.plaintext.is_none();
@@ -87,7 +87,7 @@ impl Reader<'_> {
                 self.open(cipher, |cipher, key| parser.decrypt(cipher, key).ok())?;
                 self.seen.unverified = cipher.is_none();
             }
-            Packet::CompressedData(data) if !self.seen.compression => {
+            Packet::CompressedData(data) if !self.seen.compression && self.plaintext.is_none() => {
                 if !parser.processed() {
                     return Err(Error::Unsupported(data.algo().to_string()));
                 }
@@ -102,7 +102,9 @@ impl Reader<'_> {
             Packet::MDC(code) if code.valid() => self.seen.unverified = false,
             other => match other.tag() {
                 Tag::AED if may_be_encrypted => self.ocb_packet(parser)?,
-                Tag::SED => return Err(Error::Unsupported("encryption without an integrity check".into())),
+                Tag::SED if may_be_encrypted => {
+                    return Err(Error::Unsupported("encryption without an integrity check".into()));
+                }
                 Tag::SKESK => self.seen.password = true,
                 Tag::PKESK | Tag::OnePassSig | Tag::Signature | Tag::Marker | Tag::Padding => {}
                 tag => return Err(malformed(format_args!("unexpected packet ({tag})"))),
@@ -115,7 +117,7 @@ impl Reader<'_> {
         let mut bytes = Zeroizing::new(Vec::with_capacity(4096));
         Read::take(parser, (self.limit as u64).saturating_add(1)).read_to_end(&mut bytes).map_err(malformed)?;
         if bytes.len() > self.limit {
-            return Err(Error::TooLarge { limit: self.limit });
+            return Err(Error::too_large(self.limit));
         }
         if is_text {
             bytes.retain(|&byte| byte != b'\r');

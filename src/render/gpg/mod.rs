@@ -17,6 +17,7 @@ use zeroize::Zeroizing;
 pub use self::key_ring::{KeyFile, KeyFormat, KeyRing, Obstacle};
 use crate::model::Secret;
 use crate::model::cache::Cache;
+use crate::model::metrics::LIMIT_HITS;
 
 const BEGIN: &[u8] = b"-----BEGIN PGP MESSAGE-----";
 const END: &[u8] = b"-----END PGP MESSAGE-----";
@@ -45,6 +46,13 @@ pub enum Error {
     Empty,
     #[error("the secret is larger than {limit} bytes (saltern: secret_bytes)")]
     TooLarge { limit: usize },
+}
+
+impl Error {
+    fn too_large(limit: usize) -> Self {
+        LIMIT_HITS.count("secret_bytes");
+        Error::TooLarge { limit }
+    }
 }
 
 /// Plaintexts by ciphertext and key ring generation.
@@ -111,7 +119,7 @@ pub fn decrypt_text(ring: &KeyRing, cache: &Plaintexts, text: &[u8], max_secret_
 
 impl Plaintexts {
     pub fn new(limit_bytes: usize) -> Self {
-        Plaintexts(Cache::new(limit_bytes))
+        Plaintexts(Cache::new("plaintext", limit_bytes))
     }
 
     fn get_or_decrypt(&self, ring: &KeyRing, armored: &[u8], limit: usize) -> Result<Arc<Secret>, Error> {
@@ -122,7 +130,7 @@ impl Plaintexts {
             let bytes = secret.expose().len();
             Ok((Arc::new(secret), bytes))
         })?;
-        if secret.expose().len() > limit { Err(Error::TooLarge { limit }) } else { Ok(secret) }
+        if secret.expose().len() > limit { Err(Error::too_large(limit)) } else { Ok(secret) }
     }
 }
 

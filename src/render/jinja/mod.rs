@@ -89,12 +89,7 @@ enum Parsed {
 
 impl Templates {
     pub fn new(limit_bytes: usize) -> Self {
-        Templates(Cache::new(limit_bytes))
-    }
-
-    #[cfg(test)]
-    pub fn usage(&self) -> crate::model::cache::Usage {
-        self.0.usage()
+        Templates(Cache::new("template", limit_bytes))
     }
 }
 

@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::model::budget::Budget;
+use crate::model::metrics::{CACHE_HITS, CACHE_MISSES};
 
 const BUDGET: Budget = Budget { steps: 500_000, memory_bytes: 16 << 20, output_bytes: 1 << 20, ..Budget::UNLIMITED };
 const FILES: [(&str, &str); 5] = [
@@ -167,12 +168,12 @@ fn each_line_of_output_leads_back_to_the_line_that_was_written() {
 
 #[test]
 fn cached_templates_and_data_are_not_changed_by_a_render() {
-    let templates = Templates::new(1 << 20);
+    let templates = Templates(Cache::new("templates_under_test", 1 << 20));
     let template = "{% import_yaml 'data' as d %}{% do d.a.append(2) %}{{ d }}";
     for _ in 0..2 {
         assert_eq!(run(&templates, template, true, |output| output.text.into()), "{'a': [1, 2], 1: {'b': None}}");
     }
-    assert_eq!((templates.usage().misses, templates.usage().hits), (3, 3));
+    assert_eq!([&CACHE_MISSES, &CACHE_HITS].map(|counter| counter.of(&["templates_under_test"]).get()), [3, 3]);
     let salts = "{{ 'a' | md5 | length }}";
     assert_eq!(run(&templates, salts, true, |output| output.text.into()), "32");
     assert_eq!(run(&templates, salts, false, |output| output.text.into()), "main:1 unknown filter 'md5'");

@@ -30,6 +30,7 @@ pub struct Access {
 }
 
 /// A user of this machine whom `publisher_acl` names.
+#[derive(Clone)]
 struct Account {
     name: String,
     uid: u32,
@@ -69,8 +70,21 @@ impl Access {
     pub fn open(config: &Arc<Config>) -> Result<Self, Error> {
         let root_key = SharedKey::random()?.text();
         RootKeyFile::new(&config.cachedir, &config.user).write(&root_key)?;
+        Access::with_accounts(config, root_key, &[])
+    }
+
+    /// Keys stay good, but for those of users whom `config` no longer names.
+    pub fn successor(&self, config: &Arc<Config>) -> Result<Self, Error> {
+        Access::with_accounts(config, self.root_key.clone(), &self.accounts)
+    }
+
+    fn with_accounts(config: &Arc<Config>, root_key: Secret, known: &[Account]) -> Result<Self, Error> {
         let mut accounts = Vec::new();
         for (name, uid) in named_users(config) {
+            if let Some(account) = known.iter().find(|account| (&account.name, account.uid) == (&name, uid)) {
+                accounts.push(account.clone());
+                continue;
+            }
             let key = SharedKey::random()?.text();
             match RootKeyFile::new(&config.cachedir, &name).write_for(uid, &key) {
                 Ok(()) => accounts.push(Account { name, uid, key }),

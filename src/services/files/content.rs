@@ -116,8 +116,8 @@ impl Body {
 impl Contents {
     pub fn new(config: Arc<Config>) -> Self {
         Contents {
-            small: Cache::new(config.limits.file_cache_bytes),
-            digests: Cache::new(config.limits.file_hash_cache_bytes),
+            small: Cache::new("file", config.limits.file_cache_bytes),
+            digests: Cache::new("file_hash", config.limits.file_hash_cache_bytes),
             spool: Spool::new(&config),
             config,
         }

@@ -66,9 +66,9 @@ pub struct Files {
     config: Arc<Config>,
     roots: Roots,
     gitfs: Gitfs,
-    contents: Contents,
+    contents: Arc<Contents>,
     /// The version that each download began with.
-    downloads: Cache<Version>,
+    downloads: Arc<Cache<Version>>,
     state_options: Vec<(&'static str, Vec<u8>)>,
 }
 
@@ -109,32 +109,52 @@ struct Wanted {
 }
 
 impl Query {
+    const NAMES: [(&str, Query); 10] = [
+        ("_file_envs", Query::Envs),
+        ("_file_list", Query::FileList),
+        ("_dir_list", Query::DirList),
+        ("_file_list_emptydirs", Query::EmptyDirs),
+        ("_symlink_list", Query::SymlinkList),
+        ("_file_hash", Query::Hash),
+        ("_file_hash_and_stat", Query::HashAndStat),
+        ("_file_find", Query::Find),
+        ("_serve_file", Query::Serve),
+        ("_master_opts", Query::MasterOpts),
+    ];
+
     pub fn named(cmd: &str) -> Option<Query> {
-        Some(match cmd {
-            "_file_envs" => Query::Envs,
-            "_file_list" => Query::FileList,
-            "_dir_list" => Query::DirList,
-            "_file_list_emptydirs" => Query::EmptyDirs,
-            "_symlink_list" => Query::SymlinkList,
-            "_file_hash" => Query::Hash,
-            "_file_hash_and_stat" => Query::HashAndStat,
-            "_file_find" => Query::Find,
-            "_serve_file" => Query::Serve,
-            "_master_opts" => Query::MasterOpts,
-            _ => return None,
-        })
+        Query::NAMES.iter().find(|(name, _)| *name == cmd).map(|(_, query)| *query)
+    }
+
+    pub fn name(self) -> &'static str {
+        Query::NAMES.iter().find(|(_, query)| *query == self).map_or("", |(name, _)| name)
     }
 }
 
 impl Files {
     pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
+        let downloads = Cache::new("file_download", config.limits.file_download_cache_bytes);
+        Files::sharing(Arc::new(Contents::new(config.clone())), Arc::new(downloads), config, mirrors)
+    }
+
+    /// Downloads that are under way go on.
+    pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
+        Files::sharing(self.contents.clone(), self.downloads.clone(), config, mirrors)
+    }
+
+    fn sharing(
+        contents: Arc<Contents>,
+        downloads: Arc<Cache<Version>>,
+        config: Arc<Config>,
+        mirrors: Arc<Mirrors>,
+    ) -> Self {
         let opts = config.opts();
         Files {
             state_options: STATE_OPTIONS.map(|name| (name, opts.get(name).packed())).into(),
             roots: Roots::new(config.clone()),
             gitfs: Gitfs::new(config.clone(), mirrors),
-            contents: Contents::new(config.clone()),
-            downloads: Cache::new(config.limits.file_download_cache_bytes),
+            contents,
+            downloads,
             config,
         }
     }

@@ -22,7 +22,7 @@ pub struct Roots {
 
 impl Roots {
     pub fn new(config: Arc<Config>) -> Self {
-        Roots { lists: Cache::new(config.limits.file_list_cache_bytes), config }
+        Roots { lists: Cache::new("file_list", config.limits.file_list_cache_bytes), config }
     }
 
     pub fn clear(&self) {

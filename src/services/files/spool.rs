@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::Halt;
 use crate::config::Config;
 use crate::model::cache::Cache;
+use crate::model::metrics::LIMIT_HITS;
 use crate::store::disk;
 
 /// More than the cache counts for an entry beside its size.
@@ -28,7 +29,7 @@ struct Spooled(PathBuf);
 impl Spool {
     pub fn new(config: &Config) -> Self {
         let (folder, limit) = (config.cachedir.join("saltern/spool"), config.limits.file_spool_bytes);
-        Spool { folder, limit: limit as u64, copies: Cache::new(limit), count: Mutex::new(0) }
+        Spool { folder, limit: limit as u64, copies: Cache::new("file_spool", limit), count: Mutex::new(0) }
     }
 
     pub fn clear(&self) {
@@ -48,6 +49,7 @@ impl Spool {
 
     pub fn keep(&self, key: &[u8], size: u64, fill: impl FnOnce(&mut File) -> Result<(), Halt>) -> Result<File, Halt> {
         if size + SLACK_BYTES > self.limit {
+            LIMIT_HITS.count("file_spool_bytes");
             return Err(format!("it does not fit in {} bytes (saltern: file_spool_bytes)", self.limit).into());
         }
         let mut count = self.count.lock();

@@ -22,11 +22,13 @@ use super::keys::Fleet;
 use crate::config::Config;
 use crate::model::Jid;
 use crate::model::cache::Cache;
+use crate::model::metrics::LIMIT_HITS;
 use crate::source::git::Mirrors;
 use crate::store;
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::MinionData;
 
+#[derive(Clone)]
 pub struct Jobs {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
@@ -34,14 +36,14 @@ pub struct Jobs {
     minion_data: Arc<MinionData>,
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
-    cache: JobCache,
-    publications: Feed<Publication>,
+    cache: Arc<JobCache>,
+    publications: Arc<Feed<Publication>>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
-    in_order: Mutex<()>,
+    in_order: Arc<Mutex<()>>,
     /// Microseconds.
-    last_jid_time: AtomicI64,
+    last_jid_time: Arc<AtomicI64>,
     /// The jids given to minions' own jobs, by the request that asked, so that a repeat is not a second job.
-    assigned: Cache<Jid>,
+    assigned: Arc<Cache<Jid>>,
 }
 
 impl Jobs {
@@ -54,11 +56,11 @@ impl Jobs {
         activity: Arc<Activity>,
     ) -> Self {
         Jobs {
-            cache: JobCache::new(&config.cachedir, config.hash_type),
-            publications: Feed::new(config.limits.subscriber_backlog_bytes),
-            assigned: Cache::new(config.limits.replay_cache_bytes),
-            in_order: Mutex::new(()),
-            last_jid_time: AtomicI64::new(0),
+            cache: JobCache::new(&config.cachedir, config.hash_type).into(),
+            publications: Feed::new(config.limits.subscriber_backlog_bytes).into(),
+            assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
+            in_order: Arc::default(),
+            last_jid_time: Arc::default(),
             config,
             fleet,
             events,
@@ -66,6 +68,10 @@ impl Jobs {
             mirrors,
             activity,
         }
+    }
+
+    pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
+        Jobs { config, mirrors, ..self.clone() }
     }
 
     /// Publications from now on.
@@ -86,6 +92,7 @@ impl Jobs {
         let limit = self.config.limits.job_cache_bytes;
         let removed = self.cache.shrink(limit as u64)?;
         if removed > 0 {
+            LIMIT_HITS.count("job_cache_bytes");
             tracing::warn!(
                 "Removed the {removed} oldest jobs: they took over {limit} bytes (saltern: job_cache_bytes)"
             );

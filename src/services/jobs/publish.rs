@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::forecast::Forecast;
 use super::{Jobs, commits};
 use crate::model::budget::Abort;
+use crate::model::metrics::JOBS;
 use crate::model::pack::Map;
-use crate::model::text::brief;
 use crate::model::{Fields, Jid, MinionId, NameError, Packed, target};
-use crate::services::keys;
+use crate::services::{audit, keys};
 use crate::store;
 use crate::wire::crypto::{self, Hash};
 use crate::wire::reply;
@@ -85,6 +85,11 @@ impl<'a> Order<'a> {
         self.options.str("delimiter").filter(|delimiter| !delimiter.is_empty()).unwrap_or(":")
     }
 
+    /// A peer's job is published under the master's user, with the minion's id as an option.
+    fn author(&self) -> String {
+        self.options.str("id").map_or_else(|| self.user.into(), |id| format!("{} for minion {id}", self.user))
+    }
+
     /// What the job and its announcement have in common.
     fn outline(&self, jid: &Jid) -> Map {
         let target = Map::new().with("jid", jid).with("tgt_type", self.target_type).with("tgt", self.target);
@@ -125,8 +130,15 @@ impl Jobs {
         // For other targets the forecast may be wrong.
         let is_filtered = self.config.zmq_filtering && ["glob", "pcre", "list"].contains(&order.target_type);
         self.send(order.for_minions(&jid), is_filtered.then_some(&minions))?;
-        let function = brief(order.function.str().unwrap_or("several functions"));
-        info!("{} published {function} as job {jid}", brief(order.user));
+        JOBS.count(if warning.is_none() { "ok" } else { "not_stored" });
+        audit::published(
+            &order.author(),
+            &in_words(order.function),
+            &in_words(order.target),
+            order.target_type,
+            minions.len(),
+            &jid,
+        );
         Ok(Some(Published { jid, minions, missing, warning }))
     }
 
@@ -143,4 +155,10 @@ impl Jobs {
         self.publications.send(&Arc::new(Publication { message, audience }), bytes);
         Ok(())
     }
+}
+
+/// A text, or the first few of a list of them.
+fn in_words(value: Packed<'_>) -> String {
+    const ENOUGH: usize = 100;
+    value.items().take(ENOUGH).chain([value]).filter_map(Packed::str).collect::<Vec<_>>().join(",")
 }

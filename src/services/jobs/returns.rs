@@ -4,6 +4,7 @@ use tracing::{info, warn};
 
 use super::publish::Error;
 use super::{Jobs, commits};
+use crate::model::metrics::RETURNS;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::services::events::WITHHELD;
@@ -25,10 +26,10 @@ impl Jobs {
         };
         let jid_text = jid.as_ref().map_or(named, Jid::as_str);
         let whole = || describe(id, jid_text, load, named == "req");
-        if let Some(jid) = jid.as_ref().filter(|_| self.config.job_cache)
-            && let Err(error) = self.store_return(id, jid, load, whole)
-        {
-            warn!("The return of {id} for job {jid} is not stored: {error}");
+        let stored = jid.as_ref().filter(|_| self.config.job_cache).map(|jid| self.store_return(id, jid, load, whole));
+        RETURNS.count(if let Some(Err(_)) = stored { "not_stored" } else { "ok" });
+        if let Some(Err(error)) = stored {
+            warn!("The return of {id} for job {jid_text} is not stored: {error}");
             self.activity.count(|faults| &mut faults.returns_not_stored);
         }
         self.activity.note_return(id, jid_text, load);

@@ -6,6 +6,7 @@ use super::{Error, Fleet, VerifiedMinion};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::{MinionId, glob};
+use crate::services::audit;
 use crate::store::disk::hex_digest;
 use crate::store::keys::KeyStore;
 pub use crate::store::keys::Status;
@@ -143,15 +144,16 @@ impl<'c> KeyAdmin<'c> {
 impl Fleet {
     /// A minion asks for its own key to be deleted.
     pub fn revoke(&self, minion: &VerifiedMinion, preserve_cache: bool) -> Result<(), Error> {
-        let (admin, id) = (KeyAdmin::new(&self.config), minion.id());
-        if !self.config.keys.allow_minion_key_revoke {
+        let config = self.config();
+        let (admin, id) = (KeyAdmin::new(&config), minion.id());
+        if !config.keys.allow_minion_key_revoke {
             tracing::warn!("Refused 'revoke_auth' from {id}: allow_minion_key_revoke is off");
             return Ok(());
         }
         [Status::Accepted, Status::Denied]
             .into_iter()
             .try_for_each(|status| admin.apply(Action::Delete, status, id))?;
-        tracing::info!("{id} revoked its key");
+        audit::changed_key(&format!("minion {id}"), Action::Delete.name(), id);
         let (tag, data) = Action::Delete.event(id);
         self.events.fire(tag, || data);
         admin.finish(Action::Delete, preserve_cache)

@@ -16,6 +16,8 @@ use super::signing::Endorsement;
 use super::{Error, master, unix_time};
 use crate::config::Config;
 use crate::model::MinionId;
+use crate::model::live::Live;
+use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::Map;
 use crate::model::text::hex;
 use crate::services::events::Events;
@@ -31,7 +33,7 @@ type Enrolment = (Arc<Member>, Arc<PublishKey>);
 
 /// Look-ups never wait for the disk. Whatever changes the fleet does, and holds `ledger` meanwhile.
 pub struct Fleet {
-    pub(super) config: Arc<Config>,
+    config: Live<Config>,
     pub(super) store: KeyStore,
     pub(super) events: Arc<Events>,
     pub(super) public_pem: String,
@@ -61,7 +63,7 @@ impl Fleet {
             publish_key: RwLock::new(Arc::new(inherited.publish_key.map_or_else(|| PublishKey::fresh(&master), Ok)?)),
             watch: store.watch()?,
             endorsement: Endorsement::of(&config, &public_pem)?,
-            config,
+            config: Live::new(config),
             store,
             events,
             public_pem,
@@ -77,12 +79,24 @@ impl Fleet {
         };
         fleet.store.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
         let holder_has_left = fleet.restore(&inherited.members);
-        let is_asked_for = Dropfile::new(&fleet.config.cachedir).take()?;
+        let is_asked_for = Dropfile::new(&fleet.config().cachedir).take()?;
         if is_inherited && (holder_has_left || is_asked_for || fleet.publish_key_is_old()) {
             fleet.replace_publish_key(&mut fleet.round.lock())?;
         }
         fleet.save(&mut fleet.ledger.lock())?;
         Ok(fleet)
+    }
+
+    pub fn configure(&self, config: Arc<Config>) {
+        self.config.replace(config);
+    }
+
+    /// A state whose folder cannot be listed is left out.
+    pub fn key_counts(&self) -> Vec<(&'static str, usize)> {
+        let others = [("pending", Status::Pending), ("rejected", Status::Rejected), ("denied", Status::Denied)];
+        let others = others.into_iter().filter_map(|(name, status)| Some((name, self.store.list(status).ok()?.len())));
+        let accepted = self.members.read().len();
+        [("accepted", accepted)].into_iter().chain(others).collect()
     }
 
     pub fn master(&self) -> &MasterKey {
@@ -136,14 +150,15 @@ impl Fleet {
         self.refresh()?;
         let mut ledger = self.ledger.lock();
         let is_done = || self.last_removal.lock().take().is_some_and(|time| time.elapsed() < DROPFILE_LAG);
-        if Dropfile::new(&self.config.cachedir).take()? && !is_done() || self.publish_key_is_old() {
+        if Dropfile::new(&self.config().cachedir).take()? && !is_done() || self.publish_key_is_old() {
             self.round.lock().rotation_is_owed = true;
         }
         while self.rotate_if_owed(&mut ledger)? {
             drop(ledger);
             let mut round = self.round.lock();
             if let Some(end) = round.held_until(self.longest_hold()) {
-                self.round_ended.wait_until(&mut round, end);
+                let has_timed_out = self.round_ended.wait_until(&mut round, end).timed_out();
+                LIMIT_HITS.of(&["rotation_hold_seconds"]).inc_by(has_timed_out.into());
             }
             drop(round);
             ledger = self.ledger.lock();
@@ -155,6 +170,10 @@ impl Fleet {
     pub fn sync(&self) -> Result<(), Error> {
         let mut ledger = self.ledger.lock();
         if ledger.file.is_whole() { Ok(ledger.file.sync()?) } else { self.save(&mut ledger) }
+    }
+
+    pub(super) fn config(&self) -> Arc<Config> {
+        self.config.get()
     }
 
     pub(super) fn member(&self, id: &str) -> Option<Arc<Member>> {
@@ -169,7 +188,7 @@ impl Fleet {
     /// `age` is 0 or 1. Each minion's halves start at a time of its own, which spreads the sign-ins.
     pub(super) fn session_key(&self, member: &Member, now: u64, age: u64) -> SharedKey {
         let offset = u64::from(u32::from_le_bytes(std::array::from_fn(|index| member.digest[index])));
-        let half = self.config.publish_session.as_secs().div_ceil(2);
+        let half = self.config().publish_session.as_secs().div_ceil(2);
         let epoch = (now + offset).checked_div(half).map_or(0, |epoch| epoch.wrapping_sub(age));
         self.session_secret.derive(&[&epoch.to_be_bytes()[..], &member.digest, member.id.as_str().as_bytes()].concat())
     }
@@ -222,7 +241,7 @@ impl Fleet {
     fn reload(&self, ledger: &mut Ledger, ids: &BTreeSet<MinionId>) -> Result<(), Error> {
         let gone: Vec<_> = ids.iter().filter_map(|id| self.load(id)).collect();
         gone.iter().for_each(|member| self.stop_awaiting(&member.id));
-        if self.config.rotate_aes_key && !gone.is_empty() {
+        if self.config().rotate_aes_key && !gone.is_empty() {
             *self.last_removal.lock() = Some(Instant::now());
             self.round.lock().rotation_is_owed |= gone.iter().any(|member| member.holds_publish_key.load(Relaxed));
         }
@@ -240,7 +259,7 @@ impl Fleet {
     }
 
     fn longest_hold(&self) -> Duration {
-        Duration::from_secs(self.config.limits.rotation_hold_seconds as u64)
+        Duration::from_secs(self.config().limits.rotation_hold_seconds as u64)
     }
 
     /// Reads one minion's key into the index. Gives the member that this removes or replaces.
@@ -259,7 +278,7 @@ impl Fleet {
     }
 
     fn publish_key_is_old(&self) -> bool {
-        let lifetime = self.config.publish_session.as_secs();
+        let lifetime = self.config().publish_session.as_secs();
         lifetime > 0 && unix_time().as_secs() >= self.publish_key().made.saturating_add(lifetime)
     }
 

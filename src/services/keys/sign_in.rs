@@ -10,8 +10,11 @@ use tracing::{info, warn};
 use super::autosign::Autosign;
 use super::verify::Refusal;
 use super::{Error, Fleet, unix_time};
+use crate::model::metrics::{LIMIT_HITS, SIGN_INS};
 use crate::model::pack::{Bin, Map};
+use crate::model::text::brief;
 use crate::model::{Fields, MinionId, Packed};
+use crate::services::audit;
 use crate::services::presence::Presence;
 use crate::store::keys::Status;
 use crate::wire::crypto::{MinionKey, tidy_pem};
@@ -51,6 +54,18 @@ pub(super) enum Verdict {
     Full,
 }
 
+impl Verdict {
+    fn label(self) -> &'static str {
+        match self {
+            Verdict::Accepted => "accepted",
+            Verdict::Pending => "pending",
+            Verdict::Rejected | Verdict::AutoRejected => "rejected",
+            Verdict::Denied => "denied",
+            Verdict::Full => "full",
+        }
+    }
+}
+
 impl SignIns {
     pub fn new(fleet: Arc<Fleet>, presence: Arc<Presence>) -> Self {
         SignIns { fleet, filed: Mutex::default(), presence }
@@ -60,18 +75,21 @@ impl SignIns {
     pub fn answer(&self, version: i64, load: &Fields<'_>) -> Result<Vec<u8>, Error> {
         self.fleet.refresh()?;
         let claimed = load.str("id").unwrap_or_default();
-        let name = crate::model::text::brief(claimed);
+        let refuse = |cause: &dyn std::fmt::Display| {
+            SIGN_INS.count("refused");
+            warn!("Refused the sign-in of '{}': {cause}", brief(claimed));
+        };
         let nonce = match self.allow(version, claimed).and_then(|()| Ok(envelope::nonce(load)?)) {
             Ok(nonce) => nonce,
             Err(refusal) => {
-                warn!("Refused the sign-in of '{name}': {refusal}");
+                refuse(&refusal);
                 return Ok(reply::sign_in_again());
             }
         };
         let algorithms = match Algorithms::of(load) {
             Ok(algorithms) => algorithms,
             Err(unknown) => {
-                warn!("Refused the sign-in of '{name}': its {} is not supported", unknown.field());
+                refuse(&format_args!("its {} is not supported", unknown.field()));
                 return Ok(reply::unknown_algorithm(unknown));
             }
         };
@@ -81,7 +99,7 @@ impl SignIns {
             (id, key) => {
                 let cause =
                     id.err().map(|error| error.to_string()).or(key.err().map(|error| format!("its key: {error}")));
-                warn!("Refused the sign-in of '{name}': {}", cause.unwrap_or_default());
+                refuse(&cause.unwrap_or_default());
                 Map::new().with("ret", false)
             }
         };
@@ -114,7 +132,8 @@ impl SignIns {
             Verdict::Full => (refusal.with("ret", "full"), Some("full")),
         };
         info!("Sign-in of {id}: {verdict:?}");
-        if self.fleet.config.auth_events {
+        SIGN_INS.count(verdict.label());
+        if self.fleet.config().auth_events {
             let result = matches!(verdict, Verdict::Accepted | Verdict::Pending);
             let data = || Map::new().with("result", result).with_some("act", act).with("id", id).with("pub", pem);
             self.fleet.events.fire("salt/auth", data);
@@ -123,7 +142,7 @@ impl SignIns {
     }
 
     pub(super) fn judge(&self, id: &MinionId, pem: &str, grains: Option<Packed<'_>>) -> Result<Verdict, Error> {
-        let (config, store) = (&self.fleet.config, &self.fleet.store);
+        let (config, store) = (&self.fleet.config(), &self.fleet.store);
         if self.is_full_without(id) {
             warn!("Refused the sign-in of {id}: {} minions are connected (max_minions)", config.max_minions);
             return Ok(Verdict::Full);
@@ -136,6 +155,7 @@ impl SignIns {
         if config.keys.open_mode {
             if read(Status::Accepted)?.as_deref() != Some(pem) {
                 store.write(Status::Accepted, id, pem)?;
+                audit::changed_key("open_mode", "accept", id);
             }
             return Ok(Verdict::Accepted);
         }
@@ -150,6 +170,7 @@ impl SignIns {
             } else if !self.file_within_limit(&mut filed.rejected, Status::Rejected, id, pem)? {
                 return Ok(Verdict::Full);
             }
+            audit::changed_key("autoreject_file", "reject", id);
             return Ok(Verdict::AutoRejected);
         }
         if accepted.as_ref().or(pending.as_ref()).is_some_and(|known| known != pem) {
@@ -170,6 +191,9 @@ impl SignIns {
                 return Ok(if is_filed { Verdict::Pending } else { Verdict::Full });
             }
         }
+        if is_signed {
+            audit::changed_key(if config.auto_accept { "auto_accept" } else { "autosign" }, "accept", id);
+        }
         Ok(Verdict::Accepted)
     }
 
@@ -180,12 +204,13 @@ impl SignIns {
         id: &MinionId,
         pem: &str,
     ) -> Result<bool, Error> {
-        let (store, limit) = (&self.fleet.store, self.fleet.config.limits.pending_keys);
+        let (store, limit) = (&self.fleet.store, self.fleet.config().limits.pending_keys);
         let count = match count.take().filter(|count| count.taken.elapsed() < RECOUNT_AFTER) {
             Some(recent) => count.insert(recent),
             None => count.insert(Count { keys: store.list(status)?.len(), taken: Instant::now() }),
         };
         if count.keys >= limit {
+            LIMIT_HITS.count("pending_keys");
             let state = if status == Status::Pending { "pending" } else { "rejected" };
             warn!("Did not file the key of {id}: {limit} keys are {state} already (saltern: pending_keys)");
             return Ok(false);
@@ -196,7 +221,7 @@ impl SignIns {
     }
 
     fn is_full_without(&self, id: &MinionId) -> bool {
-        let most = self.fleet.config.max_minions;
+        let most = self.fleet.config().max_minions;
         if most == 0 {
             return false;
         }
@@ -220,7 +245,7 @@ impl SignIns {
         let grant = Map::new()
             .with("enc", "pub")
             .with("pub_key", &fleet.public_pem)
-            .with("publish_port", u64::from(fleet.config.publish_port))
+            .with("publish_port", u64::from(fleet.config().publish_port))
             .with("aes", Bin(&member.key.encrypt(hash, &publish_key.key.text())?))
             .with("session", Bin(&member.key.encrypt(hash, &session.text())?))
             .with_some("token", answer.as_deref().map(Bin))

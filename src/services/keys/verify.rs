@@ -101,7 +101,7 @@ impl Verified {
 
 impl Fleet {
     pub fn allow_version(&self, version: i64) -> Result<(), Refusal> {
-        let lowest = i64::from(self.config.minimum_auth_version).max(OLDEST_VERSION);
+        let lowest = i64::from(self.config().minimum_auth_version).max(OLDEST_VERSION);
         if version < lowest { Err(Refusal::TooOld(version, lowest)) } else { Ok(()) }
     }
 
@@ -121,7 +121,7 @@ impl Fleet {
 
     /// For returns, the only requests whose `sig` Salt looks at.
     pub fn check_signature(&self, minion: &VerifiedMinion, request: &Verified) -> Result<(), Refusal> {
-        let (options, load) = (&self.config.keys, request.load());
+        let (options, load) = (&self.config().keys, request.load());
         let Some(signature) = load.bytes("sig") else {
             return if options.require_minion_sign_messages { Err(Refusal::Unsigned) } else { Ok(()) };
         };
@@ -162,7 +162,7 @@ impl Fleet {
             return Err(Refusal::WrongId(member.id.clone()));
         }
         check_token(&member, load)?;
-        let ttl = self.config.request_server_ttl.as_secs_f64();
+        let ttl = self.config().request_server_ttl.as_secs_f64();
         if ttl > 0.0 && load.int("ts").is_none_or(|sent| now as f64 - sent as f64 > ttl) {
             return Err(Refusal::Expired(member.id.clone()));
         }

@@ -19,12 +19,16 @@ use crate::model::{Arena, Fields, Jid, MinionId, Packed, Value};
 pub struct Peers {
     config: Arc<Config>,
     /// The recent jobs that minions published, by `id/jid`.
-    published: Cache<()>,
+    published: Arc<Cache<()>>,
 }
 
 impl Peers {
     pub fn new(config: Arc<Config>) -> Self {
-        Peers { published: Cache::new(config.limits.replay_cache_bytes), config }
+        Peers { published: Cache::new("peer_jobs", config.limits.replay_cache_bytes).into(), config }
+    }
+
+    pub fn successor(&self, config: Arc<Config>) -> Self {
+        Peers { published: self.published.clone(), config }
     }
 
     /// The packed answer to a `minion_pub`.

@@ -25,7 +25,7 @@ struct Tally {
 
 impl FaultLog {
     pub fn new(limit_bytes: usize) -> Self {
-        FaultLog(Mutex::new(Cache::new(limit_bytes)))
+        FaultLog(Mutex::new(Cache::new("error_log", limit_bytes)))
     }
 
     pub fn note(&self, id: &MinionId, fault: &Report) {

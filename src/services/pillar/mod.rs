@@ -27,6 +27,7 @@ use self::trace::Trace;
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::host::gpg_home::GpgHome;
+use crate::model::metrics::RENDERS;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId, Packed};
 use crate::render::{Failure, Renderers, Secrets};
@@ -122,6 +123,7 @@ impl Pillars {
         let lens = Lens::default();
         let rendered = self.render(arena, request, &lens);
         rendered.errors.iter().chain(&rendered.warnings).for_each(|fault| self.log.note(&request.id, fault));
+        RENDERS.count(if rendered.errors.is_empty() { "ok" } else { "failed" });
         Compiled { packed: rendered.packed, errors: rendered.errors }
     }
 
@@ -134,6 +136,7 @@ impl Pillars {
 
 impl Compiled {
     pub fn refusal(message: &str) -> Self {
+        RENDERS.count("failed");
         let report = Fault::new(Kind::Stopped, Failure::new("request", message)).report(true);
         Compiled { packed: only_errors(&[message]), errors: vec![Report { message: message.into(), ..report }] }
     }

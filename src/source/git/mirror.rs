@@ -18,6 +18,7 @@ use super::repack;
 use super::store::Store;
 use super::writer::Writer;
 use crate::config::git::Remote;
+use crate::model::metrics::{FETCHES, LIMIT_HITS};
 use crate::model::text::{harmless, hex};
 
 const PAUSE_AFTER_FAILED_REPACK: Duration = Duration::from_secs(600);
@@ -149,6 +150,7 @@ impl Mirror {
     }
 
     pub fn overdue(&self) -> String {
+        LIMIT_HITS.count("git_fetch_seconds");
         let seconds = self.shared.patience.as_secs();
         format!("cannot fetch {}: it took more than {seconds} s (saltern: git_fetch_seconds)", self.remote)
     }
@@ -204,6 +206,7 @@ impl Mirror {
     }
 
     fn conclude(&self, error: Option<String>) {
+        FETCHES.count(if error.is_none() { "ok" } else { "failed" });
         let (mut history, now) = (self.history.lock(), Some(SystemTime::now()));
         *history = History { attempt: now, success: if error.is_none() { now } else { history.success }, error };
         // A disk that refuses this refuses fetches too, and those say so.

@@ -14,9 +14,9 @@ mod tree;
 mod writer;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::Notify;
@@ -32,10 +32,13 @@ use self::objects::Caches;
 use self::poller::Poller;
 use crate::config::Limits;
 use crate::config::git::Remote;
+use crate::model::metrics::LIMIT_HITS;
 
 pub struct Mirrors {
     home: PathBuf,
     mirrors: Vec<Arc<Mirror>>,
+    /// How often each mirror is fetched.
+    intervals: Vec<Duration>,
     shared: Arc<Shared>,
     fetches: usize,
     first_fetch_wait: Duration,
@@ -53,9 +56,6 @@ pub struct RemoteStatus {
 impl Mirrors {
     /// Reads what was last served. Writes nothing and reaches no remote.
     pub fn new(cachedir: &Path, remotes: Vec<Remote>, limits: &Limits) -> Result<Mirrors, String> {
-        if !remotes.is_empty() {
-            fetch::configure_libgit2(limits).map_err(|error| format!("cannot set up libgit2: {}", error.message()))?;
-        }
         let shared = Arc::new(Shared {
             caches: Arc::new(Caches::new(limits)),
             patience: Duration::from_secs(limits.git_fetch_seconds as u64),
@@ -63,29 +63,46 @@ impl Mirrors {
             generation: AtomicU64::new(0),
             repacking: parking_lot::Mutex::default(),
         });
-        let home = cachedir.join(folder::HOME);
-        let mut mirrors: Vec<Arc<Mirror>> = Vec::new();
-        for remote in &remotes {
+        Mirrors::open(cachedir.join(folder::HOME), shared, &remotes, limits)
+    }
+
+    /// For a changed configuration. A remote that stays keeps its mirror, so what is served never goes back.
+    pub fn successor(&self, remotes: Vec<Remote>, limits: &Limits) -> Result<Mirrors, String> {
+        let mut next = Mirrors::open(self.home.clone(), self.shared.clone(), &remotes, limits)?;
+        for mirror in &mut next.mirrors {
+            if let Some(known) = self.mirror(&mirror.remote).ok().filter(|known| known.folder.0 == mirror.folder.0) {
+                *mirror = known.clone();
+            }
+        }
+        Ok(next)
+    }
+
+    fn open(home: PathBuf, shared: Arc<Shared>, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
+        if !remotes.is_empty() {
+            fetch::configure_libgit2(limits).map_err(|error| format!("cannot set up libgit2: {}", error.message()))?;
+        }
+        let (mut mirrors, mut intervals) = (Vec::<Arc<Mirror>>::new(), Vec::new());
+        for remote in remotes {
             fetch::check(remote)?;
             if mirrors.iter().all(|mirror| mirror.remote != *remote) {
-                let intervals = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
-                let remote = Remote { interval: intervals.fold(remote.interval, Duration::min), ..remote.clone() };
+                let asked = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
+                intervals.push(asked.fold(remote.interval, Duration::min));
                 let is_namesake =
                     |other: &Remote| other.to_string() == remote.to_string() && other.refspecs == remote.refspecs;
                 let namesakes = mirrors.iter().filter(|mirror| is_namesake(&mirror.remote)).count();
-                mirrors.push(Arc::new(Mirror::new(&home, remote, namesakes, shared.clone())));
+                mirrors.push(Arc::new(Mirror::new(&home, remote.clone(), namesakes, shared.clone())));
             }
         }
         let first_fetch_wait = Duration::from_secs(limits.git_first_fetch_seconds as u64);
-        Ok(Mirrors { home, mirrors, shared, fetches: limits.git_fetches, first_fetch_wait })
+        Ok(Mirrors { home, mirrors, intervals, shared, fetches: limits.git_fetches, first_fetch_wait })
     }
 
     /// Fetches each remote now and then at its interval, until dropped, and deletes the mirrors of other remotes.
     /// Only the daemon may call it.
     pub async fn poll(self: Arc<Self>) {
         let (poller, mut loops) = (Arc::new(Poller::new(self.fetches)), JoinSet::new());
-        for mirror in &self.mirrors {
-            loops.spawn(poller.clone().keep_fresh(mirror.clone()));
+        for (mirror, every) in self.mirrors.iter().zip(&self.intervals) {
+            loops.spawn(poller.clone().keep_fresh(mirror.clone(), *every));
         }
         loops.spawn_blocking(move || self.delete_others());
         std::future::pending().await
@@ -107,7 +124,9 @@ impl Mirrors {
             }
         };
         // Past the limit, `view` tells the request what is missing.
-        _ = timeout(self.first_fetch_wait, all_tried).await;
+        if timeout(self.first_fetch_wait, all_tried).await.is_err() {
+            LIMIT_HITS.count("git_first_fetch_seconds");
+        }
     }
 
     /// The refs as the daemon serves them, or last did. The error says why there are none.
@@ -133,6 +152,27 @@ impl Mirrors {
     /// Blocks while it fetches, serves the result, and says whether a ref changed. Only the daemon may call it.
     pub fn update(&self, remote: &Remote) -> Result<bool, String> {
         self.await_fetch(remote, |mirror, answer| mirror.update(&mirror.begin(), |changed| _ = answer.send(changed)))
+    }
+
+    /// [`Mirrors::update`] for each, a few at a time.
+    pub fn update_all(&self, remotes: &[&Remote]) -> Vec<Result<bool, String>> {
+        // A second fetch into one mirror would find nothing new, and say so.
+        let first_of = |index: usize| remotes.iter().position(|other| *other == remotes[index]).unwrap_or(index);
+        let (outcomes, next): (Vec<_>, _) = (remotes.iter().map(|_| OnceLock::new()).collect(), AtomicUsize::new(0));
+        let outcome = |index: usize| outcomes[index].get_or_init(|| self.update(remotes[index]));
+        let fetch_some = || {
+            let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            let indices = indices.take_while(|&index| index < remotes.len());
+            indices.filter(|&index| first_of(index) == index).for_each(|index| _ = outcome(index));
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..self.fetches.min(remotes.len()) {
+                // Without another thread, this one does it all.
+                _ = std::thread::Builder::new().spawn_scoped(scope, fetch_some);
+            }
+            fetch_some();
+        });
+        (0..remotes.len()).map(|index| outcome(first_of(index)).clone()).collect()
     }
 
     /// Outside the daemon, as the daemon had recorded it when these mirrors were opened.

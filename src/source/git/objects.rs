@@ -58,10 +58,10 @@ impl Caches {
     pub fn new(limits: &Limits) -> Self {
         let quarter = limits.git_cache_bytes / 4;
         Caches {
-            blobs: Cache::new(2 * quarter),
-            folders: Cache::new(quarter),
-            listings: Cache::new(quarter),
-            repositories: Cache::new(OPEN_REPOSITORIES * REPOSITORY_WEIGHT + REPOSITORY_WEIGHT / 2),
+            blobs: Cache::new("git_blobs", 2 * quarter),
+            folders: Cache::new("git_trees", quarter),
+            listings: Cache::new("git_listings", quarter),
+            repositories: Cache::new("git_repositories", OPEN_REPOSITORIES * REPOSITORY_WEIGHT + REPOSITORY_WEIGHT / 2),
             max_entries: limits.tree_entries,
         }
     }

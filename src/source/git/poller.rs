@@ -25,9 +25,8 @@ impl Poller {
         Poller { prompt: Semaphore::new(fetches), slow: Semaphore::new(fetches) }
     }
 
-    pub async fn keep_fresh(self: Arc<Self>, mirror: Arc<Mirror>) {
+    pub async fn keep_fresh(self: Arc<Self>, mirror: Arc<Mirror>, every: Duration) {
         verify(&mirror).await;
-        let every = mirror.remote.interval;
         let (mut retry, mut is_slow) = (FIRST_RETRY, false);
         loop {
             let started = Instant::now();

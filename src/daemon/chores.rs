@@ -1,0 +1,70 @@
+//! The work that the daemon does unasked. Each round uses the services of that moment.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracing::error;
+
+use crate::config::Config;
+use crate::model::budget::STACK_BYTES;
+use crate::model::live::Live;
+use crate::services::Services;
+use crate::services::healing::Vigil;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
+    repeat(live, |_| SECOND, |services| services.fleet.rotate_if_due().and(services.fleet.sync()));
+    repeat(live, |_| 60 * SECOND, |services| services.fleet.compare_with_disk());
+    repeat(live, |config| (config.keep_jobs_seconds / 10).min(600 * SECOND), |services| services.jobs.expire());
+    repeat(live, |_| 5 * SECOND, |services| services.jobs.keep_within_limit());
+    repeat(live, |_| SECOND, |services| services.activity.save_if_due(&services.fleet, &services.presence));
+    repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
+    let live = live.clone();
+    let heal = move || {
+        let mut vigil = Vigil::default();
+        loop {
+            let services = live.get();
+            let pause = services.pillar.healer.round(&services.fleet, &services.jobs, &mut vigil);
+            drop(services);
+            std::thread::sleep(pause);
+        }
+    };
+    let healer = std::thread::Builder::new().name("healer".into()).stack_size(STACK_BYTES).spawn(heal);
+    healer.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
+}
+
+fn announce_presence(services: &Services) -> Result<(), Infallible> {
+    if services.config.presence_interval.is_some() {
+        services.presence.announce(&services.events);
+    }
+    Ok(())
+}
+
+/// Runs a blocking chore for ever, at most once a second. A fault is logged when it first appears.
+fn repeat<E: Display + 'static>(
+    live: &Arc<Live<Services>>,
+    period: fn(&Config) -> Duration,
+    chore: fn(&Services) -> Result<(), E>,
+) {
+    let live = live.clone();
+    tokio::spawn(async move {
+        let mut last_fault = None;
+        loop {
+            let services = live.get();
+            let done = tokio::task::spawn_blocking(move || chore(&services).err().map(|fault| fault.to_string()));
+            let fault = done.await.unwrap_or_else(|panic| Some(panic.to_string()));
+            if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {
+                error!("{fault}");
+            }
+            last_fault = fault;
+            // A reload may shorten the period.
+            let ended = Instant::now();
+            while ended.elapsed() < period(&live.get().config).max(SECOND) {
+                tokio::time::sleep(SECOND).await;
+            }
+        }
+    });
+}

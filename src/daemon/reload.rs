@@ -1,0 +1,61 @@
+//! Reading the configuration again while the daemon serves.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tracing::{error, info, warn};
+
+use super::logging;
+use crate::config::Config;
+use crate::model::live::Live;
+use crate::model::metrics::{AWAITING_RESTART, RELOAD_FAILED, RELOADS};
+use crate::model::pack::Map;
+use crate::services::Services;
+use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
+
+/// What the command line said at the start, which outlasts a reload.
+#[derive(Clone, Copy)]
+pub struct Invocation<'i> {
+    pub config_path: Option<&'i Path>,
+    pub log_level: Option<&'i str>,
+}
+
+/// Blocks while it fetches, and needs a render thread's stack. An `Err` has one fault on each line.
+pub fn reload(live: &Live<Services>, invocation: Invocation<'_>) -> Result<(), String> {
+    let running = live.get();
+    running.events.fire(RELOAD_BEGUN, Map::new);
+    logging::reopen(&running.config);
+    let outcome = prepare(&running, invocation).map(|(next, restart)| {
+        let next = Arc::new(next);
+        next.take_office();
+        live.replace(next.clone());
+        logging::configure(&next.config, invocation.log_level);
+        logging::reopen(&next.config);
+        super::report_configuration(&next.config);
+        next.pillar.pillars.report_problems();
+        if !restart.is_empty() {
+            warn!("These options keep their old values until a restart: {}", restart.join(", "));
+        }
+        AWAITING_RESTART.of(&[]).set(restart.len() as i64);
+        info!("Reloaded the configuration");
+        (restart, next.config.warnings.clone())
+    });
+    RELOADS.count(if outcome.is_ok() { "ok" } else { "failed" });
+    RELOAD_FAILED.of(&[]).set(outcome.is_err().into());
+    let (faults, (restart, warnings)) = match &outcome {
+        Ok(remarks) => (Vec::new(), remarks.clone()),
+        Err(faults) => (faults.lines().collect(), Default::default()),
+    };
+    faults.iter().for_each(|fault| error!("Did not reload; the old configuration stays in force: {fault}"));
+    running.events.fire(RELOAD_ENDED, || {
+        let report = Map::new().with("success", faults.is_empty()).with("errors", &faults[..]);
+        report.with("warnings", &warnings[..]).with("needs_restart", &restart[..])
+    });
+    outcome.map(drop)
+}
+
+fn prepare(running: &Services, invocation: Invocation<'_>) -> Result<(Services, Vec<String>), String> {
+    let mut config = Config::load(invocation.config_path).map_err(|faults| faults.to_string())?;
+    let restart = config.keep_what_needs_restart(&running.config);
+    Ok((running.successor(Arc::new(config))?, restart))
+}

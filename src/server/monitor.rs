@@ -1,0 +1,88 @@
+//! The port of `saltern: metrics`, with `/metrics`, `/healthz` and `/readyz`.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use super::{ACCEPT_PAUSE, Server};
+
+/// They are not among `saltern: connections`, so the port answers when those are used up.
+const MAX_CONNECTIONS: usize = 32;
+/// For a connection, which carries one request.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 16 << 10;
+const TEXT: &str = "text/plain; charset=utf-8";
+const EXPOSITION: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+impl Server {
+    pub(super) async fn serve_monitors(self: Arc<Self>, listener: TcpListener) {
+        let (places, scraping) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Semaphore::new(1)));
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let (server, scraping) = (self.clone(), scraping.clone());
+            tokio::spawn(async move {
+                let service = service_fn(|request| server.answer_monitor(request, scraping.clone()));
+                let mut http = http1::Builder::new();
+                let connection = http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
+                _ = tokio::time::timeout(PATIENCE, connection.serve_connection(TokioIo::new(stream), service)).await;
+                drop(place);
+            });
+        }
+    }
+
+    async fn answer_monitor(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+        scraping: Arc<Semaphore>,
+    ) -> Result<Response<String>, Infallible> {
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            let mut refusal = response(StatusCode::METHOD_NOT_ALLOWED, TEXT, "only GET and HEAD are served\n".into());
+            refusal.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return Ok(refusal);
+        }
+        Ok(match request.uri().path() {
+            "/healthz" => verdict(self.ailments()),
+            "/readyz" => verdict([self.ailments(), self.services().lacks()].concat()),
+            "/metrics" => {
+                // Counting keys reads the disk. If that hangs, it holds one thread and not one for each scrape.
+                let (server, turn) = (self.clone(), scraping.acquire_owned().await);
+                match tokio::task::spawn_blocking(move || (server.exposition(), turn).0).await {
+                    Ok(Ok(text)) => response(StatusCode::OK, EXPOSITION, text),
+                    Ok(Err(error)) => response(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+                    Err(panic) => response(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{panic}\n")),
+                }
+            }
+            _ => response(StatusCode::NOT_FOUND, TEXT, "there are /metrics, /healthz and /readyz\n".into()),
+        })
+    }
+
+    fn ailments(&self) -> Vec<String> {
+        self.stuck_lanes().map(|lane| format!("the {lane} lane is stuck (saltern: stuck_seconds)")).collect()
+    }
+}
+
+fn verdict(problems: Vec<String>) -> Response<String> {
+    match problems.is_empty() {
+        true => response(StatusCode::OK, TEXT, "ok\n".into()),
+        false => response(StatusCode::SERVICE_UNAVAILABLE, TEXT, problems.join("\n") + "\n"),
+    }
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

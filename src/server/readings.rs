@@ -1,0 +1,157 @@
+//! The metrics that are read off the daemon's state at each scrape.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+
+use super::Server;
+use super::lane::Load;
+use crate::config::Limits;
+use crate::host::usage;
+use crate::model::metrics::{
+    self, AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED,
+    RELOADS, RENDERS, RETURNS, SIGN_INS,
+};
+use crate::services::Services;
+use crate::source::git::RemoteStatus;
+
+#[derive(Default)]
+struct Readings(Vec<MetricFamily>);
+
+impl Server {
+    /// All metrics, in Prometheus's text format. Blocks on the disk.
+    pub(super) fn exposition(&self) -> prometheus::Result<String> {
+        let (mut readings, services) = (Readings::default(), self.services());
+        self.read_lanes(&mut readings);
+        read_fleet(&services, &mut readings);
+        read_remotes(&services, &mut readings);
+        read_process(self.started, &mut readings);
+        readings.one(
+            "ready",
+            "1 if /readyz passes.",
+            (services.lacks().is_empty() && self.stuck_lanes().count() == 0).into(),
+        );
+        readings.one("max_connections", "The most connections that are admitted.", self.max_connections as f64);
+        let mut families = [metrics::gather(), readings.0].concat();
+        families.retain(|family| !family.get_metric().is_empty());
+        prometheus::TextEncoder::new().encode_to_string(&families)
+    }
+
+    fn read_lanes(&self, readings: &mut Readings) {
+        let loads = self.lanes().map(|lane| (lane.name, lane.load()));
+        let mut each = |name, help, read: fn(&Load) -> usize| {
+            readings.each(name, help, "lane", loads.iter().map(|(lane, load)| (*lane, read(load) as f64)));
+        };
+        each("lane_waiting", "Requests in a lane's queue.", |load| load.waiting);
+        each("lane_waiting_bytes", "Bytes in a lane's queue.", |load| load.waiting_bytes);
+        each("lane_busy_slots", "Threads of a lane that are at work.", |load| load.busy);
+        each("lane_slots", "Threads of a lane.", |load| load.slots);
+        let stuck: Vec<_> = self.stuck_lanes().collect();
+        let flags = loads.iter().map(|(lane, _)| (*lane, stuck.contains(lane).into()));
+        readings.each("lane_stuck", "1 while a lane starts none of the work that waits.", "lane", flags);
+    }
+}
+
+/// So that the first fault of a kind shows as an increase.
+pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
+    let series: [(&metrics::Counter, &[&'static str]); 7] = [
+        (&SIGN_INS, &["accepted", "pending", "rejected", "denied", "full", "refused"]),
+        (&RENDERS, &["ok", "failed"]),
+        (&FETCHES, &["ok", "failed"]),
+        (&RELOADS, &["ok", "failed"]),
+        (&JOBS, &["ok", "not_stored"]),
+        (&RETURNS, &["ok", "not_stored"]),
+        (&FAILED_REQUESTS, &["_auth", "_pillar", "_return", "_serve_file", "publish"]),
+    ];
+    series.iter().for_each(|(counter, labels)| labels.iter().for_each(|label| _ = counter.of(&[label])));
+    // Caches have their evictions, lanes their refusals and remotes their failed fetches.
+    let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence"];
+    let is_counted = |name: &str| name == "job_cache_bytes" || !elsewhere.iter().any(|part| name.contains(part));
+    Limits::NAMES.iter().filter(|name| is_counted(name)).for_each(|name| _ = LIMIT_HITS.of(&[name]));
+    lanes.iter().for_each(|lane| ["full", "expired"].iter().for_each(|reason| _ = LANE_REFUSALS.of(&[lane, reason])));
+    ["request", "subscriber", "listener", "sender"].iter().for_each(|kind| _ = CONNECTIONS.of(&[kind]));
+    [&RELOAD_FAILED, &AWAITING_RESTART].iter().for_each(|gauge| _ = gauge.of(&[]));
+}
+
+fn read_fleet(services: &Services, readings: &mut Readings) {
+    let keys = services.fleet.key_counts().into_iter().map(|(state, count)| (state, count as f64));
+    readings.each("keys", "Minions' keys.", "state", keys);
+    readings.one(
+        "minions_connected",
+        "Accepted minions on the publish port.",
+        services.presence.connected().len() as f64,
+    );
+    let failed = services.pillar.healer.patients();
+    readings.one(
+        "minions_with_failed_pillar",
+        "Minions that were sent _errors and have not refreshed since.",
+        failed as f64,
+    );
+}
+
+fn read_remotes(services: &Services, readings: &mut Readings) {
+    // Remotes that differ only in their settings share a label, so the worst of them stands for all.
+    let mut remotes: BTreeMap<String, Vec<RemoteStatus>> = BTreeMap::new();
+    for remote in services.config.git_remotes() {
+        remotes.entry(remote.to_string()).or_default().push(services.mirrors.status(&remote));
+    }
+    let mut each = |name, help, read: fn(&RemoteStatus) -> f64| {
+        let worst = |statuses: &[RemoteStatus]| statuses.iter().map(read).fold(0.0, f64::max);
+        readings.each(name, help, "remote", remotes.iter().map(|(url, statuses)| (url.as_str(), worst(statuses))));
+    };
+    each("git_age_seconds", "Time since a remote's last good fetch; +Inf if there was none.", |status| {
+        status.last_success.map_or(f64::INFINITY, |time| time.elapsed().unwrap_or_default().as_secs() as f64)
+    });
+    each("git_failing", "1 if the last fetch of a remote failed.", |status| status.last_error.is_some().into());
+}
+
+fn read_process(started: SystemTime, readings: &mut Readings) {
+    readings.each("build_info", "The version, as a label.", "version", [(env!("CARGO_PKG_VERSION"), 1.0)]);
+    let started = started.duration_since(UNIX_EPOCH).unwrap_or_default();
+    readings.one("start_time_seconds", "When the daemon started.", started.as_secs() as f64);
+    for (name, help, value) in [
+        ("resident_memory_bytes", "Memory in use.", usage::resident_bytes()),
+        ("open_descriptors", "Open files and sockets.", usage::open_descriptors().map(|count| count as u64)),
+        ("max_descriptors", "The limit on open files.", usage::max_descriptors()),
+    ] {
+        value.into_iter().for_each(|value| readings.one(name, help, value as f64));
+    }
+    let (mut metric, mut seconds) = (Metric::default(), Counter::default());
+    seconds.set_value(usage::cpu_time().as_secs_f64());
+    metric.set_counter(seconds);
+    readings.add("cpu_seconds_total", "CPU time used.", MetricType::COUNTER, vec![metric]);
+}
+
+impl Readings {
+    fn one(&mut self, name: &str, help: &str, value: f64) {
+        self.add(name, help, MetricType::GAUGE, vec![gauge(value)]);
+    }
+
+    fn each<'v>(&mut self, name: &str, help: &str, label: &str, values: impl IntoIterator<Item = (&'v str, f64)>) {
+        let labelled = |(text, value): (&str, f64)| {
+            let (mut metric, mut pair) = (gauge(value), LabelPair::default());
+            pair.set_name(label.into());
+            pair.set_value(text.into());
+            metric.set_label(vec![pair]);
+            metric
+        };
+        self.add(name, help, MetricType::GAUGE, values.into_iter().map(labelled).collect());
+    }
+
+    fn add(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
+        let mut family = MetricFamily::default();
+        family.set_name(format!("saltern_{name}"));
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        family.set_metric(metrics);
+        self.0.push(family);
+    }
+}
+
+fn gauge(value: f64) -> Metric {
+    let (mut metric, mut gauge) = (Metric::default(), Gauge::default());
+    gauge.set_value(value);
+    metric.set_gauge(gauge);
+    metric
+}

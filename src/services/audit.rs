@@ -1,0 +1,47 @@
+//! The lines that say who published what, and who changed which key.
+
+use std::fmt::Display;
+
+use crate::model::Jid;
+use crate::model::text::brief;
+use crate::wire::event::Event;
+
+/// The log shows entries with this target at every level but `quiet`.
+pub const TARGET: &str = "audit";
+/// The tag of an event by which a command says who runs it. The daemon keeps it from the bus.
+pub const INTRODUCTION: &str = "saltern/operator";
+
+/// Arguments may hold secrets, so they are left to the job cache.
+pub fn published(user: &str, function: &str, target: &str, target_type: &str, minions: usize, jid: &Jid) {
+    let [user, function, target, target_type] = [user, function, target, target_type].map(brief);
+    tracing::info!(
+        target: TARGET,
+        action = "publish", user, function, tgt = target, tgt_type = target_type, minions, jid = jid.as_str(),
+        "{user} published {function} to {target_type} '{target}' ({minions} expected) as job {jid}"
+    );
+}
+
+pub fn ran(user: &str, function: &str, jid: &Jid) {
+    let user = brief(user);
+    tracing::info!(
+        target: TARGET,
+        action = "runner", user, function, jid = jid.as_str(),
+        "{user} started the runner {function} as job {jid}"
+    );
+}
+
+/// `action` is `accept`, `reject` or `delete`.
+pub fn changed_key(user: &str, action: &str, minion: impl Display) {
+    let (user, minion, done) = (brief(user), minion.to_string(), action.trim_end_matches('e'));
+    tracing::info!(target: TARGET, action, user, minion, "{user} {done}ed the key of {minion}");
+}
+
+/// Records the change that `salt-key`, ours or Salt's, announces with this event, if it does.
+pub fn follow(event: &Event, user: &str) {
+    if event.tag() == b"salt/key"
+        && let Ok(data) = event.data()
+        && let (Some(action @ ("accept" | "reject" | "delete")), Some(id)) = (data.str("act"), data.str("id"))
+    {
+        changed_key(user, action, id.chars().take(255).collect::<String>());
+    }
+}

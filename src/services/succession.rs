@@ -1,0 +1,60 @@
+//! The services for a changed configuration. Whatever minions or listeners would miss carries over.
+
+use std::sync::Arc;
+
+use super::pillar::Pillars;
+use super::pillar_requests::PillarRequests;
+use super::{Mirrors, Services};
+use crate::config::Config;
+use crate::config::git::Remote;
+
+impl Services {
+    /// Blocks while it fetches the remotes. Nothing that is served depends on `config` before [`Services::take_office`].
+    pub fn successor(&self, config: Arc<Config>) -> Result<Services, String> {
+        let mirrors = Arc::new(self.mirrors.successor(config.git_remotes(), &config.limits)?);
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
+        if config.differs_in_git(&self.config) {
+            self.fetch_for(&config, &mirrors)?;
+        }
+        Ok(Services {
+            access: self.access.successor(&config).map_err(|error| error.to_string())?,
+            activity: self.activity.clone(),
+            events: self.events.clone(),
+            files: self.files.successor(config.clone(), mirrors.clone()),
+            fleet: self.fleet.clone(),
+            jobs: self.jobs.successor(config.clone(), mirrors.clone()),
+            mine: self.mine.successor(config.clone()),
+            peers: self.peers.successor(config.clone()),
+            pillar: PillarRequests {
+                config: config.clone(),
+                healer: self.pillar.healer.successor(pillars.clone()),
+                pillars,
+                minion_data: self.pillar.minion_data.clone(),
+                events: self.events.clone(),
+            },
+            presence: self.presence.clone(),
+            salt_release: self.salt_release.clone(),
+            sign_ins: self.sign_ins.clone(),
+            mirrors,
+            config,
+        })
+    }
+
+    /// Hands the configuration to the parts that all generations share.
+    pub fn take_office(&self) {
+        self.fleet.configure(self.config.clone());
+        self.events.configure(&self.config);
+        self.access.open_doors();
+    }
+
+    /// A remote that is in use already may be down: its last good commits are served, as before.
+    fn fetch_for(&self, config: &Config, mirrors: &Mirrors) -> Result<(), String> {
+        let (remotes, known) = (config.git_remotes(), self.config.git_remotes());
+        let was_required = |remote: &Remote| known.iter().any(|old| old == remote && !old.optional);
+        let outcomes = mirrors.update_all(&Vec::from_iter(&remotes));
+        let new = remotes.iter().zip(outcomes).filter(|(remote, _)| !remote.optional && !was_required(remote));
+        let mut faults: Vec<_> = new.filter_map(|(_, outcome)| outcome.err()).collect();
+        faults.dedup();
+        if faults.is_empty() { Ok(()) } else { Err(faults.join("\n")) }
+    }
+}
