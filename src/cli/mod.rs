@@ -10,6 +10,7 @@ mod pillar;
 mod reload;
 mod run;
 mod shell_support;
+mod simulate;
 mod status;
 mod words;
 
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use clap::Parser;
 
+use crate::client::block_on;
 use crate::config::{Config, LOG_LEVELS};
 use crate::daemon::{self, Invocation, logging};
 use crate::model::budget::STACK_BYTES;
@@ -70,6 +72,8 @@ enum Command {
     Pillar(pillar::Command),
     /// Test the configuration, remotes, keys and every minion's pillar. Exits 1 if anything is wrong
     Check(check::Arguments),
+    /// Put a master under the load of a simulated fleet, and check its answers. Exits 1 if any is wrong or missing
+    Simulate(simulate::Arguments),
     #[command(flatten)]
     ShellSupport(shell_support::Command),
 }
@@ -105,6 +109,13 @@ fn run(arguments: Arguments) -> ExitCode {
     if let Some(Command::ShellSupport(command)) = &arguments.command {
         return shell_support::run(command);
     }
+    match (&arguments.command, &arguments.config) {
+        (Some(Command::Simulate(simulation)), None) => return simulate::run(simulation),
+        (Some(Command::Simulate(_)), Some(_)) => {
+            return fail("simulate reads no configuration; name a running master with --master HOST:PORT", USAGE);
+        }
+        _ => {}
+    }
     let config = match Config::load(arguments.config.as_deref()) {
         Ok(config) => Arc::new(config),
         Err(faults) if matches!(arguments.command, Some(Command::Reload)) => {
@@ -126,7 +137,7 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Status(arguments)) => status::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
         Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
-        Some(Command::ShellSupport(_)) => unreachable!("it needs no configuration"),
+        Some(Command::ShellSupport(_) | Command::Simulate(_)) => unreachable!("it needs no configuration"),
         Some(Command::Reload) => reload::run(&config),
         None => {
             let invocation =
@@ -134,11 +145,6 @@ fn run(arguments: Arguments) -> ExitCode {
             daemon::run(config, invocation).map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS)
         }
     }
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.map_err(|error| format!("cannot start the runtime: {error}"))?.block_on(work)
 }
 
 /// Unlike `print!`, it does not panic on a closed pipe.

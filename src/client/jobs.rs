@@ -50,9 +50,9 @@ pub struct Answer<'a> {
     pub is_disconnected: bool,
 }
 
-struct Published {
+pub(super) struct Published {
     jid: String,
-    minions: Vec<String>,
+    pub minions: Vec<String>,
     missing: Vec<String>,
 }
 
@@ -165,7 +165,7 @@ async fn enquire(config: &Config, job: &mut Gathering) -> Result<bool, String> {
     Ok(true)
 }
 
-async fn publish(config: &Config, job: &Job) -> Result<Option<Published>, String> {
+pub(super) async fn publish(config: &Config, job: &Job) -> Result<Option<Published>, String> {
     let options = Fields::parse(&job.options).map_err(|error| format!("the job's options: {error}"))?;
     let load = authorized(config, "publish")?
         .with("tgt", Verbatim(&job.target))

@@ -2,6 +2,7 @@
 
 pub mod events;
 mod jobs;
+pub mod simulator;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -17,6 +18,11 @@ use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::store::lock;
 use crate::store::operator::RootKeyFile;
 use crate::wire::envelope::Envelope;
+
+pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| format!("cannot start the runtime: {error}"))?.block_on(work)
+}
 
 /// Waits for the runner, however long it takes. Gives the packed fields of its last event.
 /// Unless it `waits`, gives the `tag` and `jid` at once.

@@ -60,6 +60,8 @@ limits! {
     file_spool_bytes = 4 << 30,
     /// The lists of gitfs, and where it found each file.
     gitfs_cache_bytes = 16 * MIB,
+    /// The grains and pillar keys that targets have named.
+    target_cache_bytes = 32 * MIB,
     /// Distinct render errors, kept so that each is logged in full only once.
     error_log_cache_bytes = 512 * KIB,
     /// Minions that are told to refresh their pillar once it renders again.

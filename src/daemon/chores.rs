@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tracing::error;
 
 use crate::config::Config;
+use crate::host::heap;
 use crate::model::budget::STACK_BYTES;
 use crate::model::live::Live;
 use crate::services::Services;
@@ -22,6 +23,7 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     repeat(live, |_| 5 * SECOND, |services| services.jobs.keep_within_limit());
     repeat(live, |_| SECOND, |services| services.activity.save_if_due(&services.fleet, &services.presence));
     repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
+    repeat(live, |_| SECOND, release_memory);
     let live = live.clone();
     let heal = move || {
         let mut vigil = Vigil::default();
@@ -34,6 +36,11 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     };
     let healer = std::thread::Builder::new().name("healer".into()).stack_size(STACK_BYTES).spawn(heal);
     healer.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
+}
+
+fn release_memory(_: &Services) -> Result<(), Infallible> {
+    heap::release_after_bursts();
+    Ok(())
 }
 
 fn announce_presence(services: &Services) -> Result<(), Infallible> {

@@ -19,6 +19,7 @@ pub use self::reload::Invocation;
 use self::salt_release::SaltRelease;
 use crate::config::Config;
 use crate::host::service_manager::ServiceManager;
+use crate::host::usage;
 use crate::host::user::User;
 use crate::model::budget::STACK_BYTES;
 use crate::model::live::Live;
@@ -34,7 +35,7 @@ pub fn run(config: Arc<Config>, invocation: Invocation<'_>) -> Result<(), String
     let claim = Claim::take(&config, user.as_ref())?;
     let ports = Ports::bind(&config)?;
     claim.open_files(&config, user.as_ref());
-    let descriptors = process::raise_descriptor_limit();
+    let descriptors = usage::raise_descriptor_limit();
     let manager = Arc::new(ServiceManager::connect());
     user.as_ref().map(User::assume).transpose()?;
 

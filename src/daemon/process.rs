@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+use rustix::process::umask;
 use tracing::warn;
 
 use super::{logging, ownership};
@@ -60,14 +60,6 @@ impl Claim {
         // After giving up root this may not be allowed, and a stale pidfile holds up nothing.
         _ = fs::remove_file(&config.pidfile);
     }
-}
-
-/// Gives the number of files that the process may now have open.
-pub fn raise_descriptor_limit() -> usize {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    // If it is refused, the lower limit stands and is the one reported.
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// The log may well be a link, such as `/dev/stdout`.

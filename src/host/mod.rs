@@ -2,6 +2,7 @@
 
 pub mod child;
 pub mod gpg_home;
+pub mod heap;
 pub mod http;
 mod init;
 pub mod resolver;

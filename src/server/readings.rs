@@ -8,7 +8,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use super::Server;
 use super::lane::Load;
 use crate::config::Limits;
-use crate::host::usage;
+use crate::host::usage::{self, Usage};
 use crate::model::metrics::{
     self, AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED,
     RELOADS, RENDERS, RETURNS, SIGN_INS,
@@ -111,7 +111,7 @@ fn read_process(started: SystemTime, readings: &mut Readings) {
     let started = started.duration_since(UNIX_EPOCH).unwrap_or_default();
     readings.one("start_time_seconds", "When the daemon started.", started.as_secs() as f64);
     for (name, help, value) in [
-        ("resident_memory_bytes", "Memory in use.", usage::resident_bytes()),
+        ("resident_memory_bytes", "Memory in use.", Usage::of(std::process::id()).map(|usage| usage.resident_bytes)),
         ("open_descriptors", "Open files and sockets.", usage::open_descriptors().map(|count| count as u64)),
         ("max_descriptors", "The limit on open files.", usage::max_descriptors()),
     ] {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::config::Config;
 use crate::model::lookup::Pattern;
+use crate::model::pack::map_header;
 use crate::model::target::{self, Kind, Subject};
 use crate::model::{Arena, MinionId, Packed, Value, budget};
 use crate::store::keys::{KeyStore, Status};
@@ -34,9 +35,9 @@ pub enum Error {
 
 /// The words of a target that look at grains, and those that look at pillar.
 #[derive(Default)]
-struct Needs<'t> {
-    grains: Vec<&'t str>,
-    pillar: Vec<&'t str>,
+pub struct Needs<'t> {
+    pub grains: Vec<&'t str>,
+    pub pillar: Vec<&'t str>,
 }
 
 impl<'c> Selector<'c> {
@@ -66,7 +67,7 @@ impl<'c> Selector<'c> {
             let mut unnamed = BTreeSet::from_iter(accepted);
             return Ok(target.text.split(',').filter_map(|name| unnamed.take(name)).collect());
         }
-        let (needs, mut arena, mut selected) = (self.needs(target), Arena::default(), Vec::new());
+        let (needs, mut arena, mut selected) = (Needs::of(self.config, target), Arena::default(), Vec::new());
         for id in accepted {
             if self.judge(&mut arena, &id, target, &needs)? {
                 selected.push(id);
@@ -77,7 +78,7 @@ impl<'c> Selector<'c> {
 
     /// Whether [`select`](Self::select) would have this minion.
     pub fn includes(&self, id: &MinionId, target: Target<'_>) -> Result<bool, Error> {
-        Ok(self.judge(&mut Arena::default(), id, target, &self.needs(target))? && self.is_accepted(id)?)
+        Ok(self.judge(&mut Arena::default(), id, target, &Needs::of(self.config, target))? && self.is_accepted(id)?)
     }
 
     /// One well-formed packed value.
@@ -101,10 +102,12 @@ impl<'c> Selector<'c> {
             Ok(subject.matches(target.kind, target.text, target.delimiter)?)
         })
     }
+}
 
-    fn needs<'t>(&'t self, target: Target<'t>) -> Needs<'t> {
+impl<'t> Needs<'t> {
+    pub fn of(config: &'t Config, target: Target<'t>) -> Self {
         let (mut needs, mut groups) = (Needs::default(), BTreeSet::new());
-        let group = |name: &str| self.config.nodegroups.get(name).into_iter().flatten().map(String::as_str);
+        let group = |name: &str| config.nodegroups.get(name).into_iter().flatten().map(String::as_str);
         let mut words = Vec::new();
         match target.kind {
             Kind::Glob | Kind::Pcre | Kind::List => {}
@@ -137,10 +140,18 @@ pub fn exact(kind: Kind) -> Kind {
     }
 }
 
-/// Unpacks only the top-level keys that the words could mean, which is a small part of most grains.
-fn named_in<'a>(arena: &'a Arena, packed: Option<&'a [u8]>, words: &[&str]) -> Value<'a> {
+/// A packed map of only the top-level keys that the words could mean, which is a small part of most grains.
+pub fn excerpt(packed: &[u8], words: &[&str]) -> Vec<u8> {
     let is_named = |key: &str| words.iter().any(|word| word.starts_with('*') || word.contains(key));
-    let entries = packed.and_then(|packed| Packed::parse(packed).ok()).into_iter().flat_map(Packed::entries);
-    let entries = entries.filter(|(key, _)| key.str().is_none_or(is_named));
-    arena.dict(entries.map(|(key, value)| (key.to_value(arena), value.to_value(arena)))).into()
+    let entries = Packed::parse(packed).into_iter().flat_map(Packed::entries);
+    let named: Vec<_> = entries.filter(|(key, _)| key.str().is_none_or(is_named)).collect();
+    let mut out = Vec::new();
+    map_header(&mut out, named.len());
+    named.iter().flat_map(|(key, value)| [key, value]).for_each(|part| out.extend_from_slice(part.raw()));
+    out
+}
+
+fn named_in<'a>(arena: &'a Arena, packed: Option<&[u8]>, words: &[&str]) -> Value<'a> {
+    let named = arena.slice(&excerpt(packed.unwrap_or_default(), words));
+    Packed::parse(named).unwrap_or(Packed::EMPTY_MAP).to_value(arena)
 }

@@ -2,6 +2,7 @@
 
 mod takeover;
 
+use std::fs::Metadata;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -13,7 +14,7 @@ use crate::model::{Fields, MinionId, Packed, SaltEnv};
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const USUAL_DIRECTORY: &str = "saltern/minions";
 const USUAL_FORMAT: i64 = 1;
-/// The directories of [`Layout::Banks`].
+/// The directories of [`Layout::Banks`], in the order of [`Part`].
 const BANKS: [&str; 3] = ["grains", "pillar", "mine"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +44,12 @@ pub struct Usual {
 pub struct MinionData {
     cachedir: PathBuf,
     layout: Layout,
+}
+
+impl Part {
+    fn name(self) -> &'static str {
+        BANKS[self as usize]
+    }
 }
 
 impl MinionData {
@@ -76,19 +83,16 @@ impl MinionData {
 
     /// One well-formed packed value, from the layout that has the newer file.
     pub fn read(&self, id: &MinionId, part: Part) -> Result<Option<Vec<u8>>, Error> {
-        let (name, file) = match part {
-            Part::Grains => ("grains", "data.p"),
-            Part::Pillar => ("pillar", "data.p"),
-            Part::Mine => ("mine", "mine.p"),
-        };
-        let (shared, banked) = (self.own_directory(id).join(file), self.in_bank(name, id.as_str()));
-        let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
-        let is_banked = modified(&banked) > modified(&shared);
-        let path = if is_banked { banked } else { shared };
+        let (path, is_banked, _) = self.newer_file(id, part);
         let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
         let whole = Packed::parse(&content).map_err(|error| Error::unusable(&path, error))?;
         let is_alone = is_banked || matches!(part, Part::Mine);
-        Ok(if is_alone { Some(content) } else { whole.get(name).map(|part| part.raw().to_vec()) })
+        Ok(if is_alone { Some(content) } else { whole.get(part.name()).map(|part| part.raw().to_vec()) })
+    }
+
+    /// Of the file that [`MinionData::read`] would read.
+    pub fn metadata(&self, id: &MinionId, part: Part) -> Option<Metadata> {
+        self.newer_file(id, part).2
     }
 
     pub fn write_mine(&self, id: &MinionId, packed: &[u8]) -> Result<(), Error> {
@@ -148,6 +152,18 @@ impl MinionData {
             }
         }
         Ok(())
+    }
+
+    /// With whether it is in a bank, and its metadata if it exists.
+    fn newer_file(&self, id: &MinionId, part: Part) -> (PathBuf, bool, Option<Metadata>) {
+        let shared = self.own_directory(id).join(if let Part::Mine = part { "mine.p" } else { "data.p" });
+        let [shared, banked] =
+            [(shared, false), (self.in_bank(part.name(), id.as_str()), true)].map(|(path, is_banked)| {
+                let metadata = path.metadata().ok();
+                (path, is_banked, metadata)
+            });
+        let modified = |metadata: &Option<Metadata>| metadata.as_ref()?.modified().ok();
+        if modified(&banked.2) > modified(&shared.2) { banked } else { shared }
     }
 
     fn mine_files(&self, id: &MinionId) -> [PathBuf; 2] {

@@ -1,4 +1,4 @@
-//! The listening half of ZMTP 3 with the NULL mechanism: greeting, frames and commands.
+//! ZMTP 3 with the NULL mechanism: greeting, frames and commands.
 
 pub const GREETING_BYTES: usize = 64;
 /// The longest command, routing frame or subscription. READY with the longest identity takes 300.
@@ -65,16 +65,11 @@ pub struct Greeting {
 }
 
 impl Role {
-    /// Our greeting and READY. NULL needs nothing from the peer first.
     pub fn opening(self) -> Vec<u8> {
-        let mut out = b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x01NULL".to_vec();
-        out.resize(GREETING_BYTES, 0);
-        let name: &[u8] = match self {
+        opening(match self {
             Role::Router => b"ROUTER",
             Role::Publisher => b"PUB",
-        };
-        out.extend(command(&[b"\x05READY\x0bSocket-Type", &(name.len() as u32).to_be_bytes(), name]));
-        out
+        })
     }
 
     /// The identity in the peer's READY.
@@ -151,6 +146,18 @@ impl<'a> Command<'a> {
             _ => Command::Other,
         }
     }
+}
+
+/// The greeting and READY. NULL needs nothing from the peer first.
+pub fn opening(socket_type: &[u8]) -> Vec<u8> {
+    let mut out = b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x01NULL".to_vec();
+    out.resize(GREETING_BYTES, 0);
+    out.extend(command(&[b"\x05READY\x0bSocket-Type", &(socket_type.len() as u32).to_be_bytes(), socket_type]));
+    out
+}
+
+pub fn subscription_to_all() -> Vec<u8> {
+    command(&[b"\x09SUBSCRIBE"])
 }
 
 pub fn write_header(out: &mut Vec<u8>, kind: Kind, length: usize) {

@@ -1,11 +1,13 @@
 //! Which minions should answer a job. Each minion matches the target itself, so this is only a forecast.
 
+use std::sync::Arc;
+
 use super::Jobs;
 use super::publish::{Error, Order};
 use crate::config::Config;
 use crate::model::target::{Kind, Subject};
 use crate::model::{Arena, MinionId, Packed, Value};
-use crate::services::selection::{Selector, Target};
+use crate::services::selection::{Needs, Selector, Target, excerpt};
 use crate::store::minion_data::Part;
 
 #[derive(Default)]
@@ -28,7 +30,7 @@ impl Jobs {
             _ => return Err(Error::Field("tgt")),
         };
         let target = Target { kind, text: &target, delimiter: order.delimiter() };
-        let cached = |id: &MinionId, part| self.minion_data.read(id, part).ok().flatten();
+        let cached = |id: &MinionId, part, words: &[&str]| self.excerpts.of(id, part, words);
         Ok(Forecast { minions: candidates(&self.config, self.fleet.accepted(), target, cached)?, missing: Vec::new() })
     }
 
@@ -48,7 +50,7 @@ impl Jobs {
 pub fn preview(config: &Config, kind: Kind, text: &str, delimiter: &str) -> Result<Vec<MinionId>, String> {
     let selector = Selector::new(config);
     let accepted = selector.accepted().map_err(|error| error.to_string())?;
-    let cached = |id: &MinionId, part| selector.cached(id, part).ok().flatten();
+    let cached = |id: &MinionId, part, words: &[&str]| Some(excerpt(&selector.cached(id, part).ok()??, words).into());
     candidates(config, accepted, Target { kind, text, delimiter }, cached).map_err(|error| error.to_string())
 }
 
@@ -57,21 +59,22 @@ fn candidates(
     config: &Config,
     accepted: impl IntoIterator<Item = MinionId>,
     target: Target<'_>,
-    cached: impl Fn(&MinionId, Part) -> Option<Vec<u8>>,
+    cached: impl Fn(&MinionId, Part, &[&str]) -> Option<Arc<[u8]>>,
 ) -> Result<Vec<MinionId>, Error> {
     let needs_data = match target.kind {
         Kind::Glob | Kind::Pcre | Kind::List => false,
         Kind::Compound(_) => target.text.split_whitespace().any(looks_at_data),
         _ => true,
     };
-    let (mut minions, mut arena) = (Vec::new(), Arena::default());
+    let (needs, mut minions, mut arena) = (Needs::of(config, target), Vec::new(), Arena::default());
     for id in accepted {
-        let read = |part| {
-            let packed = (needs_data && config.minion_data_cache).then(|| cached(&id, part))??;
+        let read = |part, words| {
+            let packed = (needs_data && config.minion_data_cache).then(|| cached(&id, part, words))??;
             Some(Packed::parse(arena.slice(&packed)).ok()?.to_value(&arena))
         };
         let may_match = || {
-            let (grains, pillar) = (read(Part::Grains), read(Part::Pillar).unwrap_or(Value::None));
+            let grains = read(Part::Grains, &needs.grains);
+            let pillar = if needs.pillar.is_empty() { Value::None } else { read(Part::Pillar, &needs.pillar).into() };
             let subject = Subject { id: id.as_str(), grains: grains.into(), pillar, nodegroups: &config.nodegroups };
             let matches = subject.matches(target.kind, target.text, target.delimiter);
             matches.map(|matches| matches || needs_data && grains.is_none())

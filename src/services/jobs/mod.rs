@@ -2,6 +2,7 @@
 
 pub mod batch;
 mod commits;
+mod excerpts;
 pub mod forecast;
 pub mod gather;
 mod publish;
@@ -14,6 +15,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use self::excerpts::Excerpts;
 pub use self::publish::{Order, Publication};
 use super::activity::Activity;
 use super::events::Events;
@@ -33,7 +35,7 @@ pub struct Jobs {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
     events: Arc<Events>,
-    minion_data: Arc<MinionData>,
+    excerpts: Arc<Excerpts>,
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
     cache: Arc<JobCache>,
@@ -59,12 +61,12 @@ impl Jobs {
             cache: JobCache::new(&config.cachedir, config.hash_type).into(),
             publications: Feed::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
+            excerpts: Excerpts::new(minion_data, config.limits.target_cache_bytes).into(),
             in_order: Arc::default(),
             last_jid_time: Arc::default(),
             config,
             fleet,
             events,
-            minion_data,
             mirrors,
             activity,
         }

@@ -1,0 +1,252 @@
+//! The course of a simulation.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::estate::Estate;
+use super::key::{Key, Primes};
+use super::life::{self, Habit, Life};
+use super::minion::{Minion, random_bytes};
+use super::tally::Tally;
+use super::workload::Profile;
+use super::{News, Plan, Stage};
+use crate::client::block_on;
+use crate::client::events::Listener;
+use crate::client::jobs::{self, Job};
+use crate::host::usage::{self, Usage};
+use crate::model::Packed;
+use crate::model::pack::{Map, Pack};
+use crate::model::text::hex;
+
+const GLANCE: Duration = Duration::from_millis(10);
+/// The master keeps 256 from its connections, and the simulation has a few of its own.
+const SPARE_DESCRIPTORS: usize = 272;
+/// Events follow their requests at once, so one that is this late is lost.
+const EVENT_PATIENCE: Duration = Duration::from_secs(5);
+
+struct Simulation<'s> {
+    plan: &'s Plan,
+    tell: &'s mut dyn FnMut(News<'_>),
+    /// What all the minions' ids start with.
+    prefix: String,
+    tally: Arc<Tally>,
+    habit: watch::Sender<Option<Habit>>,
+    tasks: JoinSet<()>,
+    estate: Option<Estate>,
+    cpu_before: Duration,
+}
+
+/// Ends early after a stage that does not pass.
+pub async fn run(plan: &Plan, tell: &mut dyn FnMut(News<'_>)) -> Result<(), String> {
+    let limit = usage::raise_descriptor_limit();
+    let most = limit.saturating_sub(SPARE_DESCRIPTORS) / 2;
+    if plan.minions > most {
+        return Err(format!("the limit of {limit} open files allows {most} minions; raise it with ulimit -n"));
+    }
+    let mut simulation = Simulation {
+        plan,
+        tell,
+        prefix: format!("sim-{}-", hex(&random_bytes::<2>())),
+        tally: Arc::default(),
+        habit: watch::Sender::new(Some(Habit::SignIn)),
+        tasks: JoinSet::new(),
+        estate: None,
+        cpu_before: Duration::ZERO,
+    };
+    match plan.master {
+        Some(address) => simulation.visit(address).await,
+        None => simulation.exercise_own_master().await,
+    }
+}
+
+impl Simulation<'_> {
+    async fn visit(&mut self, address: SocketAddr) -> Result<(), String> {
+        let key = Arc::new(Key::strong().map_err(text)?);
+        let started = Instant::now();
+        self.start_pinger(address, key.clone())?;
+        self.start_fleet(address, vec![key; self.plan.minions]);
+        if self.conclude("start", started, self.plan.minions, None).await? {
+            self.linger().await?;
+        }
+        Ok(())
+    }
+
+    async fn exercise_own_master(&mut self) -> Result<(), String> {
+        let (estate, all) = (Estate::make(self.plan.sls_files)?, self.plan.minions);
+        let (primes, address, mut keys) = (Primes::generate().map_err(text)?, estate.address(), Vec::new());
+        for number in 0..=all {
+            let key = primes.key(number).map_err(text)?;
+            estate.accept(&self.id(number), &key.public_pem)?;
+            keys.push(Arc::new(key));
+            (self.tell)(News::Progress { doing: "making keys", done: number, all });
+            tokio::task::coop::consume_budget().await;
+        }
+        self.estate = Some(estate);
+        let started = self.start_master().await?;
+        keys.pop().map(|key| self.start_pinger(address, key)).transpose()?;
+        while self.tally.note(|counts| counts.pings.is_empty() && counts.faults.is_empty()) {
+            sleep(GLANCE).await;
+        }
+        self.start_fleet(address, keys);
+        let webs = (0..all).filter(|&number| Profile { id: "", number }.role() == "web").count();
+        let mut goes_on = self.conclude("start", started, all, None).await?
+            && self.publish("job", "glob", "*", all).await?
+            && self.publish("grain_job", "grain", "roles:web", webs).await?
+            && self.publish("grain_job_again", "grain", "roles:web", webs).await?;
+        for (habit, names) in
+            [(Habit::CarryOn, ["restart_3006", "job_3006"]), (Habit::SignIn, ["restart_3007", "job_3007"])]
+        {
+            goes_on = goes_on
+                && (!self.plan.restarts
+                    || self.restart(names[0], habit).await? && self.publish(names[1], "glob", "*", all).await?);
+        }
+        if goes_on { self.linger().await } else { Ok(()) }
+    }
+
+    async fn restart(&mut self, name: &'static str, habit: Habit) -> Result<bool, String> {
+        self.habit.send_replace(None);
+        self.own_master()?.stop().await;
+        let started = self.start_master().await?;
+        self.habit.send_replace(Some(habit));
+        self.conclude(name, started, self.plan.minions, None).await
+    }
+
+    async fn publish(
+        &mut self,
+        name: &'static str,
+        kind: &'static str,
+        target: &str,
+        expected: usize,
+    ) -> Result<bool, String> {
+        let (arguments, options) = (Packed::EMPTY_ARRAY.packed(), Map::new().finish());
+        let (target, function, delimiter) = (target.packed(), "test.ping".packed(), ":".into());
+        let job = Job { target, target_type: kind, delimiter, function, arguments, returners: String::new(), options };
+        let (config, started) = (&self.own_master()?.config, Instant::now());
+        // On a thread of its own, so that the time is not that of the simulated minions, which are at work by then.
+        let publish = || block_on(jobs::publish(config, &job)).map(|job| (job, started.elapsed()));
+        let published = std::thread::scope(|scope| scope.spawn(publish).join());
+        let (job, publishing) = published.map_err(|_| "publishing failed")??;
+        let pinger = self.id(self.plan.minions);
+        let named = job.map_or(0, |job| job.minions.iter().filter(|id| **id != pinger).count());
+        if named != expected {
+            self.tally.note_fault(format!("the master expects {named} returns, not {expected}").into());
+        }
+        self.conclude(name, started, expected, Some(publishing)).await
+    }
+
+    async fn linger(&mut self) -> Result<(), String> {
+        let (started, all) = (Instant::now(), self.plan.linger.as_secs() as usize);
+        while started.elapsed() < self.plan.linger {
+            (self.tell)(News::Progress { doing: "idle", done: started.elapsed().as_secs() as usize, all });
+            sleep(10 * GLANCE).await;
+        }
+        // Whatever others had the fleet do meanwhile was not asked of it here.
+        let served = self.tally.note(|counts| counts.served);
+        self.report("idle", started.elapsed(), served, 0, None);
+        Ok(())
+    }
+
+    /// Waits for the stage's end and reports it. Says whether it passed.
+    async fn conclude(
+        &mut self,
+        name: &'static str,
+        started: Instant,
+        expected: usize,
+        publishing: Option<Duration>,
+    ) -> Result<bool, String> {
+        let (mut latest, mut moved, mut has_warned) = ((0, 0), Instant::now(), false);
+        while latest.0 < expected && moved.elapsed() < self.plan.patience {
+            sleep(GLANCE).await;
+            self.estate.as_mut().map(Estate::check_alive).transpose()?;
+            let now = self.tally.note(|counts| (counts.served + counts.failed, counts.sign_ins));
+            if std::mem::replace(&mut latest, now) != now {
+                moved = Instant::now();
+            }
+            if self.tally.note(|counts| counts.kept_waiting > 0) && !std::mem::replace(&mut has_warned, true) {
+                (self.tell)(News::Pending(&format!("{}*", self.prefix)));
+            }
+            (self.tell)(News::Progress { doing: name, done: latest.0, all: expected });
+        }
+        let (time, ended) = (started.elapsed(), Instant::now());
+        let has_events = self.estate.is_some() && (publishing.is_some() || *self.habit.borrow() == Some(Habit::SignIn));
+        let missing =
+            || self.tally.note(|counts| counts.served.saturating_sub(counts.events)) * usize::from(has_events);
+        while missing() > 0 && ended.elapsed() < EVENT_PATIENCE {
+            sleep(GLANCE).await;
+        }
+        let events_lost = missing();
+        Ok(self.report(name, time, expected, events_lost, publishing))
+    }
+
+    fn report(
+        &mut self,
+        name: &'static str,
+        time: Duration,
+        expected: usize,
+        events_lost: usize,
+        publishing: Option<Duration>,
+    ) -> bool {
+        let usage = self.estate.as_ref().and_then(Estate::usage).map(|total| Usage {
+            cpu: total.cpu.saturating_sub(std::mem::replace(&mut self.cpu_before, total.cpu)),
+            ..total
+        });
+        let stage =
+            Stage { name, time, counts: self.tally.note(std::mem::take), expected, events_lost, publishing, usage };
+        let has_passed = stage.has_passed();
+        (self.tell)(News::Ended(stage));
+        has_passed
+    }
+
+    /// With a listener that counts start events and returns. Gives the time of the start.
+    async fn start_master(&mut self) -> Result<Instant, String> {
+        let (started, tally, estate) = (Instant::now(), self.tally.clone(), self.own_master()?);
+        estate.start().await?;
+        let mut listener = Listener::connect(&estate.config).await?;
+        self.cpu_before = Duration::ZERO;
+        self.tasks.spawn(async move {
+            while let Ok(event) = listener.next(Instant::now() + Duration::from_secs(3600)).await {
+                let tag = event.as_ref().and_then(|event| str::from_utf8(event.tag()).ok()).unwrap_or_default();
+                let is_counted = tag.ends_with("/start") || tag.contains("/ret/");
+                tally.note(|counts| counts.events += usize::from(is_counted));
+            }
+        });
+        Ok(started)
+    }
+
+    fn start_fleet(&mut self, address: SocketAddr, keys: Vec<Arc<Key>>) {
+        let sls_files = self.estate.is_some().then_some(self.plan.sls_files);
+        for (number, key) in keys.into_iter().enumerate() {
+            let minion = Minion::new(self.id(number), key, address, self.tally.clone());
+            let life = Life { minion, number, sls_files, tally: self.tally.clone(), habit: self.habit.subscribe() };
+            self.tasks.spawn(life.lead());
+        }
+    }
+
+    /// It has a thread of its own, so that it times the master and not the other minions.
+    fn start_pinger(&self, address: SocketAddr, key: Arc<Key>) -> Result<(), String> {
+        let (tally, habit) = (self.tally.clone(), self.habit.subscribe());
+        let minion = Minion::new(self.id(self.plan.minions), key, address, Arc::default());
+        let work = move || {
+            let ended = block_on(async { life::ping(minion, &tally, habit).await.map_err(|fault| fault.0) });
+            ended.unwrap_or_else(|problem| tally.note_fault(problem.into()));
+        };
+        std::thread::Builder::new().spawn(work).map(drop).map_err(text)
+    }
+
+    fn id(&self, number: usize) -> String {
+        format!("{}{number:05}", self.prefix)
+    }
+
+    fn own_master(&mut self) -> Result<&mut Estate, String> {
+        self.estate.as_mut().ok_or_else(|| "the master is not the simulation's own".into())
+    }
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}

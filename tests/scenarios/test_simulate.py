@@ -1,0 +1,58 @@
+"""`master simulate`, on a master of its own and on one that it is given."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+
+from conftest import PATIENCE, Site, master_under_test, saltern_only, until
+from estate import free_port, write_files
+
+pytestmark = saltern_only
+
+
+def simulate(*args, **options):
+    argv = [master_under_test(), "simulate", "--out=json", "--idle=0", *args]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=2 * PATIENCE, check=False, **options)
+
+
+def test_both_kinds_of_minion_come_through_a_restart_and_nothing_is_left(tmp_path):
+    done = simulate("--minions=40", env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == 0, done.stdout + done.stderr
+    stages = json.loads(done.stdout)["stages"]
+    counts = {stage["name"]: (stage["served"], stage["sign_ins"], stage["events"]) for stage in stages}
+    assert counts["start"] == counts["restart_3007"] == (40, 40, 40)
+    assert counts["restart_3006"] == (40, 0, 0)
+    assert counts["job"] == counts["job_3006"] == counts["job_3007"] == (40, 0, 40)
+    assert counts["grain_job"] == counts["grain_job_again"] == (10, 0, 10)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_given_master_is_judged_by_its_pillar():
+    with Site() as site:
+        write_files(site.pillar, {"top.sls": "base: {'*': [a], '*-00002': [absent]}", "a.sls": "a: 1"})
+        site.start_master(auto_accept=True)
+        address = f"--master=127.0.0.1:{site.config['ret_port']}"
+        assert simulate(address, "--minions=2").returncode == 0
+        done = simulate(address, "--minions=5")
+        (stage,) = json.loads(done.stdout)["stages"]
+        assert (done.returncode, stage["served"]) == (1, 4)
+        assert ["absent" in cause for cause in stage["faults"]] == [True]
+
+
+def test_pending_keys_are_explained_and_an_interrupt_ends_it():
+    with Site() as site:
+        site.start_master()
+        argv = [site.master_kind, "simulate", "--minions=2", f"--master=127.0.0.1:{site.config['ret_port']}"]
+        running = site.daemon(argv, "simulate.out")
+        until(lambda: "master key -y -a 'sim-" in (site.root / "simulate.out").read_text(), True)
+        running.stop(signal.SIGINT)
+        assert running.process.returncode == 1
+
+
+def test_what_cannot_work_is_refused_with_its_cause():
+    done = simulate("--minions=1000", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
+    assert done.returncode == 1 and "1024 open files allows 376 minions" in done.stderr
+    done = simulate("--minions=1", "--patience=1", f"--master=127.0.0.1:{free_port()}")
+    assert done.returncode == 1 and json.loads(done.stdout)["stages"][0]["served"] == 0
