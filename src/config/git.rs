@@ -131,8 +131,22 @@ impl Remote {
             optional: false,
             name: own.optional_text("name"),
         };
+        remote.review_login(own);
         let listed = as_texts(optional_remotes(master)).unwrap_or_default();
         Remote { optional: listed.iter().any(|name| remote.is_called(name)), ..remote }
+    }
+
+    fn review_login(&self, own: &Reader<'_, '_>) {
+        let Credentials { user, password, insecure_auth, .. } = &self.credentials;
+        let scheme = self.url.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
+        match (scheme.as_deref(), user, password) {
+            (Some("http" | "https"), Some(_), None) => own.refuse("user", "needs a password beside it"),
+            (Some("http" | "https"), None, Some(_)) => own.refuse("password", "needs a user beside it"),
+            (Some("http"), _, Some(_)) if !insecure_auth => {
+                own.refuse("password", "would be sent unencrypted; use https, or set insecure_auth");
+            }
+            _ => {}
+        }
     }
 
     /// By its `name`, or by its URL with or without credentials.

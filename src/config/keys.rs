@@ -1,6 +1,6 @@
 //! The options that decide what becomes of an offered key, and what is signed.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::reader::Reader;
@@ -47,9 +47,18 @@ impl KeyOptions {
             master_sign_pubkey: reader.flag("master_sign_pubkey"),
             master_sign_key_name: reader.text("master_sign_key_name"),
             master_use_pubkey_signature: reader.flag("master_use_pubkey_signature"),
-            master_pubkey_signature: reader.text("master_pubkey_signature"),
+            master_pubkey_signature: signature_file(reader),
             require_minion_sign_messages: reader.flag("require_minion_sign_messages"),
             drop_messages_signature_fail: reader.flag("drop_messages_signature_fail"),
         }
     }
+}
+
+/// Salt 3008 names it after the master's id by default.
+fn signature_file(reader: &Reader<'_, '_>) -> String {
+    const OLDER: &str = "master_pubkey_signature";
+    let name = reader.optional_text("master_pubkey_signature").unwrap_or(OLDER.into());
+    let newer = format!("{}_pubkey_signature", reader.text("id"));
+    let exists = |name: &str| Path::new(&reader.text("pki_dir")).join(name).exists();
+    if name == OLDER && !exists(OLDER) && exists(&newer) { newer } else { name }
 }

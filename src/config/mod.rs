@@ -111,6 +111,7 @@ pub struct Config {
     pub logs_json: bool,
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
+    pub places: places::Places,
     pub warnings: Vec<String>,
     /// Options in use that work otherwise than in Salt, for `master check`.
     pub notes: Vec<String>,
@@ -173,7 +174,16 @@ impl Config {
         for messages in [&mut faults, &mut warnings, &mut notes] {
             places::sort(messages, &files.read);
         }
-        Ok((files.is_whole.then_some(Config { warnings, notes, files_read: files.read, ..config }), faults))
+        Ok((
+            files.is_whole.then_some(Config {
+                warnings,
+                notes,
+                files_read: files.read,
+                places: files.places,
+                ..config
+            }),
+            faults,
+        ))
     }
 
     fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) -> Config {
@@ -254,6 +264,7 @@ impl Config {
             logs_json: !ours.value("log_format").is_none() && ours.choice("log_format", &["text", "json"]) == "json",
             limits: Limits::read(&ours),
             files_read: Vec::new(),
+            places: places::Places::default(),
             warnings: Vec::new(),
             notes: Vec::new(),
             opts: Secret::new(Value::Dict(reader.options).packed()),

@@ -33,6 +33,11 @@ impl Places {
         names.find_map(|name| self.0.get(name)).map(String::as_str)
     }
 
+    /// The start of a message about an option.
+    pub fn naming(&self, name: &str) -> String {
+        self.of(name).map_or_else(|| name.to_owned(), |place| format!("{place}: {name}"))
+    }
+
     /// Takes those of a file that was read later.
     pub fn update(&mut self, later: &Places) {
         self.0.extend(later.0.clone());

@@ -41,9 +41,7 @@ impl<'a, 'r> Reader<'a, 'r> {
     }
 
     fn sentence(&self, name: &str, problem: impl Display) -> String {
-        let name = format!("{}{name}", self.prefix);
-        let place = self.places.of(&name);
-        harmless(&format!("{}{name} {problem}", place.map_or(String::new(), |place| format!("{place}: ")))).into_owned()
+        harmless(&format!("{} {problem}", self.places.naming(&format!("{}{name}", self.prefix)))).into_owned()
     }
 
     pub fn refuse(&self, name: &str, problem: impl Display) {

@@ -120,6 +120,18 @@ fn a_salt_option_beside_salt_config_is_a_fault() {
 }
 
 #[test]
+fn the_signature_file_may_have_the_name_that_salt_3008_gives_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let name = |file| {
+        let files = [("master", "{id: hub, pki_dir: '@ROOT@'}"), (file, "")];
+        load(folder.path(), &files).unwrap().keys.master_pubkey_signature
+    };
+    assert_eq!(name("other"), "master_pubkey_signature");
+    assert_eq!(name("hub_pubkey_signature"), "hub_pubkey_signature");
+    assert_eq!(name("master_pubkey_signature"), "master_pubkey_signature");
+}
+
+#[test]
 fn every_limit_is_documented() {
     let page = include_str!("../../docs/limits.md");
     let missing: Vec<_> = Limits::NAMES.iter().filter(|name| !page.contains(&format!("| `{name}` |"))).collect();
@@ -149,6 +161,8 @@ fn a_mistyped_remote_is_refused_without_its_password() {
     let with_option = |option| format!("ext_pillar:\n- git:\n  - master https://host/a:\n    - {option}\n");
     for (text, cause) in [
         (with_option("password:hunter2"), "password needs ': '"),
+        (with_option("password: hunter2"), "master:4: ext_pillar: git: https://host/a: password needs a user"),
+        (with_option("{user: ann, password: hunter2}").replace("https", "http"), "or set insecure_auth"),
         (with_option("pasword=hunter2"), "did you mean 'password'?"),
         ("ext_pillar:\n- git:\n  - https://ann:hunter2@host/a master\n".into(), "not 'BRANCH URL'"),
         ("ext_pillar:\n- git:\n  - https://ann:my hunter2@host/a\n".into(), "not 'BRANCH URL'"),

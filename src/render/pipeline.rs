@@ -54,7 +54,8 @@ pub struct Undecrypted<'a> {
 impl Renderers {
     pub fn new(config: Arc<Config>) -> Result<Self, String> {
         let mut warnings = Vec::new();
-        Stages::parse(&config.pillar.renderer, &config.pillar).map_err(|fault| format!("renderer: {fault}"))?;
+        Stages::parse(&config.pillar.renderer, &config.pillar)
+            .map_err(|fault| format!("{}: {fault}", config.places.naming("renderer")))?;
         Ok(Renderers {
             templates: Templates::new(config.limits.template_cache_bytes),
             plaintexts: Plaintexts::new(config.limits.plaintext_cache_bytes),
@@ -233,6 +234,8 @@ fn syntax(config: &Config, option: &str, warnings: &mut Vec<String>) -> Result<S
     let settings = opts.get(option).and_then(|settings| settings.to_value(&arena).as_dict());
     for (key, value) in settings.iter().flat_map(|settings| settings.iter()) {
         let key = key.to_string();
+        let place = config.places.of(&format!("{option}: {key}"));
+        let option = place.map_or(option.to_owned(), |place| format!("{place}: {option}"));
         match syntax.set(&key, value) {
             Err(fault) if Syntax::knows(&key) => return Err(format!("{option}: {fault}")),
             Err(fault) => warnings.push(format!("{option}: {fault}; it is ignored")),

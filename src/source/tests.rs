@@ -259,10 +259,8 @@ fn a_password_is_sent_when_asked_for_and_shown_nowhere() {
         }
     });
     let credentials = Credentials { user: Some("ann".into()), password: Some(Secret::new("sesame")), ..<_>::default() };
-    let mut in_options = Remote { url: format!("http://{address}/pillar"), credentials, ..Remote::default() };
+    let in_options = Remote { url: format!("http://{address}/pillar"), credentials, ..Remote::default() };
     let open = |remote: &Remote| Mirrors::new(folder.path(), vec![remote.clone()], &Limits::default());
-    assert!(open(&in_options).err().unwrap().contains("insecure_auth"));
-    in_options.credentials.insecure_auth = true;
     for remote in [in_options, Remote { url: format!("http://ann:sesame@{address}/pillar"), ..Remote::default() }] {
         let error = open(&remote).unwrap().fetch_now(&remote).err().unwrap();
         assert_eq!(error, format!("cannot fetch http://{address}/pillar: it refused the user and password"));

@@ -66,10 +66,6 @@ impl PastJob {
         self.packed(&format!("{id}/return.p"))
     }
 
-    pub(super) fn return_file(&self, id: &str) -> PathBuf {
-        self.0.join(id).join("return.p")
-    }
-
     pub fn outputter_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {
         self.packed(&format!("{id}/out.p"))
     }

@@ -26,9 +26,12 @@ pub fn as_text(comparison: &Comparison) -> String {
         out += &format!("{label}: {}\n    for {}\n", explain(remark).1, naming(&ids));
     }
     if let Some(commands) = refresh(comparison) {
-        out += "Salt's cache does not say which pillarenv or pillar= override an entry came from, and may be older than \
-                the last commit. To rule that out, run this on Salt and check again:\n";
+        out += "An entry in Salt's cache may be missing, older than the last commit, or from a run with another \
+                pillarenv or a pillar= override. To rule that out, run this on Salt and check again:\n";
         out.extend(commands.iter().map(|command| format!("    {command}\n")));
+        if comparison.has_dynamic_remote {
+            out += "For a remote with __env__, first wait for Salt's next poll: git_pillar.update does not reach it.\n";
+        }
     }
     let count = |result| comparison.count(result);
     out += &format!("{}: {} identical", counted(comparison.minions.len(), "minion"), count(Outcome::Identical));
@@ -87,10 +90,6 @@ fn explain(remark: &Remark) -> (&'static str, String) {
         Remark::FailedInSalt => ("failed_in_salt", "the pillar that Salt served has _errors".into()),
         Remark::FailsHere => ("fails", "the pillar does not render; see the errors above".into()),
         Remark::NoEntry => ("no_entry", "Salt has cached no pillar".into()),
-        Remark::OnlyGrains => {
-            ("only_grains", "Salt 3008 has cached only grains; a pillar.items in its job cache will do instead".into())
-        }
-        Remark::Masked => ("masked", "the minion masked its return of pillar.items; it needs unmask=True".into()),
         Remark::Unreadable(cause) => ("unreadable", harmless(cause).into_owned()),
     }
 }
@@ -113,10 +112,5 @@ fn refresh(comparison: &Comparison) -> Option<Vec<String>> {
     let mut commands = Vec::new();
     commands.extend(comparison.reads_git.then(|| "salt-run git_pillar.update".into()));
     commands.push(format!("salt {target} saltutil.refresh_pillar wait=True"));
-    if comparison.needs_jobs {
-        // Minions before 3008 do not mask, and some of them refuse the argument.
-        commands.push(format!("salt {target} pillar.items --out=quiet"));
-        commands.push("salt -G 'saltversion:3008*' pillar.items unmask=True --out=quiet".into());
-    }
     Some(commands)
 }

@@ -31,7 +31,7 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
         findings.notes.extend(config.notes.iter().map(Finding::of_config));
         match options.inspector(Arc::new(config)) {
             Ok(inspector) => inspector.check(&mut findings, arguments.against_cache, &show_progress),
-            Err(problem) => findings.errors.push(Finding::new("config", problem)),
+            Err(problem) => findings.errors.push(Finding::of_config(problem)),
         }
     }
     match options.out.print(|| as_text(&findings, is_read), || as_json(&findings)) {

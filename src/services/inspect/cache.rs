@@ -14,7 +14,7 @@ use crate::model::{Arena, MinionId, Packed, SaltEnv, Value};
 use crate::render::MASK;
 use crate::services::pillar::{Lens, Rendered, Request};
 use crate::source::{Directory, Snapshot};
-use crate::store::cached_pillars::{CachedPillar, CachedPillars, Origin};
+use crate::store::cached_pillars::{CachedPillar, CachedPillars, Pillarenv};
 
 /// Each costs two renders for every minion that differs.
 const MOST_ENVIRONMENTS: usize = 50;
@@ -24,8 +24,8 @@ pub struct Comparison {
     /// From the cached pillar to ours.
     pub groups: Vec<Group>,
     pub reads_git: bool,
-    /// Whether Salt 3008 keeps the cache, so that a refresh alone leaves no pillar in it.
-    pub needs_jobs: bool,
+    /// Whether a remote's branch is `__env__`. Salt's runner does not fetch for such environments; only its poll does.
+    pub has_dynamic_remote: bool,
 }
 
 pub struct Verdict {
@@ -55,10 +55,6 @@ pub enum Remark {
     FailedInSalt,
     FailsHere,
     NoEntry,
-    /// Salt 3008 has cached the grains alone.
-    OnlyGrains,
-    /// A 3008 minion has hidden the values in its return.
-    Masked,
     Unreadable(String),
 }
 
@@ -75,13 +71,16 @@ pub(super) struct Comparer<'c> {
 impl<'c> Comparer<'c> {
     pub fn new(inspector: &'c Inspector, lens: &'c Lens) -> Result<Self, String> {
         let config = &inspector.pillars.config;
-        if !config.minion_data_cache {
-            return Err("minion_data_cache is off, so Salt keeps no pillar to compare; turn it on, restart Salt and \
-                        refresh every minion's pillar"
-                .into());
+        let is_async = config.opts().get("master_async_mworker").is_some_and(Packed::is_truthy);
+        let causes =
+            [(!config.minion_data_cache, "minion_data_cache is off"), (is_async, "master_async_mworker is on")];
+        if let Some((_, cause)) = causes.iter().find(|(holds, _)| *holds) {
+            return Err(format!(
+                "{cause}, so Salt caches no pillar; change that, restart Salt and refresh every pillar"
+            ));
         }
         Ok(Comparer {
-            cache: CachedPillars::open(&config.cachedir, config.hash_type).map_err(|error| error.to_string())?,
+            cache: CachedPillars::open(&config.cachedir).map_err(|error| error.to_string())?,
             environments: known_environments(inspector, lens),
             roots_changed: OnceLock::new(),
             verdicts: Mutex::default(),
@@ -95,7 +94,6 @@ impl<'c> Comparer<'c> {
     pub fn compare(&self, request: &Request<'_>, rendered: &Rendered<'_>) {
         let verdict = match self.cache.newest(&request.id) {
             Ok(Some(cached)) => self.judge(request, rendered, &cached),
-            Ok(None) if self.cache.is_banked(&request.id) => Verdict::not_compared(Remark::OnlyGrains),
             Ok(None) => Verdict::not_compared(Remark::NoEntry),
             Err(error) => Verdict::not_compared(Remark::Unreadable(error.to_string())),
         };
@@ -109,9 +107,10 @@ impl<'c> Comparer<'c> {
             minions
                 .insert(id.clone(), Verdict::not_compared(problem.clone().map_or(Remark::NoEntry, Remark::Unreadable)));
         }
-        let reads_git = self.inspector.pillars.config.pillar.git_entries().next().is_some();
-        let needs_jobs = minions.keys().any(|id| self.cache.is_banked(id));
-        Comparison { minions, groups: self.changes.grouped(), reads_git, needs_jobs }
+        let entries = || self.inspector.pillars.config.pillar.git_entries();
+        let (reads_git, has_dynamic_remote) =
+            (entries().next().is_some(), entries().any(|entry| entry.branch == ANY_ENV));
+        Comparison { minions, groups: self.changes.grouped(), reads_git, has_dynamic_remote }
     }
 
     fn judge(&self, usual: &Request<'_>, rendered: &Rendered<'_>, cached: &CachedPillar) -> Verdict {
@@ -120,9 +119,7 @@ impl<'c> Comparer<'c> {
         };
         let arena = Arena::default();
         let mut verdict = self.verdict(&request, &self.inspector.pillars.render(&arena, &request, self.lens), cached);
-        if verdict.result != Outcome::NotCompared {
-            verdict.remarks.insert(0, environment);
-        }
+        verdict.remarks.insert(0, environment);
         verdict
     }
 
@@ -135,9 +132,6 @@ impl<'c> Comparer<'c> {
             remarks.extend((old.packed() != new.packed()).then_some(Remark::Reordered));
             return Verdict { result: Outcome::Identical, remarks, cached_at: Some(cached.time) };
         }
-        if cached.origin == Origin::Job && found.iter().any(|found| found.sides[0].is_some_and(has_mask)) {
-            return Verdict::not_compared(Remark::Masked);
-        }
         let failures =
             [(old.field("_errors").is_some(), Remark::FailedInSalt), (!rendered.errors.is_empty(), Remark::FailsHere)];
         if failures.iter().any(|(has_failed, _)| *has_failed) {
@@ -146,7 +140,7 @@ impl<'c> Comparer<'c> {
         } else {
             self.record(&arena, &request.id, &found, rendered);
             let is_superset = found.iter().all(|found| found.sides[0].is_some());
-            remarks.extend((is_superset && cached.origin == Origin::Data).then_some(Remark::Overridden));
+            remarks.extend(is_superset.then_some(Remark::Overridden));
         }
         remarks.extend(self.last_change(request).filter(|time| *time > cached.time).map(Remark::Outdated));
         Verdict { result: Outcome::Differs, remarks, cached_at: Some(cached.time) }
@@ -166,13 +160,15 @@ impl<'c> Comparer<'c> {
         if self.inspector.given.pillarenv.is_some() || self.inspector.given.saltenv.is_some() {
             return None;
         }
-        if let Some(env) = &cached.pillarenv {
-            return Some(in_pillarenv(env));
-        }
+        let pillarenvs = match &cached.pillarenv {
+            Pillarenv::Named(env) => return Some(in_pillarenv(&env.to_string())),
+            Pillarenv::Unset => &[],
+            Pillarenv::Unrecorded => self.environments.as_slice(),
+        };
         let (mut arena, mut closest) = (Arena::default(), None);
         // If the usual render fails, only a perfect match shows that the entry is from elsewhere.
         let mut least = self.distance(&arena, cached, rendered).unwrap_or(1);
-        let mut others = self.environments.iter().map(in_pillarenv).chain(self.environments.iter().map(in_saltenv));
+        let mut others = pillarenvs.iter().map(in_pillarenv).chain(self.environments.iter().map(in_saltenv));
         while least > 0
             && let Some((remark, request)) = others.next()
         {
@@ -292,14 +288,6 @@ fn is_same<'a>(old: Value<'a>, new: Value<'a>) -> bool {
 
 fn count_values(value: Value<'_>) -> usize {
     value.as_dict().map_or(1, |dict| dict.values().map(count_values).sum::<usize>().max(1))
-}
-
-fn has_mask(value: Value<'_>) -> bool {
-    match value {
-        Value::Dict(dict) => dict.values().any(has_mask),
-        Value::List(list) => list.iter().any(has_mask),
-        _ => value.as_str() == Some(MASK),
-    }
 }
 
 /// The cache does not say which of its values were decrypted, so any that we no longer serve may be a secret.

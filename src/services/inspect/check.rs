@@ -52,7 +52,7 @@ impl Finding {
 
 impl Inspector {
     pub fn check(&self, findings: &mut Findings, against_cache: bool, progress: Progress<'_>) {
-        findings.warnings.extend(self.pillars.renderers.warnings.iter().map(|warning| Finding::new("config", warning)));
+        findings.warnings.extend(self.pillars.renderers.warnings.iter().map(Finding::of_config));
         let views = self.check_remotes(findings);
         findings.errors.extend(
             keys::check_master_key(&self.pillars.config)

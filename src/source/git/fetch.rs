@@ -72,21 +72,6 @@ pub fn configure_libgit2(limits: &Limits) -> Result<(), Error> {
     configured.as_ref().copied().map_err(|message| Error::from_str(message))
 }
 
-/// Refuses settings with which Salt would not start either.
-pub fn check(remote: &Remote) -> Result<(), String> {
-    let credentials = &remote.credentials;
-    let scheme = remote.url.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
-    match (scheme.as_deref(), &credentials.user, &credentials.password) {
-        (Some("http" | "https"), Some(_), None) | (Some("http" | "https"), None, Some(_)) => {
-            Err(format!("{remote} needs both user and password, or neither"))
-        }
-        (Some("http"), _, Some(_)) if !credentials.insecure_auth => {
-            Err(format!("{remote} would get its password unencrypted; use https, or set insecure_auth"))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// Gets the objects that the repository lacks, and changes none of its refs. The URL is stored nowhere.
 pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -> Result<Offer, Fault> {
     let mut connection =

@@ -83,7 +83,6 @@ impl Mirrors {
         }
         let (mut mirrors, mut intervals) = (Vec::<Arc<Mirror>>::new(), Vec::new());
         for remote in remotes {
-            fetch::check(remote)?;
             if mirrors.iter().all(|mirror| mirror.remote != *remote) {
                 let asked = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
                 intervals.push(asked.fold(remote.interval, Duration::min));
