@@ -66,7 +66,8 @@ def serve(site, name, **load):
 
 
 def entry_of(site, name):
-    return Path(site.config["cachedir"], f"pillar/{name}.p" if site.stock_version >= "3008" else f"minions/{name}/data.p")
+    file = f"pillar/{name}.p" if site.stock_version >= "3008" else f"minions/{name}/data.p"
+    return Path(site.config["cachedir"], file)
 
 
 def check(site, *args, code=0):

@@ -18,8 +18,8 @@ REPOSITORY = Path(__file__).parents[2]
 RELEASES = ["3006.9", "3006.29", "3007.16", "3008.4"]
 LIST_OPTIONS = """
 import json, salt.config as config
-defaults = json.dumps(dict(config.DEFAULT_MASTER_OPTS), default=lambda it: dict(it) if hasattr(it, "keys") else list(it))
-print(json.dumps([list(config.VALID_OPTS), json.loads(defaults)]))
+thaw = lambda frozen: dict(frozen) if hasattr(frozen, "keys") else list(frozen)
+print(json.dumps([list(config.VALID_OPTS), config.DEFAULT_MASTER_OPTS], default=thaw))
 """
 READ_CONFIGURATIONS = """
 import json, sys, salt.config
