@@ -58,22 +58,24 @@ impl Display {
         }
         let output_indent = match reader.value("output_indent") {
             Value::None => reader.options.field("output_indent").map(|_| Indent::OneLine),
-            value => Indent::parse(&value.to_string()).map_or_else(|what| reader.expected("output_indent", what), Some),
+            value => Indent::parse(&value.to_string())
+                .inspect_err(|what| reader.tolerate("output_indent", what, "It is not used"))
+                .ok(),
         };
         Display {
             output,
             output_indent,
-            color: reader.value("color").is_none() || reader.flag("color"),
-            cli_summary: reader.flag("cli_summary"),
-            show_jid: reader.flag("show_jid"),
-            show_timeout: reader.flag("show_timeout"),
+            color: reader.value("color").is_none() || reader.loose_flag("color"),
+            cli_summary: reader.loose_flag("cli_summary"),
+            show_jid: reader.loose_flag("show_jid"),
+            show_timeout: reader.loose_flag("show_timeout"),
             failhard: reader.flag("failhard"),
             states: States {
-                output: reader.choice("state_output", &STATE_OUTPUTS),
-                verbose: reader.flag("state_verbose"),
-                diff: reader.flag("state_output_diff"),
-                profile: reader.flag("state_output_profile"),
-                percentages: reader.flag("state_output_pct"),
+                output: reader.loose_choice("state_output", &STATE_OUTPUTS, "full"),
+                verbose: reader.loose_flag("state_verbose"),
+                diff: reader.loose_flag("state_output_diff"),
+                profile: reader.loose_flag("state_output_profile"),
+                percentages: reader.loose_flag("state_output_pct"),
                 terse: Vec::new(),
                 exclude: Vec::new(),
             },

@@ -32,7 +32,7 @@ impl KeyOptions {
             true => AUTOSIGN_MINUTES,
             false => reader.number("autosign_timeout", 0..=1 << 32),
         };
-        let open_mode = reader.flag("open_mode");
+        let open_mode = reader.strict_flag("open_mode");
         if open_mode {
             reader.warn("open_mode", "is on, so whoever reaches the ports can be any minion and read its pillar");
         }

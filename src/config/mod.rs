@@ -170,7 +170,9 @@ impl Config {
         git::review_optional(&reader, &config.git_remotes());
         table.review(files.options, &reader);
         note_defaults(&config, files.options, &reader);
-        let Findings { mut faults, mut warnings, mut notes, .. } = findings.into_inner();
+        let Findings { mut faults, lapses, mut warnings, mut notes, .. } = findings.into_inner();
+        // A refused configuration shows no warnings, and its operator should get to mend everything in one go.
+        if faults.is_empty() { &mut warnings } else { &mut faults }.extend(lapses);
         for messages in [&mut faults, &mut warnings, &mut notes] {
             places::sort(messages, &files.read);
         }
@@ -213,13 +215,13 @@ impl Config {
             sock_dir: reader.text("sock_dir").into(),
             pidfile: reader.text("pidfile").into(),
             log_file: log_file(reader),
-            log_level: reader.choice("log_level", &LOG_LEVELS),
+            log_level: reader.loose_choice("log_level", &LOG_LEVELS, "warning"),
             log_level_logfile: reader
                 .optional_text("log_level_logfile")
-                .map(|_| reader.choice("log_level_logfile", &LOG_LEVELS)),
+                .map(|_| reader.loose_choice("log_level_logfile", &LOG_LEVELS, "warning")),
             keysize: reader.number("keysize", 2048..=16384),
             hash_type: reader.choice("hash_type", &HASH_TYPES),
-            auto_accept: reader.flag("auto_accept"),
+            auto_accept: reader.strict_flag("auto_accept"),
             keys: KeyOptions::read(reader),
             publisher_acl: PublisherAcl::read(reader),
             zmq_filtering: reader.flag("zmq_filtering"),

@@ -92,6 +92,9 @@ impl<'a> Group<'a> {
         let is_from_sdb = value.as_str().is_some_and(|text| text.starts_with("sdb://"));
         let is_off = !(value.is_truthy() || default.is_truthy());
         let tell = |verdict: &str| format!("{verdict}. {}", self.advice.unwrap_or_default());
+        if self.class != Class::Refused && !(is_off || is_from_sdb || reader.has_read(name) || entry.takes(value)) {
+            reader.tolerate(name, &entry.types_in_words(), "As in Salt, this alone does not stop the start");
+        }
         match self.class {
             Class::Supported if is_from_sdb => {
                 reader.refuse(name, "takes its value from sdb, which is not supported; write the value itself");
@@ -102,9 +105,6 @@ impl<'a> Group<'a> {
                 reader.refuse(name, tell(&format!("is supported only with its default, {default}")));
             }
             Class::Refused => reader.refuse(name, tell("is not supported")),
-            _ if !(is_from_sdb || reader.has_read(name) || entry.takes(value)) => {
-                reader.expected(name, &entry.types_in_words())
-            }
             Class::Ignored => reader.warn(name, tell("is not supported and has no effect")),
             _ if self.advice.is_none() => {}
             Class::Harmless => reader.note(name, tell("has no effect")),

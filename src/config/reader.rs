@@ -14,6 +14,8 @@ use crate::model::{Dict, Value};
 #[derive(Default)]
 pub struct Findings {
     pub faults: Vec<String>,
+    /// Wrong values with which it is neither wrong nor unsafe to go on.
+    pub lapses: Vec<String>,
     pub warnings: Vec<String>,
     pub notes: Vec<String>,
     /// The options whose values have been asked for.
@@ -52,6 +54,11 @@ impl<'a, 'r> Reader<'a, 'r> {
         self.findings.borrow_mut().warnings.push(self.sentence(name, problem));
     }
 
+    /// For a wrong value that does not stop the start. `outcome` is a sentence on what happens instead.
+    pub fn tolerate(&self, name: &str, expected: &str, outcome: &str) {
+        self.findings.borrow_mut().lapses.push(self.sentence(name, format!("must be {expected}. {outcome}")));
+    }
+
     /// For what is not wrong, but not as in Salt either.
     pub fn note(&self, name: &str, difference: impl Display) {
         self.findings.borrow_mut().notes.push(self.sentence(name, difference));
@@ -85,12 +92,32 @@ impl<'a, 'r> Reader<'a, 'r> {
         T::default()
     }
 
+    /// Salt takes any text as true. That is surely meant by `'true'`, and surely not by `'false'`.
     pub fn flag(&self, name: &str) -> bool {
         match self.value(name) {
-            Value::None => false,
-            value @ (Value::Bool(_) | Value::Int(0 | 1)) => value.is_truthy(),
+            Value::None | Value::Bool(_) | Value::Int(0 | 1) => self.loose_flag(name),
+            Value::Str(text) if ["true", "yes", "on"].contains(&&*text.to_lowercase()) => self.loose_flag(name),
             _ => self.expected(name, "true or false"),
         }
+    }
+
+    /// For an option that guards nothing and changes no data.
+    pub fn loose_flag(&self, name: &str) -> bool {
+        let value = self.value(name);
+        if !matches!(value, Value::None | Value::Bool(_) | Value::Int(0 | 1)) {
+            self.tolerate(name, "true or false", &format!("It counts as {}", value.is_truthy()));
+        }
+        value.is_truthy()
+    }
+
+    /// For an option that admits minions. Salt turns those on for `true` alone, not even for 1.
+    pub fn strict_flag(&self, name: &str) -> bool {
+        let value = self.value(name);
+        let is_on = matches!(value, Value::Bool(true));
+        if value.is_truthy() && !is_on {
+            self.tolerate(name, "true or false", "It counts as false, as in Salt");
+        }
+        is_on
     }
 
     pub fn number<T: TryFrom<i64> + PartialOrd + Display + Default>(&self, name: &str, range: RangeInclusive<T>) -> T {
@@ -128,9 +155,20 @@ impl<'a, 'r> Reader<'a, 'r> {
     }
 
     pub fn choice(&self, name: &str, choices: &[&'static str]) -> &'static str {
+        self.chosen(name, choices).unwrap_or_else(|| self.expected(name, &format!("one of {}", choices.join(", "))))
+    }
+
+    /// For an option that guards nothing and changes no data.
+    pub fn loose_choice(&self, name: &str, choices: &[&'static str], otherwise: &'static str) -> &'static str {
+        self.chosen(name, choices).unwrap_or_else(|| {
+            self.tolerate(name, &format!("one of {}", choices.join(", ")), &format!("It counts as {otherwise}"));
+            otherwise
+        })
+    }
+
+    fn chosen(&self, name: &str, choices: &[&'static str]) -> Option<&'static str> {
         let text = self.value(name).to_string();
-        let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(&text));
-        choice.copied().unwrap_or_else(|| self.expected(name, &format!("one of {}", choices.join(", "))))
+        choices.iter().find(|choice| choice.eq_ignore_ascii_case(&text)).copied()
     }
 
     /// A list of texts, or a single one.

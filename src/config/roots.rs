@@ -5,9 +5,13 @@ use std::path::PathBuf;
 use super::files::expand_glob;
 use super::reader::{Reader, as_texts};
 use crate::model::regex::{Flags, Regex};
-use crate::model::{SaltEnv, glob};
+use crate::model::{SaltEnv, Value, glob};
 
 pub const ANY_ENV: &str = "__env__";
+/// What Salt serves if the option is left without a value, even as pillar.
+const FALLBACK: &str = "/srv/salt";
+const LIST: &str = "a list of directories";
+const MAPPING: &str = "a mapping from environments to lists of directories";
 
 /// Each environment's directories, in configured order.
 #[derive(Clone, Default)]
@@ -28,12 +32,25 @@ impl Roots {
                 .unwrap_or_default(),
             false => vec![path.into()],
         };
-        let of_env = |(env, paths)| {
-            let paths =
-                as_texts(paths).unwrap_or_else(|| reader.expected(name, "a list of directories for each environment"));
+        let of_env = |(env, paths): (String, Value<'_>)| {
+            let own = format!("{name}: {env}");
+            let paths = match paths {
+                Value::None | Value::List(_) => as_texts(paths).unwrap_or_else(|| reader.expected(&own, LIST)),
+                _ => {
+                    reader.tolerate(&own, LIST, "It counts as an empty one, as in Salt");
+                    Vec::new()
+                }
+            };
             (env, paths.into_iter().flat_map(expand).collect())
         };
-        Roots(reader.entries(name).into_iter().map(of_env).collect())
+        match reader.value(name) {
+            Value::Dict(_) => Roots(reader.entries(name).into_iter().map(of_env).collect()),
+            other if other.is_truthy() => reader.expected(name, MAPPING),
+            _ => {
+                reader.tolerate(name, MAPPING, &format!("As in Salt, it counts as {FALLBACK}; write {{}} for none"));
+                Roots(vec![("base".into(), vec![FALLBACK.into()])])
+            }
+        }
     }
 
     pub fn envs(&self) -> impl Iterator<Item = &str> {

@@ -62,11 +62,44 @@ fn options_without_effect_are_named() {
 }
 
 #[test]
+fn a_wrong_value_that_does_no_harm_is_only_warned_about() {
+    let folder = tempfile::tempdir().unwrap();
+    let lines = [
+        "worker_threads: many",
+        "winrepo_remotes: one",
+        "gitfs_ssl_verify: 'False'",
+        "log_level: verbose",
+        "state_output: short",
+        "state_verbose: 'False'",
+        "output_indent: wide",
+        "pillar_merge_lists: 'True'",
+    ];
+    let config = load(folder.path(), &[("master", &lines.join("\n"))]).unwrap();
+    assert_eq!(config.warnings.len(), lines.len(), "{:?}", config.warnings);
+    for (index, (warning, line)) in config.warnings.iter().zip(lines).enumerate() {
+        let name = line.split(':').next().unwrap();
+        assert!(warning.contains(&format!("master:{}: {name} must be ", index + 1)), "{warning}");
+    }
+    assert_eq!((config.log_level, config.display.states.output), ("warning", "full"));
+    assert_eq!(faults(&[("master", "file_recv: 'False'")]), ["master:1: file_recv must be true or false"]);
+}
+
+#[test]
 fn an_include_cycle_is_a_fault() {
     assert_eq!(
         faults(&[("master", "include: a"), ("a", "include: master")]),
         ["a:1: includes master, which includes it"]
     );
+}
+
+#[test]
+fn roots_that_are_no_mapping_of_lists_serve_what_salt_serves() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = load(folder.path(), &[("master", "file_roots:\npillar_roots:\n  base: /srv/secrets\n")]).unwrap();
+    assert_eq!(config.file_roots.0, [("base".to_owned(), vec![PathBuf::from("/srv/salt")])]);
+    assert_eq!(config.pillar.roots.0, [("base".to_owned(), vec![])]);
+    assert!(config.warnings[1].contains("master:3: pillar_roots: base must be a list"), "{:?}", config.warnings);
+    assert!(faults(&[("master", "file_roots: [/srv/x]")])[0].starts_with("master:1: file_roots must be a mapping"));
 }
 
 #[test]

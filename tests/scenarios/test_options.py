@@ -110,6 +110,20 @@ def test_all_faults_are_reported_at_once_and_stop_the_start(tmp_path):
     assert not (tmp_path / "var").exists()
 
 
+def test_only_true_admits_every_minion_and_odd_roots_read_as_in_salt(tmp_path):
+    write_files(tmp_path, {"master": "file_roots:\npillar_roots: {base: /srv/x}\nauto_accept: 1\nopen_mode: 1"})
+    names = ["auto_accept", "open_mode", "file_roots", "pillar_roots"]
+    program = "import json, sys, salt.config\nread = salt.config.master_config(sys.argv[1])\n"
+    program += f"print(json.dumps([read[name] for name in {names}]))"
+    auto_accept, open_mode, *roots = salt_python(DEFAULT_SALT, program, tmp_path / "master")
+    with Site() as site:
+        site.start_master(auto_accept=1, open_mode=1, file_roots=None, pillar_roots={"base": "/srv/x"}, pub_hwm="lots")
+        assert ("aes" in Peer(site, "stranger").sign_in()) == (auto_accept or open_mode)
+        read = [json.loads(master(site.conf_dir, "run", "config.get", name, "--out=json").stdout) for name in names[2:]]
+        assert read == roots
+        site.await_logged("auto_accept must be true or false", "pub_hwm must be a number")
+
+
 def test_options_that_only_grant_access_or_are_misspelt_draw_a_warning(tmp_path):
     lines = [f"root_dir: {tmp_path}", "external_auth: {pam: {ann: ['.*']}}", "safe_pillar_render_error: false"]
     write_files(tmp_path, {"master": "\n".join([*lines, "pillar_cache: true", "ssh_user: ann", "reactor:"])})
