@@ -177,14 +177,11 @@ impl MinionData {
             Part::Pillar => ("pillar", "data.p", Some("pillar")),
             Part::Mine => ("mine", "mine.p", entry),
         };
-        let mut files = [(self.own_directory(id).join(file), key), (self.in_bank(bank, id.as_str()), entry)];
-        // The newer file must stay the newer.
-        files.sort_by_key(|(path, _)| path.metadata().and_then(|metadata| metadata.modified()).ok());
-        for (path, key) in files {
+        for (path, key) in [(self.own_directory(id).join(file), key), (self.in_bank(bank, id.as_str()), entry)] {
             let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { continue };
             let rest = key.zip(Fields::parse(&content).ok()).map(|(key, all)| Map::copy_of(&all, &[key]).finish());
             match rest.filter(|rest| entry.is_some() || rest != Packed::EMPTY_MAP.raw()) {
-                Some(rest) => update(&path, &rest)?,
+                Some(rest) => update_keeping_age(&path, &rest)?,
                 None => _ = disk::remove(&path)?,
             }
         }
@@ -215,6 +212,13 @@ fn update(path: &Path, content: &[u8]) -> Result<(), Error> {
         }
     }
     disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(drop)
+}
+
+/// Age tells which layout is current, so what an upgrade of Salt left behind must not become the newer.
+fn update_keeping_age(path: &Path, content: &[u8]) -> Result<(), Error> {
+    let failed = Error::to("keep the time of", path);
+    let modified = path.metadata().and_then(|metadata| metadata.modified()).map_err(failed)?;
+    disk::replace(path, content, disk::PRIVATE, Survives::Kill)?.set_modified(modified).map_err(failed)
 }
 
 #[cfg(test)]

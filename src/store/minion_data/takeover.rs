@@ -125,6 +125,19 @@ mod tests {
     }
 
     #[test]
+    fn clearing_the_pillar_does_not_revive_what_an_upgrade_left_behind() {
+        let cachedir = tempfile::tempdir().unwrap();
+        cache(cachedir.path(), Layout::PerMinion, 1, true);
+        let current = cache(cachedir.path(), Layout::Banks, 2, true);
+        let data = MinionData::new(cachedir.path(), Layout::Banks);
+        data.clear(&web(), Part::Pillar, None).unwrap();
+        data.adopt(&web()).unwrap();
+        for part in [Part::Grains, Part::Mine] {
+            assert_eq!(data.read(&web(), part).unwrap().as_ref(), Some(&current));
+        }
+    }
+
+    #[test]
     fn the_layout_that_is_written_gets_all_that_the_other_has() {
         for written in LAYOUTS {
             let cachedir = tempfile::tempdir().unwrap();
