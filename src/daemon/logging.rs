@@ -93,8 +93,15 @@ fn level(name: &str) -> LevelFilter {
     }
 }
 
+/// The log may be a link, such as `/dev/stdout`. Root must not write wherever another user has pointed one.
 fn open(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o640).open(path)
+    let is_roots_link = path.symlink_metadata().is_ok_and(|link| link.is_symlink() && link.uid() == 0);
+    let flags = if is_roots_link || !rustix::process::geteuid().is_root() { 0 } else { libc::O_NOFOLLOW };
+    let opened = OpenOptions::new().append(true).create(true).mode(0o640).custom_flags(flags).open(path);
+    opened.map_err(|error| match error.raw_os_error() {
+        Some(libc::ELOOP) if flags != 0 => io::Error::other("it is a link that root does not own"),
+        _ => error,
+    })
 }
 
 impl<S: Subscriber> Layer<S> for Logger {
