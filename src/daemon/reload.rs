@@ -27,7 +27,7 @@ pub fn reload(live: &Live<Services>, invocation: Invocation<'_>) -> Result<(), S
     logging::reopen(&running.config);
     let outcome = prepare(&running, invocation).map(|(next, restart)| {
         let next = Arc::new(next);
-        next.take_office();
+        next.take_office(&running);
         live.replace(next.clone());
         logging::configure(&next.config, invocation.log_level);
         logging::reopen(&next.config);
@@ -56,6 +56,14 @@ pub fn reload(live: &Live<Services>, invocation: Invocation<'_>) -> Result<(), S
 
 fn prepare(running: &Services, invocation: Invocation<'_>) -> Result<(Services, Vec<String>), String> {
     let mut config = Config::load(invocation.config_path).map_err(|faults| faults.to_string())?;
+    // A file that root read at the start may be out of `user`'s reach, and would then seem to have been removed.
+    for file in running.config.files_read.iter().filter(|file| !config.files_read.contains(file)) {
+        if let Err(error) = file.try_exists()
+            && error.kind() == std::io::ErrorKind::PermissionDenied
+        {
+            return Err(format!("cannot read {}: {error}; restart instead", file.display()));
+        }
+    }
     let restart = config.keep_what_needs_restart(&running.config);
     Ok((running.successor(Arc::new(config))?, restart))
 }

@@ -41,9 +41,10 @@ impl Services {
     }
 
     /// Hands the configuration to the parts that all generations share.
-    pub fn take_office(&self) {
+    pub fn take_office(&self, predecessor: &Services) {
         self.fleet.configure(self.config.clone());
         self.events.configure(&self.config);
+        self.access.close_doors_behind(&predecessor.access);
         self.access.open_doors();
     }
 

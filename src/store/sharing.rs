@@ -30,14 +30,25 @@ type Holder = (u16, u32);
 
 /// Adds to what the file allows already.
 pub fn allow(path: &Path, uids: &[u32], rights: u16) -> Result<(), Error> {
+    change(path, |entries| {
+        // A user's own entry replaces what others may do, and the mask limits it.
+        let rights = rights | entries.get(&OTHERS).unwrap_or(&0);
+        let group = entries.get(&GROUP).copied().unwrap_or(0);
+        *entries.entry(MASK).or_insert(group) |= rights;
+        uids.iter().for_each(|&uid| *entries.entry((USER_TAG, uid)).or_default() |= rights);
+    })
+}
+
+/// Leaves these users only what their groups, or everybody, may do.
+pub fn withdraw(path: &Path, uids: &[u32]) -> Result<(), Error> {
+    change(path, |entries| uids.iter().for_each(|&uid| _ = entries.remove(&(USER_TAG, uid))))
+}
+
+fn change(path: &Path, edit: impl FnOnce(&mut BTreeMap<Holder, u16>)) -> Result<(), Error> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let (_turn, failed) = (ONE_AT_A_TIME.lock(), Error::to("set the access list of", path));
     let mut entries = read(path).map_err(failed)?;
-    // A user's own entry replaces what others may do, and the mask limits it.
-    let rights = rights | entries.get(&OTHERS).unwrap_or(&0);
-    let group = entries.get(&GROUP).copied().unwrap_or(0);
-    *entries.entry(MASK).or_insert(group) |= rights;
-    uids.iter().for_each(|&uid| *entries.entry((USER_TAG, uid)).or_default() |= rights);
+    edit(&mut entries);
     let mut list = VERSION.to_vec();
     for ((tag, id), rights) in entries {
         list.extend([&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat());

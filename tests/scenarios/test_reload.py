@@ -13,6 +13,7 @@ from estate import free_port, write_files
 from peer import PILLAR_REQUEST, Bus, Link, Peer, publish
 
 pytestmark = saltern_only
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 
 
 @pytest.fixture
@@ -136,3 +137,52 @@ def test_reload_without_a_daemon_says_so(site):
     configure(site)
     done = reload(site)
     assert done.returncode == 1 and "is it running?" in done.stderr
+
+
+@needs_root
+def test_a_user_who_leaves_publisher_acl_can_no_longer_listen_to_events(site):
+    def may_listen():
+        argv = ["test", "-w", Path(site.config["sock_dir"], "master_event_pub.ipc")]
+        return subprocess.run(argv, user="nobody", group=65534, extra_groups=[], check=False).returncode == 0
+
+    site.root.chmod(0o755)
+    site.start_master(publisher_acl={"nobody": ["test.ping"]})
+    assert may_listen()
+    configure(site, publisher_acl={})
+    assert reload(site).returncode == 0
+    assert not may_listen()
+
+
+@needs_root
+def test_an_include_that_only_root_can_reach_is_not_dropped(site):
+    site.root.chmod(0o755)
+    write_files(site.root / "private", {"more": "pillar_opts: true"})
+    (site.root / "private").chmod(0o700)
+    site.start_master(user="nobody", include=f"{site.root}/private/more")
+    done = reload(site)
+    assert done.returncode == 1 and "private/more: Permission denied" in done.stderr
+    assert "master" in Peer(site, "ann").enrolled().pillar()
+
+
+@needs_root
+def test_root_does_not_log_through_a_link_of_another_user(site):
+    log, victim = Path(site.config["log_file"]), site.root / "victim"
+    log.parent.mkdir(exist_ok=True)
+    victim.touch()
+    log.symlink_to(victim)
+    os.lchown(log, 65534, 65534)
+    site.start_master(log_level_logfile="info")
+    site.await_logged("it is a link that root does not own")
+    assert reload(site).returncode == 0 and victim.read_text() == ""
+    os.lchown(log, 0, 0)
+    assert reload(site).returncode == 0 and "Reloaded" in victim.read_text()
+
+
+@needs_root
+def test_a_log_that_root_left_can_be_reopened_by_the_user(site):
+    site.root.chmod(0o755)
+    log = Path(site.config["log_file"])
+    log.parent.mkdir(exist_ok=True)
+    log.touch(0o640)
+    site.start_master(user="nobody")
+    assert log.owner() == "nobody"

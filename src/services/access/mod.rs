@@ -106,6 +106,17 @@ impl Access {
         }
     }
 
+    /// Keeps the users whom only `former` names from listening to events, which hold every job's returns.
+    pub fn close_doors_behind(&self, former: &Access) {
+        let stays = |uid: &u32| self.accounts.iter().any(|account| account.uid == *uid);
+        let gone: Vec<_> = former.accounts.iter().map(|account| account.uid).filter(|uid| !stays(uid)).collect();
+        if !gone.is_empty()
+            && let Err(error) = sharing::withdraw(&self.config.sock_dir.join(LISTEN_SOCKET), &gone)
+        {
+            warn!("Users who have left publisher_acl can listen to events until a restart: {error}");
+        }
+    }
+
     /// Does no I/O.
     pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), Refusal> {
         match self.restricted_user(load)? {
