@@ -1,15 +1,17 @@
 //! Salt's primitives: sealing with a key string, and its three uses of RSA.
 
+use std::sync::LazyLock;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use openssl::cipher::{Cipher, CipherRef};
+use openssl::cipher_ctx::CipherCtx;
 use openssl::encrypt::{Decrypter, Encrypter};
 use openssl::error::ErrorStack;
 use openssl::hash::MessageDigest;
 use openssl::pkey::{PKey, Private, Public};
 use openssl::rsa::{Padding, Rsa};
-use openssl::sha::{Sha256, sha256};
-use openssl::sign::{Signer, Verifier};
-use openssl::symm::{self, Cipher, Crypter, Mode};
+use openssl::sha::{Sha1, Sha224, Sha256};
 use zeroize::Zeroizing;
 
 use crate::model::Secret;
@@ -79,6 +81,23 @@ impl Hash {
         }
     }
 
+    /// What PKCS #1 signs: the name of the hash in DER, then the digest (RFC 8017, 9.2).
+    fn digest_info(self, message: &[u8]) -> Vec<u8> {
+        match self {
+            Hash::Sha1 => {
+                let mut hasher = Sha1::new();
+                hasher.update(message);
+                [&b"\x30\x21\x30\x09\x06\x05\x2b\x0e\x03\x02\x1a\x05\x00\x04\x14"[..], &hasher.finish()].concat()
+            }
+            Hash::Sha224 => {
+                let mut hasher = Sha224::new();
+                hasher.update(message);
+                [&b"\x30\x2d\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x04\x05\x00\x04\x1c"[..], &hasher.finish()]
+                    .concat()
+            }
+        }
+    }
+
     fn digest(self) -> MessageDigest {
         match self {
             Hash::Sha1 => MessageDigest::sha1(),
@@ -116,12 +135,13 @@ impl SharedKey {
         let mut out = vec![0; 3 * BLOCK_BYTES + MARKER.len() + nonce.len() + packed.len() + MAC_BYTES];
         openssl::rand::rand_bytes(&mut out[..BLOCK_BYTES])?;
         let (key, iv) = (&self.0[..AES_KEY_BYTES], &out[..BLOCK_BYTES]);
-        let mut crypter = Crypter::new(Cipher::aes_192_cbc(), Mode::Encrypt, key, Some(iv))?;
+        let mut crypter = CipherCtx::new()?;
+        crypter.encrypt_init(Some(aes()), Some(key), Some(iv))?;
         let mut end = BLOCK_BYTES;
         for part in [MARKER, nonce, packed] {
-            end += crypter.update(part, &mut out[end..])?;
+            end += crypter.cipher_update(part, Some(&mut out[end..]))?;
         }
-        end += crypter.finalize(&mut out[end..])?;
+        end += crypter.cipher_final(&mut out[end..])?;
         out.truncate(end);
         out.extend(self.mac(&[&out]));
         Ok(out)
@@ -134,7 +154,9 @@ impl SharedKey {
         if !openssl::memcmp::eq(&self.mac(&[body]), mac) {
             return None;
         }
-        let mut plain = symm::decrypt(Cipher::aes_192_cbc(), &self.0[..AES_KEY_BYTES], Some(iv), ciphertext).ok()?;
+        let (mut crypter, mut plain) = (CipherCtx::new().ok()?, Vec::with_capacity(ciphertext.len() + 2 * BLOCK_BYTES));
+        crypter.decrypt_init(Some(aes()), Some(&self.0[..AES_KEY_BYTES]), Some(iv)).ok()?;
+        crypter.cipher_update_vec(ciphertext, &mut plain).and_then(|_| crypter.cipher_final_vec(&mut plain)).ok()?;
         plain.starts_with(MARKER).then(|| {
             plain.drain(..MARKER.len());
             plain
@@ -178,15 +200,12 @@ impl MasterKey {
     }
 
     pub fn sign(&self, hash: Hash, message: &[u8]) -> Result<Vec<u8>, Error> {
-        Ok(Signer::new(hash.digest(), &self.key)?.sign_oneshot_to_vec(message)?)
+        self.sign_padded(&hash.digest_info(message), Padding::PKCS1)
     }
 
     /// The proof that a publish key comes from this master.
     pub fn vouch_for(&self, key: &SharedKey) -> Result<Vec<u8>, Error> {
-        let digest = hex(&sha256(key.text().expose()));
-        let mut signature = vec![0; self.key.size()];
-        self.key.rsa()?.private_encrypt(digest.as_bytes(), &mut signature, Padding::from_raw(X931))?;
-        Ok(signature)
+        self.sign_padded(hex(&sha256(key.text().expose())).as_bytes(), Padding::from_raw(X931))
     }
 
     pub fn decrypt(&self, hash: Hash, ciphertext: &[u8]) -> Result<Secret, Error> {
@@ -196,6 +215,12 @@ impl MasterKey {
         let mut plain = Zeroizing::new(vec![0; self.key.size()]);
         let length = decrypter.decrypt(ciphertext, &mut plain)?;
         Ok(Secret::new(&plain[..length]))
+    }
+
+    fn sign_padded(&self, digest: &[u8], padding: Padding) -> Result<Vec<u8>, Error> {
+        let mut signature = vec![0; self.key.size()];
+        self.key.rsa()?.private_encrypt(digest, &mut signature, padding)?;
+        Ok(signature)
     }
 }
 
@@ -230,19 +255,36 @@ impl MinionKey {
     }
 
     pub fn signed(&self, hash: Hash, message: &[u8], signature: &[u8]) -> bool {
-        let verify = |key: PKey<Public>| Verifier::new(hash.digest(), &key)?.verify_oneshot(signature, message);
-        PKey::from_rsa(self.0.clone()).and_then(verify).unwrap_or(false)
+        signature.len() == self.0.size() as usize
+            && self.opens_to(signature, Padding::PKCS1, &hash.digest_info(message))
     }
 
     /// Whether `token` is this key's X9.31 signature of the word `salt`.
     pub fn made_token(&self, token: &[u8]) -> bool {
-        let mut message = vec![0; self.0.size() as usize];
-        if token.is_empty() || token.len() > message.len() {
-            return false;
-        }
-        let opened = self.0.public_decrypt(token, &mut message, Padding::from_raw(X931));
-        opened.is_ok_and(|length| &message[..length] == b"salt")
+        self.opens_to(token, Padding::from_raw(X931), b"salt")
     }
+
+    fn opens_to(&self, signature: &[u8], padding: Padding, expected: &[u8]) -> bool {
+        let mut message = vec![0; self.0.size() as usize];
+        (1..=message.len()).contains(&signature.len())
+            && self
+                .0
+                .public_decrypt(signature, &mut message, padding)
+                .is_ok_and(|length| &message[..length] == expected)
+    }
+}
+
+/// OpenSSL 3 looks an algorithm up by name at each use of its usual calls, which costs more than a short message does.
+fn aes() -> &'static CipherRef {
+    static FETCHED: LazyLock<Option<Cipher>> = LazyLock::new(|| Cipher::fetch(None, "AES-192-CBC", None).ok());
+    FETCHED.as_deref().unwrap_or(Cipher::aes_192_cbc())
+}
+
+/// Without that look-up.
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut hasher = Sha256::new();
+    hasher.update(bytes);
+    hasher.finish()
 }
 
 /// The form in which keys are compared: no BOM, no outer white space, and plain line ends.

@@ -88,3 +88,20 @@ proptest! {
         prop_assert_eq!(is_taken, rest.len() < bytes.len());
     }
 }
+
+#[test]
+fn signatures_are_those_of_openssls_own_signer() {
+    use super::crypto::{Hash, MasterKey, MinionKey};
+    use openssl::hash::MessageDigest;
+
+    let pem = MasterKey::generate_pem(2048).unwrap();
+    let (master, reference) =
+        (MasterKey::from_pem(pem.expose()).unwrap(), openssl::pkey::PKey::private_key_from_pem(pem.expose()).unwrap());
+    let public = MinionKey::from_pem(master.public_pem()).unwrap();
+    for (hash, digest) in [(Hash::Sha1, MessageDigest::sha1()), (Hash::Sha224, MessageDigest::sha224())] {
+        let expected = openssl::sign::Signer::new(digest, &reference).unwrap().sign_oneshot_to_vec(b"words").unwrap();
+        assert_eq!(master.sign(hash, b"words").unwrap(), expected);
+        assert!(public.signed(hash, b"words", &expected));
+        assert!(!public.signed(hash, b"sword", &expected) && !public.signed(hash, b"words", &expected[1..]));
+    }
+}

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 use libyaml_safer::{Event, EventData, Parser, ScalarStyle};
 
+use super::quick;
 use super::scalar::{Kind, without_leading_zeros};
 use crate::model::budget::{self, Abort};
 use crate::model::text::{self, brief};
@@ -37,6 +38,12 @@ pub struct Error {
 #[derive(Default)]
 pub struct KeyOffsets<'a>(HashMap<*const Dict<'a>, &'a Dict<'a>>);
 
+impl Dialect {
+    fn flavor(self) -> Flavor {
+        if self == Dialect::Plain { Flavor::Plain } else { Flavor::Ordered }
+    }
+}
+
 impl<'a> KeyOffsets<'a> {
     pub fn of(&self, dict: &Dict<'a>, key: Value<'a>) -> Option<usize> {
         self.0.get(&std::ptr::from_ref(dict))?.get(key)?.as_int()?.try_into().ok()
@@ -54,6 +61,12 @@ pub fn load_with_offsets<'a>(
     offsets: Option<&mut KeyOffsets<'a>>,
 ) -> Result<Value<'a>, Error> {
     let body = text::without_bom(text);
+    if offsets.is_none()
+        && dialect != Dialect::Extended
+        && let Ok(Some(value)) = budget::catch(|| quick::load(arena, body, dialect.flavor()))
+    {
+        return Ok(value);
+    }
     let padded = !body.is_empty() && !body.ends_with(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']);
     let input = if padded { Cow::Owned(format!("{body}{ADDED_BREAK}")) } else { Cow::Borrowed(body) };
     let mut parser = Parser::new();
@@ -344,7 +357,7 @@ impl<'a> Loader<'a, '_> {
     }
 
     fn new_mapping(&self) -> &'a Dict<'a> {
-        self.arena.new_dict(if self.dialect == Dialect::Plain { Flavor::Plain } else { Flavor::Ordered })
+        self.arena.new_dict(self.dialect.flavor())
     }
 
     fn add(

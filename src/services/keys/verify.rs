@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use openssl::sha::sha256;
 use tracing::info;
 
 use super::ledger::Member;
@@ -11,7 +10,7 @@ use super::{Fleet, unix_time};
 use crate::model::pack::Map;
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId};
-use crate::wire::crypto::{MinionKey, SharedKey, same_secret};
+use crate::wire::crypto::{MinionKey, SharedKey, same_secret, sha256};
 use crate::wire::envelope::{self, Algorithms, MinionCommand, Sealed, VERSION};
 
 /// The first version whose replies are signed and carry a nonce.
