@@ -12,7 +12,7 @@ from pathlib import Path
 
 PATIENCE = float(os.environ.get("LAB_PATIENCE", "180"))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "saltern-packagers")
-EXTRAS = "systemd,dbus,logrotate,python3,rpm,man-db,zsh,fish,bash-completion"
+EXTRAS = "systemd,dbus,ca-certificates,logrotate,python3,rpm,man-db,zsh,fish,bash-completion"
 ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8"}
 
 
@@ -48,6 +48,8 @@ class Machine:
     def __init__(self, packages):
         self.home = Path(tempfile.mkdtemp(prefix="saltern-machine-"))
         self.root = self.home / "root"
+        # On a disk, removing the root can take longer than its test.
+        run("mount", "-t", "tmpfs", "-o", "mode=700", "tmpfs", self.home)
         run("cp", "-a", pristine_root(), self.root)
         shutil.copytree(packages, self.root / "packages")
         (self.root / "packages").chmod(0o755)
@@ -60,21 +62,26 @@ class Machine:
         try:
             self.boot()
         except BaseException:
-            self.halt()
+            self.discard()
             raise
         return self
 
     def __exit__(self, *_):
         try:
-            print(self.sh("journalctl --no-pager -n 80 --output cat"))
+            print(self.sh("journalctl --no-pager --output cat -n 40"))
         finally:
-            self.halt()
-            shutil.rmtree(self.home)
+            self.discard()
+
+    def discard(self):
+        self.halt()
+        run("umount", "--lazy", self.home)
+        self.home.rmdir()
 
     def boot(self):
         binds = [f"--bind-ro={path}" for path in {sys.prefix, sys.base_prefix} - {"/usr"}]
         apart = ["--register=no", "--keep-unit", "--link-journal=no", "--private-network", "--console=passive"]
-        self.nspawn = subprocess.Popen(["systemd-nspawn", "--quiet", "--boot", "-D", self.root, *apart, *binds])
+        command = ["systemd-nspawn", "--quiet", "--boot", "-D", self.root, *apart, *binds]
+        self.nspawn = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         until(self.has_booted, True)
 
     def has_booted(self):
@@ -111,7 +118,7 @@ class Machine:
     def start_minion(self, key="master key"):
         # Short waits, since the master comes and goes.
         options = "master: 127.0.0.1\nid: keel\nacceptance_wait_time: 1\nrandom_reauth_delay: 1\nrecon_max: 1000\n"
-        unit = "[Service]\nExecStart=/usr/bin/salt-minion\n"
+        unit = "[Service]\nExecStart=/usr/bin/salt-minion\nKillSignal=SIGKILL\n"
         self.write({"/etc/salt/minion": options, "/etc/systemd/system/salt-minion.service": unit})
         self.sh("systemctl daemon-reload && systemctl start salt-minion")
         until((self.root / "etc/salt/pki/master/minions_pre/keel").exists, True)

@@ -44,6 +44,7 @@ def test_rpm_installs_and_erases_in_an_empty_root(packages, tmp_path):
         "share/fish/vendor_completions.d/master.fish",
         "share/licenses/saltern/THIRD-PARTY",
         "share/doc/saltern/docs/migration.md",
+        "share/doc/saltern/conf/alerts.yml",
     ):
         assert (tmp_path / "usr" / name).stat().st_size > 0
 

@@ -31,7 +31,8 @@ def follow(machine, heading):
 
 def test_the_way_there_and_the_way_back(machine):
     machine.write(SALT_HOST)
-    machine.sh("useradd --system salt && systemctl daemon-reload && systemctl enable --now salt-master")
+    machine.sh("useradd --system salt && mkdir /var/log/salt && install -o salt -m 640 /dev/null /var/log/salt/master")
+    machine.sh("systemctl daemon-reload && systemctl enable --now salt-master")
     machine.start_minion(key="salt-key")
     until(lambda: machine.ask("pillar.items", client="salt"), PILLAR)
     salt, minion = machine.unit("salt-master", "MainPID"), machine.unit("salt-minion", "MainPID")

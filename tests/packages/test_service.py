@@ -107,7 +107,7 @@ def test_the_confinement_leaves_a_site_what_it_needs(machine):
     assert sorted(pillar) == ["helper: shadow", "shared: noted", "ssh: known", "user: keeper"]
     assert machine.sh("stat -c %U ~keeper/pki/master.pem /usr/local/var/cache/saltern").split() == ["keeper"] * 2
     pid = machine.unit("saltern", "MainPID")
-    assert "Read-only" in machine.sh(f"nsenter --mount --target {pid} touch /usr/bin/master || true")
+    assert "Read-only" in machine.sh(f"nsenter --mount --target {pid} touch /usr/bin/new || true")
     assert machine.sh(f"awk '/core file/ {{print $5, $6}}' /proc/{pid}/limits") == "0 0"
     machine.sh("systemctl reload saltern")
 
