@@ -47,7 +47,7 @@ groups:
           summary: "The {{ $labels.lane }} lane of {{ $labels.instance }} turns requests away ({{ $labels.reason }})"
 
       - alert: SalternLimitReached
-        expr: increase(saltern_limit_hits_total{limit!~"heal_per_second|rotation_hold_seconds|subscriber_ping_seconds|frame_seconds"}[10m]) > 0
+        expr: increase(saltern_limit_hits_total{limit!~"heal_per_second|rotation_hold_seconds|subscriber_ping_seconds|frame_seconds|keepalive_seconds"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has reached its limit {{ $labels.limit }}"

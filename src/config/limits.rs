@@ -78,6 +78,14 @@ limits! {
     unverified_bytes = 64 * MIB,
     /// Long replies that their minions have not yet read.
     reply_bytes = 64 * MIB,
+    /// How long a connection may be silent before its peer is probed, and then how long the probes may go unanswered.
+    keepalive_seconds = 300,
+    /// One minion's requests that are under way.
+    minion_requests = 256,
+    /// Each of one minion's events, returns and mine data.
+    minion_bytes_per_second = MIB,
+    /// The grains and `extra_minion_data` of a pillar request.
+    grains_bytes = 8 * MIB,
     pending_keys = 50_000,
     /// How long after the first job under a new publish key the next rotation waits for sign-ins.
     rotation_hold_seconds = 5,

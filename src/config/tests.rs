@@ -165,10 +165,13 @@ fn the_signature_file_may_have_the_name_that_salt_3008_gives_it() {
 }
 
 #[test]
-fn every_limit_is_documented() {
+fn the_documented_limits_are_the_options() {
     let page = include_str!("../../docs/limits.md");
-    let missing: Vec<_> = Limits::NAMES.iter().filter(|name| !page.contains(&format!("| `{name}` |"))).collect();
-    assert!(missing.is_empty(), "{missing:?}");
+    let mut documented: Vec<_> =
+        page.lines().filter_map(|line| Some(line.strip_prefix("| `")?.split_once("` |")?.0)).collect();
+    let mut options = Limits::NAMES.to_vec();
+    [&mut documented, &mut options].into_iter().for_each(|names| names.sort_unstable());
+    assert_eq!(documented, options);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use crate::model::budget::STACK_BYTES;
 use crate::model::live::Live;
 use crate::services::Services;
 use crate::services::healing::Vigil;
+use crate::store::leftovers;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -24,6 +25,8 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     repeat(live, |_| SECOND, |services| services.activity.save_if_due(&services.fleet, &services.presence));
     repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
     repeat(live, |_| SECOND, release_memory);
+    repeat(live, |_| 5 * SECOND, |services| services.access.mend_root_key());
+    repeat(live, |_| 3600 * SECOND, |services| leftovers::sweep(&services.config.cachedir, &services.config.pki_dir));
     let live = live.clone();
     let heal = move || {
         let mut vigil = Vigil::default();

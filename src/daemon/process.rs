@@ -30,7 +30,9 @@ impl Claim {
         }
         let path = store::lock::path(&config.cachedir);
         let failed = |error| format!("cannot lock {}: {error}", path.display());
-        let lock = create(&path, 0o600, user).map_err(failed)?;
+        // On a read-only file system, the file of an earlier start can still be locked.
+        let earlier = || OpenOptions::new().read(true).custom_flags(libc::O_NOFOLLOW).open(&path);
+        let lock = create(&path, 0o600, user).or_else(|error| earlier().map_err(|_| error)).map_err(failed)?;
         match store::lock::take(&lock) {
             Ok(()) => {
                 user.inspect(|user| ownership::hand_over(config, user));

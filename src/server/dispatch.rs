@@ -9,16 +9,16 @@ use tracing::{info, warn};
 use super::Server;
 use super::lane::Owner;
 use super::pool::{Charge, STEP_BYTES};
-use crate::model::metrics::FAILED_REQUESTS;
+use crate::model::metrics::{FAILED_REQUESTS, LIMIT_HITS};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
-use crate::model::{Fields, Packed};
+use crate::model::{Fields, MinionId, Packed, msgpack};
 use crate::services::Services;
 use crate::services::files::{Asker, Query};
-use crate::services::jobs::Order;
+use crate::services::jobs::{Order, Receipt};
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
 use crate::services::pillar::Compiled;
-use crate::wire::envelope::{ClearCommand, Content, Envelope, MinionCommand};
+use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
 
 /// The label of refused requests, unknown commands and pings.
@@ -31,7 +31,8 @@ type ClearHandler = fn(&Server, i64, &Fields<'_>) -> Reply;
 /// A request whose sender has been checked as far as its command needs.
 pub(super) enum Admitted {
     Answered(Vec<u8>),
-    SignIn(Vec<u8>),
+    /// With its id, if it offers that minion's accepted key.
+    SignIn(Vec<u8>, Option<MinionId>),
     Publish(Vec<u8>),
     /// The load alone.
     Runner(Vec<u8>),
@@ -43,7 +44,7 @@ impl Admitted {
     pub(super) fn label(&self) -> &'static str {
         match self {
             Admitted::Answered(_) => OTHER,
-            Admitted::SignIn(_) => ClearCommand::SignIn.name(),
+            Admitted::SignIn(..) => ClearCommand::SignIn.name(),
             Admitted::Publish(_) => ClearCommand::Publish.name(),
             Admitted::Runner(_) => ClearCommand::Runner.name(),
             Admitted::Sealed(request) => label_of(request),
@@ -75,19 +76,24 @@ impl Server {
         leaving: &mut Charge<'_>,
     ) -> Vec<u8> {
         let label = admitted.label();
-        let (lane, what, frame, handler): (_, _, _, ClearHandler) = match admitted {
+        let stranger = Owner::Address(peer.ip());
+        let (lane, owner, what, frame, handler): (_, _, _, _, ClearHandler) = match admitted {
             Admitted::Answered(reply) => return reply,
             Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
             Admitted::Runner(load) => return self.answer_runner(load, peer).await,
-            Admitted::SignIn(frame) => (&self.sign_in_lane, "a sign-in", frame, Server::sign_in),
-            Admitted::Publish(frame) => (&self.request_lane, "a job", frame, Server::publish),
+            Admitted::SignIn(frame, known) => {
+                // A flood of new ids must not hold up the minions that share its address.
+                let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
+                (&self.sign_in_lane, owner, "a sign-in", frame, Server::sign_in)
+            }
+            Admitted::Publish(frame) => (&self.request_lane, stranger, "a job", frame, Server::publish),
         };
-        let (server, stranger, bytes) = (self.clone(), Owner::Address(peer.ip()), frame.len());
+        let (server, bytes) = (self.clone(), frame.len());
         let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
             Envelope { version, content: Content::Clear(load) } => handler(&server, version, &load),
             _ => unreachable!("it was admitted as a clear request"),
         };
-        let outcome = lane.run(stranger, bytes, work).await.map_err(text).flatten();
+        let outcome = lane.run(owner, bytes, work).await.map_err(text).flatten();
         outcome.unwrap_or_else(|problem| failure(label, what, peer, &problem))
     }
 
@@ -104,7 +110,10 @@ impl Server {
         let is_short = frame.len() <= STEP_BYTES;
         let name = || brief(load.str("cmd").unwrap_or_default());
         match (ClearCommand::of(&load), self.services().fleet.allow_version(version)) {
-            (Some(ClearCommand::SignIn), _) if is_short => Admitted::SignIn(frame),
+            (Some(ClearCommand::SignIn), _) if is_short => {
+                let known = self.services().sign_ins.recognise(&load);
+                Admitted::SignIn(frame, known)
+            }
             (_, Err(refusal)) => refuse(peer, &refusal),
             (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => {
                 let is_for_runner = matches!(command, ClearCommand::Runner);
@@ -119,6 +128,7 @@ impl Server {
             }
             (Some(ClearCommand::Ping), _) if is_short => Admitted::Answered(Map::copy_of(&load, &[]).finish()),
             (Some(ClearCommand::SignIn | ClearCommand::Ping), _) => {
+                LIMIT_HITS.count("sign_in_bytes");
                 let problem = format!("it is longer than {STEP_BYTES} bytes");
                 Admitted::Answered(failure(OTHER, &name(), peer, &problem))
             }
@@ -281,16 +291,17 @@ impl Server {
                 true.packed()
             }
             MinionCommand::Return => match self.services().jobs.take_return(minion, &request.load()) {
-                Ok(()) => Packed::NIL.packed(),
+                Ok(Receipt::Kept) => Packed::NIL.packed(),
+                Ok(Receipt::OnlyAnnounced) => false.packed(),
                 Err(error) => {
                     warn!("Refused a return from {}: {error}", minion.id());
                     false.packed()
                 }
             },
-            MinionCommand::Event => {
-                self.services().events.take_from(minion, &request.load());
-                Packed::NIL.packed()
-            }
+            MinionCommand::Event => match self.services().events.take_from(minion, &request.load()) {
+                Ok(()) => Packed::NIL.packed(),
+                Err(refusal) => done(Err(refusal.to_string())),
+            },
             // `master_tops` is refused in the configuration, so there are none.
             MinionCommand::MasterTops => Map::new().finish(),
             MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
@@ -323,6 +334,11 @@ fn asker(request: &Verified, peer: SocketAddr) -> Asker<'_> {
 }
 
 fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
+    match refusal {
+        Refusal::Malformed(envelope::Error::Msgpack(msgpack::Error::TooDeep)) => LIMIT_HITS.count("msgpack_depth"),
+        Refusal::Malformed(envelope::Error::Msgpack(msgpack::Error::NotFields)) => LIMIT_HITS.count("request_fields"),
+        _ => {}
+    }
     match refusal {
         // Every minion does this once after its key has changed.
         Refusal::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),

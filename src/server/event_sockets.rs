@@ -7,6 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::Server;
+use super::admission::Seat;
 use super::link::Fault;
 use crate::model::text::brief;
 use crate::services::audit;
@@ -20,6 +21,7 @@ impl Server {
         self: Arc<Self>,
         mut stream: UnixStream,
         mut events: Reader<Event>,
+        _seat: Seat,
     ) -> Result<(), Fault> {
         let behind = Fault::Behind("listener_backlog_bytes");
         let mut ignored = [0; 64];
@@ -39,7 +41,7 @@ impl Server {
         }
     }
 
-    pub(super) async fn serve_sender(self: Arc<Self>, mut stream: UnixStream) -> Result<(), Fault> {
+    pub(super) async fn serve_sender(self: Arc<Self>, mut stream: UnixStream, _seat: Seat) -> Result<(), Fault> {
         let (mut unread, mut operator) = (Vec::new(), operator_behind(&stream));
         loop {
             unread.reserve(READ_BYTES);

@@ -23,6 +23,8 @@ const OVERHEAD_BYTES: usize = 1024;
 pub enum Owner {
     Minion(MinionId),
     Address(IpAddr),
+    /// One who signs in with this minion's accepted key, which anyone may have seen.
+    Claimant(MinionId, IpAddr),
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]

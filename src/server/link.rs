@@ -14,6 +14,9 @@ use crate::wire::zmtp::{self, GREETING_BYTES, Greeting, Header, Kind, Role, SMAL
 
 /// The most that is read before its frame's length is known and paid for.
 const READ_AHEAD_BYTES: usize = 1024;
+/// The pauses between looks at a short frame that waits for room.
+const FIRST_LOOK: Duration = Duration::from_millis(10);
+const LAST_LOOK: Duration = Duration::from_secs(2);
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +37,12 @@ pub enum Fault {
     Behind(&'static str),
     #[error("it has stopped answering pings (saltern: subscriber_ping_seconds)")]
     Silent,
+    #[error("it has vanished without closing (saltern: keepalive_seconds)")]
+    Vanished,
+    #[error("it has proved nothing, and others need the room (saltern: connections, and the limit on open files)")]
+    Dismissed,
+    #[error("it sends a command, a subscription or a route of over {0} bytes")]
+    NotSmall(usize),
 }
 
 pub struct Link {
@@ -51,6 +60,9 @@ impl Fault {
             Fault::TooLong(..) | Fault::Event(event::Error::TooLong(_)) => Some("frame_bytes"),
             Fault::Stalled => Some("frame_seconds"),
             Fault::Silent => Some("subscriber_ping_seconds"),
+            Fault::Vanished => Some("keepalive_seconds"),
+            Fault::Dismissed => Some("connections"),
+            Fault::NotSmall(_) => Some("small_frame_bytes"),
             Fault::Crowded(limit) | Fault::Behind(limit) => Some(limit),
             Fault::Gone | Fault::Zmtp(_) | Fault::Event(_) => None,
         }
@@ -58,8 +70,12 @@ impl Fault {
 }
 
 impl From<io::Error> for Fault {
-    fn from(_: io::Error) -> Self {
-        Fault::Gone
+    fn from(error: io::Error) -> Self {
+        // After a time-out the kernel reports the last trouble that it had with the route.
+        match error.kind() {
+            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Fault::Vanished,
+            _ => Fault::Gone,
+        }
     }
 }
 
@@ -103,7 +119,7 @@ impl Link {
     pub async fn small_frame(&mut self) -> Result<(Kind, Vec<u8>), Fault> {
         let (header, start) = self.peek().await?;
         if header.length > SMALL_FRAME_BYTES as u64 {
-            return Err(zmtp::Error::Malformed.into());
+            return Err(Fault::NotSmall(SMALL_FRAME_BYTES));
         }
         let end = start + header.length as usize;
         while self.unread.len() < end {
@@ -121,7 +137,16 @@ impl Link {
         self.consume(at_hand);
         while body.len() < length {
             let step = STEP_BYTES.min(length - body.len());
-            charge.grow(step).await;
+            if length <= STEP_BYTES {
+                // One that is whole is gone at once, so it need not queue behind thousands that never will be.
+                tokio::select! {
+                    biased;
+                    () = charge.grow(step) => {}
+                    () = self.has_arrived(step) => {}
+                }
+            } else {
+                charge.grow(step).await;
+            }
             body.reserve(step);
             let mut part = (&mut self.stream).take(step as u64);
             let read = async {
@@ -149,6 +174,15 @@ impl Link {
             }
         }
         std::future::pending().await
+    }
+
+    /// Ends once so many bytes wait in the kernel, which has no notice for that.
+    async fn has_arrived(&self, bytes: usize) {
+        let mut pause = FIRST_LOOK;
+        while rustix::io::ioctl_fionread(&self.stream).is_ok_and(|waiting| waiting < bytes as u64) {
+            tokio::time::sleep(pause).await;
+            pause = LAST_LOOK.min(2 * pause);
+        }
     }
 
     async fn fill(&mut self) -> Result<(), Fault> {

@@ -1,10 +1,12 @@
 //! Listening: the request port, the publisher, the event sockets and the metrics.
 
+mod admission;
 mod dispatch;
 mod event_sockets;
 mod lane;
 mod link;
 mod monitor;
+mod pacing;
 mod peers;
 mod pool;
 mod publisher;
@@ -15,12 +17,14 @@ mod sockets;
 
 use std::fmt::Display;
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::Semaphore;
+use tokio::net::{TcpStream, UnixStream};
 use tracing::warn;
 
+use self::admission::{Admission, Port, Seat};
 use self::lane::Lane;
 use self::link::Fault;
 use self::pool::Pool;
@@ -30,8 +34,6 @@ use crate::model::metrics::{CONNECTIONS, LIMIT_HITS};
 use crate::services::Services;
 use crate::wire::event::Framing;
 
-/// File descriptors that connections leave for the disk and for git.
-const SPARE_DESCRIPTORS: usize = 256;
 /// After a failed `accept`, which mostly means that descriptors or memory have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -40,8 +42,7 @@ pub struct Server {
     started: SystemTime,
     framing: Framing,
     frame_patience: Duration,
-    connections: Arc<Semaphore>,
-    max_connections: usize,
+    admission: Arc<Admission>,
     /// Short frames have a share of their own, so that long ones cannot keep sign-ins and pings out.
     short_frames: Pool,
     long_frames: Pool,
@@ -53,15 +54,21 @@ pub struct Server {
     deploys: [runners::DeployQueue; 2],
 }
 
+enum Arrival {
+    Listener(UnixStream),
+    Sender(UnixStream),
+    Subscriber(TcpStream, SocketAddr),
+    Requester(TcpStream, SocketAddr),
+}
+
 impl Server {
     pub fn new(live: Arc<Live<Services>>, framing: Framing, descriptors: usize) -> io::Result<Self> {
         let limits = &live.get().config.limits;
         let [frame_patience, queue_patience] =
             [limits.frame_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
         let short_share = limits.unverified_bytes / 4;
-        let connections = limits.connections.min(descriptors.saturating_sub(SPARE_DESCRIPTORS).max(descriptors / 2));
         Ok(Server {
-            connections: Arc::new(Semaphore::new(connections)),
+            admission: Admission::new(limits.connections, descriptors),
             short_frames: Pool::new("unverified_bytes", short_share, frame_patience),
             long_frames: Pool::new("unverified_bytes", limits.unverified_bytes - short_share, frame_patience),
             replies: Pool::new("reply_bytes", limits.reply_bytes, frame_patience),
@@ -72,7 +79,6 @@ impl Server {
             deploys: Default::default(),
             frame_patience,
             framing,
-            max_connections: connections,
             started: SystemTime::now(),
             live,
         })
@@ -93,25 +99,23 @@ impl Server {
                 let accepted = tokio::select! {
                     // A listener is registered before the job that it goes on to publish.
                     biased;
-                    accepted = listeners.accept() => accepted.map(|(stream, _)| {
-                        let events = server.services().events.listen();
-                        server.attend("listener", "an event listener", server.clone().serve_listener(stream, events));
-                    }),
-                    accepted = senders.accept() => accepted.map(|(stream, _)| {
-                        server.attend("sender", "an event sender", server.clone().serve_sender(stream));
-                    }),
+                    accepted = listeners.accept() => accepted.map(|(stream, _)| Arrival::Listener(stream)),
+                    accepted = senders.accept() => accepted.map(|(stream, _)| Arrival::Sender(stream)),
                     accepted = async { tokio::select! {
-                        accepted = subscribers.accept() => accepted.map(|(stream, peer)| {
-                            server.attend("subscriber", peer, server.clone().serve_subscriber(stream));
-                        }),
-                        accepted = requests.accept() => accepted.map(|(stream, peer)| {
-                            server.attend("request", peer, server.clone().serve_requests(stream, peer));
-                        }),
+                        accepted = subscribers.accept() => accepted.map(|(link, peer)| Arrival::Subscriber(link, peer)),
+                        accepted = requests.accept() => accepted.map(|(link, peer)| Arrival::Requester(link, peer)),
                     } } => accepted,
                 };
-                if let Err(error) = accepted {
-                    warn!("Could not accept a connection: {error}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                match accepted {
+                    Ok(arrival) => server.welcome(arrival).await,
+                    Err(error) => {
+                        warn!("Could not accept a connection: {error}");
+                        if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                            LIMIT_HITS.count("open_files");
+                            server.admission.free_descriptors().await;
+                        }
+                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                    }
                 }
             }
         });
@@ -140,23 +144,51 @@ impl Server {
         self.live.get()
     }
 
-    fn attend(
+    async fn welcome(self: &Arc<Self>, arrival: Arrival) {
+        let server = self.clone();
+        match arrival {
+            Arrival::Listener(stream) => {
+                let events = self.services().events.listen();
+                let work = |seat| server.serve_listener(stream, events, seat);
+                self.attend("listener", "an event listener", None, work).await;
+            }
+            Arrival::Sender(stream) => {
+                self.attend("sender", "an event sender", None, |seat| server.serve_sender(stream, seat)).await;
+            }
+            Arrival::Subscriber(stream, peer) => {
+                let work = |seat| server.serve_subscriber(stream, seat);
+                self.attend("subscriber", peer, Some((peer.ip(), Port::Publish)), work).await;
+            }
+            Arrival::Requester(stream, peer) => {
+                let work = |seat| server.serve_requests(stream, peer, seat);
+                self.attend("request", peer, Some((peer.ip(), Port::Requests)), work).await;
+            }
+        }
+    }
+
+    async fn attend<W: Future<Output = Result<(), Fault>> + Send + 'static>(
         &self,
         kind: &'static str,
         peer: impl Display + Send + 'static,
-        work: impl Future<Output = Result<(), Fault>> + Send + 'static,
+        from: Option<(IpAddr, Port)>,
+        work: impl FnOnce(Seat) -> W,
     ) {
-        let Ok(place) = self.connections.clone().try_acquire_owned() else {
+        let Some((seat, dismissal)) = self.admission.enter(from).await else {
             LIMIT_HITS.count("connections");
             return warn!(
                 "Turned away {peer}: too many connections (saltern: connections, and the limit on open files)"
             );
         };
         // Unboxed, the task would keep room for the future twice.
-        let (work, activity) = (Box::pin(work), self.services().activity.clone());
+        let (work, activity) = (Box::pin(work(seat)), self.services().activity.clone());
         let counted = CONNECTIONS.hold(kind);
         tokio::spawn(async move {
-            match work.await {
+            let outcome = tokio::select! {
+                biased;
+                Ok(()) = dismissal => Err(Fault::Dismissed),
+                outcome = work => outcome,
+            };
+            match outcome {
                 Ok(()) | Err(Fault::Gone) => {}
                 Err(fault) => {
                     fault.limit().inspect(|limit| LIMIT_HITS.count(limit));
@@ -170,7 +202,7 @@ impl Server {
                     warn!("Closed the connection of {peer}: {fault}");
                 }
             }
-            drop((place, counted));
+            drop(counted);
         });
     }
 }

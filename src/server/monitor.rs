@@ -1,6 +1,8 @@
 //! The port of `saltern: metrics`, with `/metrics`, `/healthz` and `/readyz`.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,10 +12,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+use tracing::warn;
 
 use super::{ACCEPT_PAUSE, Server};
+use crate::model::metrics::LIMIT_HITS;
 
 /// They are not among `saltern: connections`, so the port answers when those are used up.
 const MAX_CONNECTIONS: usize = 32;
@@ -25,21 +30,40 @@ const EXPOSITION: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 impl Server {
     pub(super) async fn serve_monitors(self: Arc<Self>, listener: TcpListener) {
-        let (places, scraping) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Arc::new(Semaphore::new(1)));
-        while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
+        let (mut open, scraping) = (VecDeque::<JoinHandle<()>>::new(), Arc::new(Semaphore::new(1)));
+        loop {
+            let Ok((stream, peer)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let (server, scraping) = (self.clone(), scraping.clone());
-            tokio::spawn(async move {
-                let service = service_fn(|request| server.answer_monitor(request, scraping.clone()));
-                let mut http = http1::Builder::new();
-                let connection = http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
-                _ = tokio::time::timeout(PATIENCE, connection.serve_connection(TokioIo::new(stream), service)).await;
-                drop(place);
-            });
+            open.retain(|connection| !connection.is_finished());
+            // Or a few that send nothing would keep the health checks out.
+            if open.len() >= MAX_CONNECTIONS
+                && let Some(oldest) = open.pop_front()
+            {
+                LIMIT_HITS.count("metrics_connections");
+                warn!("Closed the oldest connection to the metrics port for {peer}: the limit is {MAX_CONNECTIONS}");
+                oldest.abort();
+                _ = oldest.await;
+            }
+            open.push_back(tokio::spawn(self.clone().serve_monitor(stream, peer, scraping.clone())));
         }
+    }
+
+    async fn serve_monitor(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, scraping: Arc<Semaphore>) {
+        let service = service_fn(|request| self.answer_monitor(request, scraping.clone()));
+        let mut http = http1::Builder::new();
+        let connection = http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
+        let served = tokio::time::timeout(PATIENCE, connection.serve_connection(TokioIo::new(stream), service)).await;
+        let (limit, fault) = match served {
+            Err(_) => ("metrics_seconds", format!("it took over {} s", PATIENCE.as_secs())),
+            Ok(Err(error)) if error.is_parse_too_large() => {
+                ("metrics_head_bytes", format!("its request is longer than {MAX_HEAD_BYTES} bytes"))
+            }
+            Ok(_) => return,
+        };
+        LIMIT_HITS.count(limit);
+        warn!("Closed the connection of {peer} to the metrics port: {fault}");
     }
 
     async fn answer_monitor(

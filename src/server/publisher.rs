@@ -7,6 +7,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
 use super::Server;
+use super::admission::Seat;
 use super::link::{Fault, Link};
 use crate::services::jobs::Publication;
 use crate::wire::zmtp::{self, Command, Kind, Role};
@@ -24,7 +25,7 @@ struct Subscriptions {
 }
 
 impl Server {
-    pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream) -> Result<(), Fault> {
+    pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream, _seat: Seat) -> Result<(), Fault> {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
         let presence = self.services().presence.clone();

@@ -16,6 +16,19 @@ use crate::model::metrics::{
 use crate::services::Services;
 use crate::source::git::RemoteStatus;
 
+/// Those that are counted, though they are not options.
+const FIXED_LIMITS: [&str; 9] = [
+    "open_files",
+    "msgpack_depth",
+    "request_fields",
+    "sign_in_bytes",
+    "small_frame_bytes",
+    "event_tag_bytes",
+    "metrics_connections",
+    "metrics_head_bytes",
+    "metrics_seconds",
+];
+
 #[derive(Default)]
 struct Readings(Vec<MetricFamily>);
 
@@ -32,7 +45,7 @@ impl Server {
             "1 if /readyz passes.",
             (services.lacks().is_empty() && self.stuck_lanes().count() == 0).into(),
         );
-        readings.one("max_connections", "The most connections that are admitted.", self.max_connections as f64);
+        readings.one("max_connections", "The most connections that are admitted.", self.admission.limit as f64);
         let mut families = [metrics::gather(), readings.0].concat();
         families.retain(|family| !family.get_metric().is_empty());
         prometheus::TextEncoder::new().encode_to_string(&families)
@@ -69,6 +82,7 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
     let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence"];
     let is_counted = |name: &str| name == "job_cache_bytes" || !elsewhere.iter().any(|part| name.contains(part));
     Limits::NAMES.iter().filter(|name| is_counted(name)).for_each(|name| _ = LIMIT_HITS.of(&[name]));
+    FIXED_LIMITS.iter().for_each(|name| _ = LIMIT_HITS.of(&[name]));
     lanes.iter().for_each(|lane| ["full", "expired"].iter().for_each(|reason| _ = LANE_REFUSALS.of(&[lane, reason])));
     ["request", "subscriber", "listener", "sender"].iter().for_each(|kind| _ = CONNECTIONS.of(&[kind]));
     [&RELOAD_FAILED, &AWAITING_RESTART].iter().for_each(|gauge| _ = gauge.of(&[]));

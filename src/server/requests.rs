@@ -8,8 +8,10 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::Server;
+use super::admission::Seat;
 use super::dispatch::Admitted;
 use super::link::{Fault, Link};
+use super::pacing::Turn;
 use super::pool::STEP_BYTES;
 use crate::model::metrics;
 use crate::services::presence::{Line, Presence};
@@ -17,16 +19,23 @@ use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// Room for the delimiter, and for the names that a chain of proxies puts before it.
 const MAX_ROUTE_BYTES: usize = 1024;
+/// A minion's further connections make room for others as those of strangers do.
+const PROVEN_PER_MINION: usize = 8;
 
 impl Server {
-    pub(super) async fn serve_requests(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) -> Result<(), Fault> {
+    pub(super) async fn serve_requests(
+        self: Arc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        mut seat: Seat,
+    ) -> Result<(), Fault> {
         let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_patience)).await?;
         let presence = self.services().presence.clone();
         let mut line = None;
         loop {
             link.wake().await?;
             // Boxed, so that ten thousand idle connections do not each keep room for a request.
-            Box::pin(self.exchange(&mut link, peer, &presence, &mut line)).await?;
+            Box::pin(self.exchange(&mut link, peer, &presence, &mut line, &mut seat)).await?;
         }
     }
 
@@ -36,6 +45,7 @@ impl Server {
         peer: SocketAddr,
         presence: &'p Presence,
         line: &mut Option<Line<'p>>,
+        seat: &mut Seat,
     ) -> Result<(), Fault> {
         let route = timeout(self.frame_patience, read_route(link)).await.map_err(|_| Fault::Stalled)??;
         let Some(mut route) = route else { return Ok(()) };
@@ -51,14 +61,17 @@ impl Server {
         let arriving = (length > STEP_BYTES).then_some(arriving);
         let mut leaving = self.replies.charge();
         let arrived = Instant::now();
-        let admitted = self.check_sender(frame, peer).await;
+        let mut admitted = self.check_sender(frame, peer).await;
         if let Admitted::Sealed(request) = &admitted
             && let Some(minion) = request.minion()
         {
-            presence.hear(minion.id(), peer.ip(), line);
+            if presence.hear(minion.id(), peer.ip(), line) <= PROVEN_PER_MINION {
+                seat.prove();
+            }
             self.services().activity.note_contact(minion.id(), peer.ip());
         }
         let (may_be_dropped, command) = (!admitted.outlives_its_sender(), admitted.label());
+        let turn = Turn::take(&mut admitted, &self.services().config.limits);
         let reply = tokio::select! {
             biased;
             reply = self.answer(admitted, peer, &mut leaving) => reply,
@@ -67,6 +80,9 @@ impl Server {
         drop(arriving);
         metrics::time_request(command, arrived.elapsed());
         leaving.settle(reply.len());
+        if let Some(turn) = turn {
+            turn.end().await;
+        }
         zmtp::write_header(&mut route, Kind::Last, reply.len());
         let mut head = route.as_slice();
         for part in reply.chunks(STEP_BYTES) {
@@ -81,9 +97,8 @@ async fn read_route(link: &mut Link) -> Result<Option<Vec<u8>>, Fault> {
     let mut route = Vec::new();
     while link.peek().await?.0.kind != Kind::Last {
         match link.small_frame().await? {
-            (Kind::Leading, part) if route.len() < MAX_ROUTE_BYTES => {
-                zmtp::write_frame(&mut route, Kind::Leading, &part)
-            }
+            (Kind::Leading, _) if route.len() >= MAX_ROUTE_BYTES => return Err(Fault::NotSmall(MAX_ROUTE_BYTES)),
+            (Kind::Leading, part) => zmtp::write_frame(&mut route, Kind::Leading, &part),
             (Kind::Command, command) if route.is_empty() => {
                 if let Command::Ping { context } = Command::parse(&command)? {
                     link.write(&zmtp::pong(context), &[]).await?;

@@ -17,7 +17,9 @@ use crate::wire::event::{LISTEN_SOCKET, SEND_SOCKET};
 const SIGN_OF_LIFE: &str = "publish_pull.ipc";
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: u32 = 65_535;
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(300);
+/// The most that Linux takes.
+const MAX_KEEPALIVE_SECONDS: usize = 32_767;
+const KEEPALIVE_PROBES: u32 = 4;
 
 /// Bound, so that it needs no more privileges, but not yet listening.
 pub(super) struct Port {
@@ -58,7 +60,11 @@ impl Port {
             // Connections inherit these.
             socket.set_nodelay(true)?;
             socket.set_keepalive(true)?;
-            sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
+            let idle = Duration::from_secs(config.limits.keepalive_seconds.min(MAX_KEEPALIVE_SECONDS) as u64);
+            sockopt::set_tcp_keepidle(&socket, idle)?;
+            sockopt::set_tcp_keepintvl(&socket, (idle / KEEPALIVE_PROBES).max(Duration::from_secs(1)))?;
+            // It ends the probes, and also the wait for a reply to be acknowledged, during which there are none.
+            sockopt::set_tcp_user_timeout(&socket, 2 * idle.as_millis() as u32)?;
             socket.bind(address).map(|()| socket)
         };
         let failed = |error: io::Error| match error.kind() {

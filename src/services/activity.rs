@@ -2,9 +2,8 @@
 
 use std::net::IpAddr;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use tracing::warn;
@@ -22,7 +21,7 @@ pub struct Activity {
     file: ActivityFile,
     record: Mutex<Record>,
     has_changed: AtomicBool,
-    next_save: AtomicU64,
+    next_save: Mutex<Instant>,
 }
 
 impl Activity {
@@ -30,7 +29,7 @@ impl Activity {
         let file = ActivityFile::new(cachedir);
         let old = file.read().inspect_err(|error| warn!("The minions' last contacts are forgotten: {error}"));
         let record = Record { minions: old.unwrap_or_default().minions, ..Record::default() };
-        Activity { file, record: Mutex::new(record), has_changed: true.into(), next_save: 0.into() }
+        Activity { file, record: Mutex::new(record), has_changed: true.into(), next_save: Instant::now().into() }
     }
 
     /// Where and when each minion was last heard.
@@ -68,7 +67,7 @@ impl Activity {
 
     pub fn save_if_due(&self, fleet: &Fleet, presence: &Presence) -> Result<(), store::Error> {
         let is_due =
-            now() >= self.next_save.load(Relaxed) && presence.take_change() | self.has_changed.swap(false, Relaxed);
+            Instant::now() >= *self.next_save.lock() && presence.take_change() | self.has_changed.swap(false, Relaxed);
         if is_due { self.save(fleet, presence) } else { Ok(()) }
     }
 
@@ -79,7 +78,8 @@ impl Activity {
             record.clone()
         };
         record.connected = presence.connected().iter().map(|(id, at)| (id.to_string(), at.to_string())).collect();
-        self.next_save.store(now() + record.minions.len() as u64 / MINIONS_SAVED_PER_SECOND, Relaxed);
+        *self.next_save.lock() =
+            Instant::now() + Duration::from_secs(record.minions.len() as u64 / MINIONS_SAVED_PER_SECOND);
         self.file.write(&record).inspect_err(|_| self.has_changed.store(true, Relaxed))
     }
 

@@ -7,7 +7,9 @@ use tracing::{error, warn};
 
 use super::feed::{Feed, Reader};
 use super::keys::VerifiedMinion;
+use super::pace::TooFast;
 use crate::config::Config;
+use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::Map;
 use crate::model::text::brief;
 use crate::model::{Fields, Jid, MinionId, Packed};
@@ -40,15 +42,21 @@ pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "mis
 pub struct Events {
     feed: Feed<Event>,
     max_event_size: AtomicUsize,
+    minion_bytes_per_second: AtomicUsize,
 }
 
 impl Events {
     pub fn new(config: &Config) -> Self {
-        Events { feed: Feed::new(config.limits.listener_backlog_bytes), max_event_size: config.max_event_size.into() }
+        Events {
+            feed: Feed::new(config.limits.listener_backlog_bytes),
+            max_event_size: config.max_event_size.into(),
+            minion_bytes_per_second: config.limits.minion_bytes_per_second.into(),
+        }
     }
 
     pub fn configure(&self, config: &Config) {
         self.max_event_size.store(config.max_event_size, Relaxed);
+        self.minion_bytes_per_second.store(config.limits.minion_bytes_per_second, Relaxed);
     }
 
     pub fn listen(&self) -> Reader<Event> {
@@ -69,20 +77,43 @@ impl Events {
         self.feed.send(&Arc::new(event), bytes);
     }
 
+    /// Like [`Events::fire`], for an event of which a minion can cause any number.
+    pub fn fire_at_pace_of(
+        &self,
+        minion: &VerifiedMinion,
+        tag: &str,
+        data: impl FnOnce() -> Map,
+    ) -> Result<(), TooFast> {
+        if self.feed.has_readers()
+            && let Some(event) = stamped(tag, data(), self.max_event_size.load(Relaxed))
+        {
+            minion.pace().charge_event(event.body().len(), self.minion_bytes_per_second.load(Relaxed))?;
+            self.relay(event);
+        }
+        Ok(())
+    }
+
     /// Fires `data` under the minion's verified id, unless the tag is not the minion's to use.
-    pub fn fire_for(&self, minion: &VerifiedMinion, tag: &str, data: impl FnOnce() -> Map) {
+    pub fn fire_for(&self, minion: &VerifiedMinion, tag: &str, data: impl FnOnce() -> Map) -> Result<(), TooFast> {
         let id = minion.id();
-        if may_use(id, tag) {
-            self.fire(tag, || data().with("id", id));
+        if tag.len() > MAX_TAG_BYTES {
+            LIMIT_HITS.count("event_tag_bytes");
+            warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", brief(tag));
+        } else if may_use(id, tag) {
+            self.fire_at_pace_of(minion, tag, || data().with("id", id))?;
         } else {
             warn!("Dropped an event from {id}: a minion may not use the tag '{}'", brief(tag));
         }
+        Ok(())
     }
 
-    /// Takes a `_minion_event`: one event, or a batch of them.
-    pub fn take_from(&self, minion: &VerifiedMinion, load: &Fields<'_>) {
+    /// Takes a `_minion_event`: one event, or a batch of them. After an `Err` the rest of the batch is dropped.
+    pub fn take_from(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<(), TooFast> {
         let Some(batch) = load.get("events") else {
-            let Some(tag) = load.str("tag") else { return warn!("Dropped an event from {}: no tag", minion.id()) };
+            let Some(tag) = load.str("tag") else {
+                warn!("Dropped an event from {}: no tag", minion.id());
+                return Ok(());
+            };
             if tag == "_salt_error" {
                 let message = load.get("data").and_then(|data| data.get("message")?.str());
                 warn!("{} reports an error: {}", minion.id(), brief(message.unwrap_or_default()));
@@ -98,9 +129,10 @@ impl Events {
             let joined = load.str("pretag").filter(|pretag| !pretag.is_empty()).map(|pretag| format!("{pretag}/{tag}"));
             for tag in [Some(tag), joined.as_deref()].into_iter().flatten() {
                 let withheld = if tag.starts_with("salt/job") { &WITHHELD[..] } else { &["id", "_stamp"] };
-                self.fire_for(minion, tag, || Map::copy_of(&data, withheld));
+                self.fire_for(minion, tag, || Map::copy_of(&data, withheld))?;
             }
         }
+        Ok(())
     }
 }
 
@@ -117,7 +149,7 @@ pub fn stamped(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
 fn may_use(id: &MinionId, tag: &str) -> bool {
     let is_jid = |text: &str| Jid::new(text).is_ok();
     let is_of_job = |text: &str| is_jid(text) || text == "req";
-    if tag.len() > MAX_TAG_BYTES || tag.contains('\n') {
+    if tag.contains('\n') {
         return false;
     }
     match tag.split('/').collect::<Vec<_>>()[..] {

@@ -1,72 +1,79 @@
-//! One stream of items for many readers, each with a backlog limited in bytes.
-//! Readers share the items, so the limit also bounds all backlogs together.
+//! One stream of items for many readers, with a backlog limited in bytes.
+//! Readers share the backlog and keep only their place in it, so those that never read cost no more than one does.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 /// What an item costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 64;
 
-type Readers<T> = Mutex<HashMap<u64, Arc<Backlog<T>>>>;
-
 pub struct Feed<T: ?Sized> {
     backlog_bytes: usize,
-    readers: Arc<Readers<T>>,
-    next_number: AtomicU64,
+    shared: Arc<Shared<T>>,
 }
 
 pub struct Reader<T: ?Sized> {
-    number: u64,
-    backlog: Arc<Backlog<T>>,
-    readers: Arc<Readers<T>>,
+    /// The number of its next item. It is cut off once that has left the backlog.
+    place: u64,
+    shared: Arc<Shared<T>>,
+}
+
+struct Shared<T: ?Sized> {
+    backlog: Mutex<Backlog<T>>,
+    has_grown: Notify,
+    has_overflowed: Notify,
 }
 
 struct Backlog<T: ?Sized> {
-    /// `None` once it has overflowed.
-    waiting: Mutex<Option<Waiting<T>>>,
-    changed: Notify,
+    entries: VecDeque<Entry<T>>,
+    /// The number of the first entry.
+    first: u64,
+    bytes: usize,
+    readers: usize,
 }
 
-struct Waiting<T: ?Sized> {
-    items: VecDeque<(Arc<T>, usize)>,
+struct Entry<T: ?Sized> {
+    item: Arc<T>,
     bytes: usize,
+    /// Readers that have yet to take it.
+    owed: usize,
 }
 
 impl<T: ?Sized> Feed<T> {
     pub fn new(backlog_bytes: usize) -> Self {
-        Feed { backlog_bytes, readers: Arc::default(), next_number: AtomicU64::new(0) }
+        let backlog = Mutex::new(Backlog { entries: VecDeque::new(), first: 0, bytes: 0, readers: 0 });
+        let shared = Shared { backlog, has_grown: Notify::new(), has_overflowed: Notify::new() };
+        Feed { backlog_bytes, shared: Arc::new(shared) }
     }
 
     pub fn has_readers(&self) -> bool {
-        !self.readers.lock().is_empty()
+        self.shared.backlog.lock().readers > 0
     }
 
     /// The reader gets what is sent from now on.
     pub fn reader(&self) -> Reader<T> {
-        let waiting = Mutex::new(Some(Waiting { items: VecDeque::new(), bytes: 0 }));
-        let backlog = Arc::new(Backlog { waiting, changed: Notify::new() });
-        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
-        self.readers.lock().insert(number, backlog.clone());
-        Reader { number, backlog, readers: self.readers.clone() }
+        let mut backlog = self.shared.backlog.lock();
+        backlog.readers += 1;
+        Reader { place: backlog.first + backlog.entries.len() as u64, shared: self.shared.clone() }
     }
 
     /// Never waits: a reader that is too far behind is cut off.
     pub fn send(&self, item: &Arc<T>, bytes: usize) {
-        let bytes = bytes + OVERHEAD_BYTES;
-        for backlog in self.readers.lock().values() {
-            match &mut *backlog.waiting.lock() {
-                Some(waiting) if waiting.bytes < self.backlog_bytes => {
-                    waiting.items.push_back((item.clone(), bytes));
-                    waiting.bytes += bytes;
-                }
-                full => *full = None,
-            }
-            backlog.changed.notify_one();
+        let mut backlog = self.shared.backlog.lock();
+        let overflows = backlog.bytes >= self.backlog_bytes;
+        backlog.drop_first_while(|_, bytes| bytes >= self.backlog_bytes);
+        if backlog.readers > 0 {
+            let entry = Entry { item: item.clone(), bytes: bytes + OVERHEAD_BYTES, owed: backlog.readers };
+            backlog.bytes += entry.bytes;
+            backlog.entries.push_back(entry);
+        }
+        drop(backlog);
+        self.shared.has_grown.notify_waiters();
+        if overflows {
+            self.shared.has_overflowed.notify_waiters();
         }
     }
 }
@@ -75,34 +82,51 @@ impl<T: ?Sized> Reader<T> {
     /// `None` once the reader is cut off. Safe to cancel.
     pub async fn next(&mut self) -> Option<Arc<T>> {
         loop {
-            if let Some(item) = self.backlog.waiting.lock().as_mut()?.pop() {
-                return Some(item);
+            let has_grown = self.shared.has_grown.notified();
+            {
+                let mut backlog = self.shared.backlog.lock();
+                let index = self.place.checked_sub(backlog.first)?;
+                if let Some(entry) = backlog.entries.get_mut(index as usize) {
+                    let item = entry.item.clone();
+                    (entry.owed, self.place) = (entry.owed - 1, self.place + 1);
+                    backlog.drop_first_while(|entry, _| entry.owed == 0);
+                    return Some(item);
+                }
             }
-            self.backlog.changed.notified().await;
+            has_grown.await;
         }
     }
 
     pub async fn cut_off(&mut self) {
-        while self.backlog.waiting.lock().is_some() {
-            self.backlog.changed.notified().await;
+        loop {
+            let has_overflowed = self.shared.has_overflowed.notified();
+            if self.place < self.shared.backlog.lock().first {
+                return;
+            }
+            has_overflowed.await;
         }
     }
 }
 
-impl<T: ?Sized> Waiting<T> {
-    fn pop(&mut self) -> Option<Arc<T>> {
-        let (item, bytes) = self.items.pop_front()?;
-        self.bytes -= bytes;
-        if self.items.is_empty() {
-            self.items.shrink_to(4);
+impl<T: ?Sized> Backlog<T> {
+    /// `goes` is given the first entry and the bytes of all.
+    fn drop_first_while(&mut self, goes: impl Fn(&Entry<T>, usize) -> bool) {
+        while let Some(entry) = self.entries.pop_front_if(|entry| goes(entry, self.bytes)) {
+            (self.first, self.bytes) = (self.first + 1, self.bytes - entry.bytes);
         }
-        Some(item)
+        if self.entries.is_empty() {
+            self.entries.shrink_to(64);
+        }
     }
 }
 
 impl<T: ?Sized> Drop for Reader<T> {
     fn drop(&mut self) {
-        self.readers.lock().remove(&self.number);
+        let mut backlog = self.shared.backlog.lock();
+        let taken = self.place.saturating_sub(backlog.first) as usize;
+        backlog.readers -= 1;
+        backlog.entries.range_mut(taken..).for_each(|entry| entry.owed -= 1);
+        backlog.drop_first_while(|entry, _| entry.owed == 0);
     }
 }
 
@@ -111,7 +135,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_reader_that_falls_behind_is_cut_off_and_holds_nothing() {
+    async fn a_reader_that_falls_behind_is_cut_off_and_leaves_nothing() {
         let feed = Feed::new(1000);
         let (mut quick, mut slow) = (feed.reader(), feed.reader());
         let items: Vec<_> = (0..5).map(Arc::new).collect();
@@ -121,8 +145,9 @@ mod tests {
         }
         slow.cut_off().await;
         assert_eq!(slow.next().await, None);
+        drop(slow);
         assert!(items.iter().all(|item| Arc::strong_count(item) == 1));
-        drop((quick, slow));
+        drop(quick);
         assert!(!feed.has_readers());
     }
 }

@@ -179,7 +179,11 @@ impl Healer {
                 (patient.due, patient.wait) = (started + patient.wait, (patient.wait * 2).min(LAST_RETRY));
             }
             match self.records.minion(&id) {
-                Err(error) => warn!("Cannot tell whether the pillar of {id} renders: {error}"),
+                // Only its next request mends its cached data.
+                Err(error) => {
+                    warn!("Cannot tell whether the pillar of {id} renders, so it is told to refresh: {error}");
+                    curable.push(id);
+                }
                 // Without grains it has never had a pillar, so a refresh can cost it nothing.
                 Ok(minion) if minion.grains.is_none() => curable.push(id),
                 Ok(minion) if self.pillars.render(arena, &minion.request(), &lens).errors.is_empty() => {

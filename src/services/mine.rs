@@ -37,6 +37,9 @@ impl Mine {
 
     pub fn update(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), String> {
         let new = load.get("data").filter(|data| data.is_map()).ok_or("its 'data' is not a map")?;
+        if new.raw().len() > self.config.limits.mine_bytes {
+            return Err(self.too_large());
+        }
         let names: foldhash::HashSet<_> = new.entries().map(|(name, _)| name.bytes()).collect();
         let clears = load.flag("clear");
         self.rewrite(id, |name| !clears && !names.contains(&name.bytes()), new)
@@ -63,12 +66,23 @@ impl Mine {
         self.config.limits.render_budget().run(answer).map_err(|abort| abort.to_string())?
     }
 
+    fn too_large(&self) -> String {
+        LIMIT_HITS.count("mine_bytes");
+        format!("its mine would take over {} bytes (saltern: mine_bytes)", self.config.limits.mine_bytes)
+    }
+
     fn rewrite(&self, id: &MinionId, stays: impl Fn(Packed<'_>) -> bool, new: Packed<'_>) -> Result<(), String> {
         if !self.config.keeps_mine {
             return Err(selection::Error::NoCache.to_string());
         }
         let _changing = self.changing.lock();
-        let old = self.data.read(id, Part::Mine).map_err(|error| error.to_string())?.unwrap_or_default();
+        let old = match self.data.read(id, Part::Mine) {
+            Err(error) if error.is_of_content() => {
+                tracing::warn!("The mine of {id} starts anew: {error}");
+                Vec::new()
+            }
+            old => old.map_err(|error| error.to_string())?.unwrap_or_default(),
+        };
         let old = Packed::parse(&old).unwrap_or(Packed::EMPTY_MAP);
         let entries = || old.entries().filter(|(name, _)| stays(*name)).chain(new.entries());
         let (mut content, limit) = (Vec::new(), self.config.limits.mine_bytes);
@@ -78,8 +92,7 @@ impl Mine {
             value.pack(&mut content);
         }
         if content.len() > limit.max(old.raw().len()) {
-            LIMIT_HITS.count("mine_bytes");
-            return Err(format!("its mine would take over {limit} bytes (saltern: mine_bytes)"));
+            return Err(self.too_large());
         }
         self.data.write_mine(id, &content).map_err(|error| error.to_string())
     }

@@ -11,6 +11,7 @@ pub mod inspect;
 pub mod jobs;
 pub mod keys;
 pub mod mine;
+pub mod pace;
 pub mod peers;
 pub mod pillar;
 mod pillar_requests;

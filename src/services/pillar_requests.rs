@@ -9,6 +9,7 @@ use super::healing::Healer;
 use super::keys::VerifiedMinion;
 use super::pillar::{Compiled, Pillars, Request};
 use crate::config::Config;
+use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Map, Pack, map_header};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv};
 use crate::store::minion_data::{MinionData, Usual};
@@ -32,6 +33,14 @@ impl PillarRequests {
                 return self.refuse(id, &format!("The pillar request is malformed: {problem}"));
             }
         };
+        let limit = self.config.limits.grains_bytes;
+        let bytes = request.grains.raw().len() + request.extra.map_or(0, |extra| extra.raw().len());
+        if bytes > limit {
+            LIMIT_HITS.count("grains_bytes");
+            let problem = format!("its grains take {bytes} bytes, and the limit is {limit} (saltern: grains_bytes)");
+            warn!("Refused the pillar request of {id}: {problem}");
+            return self.refuse(id, &format!("The pillar request is refused: {problem}"));
+        }
         let compiled = self.pillars.compile(arena, &request);
         if self.config.minion_data_cache && !request.ext {
             // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.

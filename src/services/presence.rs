@@ -60,13 +60,14 @@ impl Presence {
         Subscriber(self, address)
     }
 
-    /// Notes a verified request. `line` belongs to the connection that it came on.
-    pub fn hear<'p>(&'p self, id: &MinionId, address: IpAddr, line: &mut Option<Line<'p>>) {
+    /// Notes a verified request. `line` belongs to the connection that it came on. Gives the minion's open lines.
+    pub fn hear<'p>(&'p self, id: &MinionId, address: IpAddr, line: &mut Option<Line<'p>>) -> usize {
         line.take_if(|line| line.1 != *id);
         let (mut state, address, last_heard) = (self.state.lock(), address.to_canonical(), SystemTime::now());
         let place = state.minions.entry(id.clone()).or_insert(Whereabouts { address, last_heard, open_lines: 0 });
         *place = Whereabouts { address, last_heard, open_lines: place.open_lines + usize::from(line.is_none()) };
         line.get_or_insert_with(|| Line(self, id.clone()));
+        place.open_lines
     }
 
     /// Whether a connection has come or gone since the last call.

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
 
 use openssl::hash::MessageDigest;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -32,6 +33,11 @@ impl Error {
     /// For `map_err`.
     pub fn to<'p>(action: &'static str, path: &'p Path) -> impl Fn(io::Error) -> Error + Copy + 'p {
         move |cause| Error { action, path: path.to_owned(), cause }
+    }
+
+    /// The file is there, but its content is of no use.
+    pub fn is_of_content(&self) -> bool {
+        self.action == "use"
     }
 
     pub fn unusable(path: &Path, reason: impl ToString) -> Error {
@@ -104,7 +110,11 @@ pub fn create(path: &Path, content: &[u8]) -> Result<bool, Error> {
 
 /// Says whether there was such a file.
 pub fn remove(path: &Path) -> Result<bool, Error> {
-    Ok(unless_absent(fs::remove_file(path)).map_err(Error::to("remove", path))?.is_some())
+    match fs::remove_file(path) {
+        // Such a file system refuses before it looks for the file.
+        Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem && path.symlink_metadata().is_err() => Ok(false),
+        removed => Ok(unless_absent(removed).map_err(Error::to("remove", path))?.is_some()),
+    }
 }
 
 pub fn remove_tree(path: &Path) -> Result<(), Error> {
@@ -132,6 +142,12 @@ pub fn sync_parent(path: &Path) -> Result<(), Error> {
 pub fn hex_digest(hash_type: &str, bytes: &[u8]) -> io::Result<String> {
     let unknown = || io::Error::other(format!("hash_type '{}' is not supported", brief(hash_type)));
     Ok(hex(&openssl::hash::hash(MessageDigest::from_name(hash_type).ok_or_else(unknown)?, bytes)?))
+}
+
+/// Orders files by their time. One from the future was written before the clock stepped back, so it is the older.
+pub fn recency(modified: SystemTime) -> (bool, SystemTime) {
+    const SKEW: Duration = Duration::from_secs(60);
+    (modified <= SystemTime::now() + SKEW, modified)
 }
 
 fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use super::disk::{self, Error, Survives};
+use super::job_shares::{self, Trimmed};
 use crate::model::pack::{Map, Pack};
 use crate::model::{Jid, MinionId, Packed};
 
@@ -47,26 +48,34 @@ impl JobCache {
         outcomes.into_iter().collect()
     }
 
-    /// Once the cache takes over `max_bytes` of disk, removes the oldest jobs, down to nine tenths of that.
-    /// Gives their number. It looks at the disk only when enough has been written to matter.
-    pub fn shrink(&self, max_bytes: u64) -> Result<usize, Error> {
+    /// Once the cache takes over `max_bytes` of disk, brings it down to nine tenths of that: first by the returns of
+    /// minions that hold over a quarter, then by the oldest jobs, whose number it gives.
+    /// It looks at the disk only when enough has been written to matter.
+    pub fn shrink(&self, max_bytes: u64) -> Result<(usize, Trimmed), Error> {
         if self.written.load(Relaxed) < self.room.load(Relaxed) {
-            return Ok(0);
+            return Ok(Default::default());
         }
         self.written.store(0, Relaxed);
-        let mut jobs: Vec<_> = self.jobs()?.into_iter().map(|(made, job)| (made, disk_usage(&job), job)).collect();
-        jobs.sort();
-        let mut used: u64 = jobs.iter().map(|(_, bytes, _)| bytes).sum();
-        let goal = if used > max_bytes { max_bytes / 10 * 9 } else { max_bytes };
-        let mut removed = 0;
+        let mut dated = self.jobs()?;
+        dated.sort_by_cached_key(|(made, _)| disk::recency(*made));
+        let mut jobs: Vec<_> = dated.into_iter().map(|(_, job)| (disk_usage(&job), job)).collect();
+        let total = |jobs: &[(u64, PathBuf)]| jobs.iter().map(|(bytes, _)| bytes).sum::<u64>();
+        let (mut used, mut removed, mut trimmed) = (total(&jobs), 0, Trimmed::new());
         // The newest may still be running.
-        while used > goal && removed + 1 < jobs.len() {
-            disk::remove_tree(&jobs[removed].2)?;
-            used -= jobs[removed].1;
-            removed += 1;
+        if let Some(((newest, _), older)) = jobs.split_last_mut().filter(|_| used > max_bytes) {
+            let goal = max_bytes / 10 * 9;
+            trimmed = job_shares::trim(older, max_bytes / 4, used - goal)?;
+            used = *newest + total(older);
+            for (bytes, job) in older.iter().filter(|(bytes, _)| *bytes > 0) {
+                if used <= goal {
+                    break;
+                }
+                disk::remove_tree(job)?;
+                (used, removed) = (used - bytes, removed + 1);
+            }
         }
         self.room.store(max_bytes.saturating_sub(used).max(max_bytes / 100 + 1), Relaxed);
-        Ok(removed)
+        Ok((removed, trimmed))
     }
 
     /// Each job's age and directory.
@@ -84,7 +93,7 @@ impl JobCache {
     }
 }
 
-fn disk_usage(path: &Path) -> u64 {
+pub(super) fn disk_usage(path: &Path) -> u64 {
     let Ok(metadata) = path.symlink_metadata() else { return 0 };
     let inner = metadata.is_dir().then(|| path.read_dir().ok()).flatten().into_iter().flatten().flatten();
     (metadata.blocks() * 512).max(metadata.len()) + inner.map(|entry| disk_usage(&entry.path())).sum::<u64>()
@@ -177,7 +186,7 @@ mod tests {
             jid.set_modified(SystemTime::now() - Duration::from_secs(60 * age)).unwrap();
             job
         });
-        assert_eq!(cache.shrink(5 << 19).unwrap(), 1);
+        assert_eq!(cache.shrink(5 << 19).unwrap().0, 1);
         assert_eq!(jobs.map(|job| job.is_recorded()), [true, true, false]);
     }
 

@@ -162,7 +162,7 @@ impl MinionData {
                 let metadata = path.metadata().ok();
                 (path, is_banked, metadata)
             });
-        let modified = |metadata: &Option<Metadata>| metadata.as_ref()?.modified().ok();
+        let modified = |metadata: &Option<Metadata>| metadata.as_ref()?.modified().ok().map(disk::recency);
         if modified(&banked.2) > modified(&shared.2) { banked } else { shared }
     }
 

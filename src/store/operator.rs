@@ -1,6 +1,9 @@
 //! The two files in `cachedir` through which tools on this machine deal with the master.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
 
 use super::disk::{self, Error, Survives};
 use crate::model::Secret;
@@ -9,7 +12,11 @@ use crate::model::Secret;
 pub struct RootKeyFile(PathBuf);
 
 /// Asks the master for a new publish key.
-pub struct Dropfile(PathBuf);
+pub struct Dropfile {
+    path: PathBuf,
+    /// The inode and time of one that could not be removed.
+    stuck: Mutex<Option<(u64, i64, i64)>>,
+}
 
 impl RootKeyFile {
     pub fn new(cachedir: &Path, user: &str) -> Self {
@@ -33,16 +40,22 @@ impl RootKeyFile {
 
 impl Dropfile {
     pub fn new(cachedir: &Path) -> Self {
-        Dropfile(cachedir.join(".dfn"))
+        Dropfile { path: cachedir.join(".dfn"), stuck: Mutex::default() }
     }
 
     /// Stock Salt heeds only a file of mode 0400.
     pub fn write(&self, master_id: &str) -> Result<(), Error> {
-        disk::replace(&self.0, master_id.as_bytes(), 0o400, Survives::Kill).map(drop)
+        disk::replace(&self.path, master_id.as_bytes(), 0o400, Survives::Kill).map(drop)
     }
 
-    /// Removes it, and says whether it was there.
+    /// Removes it, and says whether it was there. One that cannot be removed is an error, once.
     pub fn take(&self) -> Result<bool, Error> {
-        disk::remove(&self.0)
+        let Ok(file) = self.path.symlink_metadata() else { return Ok(false) };
+        let identity = (file.ino(), file.mtime(), file.mtime_nsec());
+        let mut stuck = self.stuck.lock();
+        let was_heeded = *stuck == Some(identity);
+        let removed = disk::remove(&self.path);
+        *stuck = removed.is_err().then_some(identity);
+        if was_heeded { Ok(false) } else { removed }
     }
 }

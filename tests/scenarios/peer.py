@@ -59,6 +59,12 @@ class Link(contextlib.AbstractContextManager):
             if not flags & (MORE | COMMAND):
                 return body
 
+    def ping(self):
+        """Waits for the master's PONG."""
+        self.socket.sendall(frame_head(7, COMMAND) + b"\x04PING\0\0")
+        while not self._frame()[1].startswith(b"\x04PONG"):
+            pass
+
     def is_closed(self):
         """Reads until the master hangs up, or patience ends."""
         with contextlib.suppress(ConnectionError):

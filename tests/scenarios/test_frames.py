@@ -135,16 +135,19 @@ def test_rule_9_only_unfinished_handshakes_and_frames_time_out(site):
 
 
 def test_rule_9_connections_over_the_limit_are_turned_away():
-    def connects(links):
+    """`test_bad_connections.py` has strangers, who make room instead."""
+
+    def connects(links, peer):
         try:
-            return bool(links.enter_context(Link(site)))
+            return bool(peer.ask_on(links.enter_context(Link(site)), "_file_envs"))
         except ConnectionError:
             return False
 
     with running(connections=20) as site:
+        peers = [Peer(site, f"web{number}").enrolled() for number in range(5)]
         with contextlib.ExitStack() as links:
-            assert 10 < sum(connects(links) for _ in range(30)) <= 20
-        site.await_logged("saltern: connections")
+            assert 10 < sum(connects(links, peer) for peer in peers * 6) <= 20
+        site.await_logged("Turned away", "saltern: connections")
         with contextlib.ExitStack() as links:
-            until(lambda: connects(links), True)
+            until(lambda: connects(links, site.ann), True)
         assert site.ann.fetch("motd") == "calm seas"

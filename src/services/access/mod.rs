@@ -68,9 +68,24 @@ impl From<selection::Error> for Refusal {
 impl Access {
     /// Writes new keys; Salt's tools read their file again when they are refused.
     pub fn open(config: &Arc<Config>) -> Result<Self, Error> {
-        let root_key = SharedKey::random()?.text();
-        RootKeyFile::new(&config.cachedir, &config.user).write(&root_key)?;
+        let (mut root_key, file) = (SharedKey::random()?.text(), RootKeyFile::new(&config.cachedir, &config.user));
+        if let Err(error) = file.write(&root_key) {
+            match file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some()) {
+                Some(old) => {
+                    warn!("The root key of the last start stays in use: {error}");
+                    root_key = old;
+                }
+                None => warn!("No job can be published until the root key is written: {error}"),
+            }
+        }
         Access::with_accounts(config, root_key, &[])
+    }
+
+    /// Writes the root key again if its file is missing, cut short or from an earlier start.
+    pub fn mend_root_key(&self) -> Result<(), store::Error> {
+        let file = RootKeyFile::new(&self.config.cachedir, &self.config.user);
+        let is_sound = file.read()?.is_some_and(|key| same_secret(key.expose(), self.root_key.expose()));
+        if is_sound { Ok(()) } else { file.write(&self.root_key) }
     }
 
     /// Keys stay good, but for those of users whom `config` no longer names.

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use self::excerpts::Excerpts;
 pub use self::publish::{Order, Publication};
+pub use self::returns::Receipt;
 use super::activity::Activity;
 use super::events::Events;
 use super::feed::{Feed, Reader};
@@ -92,9 +93,15 @@ impl Jobs {
 
     pub fn keep_within_limit(&self) -> Result<(), store::Error> {
         let limit = self.config.limits.job_cache_bytes;
-        let removed = self.cache.shrink(limit as u64)?;
+        let (removed, trimmed) = self.cache.shrink(limit as u64)?;
+        LIMIT_HITS.of(&["job_cache_bytes"]).inc_by((removed > 0 || !trimmed.is_empty()).into());
+        for (id, count) in trimmed {
+            tracing::warn!(
+                "Removed the {count} oldest returns of {id}: it held over a quarter of a full job cache \
+                 (saltern: job_cache_bytes)"
+            );
+        }
         if removed > 0 {
-            LIMIT_HITS.count("job_cache_bytes");
             tracing::warn!(
                 "Removed the {removed} oldest jobs: they took over {limit} bytes (saltern: job_cache_bytes)"
             );

@@ -9,13 +9,20 @@ use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::services::events::WITHHELD;
 use crate::services::keys::VerifiedMinion;
+use crate::services::pace::TooFast;
 
 /// The functions whose failed states each get events of their own.
 const STATE_RUNS: [&str; 2] = ["state.sls", "state.highstate"];
 
+/// Only a return that is as safe as the configuration asks is acknowledged.
+pub enum Receipt {
+    Kept,
+    OnlyAnnounced,
+}
+
 impl Jobs {
     /// A return that cannot be stored is still announced, so that whoever waits for it is served.
-    pub fn take_return(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<(), Error> {
+    pub fn take_return(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<Receipt, Error> {
         let id = minion.id();
         load.raw("return").ok_or(Error::Field("return"))?;
         let named = load.str("jid").ok_or(Error::Field("jid"))?;
@@ -28,15 +35,17 @@ impl Jobs {
         let whole = || describe(id, jid_text, load, named == "req");
         let stored = jid.as_ref().filter(|_| self.config.job_cache).map(|jid| self.store_return(id, jid, load, whole));
         RETURNS.count(if let Some(Err(_)) = stored { "not_stored" } else { "ok" });
-        if let Some(Err(error)) = stored {
+        if let Some(Err(error)) = &stored {
             warn!("The return of {id} for job {jid_text} is not stored: {error}");
             self.activity.count(|faults| &mut faults.returns_not_stored);
         }
         self.activity.note_return(id, jid_text, load);
         info!("{id} returned job {jid_text}");
         self.events.fire(&format!("salt/job/{jid_text}/ret/{id}"), whole);
-        self.announce_failed_states(minion, jid_text, load);
-        Ok(())
+        if let Err(refusal) = self.announce_failed_states(minion, jid_text, load) {
+            warn!("Dropped the events for failed states in job {jid_text} of {id}: {refusal}");
+        }
+        Ok(if let Some(Err(_)) = stored { Receipt::OnlyAnnounced } else { Receipt::Kept })
     }
 
     fn jid_for(&self, id: &MinionId, load: &Fields<'_>) -> Result<Jid, Error> {
@@ -55,9 +64,9 @@ impl Jobs {
         Ok(job.add_return(id, &outcome.finish(), load.get("out"))?)
     }
 
-    fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) {
+    fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {
         let function = load.str("fun").filter(|function| STATE_RUNS.contains(function) && load.flag("retcode"));
-        let (Some(function), Some(states)) = (function, load.get("return")) else { return };
+        let (Some(function), Some(states)) = (function, load.get("return")) else { return Ok(()) };
         for (name, state) in states.entries() {
             let (Some(name), Ok(state)) = (name.str(), Fields::parse(state.raw())) else { continue };
             if state.get("result").is_none_or(Packed::is_truthy) {
@@ -67,12 +76,19 @@ impl Jobs {
             let kind = format!("{}.{}", parts.next().unwrap_or_default(), parts.last().unwrap_or_default());
             let replaced = [&WITHHELD[..], &["retcode", "jid", "success", "return", "fun", "user"]].concat();
             let data = || Map::copy_of(&state, &replaced).with("retcode", load.get("retcode"));
-            self.events.fire_for(minion, &kind, data);
-            self.events.fire(&format!("salt/job/{jid}/sub/{}/error/{function}", minion.id()), || {
-                let data = data().with("jid", jid).with("id", minion.id()).with("success", false);
-                data.with("return", format!("Error: {kind}")).with("fun", function).with_some("user", load.get("user"))
-            });
+            self.events.fire_for(minion, &kind, data)?;
+            self.events.fire_at_pace_of(
+                minion,
+                &format!("salt/job/{jid}/sub/{}/error/{function}", minion.id()),
+                || {
+                    let data = data().with("jid", jid).with("id", minion.id()).with("success", false);
+                    data.with("return", format!("Error: {kind}"))
+                        .with("fun", function)
+                        .with_some("user", load.get("user"))
+                },
+            )?;
         }
+        Ok(())
     }
 }
 

@@ -44,6 +44,7 @@ pub struct Fleet {
     publish_key: RwLock<Arc<PublishKey>>,
     next_serial: AtomicU64,
     watch: Watch,
+    dropfile: Dropfile,
     is_refreshing: AtomicBool,
     ledger: Mutex<Ledger>,
     last_removal: Mutex<Option<Instant>>,
@@ -62,6 +63,7 @@ impl Fleet {
         let fleet = Fleet {
             publish_key: RwLock::new(Arc::new(inherited.publish_key.map_or_else(|| PublishKey::fresh(&master), Ok)?)),
             watch: store.watch()?,
+            dropfile: Dropfile::new(&config.cachedir),
             endorsement: Endorsement::of(&config, &public_pem)?,
             config: Live::new(config),
             store,
@@ -79,11 +81,15 @@ impl Fleet {
         };
         fleet.store.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
         let holder_has_left = fleet.restore(&inherited.members);
-        let is_asked_for = Dropfile::new(&fleet.config().cachedir).take()?;
+        let is_asked_for = fleet.is_asked_to_rotate();
         if is_inherited && (holder_has_left || is_asked_for || fleet.publish_key_is_old()) {
             fleet.replace_publish_key(&mut fleet.round.lock())?;
         }
-        fleet.save(&mut fleet.ledger.lock())?;
+        if let Err(error) = fleet.save(&mut fleet.ledger.lock()) {
+            warn!("Every minion will sign in again, since the master's state is not saved yet: {error}");
+            // The next start would use the same serials under the same key, and minions would drop its jobs.
+            fleet.replace_publish_key(&mut fleet.round.lock())?;
+        }
         Ok(fleet)
     }
 
@@ -150,7 +156,7 @@ impl Fleet {
         self.refresh()?;
         let mut ledger = self.ledger.lock();
         let is_done = || self.last_removal.lock().take().is_some_and(|time| time.elapsed() < DROPFILE_LAG);
-        if Dropfile::new(&self.config().cachedir).take()? && !is_done() || self.publish_key_is_old() {
+        if self.is_asked_to_rotate() && !is_done() || self.publish_key_is_old() {
             self.round.lock().rotation_is_owed = true;
         }
         while self.rotate_if_owed(&mut ledger)? {
@@ -277,9 +283,17 @@ impl Fleet {
         }
     }
 
+    fn is_asked_to_rotate(&self) -> bool {
+        self.dropfile.take().unwrap_or_else(|error| {
+            warn!("The request for a new publish key is heeded, but stays: {error}");
+            true
+        })
+    }
+
     fn publish_key_is_old(&self) -> bool {
         let lifetime = self.config().publish_session.as_secs();
-        lifetime > 0 && unix_time().as_secs() >= self.publish_key().made.saturating_add(lifetime)
+        // One from the future would outlive its time by as much as the clock has stepped back.
+        lifetime > 0 && unix_time().as_secs().abs_diff(self.publish_key().made) >= lifetime
     }
 
     /// Says whether the rotation is still owed, because it is held.

@@ -9,6 +9,7 @@ use openssl::sha::sha256;
 use super::{Error, unix_time};
 use crate::model::MinionId;
 use crate::model::text::hex;
+use crate::services::pace::Pace;
 use crate::store::state::{self, Secrets, StateFile};
 use crate::wire::crypto::{self, MasterKey, MinionKey, SharedKey};
 
@@ -27,6 +28,7 @@ pub struct Member {
     pub version_is_saved: AtomicBool,
     /// It has signed in and not yet asked for its pillar.
     pub is_starting: AtomicBool,
+    pub pace: Pace,
 }
 
 pub struct PublishKey {
@@ -63,6 +65,7 @@ impl Member {
             on_version_3: AtomicBool::new(false),
             version_is_saved: AtomicBool::new(false),
             is_starting: AtomicBool::new(false),
+            pace: Pace::default(),
         })
     }
 

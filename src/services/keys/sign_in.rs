@@ -17,7 +17,7 @@ use crate::model::{Fields, MinionId, Packed};
 use crate::services::audit;
 use crate::services::presence::Presence;
 use crate::store::keys::Status;
-use crate::wire::crypto::{MinionKey, tidy_pem};
+use crate::wire::crypto::{MinionKey, sha256, tidy_pem};
 use crate::wire::envelope::{self, Algorithms, VERSION};
 use crate::wire::reply;
 
@@ -104,6 +104,12 @@ impl SignIns {
             }
         };
         Ok(reply::signed(self.fleet.master(), algorithms.signing, nonce, outcome)?)
+    }
+
+    /// The id of a sign-in that offers that minion's accepted key. It proves nothing, and does no I/O.
+    pub fn recognise(&self, load: &Fields<'_>) -> Option<MinionId> {
+        let member = self.fleet.member(load.str("id")?)?;
+        (member.digest == sha256(tidy_pem(load.bytes("pub")?).as_bytes())).then(|| member.id.clone())
     }
 
     fn allow(&self, version: i64, id: &str) -> Result<(), Refusal> {

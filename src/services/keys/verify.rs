@@ -10,6 +10,7 @@ use super::{Fleet, unix_time};
 use crate::model::pack::Map;
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId};
+use crate::services::pace::Pace;
 use crate::wire::crypto::{MinionKey, SharedKey, same_secret, sha256};
 use crate::wire::envelope::{self, Algorithms, MinionCommand, Sealed, VERSION};
 
@@ -68,6 +69,10 @@ impl VerifiedMinion {
 
     pub fn key(&self) -> &MinionKey {
         &self.0.key
+    }
+
+    pub fn pace(&self) -> &Pace {
+        &self.0.pace
     }
 
     /// Whether [`Fleet::confirm`] would have nothing to write.
