@@ -109,6 +109,10 @@ impl Admission {
 }
 
 impl Seat {
+    pub fn is_proven(&self) -> bool {
+        self.is_proven
+    }
+
     /// From now on it never has to make room.
     pub fn prove(&mut self) {
         if let Some(key) = self.key.filter(|_| !self.is_proven) {

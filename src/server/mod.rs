@@ -66,11 +66,12 @@ impl Server {
         let limits = &live.get().config.limits;
         let [frame_patience, queue_patience] =
             [limits.frame_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
-        let short_share = limits.unverified_bytes / 4;
+        let quarter = limits.unverified_bytes / 4;
         Ok(Server {
             admission: Admission::new(limits.connections, descriptors),
-            short_frames: Pool::new("unverified_bytes", short_share, frame_patience),
-            long_frames: Pool::new("unverified_bytes", limits.unverified_bytes - short_share, frame_patience),
+            short_frames: Pool::new("unverified_bytes", quarter, frame_patience),
+            long_frames: Pool::new("unverified_bytes", limits.unverified_bytes - 2 * quarter, frame_patience)
+                .with_reserve(quarter),
             replies: Pool::new("reply_bytes", limits.reply_bytes, frame_patience),
             sign_in_lane: Lane::start("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, queue_patience)?,
             render_lane: Lane::start("render", limits.render_slots, limits.render_queue_bytes, queue_patience)?,

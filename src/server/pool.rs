@@ -18,6 +18,8 @@ pub struct Pool {
     option: &'static str,
     size: usize,
     room: Semaphore,
+    /// Room that only proven connections may take, so that they do not queue behind strangers.
+    reserve: Semaphore,
     /// Lets one connection finish past the budget, so that many half-read frames cannot block each other.
     overdraft: Semaphore,
     waiting: AtomicUsize,
@@ -27,6 +29,8 @@ pub struct Pool {
 pub struct Charge<'p> {
     pool: &'p Pool,
     held: Option<SemaphorePermit<'p>>,
+    /// `None` for a stranger.
+    reserved: Option<SemaphorePermit<'p>>,
     overdraft: Option<SemaphorePermit<'p>>,
     is_unpaid: bool,
 }
@@ -36,11 +40,21 @@ struct Waiter<'p>(&'p AtomicUsize);
 impl Pool {
     pub fn new(option: &'static str, bytes: usize, patience: Duration) -> Self {
         let size = bytes.clamp(STEP_BYTES, u32::MAX as usize);
-        Pool { option, size, room: Semaphore::new(size), overdraft: Semaphore::new(1), waiting: 0.into(), patience }
+        let [room, reserve, overdraft] = [size, 0, 1].map(Semaphore::new);
+        Pool { option, size, room, reserve, overdraft, waiting: 0.into(), patience }
+    }
+
+    pub fn with_reserve(self, bytes: usize) -> Self {
+        Pool { reserve: Semaphore::new(bytes), ..self }
+    }
+
+    /// Such a charge may grow, but is never settled.
+    pub fn charge_proven(&self) -> Charge<'_> {
+        Charge { reserved: self.reserve.try_acquire_many(0).ok(), ..self.charge() }
     }
 
     pub fn charge(&self) -> Charge<'_> {
-        Charge { pool: self, held: None, overdraft: None, is_unpaid: false }
+        Charge { pool: self, held: None, reserved: None, overdraft: None, is_unpaid: false }
     }
 }
 
@@ -50,6 +64,11 @@ impl<'p> Charge<'p> {
             return;
         }
         let pool = self.pool;
+        if let Some(reserved) = &mut self.reserved
+            && let Ok(permit) = pool.reserve.try_acquire_many(bytes as u32)
+        {
+            return reserved.merge(permit);
+        }
         pool.waiting.fetch_add(1, Relaxed);
         let _waiter = Waiter(&pool.waiting);
         tokio::select! {

@@ -55,7 +55,11 @@ impl Server {
             return Err(Fault::TooLong(header.length, limit));
         }
         let length = header.length as usize;
-        let mut arriving = if length <= STEP_BYTES { self.short_frames.charge() } else { self.long_frames.charge() };
+        let mut arriving = match length <= STEP_BYTES {
+            true => self.short_frames.charge(),
+            false if seat.is_proven() => self.long_frames.charge_proven(),
+            false => self.long_frames.charge(),
+        };
         let frame = link.body(start, length, &mut arriving).await?;
         // A burst of long requests waits in its senders' buffers, not in ours. Short ones are bounded by their lanes.
         let arriving = (length > STEP_BYTES).then_some(arriving);

@@ -13,6 +13,7 @@ import pytest
 
 from bad_day import MIB, REAL, CappedSite, allow_many_sockets, connect, flood, unique
 from conftest import saltern_only, until
+from estate import write_files
 from peer import COMMAND, GREETING, MORE, Bus, Link, exchange, frame_head, job_return, publish
 from swarm import ALGORITHMS
 
@@ -99,12 +100,18 @@ def test_one_minion_cannot_take_all_connections(site, crowd):
 
 @pytest.mark.parametrize("declared", [64 << 10, 50 * MIB], ids=["short", "long"])
 def test_thousands_of_half_frames(site, crowd, declared):
-    before = site.hits("unverified_bytes")
+    before, proven = site.hits("unverified_bytes"), crowd.enter_context(Link(site))
+    assert site.ann.ask_on(proven, "_file_envs") == ["base"]
     # Buffers for all of them would take more than the cap.
     for _ in range(2000):
         connect(crowd, site.config["ret_port"], REQUESTER + frame_head(declared) + bytes(32 << 10))
+    assert site.ann.ask_on(proven, "_return", **job_return("req", "x" * MIB)) is None
+    assert site.ann.pillar(grains={"long": "x" * 20_000}) == {"sea": "calm"}
     site.assert_served()
-    assert site.on(REAL, "test.arg_repr", "x" * 100_000)["args"] == repr(("x" * 100_000,))
+    write_files(site.states, {"long": "x" * 200_000})
+    assert site.on(REAL, "cp.get_file_str", "salt://long") == "x" * 200_000
+    # None of that has waited for the crowd to be closed.
+    assert site.hits("unverified_bytes") - before < 1900
     until(lambda: site.hits("unverified_bytes") > before, True)
 
 
