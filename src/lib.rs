@@ -7,6 +7,10 @@ mod cli;
 mod client;
 mod config;
 mod daemon;
+#[cfg(fuzzing)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzz;
 mod host;
 mod model;
 mod output;

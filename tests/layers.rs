@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const ROWS: &[&[&str]] = &[
-    &["cli"],
+    &["cli", "fuzz"],
     &["daemon"],
     &["server", "client", "output"],
     &["automation"],

@@ -116,6 +116,19 @@ impl<'a> Packed<'a> {
         Ok(Packed(&whole[..whole.len() - input.len()]))
     }
 
+    /// Like [`Packed::split_from`], for bytes whose depth is known to be safe: parts of a value, or our own.
+    pub fn split_any_depth(input: &mut &'a [u8]) -> Option<Self> {
+        let (whole, mut unread) = (*input, 1_usize);
+        while unread > 0 {
+            unread = match read_head(input).ok()? {
+                Head::Array(length) => unread.saturating_add(length),
+                Head::Map(length) => unread.saturating_add(2 * length),
+                _ => unread,
+            } - 1;
+        }
+        Some(Packed(&whole[..whole.len() - input.len()]))
+    }
+
     pub fn raw(self) -> &'a [u8] {
         self.0
     }
@@ -163,14 +176,14 @@ impl<'a> Packed<'a> {
     pub fn items(self) -> impl Iterator<Item = Packed<'a>> {
         let (head, mut rest) = self.head();
         let length = if let Head::Array(length) = head { length } else { 0 };
-        (0..length).map_while(move |_| Packed::split_from(&mut rest).ok())
+        (0..length).map_while(move |_| Packed::split_any_depth(&mut rest))
     }
 
     /// The entries of a map; nothing for any other value.
     pub fn entries(self) -> impl Iterator<Item = (Packed<'a>, Packed<'a>)> {
         let (head, mut rest) = self.head();
         let length = if let Head::Map(length) = head { length } else { 0 };
-        (0..length).map_while(move |_| Packed::split_from(&mut rest).ok().zip(Packed::split_from(&mut rest).ok()))
+        (0..length).map_while(move |_| Packed::split_any_depth(&mut rest).zip(Packed::split_any_depth(&mut rest)))
     }
 
     pub fn get(self, key: &str) -> Option<Packed<'a>> {

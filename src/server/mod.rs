@@ -26,8 +26,10 @@ use tracing::warn;
 
 use self::admission::{Admission, Port, Seat};
 use self::lane::Lane;
-use self::link::Fault;
-use self::pool::Pool;
+pub use self::link::Fault;
+#[cfg(any(test, fuzzing))]
+pub use self::link::Link;
+pub use self::pool::Pool;
 pub use self::sockets::{Ports, SocketFiles};
 use crate::model::live::Live;
 use crate::model::metrics::{CONNECTIONS, LIMIT_HITS};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::config::Config;
 use crate::model::lookup::Pattern;
 use crate::model::pack::map_header;
-use crate::model::target::{self, Kind, Subject};
+use crate::model::target::{self, Kind, Nodegroups, Subject};
 use crate::model::{Arena, MinionId, Packed, Value, budget};
 use crate::store::keys::{KeyStore, Status};
 use crate::store::minion_data::{Layout, MinionData, Part};
@@ -67,7 +67,8 @@ impl<'c> Selector<'c> {
             let mut unnamed = BTreeSet::from_iter(accepted);
             return Ok(target.text.split(',').filter_map(|name| unnamed.take(name)).collect());
         }
-        let (needs, mut arena, mut selected) = (Needs::of(self.config, target), Arena::default(), Vec::new());
+        let (needs, mut arena, mut selected) =
+            (Needs::of(&self.config.nodegroups, target), Arena::default(), Vec::new());
         for id in accepted {
             if self.judge(&mut arena, &id, target, &needs)? {
                 selected.push(id);
@@ -78,7 +79,8 @@ impl<'c> Selector<'c> {
 
     /// Whether [`select`](Self::select) would have this minion.
     pub fn includes(&self, id: &MinionId, target: Target<'_>) -> Result<bool, Error> {
-        Ok(self.judge(&mut Arena::default(), id, target, &Needs::of(self.config, target))? && self.is_accepted(id)?)
+        Ok(self.judge(&mut Arena::default(), id, target, &Needs::of(&self.config.nodegroups, target))?
+            && self.is_accepted(id)?)
     }
 
     /// One well-formed packed value.
@@ -105,9 +107,9 @@ impl<'c> Selector<'c> {
 }
 
 impl<'t> Needs<'t> {
-    pub fn of(config: &'t Config, target: Target<'t>) -> Self {
+    pub fn of(nodegroups: &'t Nodegroups, target: Target<'t>) -> Self {
         let (mut needs, mut groups) = (Needs::default(), BTreeSet::new());
-        let group = |name: &str| config.nodegroups.get(name).into_iter().flatten().map(String::as_str);
+        let group = |name: &str| nodegroups.get(name).into_iter().flatten().map(String::as_str);
         let mut words = Vec::new();
         match target.kind {
             Kind::Glob | Kind::Pcre | Kind::List => {}
@@ -142,7 +144,9 @@ pub fn exact(kind: Kind) -> Kind {
 
 /// A packed map of only the top-level keys that the words could mean, which is a small part of most grains.
 pub fn excerpt(packed: &[u8], words: &[&str]) -> Vec<u8> {
-    let is_named = |key: &str| words.iter().any(|word| word.starts_with('*') || word.contains(key));
+    // In `G@@*@x` the delimiter is itself an `@`.
+    let is_named =
+        |key: &str| words.iter().any(|word| word.trim_start_matches('@').starts_with('*') || word.contains(key));
     let entries = Packed::parse(packed).into_iter().flat_map(Packed::entries);
     let named: Vec<_> = entries.filter(|(key, _)| key.str().is_none_or(is_named)).collect();
     let mut out = Vec::new();

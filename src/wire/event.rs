@@ -47,20 +47,22 @@ impl Event {
 
     /// Takes one frame of either framing off `input`, or nothing while more bytes are needed.
     pub fn split_from(input: &mut &[u8], max_bytes: usize) -> Result<Option<Event>, Error> {
-        let incomplete = if input.len() > max_bytes { Err(Error::TooLong(max_bytes)) } else { Ok(None) };
-        let mut rest = match (input.first(), input.split_first_chunk()) {
-            (Some(&first), _) if first == FRAME_START[0] => *input,
-            (_, None) => return incomplete,
-            (_, Some((&length, rest))) => match u32::from_be_bytes(length) as usize {
-                length if length > max_bytes => return Err(Error::TooLong(max_bytes)),
-                length if length > rest.len() => return Ok(None),
-                _ => rest,
-            },
-        };
-        let frame = match Packed::split_from(&mut rest) {
-            Ok(frame) => frame,
-            Err(msgpack::Error::Incomplete) => return incomplete,
-            Err(_) => return Err(Error::Malformed),
+        // Nothing past the frame's count or the limit is looked at, so the outcome is the same however it arrives.
+        let (frame, rest) = if input.first() == FRAME_START.first() {
+            match Packed::split_from(&mut &input[..input.len().min(max_bytes)]) {
+                Ok(frame) => (frame, &input[frame.raw().len()..]),
+                Err(msgpack::Error::Incomplete) if input.len() < max_bytes => return Ok(None),
+                Err(msgpack::Error::Incomplete) => return Err(Error::TooLong(max_bytes)),
+                Err(_) => return Err(Error::Malformed),
+            }
+        } else {
+            let Some((&length, rest)) = input.split_first_chunk() else { return Ok(None) };
+            let length = u32::from_be_bytes(length) as usize;
+            if length > max_bytes {
+                return Err(Error::TooLong(max_bytes));
+            }
+            let Some((frame, rest)) = rest.split_at_checked(length) else { return Ok(None) };
+            (Packed::parse(frame).map_err(|_| Error::Malformed)?, rest)
         };
         let body = frame.get("body").and_then(Packed::bytes).ok_or(Error::Malformed)?;
         let tag_bytes = body.windows(TAG_END.len()).position(|pair| pair == TAG_END).ok_or(Error::Malformed)?;
@@ -96,7 +98,8 @@ fn trim(data: Vec<u8>, max_bytes: usize) -> Vec<u8> {
     if data.len() <= max_bytes {
         return data;
     }
-    let Ok(whole) = Packed::parse(&data) else { return data };
+    // What a minion sent may be as deep as is allowed, and we have wrapped it since.
+    let Some(whole) = Packed::split_any_depth(&mut data.as_slice()) else { return data };
     let trimmed = |tenths: usize, levels: usize| {
         let mut out = Vec::new();
         copy_trimmed(&mut out, whole, max_bytes / 10 * tenths, levels);

@@ -1,12 +1,9 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::crypto::SharedKey;
-use super::envelope::Envelope;
 use super::event::{self, Event, Framing};
-use super::zmtp::{self, Command, Greeting, Header, Kind, Role};
+use super::zmtp::{self, Greeting, Header, Kind, Role};
 use crate::model::pack::Map;
 
 /// `salt.transport.frame.frame_msg_ipc(b"t\n\n\x80")`; `frame_msg` gives the same without the first four bytes.
@@ -40,6 +37,11 @@ fn an_event_is_taken_in_either_framing_once_it_is_whole() {
         }
     }
     assert_eq!(Event::split_from(&mut &b"\x7f\0\0\0"[..], 100), Err(event::Error::TooLong(100)));
+    assert_eq!(Event::split_from(&mut &COUNTED_EVENT[4..], 17), Err(event::Error::TooLong(17)));
+    for count in [0x11, 0x13] {
+        let miscounted = [&[0, 0, 0, count], &COUNTED_EVENT[4..], b"\0"].concat();
+        assert_eq!(Event::split_from(&mut miscounted.as_slice(), 100), Err(event::Error::Malformed));
+    }
 }
 
 #[test]
@@ -60,33 +62,6 @@ fn a_stranger_and_the_wrong_kind_of_socket_are_named() {
     assert_eq!(Role::Router.admit(subscriber), Err(zmtp::Error::SocketType));
     let terabyte = Header { kind: Kind::Last, length: 1 << 40 };
     assert_eq!(Header::parse(b"\x02\0\0\x01\0\0\0\0\0"), Ok(Some((terabyte, 9))));
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-    #[test]
-    fn no_decoder_panics_on_a_damaged_message(
-        which in 0..4_usize,
-        damage in prop::collection::vec(any::<(usize, u8)>(), 1..4),
-        length in 0..100_usize,
-    ) {
-        let opening = Role::Router.opening();
-        let envelope = Envelope::clear(Map::new().with("cmd", "_auth").with("id", "web"));
-        let mut bytes = [&opening[..], &opening[66..], &envelope, COUNTED_EVENT][which].to_vec();
-        for (at, byte) in damage {
-            let at = at % bytes.len();
-            bytes[at] = byte;
-        }
-        bytes.truncate(length);
-        _ = (Greeting::parse(&bytes), Command::parse(&bytes), Envelope::parse(&bytes));
-        if let Ok(Some((_, size))) = Header::parse(&bytes) {
-            prop_assert!(size <= bytes.len());
-        }
-        let mut rest = bytes.as_slice();
-        let is_taken = matches!(Event::split_from(&mut rest, 50), Ok(Some(_)));
-        prop_assert_eq!(is_taken, rest.len() < bytes.len());
-    }
 }
 
 #[test]

@@ -85,11 +85,15 @@ pub fn load_with_offsets<'a>(
     };
     match budget::catch(|| loader.document()) {
         Ok(outcome) => outcome,
-        // The one input known to make the parser panic.
-        Err(Abort::Panic(message)) if message.starts_with("TODO") => loader.fail("a tag must be followed by a space"),
+        Err(Abort::Panic(message)) if is_panic_for_tag(&message) => loader.fail("a tag must be followed by a space"),
         Err(abort) if abort.is_final() && loader.anchors.is_empty() => budget::abort(abort),
         Err(abort) => loader.fail(abort.to_string()),
     }
+}
+
+/// The parser's way to refuse `[!!str, b]`, the one input known to make it panic.
+pub fn is_panic_for_tag(message: &str) -> bool {
+    message == "TODO: What is expected here?"
 }
 
 struct Loader<'a, 'l> {

@@ -8,5 +8,7 @@ mod scalar;
 
 pub use argument::argument;
 pub use dump::{Style, dump, scalar_text};
+#[cfg(any(test, fuzzing))]
+pub use load::is_panic_for_tag;
 pub use load::{Dialect, KeyOffsets, load, load_with_offsets};
 pub use scalar::resolves_to_text;

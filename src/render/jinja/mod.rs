@@ -14,6 +14,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use args::Args;
+#[cfg(any(test, fuzzing))]
+pub use filters::names as filter_names;
 pub use filters::{encodings, network, wrap};
 pub use output::Output;
 pub use syntax::Syntax;

@@ -66,7 +66,7 @@ fn candidates(
         Kind::Compound(_) => target.text.split_whitespace().any(looks_at_data),
         _ => true,
     };
-    let (needs, mut minions, mut arena) = (Needs::of(config, target), Vec::new(), Arena::default());
+    let (needs, mut minions, mut arena) = (Needs::of(&config.nodegroups, target), Vec::new(), Arena::default());
     for id in accepted {
         let read = |part, words| {
             let packed = (needs_data && config.minion_data_cache).then(|| cached(&id, part, words))??;

@@ -13,6 +13,8 @@ use crate::model::{Arena, MinionId, Packed};
 use crate::store::disk;
 
 const MAX_LIST_BYTES: u64 = 16 << 20;
+/// A stranger's value is decoded with no budget, and a map whose keys all hash alike takes quadratic time.
+const MAX_GRAIN_BYTES: usize = 4096;
 const GROUP_WRITES: u32 = 0o020;
 const OTHERS_WRITE: u32 = 0o002;
 
@@ -52,7 +54,8 @@ impl Autosign<'_> {
         let (Some(folder), Some(grains)) = (&self.0.keys.autosign_grains_dir, grains) else { return Ok(false) };
         let arena = Arena::default();
         for name in disk::names(folder)? {
-            let Some(value) = grains.get(&name).map(|value| value.to_value(&arena).to_string()) else { continue };
+            let Some(value) = grains.get(&name).filter(|value| value.raw().len() <= MAX_GRAIN_BYTES) else { continue };
+            let value = value.to_value(&arena).to_string();
             if self.any_line(&folder.join(name), |line| line == value)? {
                 return Ok(true);
             }

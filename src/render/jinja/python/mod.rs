@@ -174,7 +174,7 @@ pub fn repeat(text: &str, times: usize) -> String {
     text.repeat(times)
 }
 
-pub(super) fn method_names(owner: Value<'_>) -> [&'static [&'static str]; 2] {
+pub fn method_names(owner: Value<'_>) -> [&'static [&'static str]; 2] {
     match owner {
         Value::Str(_) | Value::Markup(_) => [strings::METHODS, strings::TEXT_METHODS],
         Value::Bytes(_) => [strings::METHODS, &["decode", "hex"]],
