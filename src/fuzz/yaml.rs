@@ -1,4 +1,5 @@
-//! YAML: a fault has a place in the text, a byte order mark and CRLF change nothing, and what we dump reads back.
+//! YAML: the quick reader agrees with libyaml, a fault has a place in the text, a byte order mark and CRLF change
+//! nothing, and what we dump reads back.
 
 use super::{BUDGET, cases, seed};
 use crate::model::pack::Pack;
@@ -13,8 +14,14 @@ pub fn check(choice: usize, data: &[u8]) {
     let Some(outcome) = load(arena, text, dialect, None) else { return };
     let shown = |outcome: &Result<Value<'_>, String>| BUDGET.run(|| outcome.clone().map(as_sent)).ok();
     let Some(expected) = shown(&outcome) else { return };
+    // Only libyaml gives offsets.
+    if let Some(full) = load(arena, text, dialect, Some(&mut KeyOffsets::default()))
+        && let Ok([full, quick]) = BUDGET.run(|| [&full, &outcome].map(|outcome| format!("{outcome:?}")))
+    {
+        assert_eq!(full, quick);
+    }
     let other = match choice / 3 % 4 {
-        0 => load(arena, text, dialect, Some(&mut KeyOffsets::default())),
+        0 => return,
         1 if !text.contains(['\r', '\u{feff}']) => {
             load(arena, &format!("\u{feff}{}", text.replace('\n', "\r\n")), dialect, None)
         }

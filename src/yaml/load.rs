@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use foldhash::HashMap;
-use libyaml_safer::{Event, EventData, Parser, ScalarStyle};
+use libyaml_safer::{Encoding, Event, EventData, Parser, ScalarStyle};
 
 use super::quick;
 use super::scalar::{Kind, without_leading_zeros};
@@ -60,7 +60,7 @@ pub fn load_with_offsets<'a>(
     dialect: Dialect,
     offsets: Option<&mut KeyOffsets<'a>>,
 ) -> Result<Value<'a>, Error> {
-    let body = text::without_bom(text);
+    let body = text.trim_start_matches('\u{feff}');
     if offsets.is_none()
         && dialect != Dialect::Extended
         && let Ok(Some(value)) = budget::catch(|| quick::load(arena, body, dialect.flavor()))
@@ -70,6 +70,8 @@ pub fn load_with_offsets<'a>(
     let padded = !body.is_empty() && !body.ends_with(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']);
     let input = if padded { Cow::Owned(format!("{body}{ADDED_BREAK}")) } else { Cow::Borrowed(body) };
     let mut parser = Parser::new();
+    // Left to guess, it takes any first character from U+F000 up for a damaged byte order mark.
+    parser.set_encoding(Encoding::Utf8);
     parser.set_input(input.as_bytes());
     let mut loader = Loader {
         arena,
@@ -404,6 +406,11 @@ mod tests {
         assert_eq!(loaded("a: |\n  x").unwrap(), "{'a': 'x'}");
         assert_eq!(loaded("a: |\n  x\n ").unwrap(), r"{'a': 'x\n'}");
         assert_eq!(loaded("a: |+\n  x\n\n ").unwrap(), r"{'a': 'x\n\n'}");
+    }
+
+    #[test]
+    fn the_first_character_may_start_as_a_byte_order_mark_does() {
+        assert_eq!(loaded("ｷｰ: &a 1").unwrap(), "{'ｷｰ': 1}");
     }
 
     #[test]
