@@ -23,6 +23,7 @@ CONNECTIONS, CROWD = 2500, 3000
 LIMITS = {
     "connections": CONNECTIONS,
     "pending_keys": 300,
+    "sign_in_queue_bytes": 64 << 10,
     "unverified_bytes": 8 * MIB,
     "subscriber_backlog_bytes": 4 * MIB,
     "listener_backlog_bytes": 4 * MIB,
@@ -150,8 +151,10 @@ def test_a_flood_of_sign_ins_under_new_ids(site):
         return {"enc": "clear", "load": load, "version": 3}
 
     with flood(site, sign_in, connections=1000):
-        site.await_logged("saltern: pending_keys")
-        assert "aes" in site.ann.sign_in()
+        site.await_logged("saltern: pending_keys", "saltern: sign_in_queue_bytes")
+        # The full queue sheds the flood's, never these.
+        for _ in range(100):
+            assert "aes" in site.ann.sign_in()
         assert site.salt_call(REAL, "pillar.get", "sea") == "calm"
         site.assert_served()
     assert len(list(Path(site.config["pki_dir"], "minions_pre").iterdir())) == LIMITS["pending_keys"]
