@@ -24,7 +24,8 @@ impl Config {
         );
         keep!(self, running, names, "saltern: ":
             salt_version, metrics,
-            limits.connections, limits.keepalive_seconds, limits.frame_seconds, limits.unverified_bytes, limits.reply_bytes,
+            limits.connections, limits.keepalive_seconds, limits.frame_seconds, limits.subscriber_ping_seconds,
+            limits.unverified_bytes, limits.reply_bytes,
             limits.subscriber_backlog_bytes, limits.listener_backlog_bytes, limits.queue_seconds,
             limits.sign_in_slots, limits.render_slots, limits.request_slots, limits.runner_slots,
             limits.sign_in_queue_bytes, limits.render_queue_bytes, limits.request_queue_bytes, limits.runner_queue_bytes,

@@ -31,6 +31,7 @@ const MAX_RUNTIME_WORKERS: usize = 4;
 
 /// Runs until SIGTERM or SIGINT. An `Err` is one line that says why it could not start.
 pub fn run(config: Arc<Config>, invocation: Invocation<'_>) -> Result<(), String> {
+    process::ignore_hangups();
     let user = User::to_become(&config.user)?;
     let claim = Claim::take(&config, user.as_ref())?;
     let ports = Ports::bind(&config)?;

@@ -19,6 +19,13 @@ pub struct Claim {
     _lock: File,
 }
 
+/// Until there is a handler, SIGHUP would end the process. What it asks for has only just been done.
+#[allow(unsafe_code)]
+pub fn ignore_hangups() {
+    // SAFETY: no handler of ours runs as a result.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+}
+
 impl Claim {
     pub fn take(config: &Config, user: Option<&User>) -> Result<Claim, String> {
         let others_write = Mode::WGRP | Mode::WOTH;

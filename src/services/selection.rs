@@ -113,8 +113,8 @@ impl<'t> Needs<'t> {
         let mut words = Vec::new();
         match target.kind {
             Kind::Glob | Kind::Pcre | Kind::List => {}
-            Kind::Grain(_) => needs.grains.push(target.text),
-            Kind::Pillar(_) => needs.pillar.push(target.text),
+            Kind::Grain(_) => needs.grains.push(first_key(target.text, target.delimiter)),
+            Kind::Pillar(_) => needs.pillar.push(first_key(target.text, target.delimiter)),
             Kind::Subnet => needs.grains.extend(["ipv4", "ipv6"]),
             Kind::Nodegroup => words.extend(group(target.text)),
             Kind::Compound(_) => words.extend(target.text.split_whitespace()),
@@ -122,6 +122,8 @@ impl<'t> Needs<'t> {
         while let Some(word) = words.pop() {
             let Some((prefix, rest)) = word.split_once('@') else { continue };
             match prefix.as_bytes() {
+                b"G" | b"P" if !rest.starts_with('@') => needs.grains.push(first_key(rest, ":")),
+                b"I" | b"J" if !rest.starts_with('@') => needs.pillar.push(first_key(rest, ":")),
                 [b'G' | b'P', ..] => needs.grains.push(rest),
                 [b'I' | b'J', ..] => needs.pillar.push(rest),
                 b"S" => needs.grains.extend(["ipv4", "ipv6"]),
@@ -131,6 +133,11 @@ impl<'t> Needs<'t> {
         }
         needs
     }
+}
+
+/// All that decides which top-level key an expression reads, so that `roles:web` and `roles:db` share their excerpts.
+fn first_key<'t>(expression: &'t str, delimiter: &str) -> &'t str {
+    expression.split_once(delimiter).filter(|_| delimiter.len() == 1).map_or(expression, |(key, _)| key)
 }
 
 /// For a minion's targets: with wildcards it could guess another's pillar.

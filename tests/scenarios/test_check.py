@@ -132,6 +132,9 @@ def test_started_by_root_it_leaves_mirrors_that_the_user_owns(site):
             assert check(site, "--against-cache").endswith("2 identical\n")
         ours = Path(site.config["cachedir"], "saltern")
         assert {path.stat().st_uid for path in [ours, *ours.rglob("*")]} == {nobody.pw_uid}
+        os.chown(site.conf_dir / "master.d/more.conf", 0, 0)
+        os.chmod(site.conf_dir / "master.d/more.conf", 0o600)
+        assert "more.conf: nobody cannot read it, so a reload would fail" in check(site)
     finally:
         subprocess.run(["chown", "-R", "root:", site.root], check=True)
 

@@ -4,8 +4,10 @@ import json
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
+import msgpack
 import pytest
 
 from conftest import Site, saltern_only, until
@@ -171,3 +173,22 @@ def test_jobs_and_minions_own_runs_record_the_commits_that_were_served():
             assert {line["role"]: line["commit"] for line in record["saltern"]["commits"]} == commits
             shown = json.loads(site.master_command("run", "--out=json", "jobs.list_job", jid))
             assert shown["Commits"] == record["saltern"]["commits"]
+
+
+def test_a_grain_target_follows_the_cache_whoever_changes_it():
+    with Site() as site:
+        site.start_master()
+        ann, bob = (Peer(site, name).enrolled() for name in ("ann", "bob"))
+        ann.pillar(grains={"role": "web", "site": {"rack": 1}})
+        bob.pillar(grains={"role": "db"})
+
+        def expected(target, kind="grain"):
+            return publish(site, target, tgt_type=kind)["load"]["minions"]
+
+        time.sleep(3)  # newer files are not remembered
+        assert [expected("role:web"), expected("role:db"), expected("site:rack:1")] == [["ann"], ["bob"], ["ann"]]
+        assert expected("G@role:db or G;@site;rack;1", "compound") == ["ann", "bob"]
+        bob.pillar(grains={"role": "web"})
+        assert expected("role:web") == ["ann", "bob"]
+        Path(site.config["cachedir"], "minions/ann/data.p").write_bytes(msgpack.packb({"grains": {"role": "db"}}))
+        assert expected("role:db") == ["ann"]

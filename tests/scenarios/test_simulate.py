@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import tempfile
 
 from conftest import PATIENCE, Site, master_under_test, saltern_only, until
 from estate import free_port, write_files
@@ -17,16 +18,18 @@ def simulate(*args, **options):
     return subprocess.run(argv, capture_output=True, text=True, timeout=2 * PATIENCE, check=False, **options)
 
 
-def test_both_kinds_of_minion_come_through_a_restart_and_nothing_is_left(tmp_path):
-    done = simulate("--minions=40", env=os.environ | {"TMPDIR": str(tmp_path)})
+def test_both_kinds_of_minion_come_through_a_restart_and_nothing_is_left():
+    # pytest's own folders are too deep for a socket's path.
+    with tempfile.TemporaryDirectory() as folder:
+        done = simulate("--minions=40", env=os.environ | {"TMPDIR": folder})
+        assert os.listdir(folder) == []
     assert done.returncode == 0, done.stdout + done.stderr
     stages = json.loads(done.stdout)["stages"]
     counts = {stage["name"]: (stage["served"], stage["sign_ins"], stage["events"]) for stage in stages}
     assert counts["start"] == counts["restart_3007"] == (40, 40, 40)
     assert counts["restart_3006"] == (40, 0, 0)
     assert counts["job"] == counts["job_3006"] == counts["job_3007"] == (40, 0, 40)
-    assert counts["grain_job"] == counts["grain_job_again"] == (10, 0, 10)
-    assert list(tmp_path.iterdir()) == []
+    assert counts["grain_job"] == (10, 0, 10) and counts["match_again"] == (0, 0, 0)
 
 
 def test_a_given_master_is_judged_by_its_pillar():

@@ -29,8 +29,12 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
     if let Some(config) = config {
         findings.warnings.extend(config.warnings.iter().map(Finding::of_config));
         findings.notes.extend(config.notes.iter().map(Finding::of_config));
-        match options.inspector(Arc::new(config)) {
-            Ok(inspector) => inspector.check(&mut findings, arguments.against_cache, &show_progress),
+        let config = Arc::new(config);
+        match options.inspector(config.clone()) {
+            Ok(inspector) => {
+                findings.warnings.extend(closed_to_user(&config).map(Finding::of_config));
+                inspector.check(&mut findings, arguments.against_cache, &show_progress);
+            }
             Err(problem) => findings.errors.push(Finding::of_config(problem)),
         }
     }
@@ -38,6 +42,17 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
         Ok(()) => ExitCode::from(u8::from(!findings.is_ok())),
         Err(problem) => super::fail(problem, super::USAGE),
     }
+}
+
+/// The start reads the files as root, but a reload as `user`, who this process is by now.
+fn closed_to_user(config: &Config) -> impl Iterator<Item = String> {
+    config.files_read.iter().filter(|file| std::fs::File::open(file).is_err()).map(|file| {
+        format!(
+            "{}: {} cannot read it, so a reload would fail; give that user read access",
+            file.display(),
+            config.user
+        )
+    })
 }
 
 fn as_text(findings: &Findings, is_read: bool) -> String {

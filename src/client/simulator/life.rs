@@ -75,6 +75,8 @@ impl Life {
 /// Sends the event of Salt's `ping_interval` for ever, and notes how long each takes while the master is up.
 pub async fn ping(mut minion: Minion, tally: &Tally, mut habit: watch::Receiver<Option<Habit>>) -> Result<(), Fault> {
     minion.sign_in().await?;
+    // With no grains in the master's cache, it would be expected to answer every grain target.
+    minion.pillar(Packed::EMPTY_MAP.raw()).await?;
     loop {
         let started = Instant::now();
         minion.fire("minion_ping").await?;

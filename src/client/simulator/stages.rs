@@ -96,8 +96,9 @@ impl Simulation<'_> {
         let webs = (0..all).filter(|&number| Profile { id: "", number }.role() == "web").count();
         let mut goes_on = self.conclude("start", started, all, None).await?
             && self.publish("job", "glob", "*", all).await?
+            && self.publish("match", "grain", "roles:none", 0).await?
             && self.publish("grain_job", "grain", "roles:web", webs).await?
-            && self.publish("grain_job_again", "grain", "roles:web", webs).await?;
+            && self.publish("match_again", "grain", "roles:other", 0).await?;
         for (habit, names) in
             [(Habit::CarryOn, ["restart_3006", "job_3006"]), (Habit::SignIn, ["restart_3007", "job_3007"])]
         {
@@ -131,8 +132,8 @@ impl Simulation<'_> {
         let publish = || block_on(jobs::publish(config, &job)).map(|job| (job, started.elapsed()));
         let published = std::thread::scope(|scope| scope.spawn(publish).join());
         let (job, publishing) = published.map_err(|_| "publishing failed")??;
-        let pinger = self.id(self.plan.minions);
-        let named = job.map_or(0, |job| job.minions.iter().filter(|id| **id != pinger).count());
+        // The pinger has a key, but does not listen.
+        let named = job.map_or(0, |job| job.minions.len()).saturating_sub(usize::from(kind == "glob"));
         if named != expected {
             self.tally.note_fault(format!("the master expects {named} returns, not {expected}").into());
         }
