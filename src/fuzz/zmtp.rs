@@ -32,6 +32,7 @@ pub fn check(choice: usize, stream: &[u8]) {
     let pieces = stream.chunks((1 + choice / 2).max(stream.len() / 100));
     match PORT.with(|port| port.1.block_on(send(&port.0, role, pieces, &mut in_pieces))) {
         Fault::Zmtp(error) => assert_eq!(Some(error), fault),
+        Fault::NotSmall(_) => assert_eq!(Some(Error::Malformed), fault),
         _ => assert_eq!(None, fault),
     }
     assert_eq!(whole, in_pieces);
