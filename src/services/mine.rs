@@ -37,7 +37,9 @@ impl Mine {
 
     pub fn update(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), String> {
         let new = load.get("data").filter(|data| data.is_map()).ok_or("its 'data' is not a map")?;
-        if new.raw().len() > self.config.limits.mine_bytes {
+        // A mine that Salt has left may be over the limit, and can still be kept current.
+        let held = || self.data.metadata(id, Part::Mine).map_or(0, |file| file.len());
+        if new.raw().len() > self.config.limits.mine_bytes && new.raw().len() as u64 > held() {
             return Err(self.too_large());
         }
         let names: foldhash::HashSet<_> = new.entries().map(|(name, _)| name.bytes()).collect();

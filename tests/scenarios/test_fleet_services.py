@@ -60,6 +60,11 @@ def test_the_mine_merges_deletes_and_keeps_to_its_access_rules_and_limit(site):
     assert unpack(Path(site.config["cachedir"], "minions/web1/mine.p").read_bytes()) == {"addr": 1, "load": 2}
     assert web1.ask("_mine", data={"load": 3}, clear=True) is True
     assert web2.ask("_mine_get", **everything) == {"load": {"web1": 3}}
+    inherited = Path(site.config["cachedir"], "minions/web1/mine.p")
+    inherited.write_bytes(msgpack.packb({"big": "x" * 5000}))
+    assert web1.ask("_mine", data={"big": "y" * 5000}) is True
+    assert web1.ask("_mine", data={"big": "z" * 5001}) is False
+    assert unpack(inherited.read_bytes()) == {"big": "y" * 5000}
     assert web1.ask("_mine_flush") is True
     assert web2.ask("_mine_get", **everything) == {}
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import tempfile
+import time
 
 from conftest import PATIENCE, Site, master_under_test, saltern_only, until
 from estate import free_port, write_files
@@ -30,6 +31,18 @@ def test_both_kinds_of_minion_come_through_a_restart_and_nothing_is_left():
     assert counts["restart_3006"] == (40, 0, 0)
     assert counts["job"] == counts["job_3006"] == counts["job_3007"] == (40, 0, 40)
     assert counts["grain_job"] == (10, 0, 10) and counts["match_again"] == (0, 0, 0)
+
+
+def test_a_master_that_dies_while_the_fleet_is_idle_fails_the_run():
+    argv = [master_under_test(), "simulate", "--minions=2", "--no-restarts", f"--idle={int(PATIENCE)}"]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as running:
+        assert any(line.startswith("grain_job") for line in running.stderr)
+        # Past the last stage before the idle one, which prints no line.
+        time.sleep(1)
+        (master,) = subprocess.check_output(["pgrep", "-P", str(running.pid)]).split()
+        os.kill(int(master), signal.SIGKILL)
+        assert "the master ended" in running.stderr.read()
+    assert running.returncode == 1
 
 
 def test_a_given_master_is_judged_by_its_pillar():

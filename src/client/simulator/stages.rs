@@ -145,6 +145,7 @@ impl Simulation<'_> {
         while started.elapsed() < self.plan.linger {
             (self.tell)(News::Progress { doing: "idle", done: started.elapsed().as_secs() as usize, all });
             sleep(10 * GLANCE).await;
+            self.estate.as_mut().map(Estate::check_alive).transpose()?;
         }
         // Whatever others had the fleet do meanwhile was not asked of it here.
         let served = self.tally.note(|counts| counts.served);
@@ -210,9 +211,11 @@ impl Simulation<'_> {
         let mut listener = Listener::connect(&estate.config).await?;
         self.cpu_before = Duration::ZERO;
         self.tasks.spawn(async move {
+            // A request that is repeated after a time-out must not make up for another minion's lost event.
+            let mut seen = foldhash::HashSet::default();
             while let Ok(event) = listener.next(Instant::now() + Duration::from_secs(3600)).await {
                 let tag = event.as_ref().and_then(|event| str::from_utf8(event.tag()).ok()).unwrap_or_default();
-                let is_counted = tag.ends_with("/start") || tag.contains("/ret/");
+                let is_counted = (tag.ends_with("/start") || tag.contains("/ret/")) && seen.insert(tag.to_owned());
                 tally.note(|counts| counts.events += usize::from(is_counted));
             }
         });
