@@ -90,10 +90,8 @@ impl Teller {
                 self.say(&format!("{doing}: {done} of {all}"));
             }
             News::Progress { .. } => {}
-            News::Pending(glob) => self.say(&format!(
-                "The keys are pending. On the master, run: master key -y -a '{glob}'\n\
-                 Afterwards, remove them with:             master key -y -d '{glob}'\n"
-            )),
+            News::Visiting(glob) => self.say(&format!("Afterwards, remove the keys: master key -y -d '{glob}'\n")),
+            News::Pending(glob) => self.say(&format!("The keys are pending; accept them: master key -y -a '{glob}'\n")),
             News::Ended(stage) => {
                 if !self.is_terminal && stage.expected > 0 {
                     self.say(&format!("{}: {} of {}\n", stage.name, stage.counts.served, stage.expected));

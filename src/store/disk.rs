@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use openssl::hash::MessageDigest;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::model::text::{brief, harmless, hex};
 
@@ -83,17 +82,6 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, survives: Survives) -> Re
         sync_parent(path)?;
     }
     Ok(draft.file)
-}
-
-/// Like [`replace`], for what can be had again. ext4 writes a file out at once when it is renamed over another,
-/// which costs more than all the rest; this way it may instead be empty after a power cut.
-pub fn swap_in(path: &Path, content: &[u8]) -> Result<(), Error> {
-    let draft = Draft::write(path, content, PRIVATE, Survives::Kill)?;
-    let placed = match renameat_with(CWD, &draft.path, CWD, path, RenameFlags::EXCHANGE) {
-        Ok(()) => fs::remove_file(&draft.path),
-        Err(_) => fs::rename(&draft.path, path).inspect_err(|_| _ = fs::remove_file(&draft.path)),
-    };
-    placed.map_err(Error::to("write", path))
 }
 
 /// Like [`replace`], but leaves an existing file alone. Says whether it wrote.

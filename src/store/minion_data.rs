@@ -62,14 +62,14 @@ impl MinionData {
     pub fn write(&self, id: &MinionId, grains: &[u8], pillar: &[u8], pillarenv: Option<&SaltEnv>) -> Result<(), Error> {
         if self.layout == Layout::PerMinion {
             let both = Map::new().with("grains", Verbatim(grains)).with("pillar", Verbatim(pillar));
-            return refresh(&self.own_directory(id).join("data.p"), &both.finish());
+            return update(&self.own_directory(id).join("data.p"), &both.finish());
         }
-        refresh(&self.in_bank("grains", id.as_str()), grains)?;
+        update(&self.in_bank("grains", id.as_str()), grains)?;
         match pillarenv {
-            None => refresh(&self.in_bank("pillar", id.as_str()), pillar),
+            None => update(&self.in_bank("pillar", id.as_str()), pillar),
             // Such a name is no file name, so Salt's tools could not look it up.
             Some(pillarenv) if pillarenv.as_str().contains('/') => Ok(()),
-            Some(pillarenv) => refresh(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar),
+            Some(pillarenv) => update(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar),
         }
     }
 
@@ -77,7 +77,7 @@ impl MinionData {
     pub fn write_overridden(&self, id: &MinionId, grains: &[u8], pillar: &[u8]) -> Result<(), Error> {
         match self.layout {
             Layout::PerMinion => self.write(id, grains, pillar, None),
-            Layout::Banks => refresh(&self.in_bank("grains", id.as_str()), grains),
+            Layout::Banks => update(&self.in_bank("grains", id.as_str()), grains),
         }
     }
 
@@ -201,28 +201,17 @@ impl MinionData {
     }
 }
 
+/// Most requests change nothing, and comparing costs a tenth of what replacing does.
 fn update(path: &Path, content: &[u8]) -> Result<(), Error> {
-    match touch_if_equal(path, content) {
-        Some(true) => Ok(()),
-        _ => disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(drop),
+    if let Ok(Some((mut file, metadata))) = disk::open(path)
+        && metadata.len() == content.len() as u64
+    {
+        let mut old = vec![0; content.len()];
+        if file.read_exact(&mut old).is_ok() && old == content && file.set_modified(SystemTime::now()).is_ok() {
+            return Ok(());
+        }
     }
-}
-
-/// For what the minion's next pillar request brings again.
-fn refresh(path: &Path, content: &[u8]) -> Result<(), Error> {
-    match touch_if_equal(path, content) {
-        Some(true) => Ok(()),
-        Some(false) => disk::swap_in(path, content),
-        None => disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(drop),
-    }
-}
-
-/// Most requests change nothing, and comparing costs a tenth of what replacing does. `None` if there is no such file.
-fn touch_if_equal(path: &Path, content: &[u8]) -> Option<bool> {
-    let (mut file, metadata) = disk::open(path).ok()??;
-    let mut old = vec![0; content.len()];
-    let is_equal = metadata.len() == content.len() as u64 && file.read_exact(&mut old).is_ok() && old == content;
-    Some(is_equal && file.set_modified(SystemTime::now()).is_ok())
+    disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(drop)
 }
 
 /// Age tells which layout is current, so what an upgrade of Salt left behind must not become the newer.

@@ -81,7 +81,11 @@ pub async fn ping(mut minion: Minion, tally: &Tally, mut habit: watch::Receiver<
         let started = Instant::now();
         minion.fire("minion_ping").await?;
         match habit.has_changed()? {
-            false => tally.note(|counts| counts.pings.push(started.elapsed())),
+            false => {
+                // The pings that a stall kept from being sent would each have waited for its end.
+                let waits = std::iter::successors(Some(started.elapsed()), |wait| wait.checked_sub(PING_INTERVAL));
+                tally.note(|counts| counts.pings.extend(waits));
+            }
             true => {
                 habit.wait_for(Option::is_some).await?;
                 minion.reconnect().await;

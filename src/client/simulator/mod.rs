@@ -49,6 +49,8 @@ pub enum News<'n> {
         done: usize,
         all: usize,
     },
+    /// The glob of the minions whose keys will be left on a given master.
+    Visiting(&'n str),
     /// The glob of the minions whose keys are pending.
     Pending(&'n str),
     Ended(Stage),

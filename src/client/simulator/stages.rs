@@ -67,6 +67,7 @@ pub async fn run(plan: &Plan, tell: &mut dyn FnMut(News<'_>)) -> Result<(), Stri
 impl Simulation<'_> {
     async fn visit(&mut self, address: SocketAddr) -> Result<(), String> {
         let key = Arc::new(Key::strong().map_err(text)?);
+        (self.tell)(News::Visiting(&format!("{}*", self.prefix)));
         let started = Instant::now();
         self.start_pinger(address, key.clone())?;
         self.start_fleet(address, vec![key; self.plan.minions]);
