@@ -4,12 +4,13 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use openssl::bn::BigNum;
 use openssl::cipher::{Cipher, CipherRef};
 use openssl::cipher_ctx::CipherCtx;
 use openssl::encrypt::{Decrypter, Encrypter};
 use openssl::error::ErrorStack;
 use openssl::hash::MessageDigest;
-use openssl::pkey::{PKey, Private, Public};
+use openssl::pkey::{HasPublic, PKey, Private, Public};
 use openssl::rsa::{Padding, Rsa};
 use openssl::sha::{Sha1, Sha224, Sha256};
 use zeroize::Zeroizing;
@@ -53,9 +54,12 @@ pub struct MasterKey {
     public_pem: String,
 }
 
-/// Not a `PKey`, of which OpenSSL keeps a second copy once it is used; there are thousands of these.
-#[derive(Clone)]
-pub struct MinionKey(Rsa<Public>);
+/// Only the numbers: there are thousands of these, and OpenSSL's own form is several times their size.
+#[derive(Clone, PartialEq)]
+pub struct MinionKey {
+    modulus: Box<[u8]>,
+    exponent: Box<[u8]>,
+}
 
 impl Hash {
     pub fn for_encryption(name: &str) -> Option<Hash> {
@@ -195,8 +199,8 @@ impl MasterKey {
     }
 
     pub fn is_pair_of(&self, public_pem: &str) -> bool {
-        let (Ok(MinionKey(public)), Ok(own)) = (MinionKey::from_pem(public_pem), self.key.rsa()) else { return false };
-        public.n() == own.n() && public.e() == own.e()
+        MinionKey::from_pem(public_pem)
+            .is_ok_and(|public| self.key.rsa().is_ok_and(|own| public == MinionKey::of(&own)))
     }
 
     pub fn sign(&self, hash: Hash, message: &[u8]) -> Result<Vec<u8>, Error> {
@@ -237,16 +241,16 @@ impl MinionKey {
             None => der("RSA PUBLIC KEY").and_then(|der| Rsa::public_key_from_der_pkcs1(&der).ok()),
         };
         let rsa = rsa.filter(|rsa| MINION_KEY_BITS.contains(&(rsa.size() * 8)) && rsa.e().num_bits() <= 64);
-        Ok(MinionKey(rsa.ok_or(Error::NotPublicKey)?))
+        rsa.map(|rsa| MinionKey::of(&rsa)).ok_or(Error::NotPublicKey)
     }
 
     pub fn encrypt(&self, hash: Hash, plain: &Secret) -> Result<Vec<u8>, Error> {
-        let mut ciphertext = vec![0; self.0.size() as usize];
+        let (rsa, mut ciphertext) = (self.rsa()?, vec![0; self.modulus.len()]);
         if hash == Hash::Sha1 {
-            self.0.public_encrypt(plain.expose(), &mut ciphertext, Padding::PKCS1_OAEP)?;
+            rsa.public_encrypt(plain.expose(), &mut ciphertext, Padding::PKCS1_OAEP)?;
             return Ok(ciphertext);
         }
-        let key = PKey::from_rsa(self.0.clone())?;
+        let key = PKey::from_rsa(rsa)?;
         let mut encrypter = Encrypter::new(&key)?;
         encrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
         encrypter.set_rsa_oaep_md(hash.digest())?;
@@ -255,8 +259,7 @@ impl MinionKey {
     }
 
     pub fn signed(&self, hash: Hash, message: &[u8], signature: &[u8]) -> bool {
-        signature.len() == self.0.size() as usize
-            && self.opens_to(signature, Padding::PKCS1, &hash.digest_info(message))
+        signature.len() == self.modulus.len() && self.opens_to(signature, Padding::PKCS1, &hash.digest_info(message))
     }
 
     /// Whether `token` is this key's X9.31 signature of the word `salt`.
@@ -265,12 +268,20 @@ impl MinionKey {
     }
 
     fn opens_to(&self, signature: &[u8], padding: Padding, expected: &[u8]) -> bool {
-        let mut message = vec![0; self.0.size() as usize];
-        (1..=message.len()).contains(&signature.len())
-            && self
-                .0
-                .public_decrypt(signature, &mut message, padding)
-                .is_ok_and(|length| &message[..length] == expected)
+        let mut message = vec![0; self.modulus.len()];
+        if !(1..=message.len()).contains(&signature.len()) {
+            return false;
+        }
+        let opened = self.rsa().and_then(|rsa| rsa.public_decrypt(signature, &mut message, padding));
+        opened.is_ok_and(|length| &message[..length] == expected)
+    }
+
+    fn of(rsa: &Rsa<impl HasPublic>) -> Self {
+        MinionKey { modulus: rsa.n().to_vec().into(), exponent: rsa.e().to_vec().into() }
+    }
+
+    fn rsa(&self) -> Result<Rsa<Public>, ErrorStack> {
+        Rsa::from_public_components(BigNum::from_slice(&self.modulus)?, BigNum::from_slice(&self.exponent)?)
     }
 }
 
