@@ -77,7 +77,11 @@ pub fn operator() -> String {
         uid if uid.is_root() => "root".into(),
         uid => crate::host::user::own_name().unwrap_or_else(|_| format!("uid {}", uid.as_raw())),
     };
-    std::env::var("SUDO_USER").map_or_else(|_| own_name(), |name| format!("sudo_{name}"))
+    sudo_user().unwrap_or_else(own_name)
+}
+
+fn sudo_user() -> Option<String> {
+    std::env::var("SUDO_USER").ok().map(|name| format!("sudo_{name}"))
 }
 
 /// The start of a request that proves itself with the root key, or that of a user of `publisher_acl`.
@@ -95,7 +99,7 @@ fn authorized(config: &Config, command: &str) -> Result<Map, String> {
     let key = read(&config.user)?;
     let key = key.ok_or_else(|| format!("there is no root key in {}", config.cachedir.display()))?;
     let own_name = if rustix::process::geteuid().is_root() { "root" } else { &config.user };
-    let user = std::env::var("SUDO_USER").map_or_else(|_| own_name.into(), |name| format!("sudo_{name}"));
+    let user = sudo_user().unwrap_or_else(|| own_name.into());
     Ok(request(&user, key))
 }
 

@@ -29,7 +29,7 @@ impl Server {
         }
         let server = self.clone();
         tokio::spawn(async move {
-            let (queue, services) = (&server.deploys[deploy as usize], server.services().clone());
+            let (queue, services) = (&server.deploys[deploy as usize], server.services());
             let _turn = queue.turn.lock().await;
             queue.is_waiting.store(false, Ordering::SeqCst);
             let fetch = move |_: &Arena| deploy.fetch(&services);

@@ -65,9 +65,7 @@ impl Events {
 
     /// `data` is built only if anyone listens.
     pub fn fire(&self, tag: &str, data: impl FnOnce() -> Map) {
-        if self.feed.has_readers()
-            && let Some(event) = stamped(tag, data(), self.max_event_size.load(Relaxed))
-        {
+        if let Some(event) = self.for_listeners(tag, data) {
             self.relay(event);
         }
     }
@@ -84,9 +82,7 @@ impl Events {
         tag: &str,
         data: impl FnOnce() -> Map,
     ) -> Result<(), TooFast> {
-        if self.feed.has_readers()
-            && let Some(event) = stamped(tag, data(), self.max_event_size.load(Relaxed))
-        {
+        if let Some(event) = self.for_listeners(tag, data) {
             minion.pace().charge_event(event.body().len(), self.minion_bytes_per_second.load(Relaxed))?;
             self.relay(event);
         }
@@ -133,6 +129,10 @@ impl Events {
             }
         }
         Ok(())
+    }
+
+    fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
+        self.feed.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
     }
 }
 

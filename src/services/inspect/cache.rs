@@ -192,7 +192,7 @@ impl<'c> Comparer<'c> {
     /// The cached pillar and ours, without `pillar_opts`' copy of the options, which is each master's own.
     fn sides<'a>(&self, arena: &'a Arena, cached: &'a CachedPillar, rendered: &Rendered<'_>) -> [Value<'a>; 2] {
         let old = Packed::parse(&cached.packed).map_or(Value::None, |packed| packed.to_value(arena));
-        let new = Packed::parse(arena.slice(&rendered.packed)).map_or(Value::None, |packed| packed.to_value(arena));
+        let new = rendered.pillar(arena);
         if self.inspector.pillars.config.pillar.pillar_opts {
             [old, new].into_iter().filter_map(Value::as_dict).for_each(|pillar| _ = pillar.remove("master"));
         }

@@ -317,9 +317,9 @@ impl<'a> Surroundings<'a> for Run<'a> {
     }
 }
 
-impl<'a> Rendered<'a> {
+impl Rendered<'_> {
     /// The pillar as the minion reads it.
-    pub fn pillar(&self, arena: &'a Arena) -> Value<'a> {
+    pub fn pillar<'a>(&self, arena: &'a Arena) -> Value<'a> {
         Packed::parse(arena.slice(&self.packed)).map_or(Value::None, |packed| packed.to_value(arena))
     }
 }
