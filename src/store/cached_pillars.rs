@@ -52,7 +52,9 @@ impl CachedPillars {
             let path = self.cachedir.join(name);
             Some((path.metadata().ok()?.modified().ok()?, path, pillarenv))
         });
-        let Some((time, path, pillarenv)) = dated.max_by_key(|(time, ..)| *time) else { return Ok(None) };
+        let Some((time, path, pillarenv)) = dated.max_by_key(|(time, ..)| disk::recency(*time)) else {
+            return Ok(None);
+        };
         let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
         let whole = Packed::parse(&content).map_err(|error| Error::unusable(&path, error))?;
         match if pillarenv == Pillarenv::Unrecorded { whole.get("pillar") } else { Some(whole) } {

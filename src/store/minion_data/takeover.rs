@@ -68,8 +68,8 @@ impl MinionData {
     }
 }
 
-fn newest(files: impl IntoIterator<Item: AsRef<Path>>) -> Option<SystemTime> {
-    files.into_iter().filter_map(|file| file.as_ref().metadata().and_then(|file| file.modified()).ok()).max()
+fn newest(files: impl IntoIterator<Item: AsRef<Path>>) -> Option<(bool, SystemTime)> {
+    files.into_iter().filter_map(|file| file.as_ref().metadata().ok()?.modified().ok()).map(disk::recency).max()
 }
 
 #[cfg(test)]
