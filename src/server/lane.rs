@@ -17,6 +17,14 @@ use crate::model::{Arena, MinionId};
 
 /// What a waiting request costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 1024;
+const LOW_PRIORITY_NICENESS: i32 = 5;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Priority {
+    Usual,
+    /// For work that can fill every core, so that pings and returns still get their turn.
+    Low,
+}
 
 /// Whose turn a request takes.
 #[derive(Clone, Hash, PartialEq, Eq)]
@@ -81,11 +89,24 @@ struct Job {
 }
 
 impl Lane {
-    pub fn start(name: &'static str, slots: usize, queue_bytes: usize, patience: Duration) -> io::Result<Self> {
+    pub fn start(
+        name: &'static str,
+        slots: usize,
+        queue_bytes: usize,
+        patience: Duration,
+        priority: Priority,
+    ) -> io::Result<Self> {
         let lane = Lane { name, slots, queue_bytes, patience, shared: Arc::default() };
         for _ in 0..slots {
             let shared = lane.shared.clone();
-            std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(move || shared.work())?;
+            let work = move || {
+                if priority == Priority::Low {
+                    // On Linux this touches only the thread that calls it.
+                    _ = rustix::process::nice(LOW_PRIORITY_NICENESS);
+                }
+                shared.work();
+            };
+            std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work)?;
         }
         Ok(lane)
     }
@@ -205,7 +226,7 @@ mod tests {
 
     /// A lane whose work waits until the test calls `drain`.
     fn held(jobs: usize, patience: Duration) -> Lane {
-        Lane::start("test", 0, jobs * OVERHEAD_BYTES, patience).unwrap()
+        Lane::start("test", 0, jobs * OVERHEAD_BYTES, patience, Priority::Usual).unwrap()
     }
 
     fn drain(lane: &Lane) {

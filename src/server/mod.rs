@@ -25,7 +25,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tracing::warn;
 
 use self::admission::{Admission, Port, Seat};
-use self::lane::Lane;
+use self::lane::{Lane, Priority};
 pub use self::link::Fault;
 #[cfg(any(test, fuzzing))]
 pub use self::link::Link;
@@ -68,6 +68,7 @@ impl Server {
         let limits = &live.get().config.limits;
         let [frame_patience, queue_patience] =
             [limits.frame_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
+        let lane = |name, slots, queue_bytes, priority| Lane::start(name, slots, queue_bytes, queue_patience, priority);
         let quarter = limits.unverified_bytes / 4;
         Ok(Server {
             admission: Admission::new(limits.connections, descriptors),
@@ -75,10 +76,10 @@ impl Server {
             long_frames: Pool::new("unverified_bytes", limits.unverified_bytes - 2 * quarter, frame_patience)
                 .with_reserve(quarter),
             replies: Pool::new("reply_bytes", limits.reply_bytes, frame_patience),
-            sign_in_lane: Lane::start("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, queue_patience)?,
-            render_lane: Lane::start("render", limits.render_slots, limits.render_queue_bytes, queue_patience)?,
-            request_lane: Lane::start("request", limits.request_slots, limits.request_queue_bytes, queue_patience)?,
-            runner_lane: Lane::start("runner", limits.runner_slots, limits.runner_queue_bytes, queue_patience)?,
+            sign_in_lane: lane("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, Priority::Low)?,
+            render_lane: lane("render", limits.render_slots, limits.render_queue_bytes, Priority::Low)?,
+            request_lane: lane("request", limits.request_slots, limits.request_queue_bytes, Priority::Usual)?,
+            runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Usual)?,
             deploys: Default::default(),
             frame_patience,
             framing,
@@ -110,13 +111,17 @@ impl Server {
                     } } => accepted,
                 };
                 match accepted {
-                    Ok(arrival) => server.welcome(arrival).await,
+                    Ok(arrival) => {
+                        server.welcome(arrival).await;
+                        // In a storm there is always another to accept, and those already in would wait for them all.
+                        tokio::task::yield_now().await;
+                    }
                     Err(error) => {
-                        warn!("Could not accept a connection: {error}");
                         if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
                             LIMIT_HITS.count("open_files");
                             server.admission.free_descriptors().await;
                         }
+                        warn!("Could not accept a connection: {error}");
                         tokio::time::sleep(ACCEPT_PAUSE).await;
                     }
                 }
