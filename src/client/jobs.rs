@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::harmless;
 use crate::model::{Fields, MinionId, Packed};
+use crate::services::jobs::follow::exit_status;
 use crate::services::jobs::gather::Gathering;
 use crate::services::selection::Selector;
 use crate::store::activity::ActivityFile;
@@ -85,16 +86,8 @@ impl<'a> Answer<'a> {
         self.data.and_then(|data| data.get("return")).unwrap_or(Packed::NIL)
     }
 
-    /// As an exit status. Of several functions, the highest counts.
     pub fn code(&self) -> u8 {
-        let Some(data) = self.data else { return 1 };
-        let status =
-            |code: Packed<'_>| code.int().and_then(|code| code.try_into().ok()).unwrap_or(code.is_truthy().into());
-        match data.get("retcode").unwrap_or(Packed::NIL) {
-            codes if codes.is_map() => codes.entries().map(|(_, code)| status(code)).max().unwrap_or(0),
-            codes if codes.is_array() => codes.items().map(status).max().unwrap_or(0),
-            code => status(code),
-        }
+        self.data.map_or(1, exit_status)
     }
 }
 

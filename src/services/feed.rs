@@ -97,6 +97,11 @@ impl<T: ?Sized> Reader<T> {
         }
     }
 
+    pub fn is_up_to_date(&self) -> bool {
+        let backlog = self.shared.backlog.lock();
+        self.place == backlog.first + backlog.entries.len() as u64
+    }
+
     pub async fn cut_off(&mut self) {
         loop {
             let has_overflowed = self.shared.has_overflowed.notified();

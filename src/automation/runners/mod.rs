@@ -20,7 +20,8 @@ use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
-use crate::services::jobs::runs::{Answers, Question};
+use crate::services::jobs::follow::Answers;
+use crate::services::jobs::runs::Question;
 use crate::services::{Services, audit};
 
 /// The one runner that the command line runs itself.

@@ -4,7 +4,6 @@ mod order;
 mod report;
 mod target;
 
-use std::hash::{BuildHasher, RandomState};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -18,6 +17,7 @@ use crate::model::text::harmless;
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 use crate::services::jobs::batch::{Batch, Size};
+use crate::services::jobs::follow::some_of;
 
 /// Salt's words, which scripts match.
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";
@@ -168,11 +168,7 @@ impl Run<'_> {
             Ok(())
         };
         self.client.gather(note).await?;
-        let shuffle = RandomState::new();
-        able.sort_by_cached_key(|id| shuffle.hash_one(id));
-        able.dedup();
-        able.truncate(count as usize);
-        Ok(able)
+        Ok(some_of(able, count as usize))
     }
 
     /// The minions that answer a ping.

@@ -3,6 +3,7 @@
 pub mod batch;
 mod commits;
 mod excerpts;
+pub mod follow;
 pub mod forecast;
 pub mod gather;
 mod publish;
@@ -16,7 +17,7 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 use self::excerpts::Excerpts;
-pub use self::publish::{Order, Publication};
+pub use self::publish::{Order, Publication, Published};
 pub use self::returns::Receipt;
 use super::activity::Activity;
 use super::events::Events;
