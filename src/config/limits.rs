@@ -100,6 +100,12 @@ limits! {
     runner_queue_bytes = 16 * MIB,
     /// The values that one runner builds.
     runner_memory_bytes = 1024 * MIB,
+    orchestration_slots = 32,
+    orchestration_queue_bytes = 16 * MIB,
+    /// Orchestrations within one another, the outermost included.
+    orchestration_depth = 8,
+    /// Parallel steps and runners of one orchestration, with those nested in it.
+    orchestration_parallel_steps = 64,
     /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
     queue_seconds = 45,
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.

@@ -41,6 +41,7 @@ metrics! {
     Gauge(IntGaugeVec) CACHE_BYTES "cache_bytes" ["cache"] "Bytes in a cache."
     Gauge(IntGaugeVec) CACHE_LIMIT "cache_limit_bytes" ["cache"] "The most that a cache may hold."
     Gauge(IntGaugeVec) CONNECTIONS "connections" ["kind"] "Open connections."
+    Gauge(IntGaugeVec) ORCHESTRATIONS "orchestrations" ["state"] "Orchestrations that are running or waiting."
     Gauge(IntGaugeVec) RELOAD_FAILED "last_reload_failed" [] "1 while the configuration on disk has been refused."
     Gauge(IntGaugeVec) AWAITING_RESTART "options_awaiting_restart" [] "Changed options that only a restart applies."
 }

@@ -6,6 +6,7 @@ mod event_sockets;
 mod lane;
 mod link;
 mod monitor;
+mod orchestrations;
 mod pacing;
 mod peers;
 mod pool;
@@ -53,6 +54,7 @@ pub struct Server {
     render_lane: Lane,
     request_lane: Lane,
     runner_lane: Lane,
+    orchestrations: orchestrations::Orchestrations,
     deploys: [runners::DeployQueue; 2],
 }
 
@@ -80,6 +82,7 @@ impl Server {
             render_lane: lane("render", limits.render_slots, limits.render_queue_bytes, Priority::Low)?,
             request_lane: lane("request", limits.request_slots, limits.request_queue_bytes, Priority::Usual)?,
             runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Usual)?,
+            orchestrations: orchestrations::Orchestrations::new(limits),
             deploys: Default::default(),
             frame_patience,
             framing,

@@ -6,9 +6,8 @@ use tracing::warn;
 
 use super::Server;
 use super::lane::Owner;
-use crate::automation::runners::Call;
 use crate::model::pack::{Map, Pack};
-use crate::model::{Arena, Fields, Packed};
+use crate::model::{Arena, Packed};
 use crate::services::keys::{Verified, VerifiedMinion};
 use crate::wire::reply;
 
@@ -19,26 +18,23 @@ impl Server {
         minion: &VerifiedMinion,
     ) -> Result<Vec<u8>, String> {
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
-        let work = move |arena: &Arena| {
-            if !server.services().fleet.confirm(&asker) {
-                return Ok(reply::sign_in_again());
-            }
-            let result = match server.services().peers.runner_request(asker.id(), &asked.load()) {
-                Ok(call) => server.result_of(arena, &call).unwrap_or_else(|problem| problem.packed()),
-                Err(reason) => {
-                    warn!("Refused '{}' from {}: {reason}", asked.command, asker.id());
-                    Map::new().finish()
-                }
-            };
-            reply::sealed(&asked.key, &asked.nonce, &result).map_err(|error| error.to_string())
+        let permit = move |_: &Arena| {
+            let services = server.services();
+            services.fleet.confirm(&asker).then(|| services.peers.runner_request(asker.id(), &asked.load()))
         };
-        let outcome = self.runner_lane.run(Owner::Minion(minion.id().clone()), request.size(), work).await;
-        outcome.map_err(|refusal| refusal.to_string())?
-    }
-
-    fn result_of(&self, arena: &Arena, call: &[u8]) -> Result<Vec<u8>, String> {
-        let call = Fields::parse(call).map_err(|error| error.to_string())?;
-        let ending = Call::read(&call)?.run(&self.services(), arena, &self.services().jobs.new_jid()).finish();
-        Ok(Packed::parse(&ending).map_err(|error| error.to_string())?.get("return").packed())
+        let owner = Owner::Minion(minion.id().clone());
+        let permitted = self.runner_lane.run(owner.clone(), request.size(), permit).await;
+        let result = match permitted.map_err(|refusal| refusal.to_string())? {
+            None => return Ok(reply::sign_in_again()),
+            Some(Ok(call)) => match self.clone().run_runner(call, self.services().jobs.new_jid(), owner).await {
+                Ok(ending) => Packed::parse(&ending).map_err(|error| error.to_string())?.get("return").packed(),
+                Err(problem) => problem.packed(),
+            },
+            Some(Err(reason)) => {
+                warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
+                Map::new().finish()
+            }
+        };
+        reply::sealed(&request.key, &request.nonce, &result).map_err(|error| error.to_string())
     }
 }

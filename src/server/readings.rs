@@ -85,6 +85,7 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
     FIXED_LIMITS.iter().for_each(|name| _ = LIMIT_HITS.of(&[name]));
     lanes.iter().for_each(|lane| ["full", "expired"].iter().for_each(|reason| _ = LANE_REFUSALS.of(&[lane, reason])));
     ["request", "subscriber", "listener", "sender"].iter().for_each(|kind| _ = CONNECTIONS.of(&[kind]));
+    ["running", "waiting"].iter().for_each(|state| _ = metrics::ORCHESTRATIONS.of(&[state]));
     [&RELOAD_FAILED, &AWAITING_RESTART].iter().for_each(|gauge| _ = gauge.of(&[]));
 }
 

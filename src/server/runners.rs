@@ -9,7 +9,7 @@ use super::lane::Owner;
 use crate::automation::runners::deploy::Deploy;
 use crate::automation::runners::{self, Call};
 use crate::model::pack::Map;
-use crate::model::{Arena, Fields};
+use crate::model::{Arena, Fields, Jid};
 use crate::wire::event::Event;
 use crate::wire::reply;
 
@@ -42,30 +42,41 @@ impl Server {
     /// `load` is a packed map whose sender has passed `access`. Salt answers at once with the tag of the events to
     /// come. With `wait` the answer is the result itself, which unlike an event is never trimmed.
     pub(super) async fn answer_runner(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
-        let fields = || Fields::parse(&load).map_err(|error| error.to_string());
-        let waits = match fields().and_then(|load| Call::read(&load).map(|_| load.flag("wait"))) {
+        let waits = match fields(&load).and_then(|load| Call::read(&load).map(|_| load.flag("wait"))) {
             Ok(waits) => waits,
             Err(problem) => return reply::error("SaltInvocationError", &problem),
         };
-        let (server, jid, bytes) = (self.clone(), self.services().jobs.new_jid(), load.len());
+        let jid = self.services().jobs.new_jid();
         let announcement = Map::new().with("tag", runners::tag(&jid)).with("jid", &jid).finish();
-        let work = move |arena: &Arena| {
-            let load = Fields::parse(&load).ok()?;
-            Some(Call::read(&load).ok()?.run(&server.services(), arena, &jid).finish())
-        };
         // Spawned, so that it goes on if the caller leaves.
-        let (server, owner) = (self.clone(), Owner::Address(peer.ip()));
+        let running = self.clone().run_runner(load, jid, Owner::Address(peer.ip()));
         let running = tokio::spawn(async move {
-            let outcome = server.runner_lane.run(owner, bytes, work).await;
-            outcome.inspect_err(|refusal| tracing::warn!("Did not run a runner for {peer}: {refusal}"))
+            running.await.inspect_err(|refusal| tracing::warn!("Did not run a runner for {peer}: {refusal}"))
         });
         match waits {
             false => announcement,
             true => match running.await {
-                Ok(Ok(Some(ending))) => ending,
-                Ok(Err(refusal)) => reply::error("SaltRunnerError", &refusal.to_string()),
-                _ => reply::failure("the runner failed; see the master's log"),
+                Ok(Ok(ending)) => ending,
+                Ok(Err(refusal)) => reply::error("SaltRunnerError", &refusal),
+                Err(_) => reply::failure("the runner failed; see the master's log"),
             },
         }
     }
+
+    /// Runs a packed `runner` request (`fun`, `arg`, `kwarg`, `user`, `timeout`) whose sender has passed `access`: in
+    /// the runners' lane, or an orchestration on a thread of its own. Gives the packed result of [`Call::run`], or why
+    /// it did not run. If the future is dropped before the runner starts, it never does.
+    pub(super) async fn run_runner(self: Arc<Self>, load: Vec<u8>, jid: Jid, owner: Owner) -> Result<Vec<u8>, String> {
+        let is_orchestration = Call::read(&fields(&load)?)?.is_orchestration();
+        let (server, bytes) = (self.clone(), load.len());
+        let work = move |arena: &Arena| Ok(Call::read(&fields(&load)?)?.run(&server.services(), arena, &jid).finish());
+        match is_orchestration {
+            true => self.orchestrations.run(bytes, work).await?,
+            false => self.runner_lane.run(owner, bytes, work).await.map_err(|refusal| refusal.to_string())?,
+        }
+    }
+}
+
+fn fields(load: &[u8]) -> Result<Fields<'_>, String> {
+    Fields::parse(load).map_err(|error| error.to_string())
 }

@@ -101,6 +101,11 @@ impl<'c> Call<'c> {
         })
     }
 
+    /// It may wait for hours and call other runners, so it must not take one of their slots.
+    pub fn is_orchestration(&self) -> bool {
+        ["state.orchestrate", "state.orch", "state.sls"].contains(&self.runner.name())
+    }
+
     /// Blocks, between Salt's two events. Gives what the last one holds, and the `warnings`.
     pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
         let config = &*services.config;
