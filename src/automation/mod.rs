@@ -1,3 +1,4 @@
 //! What the master does on request beside serving minions. Touches no socket, and its callers have passed `access`.
 
 pub mod runners;
+pub mod templates;

@@ -65,21 +65,19 @@ impl Budget {
     pub const UNLIMITED: Budget =
         Budget { steps: u64::MAX, memory_bytes: usize::MAX, output_bytes: usize::MAX, time: Duration::MAX };
 
-    /// Runs `work` with this budget. Calls do not nest.
+    /// Runs `work` with this budget. The budget of the work around it, if any, is set aside meanwhile, but its time runs on.
     pub fn run<T>(self, work: impl FnOnce() -> T) -> Result<T, Abort> {
-        self.open();
-        let outcome = catch(work);
-        Budget::UNLIMITED.open();
-        outcome
-    }
-
-    fn open(self) {
         ACCOUNT.with(|account| {
-            account.budget.set(self);
-            account.deadline.set(Instant::now().checked_add(self.time));
-            account.steps.set(0);
-            account.bytes.set(0);
-        });
+            let (budget, deadline) = (account.budget.replace(self), Instant::now().checked_add(self.time));
+            let (deadline, steps, bytes) =
+                (account.deadline.replace(deadline), account.steps.take(), account.bytes.take());
+            let outcome = catch(work);
+            account.budget.set(budget);
+            account.deadline.set(deadline);
+            account.steps.set(steps);
+            account.bytes.set(bytes);
+            outcome
+        })
     }
 }
 
@@ -227,6 +225,14 @@ mod tests {
         assert_eq!(budget.run(|| take(100)), Ok(()));
         let hurried = Budget { time: Duration::ZERO, ..Budget::UNLIMITED };
         assert_eq!(hurried.run(|| (0..1_000_000).for_each(|_| spend(1))), Err(Abort::Time(0)));
+    }
+
+    #[test]
+    fn a_budget_within_another_leaves_that_one_as_it_was() {
+        let budget = Budget { memory_bytes: 100, ..Budget::UNLIMITED };
+        let nested = || (take(60), Budget::UNLIMITED.run(|| take(1000)).unwrap(), take(40));
+        assert!(budget.run(nested).is_ok());
+        assert_eq!(budget.run(|| (nested(), take(1))), Err(Abort::Memory(100)));
     }
 
     #[test]

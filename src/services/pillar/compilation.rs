@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::environment::{Environment, File};
 use super::fault::{Fault, Kind};
+use super::own_sls::Runners;
 use super::run::Run;
 use super::scope::Scope;
 use crate::model::target::Subject;
@@ -20,6 +21,8 @@ pub struct Compilation<'r, 'a> {
     pub is_git: bool,
     /// What templates and matchers take for the pillar: empty, but with `ext_pillar_first`.
     pub pillar: Cell<&'a Dict<'a>>,
+    /// Only the master's own SLS files reach every runner.
+    pub runners: Option<&'r Runners<'r, 'a>>,
     grains: OnceCell<&'a Dict<'a>>,
     template_grains: OnceCell<&'a Dict<'a>>,
     opts: OnceCell<&'a Dict<'a>>,
@@ -39,6 +42,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
             pillarenv,
             is_git: false,
             pillar: Cell::new(run.arena.empty_dict()),
+            runners: None,
             grains: OnceCell::new(),
             template_grains: OnceCell::new(),
             opts: OnceCell::new(),

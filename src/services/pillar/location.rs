@@ -176,6 +176,10 @@ impl<'l, 'a> Location<'l, 'a> {
         as_source(name, bytes)
     }
 
+    pub fn source_if_any(&self) -> Result<Option<SourceFile<'a>>, Failure> {
+        self.read_source().map(Some).or_else(|failure| if self.node() == Ok(None) { Ok(None) } else { Err(failure) })
+    }
+
     fn read_named(&self) -> Result<(&'a str, &'a [u8]), String> {
         let (run, limits) = (self.run, &self.run.config.limits);
         budget::spend(100);

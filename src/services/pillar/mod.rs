@@ -7,6 +7,7 @@ mod fault;
 mod fault_log;
 mod functions;
 mod location;
+pub mod own_sls;
 mod program;
 mod run;
 mod scope;

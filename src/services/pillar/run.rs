@@ -122,7 +122,7 @@ impl<'a> Run<'a> {
             errors.truncate(errors.len() - usize::from(culprit.is_some()));
             packed
         });
-        let warnings = self.reports(self.warnings.take());
+        let warnings = self.take_warnings();
         Rendered { packed, errors, warnings, secrets: self.secrets, trace: self.trace.into_inner() }
     }
 
@@ -206,6 +206,16 @@ impl<'a> Run<'a> {
         let origins = self.origins.borrow();
         let (_, origin) = origins.iter().rfind(|(name, _)| *name == path)?;
         Some(origin.to_string()).filter(|origin| !origin.is_empty())
+    }
+
+    /// For a render that is not a pillar's, whose first error ends it.
+    pub fn report(&self, mut fault: Fault) -> Report {
+        self.add_origins(&mut fault.failure);
+        Fault { failure: fault.failure.masked(|text| self.mask(text)), ..fault }.report(false)
+    }
+
+    pub fn take_warnings(&self) -> Vec<Report> {
+        self.reports(self.warnings.take())
     }
 
     fn add_origins(&self, failure: &mut Failure) {

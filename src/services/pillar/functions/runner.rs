@@ -1,4 +1,4 @@
-//! `saltutil.runner`, for the runners that read the mine and the minion data cache.
+//! `saltutil.runner`, which in a pillar reaches only the runners that read the mine and the minion data cache.
 
 use super::arguments::{dict, given, text, text_or, wrong_type};
 use super::matching::target_text;
@@ -8,6 +8,7 @@ use crate::model::text::{brief, suggestion};
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
 use crate::services::mine;
+use crate::services::pillar::own_sls::RunnerCall;
 use crate::services::pillar::scope::Scope;
 use crate::services::selection::{Selector, Target};
 use crate::store::minion_data::Part;
@@ -30,16 +31,8 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     const OWN: [&str; 5] = ["name", "arg", "kwarg", "full_return", "saltenv"];
     let mut inner =
         Args { named: args.named.extract_if(.., |(name, _)| !OWN.contains(name)).collect(), ..Args::default() };
-    // None of these runners takes the saltenv.
-    let [name, listed, named, full_return, _] = args.bind("saltutil.runner", OWN, 1)?;
-    let name = text("name", name.into())?;
-    let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
-        let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
-        return Err(format!("the runner '{}' is not supported{near}", brief(name)));
-    };
-    if full_return.is_some_and(Value::is_truthy) {
-        return Err("the parameter 'full_return' is not supported".into());
-    }
+    let [name, listed, named, full_return, saltenv] = args.bind("saltutil.runner", OWN, 1)?;
+    let (name, full_return) = (text("name", name.into())?, full_return.is_some_and(Value::is_truthy));
     let listed = given(listed).map(|listed| listed.as_items().ok_or_else(|| wrong_type("arg", "a list", listed)));
     // They are read as on the command line.
     for item in listed.transpose()?.unwrap_or_default() {
@@ -58,6 +51,17 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
         if !inner.named.iter().any(|&(other, _)| name == other.into()) {
             inner.named.push((text("each key of kwarg", name)?, value));
         }
+    }
+    if let Some(runners) = scope.compilation.runners {
+        return runners(RunnerCall { name, args: inner, saltenv, full_return });
+    }
+    // None of these runners takes the saltenv.
+    let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
+        let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
+        return Err(format!("the runner '{}' is not supported{near}", brief(name)));
+    };
+    if full_return {
+        return Err("the parameter 'full_return' is not supported".into());
     }
     runner(scope, inner)
 }

@@ -1,0 +1,40 @@
+//! Renders the master's own SLS files, whose templates may call any runner.
+
+use super::runners::{self, Call};
+use crate::model::pack::Map;
+use crate::model::{Arena, Fields, Packed, Value, budget};
+use crate::services::Services;
+use crate::services::pillar::own_sls::RunnerCall;
+pub use crate::services::pillar::own_sls::{OwnSls, RenderedSls, Source};
+use crate::store::pillar_errors::Report;
+
+/// `None` if there is no such file. The runners that the template calls run on this thread, as `user`.
+pub fn render<'a>(
+    services: &'a Services,
+    arena: &'a Arena,
+    user: &str,
+    sls: &OwnSls<'_, 'a>,
+) -> Result<Option<RenderedSls<'a>>, Box<Report>> {
+    services.pillar.pillars.render_own(arena, sls, &|call| run(services, arena, user, call))
+}
+
+fn run<'a>(services: &Services, arena: &'a Arena, user: &str, call: RunnerCall<'a>) -> Result<Value<'a>, String> {
+    // A runner may render in its turn, which takes much more stack than a level of a template does.
+    let _levels: [_; 64] = std::array::from_fn(|_| budget::descend());
+    let named = arena.dict(call.args.named);
+    let takes_saltenv = runners::named(call.name)?.usage.contains(" saltenv");
+    if let Some(saltenv) = call.saltenv.filter(|_| takes_saltenv) {
+        named.insert("saltenv", saltenv);
+    }
+    let load = Map::new().with("fun", call.name).with("user", user).with("arg", &call.args.positional[..]);
+    let load = load.with("kwarg", Value::Dict(named)).finish();
+    let load = Fields::parse(&load).map_err(|error| error.to_string())?;
+    let ending = Call::read(&load)?.run(services, &Arena::default(), &services.jobs.new_jid()).finish();
+    let ending = Packed::parse(arena.slice(&ending)).map_err(|error| error.to_string())?.to_value(arena);
+    let result = Value::from(ending.field("return"));
+    match ending.field("success").is_some_and(Value::is_truthy) {
+        _ if call.full_return => Ok(ending),
+        false if result.as_str().is_some() => Err(result.to_string()),
+        _ => Ok(result),
+    }
+}
