@@ -17,6 +17,7 @@ mod reference;
 pub mod refspec;
 pub mod roots;
 pub mod sources;
+pub mod webhooks;
 
 use std::cell::RefCell;
 use std::fmt;
@@ -43,8 +44,16 @@ pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
 const HASH_TYPES: [&str; 6] = ["md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 /// Ours that are not limits.
-const SETTINGS: &[&str] =
-    &["salt_config", "optional_remotes", "salt_version", "gpg_passphrase_file", "heal_pillar", "metrics", "log_format"];
+const SETTINGS: &[&str] = &[
+    "salt_config",
+    "optional_remotes",
+    "salt_version",
+    "gpg_passphrase_file",
+    "heal_pillar",
+    "metrics",
+    "log_format",
+    "webhooks",
+];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
 /// Fields have the names of Salt's options. Paths have `root_dir` applied where Salt applies it.
@@ -109,6 +118,7 @@ pub struct Config {
     pub heal_pillar: bool,
     pub metrics: Option<SocketAddr>,
     pub logs_json: bool,
+    pub webhooks: Vec<webhooks::Webhook>,
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
     pub places: places::Places,
@@ -264,6 +274,7 @@ impl Config {
             heal_pillar: ours.value("heal_pillar").is_none() || ours.flag("heal_pillar"),
             metrics: metrics_address(&ours),
             logs_json: !ours.value("log_format").is_none() && ours.choice("log_format", &["text", "json"]) == "json",
+            webhooks: webhooks::Webhook::read_all(arena, &ours, config_dir),
             limits: Limits::read(&ours),
             files_read: Vec::new(),
             places: places::Places::default(),

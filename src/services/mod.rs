@@ -6,6 +6,7 @@ pub mod audit;
 pub mod events;
 pub mod feed;
 pub mod files;
+pub mod forges;
 pub mod healing;
 pub mod inspect;
 pub mod jobs;
