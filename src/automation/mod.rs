@@ -2,3 +2,4 @@
 
 pub mod runners;
 pub mod templates;
+pub mod wheel;

@@ -8,7 +8,7 @@ use crate::model::text::brief;
 const OPTION: &str = "publisher_acl";
 
 /// What is wrong with an entry.
-type Flaw = String;
+pub(super) type Flaw = String;
 
 pub struct PublisherAcl {
     /// By a glob or regular expression for the user's name.
@@ -33,7 +33,10 @@ pub struct Condition {
 }
 
 /// A regular expression for a whole text. Salt is content with the start of one.
-pub struct Pattern(Regex);
+pub struct Pattern {
+    whole: Regex,
+    is_any: bool,
+}
 
 impl PublisherAcl {
     pub(super) fn read(reader: &Reader<'_, '_>) -> Self {
@@ -67,7 +70,7 @@ impl PublisherAcl {
 
 impl Grant {
     /// A function, or a target with its functions.
-    fn read(entry: Value<'_>) -> Result<Vec<Grant>, Flaw> {
+    pub(super) fn read(entry: Value<'_>) -> Result<Vec<Grant>, Flaw> {
         match entry {
             // Rights to runners, which count only for `external_auth`.
             Value::Str(name) if name.starts_with('@') => Ok(Vec::new()),
@@ -80,7 +83,12 @@ impl Grant {
         }
     }
 
-    fn of_function(target: Option<String>, function: Value<'_>) -> Result<Grant, Flaw> {
+    /// Every function on every minion.
+    pub fn is_unlimited(&self) -> bool {
+        self.target.as_deref().is_none_or(|target| target == "*") && self.function.is_any && self.conditions.is_none()
+    }
+
+    pub(super) fn of_function(target: Option<String>, function: Value<'_>) -> Result<Grant, Flaw> {
         if let Value::Str(name) = function {
             return Ok(Grant { target, function: Pattern::new(name)?, conditions: None });
         }
@@ -110,15 +118,16 @@ impl Pattern {
     fn new(pattern: &str) -> Result<Pattern, Flaw> {
         // Alone first, so that an error quotes what was written, and a stray bracket cannot end the group.
         Regex::new(pattern, Flags::default())?;
-        Regex::new(&format!(r"\A(?:{pattern})\Z"), Flags::default()).map(Pattern)
+        let whole = Regex::new(&format!(r"\A(?:{pattern})\Z"), Flags::default())?;
+        Ok(Pattern { whole, is_any: matches!(pattern.trim_start_matches('^').trim_end_matches('$'), ".*" | ".+") })
     }
 
     pub fn matches(&self, text: &str) -> bool {
-        self.0.is_match(text) == Ok(true)
+        self.whole.is_match(text) == Ok(true)
     }
 }
 
-fn one_or_many(value: Value<'_>) -> Vec<Value<'_>> {
+pub(super) fn one_or_many(value: Value<'_>) -> Vec<Value<'_>> {
     match value {
         Value::None => Vec::new(),
         Value::List(list) => list.iter().collect(),
@@ -126,7 +135,7 @@ fn one_or_many(value: Value<'_>) -> Vec<Value<'_>> {
     }
 }
 
-fn sole_entry(value: Value<'_>) -> Result<(String, Value<'_>), Flaw> {
+pub(super) fn sole_entry(value: Value<'_>) -> Result<(String, Value<'_>), Flaw> {
     let entries = as_entries(value).filter(|entries| value.as_dict().is_some() && entries.len() == 1);
     entries.and_then(|mut entries| entries.pop()).ok_or_else(|| "it must be text, or a mapping with one key".into())
 }

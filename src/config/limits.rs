@@ -89,6 +89,14 @@ limits! {
     pending_keys = 50_000,
     /// How long after the first job under a new publish key the next rotation waits for sign-ins.
     rotation_hold_seconds = 5,
+    /// Tokens of `external_auth` that have not expired.
+    tokens = 20_000,
+    /// The users and addresses whose logins are remembered, to slow those that fail.
+    login_records = 30_000,
+    /// The PAM helper, or each step with an LDAP server.
+    login_seconds = 20,
+    login_slots = 8,
+    login_queue_bytes = MIB,
     sign_in_slots = cores(),
     sign_in_queue_bytes = 32 * MIB,
     render_slots = cores(),

@@ -3,6 +3,7 @@
 pub mod acl;
 mod changes;
 pub mod display;
+pub mod external_auth;
 mod files;
 pub mod git;
 pub mod gitfs;
@@ -28,6 +29,7 @@ use std::time::Duration;
 pub use limits::Limits;
 
 use self::acl::PublisherAcl;
+use self::external_auth::ExternalAuth;
 use self::files::Files;
 use self::gitfs::{Backend, Gitfs};
 use self::keys::KeyOptions;
@@ -49,6 +51,8 @@ const SETTINGS: &[&str] = &[
     "optional_remotes",
     "salt_version",
     "gpg_passphrase_file",
+    "pam_helper",
+    "ldap_ca_file",
     "heal_pillar",
     "metrics",
     "log_format",
@@ -75,6 +79,7 @@ pub struct Config {
     pub auto_accept: bool,
     pub keys: KeyOptions,
     pub publisher_acl: PublisherAcl,
+    pub external_auth: ExternalAuth,
     pub zmq_filtering: bool,
     pub ipv6: bool,
     pub max_minions: usize,
@@ -234,6 +239,7 @@ impl Config {
             auto_accept: reader.strict_flag("auto_accept"),
             keys: KeyOptions::read(reader),
             publisher_acl: PublisherAcl::read(reader),
+            external_auth: ExternalAuth::read(arena, reader, &ours, config_dir),
             zmq_filtering: reader.flag("zmq_filtering"),
             ipv6: reader.flag("ipv6"),
             max_minions: reader.number("max_minions", 0..=1 << 30),

@@ -236,9 +236,44 @@
     A pattern must match a whole name, not only its start, and each function of a job must be granted. End a pattern
     with `.*` if it is meant as a prefix.
   options:
+    external_auth: [mapping, {}]
     peer: [mapping, {}]
     peer_run: [mapping]
     publisher_acl: [mapping, {}]
+
+- class: supported
+  title: External authentication
+  about: >-
+    See [access](access.md).
+  options:
+    auth.ldap.accountattributename: [text]
+    auth.ldap.activedirectory: [flag]
+    auth.ldap.anonymous: [flag]
+    auth.ldap.auth_by_group_membership_only: [flag]
+    auth.ldap.basedn: [text]
+    auth.ldap.binddn: [text]
+    auth.ldap.bindpw: [text]
+    auth.ldap.filter: [text]
+    auth.ldap.freeipa: [flag]
+    auth.ldap.group_basedn: [text]
+    auth.ldap.group_filter: [text]
+    auth.ldap.groupattribute: [text]
+    auth.ldap.groupclass: [text]
+    auth.ldap.groupou: [text]
+    auth.ldap.no_verify: [flag]
+    auth.ldap.persontype: [text]
+    auth.ldap.port: [number]
+    auth.ldap.scope: [number]
+    auth.ldap.server: [text]
+    auth.ldap.starttls: [flag]
+    auth.ldap.tls: [flag]
+    auth.ldap.uri: [text]
+    auth.pam.service: [text]
+    permissive_acl: [flag, false]
+    sharedsecret: [text]
+    token_expire: [number, 43200]
+    token_expire_user_override: [flag|mapping, false]
+    token_file: [text]
 
 - class: supported
   title: The protocol's version
@@ -493,6 +528,27 @@
     verify_env: [flag, true]
     zmq_monitor: [any, false]
 
+- class: harmless
+  title: Rights in tokens, and Salt's PAM helper
+  advice: >-
+    Rights always follow the configuration in force, and PAM is reached through `saltern: pam_helper`.
+  options:
+    auth.pam.python: [text]
+    keep_acl_in_token: [flag, false]
+
+- class: ignored
+  title: Other back ends and stores of tokens
+  advice: >-
+    Users log in through `pam`, `file`, `sharedsecret` or `ldap`, and tokens are kept under `cachedir`.
+  options:
+    auth.ldap.minion_stripdomains: [list]
+    auth_dirs: [any]
+    django_auth_path: [text, ""]
+    django_auth_settings: [text, ""]
+    eauth_tokens: [text, "localfs"]
+    eauth_tokens.cache_driver: [text, null]
+    eauth_tokens.cluster_id: [text, null]
+
 - class: ignored
   title: External authentication and the API
   advice: >-
@@ -501,22 +557,10 @@
   options:
     api_logfile: [any]
     api_pidfile: [any]
-    auth_dirs: [any]
-    django_auth_path: [text, ""]
-    django_auth_settings: [text, ""]
-    eauth_acl_module: [text, ""]
-    eauth_tokens: [text, "localfs"]
-    eauth_tokens.cache_driver: [text, null]
-    eauth_tokens.cluster_id: [text, null]
-    external_auth: [mapping, {}]
-    keep_acl_in_token: [flag, false]
     netapi_allow_raw_shell: [flag, false]
     netapi_enable_clients: [list, []]
-    permissive_acl: [flag, false]
     rest_cherrypy: [any]
     rest_tornado: [any]
-    token_expire: [number, 43200]
-    token_expire_user_override: [flag|mapping, false]
 
 - class: ignored
   title: The reactor and schedules
@@ -782,6 +826,13 @@
     winrepo_cache_expire_min: [number]
     winrepo_installer_cache_expire: [number]
     winrepo_source_dir: [text]
+
+- class: refused
+  title: Rights from a module
+  advice: >-
+    Write the rights under `external_auth`.
+  options:
+    eauth_acl_module: [text, ""]
 
 - class: refused
   title: Transports

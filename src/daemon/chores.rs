@@ -26,6 +26,7 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| 5 * SECOND, |services| services.access.mend_root_key());
+    repeat(live, |_| 60 * SECOND, |services| services.access.sweep_tokens());
     repeat(live, |_| 3600 * SECOND, |services| leftovers::sweep(&services.config.cachedir, &services.config.pki_dir));
     let live = live.clone();
     let heal = move || {

@@ -27,6 +27,7 @@ macro_rules! metrics {
 
 metrics! {
     Counter(IntCounterVec) SIGN_INS "sign_ins_total" ["result"] "Sign-ins, by what became of the key."
+    Counter(IntCounterVec) LOGINS "logins_total" ["result"] "Passwords offered to external_auth."
     Counter(IntCounterVec) FAILED_REQUESTS "request_failures_total" ["command"] "Requests that could not be served."
     Counter(IntCounterVec) LANE_REFUSALS "lane_refusals_total" ["lane", "reason"] "Work that a lane did not start."
     Counter(IntCounterVec) LIMIT_HITS "limit_hits_total" ["limit"] "Times that a limit under saltern: was reached."

@@ -8,12 +8,14 @@ use tracing::{info, warn};
 
 use super::Server;
 use super::lane::Owner;
+use super::operators;
 use super::pool::{Charge, STEP_BYTES};
 use crate::model::metrics::{FAILED_REQUESTS, LIMIT_HITS};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId, Packed, msgpack};
 use crate::services::Services;
+use crate::services::access::Principal;
 use crate::services::files::{Asker, Query};
 use crate::services::jobs::{Order, Receipt};
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
@@ -36,6 +38,10 @@ pub(super) enum Admitted {
     Publish(Vec<u8>),
     /// The load alone.
     Runner(Vec<u8>),
+    Wheel(Vec<u8>),
+    PublishAs(Principal, Vec<u8>),
+    /// A frame with a password or a token. It never leaves `check_sender`.
+    Unproven(Vec<u8>),
     Sealed(Verified),
 }
 
@@ -43,9 +49,10 @@ impl Admitted {
     /// For metrics: one of a closed set, whatever was sent.
     pub(super) fn label(&self) -> &'static str {
         match self {
-            Admitted::Answered(_) => OTHER,
+            Admitted::Answered(_) | Admitted::Unproven(_) => OTHER,
             Admitted::SignIn(..) => ClearCommand::SignIn.name(),
-            Admitted::Publish(_) => ClearCommand::Publish.name(),
+            Admitted::Publish(_) | Admitted::PublishAs(..) => ClearCommand::Publish.name(),
+            Admitted::Wheel(_) => ClearCommand::Wheel.name(),
             Admitted::Runner(_) => ClearCommand::Runner.name(),
             Admitted::Sealed(request) => label_of(request),
         }
@@ -59,6 +66,14 @@ impl Admitted {
 
 impl Server {
     pub(super) async fn check_sender(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        match self.check_keys(frame, peer).await {
+            // Boxed, or every connection's task would keep room for it.
+            Admitted::Unproven(frame) => Box::pin(self.check_credentials(frame, peer)).await,
+            admitted => admitted,
+        }
+    }
+
+    async fn check_keys(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
         let (server, bytes) = (self.clone(), frame.len());
         if bytes <= STEP_BYTES && self.services().fleet.is_current() {
             return self.admit(frame, peer);
@@ -81,6 +96,9 @@ impl Server {
             Admitted::Answered(reply) => return reply,
             Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
             Admitted::Runner(load) => return self.answer_runner(load, peer).await,
+            Admitted::Wheel(load) => return Box::pin(self.answer_wheel(load, peer)).await,
+            Admitted::PublishAs(principal, load) => return Box::pin(self.publish_as(principal, load, peer)).await,
+            Admitted::Unproven(_) => unreachable!("its credentials were checked"),
             Admitted::SignIn(frame, known) => {
                 // A flood of new ids must not hold up the minions that share its address.
                 let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
@@ -115,11 +133,20 @@ impl Server {
                 Admitted::SignIn(frame, known)
             }
             (_, Err(refusal)) => refuse(peer, &refusal),
-            (Some(command @ (ClearCommand::Publish | ClearCommand::Runner)), _) => {
-                let is_for_runner = matches!(command, ClearCommand::Runner);
-                match self.services().access.authenticate(&load, is_for_runner) {
-                    Ok(()) if is_for_runner => Admitted::Runner(Map::copy_of(&load, &["key"]).finish()),
-                    Ok(()) => Admitted::Publish(frame),
+            (Some(ClearCommand::MakeToken), _) if is_short => Admitted::Unproven(frame),
+            (Some(ClearCommand::GetToken), _) if is_short => Admitted::Answered(self.describe_token(&load)),
+            (Some(command @ (ClearCommand::Publish | ClearCommand::Runner | ClearCommand::Wheel)), _) => {
+                if operators::is_external(&load) {
+                    return Admitted::Unproven(frame);
+                }
+                let services = self.services();
+                let user = load.str("user").unwrap_or(&services.config.user);
+                match services.access.authenticate(&load, !matches!(command, ClearCommand::Publish)) {
+                    Ok(()) => match command {
+                        ClearCommand::Runner => Admitted::Runner(operators::runner_load(&load, user)),
+                        ClearCommand::Wheel => Admitted::Wheel(operators::wheel_load(&load, user)),
+                        _ => Admitted::Publish(frame),
+                    },
                     Err(refusal) => {
                         warn!("Refused a job from {peer}: {refusal}");
                         Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred."))
@@ -127,18 +154,10 @@ impl Server {
                 }
             }
             (Some(ClearCommand::Ping), _) if is_short => Admitted::Answered(Map::copy_of(&load, &[]).finish()),
-            (Some(ClearCommand::SignIn | ClearCommand::Ping), _) => {
+            (Some(_), _) => {
                 LIMIT_HITS.count("sign_in_bytes");
                 let problem = format!("it is longer than {STEP_BYTES} bytes");
                 Admitted::Answered(failure(OTHER, &name(), peer, &problem))
-            }
-            (Some(command), _) => {
-                warn!("Refused '{}' from {peer}: it is not supported", name());
-                Admitted::Answered(match command {
-                    ClearCommand::MakeToken => "".packed(),
-                    ClearCommand::GetToken => Map::new().finish(),
-                    _ => reply::error("AuthenticationError", &format!("'{}' is not supported by this master", name())),
-                })
             }
             (None, _) => {
                 warn!("Refused '{}' from {peer}: there is no such command for those who have not signed in", name());
@@ -160,12 +179,16 @@ impl Server {
             }
         };
         let narrowed = narrowed.as_deref().map(Fields::parse).transpose().map_err(text)?;
-        let load = narrowed.as_ref().unwrap_or(load);
+        Ok(self.publish_checked(load, narrowed.as_ref().unwrap_or(load)))
+    }
+
+    /// `load` is what `access` has made of the `request`.
+    pub(super) fn publish_checked(&self, request: &Fields<'_>, load: &Fields<'_>) -> Vec<u8> {
         let published = Order::read(load).and_then(|order| self.services().jobs.publish(&order));
         if let Ok(Some(job)) = &published {
-            self.services().access.show_job_to_sender(load, &job.jid);
+            self.services().access.show_job_to_sender(request, &job.jid);
         }
-        Ok(match published {
+        match published {
             Ok(Some(job)) => reply::clear(
                 Map::new()
                     .with("jid", job.jid)
@@ -184,7 +207,7 @@ impl Server {
                 warn!("Did not publish a job: {error}");
                 reply::error("PublishError", &error.to_string())
             }
-        })
+        }
     }
 
     async fn answer_sealed(self: &Arc<Self>, request: Verified, peer: SocketAddr, leaving: &mut Charge<'_>) -> Vec<u8> {

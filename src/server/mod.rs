@@ -5,7 +5,9 @@ mod dispatch;
 mod event_sockets;
 mod lane;
 mod link;
+mod logins;
 mod monitor;
+mod operators;
 mod orchestrations;
 mod pacing;
 mod peers;
@@ -54,6 +56,7 @@ pub struct Server {
     render_lane: Lane,
     request_lane: Lane,
     runner_lane: Lane,
+    login_lane: logins::LoginLane,
     orchestrations: orchestrations::Orchestrations,
     deploys: [runners::DeployQueue; 2],
 }
@@ -84,6 +87,7 @@ impl Server {
             runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Usual)?,
             orchestrations: orchestrations::Orchestrations::new(limits),
             deploys: Default::default(),
+            login_lane: Default::default(),
             frame_patience,
             framing,
             started: SystemTime::now(),

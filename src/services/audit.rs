@@ -30,6 +30,16 @@ pub fn ran(user: &str, function: &str, jid: &Jid) {
     );
 }
 
+/// A page that shows keys calls the wheel all the time, so changes alone are audited, by [`changed_key`].
+pub fn ran_wheel(user: &str, function: &str, jid: &Jid) {
+    tracing::info!("{} started the wheel function {function} as job {jid}", brief(user));
+}
+
+pub fn logged_in(user: &str, eauth: &str) {
+    let user = brief(user);
+    tracing::info!(target: TARGET, action = "login", user, eauth, "{user} logged in through {eauth} and got a token");
+}
+
 /// `action` is `accept`, `reject` or `delete`.
 pub fn changed_key(user: &str, action: &str, minion: impl Display) {
     let (user, minion, done) = (brief(user), minion.to_string(), action.trim_end_matches('e'));

@@ -11,8 +11,17 @@ use super::keys::Status;
 
 /// No write takes this long, so the process with the draft's id is another one.
 const STALE_AFTER: Duration = Duration::from_secs(3600);
-const IN_CACHEDIR: [&str; 8] =
-    ["", "grains", "pillar", "mine", "saltern", "saltern/minions", "saltern/pillar_errors", "saltern/status"];
+const IN_CACHEDIR: [&str; 9] = [
+    "",
+    "grains",
+    "pillar",
+    "mine",
+    "saltern",
+    "saltern/minions",
+    "saltern/pillar_errors",
+    "saltern/status",
+    "saltern/tokens",
+];
 
 /// A directory that cannot be swept does not hold up the rest.
 pub fn sweep(cachedir: &Path, pki_dir: &Path) -> Result<(), Error> {

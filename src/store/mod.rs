@@ -14,5 +14,6 @@ pub mod operator;
 pub mod pillar_errors;
 pub mod sharing;
 pub mod state;
+pub mod tokens;
 
 pub use disk::Error;

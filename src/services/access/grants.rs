@@ -19,7 +19,7 @@ const SPELLED_KEYWORD: &str = r"[^\d\W][\w.-]*=(?!=)";
 
 /// A call's arguments as the minion will bind them, in Python's spelling.
 #[derive(Default)]
-struct Bound {
+pub struct Bound {
     positional: Vec<String>,
     keywords: Vec<(String, String)>,
 }
@@ -74,12 +74,20 @@ fn select(selector: &Selector<'_>, kind: &str, text: &str, delimiter: &str) -> R
     selector.select(Target { kind: Kind::named(kind)?, text, delimiter })
 }
 
-fn allows(grant: &Grant, function: &str, arguments: Option<&Bound>) -> bool {
+pub fn allows(grant: &Grant, function: &str, arguments: Option<&Bound>) -> bool {
     let is_met = |condition| arguments.is_some_and(|arguments| arguments.meet(condition));
     grant.function.matches(function) && grant.conditions.as_ref().is_none_or(|conditions| conditions.iter().any(is_met))
 }
 
 impl Bound {
+    /// For a function of the master.
+    pub fn with_keywords(arguments: Packed<'_>, keywords: Packed<'_>) -> Option<Bound> {
+        let (arena, mut bound) = (Arena::default(), Bound::of(arguments)?);
+        let spelled = |part: Packed<'_>| part.to_value(&arena).to_string();
+        bound.keywords.extend(keywords.entries().map(|(name, value)| (spelled(name), spelled(value))));
+        Some(bound)
+    }
+
     /// `None` if only the minion can tell which are keywords.
     fn of(arguments: Packed<'_>) -> Option<Bound> {
         let (arena, mut bound) = (Arena::default(), Bound::default());

@@ -1,12 +1,24 @@
-//! Who may publish and call runners. The key in a request, read from a file in `cachedir`, tells who sent it.
+//! Who may publish and call runners. The key in a request, read from a file in `cachedir`, tells who sent it;
+//! so does a password or a token of `external_auth`.
 
+mod backends;
 mod grants;
+mod logins;
+mod rights;
+mod throttle;
+mod tokens;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::warn;
 
+pub use self::backends::obstacles;
+pub use self::logins::Principal;
+use self::throttle::Throttle;
+pub use self::tokens::Token;
+use self::tokens::Tokens;
 use super::keys::Error;
 use super::selection;
 use crate::config::Config;
@@ -15,7 +27,7 @@ use crate::host::user;
 use crate::model::glob::matches_glob_or_regex;
 use crate::model::pack::Map;
 use crate::model::text::brief;
-use crate::model::{Fields, Jid, Packed, Secret};
+use crate::model::{Fields, Jid, MinionId, Packed, Secret};
 use crate::store;
 use crate::store::jobs::JobCache;
 use crate::store::operator::RootKeyFile;
@@ -23,10 +35,15 @@ use crate::store::sharing::{self, ENTER, READ, WRITE};
 use crate::wire::crypto::{SharedKey, same_secret};
 use crate::wire::event::LISTEN_SOCKET;
 
+/// The fields of a request, or of its `kwargs`, that prove who sent it.
+pub const CREDENTIALS: [&str; 5] = ["key", "eauth", "username", "password", "token"];
+
 pub struct Access {
     config: Arc<Config>,
     root_key: Secret,
     accounts: Vec<Account>,
+    tokens: Arc<Tokens>,
+    throttle: Arc<Throttle>,
 }
 
 /// A user of this machine whom `publisher_acl` names.
@@ -39,17 +56,25 @@ struct Account {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
-    #[error("external authentication (eauth, token) is not supported")]
-    External,
+    /// The log has the reason, which a caller must not learn.
+    #[error("the login was not accepted")]
+    BadLogin,
+    #[error("too many logins of this user or from this address have failed; try again in {} s", .0.as_secs() + 1)]
+    TooSoon(Duration),
+    #[error("the token is unknown, revoked or expired")]
+    BadToken,
+    /// The master's fault, not the caller's.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("it lacks the root key, or the key of the user that it names")]
     WrongKey,
-    #[error("{0} is under publisher_acl, which gives no right to runners")]
+    #[error("{0} is under publisher_acl, which gives no right to runners or the wheel")]
     Runner(String),
     #[error("'{0}' is on the publisher_acl_blacklist")]
     Blacklisted(String),
-    #[error("publisher_acl does not let {user} run {function} with these arguments on this target")]
+    #[error("the rights of {user} do not cover {function} with these arguments on this target")]
     NotGranted { user: String, function: String },
-    #[error("job {0} exists, and a user of publisher_acl may not replace it")]
+    #[error("job {0} exists, and only the root key may replace it")]
     JidTaken(Jid),
     #[error("its target matches no minion")]
     NoMinions,
@@ -78,7 +103,11 @@ impl Access {
                 None => warn!("No job can be published until the root key is written: {error}"),
             }
         }
-        Access::with_accounts(config, root_key, &[])
+        let (tokens, throttle) = (Arc::new(Tokens::open(&config.cachedir)), Arc::default());
+        if !config.external_auth.backends.is_empty() {
+            tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
+        }
+        Access { config: config.clone(), root_key, accounts: Vec::new(), tokens, throttle }.successor(config)
     }
 
     /// Writes the root key again if its file is missing, cut short or from an earlier start.
@@ -90,13 +119,10 @@ impl Access {
 
     /// Keys stay good, but for those of users whom `config` no longer names.
     pub fn successor(&self, config: &Arc<Config>) -> Result<Self, Error> {
-        Access::with_accounts(config, self.root_key.clone(), &self.accounts)
-    }
-
-    fn with_accounts(config: &Arc<Config>, root_key: Secret, known: &[Account]) -> Result<Self, Error> {
+        obstacles(config).iter().for_each(|obstacle| warn!("{obstacle}"));
         let mut accounts = Vec::new();
         for (name, uid) in named_users(config) {
-            if let Some(account) = known.iter().find(|account| (&account.name, account.uid) == (&name, uid)) {
+            if let Some(account) = self.accounts.iter().find(|account| (&account.name, account.uid) == (&name, uid)) {
                 accounts.push(account.clone());
                 continue;
             }
@@ -106,7 +132,8 @@ impl Access {
                 Err(error) => warn!("{name} cannot use publisher_acl, which needs a master that runs as root: {error}"),
             }
         }
-        Ok(Access { config: config.clone(), root_key, accounts })
+        let (tokens, throttle) = (self.tokens.clone(), self.throttle.clone());
+        Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle })
     }
 
     /// Lets the users of `publisher_acl` reach their keys and hear returns. The event sockets must exist.
@@ -140,21 +167,37 @@ impl Access {
         }
     }
 
-    /// `Some` is a packed request to publish instead, whose target is the list of the minions that were checked.
+    /// For a request with a key. `Some` is a packed request to publish instead: without credentials, and to the list
+    /// of the minions that were checked.
     pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, Refusal> {
-        let (acl, user) = (&self.config.publisher_acl, self.restricted_user(load)?);
-        check_blacklist(&acl.blacklisted_users, load.str("user").into_iter())?;
+        let (user, sender) = (self.restricted_user(load)?, load.str("user"));
+        self.check_blacklists(sender, load)?;
+        let minions = user.map(|user| {
+            let entries = self.config.publisher_acl.users.iter().filter(|(name, _)| matches_glob_or_regex(name, user));
+            self.check_grants(user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
+        });
+        let minions = minions.transpose()?.flatten();
+        let in_options = |name| load.get("kwargs").is_some_and(|options| options.get(name).is_some());
+        let differs = minions.is_some() || CREDENTIALS.into_iter().any(in_options);
+        Ok(sender.filter(|_| differs).map(|sender| without_credentials(load, sender, minions)))
+    }
+
+    fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), Refusal> {
+        let acl = &self.config.publisher_acl;
+        check_blacklist(&acl.blacklisted_users, user.into_iter())?;
         let functions = load.get("fun").into_iter().flat_map(|names| names.items().chain([names]));
-        check_blacklist(&acl.blacklisted_functions, functions.filter_map(Packed::str))?;
-        let Some(user) = user else { return Ok(None) };
+        check_blacklist(&acl.blacklisted_functions, functions.filter_map(Packed::str))
+    }
+
+    fn check_grants(
+        &self,
+        user: &str,
+        granted: &[&Grant],
+        load: &Fields<'_>,
+    ) -> Result<Option<Vec<MinionId>>, Refusal> {
         self.check_jid_is_new(load)?;
-        let entries = acl.users.iter().filter(|(pattern, _)| matches_glob_or_regex(pattern, user));
-        let granted: Vec<&Grant> = entries.flat_map(|(_, grants)| grants).collect();
-        let check = || grants::check(&self.config, user, &granted, load);
-        let minions = self.config.limits.render_budget().run(check);
-        Ok(minions.map_err(|abort| Refusal::Target(abort.to_string()))??.map(|minions| {
-            Map::copy_of(load, &["tgt", "tgt_type"]).with("tgt", &minions[..]).with("tgt_type", "list").finish()
-        }))
+        let minions = self.config.limits.render_budget().run(|| grants::check(&self.config, user, granted, load));
+        minions.map_err(|abort| Refusal::Target(abort.to_string()))?
     }
 
     /// Salt's client waits for returns only if it can read its job in the cache.
@@ -180,11 +223,6 @@ impl Access {
 
     /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
     fn restricted_user<'l>(&self, load: &Fields<'l>) -> Result<Option<&'l str>, Refusal> {
-        // Such a request asks for that user's rights, whatever key comes with it.
-        let given = |name| load.get(name).or_else(|| load.get("kwargs")?.get(name)).is_some();
-        if given("eauth") || given("token") {
-            return Err(Refusal::External);
-        }
         let (acl, user) = (&self.config.publisher_acl, load.str("user"));
         if offers(load, &self.root_key) {
             return Ok(user
@@ -197,6 +235,18 @@ impl Access {
     fn account(&self, load: &Fields<'_>) -> Option<&Account> {
         self.accounts.iter().find(|account| load.str("user") == Some(&account.name) && offers(load, &account.key))
     }
+}
+
+/// `minions` replace the target.
+fn without_credentials(load: &Fields<'_>, user: &str, minions: Option<Vec<MinionId>>) -> Vec<u8> {
+    let replaced: &[&str] = if minions.is_some() { &["tgt", "tgt_type"] } else { &[] };
+    let job = Map::copy_of(load, &[&CREDENTIALS[..], &["user", "kwargs"], replaced].concat()).with("user", user);
+    let job = match load.get("kwargs").map(|options| Fields::parse(options.raw())) {
+        Some(Ok(options)) => job.with("kwargs", Map::copy_of(&options, &CREDENTIALS)),
+        // Publishing refuses it.
+        _ => job.with_some("kwargs", load.get("kwargs")),
+    };
+    job.with_some("tgt", minions.as_deref()).with_some("tgt_type", minions.as_ref().map(|_| "list")).finish()
 }
 
 fn offers(load: &Fields<'_>, key: &Secret) -> bool {

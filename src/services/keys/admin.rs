@@ -28,6 +28,7 @@ pub enum Action {
 pub struct KeyAdmin<'c> {
     config: &'c Config,
     store: KeyStore,
+    hash_type: &'c str,
 }
 
 impl Action {
@@ -57,7 +58,12 @@ impl Action {
 
 impl<'c> KeyAdmin<'c> {
     pub fn new(config: &'c Config) -> Self {
-        KeyAdmin { config, store: KeyStore::new(&config.pki_dir) }
+        KeyAdmin { config, store: KeyStore::new(&config.pki_dir), hash_type: config.hash_type }
+    }
+
+    /// For fingerprints by another digest than the configured one.
+    pub fn hashing(self, hash_type: Option<&'c str>) -> Self {
+        KeyAdmin { hash_type: hash_type.unwrap_or(self.hash_type), ..self }
     }
 
     pub fn list(&self, statuses: &[Status]) -> Result<Listing, Error> {
@@ -135,7 +141,7 @@ impl<'c> KeyAdmin<'c> {
         let pem = tidy_pem(&pem.unwrap_or_default());
         let lines: Vec<_> = pem.split_inclusive('\n').filter(|line| !line.trim().is_empty()).collect();
         let body = lines.get(1..lines.len().saturating_sub(1)).unwrap_or_default().concat();
-        let digest = hex_digest(self.config.hash_type, body.as_bytes())
+        let digest = hex_digest(self.hash_type, body.as_bytes())
             .map_err(crate::store::Error::to("take a fingerprint in", &self.config.pki_dir))?;
         Ok((0..digest.len()).step_by(2).map(|at| &digest[at..at + 2]).collect::<Vec<_>>().join(":"))
     }

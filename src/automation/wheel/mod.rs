@@ -1,0 +1,112 @@
+//! Salt's wheel: the master's keys, its configuration and who is connected.
+
+mod config;
+mod key;
+
+use crate::model::budget::Budget;
+use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::text::{brief, suggestion};
+use crate::model::{Arena, Fields, Jid, Packed, Value};
+use crate::render::jinja::Args;
+use crate::services::access::CREDENTIALS;
+use crate::services::{Services, audit};
+
+/// The fields of a request that are not the function's arguments.
+const ENVELOPE: [&str; 9] = ["cmd", "client", "fun", "arg", "kwarg", "user", "timeout", "full_return", "print_event"];
+/// The field of a result that only the caller gets.
+const PRIVATE_KEY: &str = "priv";
+
+type Outcome<'a> = Result<Value<'a>, String>;
+type Function = for<'a> fn(&Context<'a>, Args<'a>) -> Outcome<'a>;
+
+const OTHERS: &[(&str, Function)] = &[("config.values", config::values), ("minions.connected", connected)];
+
+struct Context<'a> {
+    services: &'a Services,
+    arena: &'a Arena,
+    name: &'static str,
+    user: &'a str,
+}
+
+/// A `wheel` request, checked for form.
+pub struct Call<'c> {
+    pub name: &'static str,
+    function: Function,
+    positional: Packed<'c>,
+    named: Vec<u8>,
+    user: &'c str,
+}
+
+pub fn tag(jid: &Jid) -> String {
+    format!("salt/wheel/{jid}")
+}
+
+impl<'c> Call<'c> {
+    /// Arguments are in `arg` and `kwarg`, or beside `fun`.
+    pub fn read(load: &Fields<'c>) -> Result<Self, String> {
+        let (fun, all) = (load.str("fun").unwrap_or_default(), || key::FUNCTIONS.iter().chain(OTHERS));
+        let &(name, function) = all().find(|(name, _)| *name == fun).ok_or_else(|| {
+            format!(
+                "the wheel function '{}' is not supported{}",
+                brief(fun),
+                suggestion(fun, all().map(|(name, _)| name))
+            )
+        })?;
+        let positional = Some(load.get("arg").unwrap_or(Packed::EMPTY_ARRAY)).filter(|arg| arg.is_array());
+        let kwarg = Fields::parse(load.get("kwarg").unwrap_or(Packed::EMPTY_MAP).raw()).ok();
+        let (positional, kwarg) = positional.zip(kwarg).ok_or("'arg' must be a list and 'kwarg' a map")?;
+        let beside = load.iter().filter(|(name, _)| !ENVELOPE.contains(name) && kwarg.raw(name).is_none());
+        let named =
+            kwarg.iter().chain(beside).filter(|(name, _)| !CREDENTIALS.contains(name) && !name.starts_with("__"));
+        let named = named.fold(Map::new(), |map, (name, value)| map.with(name, value)).finish();
+        Ok(Call { name, function, positional, named, user: load.str("user").unwrap_or("UNKNOWN") })
+    }
+
+    /// The list and the map that the function will get.
+    pub fn arguments(&self) -> (Packed<'_>, Packed<'_>) {
+        (self.positional, Packed::parse(&self.named).unwrap_or(Packed::EMPTY_MAP))
+    }
+
+    /// Blocks, between Salt's two events. Gives the `data` of Salt's reply, with `return` and `success`.
+    /// That alone holds a private key that was made.
+    pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
+        let (config, function, tag) = (&services.config, format!("wheel.{}", self.name), tag(jid));
+        let (positional, named) = self.arguments();
+        let shown: Vec<_> = positional.items().chain(named.is_truthy().then_some(named)).collect();
+        let outline = || Map::new().with("fun", &function).with("jid", jid).with("tag", &tag).with("user", self.user);
+        audit::ran_wheel(self.user, self.name, jid);
+        services.events.fire(&format!("{tag}/new"), || outline().with("fun_args", &shown[..]));
+
+        let memory_bytes = config.limits.runner_memory_bytes;
+        let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
+        let context = Context { services, arena, name: self.name, user: self.user };
+        let outcome = budget.run(|| {
+            let result = (self.function)(&context, Args::unpacked(arena, positional, named))?;
+            let whole = result.packed();
+            let had_key = result.as_dict().and_then(|fields| fields.remove(PRIVATE_KEY)).is_some();
+            Ok((whole, had_key.then(|| result.packed())))
+        });
+        let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
+        let success = outcome.is_ok();
+        let (whole, censored) = outcome.unwrap_or_else(|problem: String| {
+            (format!("Exception occurred in wheel {}: {problem}", self.name).packed(), None)
+        });
+        let ending = |result| outline().with("return", Verbatim(result)).with("success", success);
+        let public = || {
+            let public = ending(censored.as_ref().unwrap_or(&whole)).with("fun_args", &shown[..]);
+            public.with_some("retcode", (!success).then_some(1_i64))
+        };
+        let stamp = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
+        if config.job_cache {
+            let stored = services.jobs.record_run(jid, &function, self.user, &public().with("_stamp", &stamp).finish());
+            _ = stored.inspect_err(|problem| tracing::warn!("Job {jid} is not stored: {problem}"));
+        }
+        services.events.fire(&format!("{tag}/ret"), public);
+        ending(&whole).with("_stamp", stamp)
+    }
+}
+
+fn connected<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    args.exactly(context.name, [])?;
+    Ok(context.arena.strs(context.services.presence.connected().iter().map(|(id, _)| id.as_str())))
+}

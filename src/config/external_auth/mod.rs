@@ -1,0 +1,176 @@
+//! `external_auth`: the back ends that check passwords, and the rights of their users.
+
+pub mod ldap;
+pub mod rights;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use self::ldap::Ldap;
+use self::rights::Right;
+use super::acl::one_or_many;
+use super::reader::{Reader, as_entries, as_texts};
+use crate::model::text::{brief, suggestion};
+use crate::model::{Arena, Secret, Value};
+
+const OPTION: &str = "external_auth";
+const BACKENDS: [&str; 4] = ["pam", "file", "sharedsecret", "ldap"];
+const FILE_SETTINGS: [&str; 7] =
+    ["^filename", "^filetype", "^hashtype", "^field_separator", "^username_field", "^password_field", "^realm"];
+const HASH_TYPES: [&str; 7] = ["plaintext", "md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
+
+pub struct ExternalAuth {
+    /// Those that are supported. Nobody can log in through another.
+    pub backends: Vec<Backend>,
+    pub token_expire: Duration,
+    pub token_expire_user_override: Choosers,
+    pub permissive_acl: bool,
+    /// As written: it may start with `~`.
+    pub token_file: Option<String>,
+}
+
+pub struct Backend {
+    pub name: String,
+    pub method: Method,
+    /// By a glob for the user's name, or a group's name and `%`.
+    pub holders: Vec<(String, Vec<Right>)>,
+}
+
+pub enum Method {
+    Pam { helper: String, service: String },
+    File(PathBuf, Format),
+    SharedSecret(Secret),
+    Ldap(Box<Ldap>),
+}
+
+/// Of a file of passwords.
+pub enum Format {
+    /// Fields count from 0. Without a hash, passwords are plain text.
+    Text {
+        separator: String,
+        username_field: usize,
+        password_field: usize,
+        hash: Option<&'static str>,
+    },
+    Htpasswd,
+    Htdigest {
+        realm: String,
+    },
+}
+
+/// Who may choose how long their token lasts.
+pub enum Choosers {
+    All,
+    /// The users of each back end.
+    Listed(Vec<(String, Vec<String>)>),
+}
+
+impl ExternalAuth {
+    pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, ours: &Reader<'a, '_>, folder: &Path) -> Self {
+        let backend = |(name, body): (String, Value<'a>)| {
+            let prefix = format!("{OPTION}: {name}: ");
+            let entries = as_entries(body).unwrap_or_else(|| reader.expected(OPTION, "a mapping for each back end"));
+            let (settings, holders): (Vec<_>, Vec<_>) = entries.into_iter().partition(|(key, _)| key.starts_with('^'));
+            let settings = arena.dict(settings.into_iter().map(|(key, value)| (arena.str(key), value)));
+            let settings = reader.nested(&prefix, settings);
+            let method = Method::read(&name, reader, ours, &settings, folder)?;
+            settings.allow_only(if name == "file" { &FILE_SETTINGS } else { &[] });
+            let holders = holders.into_iter().map(|(holder, entries)| {
+                let rights = rights_of(&settings, &holder, entries);
+                (holder, rights)
+            });
+            Some(Backend { method, holders: holders.collect(), name })
+        };
+        ExternalAuth {
+            backends: reader.entries(OPTION).into_iter().filter_map(backend).collect(),
+            token_expire: reader.seconds("token_expire"),
+            token_expire_user_override: Choosers::read(reader),
+            permissive_acl: reader.flag("permissive_acl"),
+            token_file: reader.optional_text("token_file"),
+        }
+    }
+
+    pub fn backend(&self, name: &str) -> Option<&Backend> {
+        self.backends.iter().find(|backend| backend.name == name)
+    }
+}
+
+impl Method {
+    fn read(
+        name: &str,
+        reader: &Reader<'_, '_>,
+        ours: &Reader<'_, '_>,
+        settings: &Reader<'_, '_>,
+        folder: &Path,
+    ) -> Option<Method> {
+        Some(match name {
+            "pam" => Method::Pam {
+                helper: ours.optional_text("pam_helper").unwrap_or("pamtester".into()),
+                service: reader.optional_text("auth.pam.service").unwrap_or("login".into()),
+            },
+            "file" => Method::File(settings.text("^filename").into(), Format::read(settings)),
+            "sharedsecret" => Method::SharedSecret(Secret::new(reader.text("sharedsecret"))),
+            "ldap" => {
+                let ca_file = ours.optional_text("ldap_ca_file").map(|path| folder.join(path));
+                Method::Ldap(Box::new(Ldap::read(reader, ca_file)))
+            }
+            _ => {
+                let (near, known) = (suggestion(name, BACKENDS), BACKENDS.join(", "));
+                let problem = format!("is not a supported back end{near}. Nobody can log in through it; use {known}");
+                reader.warn(&format!("{OPTION}: {}", brief(name)), problem);
+                return None;
+            }
+        })
+    }
+}
+
+impl Format {
+    fn read(settings: &Reader<'_, '_>) -> Format {
+        let is_set = |name| !settings.value(name).is_none();
+        let choice =
+            |name, choices: &[&'static str]| if is_set(name) { settings.choice(name, choices) } else { choices[0] };
+        let field =
+            |name, default| if is_set(name) { settings.number(name, 1..=1000_usize).max(1) - 1 } else { default };
+        match choice("^filetype", &["text", "htpasswd", "htdigest"]) {
+            "htpasswd" => Format::Htpasswd,
+            "htdigest" => Format::Htdigest { realm: settings.text("^realm") },
+            _ => Format::Text {
+                separator: settings.optional_text("^field_separator").unwrap_or(":".into()),
+                username_field: field("^username_field", 0),
+                password_field: field("^password_field", 1),
+                hash: Some(choice("^hashtype", &HASH_TYPES)).filter(|hash| *hash != "plaintext"),
+            },
+        }
+    }
+}
+
+impl Choosers {
+    fn read(reader: &Reader<'_, '_>) -> Choosers {
+        const NAME: &str = "token_expire_user_override";
+        if reader.value(NAME).as_dict().is_none() {
+            return if reader.flag(NAME) { Choosers::All } else { Choosers::Listed(Vec::new()) };
+        }
+        let users =
+            |value| as_texts(value).unwrap_or_else(|| reader.expected(NAME, "a list of users for each back end"));
+        Choosers::Listed(reader.entries(NAME).into_iter().map(|(backend, value)| (backend, users(value))).collect())
+    }
+
+    pub fn include(&self, backend: &str, user: &str) -> bool {
+        match self {
+            Choosers::All => true,
+            Choosers::Listed(lists) => {
+                lists.iter().any(|(name, users)| name == backend && users.iter().any(|listed| listed == user))
+            }
+        }
+    }
+}
+
+fn rights_of(backend: &Reader<'_, '_>, holder: &str, entries: Value<'_>) -> Vec<Right> {
+    let read =
+        |entry| Right::read(entry).inspect_err(|flaw| backend.refuse(holder, format!("has a faulty entry: {flaw}")));
+    let mut rights: Vec<_> = one_or_many(entries).into_iter().filter_map(|entry| read(entry).ok()).collect();
+    if rights.extract_if(.., |right| right.takes_minions_from_ldap()).count() > 0 {
+        backend.warn(holder, "has an ldap(...) target, which is not supported and grants nothing; name the minions");
+    }
+    rights
+}

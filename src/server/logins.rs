@@ -1,0 +1,89 @@
+//! Logins, which have a lane of their own: a back end may take seconds, and anyone may ask.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::warn;
+
+use super::Server;
+use super::lane::{Lane, Owner, Priority};
+use crate::model::Secret;
+use crate::model::metrics::LOGINS;
+use crate::model::text::brief;
+use crate::services::access::{Access, Principal, Refusal, Token};
+
+/// A refusal takes at least this long, as in Salt, so that its speed does not tell which users exist.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
+/// How long a login waits for its turn after failures.
+const TURN_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Started by the first login.
+#[derive(Default)]
+pub(super) struct LoginLane(Mutex<Option<Arc<Lane>>>);
+
+impl Server {
+    /// Waits, without a thread, as long as earlier failures call for. Logs why it refuses.
+    pub(super) async fn log_in(
+        self: &Arc<Self>,
+        eauth: &str,
+        username: &str,
+        password: &Secret,
+        from: IpAddr,
+    ) -> Result<Principal, Refusal> {
+        let started = Instant::now();
+        let refusal = loop {
+            let bytes = eauth.len() + username.len() + password.expose().len();
+            let (eauth, username, password) = (eauth.to_owned(), username.to_owned(), password.clone());
+            match self.on_login_lane(from, bytes, move |access| access.log_in(&eauth, &username, &password, from)).await
+            {
+                Ok(principal) => return Ok(principal),
+                Err(Refusal::TooSoon(wait)) if started.elapsed() + wait < TURN_PATIENCE => sleep(wait).await,
+                Err(refusal) => break refusal,
+            }
+        };
+        if !matches!(refusal, Refusal::BadLogin) {
+            LOGINS.count(if matches!(refusal, Refusal::TooSoon(_)) { "slowed" } else { "error" });
+            warn!("Did not check the login of '{}' from {from}: {refusal}", brief(username));
+        }
+        sleep_until(started + REFUSAL_TIME).await;
+        Err(refusal)
+    }
+
+    /// `Access::issue_token`, off the runtime.
+    pub(super) async fn issue_token(
+        self: &Arc<Self>,
+        principal: Principal,
+        token_expire: Option<f64>,
+        from: IpAddr,
+    ) -> Result<Token, Refusal> {
+        let token = self.on_login_lane(from, 0, move |access| access.issue_token(&principal, token_expire)).await;
+        token.inspect_err(|refusal| warn!("Did not issue a token to {from}: {refusal}"))
+    }
+
+    /// For whatever else of `Access` blocks, such as `revoke`.
+    pub(super) async fn on_login_lane<T: Send + 'static>(
+        self: &Arc<Self>,
+        from: IpAddr,
+        bytes: usize,
+        work: impl FnOnce(&Access) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (lane, server) = (self.login_lane()?, self.clone());
+        let outcome = lane.run(Owner::Address(from), bytes, move |_| work(&server.services().access)).await;
+        outcome.map_err(|refusal| Refusal::Unavailable(refusal.to_string()))?
+    }
+
+    fn login_lane(&self) -> Result<Arc<Lane>, Refusal> {
+        let mut slot = self.login_lane.0.lock();
+        if let Some(lane) = &*slot {
+            return Ok(lane.clone());
+        }
+        let limits = &self.services().config.limits;
+        let patience = Duration::from_secs(limits.queue_seconds as u64);
+        let lane = Lane::start("login", limits.login_slots, limits.login_queue_bytes, patience, Priority::Low);
+        let lane = lane.map_err(|error| Refusal::Unavailable(format!("cannot start a thread: {error}")))?;
+        Ok(slot.insert(lane.into()).clone())
+    }
+}

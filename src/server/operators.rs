@@ -1,0 +1,177 @@
+//! Operators' requests on the request port that are not a plain job: those with a password or a token, runners, and
+//! the wheel. No credential gets past here.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::Server;
+use super::dispatch::Admitted;
+use super::lane::Owner;
+use crate::automation::wheel;
+use crate::model::pack::{Map, Pack};
+use crate::model::text::brief;
+use crate::model::{Arena, Fields, Packed, Secret};
+use crate::services::access::{CREDENTIALS, Principal, Refusal};
+use crate::wire::envelope::{ClearCommand, Content, Envelope};
+use crate::wire::reply;
+
+impl Server {
+    /// `frame` is a clear request that offers a password or a token.
+    pub(super) async fn check_credentials(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        let Ok(Envelope { content: Content::Clear(load), .. }) = Envelope::parse(&frame) else {
+            unreachable!("it was admitted as a clear request")
+        };
+        let options = load.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
+        let holder = options.as_ref().filter(|options| offers_credentials(options)).unwrap_or(&load);
+        match ClearCommand::of(&load) {
+            Some(ClearCommand::MakeToken) => Admitted::Answered(self.make_token(&load, peer).await),
+            Some(ClearCommand::Publish) => match self.identify(holder, peer).await {
+                Ok(principal) => Admitted::PublishAs(principal, Map::copy_of(&load, &[]).finish()),
+                Err(_) => Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred.")),
+            },
+            command => {
+                let is_for_wheel = matches!(command, Some(ClearCommand::Wheel));
+                match self.identify(holder, peer).await {
+                    Ok(principal) => self.admit_call(&load, is_for_wheel, &principal),
+                    Err(_) => Admitted::Answered(denial(&load, holder.str("username").filter(|_| !has_token(&load)))),
+                }
+            }
+        }
+    }
+
+    /// Does no I/O.
+    pub(super) fn describe_token(&self, load: &Fields<'_>) -> Vec<u8> {
+        let token = self.services().access.redeem(load.str("token").unwrap_or_default());
+        token.map_or_else(|_| Map::new(), |token| token.record()).finish()
+    }
+
+    pub(super) async fn publish_as(self: &Arc<Self>, principal: Principal, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
+        let (server, bytes) = (self.clone(), load.len());
+        let work = move |_: &Arena| {
+            let load = Fields::parse(&load).ok()?;
+            Some(match server.services().access.authorize_job(&principal, &load) {
+                Ok(job) => server.publish_checked(&load, &Fields::parse(&job).ok()?),
+                Err(refusal) => {
+                    warn!("Refused a job of {}: {refusal}", brief(&principal.name));
+                    reply::error("AuthorizationError", "Authorization error occurred.")
+                }
+            })
+        };
+        match self.request_lane.run(Owner::Address(peer.ip()), bytes, work).await {
+            Ok(reply) => reply.unwrap_or_else(|| reply::error("PublishError", "the job has too many fields")),
+            Err(refusal) => reply::error("PublishError", &refusal.to_string()),
+        }
+    }
+
+    /// `load` is a packed map whose sender has passed `access`. The reply is Salt's: `tag` and `data`, or `error`.
+    pub(super) async fn answer_wheel(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
+        let (server, bytes) = (self.clone(), load.len());
+        let work = move |arena: &Arena| {
+            let (services, load) = (server.services(), Fields::parse(&load).map_err(|error| error.to_string())?);
+            let (call, jid) = (wheel::Call::read(&load)?, services.jobs.new_jid());
+            Ok(Map::new().with("tag", wheel::tag(&jid)).with("data", call.run(&services, arena, &jid)).finish())
+        };
+        match self.runner_lane.run(Owner::Address(peer.ip()), bytes, work).await {
+            Ok(outcome) => outcome.unwrap_or_else(|problem: String| reply::error("SaltInvocationError", &problem)),
+            Err(refusal) => reply::error("SaltWheelError", &refusal.to_string()),
+        }
+    }
+
+    /// A token counts before a password, as in Salt.
+    async fn identify(self: &Arc<Self>, holder: &Fields<'_>, peer: SocketAddr) -> Result<Principal, Refusal> {
+        if !has_token(holder) {
+            return self.log_in_with(holder, peer).await;
+        }
+        let token = self.services().access.redeem(holder.str("token").unwrap_or_default());
+        let token = token.inspect_err(|refusal| warn!("Refused a request from {peer}: {refusal}"))?;
+        Ok(Principal::clone(&token.principal))
+    }
+
+    async fn log_in_with(self: &Arc<Self>, holder: &Fields<'_>, peer: SocketAddr) -> Result<Principal, Refusal> {
+        let [eauth, username] = ["eauth", "username"].map(|name| holder.str(name).unwrap_or_default());
+        self.log_in(eauth, username, &Secret::new(holder.bytes("password").unwrap_or_default()), peer.ip()).await
+    }
+
+    async fn make_token(self: &Arc<Self>, load: &Fields<'_>, peer: SocketAddr) -> Vec<u8> {
+        let seconds = |value: Packed<'_>| {
+            let number = value.str().and_then(|text| text.parse().ok()).or(value.int().map(|number| number as f64));
+            number.or_else(|| {
+                (!value.is_map() && !value.is_array()).then(|| value.to_value(&Arena::default()).as_float())?
+            })
+        };
+        let token_expire = load.get("token_expire").map(|value| seconds(value).unwrap_or(f64::NAN));
+        let token = async { self.issue_token(self.log_in_with(load, peer).await?, token_expire, peer.ip()).await };
+        token.await.map_or_else(|_| "".packed(), |token| token.record().finish())
+    }
+
+    /// Checks the very arguments that will run.
+    fn admit_call(&self, load: &Fields<'_>, is_for_wheel: bool, principal: &Principal) -> Admitted {
+        let (services, fun) = (self.services(), load.str("fun").unwrap_or_default());
+        let packed = if is_for_wheel { wheel_load(load, &principal.name) } else { runner_load(load, &principal.name) };
+        let verdict = Fields::parse(&packed).map_err(|_| Refusal::Field("kwarg")).and_then(|call| {
+            let (arg, kwarg) = (call.get("arg"), call.get("kwarg"));
+            let given = (arg.unwrap_or(Packed::EMPTY_ARRAY), kwarg.unwrap_or(Packed::EMPTY_MAP));
+            if !is_for_wheel {
+                return services.access.authorize_runner(principal, fun, given.0, given.1);
+            }
+            // A call that cannot be read will be refused by name, to those who would have had the right.
+            let call = wheel::Call::read(&call).ok();
+            let (arg, kwarg) = call.as_ref().map_or(given, wheel::Call::arguments);
+            services.access.authorize_wheel(principal, fun, arg, kwarg)
+        });
+        match verdict {
+            Ok(()) if is_for_wheel => Admitted::Wheel(packed),
+            Ok(()) => Admitted::Runner(packed),
+            Err(refusal) => {
+                warn!("Refused a call of {}: {refusal}", brief(&principal.name));
+                Admitted::Answered(denial(load, Some(&principal.name)))
+            }
+        }
+    }
+}
+
+/// Such a request asks for that user's rights, whatever key comes with it.
+pub(super) fn is_external(load: &Fields<'_>) -> bool {
+    let options = load.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
+    offers_credentials(load) || options.is_some_and(|options| offers_credentials(&options))
+}
+
+pub(super) fn wheel_load(load: &Fields<'_>, user: &str) -> Vec<u8> {
+    Map::copy_of(load, &[&CREDENTIALS[..], &["user"]].concat()).with("user", user).finish()
+}
+
+/// `master run` sends `arg` and `kwarg`. Salt's clients put both inside `kwarg`, or the whole low chunk.
+pub(super) fn runner_load(load: &Fields<'_>, user: &str) -> Vec<u8> {
+    let outline = Map::copy_of(load, &[&CREDENTIALS[..], &["user", "arg", "kwarg"]].concat()).with("user", user);
+    let chunk =
+        load.get("kwarg").filter(|_| load.get("arg").is_none()).and_then(|chunk| Fields::parse(chunk.raw()).ok());
+    match chunk {
+        None => outline.with_some("arg", load.get("arg")).with_some("kwarg", load.get("kwarg")),
+        Some(chunk) if chunk.raw("arg").is_some() && chunk.raw("kwarg").is_some() => {
+            outline.with_some("arg", chunk.get("arg")).with_some("kwarg", chunk.get("kwarg"))
+        }
+        // `key` may be a parameter.
+        Some(chunk) => {
+            outline.with("kwarg", Map::copy_of(&chunk, &["eauth", "username", "password", "token", "client"]))
+        }
+    }
+    .finish()
+}
+
+fn offers_credentials(holder: &Fields<'_>) -> bool {
+    has_token(holder) || holder.flag("eauth")
+}
+
+fn has_token(holder: &Fields<'_>) -> bool {
+    holder.flag("token")
+}
+
+/// Salt's words, whether the user is unknown or lacks the right.
+fn denial(load: &Fields<'_>, user: Option<&str>) -> Vec<u8> {
+    let (name, kind) =
+        if has_token(load) { ("TokenAuthenticationError", "token") } else { ("EauthAuthenticationError", "eauth") };
+    let whom = user.map(|user| format!(" for user {}", brief(user))).unwrap_or_default();
+    reply::error(name, &format!("Authentication failure of type \"{kind}\" occurred{whom}."))
+}

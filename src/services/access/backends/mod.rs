@@ -1,0 +1,59 @@
+//! The ways to check a password.
+
+mod file;
+mod htpasswd;
+mod ldap;
+mod pam;
+
+use std::time::Duration;
+
+use crate::config::Config;
+use crate::config::external_auth::Method;
+use crate::wire::crypto::{same_secret, sha256};
+
+/// The reason is for the log alone, and never holds a password.
+#[derive(Debug, PartialEq)]
+pub enum Denial {
+    Wrong(String),
+    /// The back end could not tell.
+    Broken(String),
+}
+
+impl Denial {
+    pub fn wrong(reason: &str) -> Denial {
+        Denial::Wrong(reason.into())
+    }
+}
+
+/// Blocks. Gives the user's groups.
+pub fn check(method: &Method, username: &str, password: &str, time: Duration) -> Result<Vec<String>, Denial> {
+    match method {
+        Method::Pam { helper, service } => pam::check(helper, service, username, password, time),
+        Method::File(path, format) => file::check(path, format, username, password).map(|()| Vec::new()),
+        Method::SharedSecret(secret) => verdict(same(secret.expose(), password.as_bytes())).map(|()| Vec::new()),
+        Method::Ldap(settings) => ldap::check(settings, username, password, time),
+    }
+}
+
+/// What would make every login through a back end fail, as far as this machine can tell.
+pub fn obstacles(config: &Config) -> Vec<String> {
+    let obstacles = config.external_auth.backends.iter().filter_map(|backend| {
+        let obstacle = match &backend.method {
+            Method::Pam { helper, .. } => pam::obstacle(helper),
+            Method::File(path, _) => file::read(path).err(),
+            Method::SharedSecret(_) => None,
+            Method::Ldap(settings) => ldap::obstacle(settings),
+        };
+        Some(format!("Nobody can log in through external_auth: {}: {}", backend.name, obstacle?))
+    });
+    obstacles.collect()
+}
+
+/// Takes as long whatever the lengths are.
+fn same(one: &[u8], other: &[u8]) -> bool {
+    same_secret(&sha256(one), &sha256(other))
+}
+
+fn verdict(is_right: bool) -> Result<(), Denial> {
+    if is_right { Ok(()) } else { Err(Denial::wrong("the password is wrong")) }
+}

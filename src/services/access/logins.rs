@@ -1,0 +1,94 @@
+//! From a password or a token to the user whom it proves.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+use super::backends::{self, Denial};
+use super::{Access, Refusal, Token};
+use crate::model::Secret;
+use crate::model::metrics::LOGINS;
+use crate::model::text::brief;
+use crate::services::audit;
+use crate::store;
+
+const NAME_BYTES: usize = 256;
+const PASSWORD_BYTES: usize = 4096;
+
+/// A user of `external_auth`. Rights are not part of it: they follow the configuration in force.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Principal {
+    pub name: String,
+    pub eauth: String,
+    /// As they were at the login.
+    pub groups: Vec<String>,
+}
+
+impl Access {
+    /// Blocks. After [`Refusal::TooSoon`] the caller may wait and try again, as `Server::log_in` does.
+    pub fn log_in(&self, eauth: &str, username: &str, password: &Secret, from: IpAddr) -> Result<Principal, Refusal> {
+        let attempt = self.throttle.admit(username, from, Instant::now()).map_err(Refusal::TooSoon)?;
+        let groups = self.check_password(eauth, username, password);
+        self.throttle.conclude(attempt, groups.is_ok(), Instant::now(), self.config.limits.login_records);
+        let (result, reason) = match groups {
+            Ok(groups) => {
+                LOGINS.count("ok");
+                return Ok(Principal { name: username.into(), eauth: eauth.into(), groups });
+            }
+            Err(Denial::Wrong(reason)) => ("denied", reason),
+            Err(Denial::Broken(reason)) => ("error", reason),
+        };
+        LOGINS.count(result);
+        warn!("Refused the login of '{}' from {from} through '{}': {reason}", brief(username), brief(eauth));
+        Err(Refusal::BadLogin)
+    }
+
+    /// Writes a file. `token_expire` is in seconds, and counts only under `token_expire_user_override`.
+    pub fn issue_token(&self, principal: &Principal, token_expire: Option<f64>) -> Result<Token, Refusal> {
+        let settings = &self.config.external_auth;
+        let chosen =
+            token_expire.filter(|_| settings.token_expire_user_override.include(&principal.eauth, &principal.name));
+        let chosen = chosen.map(Duration::try_from_secs_f64).transpose().map_err(|_| Refusal::Field("token_expire"))?;
+        let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
+        audit::logged_in(&principal.name, &principal.eauth);
+        Ok(token)
+    }
+
+    /// Does no I/O. A token is no good while its back end is not configured.
+    pub fn redeem(&self, token: &str) -> Result<Token, Refusal> {
+        let token = self.tokens.redeem(token)?;
+        self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(Refusal::BadToken)
+    }
+
+    /// Removes a file.
+    pub fn revoke(&self, token: &str) {
+        _ = self
+            .tokens
+            .revoke(token)
+            .inspect_err(|error| warn!("A revoked token will be back after a restart: {error}"));
+    }
+
+    pub fn sweep_tokens(&self) -> Result<(), store::Error> {
+        self.tokens.sweep()
+    }
+
+    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<Vec<String>, Denial> {
+        let backend = self.config.external_auth.backend(eauth);
+        let backend = backend.ok_or_else(|| Denial::wrong("external_auth has no supported back end of that name"))?;
+        // A back end might drop the spaces, and take it for a name that the rights treat otherwise.
+        let is_plain = username.trim() == username && !username.contains(char::is_control);
+        if !is_plain || !(1..=NAME_BYTES).contains(&username.len()) {
+            return Err(Denial::wrong("the name is empty, too long, or has control characters or outer spaces"));
+        }
+        let password = std::str::from_utf8(password.expose()).ok();
+        let password = password.filter(|text| (1..=PASSWORD_BYTES).contains(&text.len()) && !text.contains('\0'));
+        let password = password.ok_or_else(|| Denial::wrong("the password is empty, too long or not text"))?;
+        backends::check(
+            &backend.method,
+            username,
+            password,
+            Duration::from_secs(self.config.limits.login_seconds as u64),
+        )
+    }
+}

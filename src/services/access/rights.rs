@@ -1,0 +1,108 @@
+//! What a user of `external_auth` may do.
+
+use super::grants::{self, Bound};
+use super::{Access, Principal, Refusal, without_credentials};
+use crate::config::acl::Grant;
+use crate::config::external_auth::rights::{Reach, Right};
+use crate::model::pack::{Pack, Verbatim};
+use crate::model::text::brief;
+use crate::model::{Arena, Fields, Packed, glob};
+
+impl Access {
+    /// A packed list, in the order of Salt's `/login`: texts first, then mappings.
+    pub fn permissions(&self, principal: &Principal) -> Vec<u8> {
+        let (arena, rights) = (Arena::default(), self.rights(principal));
+        let mut written: Vec<_> = rights.iter().filter_map(|right| Packed::parse(&right.written).ok()).collect();
+        written.sort_by_cached_key(|right| (right.is_map(), right.to_value(&arena).to_string()));
+        written.dedup();
+        Vec::from_iter(written.iter().map(|right| Verbatim(right.raw()))).packed()
+    }
+
+    /// Whether they hold all of the `jobs` runner, or every function on every minion.
+    pub fn sees_all_jobs(&self, principal: &Principal) -> bool {
+        self.rights(principal).iter().any(|right| match &right.reach {
+            Reach::Minions(grants) => grants.iter().any(Grant::is_unlimited),
+            Reach::Master { name, functions } => {
+                (name == "jobs" || names_kind(name, "runner"))
+                    && functions.as_ref().is_none_or(|grants| grants.iter().any(Grant::is_unlimited))
+            }
+        })
+    }
+
+    /// Reads the disk. Gives the packed request to publish instead: in the user's name, without credentials, and
+    /// to a list of the minions that were checked unless the right covers all.
+    pub fn authorize_job(&self, principal: &Principal, load: &Fields<'_>) -> Result<Vec<u8>, Refusal> {
+        self.check_blacklists(Some(&principal.name), load)?;
+        let granted: Vec<_> = self.rights(principal).into_iter().flat_map(Right::on_minions).collect();
+        let minions = self.check_grants(&principal.name, &granted, load)?;
+        Ok(without_credentials(load, &principal.name, minions))
+    }
+
+    /// Does no I/O. `arg` is a list and `kwarg` a map, as the runner will get them.
+    pub fn authorize_runner(
+        &self,
+        principal: &Principal,
+        fun: &str,
+        arg: Packed<'_>,
+        kwarg: Packed<'_>,
+    ) -> Result<(), Refusal> {
+        self.authorize_on_master("runner", principal, fun, (arg, kwarg))
+    }
+
+    /// Does no I/O. `wheel::Call::arguments` gives `arg` and `kwarg`.
+    pub fn authorize_wheel(
+        &self,
+        principal: &Principal,
+        fun: &str,
+        arg: Packed<'_>,
+        kwarg: Packed<'_>,
+    ) -> Result<(), Refusal> {
+        self.authorize_on_master("wheel", principal, fun, (arg, kwarg))
+    }
+
+    fn authorize_on_master(
+        &self,
+        kind: &str,
+        principal: &Principal,
+        fun: &str,
+        (arg, kwarg): (Packed<'_>, Packed<'_>),
+    ) -> Result<(), Refusal> {
+        let (module, function) = fun.split_once('.').ok_or(Refusal::Field("fun"))?;
+        let rights = self.rights(principal);
+        let check = || {
+            let bound = std::cell::LazyCell::new(|| Bound::with_keywords(arg, kwarg));
+            rights.iter().any(|right| {
+                let Reach::Master { name, functions } = &right.reach else { return false };
+                // Under a module, functions are named without it.
+                let Some(called) = names_kind(name, kind).then_some(fun).or((name == module).then_some(function))
+                else {
+                    return false;
+                };
+                let allows = |grant| grants::allows(grant, called, bound.as_ref());
+                functions.as_ref().is_none_or(|granted| granted.iter().any(allows))
+            })
+        };
+        match self.config.limits.render_budget().run(check) {
+            Ok(true) => Ok(()),
+            _ => Err(Refusal::NotGranted { user: brief(&principal.name), function: format!("{kind} {}", brief(fun)) }),
+        }
+    }
+
+    /// `*` is for those whom no other name matches, unless `permissive_acl` is on.
+    fn rights(&self, principal: &Principal) -> Vec<&Right> {
+        let settings = &self.config.external_auth;
+        let holders = settings.backend(&principal.eauth).map_or(&[][..], |backend| &backend.holders);
+        let is_named = |holder: &str| holder != "*" && !holder.ends_with('%') && glob::matches(holder, &principal.name);
+        let holds = |holder: &str| match holder.strip_suffix('%') {
+            Some(group) => principal.groups.iter().any(|own| own == group),
+            None if holder == "*" => settings.permissive_acl || !holders.iter().any(|(other, _)| is_named(other)),
+            None => is_named(holder),
+        };
+        holders.iter().filter(|(holder, _)| holds(holder)).flat_map(|(_, rights)| rights).collect()
+    }
+}
+
+/// Salt takes the plural too.
+fn names_kind(name: &str, kind: &str) -> bool {
+    name.strip_suffix('s').unwrap_or(name) == kind
+}
