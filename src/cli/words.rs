@@ -1,7 +1,7 @@
 //! A function's arguments on the command line, typed as Salt types them.
 
 use crate::model::{Arena, Dict, Value};
-use crate::yaml;
+use crate::yaml::{self, keyword};
 
 /// The positional arguments, and those given as `NAME=VALUE`.
 pub fn typed<'a>(arena: &'a Arena, words: &'a [String]) -> (Vec<Value<'a>>, &'a Dict<'a>) {
@@ -26,15 +26,6 @@ pub fn for_job<'a>(arena: &'a Arena, words: &'a [String], kept_as_text: &[String
     let marked = arena.dict([("__kwarg__", Value::Bool(true))]);
     marked.update(keywords);
     arena.list(positional.into_iter().chain((!keywords.is_empty()).then_some(marked.into())))
-}
-
-/// As in Salt, a value of several lines makes the whole word a positional argument.
-fn keyword(word: &str) -> Option<(&str, &str)> {
-    let (name, value) = word.split_once('=')?;
-    let value = value.strip_suffix('\n').unwrap_or(value);
-    let is_name = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
-        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
-    (is_name && !value.starts_with('=') && !value.contains('\n')).then_some((name, value))
 }
 
 #[cfg(test)]

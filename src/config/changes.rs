@@ -35,6 +35,11 @@ impl Config {
             limits.file_cache_bytes, limits.file_hash_cache_bytes, limits.file_spool_bytes,
             limits.file_download_cache_bytes, limits.replay_cache_bytes, limits.target_cache_bytes,
         );
+        keep!(self, running, names, "saltern: ":
+            limits.api_connections, limits.api_seconds, limits.api_body_bytes, limits.api_calls, limits.api_streams,
+            limits.api_slots, limits.api_queue_bytes,
+        );
+        names.extend(self.api.keep_sockets(&running.api));
         names
     }
 

@@ -118,6 +118,16 @@ limits! {
     queue_seconds = 45,
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.
     stuck_seconds = 120,
+    api_connections = 1024,
+    /// A TLS handshake, a request's head, each 64 KiB of its body, a reply that is not read, and an idle connection.
+    api_seconds = 20,
+    /// The bodies of requests that are arriving or being served, beside one that may always finish.
+    api_body_bytes = 32 * MIB,
+    /// Requests that run something, until their reply is sent.
+    api_calls = 512,
+    api_streams = 256,
+    api_slots = 2,
+    api_queue_bytes = 32 * MIB,
     subscriber_backlog_bytes = 32 * MIB,
     subscriber_ping_seconds = 30,
     listener_backlog_bytes = 64 * MIB,

@@ -1,6 +1,7 @@
 //! Salt's configuration files as typed settings, and the one table of Salt's options.
 
 pub mod acl;
+pub mod api;
 mod changes;
 pub mod display;
 pub mod external_auth;
@@ -82,6 +83,7 @@ pub struct Config {
     pub external_auth: ExternalAuth,
     pub zmq_filtering: bool,
     pub ipv6: bool,
+    pub api: api::ApiOptions,
     pub max_minions: usize,
     pub minimum_auth_version: u8,
     /// Zero turns the check off.
@@ -242,6 +244,7 @@ impl Config {
             external_auth: ExternalAuth::read(arena, reader, &ours, config_dir),
             zmq_filtering: reader.flag("zmq_filtering"),
             ipv6: reader.flag("ipv6"),
+            api: api::ApiOptions::read(arena, reader),
             max_minions: reader.number("max_minions", 0..=1 << 30),
             minimum_auth_version: reader.number("minimum_auth_version", 0..=3),
             request_server_ttl: reader.seconds("request_server_ttl"),

@@ -276,6 +276,16 @@
     token_file: [text]
 
 - class: supported
+  title: The HTTP API
+  about: >-
+    See [the API](api.md).
+  options:
+    netapi_enable_clients: [list, []]
+    rest_cherrypy: [any]
+    rest_timeout: [number]
+    rest_tornado: [any]
+
+- class: supported
   title: The protocol's version
   advice: >-
     Versions below 2 are always refused, and a minion that has used version 3 must stay on it. Delete a minion's key
@@ -549,18 +559,14 @@
     eauth_tokens.cache_driver: [text, null]
     eauth_tokens.cluster_id: [text, null]
 
-- class: ignored
-  title: External authentication and the API
-  advice: >-
-    Nobody can log in, so these grant nothing. Stay on Salt if you need `salt-api` or `-a`; local users can be given
-    `publisher_acl`.
+- class: harmless
+  title: The process of salt-api
+  about: >-
+    The daemon serves the API itself, with its own log and pid file, and has no `ssh` client.
   options:
     api_logfile: [any]
     api_pidfile: [any]
     netapi_allow_raw_shell: [flag, false]
-    netapi_enable_clients: [list, []]
-    rest_cherrypy: [any]
-    rest_tornado: [any]
 
 - class: ignored
   title: The reactor and schedules
@@ -786,7 +792,6 @@
     request_channel_tries: [number]
     resolve_dns_fallback: [flag]
     resource_pillar_key: [text]
-    rest_timeout: [number]
     retry_dns: [number]
     retry_dns_count: [number]
     return: [text|list]

@@ -76,7 +76,8 @@ async fn serve(
     tokio::task::spawn_blocking(move || pillars.report_problems());
     chores::start(&live)?;
     manager.ready(&status);
-    let reloads = start_reloader(live.clone(), invocation, manager.clone(), status).map_err(no_thread)?;
+    let reloads =
+        start_reloader(live.clone(), server.clone(), invocation, manager.clone(), status).map_err(no_thread)?;
     tokio::spawn(feed_watchdog(server, manager.clone()));
     loop {
         tokio::select! {
@@ -97,6 +98,7 @@ async fn serve(
 /// The thread also owns the poller, which starts anew with each configuration.
 fn start_reloader(
     live: Arc<Live<Services>>,
+    server: Arc<Server>,
     invocation: Invocation<'_>,
     manager: Arc<ServiceManager>,
     status: String,
@@ -110,7 +112,7 @@ fn start_reloader(
         let mut poller = poll();
         for () in requests {
             manager.reloading();
-            match reload::reload(&live, invocation) {
+            match reload::reload(&live, &server, invocation) {
                 Ok(()) => {
                     std::mem::replace(&mut poller, poll()).abort();
                     manager.ready(&status);

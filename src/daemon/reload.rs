@@ -10,6 +10,7 @@ use crate::config::Config;
 use crate::model::live::Live;
 use crate::model::metrics::{AWAITING_RESTART, RELOAD_FAILED, RELOADS};
 use crate::model::pack::Map;
+use crate::server::Server;
 use crate::services::Services;
 use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
 
@@ -21,7 +22,7 @@ pub struct Invocation<'i> {
 }
 
 /// Blocks while it fetches, and needs a render thread's stack. An `Err` has one fault on each line.
-pub fn reload(live: &Live<Services>, invocation: Invocation<'_>) -> Result<(), String> {
+pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>) -> Result<(), String> {
     let running = live.get();
     running.events.fire(RELOAD_BEGUN, Map::new);
     logging::reopen(&running.config);
@@ -37,8 +38,10 @@ pub fn reload(live: &Live<Services>, invocation: Invocation<'_>) -> Result<(), S
             warn!("These options keep their old values until a restart: {}", restart.join(", "));
         }
         AWAITING_RESTART.of(&[]).set(restart.len() as i64);
+        let of_certificates = server.renew_certificates(&next.config);
+        of_certificates.iter().for_each(|warning| warn!("{warning}"));
         info!("Reloaded the configuration");
-        (restart, next.config.warnings.clone())
+        (restart, [next.config.warnings.clone(), of_certificates].concat())
     });
     RELOADS.count(if outcome.is_ok() { "ok" } else { "failed" });
     RELOAD_FAILED.of(&[]).set(outcome.is_err().into());

@@ -39,6 +39,8 @@ metrics! {
     Counter(IntCounterVec) CACHE_HITS "cache_hits_total" ["cache"] "Look-ups that found their entry."
     Counter(IntCounterVec) CACHE_MISSES "cache_misses_total" ["cache"] "Look-ups that did not."
     Counter(IntCounterVec) CACHE_EVICTIONS "cache_evictions_total" ["cache"] "Entries dropped to make room."
+    Counter(IntCounterVec) API_REQUESTS "api_requests_total" ["route", "result"] "Requests to the HTTP API."
+    Gauge(IntGaugeVec) API_BUSY "api_open" ["kind"] "Calls and event streams that the HTTP API is serving."
     Gauge(IntGaugeVec) CACHE_BYTES "cache_bytes" ["cache"] "Bytes in a cache."
     Gauge(IntGaugeVec) CACHE_LIMIT "cache_limit_bytes" ["cache"] "The most that a cache may hold."
     Gauge(IntGaugeVec) CONNECTIONS "connections" ["kind"] "Open connections."

@@ -111,6 +111,16 @@ impl Subject<'_, '_> {
     }
 }
 
+/// Minions do not know the master's nodegroups.
+pub fn without_nodegroups(compound: &str, nodegroups: &Nodegroups) -> Result<String, String> {
+    let plain = |word: &str| match word.strip_prefix("N@") {
+        None => Ok(word.to_owned()),
+        Some(name) if nodegroups.contains_key(name) => Ok(expand(nodegroups, name, &mut Vec::new()).join(" ")),
+        Some(name) => Err(format!("there is no nodegroup '{}'", brief(name))),
+    };
+    Ok(compound.split_whitespace().map(plain).collect::<Result<Vec<_>, _>>()?.join(" "))
+}
+
 /// A nodegroup's words. Salt brackets them only where groups nest, which shows in precedence.
 pub fn expand<'n>(nodegroups: &'n Nodegroups, name: &'n str, outer: &mut Vec<&'n str>) -> Vec<String> {
     let _level = budget::descend();

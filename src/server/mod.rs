@@ -1,6 +1,7 @@
-//! Listening: the request port, the publisher, the event sockets and the metrics.
+//! Listening: the request port, the publisher, the event sockets, the API and the metrics.
 
 mod admission;
+mod api;
 mod dispatch;
 mod event_sockets;
 mod lane;
@@ -28,6 +29,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tracing::warn;
 
 use self::admission::{Admission, Port, Seat};
+pub use self::api::check_api;
 use self::lane::{Lane, Priority};
 pub use self::link::Fault;
 #[cfg(any(test, fuzzing))]
@@ -48,6 +50,7 @@ pub struct Server {
     framing: Framing,
     frame_patience: Duration,
     admission: Arc<Admission>,
+    api: Option<Arc<api::Api>>,
     /// Short frames have a share of their own, so that long ones cannot keep sign-ins and pings out.
     short_frames: Pool,
     long_frames: Pool,
@@ -75,8 +78,11 @@ impl Server {
             [limits.frame_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
         let lane = |name, slots, queue_bytes, priority| Lane::start(name, slots, queue_bytes, queue_patience, priority);
         let quarter = limits.unverified_bytes / 4;
+        let api = api::Api::new(&live.get().config, descriptors)?;
+        let descriptors = descriptors - api.as_ref().map_or(0, |api| api.admission.limit);
         Ok(Server {
             admission: Admission::new(limits.connections, descriptors),
+            api,
             short_frames: Pool::new("unverified_bytes", quarter, frame_patience),
             long_frames: Pool::new("unverified_bytes", limits.unverified_bytes - 2 * quarter, frame_patience)
                 .with_reserve(quarter),
@@ -103,6 +109,7 @@ impl Server {
         if let Some(port) = ports.metrics {
             tokio::spawn(self.clone().serve_monitors(port.listen()?));
         }
+        self.start_api(ports.api)?;
         let (subscribers, requests) = (ports.publish.listen()?, ports.requests.listen()?);
         let server = self.clone();
         tokio::spawn(async move {

@@ -17,7 +17,7 @@ use crate::services::Services;
 use crate::source::git::RemoteStatus;
 
 /// Those that are counted, though they are not options.
-const FIXED_LIMITS: [&str; 9] = [
+const FIXED_LIMITS: [&str; 11] = [
     "open_files",
     "msgpack_depth",
     "request_fields",
@@ -27,6 +27,8 @@ const FIXED_LIMITS: [&str; 9] = [
     "metrics_connections",
     "metrics_head_bytes",
     "metrics_seconds",
+    "api_head_bytes",
+    "max_request_body_size",
 ];
 
 #[derive(Default)]
@@ -52,7 +54,8 @@ impl Server {
     }
 
     fn read_lanes(&self, readings: &mut Readings) {
-        let loads = self.lanes().map(|lane| (lane.name, lane.load()));
+        let lanes = self.lanes().into_iter().chain(self.api.as_ref().map(|api| &api.lane));
+        let loads: Vec<_> = lanes.map(|lane| (lane.name, lane.load())).collect();
         let mut each = |name, help, read: fn(&Load) -> usize| {
             readings.each(name, help, "lane", loads.iter().map(|(lane, load)| (*lane, read(load) as f64)));
         };

@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpSocket, UnixListener};
 
+use super::api::ApiPort;
 use crate::config::Config;
 use crate::wire::event::{LISTEN_SOCKET, SEND_SOCKET};
 
@@ -31,6 +32,7 @@ pub struct Ports {
     pub(super) publish: Port,
     pub(super) requests: Port,
     pub(super) metrics: Option<Port>,
+    pub(super) api: Vec<ApiPort>,
 }
 
 /// Removes the files when it is dropped.
@@ -43,12 +45,18 @@ impl Ports {
             publish: of_salt("publish_port", config.publish_port)?,
             requests: of_salt("ret_port", config.ret_port)?,
             metrics: config.metrics.map(|address| Port::bind(config, "saltern: metrics", address)).transpose()?,
+            api: config
+                .api
+                .endpoints
+                .iter()
+                .map(|endpoint| ApiPort::bind(config, endpoint))
+                .collect::<Result<_, _>>()?,
         })
     }
 }
 
 impl Port {
-    fn bind(config: &Config, option: &str, address: SocketAddr) -> Result<Port, String> {
+    pub(super) fn bind(config: &Config, option: &str, address: SocketAddr) -> Result<Port, String> {
         let name = format!("{address} ({option})");
         let bind = || -> io::Result<_> {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -68,6 +76,9 @@ impl Port {
             socket.bind(address).map(|()| socket)
         };
         let failed = |error: io::Error| match error.kind() {
+            io::ErrorKind::AddrInUse if option.starts_with("rest_") => {
+                format!("cannot listen on {name}: {error}; is salt-api still running?")
+            }
             io::ErrorKind::AddrInUse => {
                 format!("cannot listen on {name}: {error}; is salt-master, or a process it left behind, still running?")
             }

@@ -138,12 +138,16 @@ impl Events {
 
 /// An event with the time at which it was fired.
 pub fn stamped(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
-    let now = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
-    let event = Event::new(tag, data.with("_stamp", now), max_bytes);
+    let event = Event::new(tag, data.with("_stamp", stamp()), max_bytes);
     if event.is_none() {
         error!("Dropped the event '{}': its tag holds an empty line", brief(tag));
     }
     event
+}
+
+/// The time now, as `_stamp` has it.
+pub fn stamp() -> String {
+    chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string()
 }
 
 fn may_use(id: &MinionId, tag: &str) -> bool {

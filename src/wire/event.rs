@@ -78,6 +78,10 @@ impl Event {
         Fields::parse(&self.body[self.tag_bytes + TAG_END.len()..])
     }
 
+    pub fn packed_data(&self) -> Option<Packed<'_>> {
+        Packed::parse(&self.body[self.tag_bytes + TAG_END.len()..]).ok()
+    }
+
     pub fn body(&self) -> &[u8] {
         &self.body
     }

@@ -20,3 +20,12 @@ pub fn argument<'a>(arena: &'a Arena, word: &str) -> Value<'a> {
     };
     load(arena, word, Dialect::Plain).ok().filter(is_meant).unwrap_or_else(|| arena.str(word))
 }
+
+/// The two halves of `NAME=VALUE`. As in Salt, a value of several lines makes the whole word a positional argument.
+pub fn keyword(word: &str) -> Option<(&str, &str)> {
+    let (name, value) = word.split_once('=')?;
+    let value = value.strip_suffix('\n').unwrap_or(value);
+    let is_name = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
+    (is_name && !value.starts_with('=') && !value.contains('\n')).then_some((name, value))
+}

@@ -6,7 +6,7 @@ mod load;
 mod quick;
 mod scalar;
 
-pub use argument::argument;
+pub use argument::{argument, keyword};
 pub use dump::{Style, dump, scalar_text};
 #[cfg(any(test, fuzzing))]
 pub use load::is_panic_for_tag;

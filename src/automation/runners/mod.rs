@@ -140,6 +140,26 @@ impl<'c> Call<'c> {
     }
 }
 
+/// Runs a runner that only reads, without events or a record. Gives what `present` makes of its result, packed.
+pub fn look<'a>(
+    services: &'a Services,
+    arena: &'a Arena,
+    name: &str,
+    arguments: &[&str],
+    present: impl FnOnce(Value<'a>) -> Value<'a>,
+) -> Result<Vec<u8>, String> {
+    let (config, runner) = (&*services.config, named(name)?);
+    let (tag, timeout) = (String::new(), config.timeout);
+    let context = Context { services, config, arena, user: &config.user, tag, timeout, warnings: RefCell::default() };
+    let memory_bytes = config.limits.runner_memory_bytes;
+    let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
+        let arguments = Packed::parse(arena.slice(&arguments.packed())).map_err(|error| error.to_string())?;
+        (runner.run)(&context, Args::unpacked(arena, arguments, Packed::EMPTY_MAP))
+            .map(|result| present(result).packed())
+    });
+    outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")))
+}
+
 pub fn tag(jid: &Jid) -> String {
     format!("salt/run/{jid}")
 }

@@ -7,7 +7,7 @@ mod target;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use self::report::{LOOK_UP, Report};
+use self::report::Report;
 use self::target::Target;
 use super::{USAGE, fail, print};
 use crate::client::{Answer, Client, Job};
@@ -18,6 +18,7 @@ use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 use crate::services::jobs::batch::{Batch, Size};
 use crate::services::jobs::follow::some_of;
+use crate::services::jobs::gather::LOOK_UP;
 
 /// Salt's words, which scripts match.
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";

@@ -12,10 +12,8 @@ use crate::model::pack::{Map, Pack};
 use crate::model::text::harmless;
 use crate::model::{Arena, Packed, budget};
 use crate::output::Format;
+use crate::services::jobs::gather::no_response;
 
-/// Salt's words, which scripts match.
-pub const LOOK_UP: &str = "The minions may not have all finished running and any remaining minions will return upon \
-    completion. To look up the return data for this job later, run the following command:\n\nsalt-run jobs.lookup_jid";
 const RULE: &str = "-------------------------------------------\n";
 const BAR_WIDTH: usize = 40;
 
@@ -96,7 +94,7 @@ impl<'r> Report<'r> {
             "Minion did not return. [Not connected]".into()
         } else {
             self.not_responding.push(answer.id.into());
-            format!("Minion did not return. [No response]\n{LOOK_UP} {}", answer.jid)
+            no_response(answer.jid)
         };
         if self.docs.is_some() || is_static || progress {
             tracing::warn!("{} did not return", harmless(answer.id));

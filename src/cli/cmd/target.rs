@@ -66,8 +66,8 @@ impl Options {
             let text = match kind {
                 "list" if given.contains(',') => given.replace(' ', ""),
                 "list" => given.split_whitespace().collect::<Vec<_>>().join(","),
-                "compound" if self.nodegroup => without_nodegroups(&format!("N@{given}"), config)?,
-                "compound" => without_nodegroups(given, config)?,
+                "compound" if self.nodegroup => target::without_nodegroups(&format!("N@{given}"), &config.nodegroups)?,
+                "compound" => target::without_nodegroups(given, &config.nodegroups)?,
                 _ => given.into(),
             };
             let target = Target { kind, text, delimiter: self.delimiter.clone() };
@@ -101,16 +101,4 @@ impl Target {
             kind => nobody.matches(kind, &self.text, &self.delimiter).map(drop).map_err(|error| error.to_string()),
         }
     }
-}
-
-/// Minions do not know the master's nodegroups.
-fn without_nodegroups(compound: &str, config: &Config) -> Result<String, String> {
-    let expand = |word: &str| match word.strip_prefix("N@") {
-        None => Ok(word.to_owned()),
-        Some(name) if config.nodegroups.contains_key(name) => {
-            Ok(target::expand(&config.nodegroups, name, &mut Vec::new()).join(" "))
-        }
-        Some(name) => Err(format!("there is no nodegroup '{name}'")),
-    };
-    Ok(compound.split_whitespace().map(expand).collect::<Result<Vec<_>, _>>()?.join(" "))
 }

@@ -6,6 +6,10 @@ use std::time::{Duration, Instant};
 use crate::model::{Fields, Packed};
 use crate::wire::event::Event;
 
+/// Salt's words, which scripts match.
+pub const LOOK_UP: &str = "The minions may not have all finished running and any remaining minions will return upon \
+    completion. To look up the return data for this job later, run the following command:\n\nsalt-run jobs.lookup_jid";
+
 pub struct Gathering {
     jid: String,
     waiting: BTreeSet<String>,
@@ -77,6 +81,10 @@ impl Gathering {
         }
         None
     }
+}
+
+pub fn no_response(jid: &str) -> String {
+    format!("Minion did not return. [No response]\n{LOOK_UP} {jid}")
 }
 
 #[cfg(test)]

@@ -1,0 +1,140 @@
+//! Responses, and the reasons for refusing a request.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use hyper::body::{Frame, SizeHint};
+use hyper::header::{CONTENT_TYPE, HeaderValue, IntoHeaderName};
+use tokio::sync::mpsc;
+
+use super::Place;
+use crate::server::lane;
+
+pub type Response = hyper::Response<Body>;
+pub type Outcome<T = Response> = Result<T, Failure>;
+
+pub enum Body {
+    Whole(Option<Bytes>),
+    /// It ends when the sender is dropped.
+    Pieces(mpsc::Receiver<Bytes>),
+}
+
+/// The reason is shown to the client, so it holds no secret.
+pub struct Failure {
+    pub status: StatusCode,
+    pub reason: String,
+}
+
+/// A reply that counts among `saltern: api_calls` until its last byte is sent.
+struct Owed {
+    bytes: Bytes,
+    _place: Place,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, reason: impl ToString) -> Self {
+        Failure { status, reason: reason.to_string() }
+    }
+
+    pub fn bad(reason: impl ToString) -> Self {
+        Failure::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    pub fn unauthorized(reason: impl ToString) -> Self {
+        Failure::new(StatusCode::UNAUTHORIZED, reason)
+    }
+
+    pub fn not_found() -> Self {
+        Failure::new(StatusCode::NOT_FOUND, "there is nothing at this path")
+    }
+
+    pub fn internal(reason: impl ToString) -> Self {
+        Failure::new(StatusCode::INTERNAL_SERVER_ERROR, reason)
+    }
+
+    pub fn unavailable(reason: impl ToString) -> Self {
+        Failure::new(StatusCode::SERVICE_UNAVAILABLE, reason)
+    }
+}
+
+impl From<lane::Refusal> for Failure {
+    fn from(refusal: lane::Refusal) -> Self {
+        match refusal {
+            lane::Refusal::Failed(_) => Failure::internal(refusal),
+            _ => Failure::unavailable(refusal),
+        }
+    }
+}
+
+impl Body {
+    pub const EMPTY: Body = Body::Whole(None);
+
+    pub fn of(bytes: impl Into<Bytes>) -> Self {
+        Body::Whole(Some(bytes.into()))
+    }
+
+    pub fn in_pieces() -> (mpsc::Sender<Bytes>, Body) {
+        let (sender, receiver) = mpsc::channel(1);
+        (sender, Body::Pieces(receiver))
+    }
+
+    pub(super) fn keeping(self, place: Place) -> Self {
+        match self {
+            Body::Whole(Some(bytes)) => Body::of(Bytes::from_owner(Owed { bytes, _place: place })),
+            other => other,
+        }
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let piece = match self.get_mut() {
+            Body::Whole(bytes) => Poll::Ready(bytes.take()),
+            Body::Pieces(pieces) => pieces.poll_recv(context),
+        };
+        piece.map(|piece| piece.map(|bytes| Ok(Frame::data(bytes))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self, Body::Whole(None))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Body::Whole(bytes) => SizeHint::with_exact(bytes.as_ref().map_or(0, Bytes::len) as u64),
+            Body::Pieces(_) => SizeHint::default(),
+        }
+    }
+}
+
+impl AsRef<[u8]> for Owed {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub fn response(status: StatusCode, content_type: &'static str, body: Body) -> Response {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn empty(status: StatusCode) -> Response {
+    let mut response = Response::new(Body::EMPTY);
+    *response.status_mut() = status;
+    response
+}
+
+/// Text that no header can hold is left out.
+pub fn set(response: &mut Response, name: impl IntoHeaderName, value: &str) {
+    if let Ok(value) = HeaderValue::from_str(value) {
+        response.headers_mut().insert(name, value);
+    }
+}
