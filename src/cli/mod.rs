@@ -6,6 +6,7 @@ mod cmd;
 mod function_docs;
 mod inspecting;
 mod key;
+mod login;
 mod pillar;
 mod reload;
 mod run;

@@ -32,6 +32,8 @@ pub struct Arguments {
     output: output::Options,
     #[command(flatten)]
     pub(super) log: super::LogLevel,
+    #[command(flatten, next_help_heading = "Login")]
+    login: super::login::Options,
 }
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
@@ -63,10 +65,15 @@ async fn call(
         if arguments.detach {
             return Err(format!("{name} prints as it goes, so it cannot be used with --async"));
         }
+        if arguments.login.is_given() {
+            return Err(format!("{name} reads the event socket, which a login does not open; the API has /events"));
+        }
         events::follow(config, &Args::unpacked(&arena, read(positional)?, read(keywords)?)).await?;
         return Ok(ExitCode::SUCCESS);
     }
-    let ending = client::run_runner(config, name, positional, keywords, arguments.timeout, !arguments.detach).await?;
+    let proof = arguments.login.proof(config).await?;
+    let ending =
+        client::run_runner(config, &proof, name, positional, keywords, arguments.timeout, !arguments.detach).await?;
     let ending = Fields::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     if arguments.detach {
         let (tag, jid) = (ending.str("tag").unwrap_or_default(), ending.str("jid").unwrap_or_default());

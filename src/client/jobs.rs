@@ -1,10 +1,10 @@
 //! Publishes jobs and follows them to their end.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::events::Listener;
-use super::{ask, authorized, refusal};
+use super::{PATIENCE, Proof, ask, refusal, require_master};
 use crate::config::Config;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::harmless;
@@ -14,9 +14,6 @@ use crate::services::jobs::gather::Gathering;
 use crate::services::selection::Selector;
 use crate::store::activity::ActivityFile;
 use crate::store::minion_data::Part;
-
-/// Longer than a request may wait in the master's queue by default.
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The bytes are packed, and hold what Salt's client would send.
 #[derive(Clone)]
@@ -32,7 +29,12 @@ pub struct Job {
 
 pub struct Client<'c> {
     config: &'c Config,
-    listener: Listener,
+    proof: Proof,
+    /// `None` for a user who may not listen to events. The master then gathers the returns, all at once.
+    listener: Option<Listener>,
+    /// The replies in which it did, until they are told of.
+    gathered: VecDeque<Vec<u8>>,
+    waits: bool,
     timeout: Duration,
     running: Vec<Gathering>,
 }
@@ -55,6 +57,7 @@ pub(super) struct Published {
     jid: String,
     pub minions: Vec<String>,
     missing: Vec<String>,
+    reply: Vec<u8>,
 }
 
 impl Job {
@@ -93,15 +96,24 @@ impl<'a> Answer<'a> {
 
 impl<'c> Client<'c> {
     /// Listens from now on, so that no return is missed.
-    pub async fn connect(config: &'c Config, timeout: Duration) -> Result<Self, String> {
-        Ok(Client { config, listener: Listener::connect(config).await?, timeout, running: Vec::new() })
+    pub async fn connect(config: &'c Config, proof: Proof, timeout: Duration, waits: bool) -> Result<Self, String> {
+        let listener = match Listener::connect(config).await {
+            Err(_) if proof.is_external() => require_master(config).await.map(|()| None)?,
+            listener => Some(listener?),
+        };
+        Ok(Client { config, proof, listener, gathered: VecDeque::new(), waits, timeout, running: Vec::new() })
     }
 
     /// `None` if the target matches no minion.
     pub async fn start(&mut self, job: &Job) -> Result<Option<Started>, String> {
-        let Some(Published { jid, minions, missing }) = publish(self.config, job).await? else { return Ok(None) };
+        let wait = (self.waits && self.listener.is_none()).then_some(self.timeout);
+        let published = publish(self.config, &self.proof, job, wait).await?;
+        let Some(Published { jid, minions, missing, reply }) = published else { return Ok(None) };
         let started = Started { jid: jid.clone(), minions: minions.len() };
-        self.running.push(Gathering::new(jid, minions, missing, Instant::now(), self.timeout));
+        match self.listener {
+            Some(_) => self.running.push(Gathering::new(jid, minions, missing, Instant::now(), self.timeout)),
+            None => self.gathered.push_back(reply),
+        }
         Ok(Some(started))
     }
 
@@ -111,7 +123,7 @@ impl<'c> Client<'c> {
 
     /// Tells of each return as it comes, and then of the minions that never answered.
     pub async fn gather(&mut self, mut tell: impl FnMut(Answer<'_>) -> Result<(), String>) -> Result<(), String> {
-        while !self.running.is_empty() {
+        while !(self.running.is_empty() && self.gathered.is_empty()) {
             self.step(None, &mut tell).await?;
         }
         Ok(())
@@ -123,9 +135,16 @@ impl<'c> Client<'c> {
         wake: Option<Instant>,
         mut tell: impl FnMut(Answer<'_>) -> Result<(), String>,
     ) -> Result<(), String> {
+        if let Some(reply) = self.gathered.pop_front() {
+            return tell_gathered(&reply, tell);
+        }
         let Some(deadline) = self.running.iter().map(Gathering::deadline).chain(wake).min() else { return Ok(()) };
+        let Some(listener) = &mut self.listener else {
+            tokio::time::sleep_until(deadline.into()).await;
+            return Ok(());
+        };
         // Events that have arrived come before the deadline, however long printing has kept us.
-        let event = self.listener.next(deadline).await?;
+        let event = listener.next(deadline).await?;
         for index in (0..self.running.len()).rev() {
             let job = &mut self.running[index];
             let is_over = match &event {
@@ -135,7 +154,7 @@ impl<'c> Client<'c> {
                     }
                     job.is_complete()
                 }
-                None => job.deadline() <= deadline && !enquire(self.config, job).await?,
+                None => job.deadline() <= deadline && !enquire(self.config, &self.proof, job).await?,
             };
             if is_over {
                 let job = self.running.remove(index);
@@ -150,34 +169,54 @@ impl<'c> Client<'c> {
     }
 }
 
+fn tell_gathered(reply: &[u8], mut tell: impl FnMut(Answer<'_>) -> Result<(), String>) -> Result<(), String> {
+    let load = Packed::parse(reply).ok().and_then(|reply| reply.get("load")).unwrap_or(Packed::NIL);
+    let jid = load.get("jid").and_then(Packed::str).unwrap_or_default();
+    let returns =
+        load.get("returns").ok_or_else(|| format!("job {jid} was sent, but this user cannot hear its returns"))?;
+    returns.entries().try_for_each(|(id, event)| {
+        let data = Fields::parse(event.raw()).ok();
+        tell(Answer { jid, id: id.str().unwrap_or_default(), data: data.as_ref(), is_disconnected: false })
+    })
+}
+
 /// Asks who is still at work. False if it is time to give up.
-async fn enquire(config: &Config, job: &mut Gathering) -> Result<bool, String> {
+async fn enquire(config: &Config, proof: &Proof, job: &mut Gathering) -> Result<bool, String> {
     let Some(minions) = job.worth_asking() else { return Ok(false) };
-    let enquiry = publish(config, &Job::enquiry(job.jid(), &minions)).await?;
+    let enquiry = publish(config, proof, &Job::enquiry(job.jid(), &minions), None).await?;
     job.asked(enquiry.map(|enquiry| enquiry.jid), Instant::now(), config.gather_job_timeout);
     Ok(true)
 }
 
-pub(super) async fn publish(config: &Config, job: &Job) -> Result<Option<Published>, String> {
+/// With `wait`, the master answers once the job has ended.
+pub(super) async fn publish(
+    config: &Config,
+    proof: &Proof,
+    job: &Job,
+    wait: Option<Duration>,
+) -> Result<Option<Published>, String> {
     let options = Fields::parse(&job.options).map_err(|error| format!("the job's options: {error}"))?;
-    let load = authorized(config, "publish")?
+    let load = proof
+        .request(config, "publish")?
         .with("tgt", Verbatim(&job.target))
         .with("tgt_type", job.target_type)
         .with("fun", Verbatim(&job.function))
         .with("arg", Verbatim(&job.arguments))
-        .with("kwargs", Map::copy_of(&options, &[]).with("delimiter", &job.delimiter))
+        .with("kwargs", proof.added_to(Map::copy_of(&options, &[]).with("delimiter", &job.delimiter)))
+        .with_some("wait", wait.map(|timeout| timeout.as_secs().max(1)))
         .with("ret", &job.returners)
         .with("jid", "");
-    let reply = ask(config, load, PUBLISH_PATIENCE).await?;
-    let reply = Packed::parse(&reply).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
+    let packed = ask(config, load, wait.map_or(PATIENCE, |_| Duration::MAX)).await?;
+    let reply = Packed::parse(&packed).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     let load = reply.get("load").ok_or_else(|| refusal(reply))?;
     if let Some(warning) = load.get("warning").and_then(Packed::str) {
         eprintln!("warning: {}", harmless(warning));
     }
     let names =
         |field| load.get(field).into_iter().flat_map(Packed::items).filter_map(Packed::str).map(String::from).collect();
-    let jid = load.get("jid").and_then(Packed::str);
-    Ok(jid.map(|jid| Published { jid: jid.into(), minions: names("minions"), missing: names("missing") }))
+    let (jid, minions, missing) =
+        (load.get("jid").and_then(Packed::str).map(String::from), names("minions"), names("missing"));
+    Ok(jid.map(|jid| Published { jid, minions, missing, reply: packed }))
 }
 
 /// As in Salt, that is said only of a minion that has been seen before, and only while another is connected.

@@ -2,6 +2,7 @@
 
 pub mod events;
 mod jobs;
+mod proof;
 pub mod simulator;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -11,13 +12,16 @@ use zeromq::{ReqSocket, Socket, SocketRecv, SocketSend, ZmqError};
 
 use self::events::Listener;
 pub use self::jobs::{Answer, Client, Job, Started};
+pub use self::proof::Proof;
 use crate::config::Config;
+use crate::model::Packed;
 use crate::model::pack::{Map, Verbatim};
-use crate::model::{Packed, Secret};
 use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::store::lock;
-use crate::store::operator::RootKeyFile;
 use crate::wire::envelope::Envelope;
+
+/// Longer than a request may wait in the master's queue by default.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -28,15 +32,18 @@ pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, S
 /// Unless it `waits`, gives the `tag` and `jid` at once.
 pub async fn run_runner(
     config: &Config,
+    proof: &Proof,
     function: &str,
     positional: &[u8],
     keywords: &[u8],
     timeout: Option<u32>,
     waits: bool,
 ) -> Result<Vec<u8>, String> {
-    // ZeroMQ would go on trying a port that nobody listens on; this socket says at once that the master is down.
-    drop(Listener::connect(config).await?);
-    let load = authorized(config, "runner")?.with("fun", function).with("wait", waits);
+    match proof {
+        Proof::Key => drop(Listener::connect(config).await?),
+        _ => require_master(config).await?,
+    }
+    let load = proof.request(config, "runner")?.with("fun", function).with("wait", waits);
     let load = load.with_some("timeout", timeout.map(i64::from));
     let load = load.with("arg", Verbatim(positional)).with("kwarg", Verbatim(keywords));
     let ending = ask(config, load, Duration::MAX).await?;
@@ -49,6 +56,13 @@ pub async fn run_runner(
         }
         None => Err(refusal(reply)),
     }
+}
+
+/// ZeroMQ would go on trying a port that nobody listens on.
+pub async fn require_master(config: &Config) -> Result<(), String> {
+    let address = request_port(config);
+    let reached = tokio::net::TcpStream::connect(address).await;
+    reached.map(drop).map_err(|error| format!("cannot reach the master at {address}: {error}; is it running?"))
 }
 
 /// Sends the daemon SIGHUP, and gives its packed report on a reload that began after that.
@@ -84,37 +98,22 @@ fn sudo_user() -> Option<String> {
     std::env::var("SUDO_USER").ok().map(|name| format!("sudo_{name}"))
 }
 
-/// The start of a request that proves itself with the root key, or that of a user of `publisher_acl`.
-fn authorized(config: &Config, command: &str) -> Result<Map, String> {
-    let read = |user: &str| RootKeyFile::new(&config.cachedir, user).read().map_err(|error| error.to_string());
-    let request = |user: &str, key: Secret| {
-        Map::new().with("cmd", command).with("user", user).with("key", &*String::from_utf8_lossy(key.expose()))
-    };
-    if !rustix::process::geteuid().is_root() && !config.publisher_acl.users.is_empty() {
-        let name = crate::host::user::own_name()?;
-        if let Some(key) = read(&name)?.filter(|_| name != config.user) {
-            return Ok(request(&name, key));
-        }
-    }
-    let key = read(&config.user)?;
-    let key = key.ok_or_else(|| format!("there is no root key in {}", config.cachedir.display()))?;
-    let own_name = if rustix::process::geteuid().is_root() { "root" } else { &config.user };
-    let user = sudo_user().unwrap_or_else(|| own_name.into());
-    Ok(request(&user, key))
-}
-
 fn refusal(reply: Packed<'_>) -> String {
     let reason = reply.get("error").and_then(|error| error.get("message")).unwrap_or(reply).str();
     format!("the master refused the job: {}", reason.unwrap_or("it gave no reason"))
 }
 
-async fn ask(config: &Config, load: Map, patience: Duration) -> Result<Vec<u8>, String> {
+fn request_port(config: &Config) -> SocketAddr {
     let host = match config.interface {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
         host => host,
     };
-    let address = SocketAddr::new(host, config.ret_port);
+    SocketAddr::new(host, config.ret_port)
+}
+
+async fn ask(config: &Config, load: Map, patience: Duration) -> Result<Vec<u8>, String> {
+    let address = request_port(config);
     let exchange = async {
         let mut socket = ReqSocket::new();
         socket.connect(&format!("tcp://{address}")).await?;

@@ -95,6 +95,8 @@ limits! {
     login_records = 30_000,
     /// The PAM helper, or each step with an LDAP server.
     login_seconds = 20,
+    /// Logins that wait out a pause. Further ones are answered at once.
+    login_waits = 256,
     login_slots = 8,
     login_queue_bytes = MIB,
     sign_in_slots = cores(),

@@ -15,7 +15,7 @@ use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId, Packed, msgpack};
 use crate::services::Services;
-use crate::services::access::Principal;
+use crate::services::access::{self, Principal};
 use crate::services::files::{Asker, Query};
 use crate::services::jobs::{Order, Receipt};
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
@@ -136,7 +136,7 @@ impl Server {
             (Some(ClearCommand::MakeToken), _) if is_short => Admitted::Unproven(frame),
             (Some(ClearCommand::GetToken), _) if is_short => Admitted::Answered(self.describe_token(&load)),
             (Some(command @ (ClearCommand::Publish | ClearCommand::Runner | ClearCommand::Wheel)), _) => {
-                if operators::is_external(&load) {
+                if access::is_external(&load) {
                     return Admitted::Unproven(frame);
                 }
                 let services = self.services();

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::Server;
 use super::lane::{Lane, Owner, Priority};
 use crate::model::Secret;
-use crate::model::metrics::LOGINS;
+use crate::model::metrics::{LIMIT_HITS, LOGINS};
 use crate::model::text::brief;
 use crate::services::access::{Access, Principal, Refusal, Token};
 
@@ -20,9 +20,13 @@ const REFUSAL_TIME: Duration = Duration::from_secs(1);
 /// How long a login waits for its turn after failures.
 const TURN_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Started by the first login.
 #[derive(Default)]
-pub(super) struct LoginLane(Mutex<Option<Arc<Lane>>>);
+pub(super) struct LoginLane {
+    /// Started by the first login.
+    lane: Mutex<Option<Arc<Lane>>>,
+    /// Each login that pauses holds a copy, since it holds its request too.
+    pausing: Arc<()>,
+}
 
 impl Server {
     /// Waits, without a thread, as long as earlier failures call for. Logs why it refuses.
@@ -40,7 +44,11 @@ impl Server {
             match self.on_login_lane(from, bytes, move |access| access.log_in(&eauth, &username, &password, from)).await
             {
                 Ok(principal) => return Ok(principal),
-                Err(Refusal::TooSoon(wait)) if started.elapsed() + wait < TURN_PATIENCE => sleep(wait).await,
+                Err(Refusal::TooSoon(wait)) if started.elapsed() + wait < TURN_PATIENCE => {
+                    if !self.pause_login(Instant::now() + wait).await {
+                        break Refusal::TooSoon(wait);
+                    }
+                }
                 Err(refusal) => break refusal,
             }
         };
@@ -48,7 +56,7 @@ impl Server {
             LOGINS.count(if matches!(refusal, Refusal::TooSoon(_)) { "slowed" } else { "error" });
             warn!("Did not check the login of '{}' from {from}: {refusal}", brief(username));
         }
-        sleep_until(started + REFUSAL_TIME).await;
+        self.pause_login(started + REFUSAL_TIME).await;
         Err(refusal)
     }
 
@@ -75,8 +83,20 @@ impl Server {
         outcome.map_err(|refusal| Refusal::Unavailable(refusal.to_string()))?
     }
 
+    /// False if too many pause already.
+    async fn pause_login(&self, end: Instant) -> bool {
+        let place = self.login_lane.pausing.clone();
+        if Arc::strong_count(&place) - 1 > self.services().config.limits.login_waits {
+            LIMIT_HITS.count("login_waits");
+            warn!("Answered a login without its pause: too many are waiting (saltern: login_waits)");
+            return false;
+        }
+        sleep_until(end).await;
+        true
+    }
+
     fn login_lane(&self) -> Result<Arc<Lane>, Refusal> {
-        let mut slot = self.login_lane.0.lock();
+        let mut slot = self.login_lane.lane.lock();
         if let Some(lane) = &*slot {
             return Ok(lane.clone());
         }

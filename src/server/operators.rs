@@ -3,6 +3,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::warn;
 
@@ -10,12 +11,15 @@ use super::Server;
 use super::dispatch::Admitted;
 use super::lane::Owner;
 use crate::automation::wheel;
-use crate::model::pack::{Map, Pack};
+use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::brief;
 use crate::model::{Arena, Fields, Packed, Secret};
 use crate::services::access::{CREDENTIALS, Principal, Refusal};
+use crate::services::jobs::follow::{Gathered, Plan};
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
 use crate::wire::reply;
+
+const NOT_AUTHORIZED: &str = "Authorization error occurred.";
 
 impl Server {
     /// `frame` is a clear request that offers a password or a token.
@@ -48,6 +52,9 @@ impl Server {
     }
 
     pub(super) async fn publish_as(self: &Arc<Self>, principal: Principal, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
+        if let Some(seconds) = Fields::parse(&load).ok().and_then(|load| u32::try_from(load.int("wait")?).ok()) {
+            return self.gather_as(principal, &load, Duration::from_secs(seconds.into()), peer).await;
+        }
         let (server, bytes) = (self.clone(), load.len());
         let work = move |_: &Arena| {
             let load = Fields::parse(&load).ok()?;
@@ -55,7 +62,7 @@ impl Server {
                 Ok(job) => server.publish_checked(&load, &Fields::parse(&job).ok()?),
                 Err(refusal) => {
                     warn!("Refused a job of {}: {refusal}", brief(&principal.name));
-                    reply::error("AuthorizationError", "Authorization error occurred.")
+                    reply::error("AuthorizationError", NOT_AUTHORIZED)
                 }
             })
         };
@@ -63,6 +70,40 @@ impl Server {
             Ok(reply) => reply.unwrap_or_else(|| reply::error("PublishError", "the job has too many fields")),
             Err(refusal) => reply::error("PublishError", &refusal.to_string()),
         }
+    }
+
+    /// For `master cmd` run by a user who may not listen to events: the reply holds the `returns` too.
+    async fn gather_as(
+        self: &Arc<Self>,
+        principal: Principal,
+        load: &[u8],
+        timeout: Duration,
+        peer: SocketAddr,
+    ) -> Vec<u8> {
+        let publish = |load: Vec<u8>| {
+            let (server, principal, bytes) = (self.clone(), principal.clone(), load.len());
+            let work = move |_: &Arena| {
+                let (services, load) = (server.services(), Fields::parse(&load).map_err(|error| error.to_string())?);
+                let job = services.access.authorize_job(&principal, &load).map_err(|refusal| {
+                    warn!("Refused a job of {}: {refusal}", brief(&principal.name));
+                    NOT_AUTHORIZED
+                });
+                services.jobs.publish_packed(&job?)
+            };
+            let queued = self.request_lane.run(Owner::Address(peer.ip()), bytes, work);
+            async { queued.await.map_err(|refusal| refusal.to_string())? }
+        };
+        let plan = Plan { timeout, ..Plan::new(&self.services().config) };
+        let following = self.services().jobs.follow(load, &plan, publish);
+        let Gathered { jid, answers, missing, .. } = match following.await {
+            Ok(gathered) => gathered.unwrap_or_default(),
+            Err(problem) => return reply::error("PublishError", &problem),
+        };
+        let returns = answers.iter().fold(Map::new(), |all, (id, event)| all.with(id, event.as_deref().map(Verbatim)));
+        let returns = missing.iter().fold(returns, |all, id| all.with(id, Packed::NIL));
+        reply::clear(
+            Map::new().with("jid", jid).with("minions", &Vec::from_iter(answers.keys())[..]).with("returns", returns),
+        )
     }
 
     /// `load` is a packed map whose sender has passed `access`. The reply is Salt's: `tag` and `data`, or `error`.
@@ -95,13 +136,7 @@ impl Server {
     }
 
     async fn make_token(self: &Arc<Self>, load: &Fields<'_>, peer: SocketAddr) -> Vec<u8> {
-        let seconds = |value: Packed<'_>| {
-            let number = value.str().and_then(|text| text.parse().ok()).or(value.int().map(|number| number as f64));
-            number.or_else(|| {
-                (!value.is_map() && !value.is_array()).then(|| value.to_value(&Arena::default()).as_float())?
-            })
-        };
-        let token_expire = load.get("token_expire").map(|value| seconds(value).unwrap_or(f64::NAN));
+        let token_expire = load.get("token_expire").map(seconds);
         let token = async { self.issue_token(self.log_in_with(load, peer).await?, token_expire, peer.ip()).await };
         token.await.map_or_else(|_| "".packed(), |token| token.record().finish())
     }
@@ -132,12 +167,6 @@ impl Server {
     }
 }
 
-/// Such a request asks for that user's rights, whatever key comes with it.
-pub(super) fn is_external(load: &Fields<'_>) -> bool {
-    let options = load.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
-    offers_credentials(load) || options.is_some_and(|options| offers_credentials(&options))
-}
-
 pub(super) fn wheel_load(load: &Fields<'_>, user: &str) -> Vec<u8> {
     Map::copy_of(load, &[&CREDENTIALS[..], &["user"]].concat()).with("user", user).finish()
 }
@@ -158,6 +187,12 @@ pub(super) fn runner_load(load: &Fields<'_>, user: &str) -> Vec<u8> {
         }
     }
     .finish()
+}
+
+/// What is not a number is refused when the token is issued.
+fn seconds(value: Packed<'_>) -> f64 {
+    let is_scalar = !value.is_map() && !value.is_array();
+    is_scalar.then(|| value.to_value(&Arena::default()).to_string().parse().ok()).flatten().unwrap_or(f64::NAN)
 }
 
 fn offers_credentials(holder: &Fields<'_>) -> bool {

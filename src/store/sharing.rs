@@ -28,20 +28,40 @@ const OTHERS: Holder = (0x20, u32::MAX);
 /// A tag and an id.
 type Holder = (u16, u32);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Guest {
+    User(u32),
+    /// The file's own.
+    Group,
+}
+
+impl Guest {
+    fn holder(self) -> Holder {
+        match self {
+            Guest::User(uid) => (USER_TAG, uid),
+            Guest::Group => GROUP,
+        }
+    }
+}
+
 /// Adds to what the file allows already.
-pub fn allow(path: &Path, uids: &[u32], rights: u16) -> Result<(), Error> {
+pub fn allow(path: &Path, guests: &[Guest], rights: u16) -> Result<(), Error> {
     change(path, |entries| {
         // A user's own entry replaces what others may do, and the mask limits it.
         let rights = rights | entries.get(&OTHERS).unwrap_or(&0);
         let group = entries.get(&GROUP).copied().unwrap_or(0);
         *entries.entry(MASK).or_insert(group) |= rights;
-        uids.iter().for_each(|&uid| *entries.entry((USER_TAG, uid)).or_default() |= rights);
+        guests.iter().for_each(|guest| *entries.entry(guest.holder()).or_default() |= rights);
     })
 }
 
-/// Leaves these users only what their groups, or everybody, may do.
-pub fn withdraw(path: &Path, uids: &[u32]) -> Result<(), Error> {
-    change(path, |entries| uids.iter().for_each(|&uid| _ = entries.remove(&(USER_TAG, uid))))
+/// Leaves them only what their groups, or everybody, may do.
+pub fn withdraw(path: &Path, guests: &[Guest]) -> Result<(), Error> {
+    change(path, |entries| {
+        guests.iter().for_each(|guest| _ = entries.remove(&guest.holder()));
+        // No list may lack this entry.
+        entries.entry(GROUP).or_default();
+    })
 }
 
 fn change(path: &Path, edit: impl FnOnce(&mut BTreeMap<Holder, u16>)) -> Result<(), Error> {

@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 PATIENCE = float(os.environ.get("LAB_PATIENCE", "180"))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "saltern-packagers")
-EXTRAS = "systemd,dbus,ca-certificates,logrotate,python3,rpm,man-db,zsh,fish,bash-completion"
+EXTRAS = "systemd,dbus,ca-certificates,logrotate,pamtester,python3,rpm,man-db,zsh,fish,bash-completion"
 ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root", "LANG": "C.UTF-8"}
 
 
@@ -33,7 +34,7 @@ def until(probe, expected):
 def pristine_root():
     """Of the host's release, so that the host's virtual environments run in it. It is only ever copied."""
     suite = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    root, draft = CACHE / f"root-{suite}", CACHE / "root-draft"
+    root, draft = CACHE / f"root-{suite}-{zlib.crc32(EXTRAS.encode()):08x}", CACHE / "root-draft"
     if not root.exists():
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)

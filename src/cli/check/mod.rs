@@ -10,6 +10,7 @@ use super::inspecting::{Reporting, counted, labelled, naming, show_progress, wit
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
+use crate::services::access;
 use crate::services::inspect::check::{Finding, Findings};
 
 #[derive(clap::Args)]
@@ -34,6 +35,7 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
         match options.inspector(config.clone()) {
             Ok(inspector) => {
                 findings.warnings.extend(closed_to_user(&config).map(Finding::of_config));
+                findings.warnings.extend(access::obstacles(&config).into_iter().map(Finding::of_config));
                 inspector.check(&mut findings, arguments.against_cache, &show_progress);
             }
             Err(problem) => findings.errors.push(Finding::of_config(problem)),

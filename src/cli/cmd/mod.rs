@@ -81,6 +81,8 @@ pub struct Arguments {
     targeting: target::Options,
     #[command(flatten, next_help_heading = "Job")]
     extras: order::Options,
+    #[command(flatten, next_help_heading = "Login")]
+    login: super::login::Options,
     #[command(flatten, next_help_heading = "Output")]
     output: output::Options,
 }
@@ -116,7 +118,9 @@ fn preview(target: &Target, output: &output::Options, config: &Config) -> Result
 
 async fn until_interrupted(arguments: &Arguments, job: Job, config: &Config) -> Result<ExitCode, String> {
     let timeout = arguments.timeout.filter(|&seconds| seconds > 0).map(|seconds| Duration::from_secs(seconds.into()));
-    let mut run = Run { arguments, config, client: Client::connect(config, timeout.unwrap_or(config.timeout)).await? };
+    let (proof, timeout) = (arguments.login.proof(config).await?, timeout.unwrap_or(config.timeout));
+    let mut run =
+        Run { arguments, config, client: Client::connect(config, proof, timeout, !arguments.is_async).await? };
     let ending = tokio::select! {
         biased;
         Ok(()) = tokio::signal::ctrl_c() => None,

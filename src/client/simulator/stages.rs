@@ -15,6 +15,7 @@ use super::minion::{Minion, random_bytes};
 use super::tally::Tally;
 use super::workload::Profile;
 use super::{News, Plan, Stage};
+use crate::client::Proof;
 use crate::client::block_on;
 use crate::client::events::Listener;
 use crate::client::jobs::{self, Job};
@@ -130,7 +131,7 @@ impl Simulation<'_> {
         let job = Job { target, target_type: kind, delimiter, function, arguments, returners: String::new(), options };
         let (config, started) = (&self.own_master()?.config, Instant::now());
         // On a thread of its own, so that the time is not that of the simulated minions, which are at work by then.
-        let publish = || block_on(jobs::publish(config, &job)).map(|job| (job, started.elapsed()));
+        let publish = || block_on(jobs::publish(config, &Proof::Key, &job, None)).map(|job| (job, started.elapsed()));
         let published = std::thread::scope(|scope| scope.spawn(publish).join());
         let (job, publishing) = published.map_err(|_| "publishing failed")??;
         // The pinger has a key, but does not listen.

@@ -2,13 +2,13 @@
 //! so does a password or a token of `external_auth`.
 
 mod backends;
+mod doors;
 mod grants;
 mod logins;
 mod rights;
 mod throttle;
 mod tokens;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,9 +31,7 @@ use crate::model::{Fields, Jid, MinionId, Packed, Secret};
 use crate::store;
 use crate::store::jobs::JobCache;
 use crate::store::operator::RootKeyFile;
-use crate::store::sharing::{self, ENTER, READ, WRITE};
 use crate::wire::crypto::{SharedKey, same_secret};
-use crate::wire::event::LISTEN_SOCKET;
 
 /// The fields of a request, or of its `kwargs`, that prove who sent it.
 pub const CREDENTIALS: [&str; 5] = ["key", "eauth", "username", "password", "token"];
@@ -136,29 +134,6 @@ impl Access {
         Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle })
     }
 
-    /// Lets the users of `publisher_acl` reach their keys and hear returns. The event sockets must exist.
-    pub fn open_doors(&self) {
-        let Config { cachedir, sock_dir, .. } = &*self.config;
-        let doors = [(cachedir, ENTER), (sock_dir, ENTER), (&sock_dir.join(LISTEN_SOCKET), READ | WRITE)];
-        let uids: Vec<_> = self.accounts.iter().map(|account| account.uid).collect();
-        for (path, rights) in doors.into_iter().filter(|_| !uids.is_empty()) {
-            if let Err(error) = sharing::allow(path, &uids, rights) {
-                warn!("The users of publisher_acl need access that you must give them yourself: {error}");
-            }
-        }
-    }
-
-    /// Keeps the users whom only `former` names from listening to events, which hold every job's returns.
-    pub fn close_doors_behind(&self, former: &Access) {
-        let stays = |uid: &u32| self.accounts.iter().any(|account| account.uid == *uid);
-        let gone: Vec<_> = former.accounts.iter().map(|account| account.uid).filter(|uid| !stays(uid)).collect();
-        if !gone.is_empty()
-            && let Err(error) = sharing::withdraw(&self.config.sock_dir.join(LISTEN_SOCKET), &gone)
-        {
-            warn!("Users who have left publisher_acl can listen to events until a restart: {error}");
-        }
-    }
-
     /// Does no I/O.
     pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), Refusal> {
         match self.restricted_user(load)? {
@@ -200,19 +175,6 @@ impl Access {
         minions.map_err(|abort| Refusal::Target(abort.to_string()))?
     }
 
-    /// Salt's client waits for returns only if it can read its job in the cache.
-    pub fn show_job_to_sender(&self, load: &Fields<'_>, jid: &Jid) {
-        let Some(account) = self.account(load) else { return };
-        let share = || -> Result<(), store::Error> {
-            let job = JobCache::new(&self.config.cachedir, self.config.hash_type).job(jid)?.directory().to_owned();
-            let allow = |path: &Path, rights| sharing::allow(path, &[account.uid], rights);
-            job.ancestors().skip(1).take(2).try_for_each(|folder| allow(folder, ENTER))?;
-            allow(&job, READ | ENTER)?;
-            [".load.p", ".minions.p"].iter().try_for_each(|name| allow(&job.join(name), READ))
-        };
-        _ = share().inspect_err(|error| warn!("{} cannot read job {jid} in the cache: {error}", account.name));
-    }
-
     /// Publishing under an old job's id would rewrite its record and open its folder to the sender.
     fn check_jid_is_new(&self, load: &Fields<'_>) -> Result<(), Refusal> {
         let cache = JobCache::new(&self.config.cachedir, self.config.hash_type);
@@ -235,6 +197,12 @@ impl Access {
     fn account(&self, load: &Fields<'_>) -> Option<&Account> {
         self.accounts.iter().find(|account| load.str("user") == Some(&account.name) && offers(load, &account.key))
     }
+}
+
+/// Such a request asks for the rights of a user of `external_auth`, whatever key comes with it.
+pub fn is_external(load: &Fields<'_>) -> bool {
+    let in_options = |name| load.get("kwargs").and_then(|options| options.get(name)).is_some_and(Packed::is_truthy);
+    ["eauth", "token"].into_iter().any(|name| load.flag(name) || in_options(name))
 }
 
 /// `minions` replace the target.
