@@ -1,5 +1,6 @@
 //! What the master does on request beside serving minions. Touches no socket, and its callers have passed `access`.
 
+mod orchestration;
 pub mod runners;
 pub mod templates;
 pub mod wheel;

@@ -86,6 +86,8 @@ async fn call(
     let result = ending.get("return").unwrap_or(Packed::NIL).to_value(&arena);
     let (shown, format) = match (result.field("data"), result.field("outputter"), result.length()) {
         (Some(data), Some(outputter), Some(2)) => (data, outputter.as_str().and_then(Format::named)),
+        // An orchestration's result, which outputters for scripts show with its `retcode`.
+        (Some(_), Some(outputter), _) => (result, outputter.as_str().and_then(Format::named)),
         _ => (result, None),
     };
     arguments.output.print(config, shown, format.unwrap_or(Format::Nested))?;

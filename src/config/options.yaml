@@ -213,6 +213,13 @@
     timeout: [number, 5]
 
 - class: supported
+  title: Orchestration
+  about: >-
+    See [orchestration](orchestration.md), which also follows `failhard`, `state_auto_order` and `timeout`.
+  options:
+    test: [flag, false]
+
+- class: supported
   title: Output
   about: >-
     Defaults for the flags of [`master cmd`](commands.md).
@@ -708,7 +715,6 @@
     tcp_keepalive_cnt: [number, -1]
     tcp_keepalive_idle: [number, 300]
     tcp_keepalive_intvl: [number, -1]
-    test: [flag, false]
     unique_jid: [flag, false]
     use_os_truststore: [flag, false]
     zmq_heartbeat_ivl: [any]

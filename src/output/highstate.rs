@@ -39,6 +39,7 @@ struct Tally {
 impl Highstate<'_> {
     /// `None` if `hosts` does not hold the results of state runs.
     pub fn write(&self, hosts: Value<'_>) -> Option<String> {
+        let hosts = hosts.field("data").filter(|_| hosts.field("outputter").is_some()).unwrap_or(hosts);
         hosts.as_dict()?.iter().map(|(host, data)| Some(self.host(host, data)?.0 + "\n")).collect()
     }
 
@@ -71,7 +72,10 @@ impl Highstate<'_> {
         let (mut tally, mut host_colour) = (Tally::default(), Colour::Green);
         let mode = self.style.output.trim_end_matches("_id");
         for mut state in states {
-            let (has_changed, changes) = self.changes(state.field("changes"));
+            let (has_changed, changes) = match self.orchestration(&state) {
+                Some(steps) => (true, steps),
+                None => self.changes(state.field("changes")),
+            };
             tally.add(&state, has_changed);
             let is_clean = state.result == Some(true) && !has_changed;
             if is_clean && (self.style.diff || !self.style.verbose) {
@@ -106,6 +110,13 @@ impl Highstate<'_> {
         }
         self.summary(host, &tally, lines);
         Some((host_colour, tally.changed > 0))
+    }
+
+    /// The steps of an orchestration that this step ran.
+    fn orchestration(&self, state: &State<'_>) -> Option<String> {
+        let result = state.field("changes").field("return").filter(|_| state.function == "runner")?;
+        let steps = self.write(result.field("data").filter(|_| result.field("outputter").is_some())?)?;
+        Some(MARGIN.chars().chain(steps.lines().flat_map(|line| ["\n", MARGIN, line]).flat_map(str::chars)).collect())
     }
 
     fn changes(&self, changes: Value<'_>) -> (bool, String) {

@@ -10,6 +10,7 @@ mod jobs;
 mod manage;
 mod pillar;
 mod small;
+mod state;
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -44,6 +45,7 @@ const MODULES: &[&[Runner]] = &[
     manage::RUNNERS,
     pillar::RUNNERS,
     small::RUNNERS,
+    state::RUNNERS,
 ];
 
 /// What a runner works with.
@@ -52,7 +54,7 @@ struct Context<'a> {
     config: &'a Config,
     arena: &'a Arena,
     user: &'a str,
-    tag: String,
+    jid: Jid,
     /// How long to wait for minions.
     timeout: Duration,
     /// Faults that Salt's result has no room for; the caller's terminal shows them.
@@ -82,6 +84,10 @@ impl Runner {
     pub fn name(&self) -> &'static str {
         self.usage.split(' ').next().unwrap_or(self.usage)
     }
+
+    pub fn is_orchestration(&self) -> bool {
+        state::ORCHESTRATING.contains(&self.name())
+    }
 }
 
 impl<'c> Call<'c> {
@@ -103,16 +109,19 @@ impl<'c> Call<'c> {
 
     /// It may wait for hours and call other runners, so it must not take one of their slots.
     pub fn is_orchestration(&self) -> bool {
-        ["state.orchestrate", "state.orch", "state.sls"].contains(&self.runner.name())
+        self.runner.is_orchestration()
     }
 
     /// Blocks, between Salt's two events. Gives what the last one holds, and the `warnings`.
     pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
         let config = &*services.config;
         let (user, timeout) = (self.user, self.timeout.unwrap_or(config.timeout));
-        let context = Context { services, config, arena, user, tag: tag(jid), timeout, warnings: RefCell::default() };
+        let context =
+            Context { services, config, arena, user, jid: jid.clone(), timeout, warnings: RefCell::default() };
         let function = format!("runner.{}", self.runner.name());
-        let shown: Vec<_> = self.positional.items().chain(self.named.is_truthy().then_some(self.named)).collect();
+        let named = self.is_orchestration().then(|| state::with_jid(self.named, jid));
+        let named = named.as_deref().and_then(|named| Packed::parse(named).ok()).unwrap_or(self.named);
+        let shown: Vec<_> = self.positional.items().chain(named.is_truthy().then_some(named)).collect();
         let outline =
             || Map::new().with("fun", &function).with("jid", jid).with("user", self.user).with("fun_args", &shown[..]);
         audit::ran(self.user, self.runner.name(), jid);
@@ -124,7 +133,11 @@ impl<'c> Call<'c> {
         let outcome = budget.run(|| (self.runner.run)(&context, arguments()).map(|result| result.packed()));
         let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
         let ending = || match &outcome {
-            Ok(result) => outline().with("return", Verbatim(result)).with("success", true),
+            Ok(result) => {
+                let retcode = || Packed::parse(result).ok()?.get("retcode");
+                let has_failed = self.is_orchestration() && retcode().is_some_and(Packed::is_truthy);
+                outline().with("return", Verbatim(result)).with("success", !has_failed)
+            }
             Err(problem) => {
                 let sentence = format!("Exception occurred in runner {}: {problem}", self.runner.name());
                 outline().with("return", sentence).with("success", false).with("retcode", 1_i64)
@@ -149,8 +162,8 @@ pub fn look<'a>(
     present: impl FnOnce(Value<'a>) -> Value<'a>,
 ) -> Result<Vec<u8>, String> {
     let (config, runner) = (&*services.config, named(name)?);
-    let (tag, timeout) = (String::new(), config.timeout);
-    let context = Context { services, config, arena, user: &config.user, tag, timeout, warnings: RefCell::default() };
+    let (jid, timeout) = (services.jobs.new_jid(), config.timeout);
+    let context = Context { services, config, arena, user: &config.user, jid, timeout, warnings: RefCell::default() };
     let memory_bytes = config.limits.runner_memory_bytes;
     let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
         let arguments = Packed::parse(arena.slice(&arguments.packed())).map_err(|error| error.to_string())?;

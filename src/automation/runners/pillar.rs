@@ -105,7 +105,7 @@ fn environment(name: Option<Value<'_>>) -> Result<Option<String>, String> {
 }
 
 impl<'a> Context<'a> {
-    fn pack(&self, value: Value<'a>) -> Result<Packed<'a>, String> {
+    pub(super) fn pack(&self, value: Value<'a>) -> Result<Packed<'a>, String> {
         Packed::parse(self.arena.slice(&value.packed())).map_err(|error| error.to_string())
     }
 }

@@ -90,7 +90,7 @@ fn stream<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly("test.stream", [])?;
     for percent in 1..100 {
         let message = || Map::new().with("message", format!("Runner is {percent}% done"));
-        context.services.events.fire(&format!("{}/progress", context.tag), message);
+        context.services.events.fire(&format!("{}/progress", super::tag(&context.jid)), message);
         std::thread::sleep(Duration::from_millis(100));
     }
     Ok(true.into())

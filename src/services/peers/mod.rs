@@ -5,7 +5,8 @@ mod grants;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use self::grants::{Invocation, KEYWORDS_MARK};
+pub use self::grants::Invocation;
+use self::grants::KEYWORDS_MARK;
 use super::jobs::{Jobs, Order};
 use super::pillar::target_text;
 use super::selection::{self, Selector, Target};

@@ -11,7 +11,7 @@ use super::run::Run;
 use super::scope::Scope;
 use super::{Lens, Pillars, Request};
 use crate::model::pack::Map;
-use crate::model::{Arena, Dict, MinionId, Packed, RelPath, Value};
+use crate::model::{Arena, Dict, MinionId, Packed, RelPath, Value, merge};
 use crate::render::jinja::Args;
 use crate::render::{Document, Failure};
 use crate::store::pillar_errors::Report;
@@ -41,7 +41,7 @@ pub struct OwnSls<'s, 'a> {
     pub saltenv: &'s str,
     /// What `pillar` and `salt['pillar.get']` give.
     pub pillar: Option<&'a Dict<'a>>,
-    /// More variables, such as `tag` and `data`.
+    /// More variables, such as `tag` and `data`. One named `opts` holds changes to the master's options.
     pub variables: Option<&'a Dict<'a>>,
 }
 
@@ -98,8 +98,9 @@ impl Pillars {
         Ok(Location::glob(&compilation, pattern)?.into_iter().map(|found| found.path).collect())
     }
 
-    fn own_run<'a>(&'a self, arena: &'a Arena) -> Result<Run<'a>, String> {
-        let request = Request {
+    /// For the master's own pillar.
+    pub fn own_request(&self) -> Result<Request<'static>, String> {
+        Ok(Request {
             id: MinionId::new(&self.config.id).map_err(|error| error.to_string())?,
             grains: Packed::parse(&GRAINS).unwrap_or(Packed::EMPTY_MAP),
             saltenv: None,
@@ -107,8 +108,11 @@ impl Pillars {
             overrides: None,
             extra: None,
             ext: false,
-        };
-        let (request, lens) = arena.hold(Arc::new((request, Lens::default())));
+        })
+    }
+
+    fn own_run<'a>(&'a self, arena: &'a Arena) -> Result<Run<'a>, String> {
+        let (request, lens) = arena.hold(Arc::new((self.own_request()?, Lens::default())));
         Ok(Run::new(self, arena, request, lens))
     }
 }
@@ -144,6 +148,10 @@ fn render<'a>(run: &Run<'a>, sls: &OwnSls<'_, 'a>, runners: &Runners<'_, 'a>) ->
     };
     let Some(file) = file else { return Ok(None) };
     let scope = Scope::new(&compilation, Some(&tree), file.source);
-    let variables = scope.variables(name, Some(file.absolute), sls.variables)?;
+    let given = sls.variables.map(|given| merge::shallow_copy(run.arena, given));
+    if let Some(Value::Dict(changes)) = given.and_then(|given| given.remove("opts")) {
+        compilation.opts().update(changes);
+    }
+    let variables = scope.variables(name, Some(file.absolute), given)?;
     scope.render(&run.config.pillar.renderer, variables, !name.is_empty()).map(Some)
 }

@@ -1,0 +1,159 @@
+//! Runs the steps in their order, each after those that it depends on.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::thread::Scope;
+
+use super::attempt::{self, Record};
+use super::lineage::Work;
+use super::requisites::{self, Ending, Verdict};
+use super::states::Outcome;
+use super::steps::Step;
+use super::{Orchestration, unpack};
+use crate::model::{Arena, Value, budget};
+
+struct Engine<'scope, 'e, 'a> {
+    orchestration: &'e Orchestration<'e>,
+    steps: &'e [Step],
+    pillar: &'e [u8],
+    scope: &'scope Scope<'scope, 'e>,
+    arena: &'a Arena,
+    progress: Vec<Progress<'scope, 'a>>,
+    /// The places of the steps in the order of their turns, each with its `__run_num__`.
+    turns: Vec<(usize, usize)>,
+    calls: usize,
+}
+
+enum Progress<'scope, 'a> {
+    Waiting,
+    /// What it depends on is being run.
+    Due,
+    Started(Work<'scope, Record>),
+    Ended(Ending, Value<'a>),
+}
+
+pub fn run<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, steps: &[Step], pillar: &[u8]) -> Value<'a> {
+    std::thread::scope(|scope| {
+        let progress = steps.iter().map(|_| Progress::Waiting).collect();
+        let mut engine = Engine { orchestration, steps, pillar, scope, arena, progress, turns: Vec::new(), calls: 0 };
+        _ = (0..steps.len()).try_for_each(|place| engine.visit(place));
+        let results = arena.empty_dict();
+        for (place, number) in std::mem::take(&mut engine.turns) {
+            engine.finish(place);
+            if let Progress::Ended(_, Value::Dict(result)) = engine.progress[place] {
+                result.insert("__run_num__", number.into());
+                results.insert(arena.str(steps[place].tag()), result.into());
+            }
+        }
+        results.into()
+    })
+}
+
+impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
+    /// Breaks for `failhard`.
+    fn visit(&mut self, place: usize) -> ControlFlow<()> {
+        if !matches!(self.progress[place], Progress::Waiting) {
+            return ControlFlow::Continue(());
+        }
+        let (_level, step) = (budget::descend(), &self.steps[place]);
+        self.progress[place] = Progress::Due;
+        match self.prepare(step)? {
+            Some(obstacle) => self.record(place, Record::without_running(Outcome::failure(obstacle))),
+            None => self.decide(place),
+        }
+        let has_failed = matches!(self.progress[place], Progress::Ended(Ending { result: Some(false), .. }, _));
+        match has_failed && step.fails_hard && !self.orchestration.order.is_test {
+            true => ControlFlow::Break(()),
+            false => ControlFlow::Continue(()),
+        }
+    }
+
+    /// Runs what the step depends on, or says why that cannot be done.
+    fn prepare(&mut self, step: &Step) -> ControlFlow<(), Option<String>> {
+        if let Some(comment) = requisites::not_found(step) {
+            return ControlFlow::Continue(Some(comment));
+        }
+        for needed in step.needed() {
+            if matches!(self.progress[needed], Progress::Due) {
+                return ControlFlow::Continue(Some("Recursive requisite found".into()));
+            }
+            self.visit(needed)?;
+        }
+        step.needed().for_each(|needed| self.finish(needed));
+        ControlFlow::Continue(None)
+    }
+
+    fn decide(&mut self, place: usize) {
+        let (steps, step) = (self.steps, &self.steps[place]);
+        let skipped = |why: &str| Record::skipped(Outcome::success(format!("State was not run because {why}")));
+        match requisites::judge(step, |needed| self.ending(needed)) {
+            Verdict::Run => self.start(place, None),
+            Verdict::React => {
+                let watched =
+                    step.requisites.iter().filter(|list| list.kind.name == "watch").flat_map(|list| &list.steps);
+                let changed = watched.filter(|&&other| self.ending(other).has_changes).map(|&other| &steps[other]);
+                self.start(
+                    place,
+                    Some(changed.map(|other| format!("{}: {}", other.state.module(), other.id)).collect()),
+                );
+            }
+            Verdict::Blocked => {
+                let failed = step.needed().filter(|&other| self.ending(other).result == Some(false));
+                let names: BTreeSet<_> =
+                    failed.map(|other| format!("{}.{}", steps[other].sls, steps[other].id)).collect();
+                let comment = format!("One or more requisite failed: {}", Vec::from_iter(names).join(", "));
+                let record = if self.orchestration.is_like_3008() { Record::skipped } else { Record::without_running };
+                self.record(place, record(Outcome::failure(comment)));
+            }
+            Verdict::NothingFailed => self.record(place, skipped("onfail req did not change")),
+            Verdict::NothingChanged => self.record(place, skipped("none of the onchanges reqs changed")),
+        }
+    }
+
+    fn start(&mut self, place: usize, watched: Option<Vec<String>>) {
+        let (orchestration, step, pillar) = (self.orchestration, &self.steps[place], self.pillar);
+        let calls = 1 + usize::from(watched.is_some());
+        let work = move || attempt::perform(orchestration, step, pillar, watched.as_deref());
+        if !step.is_parallel {
+            return self.record(place, work());
+        }
+        // So that their results count towards the memory of this run, and their threads are gone.
+        for other in 0..self.steps.len() {
+            if matches!(&self.progress[other], Progress::Started(work) if work.is_done()) {
+                self.finish(other);
+            }
+        }
+        self.take_turn(place, calls);
+        self.progress[place] = Progress::Started(Work::start(self.scope, work));
+    }
+
+    fn record(&mut self, place: usize, record: Record) {
+        self.take_turn(place, record.calls);
+        self.keep(place, &record);
+    }
+
+    /// Salt numbers each call of a state, and keeps the last number.
+    fn take_turn(&mut self, place: usize, calls: usize) {
+        self.calls += calls;
+        self.turns.push((place, self.calls - 1));
+    }
+
+    /// Waits for a parallel step.
+    fn finish(&mut self, place: usize) {
+        match std::mem::replace(&mut self.progress[place], Progress::Due) {
+            Progress::Started(work) => self.keep(place, &work.finish()),
+            other => self.progress[place] = other,
+        }
+    }
+
+    fn keep(&mut self, place: usize, record: &Record) {
+        self.progress[place] = Progress::Ended(record.ending(), unpack(self.arena, &record.packed(&self.steps[place])));
+    }
+
+    fn ending(&self, place: usize) -> Ending {
+        match self.progress[place] {
+            Progress::Ended(ending, _) => ending,
+            _ => unreachable!("a step is judged after those that it depends on"),
+        }
+    }
+}

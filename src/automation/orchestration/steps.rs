@@ -1,0 +1,231 @@
+//! From declarations to the steps that run, in their order.
+
+use super::attempt::Retry;
+use super::declaration::{self, Declaration};
+use super::requisites::{self, Kind, Requisite};
+use super::states::{self, State};
+use super::tree::Tree;
+use super::{Orchestration, Refusal, amend, conditions, listed};
+use crate::model::pack::Pack;
+use crate::model::text::{brief, suggestion};
+use crate::model::{Arena, Dict, Value, budget, merge};
+
+/// The arguments that any state takes, beside requisites and their `_in` forms.
+const GLOBAL: [&str; 12] = [
+    "name",
+    "names",
+    "order",
+    "parallel",
+    "retry",
+    "failhard",
+    "saltenv",
+    "use",
+    "onlyif",
+    "unless",
+    "creates",
+    "cmd_opts_exclude",
+];
+/// Those that only Salt has.
+const UNSUPPORTED: [&str; 13] = [
+    "prereq",
+    "prereq_in",
+    "prerequired",
+    "listen",
+    "listen_in",
+    "onfail_stop",
+    "check_cmd",
+    "runas",
+    "runas_password",
+    "umask",
+    "provider",
+    "reload_pillar",
+    "reload_grains",
+];
+/// Those that do nothing in an orchestration, in Salt too.
+const IDLE: [&str; 4] = ["fire_event", "reload_modules", "fun", "state"];
+/// How far `order: last` lies behind the rest.
+const LAST: f64 = 1_000_000.0;
+
+/// Owns all that it has, since it may run on another thread.
+pub struct Step {
+    pub state: &'static State,
+    pub id: String,
+    pub name: String,
+    pub sls: String,
+    pub included_from: Vec<String>,
+    pub saltenv: String,
+    /// A packed map of all its arguments.
+    pub arguments: Vec<u8>,
+    pub requisites: Vec<Requisite>,
+    pub retry: Option<Retry>,
+    pub is_parallel: bool,
+    pub fails_hard: bool,
+}
+
+struct Planner<'p, 'a> {
+    orchestration: &'p Orchestration<'p>,
+    arena: &'a Arena,
+    /// Each with its `order`, and its place among `names`.
+    steps: Vec<(Step, Option<Value<'a>>, usize)>,
+    faults: Vec<String>,
+    unsupported: Vec<String>,
+}
+
+pub fn plan<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, tree: Tree<'a>) -> Result<Vec<Step>, Refusal> {
+    let files = tree.files.iter().map(|(_, sls)| sls.to_string()).collect();
+    let mut planner = Planner { orchestration, arena, steps: Vec::new(), faults: Vec::new(), unsupported: Vec::new() };
+    for declaration in amend::settle(orchestration, arena, tree)?.values() {
+        declaration.states.iter().for_each(|state| planner.add(declaration, state));
+    }
+    let Planner { steps, mut faults, mut unsupported, .. } = planner;
+    unsupported.dedup();
+    if !unsupported.is_empty() {
+        return Err(Refusal::Unsupported(unsupported));
+    }
+    let mut steps = sorted(steps);
+    requisites::resolve(&mut steps, &files);
+    faults.extend(match orchestration.is_like_3008() {
+        true => requisites::faults(&steps),
+        false => requisites::mutual_faults(&steps),
+    });
+    if faults.is_empty() { Ok(steps) } else { Err(Refusal::Faulty(faults)) }
+}
+
+/// Whether the argument is the engine's, and not the state's own.
+pub fn is_global(name: &str) -> bool {
+    let stem = name.strip_suffix("_in").filter(|stem| *stem == "use" || Kind::named(stem).is_some()).unwrap_or(name);
+    [&GLOBAL[..], &UNSUPPORTED, &IDLE].iter().any(|names| names.contains(&stem)) || Kind::named(stem).is_some()
+}
+
+impl Step {
+    /// The key of its result.
+    pub fn tag(&self) -> String {
+        format!("{}_|-{}_|-{}_|-{}", self.state.module(), self.id, self.name, self.state.function())
+    }
+
+    /// The places of the steps that it depends on.
+    pub fn needed(&self) -> impl Iterator<Item = usize> {
+        self.requisites.iter().flat_map(|requisite| requisite.steps.iter().copied())
+    }
+}
+
+impl<'a> Planner<'_, 'a> {
+    fn add(&mut self, declaration: &Declaration<'a>, declared: &declaration::State<'a>) {
+        let name = format!("{}.{}", declared.module, declared.functions().next().unwrap_or_default());
+        let state = match states::named(&name) {
+            Ok(state) => state,
+            Err(cause) => return self.unsupported.push(declaration.blame(&cause)),
+        };
+        let common = self.arena.dict(declared.arguments());
+        let mut names = Vec::new();
+        for entry in common.remove("names").map(listed).unwrap_or_default() {
+            names.extend((!names.contains(&entry)).then_some(entry));
+        }
+        if names.is_empty() {
+            let name = common.field("name").and_then(Value::as_str).unwrap_or(declaration.id);
+            return self.add_one(declaration, state, name.into(), common, 0);
+        }
+        for (place, entry) in names.into_iter().enumerate() {
+            let (name, own) = entry.as_dict().and_then(|entry| entry.entry_at(0)).unwrap_or((entry, Value::None));
+            let arguments = merge::shallow_copy(self.arena, common);
+            listed(own).into_iter().filter_map(Value::as_dict).for_each(|more| arguments.update(more));
+            self.add_one(declaration, state, name.to_string(), arguments, place + 1);
+        }
+    }
+
+    fn add_one(
+        &mut self,
+        declaration: &Declaration<'a>,
+        state: &'static State,
+        name: String,
+        arguments: &'a Dict<'a>,
+        place: usize,
+    ) {
+        arguments.insert("name", self.arena.str(&name));
+        self.screen(declaration, state, arguments);
+        let flag = |name| arguments.field(name).map(Value::is_truthy);
+        let retry = arguments.field("retry").map(Retry::read).transpose().unwrap_or_else(|cause| {
+            self.faults.push(declaration.blame(&cause));
+            None
+        });
+        let packed = Value::Dict(arguments).packed();
+        budget::take(packed.len());
+        let step = Step {
+            state,
+            name,
+            retry,
+            id: declaration.id.into(),
+            sls: declaration.file.sls.into(),
+            included_from: declaration.included_from.iter().map(|sls| sls.to_string()).collect(),
+            saltenv: arguments
+                .field("saltenv")
+                .filter(|env| !env.is_none())
+                .unwrap_or(declaration.file.env.into())
+                .to_string(),
+            arguments: packed,
+            requisites: Kind::all().into_iter().filter_map(|kind| requisite(kind, arguments)).collect(),
+            is_parallel: flag("parallel").unwrap_or(false),
+            fails_hard: flag("failhard").unwrap_or(self.orchestration.services.config.display.failhard),
+        };
+        self.steps.push((step, arguments.field("order"), place));
+    }
+
+    /// Notes what we could not do as Salt does, and what would be ignored.
+    fn screen(&mut self, declaration: &Declaration<'a>, state: &State, arguments: &'a Dict<'a>) {
+        let mut unsupported = vec![(state.screen)(arguments).err(), conditions::screen(arguments).err()];
+        for (name, value) in arguments.iter() {
+            let name = name.to_string();
+            if UNSUPPORTED.contains(&name.as_str()) && value.is_truthy() {
+                unsupported.push(Some(format!("the argument '{name}' is not supported")));
+            } else if has_slot(value, 2) {
+                unsupported.push(Some(format!("'{}' holds a __slot__, which is not supported", brief(&name))));
+            } else if IDLE.contains(&name.as_str()) || !is_global(&name) && !state.takes(&name) {
+                let near = suggestion(&name, state.parameters.iter().chain(&GLOBAL));
+                let blame =
+                    |verb| declaration.blame(&format!("{} {verb} argument '{}'{near}", state.name, brief(&name)));
+                match state.is_strict && !is_global(&name) {
+                    true => self.faults.push(blame("has no")),
+                    false => self.orchestration.warn(blame("ignores the")),
+                }
+            }
+        }
+        self.unsupported.extend(unsupported.into_iter().flatten().map(|cause| declaration.blame(&cause)));
+    }
+}
+
+fn requisite(kind: Kind, arguments: &Dict<'_>) -> Option<Requisite> {
+    let entries = listed(arguments.field(kind.name)?).into_iter().filter_map(requisites::reference);
+    let references = entries
+        .filter(|(_, name)| !name.is_none())
+        .map(|(key, name)| (key.split('.').next().unwrap_or(key).to_owned(), name.to_string()));
+    Some(Requisite { kind, references: references.collect(), steps: Vec::new(), lost: Vec::new() })
+}
+
+/// Salt looks for slots only so far down. One that lies deeper is a minion's to fill.
+fn has_slot(value: Value<'_>, levels: usize) -> bool {
+    match value {
+        Value::Dict(dict) if levels > 0 => dict.values().any(|value| has_slot(value, 0)),
+        Value::List(list) if levels > 1 => list.iter().any(|item| has_slot(item, 1)),
+        _ => value.as_str().is_some_and(|text| text.starts_with("__slot__:")),
+    }
+}
+
+/// Steps without a number come after those with one, and negative numbers count back from `last`.
+fn sorted(steps: Vec<(Step, Option<Value<'_>>, usize)>) -> Vec<Step> {
+    let highest = steps.iter().filter_map(|(_, order, _)| order.and_then(Value::as_int)).max();
+    let unnumbered = highest.filter(|&highest| highest > 0).map_or(1.0, |highest| highest as f64 + 100.0);
+    let rank = |order: Option<Value<'_>>, place: usize| {
+        let number = match order.and_then(Value::as_str) {
+            Some("first") => 0.0,
+            Some("last") => unnumbered + LAST,
+            _ => order.and_then(Value::as_float).unwrap_or(unnumbered),
+        };
+        place as f64 / 10_000.0 + if number < 0.0 { unnumbered + LAST + number } else { number }
+    };
+    let ranked = steps.into_iter().map(|(step, order, place)| {
+        (rank(order, place), [step.state.module(), &step.name, step.state.function()].concat(), step)
+    });
+    let mut ranked: Vec<_> = ranked.collect();
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0).then_with(|| a.1.cmp(&b.1)));
+    ranked.into_iter().map(|(.., step)| step).collect()
+}

@@ -1,0 +1,98 @@
+//! `state.orchestrate` and `state.orchestrate_show_sls`, under all their names.
+
+use super::{Context, Outcome, Runner, word, words};
+use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
+use crate::model::pack::Map;
+use crate::model::{Jid, Packed, SaltEnv, Value};
+use crate::render::jinja::Args;
+
+pub const ORCHESTRATING: [&str; 3] = ["state.orchestrate", "state.orch", "state.sls"];
+
+pub const RUNNERS: &[Runner] = &[
+    Runner { usage: "state.orch mods saltenv=base ...", summary: "The same as state.orchestrate", run: orchestrate },
+    Runner {
+        usage: "state.orch_show_sls mods saltenv=base ...",
+        summary: "The same as state.orchestrate_show_sls",
+        run: show,
+    },
+    Runner {
+        usage: "state.orchestrate mods saltenv=base test=None exclude=None pillar=None pillarenv=None orchestration_jid=None",
+        summary: "Runs an orchestration",
+        run: orchestrate,
+    },
+    Runner {
+        usage: "state.orchestrate_show_sls mods saltenv=base test=None queue=False pillar=None pillarenv=None",
+        summary: "Renders an orchestration without running it",
+        run: show,
+    },
+    Runner { usage: "state.sls mods saltenv=base ...", summary: "The same as state.orchestrate", run: orchestrate },
+];
+
+/// The keywords as Salt's events show them, which is how a listener finds the events of the steps.
+pub fn with_jid(named: Packed<'_>, jid: &Jid) -> Vec<u8> {
+    let given = named.entries().filter_map(|(name, value)| Some((name.str()?, value)));
+    let copy = given.fold(Map::new(), |map, (name, value)| map.with(name, value));
+    copy.with_some("orchestration_jid", named.get("orchestration_jid").is_none().then_some(jid)).finish()
+}
+
+fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let optional = ["saltenv", "test", "exclude", "pillar", "pillarenv", "pillar_enc", "orchestration_jid"];
+    let ([mods], [saltenv, test, exclude, pillar, pillarenv, encryption, jid]) =
+        args.split("state.orchestrate", ["mods"], optional)?;
+    let mut order = order(context, mods, [saltenv, test, pillar, pillarenv, encryption])?;
+    order.exclude = words(exclude).unwrap_or_default();
+    if let Some(jid) = word(jid) {
+        order.jid = Jid::new(&jid).map_err(|error| error.to_string())?;
+    }
+    let orchestration = Orchestration::new(context.services, order);
+    let data = under_own_id(context, &orchestration, orchestration.run(context.arena));
+    let retcode = i64::from(!data.field(&context.config.id).is_some_and(has_succeeded));
+    Ok(context.arena.dict([("data", data), ("outputter", "highstate".into()), ("retcode", retcode.into())]).into())
+}
+
+fn show<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    // `queue` waits for another state run, and nothing here has to.
+    let optional = ["saltenv", "test", "queue", "pillar", "pillarenv", "pillar_enc"];
+    let ([mods], [saltenv, test, _queue, pillar, pillarenv, encryption]) =
+        args.split("state.orchestrate_show_sls", ["mods"], optional)?;
+    let order = order(context, mods, [saltenv, test, pillar, pillarenv, encryption])?;
+    let orchestration = Orchestration::new(context.services, order);
+    Ok(under_own_id(context, &orchestration, orchestration.show(context.arena)))
+}
+
+fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>; 5]) -> Result<Order<'a>, String> {
+    let [saltenv, test, pillar, pillarenv, encryption] = options.map(|value| value.filter(|value| !value.is_none()));
+    if encryption.is_some() {
+        return Err("the parameter 'pillar_enc' is not supported".into());
+    }
+    if pillar.is_some_and(|pillar| pillar.as_dict().is_none()) {
+        return Err("Pillar data must be formatted as a dictionary".into());
+    }
+    let (saltenv, pillarenv) = (word(saltenv).unwrap_or("base".into()), word(pillarenv));
+    for name in pillarenv.iter().chain([&saltenv]) {
+        SaltEnv::new(name).map_err(|error| error.to_string())?;
+    }
+    let tests_by_default = context.config.opts().get("test").is_some_and(|test| test.is_truthy());
+    Ok(Order {
+        mods: words(Some(mods)).unwrap_or_default(),
+        saltenv,
+        pillarenv,
+        pillar: pillar.map(|pillar| context.pack(pillar)).transpose()?,
+        exclude: Vec::new(),
+        // As in Salt, anything but `False` asks for a test.
+        is_test: test.map_or(tests_by_default, |test| !matches!(test, Value::Bool(false))),
+        jid: context.jid.clone(),
+        user: context.user,
+        timeout: context.timeout,
+    })
+}
+
+fn under_own_id<'a>(
+    context: &Context<'a>,
+    orchestration: &Orchestration<'_>,
+    outcome: Result<Value<'a>, Refusal>,
+) -> Value<'a> {
+    orchestration.take_warnings().into_iter().for_each(|warning| context.warn(warning));
+    let result = outcome.unwrap_or_else(|refusal| context.arena.strs(orchestration.report(&refusal)));
+    context.arena.dict([(context.config.id.as_str(), result)]).into()
+}
