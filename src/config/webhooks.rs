@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::reader::{Reader, as_entries};
 use crate::model::Arena;
 
+#[derive(Clone)]
 pub struct Webhook {
     /// What follows `/hook/`, without slashes at its ends.
     pub path: String,

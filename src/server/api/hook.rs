@@ -6,11 +6,14 @@ use bytes::Bytes;
 use hyper::StatusCode;
 
 use super::exchange::Exchange;
+use super::forge::pushed_remotes;
 use super::formats::form;
 use super::reply::{Failure, Outcome};
 use crate::config::api::Module;
+use crate::config::webhooks::Webhook;
 use crate::model::Value;
 use crate::model::pack::{Map, Pack, Verbatim};
+use crate::services::forges::PLAIN_SECRET_HEADER;
 
 const TAG: &str = "salt/netapi/hook";
 const MAX_TAG_BYTES: usize = 4096;
@@ -19,30 +22,44 @@ const WITHHELD: [&str; 4] = ["x-auth-token", "cookie", "authorization", "proxy-a
 
 impl Exchange {
     pub async fn fire_hook(&self, segments: Vec<String>, body: Bytes) -> Outcome {
-        if !self.endpoint.webhook_disable_auth {
-            self.session()?;
+        let services = self.services();
+        let guard = Webhook::guarding(&services.config.webhooks, &segments.join("/")).cloned();
+        let (is_guarded, fetches) = (guard.is_some(), guard.as_ref().is_some_and(|hook| hook.fetch));
+        match guard {
+            Some(hook) => self.check_forge_secret(hook, body.clone()).await?,
+            None if self.endpoint.webhook_disable_auth => {}
+            None => drop(self.session()?),
         }
         let tag = segments.iter().fold(TAG.to_owned(), |tag, segment| tag + "/" + segment);
         if tag.len() > MAX_TAG_BYTES || tag.contains(char::is_control) {
             return Err(Failure::bad(format!("the tag holds a control character or over {MAX_TAG_BYTES} bytes")));
         }
-        let (events, headers) = (self.services().events.clone(), self.headers_for_event());
+        let (headers, bytes) = (self.headers_for_event(is_guarded), 2 * body.len());
         let query = self.head.uri.query().unwrap_or_default();
         let query = (self.endpoint.module == Module::Tornado).then(|| query.to_owned());
-        self.read(body, move |arena, post, text| {
+        let read = self.read(body, move |arena, post, text| {
+            let remotes = fetches.then(|| pushed_remotes(&services, arena, post));
             let post = if post.is_truthy() { post } else { arena.empty_dict().into() }.packed();
             let query = query.map(|query| Value::from(form(arena, &query)));
-            let data = || Map::new().with("body", text).with("post", Verbatim(&post)).with("headers", headers);
-            events.fire(&tag, || data().with_some("get", query));
-            Ok(())
-        })
-        .await?;
+            let data = Map::new().with("body", text).with("post", Verbatim(&post)).with("headers", headers);
+            let data = data.with_some("get", query);
+            let Some(remotes) = remotes else {
+                services.events.fire(&tag, || data);
+                return Ok(None);
+            };
+            Ok(Some((remotes, tag, data)))
+        });
+        if let Some((remotes, tag, data)) = read.await? {
+            return self.fetch_and_fire(remotes, tag, data, bytes).await;
+        }
         self.reply(StatusCode::OK, Map::new().with("success", true).finish()).await
     }
 
-    fn headers_for_event(&self) -> Map {
+    /// Without `is_guarded`, a reaction may have to check GitLab's secret itself.
+    fn headers_for_event(&self, is_guarded: bool) -> Map {
+        let is_withheld = |name: &str| WITHHELD.contains(&name) || is_guarded && name == PLAIN_SECRET_HEADER;
         let mut shown = BTreeMap::new();
-        for name in self.head.headers.keys().filter(|name| !WITHHELD.contains(&name.as_str())) {
+        for name in self.head.headers.keys().filter(|name| !is_withheld(name.as_str())) {
             let values = self.head.headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
             shown.insert(title_case(name.as_str()), values.collect::<Vec<_>>().join(", "));
         }

@@ -6,6 +6,7 @@ mod cors;
 mod events;
 mod exchange;
 mod files;
+mod forge;
 mod formats;
 mod hook;
 mod lowstate;

@@ -1,0 +1,72 @@
+//! Hooks under `saltern: webhooks`: a git host's secret stands for a token, and a push fetches its remotes.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use tracing::{error, warn};
+
+use super::exchange::Exchange;
+use super::reply::{Failure, Outcome};
+use crate::config::git::Remote;
+use crate::config::webhooks::Webhook;
+use crate::model::pack::Map;
+use crate::model::{Arena, Value, json};
+use crate::services::Services;
+use crate::services::forges::{self, Refusal};
+
+/// Git hosts count a hook as failed after five seconds or more.
+const REPLY_PATIENCE: Duration = Duration::from_secs(4);
+
+impl Exchange {
+    pub async fn check_forge_secret(&self, hook: Webhook, body: Bytes) -> Outcome<()> {
+        let headers = self.head.headers.clone();
+        let verify = move |_: &Services, _: &Arena| {
+            forges::verify(&hook, |name| Some(headers.get(name)?.as_bytes()), &body).map_err(|refusal| match refusal {
+                Refusal::NoSecret(..) => {
+                    error!("{refusal}");
+                    Failure::internal("the master cannot read this hook's secret_file")
+                }
+                _ => Failure::unauthorized(refusal),
+            })
+        };
+        // The body is paid for already.
+        self.in_lane(0, verify).await
+    }
+
+    /// Fires the event after the fetch, so that its reactions see the push. Both go on if the reply cannot wait.
+    pub async fn fetch_and_fire(&self, remotes: Vec<Remote>, tag: String, data: Map, bytes: usize) -> Outcome {
+        if remotes.is_empty() {
+            warn!("The hook {tag} fetched nothing: its body names no repository that is a configured remote");
+        }
+        let (server, owner) = (self.server().clone(), self.owner());
+        let services = self.services();
+        let fetch = move |_: &Arena| {
+            let outcomes = services.mirrors.update_all(&remotes.iter().collect::<Vec<_>>());
+            let those = |succeeded| -> Vec<_> {
+                let named = remotes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok() == succeeded);
+                named.map(|(remote, _)| remote.to_string()).collect()
+            };
+            let [fetched, failed] = [true, false].map(those);
+            services.events.fire(&tag, || data.with("fetched", &fetched[..]).with("failed", &failed[..]));
+            (fetched, failed)
+        };
+        let running = tokio::spawn(async move {
+            let outcome = server.runner_lane.run(owner, bytes, fetch).await;
+            outcome.inspect_err(|refusal| warn!("Did not fetch for a webhook: {refusal}"))
+        });
+        let Ok(outcome) = tokio::time::timeout(REPLY_PATIENCE, running).await else {
+            return self.reply(StatusCode::ACCEPTED, Map::new().with("success", true).finish()).await;
+        };
+        let (fetched, failed) = outcome.map_err(Failure::internal)??;
+        let status = if failed.is_empty() { StatusCode::OK } else { StatusCode::BAD_GATEWAY };
+        let result = Map::new().with("success", failed.is_empty()).with("fetched", &fetched[..]);
+        self.reply(status, result.with("failed", &failed[..]).finish()).await
+    }
+}
+
+/// GitHub and Gitea can also send their JSON as the one field of a form.
+pub fn pushed_remotes<'a>(services: &Services, arena: &'a Arena, post: Value<'a>) -> Vec<Remote> {
+    let in_form = post.field("payload").and_then(|text| json::parse(arena, text.as_str()?).ok());
+    forges::remotes_of(&services.config, in_form.unwrap_or(post))
+}
