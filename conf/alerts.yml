@@ -32,6 +32,13 @@ groups:
           summary: "{{ $value }} minions of {{ $labels.instance }} hold a failed pillar"
           description: "`master pillar errors` names the file, line and cause."
 
+      - alert: SalternReactionsLost
+        expr: increase(saltern_reactor_drops_total[10m]) > 0 or increase(saltern_reactions_total{result="failed"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Reactions have failed or been dropped"
+          description: "The log and `master status` give the cause."
+
       - alert: SalternGitStale
         expr: saltern_git_failing == 1 and saltern_git_age_seconds > 1800
         for: 5m

@@ -1,6 +1,8 @@
 //! What the master does on request beside serving minions. Touches no socket, and its callers have passed `access`.
 
 mod orchestration;
+pub mod reactor;
 pub mod runners;
+pub mod schedule;
 pub mod templates;
 pub mod wheel;

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use super::inspecting::{Out, utc};
+use super::inspecting::{Out, labelled, utc};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
@@ -60,17 +60,26 @@ fn fleet_as_text(fleet: &FleetStatus) -> String {
         let pillar = if minion.pillar_failed { "  pillar FAILED" } else { "" };
         out += &format!("  {id:<width$}  {link:<9}  {seen:<17}  {run}{pillar}\n");
     }
+    if !fleet.reactions.is_empty() {
+        out += "\nReactions that failed at their latest event\n";
+    }
+    for (file, failed) in &fleet.reactions {
+        out += &format!("  {}, {} ago, on '{}'\n", harmless(file), ago(failed.time), harmless(&failed.tag));
+        out += &labelled("    error", &failed.error);
+    }
     let faults = faults(fleet).into_iter().filter(|(_, count)| *count > 0);
     let faults: String = faults.map(|(name, count)| format!("  {}: {count}\n", name.replace('_', " "))).collect();
     if faults.is_empty() { out } else { out + "\nFaults since the daemon started\n" + &faults }
 }
 
-fn faults(fleet: &FleetStatus) -> [(&'static str, u64); 4] {
+fn faults(fleet: &FleetStatus) -> [(&'static str, u64); 6] {
     [
         ("listeners_cut_off", fleet.faults.listeners_cut_off),
         ("subscribers_cut_off", fleet.faults.subscribers_cut_off),
         ("jobs_not_stored", fleet.faults.jobs_not_stored),
         ("returns_not_stored", fleet.faults.returns_not_stored),
+        ("reactions_failed", fleet.faults.reactions_failed),
+        ("reactions_dropped", fleet.faults.reactions_dropped),
     ]
 }
 
@@ -100,7 +109,12 @@ fn as_json(status: &Status) -> Map {
     let faults = faults(&status.fleet).iter().fold(Map::new(), |map, (name, count)| map.with(name, count));
     let minions: Vec<_> = status.fleet.minions.iter().map(minion_as_json).collect();
     let map = Map::new().with("running", status.is_running).with("remotes", &remotes.collect::<Vec<_>>()[..]);
-    map.with("keys", keys).with("minions", &minions[..]).with("faults", faults)
+    let reactions = status.fleet.reactions.iter().map(|(file, failed)| {
+        let map = Map::new().with("sls", file).with("tag", &failed.tag);
+        map.with("time", utc(at(failed.time))).with("error", &failed.error)
+    });
+    let map = map.with("keys", keys).with("minions", &minions[..]).with("faults", faults);
+    map.with("failed_reactions", &reactions.collect::<Vec<_>>()[..])
 }
 
 fn age(remote: &RemoteLine) -> Option<u64> {

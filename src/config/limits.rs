@@ -116,6 +116,8 @@ limits! {
     orchestration_depth = 8,
     /// Parallel steps and runners of one orchestration, with those nested in it.
     orchestration_parallel_steps = 64,
+    /// Each of the reactor's queues: that of events, and the three of reactions that wait for a thread.
+    reactor_queue_bytes = 64 * MIB,
     /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
     queue_seconds = 45,
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.

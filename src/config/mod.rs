@@ -13,11 +13,13 @@ mod limits;
 mod options;
 pub mod pillar;
 pub mod places;
+pub mod reactor;
 mod reader;
 #[cfg(test)]
 mod reference;
 pub mod refspec;
 pub mod roots;
+pub mod schedule;
 pub mod sources;
 pub mod webhooks;
 
@@ -119,6 +121,8 @@ pub struct Config {
     pub fileserver_followsymlinks: bool,
     pub fileserver_ignoresymlinks: bool,
     pub pillar: PillarOptions,
+    pub reactor: reactor::ReactorOptions,
+    pub schedule: Vec<schedule::Job>,
     /// The Salt release whose cache layout and event framing to write, such as `3007` or `3006.29`.
     pub salt_version: Option<String>,
     pub gpg_passphrase_file: Option<PathBuf>,
@@ -278,6 +282,8 @@ impl Config {
             fileserver_followsymlinks: reader.flag("fileserver_followsymlinks"),
             fileserver_ignoresymlinks: reader.flag("fileserver_ignoresymlinks"),
             pillar,
+            reactor: reactor::ReactorOptions::read(arena, reader),
+            schedule: schedule::read(reader),
             salt_version: salt_version(&ours),
             gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),
             heal_pillar: ours.value("heal_pillar").is_none() || ours.flag("heal_pillar"),

@@ -220,6 +220,16 @@
     test: [flag, false]
 
 - class: supported
+  title: The reactor and the schedule
+  about: >-
+    See [the reactor](reactor.md) and [the schedule](schedule.md). The only engine is `reactor`.
+  options:
+    engines: [list, []]
+    reactor: [list|text, []]
+    reactor_worker_threads: [number, 10]
+    schedule: [mapping, {}]
+
+- class: supported
   title: Output
   about: >-
     Defaults for the flags of [`master cmd`](commands.md).
@@ -333,6 +343,14 @@
     gpg_cache: [flag, false]
     key_cache: [text, ""]
     memcache_expire_seconds: [number, 0]
+
+- class: harmless
+  title: The reactor's queue and cache
+  advice: >-
+    The reactor's queues are limited by `saltern: reactor_queue_bytes`, and it has no cache to refresh.
+  options:
+    reactor_refresh_interval: [number, 60]
+    reactor_worker_hwm: [number, 10000]
 
 - class: harmless
   title: Workers and queues
@@ -576,20 +594,13 @@
     netapi_allow_raw_shell: [flag, false]
 
 - class: ignored
-  title: The reactor and schedules
+  title: Engines and Thorium
   advice: >-
-    Nothing runs on an event or a timer. Move the work to a program that listens on the event bus, or to a systemd
-    timer.
+    Move the work to a reaction, to the schedule, or to a program that listens on the event bus.
   options:
-    engines: [list, []]
     engines_dirs: [any]
     ext_processes: [any]
     queue_dirs: [list, []]
-    reactor: [list, []]
-    reactor_refresh_interval: [number, 60]
-    reactor_worker_hwm: [number, 10000]
-    reactor_worker_threads: [number, 10]
-    schedule: [mapping, {}]
     thorium_interval: [any, 0.5]
     thorium_roots: [any, {"base": ["/srv/thorium"]}]
     thorium_top: [text, "top.sls"]

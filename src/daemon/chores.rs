@@ -28,6 +28,11 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     repeat(live, |_| 5 * SECOND, |services| services.access.mend_root_key());
     repeat(live, |_| 60 * SECOND, |services| services.access.sweep_tokens());
     repeat(live, |_| 3600 * SECOND, |services| leftovers::sweep(&services.config.cachedir, &services.config.pki_dir));
+    repeat(
+        live,
+        |config| config.reactor.file.as_ref().map_or(Duration::MAX, |_| SECOND),
+        |services| services.reactor.refresh(),
+    );
     let live = live.clone();
     let heal = move || {
         let mut vigil = Vigil::default();

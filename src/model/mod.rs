@@ -20,6 +20,7 @@ pub mod regex;
 mod secret;
 pub mod target;
 pub mod text;
+pub mod turns;
 mod value;
 
 pub use arena::Arena;

@@ -112,6 +112,18 @@ impl Renderers {
         Ok(document)
     }
 
+    /// Finds the faults that show before a template runs.
+    pub fn review(&self, file: SourceFile<'_>, is_sls: bool) -> Result<(), Failure> {
+        let (file, options) = (SourceFile { text: without_bom(file.text), ..file }, &self.config.pillar);
+        let stages = Stages::parse(shebang(file.text).unwrap_or(&options.renderer), options);
+        let stages = stages.map_err(|cause| Failure::new("shebang", cause).at(jinja::Place { file, line: 1 }))?;
+        if let Some(Stage::Jinja { .. }) = stages.stages.first() {
+            let syntax = if is_sls { &self.sls_syntax } else { &self.top_syntax };
+            jinja::review(file, &jinja::Options { syntax, strict: true, salt_extensions: true })?;
+        }
+        Ok(())
+    }
+
     /// Decrypts the texts in `value`, in place where it is a list or a dict.
     pub fn decrypt<'a>(
         &self,

@@ -1,18 +1,17 @@
 //! A lane: a fixed number of threads behind a queue that is limited in bytes and in time.
 //! Senders take turns, so one that floods the lane waits for itself alone.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hashlink::LinkedHashMap;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use crate::model::budget::{self, Abort, STACK_BYTES};
 use crate::model::metrics::LANE_REFUSALS;
+use crate::model::turns::Turns;
 use crate::model::{Arena, MinionId};
 
 /// What a waiting request costs beside its own bytes.
@@ -69,24 +68,13 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
-    /// The owner whose turn is next comes first. None has an empty line.
-    lines: LinkedHashMap<Owner, Line>,
-    bytes: usize,
+    jobs: Turns<Owner, Job>,
     is_closed: bool,
     busy: usize,
     last_start: Option<Instant>,
 }
 
-#[derive(Default)]
-struct Line {
-    jobs: VecDeque<Job>,
-    bytes: usize,
-}
-
-struct Job {
-    bytes: usize,
-    work: Box<dyn FnOnce(&Arena) + Send>,
-}
+type Job = Box<dyn FnOnce(&Arena) + Send>;
 
 impl Lane {
     pub fn start(
@@ -127,7 +115,7 @@ impl Lane {
                 _ = sender.send(budget::catch(|| work(arena)).map_err(Refusal::Failed));
             }
         });
-        self.shared.queue.lock().push(owner, Job { bytes: bytes + OVERHEAD_BYTES, work }, self.queue_bytes);
+        self.shared.queue.lock().jobs.push(owner, work, bytes + OVERHEAD_BYTES, self.queue_bytes);
         self.shared.has_work.notify_one();
         async move {
             let outcome = receiver.await.unwrap_or(Err(Refusal::Full(name)));
@@ -142,15 +130,14 @@ impl Lane {
 
     pub fn load(&self) -> Load {
         let queue = self.shared.queue.lock();
-        let waiting = queue.lines.values().map(|line| line.jobs.len()).sum();
-        Load { waiting, waiting_bytes: queue.bytes, busy: queue.busy, slots: self.slots }
+        Load { waiting: queue.jobs.len(), waiting_bytes: queue.jobs.bytes(), busy: queue.busy, slots: self.slots }
     }
 
     /// Work waits, and every thread has been on its own piece for longer than `allowance`.
     pub fn is_stuck(&self, allowance: Duration) -> bool {
         let queue = self.shared.queue.lock();
         let is_late = queue.last_start.is_some_and(|time| time.elapsed() > allowance);
-        is_late && queue.busy == self.slots && !queue.lines.is_empty()
+        is_late && queue.busy == self.slots && !queue.jobs.is_empty()
     }
 }
 
@@ -166,53 +153,15 @@ impl Shared {
         let mut arena = Arena::default();
         let mut queue = self.queue.lock();
         loop {
-            self.has_work.wait_while(&mut queue, |queue| queue.lines.is_empty() && !queue.is_closed);
-            let Some(job) = queue.pop() else { return };
+            self.has_work.wait_while(&mut queue, |queue| queue.jobs.is_empty() && !queue.is_closed);
+            let Some(job) = queue.jobs.pop() else { return };
             (queue.busy, queue.last_start) = (queue.busy + 1, Some(Instant::now()));
             MutexGuard::unlocked(&mut queue, || {
-                (job.work)(&arena);
+                job(&arena);
                 arena.reset();
             });
             queue.busy -= 1;
         }
-    }
-}
-
-impl Queue {
-    /// A full queue drops the latest jobs of whoever has the most waiting. An empty one takes a job of any size.
-    fn push(&mut self, owner: Owner, job: Job, limit: usize) {
-        let own_bytes = self.lines.get(&owner).map_or(0, |line| line.bytes) + job.bytes;
-        while self.bytes + job.bytes > limit {
-            let Some((greediest, line)) = self.lines.iter_mut().max_by_key(|(_, line)| line.bytes) else { break };
-            if line.bytes <= own_bytes {
-                return;
-            }
-            let freed = line.jobs.pop_back().map_or(0, |dropped| dropped.bytes);
-            line.bytes -= freed;
-            self.bytes -= freed;
-            if line.jobs.is_empty() {
-                let emptied = greediest.clone();
-                self.lines.remove(&emptied);
-            }
-        }
-        self.bytes += job.bytes;
-        if !self.lines.contains_key(&owner) {
-            self.lines.insert(owner.clone(), Line::default());
-        }
-        let line = &mut self.lines[&owner];
-        line.bytes += job.bytes;
-        line.jobs.push_back(job);
-    }
-
-    fn pop(&mut self) -> Option<Job> {
-        let (owner, mut line) = self.lines.pop_front()?;
-        let job = line.jobs.pop_front()?;
-        line.bytes -= job.bytes;
-        self.bytes -= job.bytes;
-        if !line.jobs.is_empty() {
-            self.lines.insert(owner, line);
-        }
-        Some(job)
     }
 }
 
@@ -232,7 +181,7 @@ mod tests {
     fn drain(lane: &Lane) {
         lane.shared.queue.lock().is_closed = true;
         lane.shared.work();
-        assert_eq!(lane.shared.queue.lock().bytes, 0);
+        assert_eq!(lane.shared.queue.lock().jobs.bytes(), 0);
     }
 
     #[tokio::test]

@@ -2,6 +2,7 @@
 
 mod admission;
 mod api;
+mod automation;
 mod dispatch;
 mod event_sockets;
 mod lane;
@@ -106,6 +107,7 @@ impl Server {
         let (files, listeners, senders) = SocketFiles::create(&self.services().config.sock_dir)?;
         self.services().access.open_doors();
         readings::start_counters_at_zero(&self.lanes().map(|lane| lane.name));
+        self.start_automation();
         if let Some(port) = ports.metrics {
             tokio::spawn(self.clone().serve_monitors(port.listen()?));
         }

@@ -10,12 +10,15 @@ use tracing::warn;
 
 use super::keys::Fleet;
 use super::presence::Presence;
+use crate::model::text::brief;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store;
-use crate::store::activity::{ActivityFile, Faults, Highstate, Record, Seen};
+use crate::store::activity::{ActivityFile, FailedReaction, Faults, Highstate, Record, Seen};
+use crate::store::pillar_errors::Report;
 
 /// A larger fleet's file is written less often.
 const MINIONS_SAVED_PER_SECOND: u64 = 1000;
+const MOST_FAILED_REACTIONS: usize = 100;
 
 pub struct Activity {
     file: ActivityFile,
@@ -58,6 +61,25 @@ impl Activity {
         let success = failed == 0 && !load.flag("retcode") && load.get("return").is_some_and(Packed::is_map);
         let run = Highstate { jid: jid.into(), time: now(), success, states: states().count() as u64, changed, failed };
         self.update(id, |seen| seen.last_highstate = Some(run));
+    }
+
+    /// `failure` has the event's tag. Without one, the file counts as mended.
+    pub fn note_reaction(&self, file: &str, failure: Option<(&str, &Report)>) {
+        let mut record = self.record.lock();
+        if record.reactions.remove(file).is_some() || failure.is_some() {
+            self.has_changed.store(true, Relaxed);
+        }
+        let Some((tag, error)) = failure else { return };
+        record.faults.reactions_failed += 1;
+        if record.reactions.len() < MOST_FAILED_REACTIONS {
+            record.reactions.insert(file.into(), FailedReaction { tag: brief(tag), time: now(), error: error.clone() });
+        }
+    }
+
+    /// For a new map, which may no longer have their files.
+    pub fn forget_reactions(&self) {
+        self.record.lock().reactions.clear();
+        self.has_changed.store(true, Relaxed);
     }
 
     pub fn count(&self, counter: fn(&mut Faults) -> &mut u64) {

@@ -1,7 +1,7 @@
 //! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use tracing::{error, warn};
 
@@ -39,8 +39,16 @@ const RESERVED: [&str; 14] = [
 /// those by which Salt's client knows a refusal or widens a job.
 pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "missing", "error"];
 
+/// Is handed the events that it wants by whoever fires them, so it cannot fall behind. It must not wait.
+pub trait Tap: Send + Sync {
+    fn wants(&self, tag: &str) -> bool;
+    /// `minion` is the verified sender, if a minion sent it.
+    fn take(&self, event: &Arc<Event>, minion: Option<&MinionId>);
+}
+
 pub struct Events {
     feed: Feed<Event>,
+    tap: OnceLock<Box<dyn Tap>>,
     max_event_size: AtomicUsize,
     minion_bytes_per_second: AtomicUsize,
 }
@@ -49,6 +57,7 @@ impl Events {
     pub fn new(config: &Config) -> Self {
         Events {
             feed: Feed::new(config.limits.listener_backlog_bytes),
+            tap: OnceLock::new(),
             max_event_size: config.max_event_size.into(),
             minion_bytes_per_second: config.limits.minion_bytes_per_second.into(),
         }
@@ -63,6 +72,11 @@ impl Events {
         self.feed.reader()
     }
 
+    /// There is one for the life of the daemon: the reactor.
+    pub fn tap(&self, tap: Box<dyn Tap>) {
+        self.tap.get_or_init(|| tap);
+    }
+
     /// `data` is built only if anyone listens.
     pub fn fire(&self, tag: &str, data: impl FnOnce() -> Map) {
         if let Some(event) = self.for_listeners(tag, data) {
@@ -71,8 +85,15 @@ impl Events {
     }
 
     pub fn relay(&self, event: Event) {
-        let bytes = event.body().len();
-        self.feed.send(&Arc::new(event), bytes);
+        self.relay_from(None, event);
+    }
+
+    fn relay_from(&self, minion: Option<&MinionId>, event: Event) {
+        let event = Arc::new(event);
+        self.feed.send(&event, event.body().len());
+        if let Some(tap) = self.tap.get().filter(|tap| tap.wants(&String::from_utf8_lossy(event.tag()))) {
+            tap.take(&event, minion);
+        }
     }
 
     /// Like [`Events::fire`], for an event of which a minion can cause any number.
@@ -84,7 +105,7 @@ impl Events {
     ) -> Result<(), TooFast> {
         if let Some(event) = self.for_listeners(tag, data) {
             minion.pace().charge_event(event.body().len(), self.minion_bytes_per_second.load(Relaxed))?;
-            self.relay(event);
+            self.relay_from(Some(minion.id()), event);
         }
         Ok(())
     }
@@ -132,7 +153,8 @@ impl Events {
     }
 
     fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
-        self.feed.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
+        let is_wanted = self.feed.has_readers() || self.tap.get().is_some_and(|tap| tap.wants(tag));
+        is_wanted.then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
     }
 }
 

@@ -17,6 +17,7 @@ pub mod peers;
 pub mod pillar;
 mod pillar_requests;
 pub mod presence;
+pub mod reactor_map;
 pub mod selection;
 pub mod status;
 mod succession;
@@ -35,6 +36,7 @@ use self::peers::Peers;
 use self::pillar::Pillars;
 use self::pillar_requests::PillarRequests;
 use self::presence::Presence;
+use self::reactor_map::ReactorMap;
 use crate::config::Config;
 use crate::source::git::Mirrors;
 use crate::store::minion_data::{Layout, MinionData};
@@ -53,6 +55,7 @@ pub struct Services {
     pub peers: Peers,
     pub pillar: PillarRequests,
     pub presence: Arc<Presence>,
+    pub reactor: ReactorMap,
     /// The release of Salt that the master stands in for, such as `3007.16`.
     pub salt_release: String,
     pub sign_ins: Arc<SignIns>,
@@ -72,6 +75,9 @@ impl Services {
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
         let presence = Arc::new(Presence::new(fleet.clone(), activity.whereabouts()));
+        let reactor = ReactorMap::new(config.clone());
+        // The daemon reads it again each second, and logs the fault then.
+        _ = reactor.refresh();
         Ok(Services {
             access: Access::open(config).map_err(|error| error.to_string())?,
             config: config.clone(),
@@ -89,6 +95,7 @@ impl Services {
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
             sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
             presence,
+            reactor,
             activity,
             salt_release,
             mirrors,

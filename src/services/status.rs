@@ -1,5 +1,6 @@
 //! How the master is doing, read from what the daemon leaves on disk.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use crate::config::Config;
@@ -9,7 +10,7 @@ use crate::model::MinionId;
 use crate::model::text::brief;
 use crate::services::files::gitfs::{refuse_empty, served_commit};
 use crate::source::git::{Commit, Mirrors, View};
-use crate::store::activity::{ActivityFile, Faults, Seen};
+use crate::store::activity::{ActivityFile, FailedReaction, Faults, Seen};
 use crate::store::keys::{self, KeyStore};
 use crate::store::pillar_errors::PillarErrors;
 use crate::store::{self, lock};
@@ -28,6 +29,7 @@ pub struct FleetStatus {
     /// The accepted ones, sorted.
     pub minions: Vec<MinionLine>,
     pub faults: Faults,
+    pub reactions: BTreeMap<String, FailedReaction>,
 }
 
 pub struct MinionLine {
@@ -54,7 +56,7 @@ impl FleetStatus {
             pillar_failed: failed.binary_search(&id).is_ok(),
             id,
         });
-        Ok(FleetStatus { keys, minions: minions.collect(), faults: record.faults })
+        Ok(FleetStatus { keys, minions: minions.collect(), faults: record.faults, reactions: record.reactions })
     }
 }
 

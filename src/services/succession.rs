@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::pillar::Pillars;
 use super::pillar_requests::PillarRequests;
-use super::{Mirrors, Services};
+use super::{Mirrors, ReactorMap, Services};
 use crate::config::Config;
 use crate::config::git::Remote;
 
@@ -13,6 +13,8 @@ impl Services {
     pub fn successor(&self, config: Arc<Config>) -> Result<Services, String> {
         let mirrors = Arc::new(self.mirrors.successor(config.git_remotes(), &config.limits)?);
         let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
+        let reactor = ReactorMap::new(config.clone());
+        reactor.refresh()?;
         if config.differs_in_git(&self.config) {
             self.fetch_for(&config, &mirrors)?;
         }
@@ -33,6 +35,7 @@ impl Services {
                 events: self.events.clone(),
             },
             presence: self.presence.clone(),
+            reactor,
             salt_release: self.salt_release.clone(),
             sign_ins: self.sign_ins.clone(),
             mirrors,
@@ -46,6 +49,7 @@ impl Services {
         self.events.configure(&self.config);
         self.access.close_doors_behind(&predecessor.access);
         self.access.open_doors();
+        self.activity.forget_reactions();
     }
 
     /// A remote that is in use already may be down: its last good commits are served, as before.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Error, Survives};
+use super::pillar_errors::Report;
 use crate::model::Fields;
 use crate::model::pack::{Map, Verbatim};
 
@@ -19,6 +20,16 @@ pub struct Record {
     /// The address of each minion that is connected.
     pub connected: BTreeMap<String, String>,
     pub faults: Faults,
+    /// The reactor's files whose latest reaction failed, by name.
+    pub reactions: BTreeMap<String, FailedReaction>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FailedReaction {
+    pub tag: String,
+    pub time: u64,
+    pub error: Report,
 }
 
 /// Times are Unix seconds.
@@ -49,6 +60,8 @@ pub struct Faults {
     pub subscribers_cut_off: u64,
     pub jobs_not_stored: u64,
     pub returns_not_stored: u64,
+    pub reactions_failed: u64,
+    pub reactions_dropped: u64,
 }
 
 pub struct ActivityFile(PathBuf);

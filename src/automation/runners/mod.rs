@@ -9,6 +9,7 @@ mod job_search;
 mod jobs;
 mod manage;
 mod pillar;
+mod reactor;
 mod small;
 mod state;
 
@@ -44,6 +45,7 @@ const MODULES: &[&[Runner]] = &[
     jobs::RUNNERS,
     manage::RUNNERS,
     pillar::RUNNERS,
+    reactor::RUNNERS,
     small::RUNNERS,
     state::RUNNERS,
 ];
@@ -200,7 +202,7 @@ fn flag(argument: Option<Value<'_>>, default: bool) -> bool {
     argument.map_or(default, Value::is_truthy)
 }
 
-fn seconds(argument: Value<'_>) -> Result<Duration, String> {
+pub(super) fn seconds(argument: Value<'_>) -> Result<Duration, String> {
     let seconds = argument.as_float().filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use super::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
+use crate::automation::{reactor, schedule};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
@@ -37,6 +38,8 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
                 findings.warnings.extend(closed_to_user(&config).map(Finding::of_config));
                 findings.warnings.extend(access::obstacles(&config).into_iter().map(Finding::of_config));
                 inspector.check(&mut findings, arguments.against_cache, &show_progress);
+                reactor::check::check(&inspector.pillars, &mut findings);
+                findings.errors.extend(schedule::faults(&config).map(Finding::of_config));
             }
             Err(problem) => findings.errors.push(Finding::of_config(problem)),
         }
@@ -63,7 +66,7 @@ fn as_text(findings: &Findings, is_read: bool) -> String {
     for (label, found) in [("note", &findings.notes), ("warning", &findings.warnings), ("error", &findings.errors)] {
         for Finding { area, report, minions } in found {
             out += &match *area {
-                "pillar" => labelled(label, report),
+                "pillar" | "reactor" => labelled(label, report),
                 _ => format!("{label}: {}\n", harmless(&report.cause)),
             };
             if !minions.is_empty() {

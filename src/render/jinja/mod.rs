@@ -127,6 +127,16 @@ pub fn render<'a>(
     }
 }
 
+/// Only parses. A file that sets its own syntax is passed over.
+pub fn review<'a>(file: SourceFile<'a>, options: &Options<'_>) -> Result<(), Error<'a>> {
+    match Header::of(file.text).is_none().then(|| compile::compile(file.text, options)) {
+        Some(Err(compile::SyntaxError { cause, line })) => {
+            Err(Error { cause, place: Place { file, line }, chain: Vec::new(), abort: None })
+        }
+        _ => Ok(()),
+    }
+}
+
 /// `None` for a header that Salt would take for an ordinary comment.
 fn header_syntax<'a>(
     arena: &'a Arena,

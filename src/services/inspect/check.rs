@@ -22,7 +22,7 @@ pub struct Findings {
 }
 
 pub struct Finding {
-    /// `config`, `remote`, `master_key`, `key_ring`, `minions`, `pillar` or `cache`.
+    /// `config`, `remote`, `master_key`, `key_ring`, `minions`, `pillar`, `reactor` or `cache`.
     pub area: &'static str,
     pub report: Report,
     pub minions: Vec<MinionId>,

@@ -61,3 +61,12 @@ impl Batch {
         }
     }
 }
+
+impl std::fmt::Display for Size {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Size::Count(count) => write!(out, "{count}"),
+            Size::Percent(share) => write!(out, "{share}%"),
+        }
+    }
+}

@@ -6,7 +6,7 @@ use super::Jobs;
 use super::publish::{Error, Order};
 use crate::config::Config;
 use crate::model::target::{Kind, Subject};
-use crate::model::{Arena, MinionId, Packed, Value};
+use crate::model::{Arena, Fields, MinionId, Packed, Value, glob};
 use crate::services::selection::{Needs, Selector, Target, excerpt};
 use crate::store::minion_data::Part;
 
@@ -18,6 +18,12 @@ pub struct Forecast {
 }
 
 impl Jobs {
+    /// The minions that a `publish` request would be sent to.
+    pub fn expected(&self, load: &Fields<'_>) -> Result<Vec<MinionId>, String> {
+        let forecast = Order::read(load).and_then(|order| self.forecast(&order));
+        forecast.map(|forecast| forecast.minions).map_err(|error| error.to_string())
+    }
+
     pub(super) fn forecast(&self, order: &Order<'_>) -> Result<Forecast, Error> {
         let kind = Kind::named(order.target_type)?;
         let words: Option<Vec<_>> = order.target.items().map(Packed::str).collect();
@@ -25,6 +31,10 @@ impl Jobs {
         let target = match (kind, order.target.str(), words) {
             (Kind::List, Some(text), _) => return Ok(self.forecast_list(text.split(',').collect())),
             (Kind::List, _, Some(names)) => return Ok(self.forecast_list(names)),
+            // A reaction to each minion's start must not go through the whole fleet each time.
+            (Kind::Glob, Some(id), _) if !glob::has_magic(id) => {
+                return Ok(Forecast { missing: Vec::new(), ..self.forecast_list(vec![id]) });
+            }
             (Kind::Compound(_), _, Some(words)) => words.join(" "),
             (_, Some(text), _) => text.to_owned(),
             _ => return Err(Error::Field("tgt")),

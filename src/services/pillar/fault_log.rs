@@ -30,26 +30,32 @@ impl FaultLog {
 
     pub fn note(&self, id: &MinionId, fault: &Report) {
         let is_warning = fault.kind == Kind::Warning.name();
-        let now = Instant::now();
-        let key = format!("{:?}", (&fault.environment, &fault.sls, &fault.place, &fault.cause));
-        let key = openssl::sha::sha256(key.as_bytes());
+        match self.recurrence(&format!("{:?}", (&fault.environment, &fault.sls, &fault.place, &fault.cause))) {
+            Some(1) if is_warning => tracing::warn!("Pillar for {id}: {fault}"),
+            Some(1) => tracing::error!("Pillar for {id} failed: {fault}"),
+            Some(count) if !is_warning => {
+                let place = if fault.place.path.is_some() { fault.place.to_string() } else { brief(&fault.cause) };
+                tracing::error!("Pillar has failed {count} times with the same error, now for {id}: {place}");
+            }
+            _ => {}
+        }
+    }
+
+    /// Counts the fault that `key` stands for, and gives the count if it is time for a line. At 1, tell it in full.
+    pub fn recurrence(&self, key: &str) -> Option<u64> {
+        let (now, key) = (Instant::now(), openssl::sha::sha256(key.as_bytes()));
         let seen = self.0.lock();
         let Some(tally) = seen.get(&key).filter(|tally| now - tally.lock().shown < REPEAT_IN_FULL_EVERY) else {
             seen.insert(&key, Arc::new(Mutex::new(Tally { count: 1, shown: now, counted: now })), size_of::<Tally>());
-            drop(seen);
-            return match is_warning {
-                true => tracing::warn!("Pillar for {id}: {fault}"),
-                false => tracing::error!("Pillar for {id} failed: {fault}"),
-            };
+            return Some(1);
         };
         drop(seen);
         let mut tally = tally.lock();
         tally.count += 1;
         let is_round = tally.count == 10_u64.pow(tally.count.ilog10());
-        if !is_warning && (is_round || now - tally.counted >= COUNT_ERRORS_EVERY) {
+        (is_round || now - tally.counted >= COUNT_ERRORS_EVERY).then(|| {
             tally.counted = now;
-            let place = if fault.place.path.is_some() { fault.place.to_string() } else { brief(&fault.cause) };
-            tracing::error!("Pillar has failed {} times with the same error, now for {id}: {}", tally.count, place);
-        }
+            tally.count
+        })
     }
 }

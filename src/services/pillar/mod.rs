@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 pub use self::fault::place_of;
 use self::fault::{Fault, Kind};
-use self::fault_log::FaultLog;
+pub use self::fault_log::FaultLog;
 pub use self::functions::{names as function_names, target_text};
 use self::run::Run;
 use self::trace::Trace;

@@ -12,7 +12,7 @@ use super::scope::Scope;
 use super::{Lens, Pillars, Request};
 use crate::model::pack::Map;
 use crate::model::{Arena, Dict, MinionId, Packed, RelPath, Value, merge};
-use crate::render::jinja::Args;
+use crate::render::jinja::{Args, Place};
 use crate::render::{Document, Failure};
 use crate::store::pillar_errors::Report;
 
@@ -85,6 +85,20 @@ impl Pillars {
         }
     }
 
+    /// Whether there is such a file. Checks its `#!` line and its Jinja syntax, and runs nothing.
+    pub fn review_own(&self, arena: &Arena, source: Source<'_>, saltenv: &str) -> Result<bool, Box<Report>> {
+        let fault = |failure| Fault::new(Kind::Render, failure).about(saltenv, None);
+        let run = self.own_run(arena).map_err(|cause| fault(unreadable(cause)).report(false))?;
+        let outcome = self.config.limits.render_budget().run(|| {
+            let tree = Environment::of_file_roots(&run, saltenv).map_err(unreadable)?;
+            let file = find(&Compilation::new(&run, Vec::new(), None, None), &tree, source)?;
+            let is_sls = matches!(source, Source::Sls(_));
+            file.map_or(Ok(false), |file| self.renderers.review(file.source, is_sls).map(|()| true))
+        });
+        let outcome = outcome.unwrap_or_else(|abort| Err(Failure::new("compile", abort.to_string())));
+        outcome.map_err(|failure| Box::new(run.report(fault(failure))))
+    }
+
     /// The dotted names in the state tree that match a glob, sorted.
     pub fn own_sls_matching(&self, arena: &Arena, saltenv: &str, pattern: &str) -> Result<Vec<String>, String> {
         let run = self.own_run(arena)?;
@@ -121,6 +135,15 @@ impl RenderedSls<'_> {
     /// A fault in the data, placed at the first line that has `word`, such as an ID. `stage` names the step that found it.
     pub fn blame(&self, stage: &'static str, word: &str, cause: impl Into<String>) -> Report {
         let place = Some(word).filter(|word| !word.is_empty()).and_then(|word| self.document.place_of_word(word));
+        self.report(stage, place, cause.into())
+    }
+
+    /// The same, placed by an offset in the document's `text`.
+    pub fn blame_at(&self, stage: &'static str, offset: usize, cause: impl Into<String>) -> Report {
+        self.report(stage, Some(self.document.place_of(offset)), cause.into())
+    }
+
+    fn report(&self, stage: &'static str, place: Option<Place<'_>>, cause: String) -> Report {
         let mut failure = self.document.blame(Failure::new(stage, cause), place).masked(str::to_owned);
         for spot in failure.spot.iter_mut().filter(|spot| spot.path == self.document.file.name) {
             spot.origin.clone_from(&self.origin);
@@ -130,23 +153,13 @@ impl RenderedSls<'_> {
 }
 
 fn render<'a>(run: &Run<'a>, sls: &OwnSls<'_, 'a>, runners: &Runners<'_, 'a>) -> Result<Option<Document<'a>>, Failure> {
-    let unreadable = |cause| Failure::new("read", cause);
     let tree = Environment::of_file_roots(run, sls.saltenv).map_err(unreadable)?;
     let saltenv = Some(run.arena.text(sls.saltenv));
     let mut compilation = Compilation::new(run, Environment::configured(run, sls.saltenv), saltenv, None);
     compilation.runners = Some(runners);
     sls.pillar.into_iter().for_each(|pillar| compilation.pillar.set(pillar));
-    let (name, file) = match sls.source {
-        Source::Sls(name) => (name, tree.read_sls(run, name)?),
-        Source::Served(path) => {
-            ("", tree.read(run, &RelPath::new(path).map_err(|error| unreadable(error.to_string()))?)?)
-        }
-        Source::Path(path) => {
-            let source = Location::new(&compilation, path).map_err(unreadable)?.source_if_any()?;
-            ("", source.map(|source| File { source, relative: source.name, absolute: source.name }))
-        }
-    };
-    let Some(file) = file else { return Ok(None) };
+    let Some(file) = find(&compilation, &tree, sls.source)? else { return Ok(None) };
+    let name = if let Source::Sls(name) = sls.source { name } else { "" };
     let scope = Scope::new(&compilation, Some(&tree), file.source);
     let given = sls.variables.map(|given| merge::shallow_copy(run.arena, given));
     if let Some(Value::Dict(changes)) = given.and_then(|given| given.remove("opts")) {
@@ -154,4 +167,25 @@ fn render<'a>(run: &Run<'a>, sls: &OwnSls<'_, 'a>, runners: &Runners<'_, 'a>) ->
     }
     let variables = scope.variables(name, Some(file.absolute), given)?;
     scope.render(&run.config.pillar.renderer, variables, !name.is_empty()).map(Some)
+}
+
+fn find<'a>(
+    compilation: &Compilation<'_, 'a>,
+    tree: &Environment,
+    source: Source<'_>,
+) -> Result<Option<File<'a>>, Failure> {
+    match source {
+        Source::Sls(name) => tree.read_sls(compilation.run, name),
+        Source::Served(path) => {
+            tree.read(compilation.run, &RelPath::new(path).map_err(|error| unreadable(error.to_string()))?)
+        }
+        Source::Path(path) => {
+            let source = Location::new(compilation, path).map_err(unreadable)?.source_if_any()?;
+            Ok(source.map(|source| File { source, relative: source.name, absolute: source.name }))
+        }
+    }
+}
+
+fn unreadable(cause: String) -> Failure {
+    Failure::new("read", cause)
 }

@@ -1,0 +1,29 @@
+//! What `master check` can tell of the reactor without an event.
+
+use std::collections::BTreeSet;
+
+use super::response::{files_named, missing, source_of};
+use crate::model::Arena;
+use crate::services::inspect::check::{Finding, Findings};
+use crate::services::pillar::Pillars;
+use crate::services::reactor_map::ReactorMap;
+
+/// Reads the map, and each file as far as its Jinja syntax. Runs no template.
+pub fn check(pillars: &Pillars, findings: &mut Findings) {
+    let map = ReactorMap::new(pillars.config.clone());
+    let read = map.read(|warning| findings.warnings.push(Finding::of_config(warning)));
+    findings.errors.extend(read.err().map(Finding::of_config));
+    for reference in BTreeSet::from_iter(map.rules().into_iter().flat_map(|rule| rule.files)) {
+        let arena = Arena::default();
+        let review = |name: String| {
+            let (source, saltenv) = source_of(&name);
+            pillars.review_own(&arena, source, saltenv).map_or_else(Some, |exists| (!exists).then(|| missing(&name)))
+        };
+        let faults = match files_named(pillars, &arena, &reference) {
+            Ok(names) => names.into_iter().filter_map(review).collect(),
+            Err(fault) => vec![fault],
+        };
+        let finding = |report: Box<_>| Finding { area: "reactor", report: *report, minions: Vec::new() };
+        findings.errors.extend(faults.into_iter().map(finding));
+    }
+}

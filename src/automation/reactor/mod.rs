@@ -1,0 +1,245 @@
+//! Salt's reactor. Whoever fires an event only matches its tag and queues it. One thread renders the reactions and
+//! publishes their jobs, in order; whatever may take long waits for threads of its own kind.
+
+pub mod check;
+mod crew;
+mod reaction;
+pub mod response;
+mod spill;
+
+use std::sync::Arc;
+
+use tracing::{debug, error, warn};
+
+use self::crew::{Bounds, Crew, Origin};
+pub use self::reaction::Action;
+use self::reaction::{Request, fields};
+use self::response::{Response, about};
+use super::{runners, wheel};
+use crate::config::reactor::Rule;
+use crate::model::live::Live;
+use crate::model::metrics::{LIMIT_HITS, REACTIONS};
+use crate::model::pack::{Map, Pack};
+use crate::model::text::brief;
+use crate::model::{Arena, MinionId, Packed};
+use crate::services::Services;
+use crate::services::events::Tap;
+use crate::services::pillar::FaultLog;
+use crate::store::pillar_errors::Report;
+use crate::wire::event::Event;
+
+/// The user of the runners and wheel functions that reactions start.
+const USER: &str = "Reactor";
+/// Salt's own `salt-run reactor.*` talks to the reactor in events with this in their tags, which hold the root key.
+const MANAGEMENT: &str = "salt/reactors/manage/";
+
+/// Runs a packed `runner` request where orchestrations run, and blocks until it has the packed ending.
+pub type Orchestrate = dyn Fn(Vec<u8>) -> Result<Vec<u8>, String> + Send + Sync;
+
+pub struct Reactor {
+    live: Arc<Live<Services>>,
+    orchestrate: Box<Orchestrate>,
+    log: FaultLog,
+    events: Arc<Crew>,
+    runners: Arc<Crew>,
+    wheel: Arc<Crew>,
+    /// Orchestrations and batches, which wait for minions.
+    long: Arc<Crew>,
+}
+
+/// What is kept of a reaction to tell of its failure.
+struct Cause {
+    tag: String,
+    file: String,
+    id: String,
+    /// Has its place.
+    report: Report,
+}
+
+impl Reactor {
+    /// Reacts from now on. Has no thread while there is nothing to do.
+    pub fn start(live: Arc<Live<Services>>, orchestrate: Box<Orchestrate>) {
+        let services = live.get();
+        for kind in ["local", "runner", "wheel"] {
+            ["ok", "failed"].iter().for_each(|result| _ = REACTIONS.of(&[kind, result]));
+        }
+        REACTIONS.of(&["unread", "failed"]);
+        LIMIT_HITS.of(&["reactor_queue_bytes"]);
+        let [events, runners, wheel, long] = ["events", "runners", "wheel", "long"].map(Crew::new);
+        let log = FaultLog::new(services.config.limits.error_log_cache_bytes);
+        services.events.tap(Box::new(Arc::new(Reactor { live, orchestrate, log, events, runners, wheel, long })));
+    }
+
+    fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Origin) {
+        let (services, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
+        let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
+            return warn!("No reaction to '{}': its data is not a map", brief(&tag));
+        };
+        let response = Response::to(&services, arena, &tag, data);
+        for file in &response.files {
+            file.warnings.iter().for_each(|warning| self.note_warning(&tag, warning));
+            for fault in &file.errors {
+                REACTIONS.of(&["unread", "failed"]).inc();
+                self.note_fault(&services, &tag, &file.name, fault);
+            }
+            if file.errors.is_empty() {
+                services.activity.note_reaction(&file.name, None);
+            }
+        }
+        for reaction in response.reactions {
+            let (file, request) = (&response.files[reaction.file], reaction.request);
+            debug!("Reacting to '{}' with {}.{}", brief(&tag), reaction.kind, brief(reaction.function));
+            let cause = || {
+                let report = file.blame(reaction.id, "");
+                Cause { tag: brief(&tag), file: file.name.clone(), id: brief(reaction.id), report }
+            };
+            let crew = match request.action {
+                Action::Local(None) => {
+                    self.run(&services, arena, request, cause);
+                    continue;
+                }
+                Action::Local(Some(_)) | Action::Orchestration => &self.long,
+                Action::Runner => &self.runners,
+                Action::Wheel => &self.wheel,
+            };
+            let (reactor, cause, bytes) = (self.clone(), cause(), request.load.len() + 2 * size_of::<Cause>());
+            let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, request, || cause);
+            self.queue(&services, crew, origin.clone(), bytes, work);
+        }
+    }
+
+    fn run(&self, services: &Services, arena: &Arena, request: Request, cause: impl FnOnce() -> Cause) {
+        let kind = request.action.kind();
+        let outcome = self.carry_out(services, arena, request);
+        REACTIONS.of(&[kind, if outcome.is_ok() { "ok" } else { "failed" }]).inc();
+        if let Err(problem) = outcome {
+            let Cause { tag, file, id, report } = cause();
+            let report = Report { cause: about(&id, &problem), stage: kind.into(), ..report };
+            self.note_fault(services, &tag, &file, &report);
+        }
+    }
+
+    fn carry_out(&self, services: &Services, arena: &Arena, Request { action, load }: Request) -> Result<(), String> {
+        let jobs = &services.jobs;
+        let ending = match action {
+            Action::Local(None) => return jobs.publish_packed(&load).map(drop),
+            Action::Local(Some(plan)) => return jobs.run(&load, &plan).map(drop),
+            Action::Orchestration => (self.orchestrate)(load)?,
+            Action::Runner => runners::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
+            Action::Wheel => wheel::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
+        };
+        verdict(&ending)
+    }
+
+    fn queue(
+        &self,
+        services: &Services,
+        crew: &Arc<Crew>,
+        origin: Origin,
+        bytes: usize,
+        work: impl FnOnce(&Arena) + Send + 'static,
+    ) {
+        let is_event = Arc::ptr_eq(crew, &self.events);
+        let threads = if is_event { 1 } else { services.config.reactor.worker_threads };
+        let bounds = Bounds { threads, queue_bytes: services.config.limits.reactor_queue_bytes };
+        for loser in crew.push(origin, bytes, bounds, Box::new(work)) {
+            LIMIT_HITS.count("reactor_queue_bytes");
+            services.activity.count(|faults| &mut faults.reactions_dropped);
+            if let Some(count) = self.log.recurrence(crew.name) {
+                let what = if is_event { "an event" } else { "the reaction to an event" };
+                warn!(
+                    "The reactor dropped {what} of {loser}, {count} so far: its queue '{}' is full \
+                     (saltern: reactor_queue_bytes)",
+                    crew.name
+                );
+            }
+        }
+    }
+
+    /// A cause may quote the event, so it is the line that tells faults apart: a sender must not fill the log.
+    fn recurrence(&self, report: &Report, is_warning: bool) -> Option<u64> {
+        self.log.recurrence(&format!("{:?}", (is_warning, &report.place, &report.stage, &report.excerpt)))
+    }
+
+    fn note_warning(&self, tag: &str, warning: &Report) {
+        if self.recurrence(warning, true) == Some(1) {
+            warn!("Reacting to '{}': {warning}", brief(tag));
+        }
+    }
+
+    fn note_fault(&self, services: &Services, tag: &str, file: &str, fault: &Report) {
+        services.activity.note_reaction(file, Some((tag, fault)));
+        match self.recurrence(fault, false) {
+            Some(1) => error!("Reacting to '{}' failed: {fault}", brief(tag)),
+            Some(count) => {
+                let (tag, cause) = (brief(tag), brief(&fault.cause));
+                error!("Reacting has failed {count} times at {}, now to '{tag}': {cause}", fault.place);
+            }
+            None => {}
+        }
+    }
+
+    /// Answers Salt's own `salt-run reactor.list`.
+    fn manage(services: &Services, command: &str) {
+        match command {
+            "list" => services.events.fire(&format!("{MANAGEMENT}list-results"), || {
+                Map::new().with("reactors", &services.reactor.rules()[..])
+            }),
+            "add" | "delete" | "is_leader" | "set_leader" => {
+                warn!("reactor.{command} is not supported from Salt's own salt-run; see 'master run --help'");
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Tap for Arc<Reactor> {
+    fn wants(&self, tag: &str) -> bool {
+        self.live.get().reactor.reacts_to(tag) || tag.contains(MANAGEMENT)
+    }
+
+    fn take(&self, event: &Arc<Event>, minion: Option<&MinionId>) {
+        let (services, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
+        if let Some((_, command)) = tag.split_once(MANAGEMENT) {
+            if tag.starts_with("salt/run/") {
+                Reactor::manage(&services, command);
+            }
+        } else if !event.packed_data().is_some_and(|data| is_own(&tag, data)) {
+            let (reactor, event, origin) = (self.clone(), event.clone(), Origin::of(&tag, minion));
+            let (sender, bytes) = (origin.clone(), event.body().len());
+            self.queue(&services, &self.events, sender, bytes, move |arena| reactor.react(arena, &event, &origin));
+        }
+    }
+}
+
+/// Whether the event comes from a runner or wheel function that a reaction started. In Salt, the jobs that such a
+/// runner publishes have another user, so they do cause reactions.
+pub fn is_own(tag: &str, data: Packed<'_>) -> bool {
+    !tag.starts_with("salt/job/") && data.get("user").and_then(Packed::str) == Some(USER)
+}
+
+fn verdict(ending: &[u8]) -> Result<(), String> {
+    let ending = fields(ending)?;
+    if ending.flag("success") {
+        return Ok(());
+    }
+    let jid = ending.str("jid").unwrap_or_default();
+    Err(ending.str("return").map_or_else(|| format!("job {jid} failed"), |said| format!("{said} (job {jid})")))
+}
+
+impl Action {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Action::Local(_) => "local",
+            Action::Runner | Action::Orchestration => "runner",
+            Action::Wheel => "wheel",
+        }
+    }
+}
+
+/// As the configuration has it.
+impl Pack for Rule {
+    fn pack(&self, out: &mut Vec<u8>) {
+        Map::new().with(&self.tag, &self.files[..]).pack(out);
+    }
+}

@@ -1,0 +1,52 @@
+//! The master's `schedule`: runners that start by the clock.
+
+mod timetable;
+
+pub use self::timetable::{Now, Run, Timetable};
+use super::runners;
+use crate::config::Config;
+use crate::model::pack::{Map, Verbatim};
+use crate::model::text::{brief, harmless};
+use crate::model::{Fields, Packed};
+use crate::services::Services;
+
+/// Salt's status for a scheduled job that raised an exception.
+const FAILED: i64 = 254;
+
+/// A sentence on each job whose runner we do not have.
+pub fn faults(config: &Config) -> impl Iterator<Item = String> {
+    config.schedule.iter().filter_map(|job| {
+        let problem = runners::named(&job.function).err()?;
+        Some(format!("{} cannot run: {problem}", config.places.naming(&format!("schedule: {}", job.key))))
+    })
+}
+
+impl Run {
+    /// A packed `runner` request.
+    pub fn load(&self, config: &Config) -> Vec<u8> {
+        let load = Map::new().with("fun", &self.job.function).with("user", &config.user);
+        load.with("arg", Verbatim(&self.job.args)).with("kwarg", Verbatim(&self.job.kwargs)).finish()
+    }
+
+    /// Logs a failure, and fires Salt's event. `outcome` is the runner's packed ending, or why it did not start.
+    pub fn finish(self, services: &Services, outcome: Result<Vec<u8>, String>) {
+        let ending = outcome.unwrap_or_else(|refusal| Map::new().with("return", refusal).finish());
+        let (Ok(ending), job) = (Fields::parse(&ending), &self.job) else { return };
+        let success = ending.flag("success");
+        if !success {
+            let cause = ending.str("return").map_or("see the job cache".into(), harmless);
+            let jid = ending.str("jid").map(|jid| format!(" (job {jid})")).unwrap_or_default();
+            tracing::error!("The scheduled job {} failed: {cause}{jid}", brief(&job.name));
+        }
+        if job.return_job {
+            services.events.fire("__schedule_return", || {
+                let event = Map::new().with("cmd", "_return").with("id", &services.config.id).with("jid", "req");
+                let event = event.with("fun", &job.function).with("schedule", &job.name);
+                let event = event.with("fun_args", ending.get("fun_args").unwrap_or(Packed::EMPTY_ARRAY));
+                let event = event.with_some("metadata", job.metadata.as_deref().map(Verbatim));
+                let event = event.with("pid", u64::from(std::process::id())).with("return", ending.get("return"));
+                event.with("retcode", if success { 0 } else { FAILED }).with("success", success)
+            });
+        }
+    }
+}

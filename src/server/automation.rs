@@ -1,0 +1,48 @@
+//! Starts the reactor and the schedule, and lends them the places where runners and orchestrations run.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::Server;
+use super::lane::Owner;
+use crate::automation::reactor::Reactor;
+use crate::automation::runners;
+use crate::automation::schedule::{self, Now, Timetable};
+
+/// No request comes from this address, so the master's own work has a turn to itself.
+const MASTER: Owner = Owner::Address(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
+
+impl Server {
+    pub(super) fn start_automation(self: &Arc<Self>) {
+        let (server, runtime) = (self.clone(), tokio::runtime::Handle::current());
+        let orchestrate =
+            move |load| runtime.block_on(server.clone().run_runner(load, server.services().jobs.new_jid(), MASTER));
+        Reactor::start(self.live.clone(), Box::new(orchestrate));
+        tokio::spawn(self.clone().keep_schedule());
+    }
+
+    async fn keep_schedule(self: Arc<Self>) {
+        let (mut timetable, mut configured) = (Timetable::default(), Weak::new());
+        let mut seconds = tokio::time::interval(Duration::from_secs(1));
+        seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+        loop {
+            seconds.tick().await;
+            let services = self.services();
+            let now = Now { steady: Instant::now(), local: chrono::Local::now().naive_local() };
+            if !configured.ptr_eq(&Arc::downgrade(&services.config)) {
+                configured = Arc::downgrade(&services.config);
+                schedule::faults(&services.config).for_each(|fault| tracing::error!("{fault}"));
+                timetable.configure(&services.config.schedule, now);
+            }
+            for run in timetable.due(now).into_iter().filter(|run| runners::named(&run.job.function).is_ok()) {
+                let running = self.clone().run_runner(run.load(&services.config), services.jobs.new_jid(), MASTER);
+                let server = self.clone();
+                tokio::spawn(async move {
+                    let outcome = running.await;
+                    run.finish(&server.services(), outcome);
+                });
+            }
+        }
+    }
+}
