@@ -89,6 +89,9 @@ impl ApiOptions {
                 }
             }
         }
+        if clients.is_empty() && !endpoints.is_empty() {
+            reader.note("netapi_enable_clients", "lists no client, so the API runs no job, runner or wheel function");
+        }
         if let [first, second] = &endpoints[..]
             && (&first.host, first.port) == (&second.host, second.port)
         {
@@ -205,6 +208,11 @@ impl Endpoint {
             authorized_ips: addresses(&reader.texts("authorized_ips"))
                 .unwrap_or_else(|| reader.expected("authorized_ips", "a list of IP addresses")),
         };
+        for name in ["app", "static", "favicon"] {
+            if path(name).is_some_and(|path| path.try_exists().is_ok_and(|exists| !exists)) {
+                reader.warn(name, "names a path that does not exist");
+            }
+        }
         if endpoint.webhook_url.is_empty() {
             reader.refuse("webhook_url", "must be a path below the root, such as /hook");
         }

@@ -55,6 +55,8 @@ impl<'a> Table<'a> {
             let name = key.to_string();
             match self.groups.iter().find_map(|group| Some((group, Entry::new(key, group.options().get(key)?)))) {
                 Some((group, entry)) => group.review(&entry, value, reader),
+                // SaltGUI reads its settings through the wheel.
+                None if name.starts_with("saltgui_") => {}
                 None => {
                     let near = suggestion(&name, self.entries().map(|entry| entry.name));
                     reader.warn(&name, format!("is not an option of Salt's master, so only templates see it{near}"));

@@ -130,7 +130,8 @@ impl Directory {
     fn open_confined(&self, full: &Path) -> io::Result<Option<(File, Metadata)>> {
         let Some((root, inner)) = self.resolve(full)? else {
             tracing::warn!(
-                "{} leads outside its root and fileserver_followsymlinks is off, so it is not served",
+                "{} leads outside its root, so it is not served; only the file server follows such links, with \
+                 fileserver_followsymlinks",
                 harmless(&full.to_string_lossy())
             );
             return Ok(None);

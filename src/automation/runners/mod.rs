@@ -2,6 +2,7 @@
 
 mod cache;
 pub mod deploy;
+mod doc;
 mod fetching;
 mod fileserver;
 mod git_pillar;
@@ -40,6 +41,7 @@ pub struct Runner {
 
 const MODULES: &[&[Runner]] = &[
     cache::RUNNERS,
+    doc::RUNNERS,
     fileserver::RUNNERS,
     git_pillar::RUNNERS,
     jobs::RUNNERS,

@@ -37,6 +37,10 @@ pub struct Call<'c> {
     user: &'c str,
 }
 
+pub fn names() -> impl Iterator<Item = &'static str> {
+    key::FUNCTIONS.iter().chain(OTHERS).map(|(name, _)| *name)
+}
+
 pub fn tag(jid: &Jid) -> String {
     format!("salt/wheel/{jid}")
 }

@@ -11,6 +11,7 @@ use crate::yaml::{self, Dialect};
 /// JSON within these bounds is read and written on the runtime: handing it to a lane would cost more.
 const LIGHT_BYTES: usize = 16 << 10;
 const LIGHT_BRACKETS: usize = 100;
+const EXPANDS: &str = "the body expands to far more than its own size";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Input {
@@ -63,7 +64,7 @@ impl Input {
             Abort::Depth => Err(Failure::bad("the body is nested too deeply")),
             Abort::Unusable(problem) => Err(Failure::bad(problem)),
             Abort::Panic(_) => Err(Failure::internal(abort)),
-            _ => Err(Failure::bad("the body expands to far more than its own size")),
+            _ => Err(Failure::bad(EXPANDS)),
         })
     }
 
@@ -78,7 +79,11 @@ impl Input {
             Input::Json => json::parse(arena, text).map_err(|error| invalid("JSON", error.problem, error.offset)),
             Input::Text => Ok(json::parse(arena, text).unwrap_or(text.into())),
             Input::Yaml => {
-                yaml::load(arena, text, Dialect::Plain).map_err(|error| invalid("YAML", &error.problem, error.offset))
+                yaml::load(arena, text, Dialect::Plain).map_err(|error| {
+                    // The loader names a render's limit when aliases use up the budget.
+                    let problem = if error.problem.contains("(saltern: render_") { EXPANDS } else { &error.problem };
+                    invalid("YAML", problem, error.offset)
+                })
             }
             Input::Form => {
                 let fields = form(arena, text);

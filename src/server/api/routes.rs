@@ -142,7 +142,8 @@ impl Exchange {
 
     async fn refuse(&self, label: &str, methods: &str, Failure { status, reason }: Failure) -> Response {
         match status.as_u16() {
-            400 | 404..=406 => info!("Refused a request from {} to the API's {label}: {reason}", self.visit.peer),
+            // The reason may quote a malformed body, and so a password.
+            400 | 404..=406 => info!("Refused a request from {} to the API's {label}: {status}", self.visit.peer),
             _ => warn!("Refused a request from {} to the API's {label}: {reason}", self.visit.peer),
         }
         let document = Map::new().with("status", i64::from(status.as_u16())).with("return", reason);
