@@ -71,8 +71,9 @@ impl Server {
 
 /// So that the first fault of a kind shows as an increase.
 pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
-    let series: [(&metrics::Counter, &[&'static str]); 7] = [
+    let series: [(&metrics::Counter, &[&'static str]); 8] = [
         (&SIGN_INS, &["accepted", "pending", "rejected", "denied", "full", "refused"]),
+        (&metrics::LOGINS, &["ok", "denied", "slowed", "error"]),
         (&RENDERS, &["ok", "failed"]),
         (&FETCHES, &["ok", "failed"]),
         (&RELOADS, &["ok", "failed"]),

@@ -213,7 +213,9 @@ def test_a_group_of_pam_runs_jobs_from_an_ordinary_account(site, accounts):
     def command(*words, stdin="", **changes):
         options = {"env": {"HOME": str(home), "PATH": "/usr/bin:/bin"}, **account, **changes}
         argv = [program, "-c", site.conf_dir, *words, "--out=json"]
-        return subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+        return subprocess.run(
+            argv, input=stdin, capture_output=True, text=True, timeout=PATIENCE, check=False, **options
+        )
 
     ping = ["cmd", "-t", "60", "web1", "test.ping"]
     outsider = command(*ping, "-a", "pam", stdin=f"{names['outsider']}\n{password}\n")
@@ -227,7 +229,10 @@ def test_a_group_of_pam_runs_jobs_from_an_ordinary_account(site, accounts):
     # Salt's own tools need the event socket, which is open to the master's group alone.
     socket = Path(site.config["sock_dir"], "master_event_pub.ipc")
     for groups, status in (([], 1), ([grp.getgrgid(socket.stat().st_gid).gr_name], 0)):
-        assert subprocess.run(["test", "-w", socket], check=False, **{**account, "extra_groups": groups}).returncode == status
+        assert (
+            subprocess.run(["test", "-w", socket], check=False, **{**account, "extra_groups": groups}).returncode
+            == status
+        )
 
 
 def test_the_password_is_not_echoed(site):

@@ -123,6 +123,17 @@ def test_rules_19_to_21_for_jobs(site):
 
 
 @saltern_only
+def test_only_the_same_job_of_the_same_user_may_reuse_an_id(site):
+    jid = "20260101120000123456"
+    assert [job(site, login("mara"), target, jid=jid) for target in ("db1", "web1")] == [["db1"], ["web1"]]
+    assert (
+        job(site, login("mara"), fun="test.true", jid=jid)
+        == job(site, login("intern"), jid=jid)
+        == "AuthorizationError"
+    )
+
+
+@saltern_only
 def test_rule_21_for_runners_and_the_wheel(site):
     def allows(user, cmd, fun, **more):
         return "tag" in in_clear(site, cmd=cmd, fun=fun, **login(user), **more)
@@ -143,13 +154,19 @@ def test_rule_21_for_runners_and_the_wheel(site):
 
 
 def test_salts_own_tools_log_in(site):
-    assert by_minion(site.stock("salt", *flags("intern"), "-T", "--out=json", "-t60", "web1", "test.ping")) == {"web1": True}
+    assert by_minion(site.stock("salt", *flags("intern"), "-T", "--out=json", "-t60", "web1", "test.ping")) == {
+        "web1": True
+    }
     assert in_clear(site, cmd="get_token", token=(site.root / "token").read_text())["name"] == "intern"
     (site.root / "token").unlink()
     ran = site.stock("salt-run", *flags("mara"), "--out=json", "test.arg", "1", "sea=calm")
     assert json_documents(ran.stdout)[-1] == {"args": [1], "kwargs": {"sea": "calm"}}
     listed = site.stock("salt-key", *flags("mara"), "--out=json", "-l", "accepted")
     assert json_documents(listed.stdout) == [{"minions": ["db1", "web1"]}]
+    if not site.stock_version:
+        Peer(site, "waiting").file_key("minions_pre")
+        assert "cannot name pending keys" in site.stock("salt-key", *flags("mara"), "-y", "-a", "waiting").stdout
+        site.key("-y", "-d", "waiting")
 
 
 @saltern_only
@@ -177,7 +194,7 @@ def test_the_wheel_changes_keys(site):
     assert wheel(site, "key.print", match="new4")["minions"]["new4"].strip() == pair["pub"].strip()
     assert wheel(site, "key.finger", match="new1") == site.key("-f", "new1")
     assert len(wheel(site, "key.finger_master", hash_type="md5")["local"]["master.pub"]) == 47
-    assert wheel(site, "key.list_all")["local"] == ["master.pem", "master.pub"]
+    assert wheel(site, "key.list_all", match="*")["local"] == ["master.pem", "master.pub"]
     assert "BEGIN PUBLIC KEY" in wheel(site, "key.master_key_str")["local"]["master.pub"]
     for path in Path(site.config["pki_dir"]).glob("minions*/new*"):
         path.unlink()
@@ -233,7 +250,10 @@ def test_no_secret_is_shown_or_kept(site):
 def test_tokens_expire_survive_a_restart_and_follow_a_reload(bare):
     start(bare, token_expire_user_override={"file": ["mara"]})
     Peer(bare, "web1").file_key()
-    brief, lasting = token_of(bare, "mara", token_expire=1), {"token": token_of(bare, "intern", token_expire=1)["token"]}
+    brief, lasting = (
+        token_of(bare, "mara", token_expire=1),
+        {"token": token_of(bare, "intern", token_expire=1)["token"]},
+    )
     assert token_of(bare, "mara", token_expire="soon") == ""
     until(lambda: time.time() > brief["expire"], True)
     assert job(bare, {"token": brief["token"]}) == "AuthenticationError"

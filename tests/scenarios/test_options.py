@@ -125,11 +125,11 @@ def test_only_true_admits_every_minion_and_odd_roots_read_as_in_salt(tmp_path):
 
 
 def test_options_that_only_grant_access_or_are_misspelt_draw_a_warning(tmp_path):
-    lines = [f"root_dir: {tmp_path}", "external_auth: {pam: {ann: ['.*']}}", "safe_pillar_render_error: false"]
+    lines = [f"root_dir: {tmp_path}", "auth_dirs: [/srv/auth]", "safe_pillar_render_error: false"]
     write_files(tmp_path, {"master": "\n".join([*lines, "pillar_cache: true", "ssh_user: ann", "reactor:"])})
     found = json.loads(master(tmp_path, "check", "--out=json").stdout)
     granting, misspelt = (each["cause"] for each in found["warnings"] if each["area"] == "config")
-    assert "master:2: external_auth is not supported and has no effect. Nobody can log in" in granting
+    assert "master:2: auth_dirs is not supported and has no effect. Users log in" in granting
     assert "master:3: " in misspelt and misspelt.endswith("did you mean 'pillar_safe_render_error'?")
     assert [note["line"] for note in found["notes"]] == [4]
 

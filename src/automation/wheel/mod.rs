@@ -13,6 +13,8 @@ use crate::services::{Services, audit};
 
 /// The fields of a request that are not the function's arguments.
 const ENVELOPE: [&str; 9] = ["cmd", "client", "fun", "arg", "kwarg", "user", "timeout", "full_return", "print_event"];
+/// Parts of the names of the functions that have no such parameter.
+const WITHOUT_MATCH: [&str; 5] = ["list_all", "master", ".gen", "config.", "minions."];
 /// The field of a result that only the caller gets.
 const PRIVATE_KEY: &str = "priv";
 
@@ -59,7 +61,11 @@ impl<'c> Call<'c> {
         let positional = Some(load.get("arg").unwrap_or(Packed::EMPTY_ARRAY)).filter(|arg| arg.is_array());
         let kwarg = Fields::parse(load.get("kwarg").unwrap_or(Packed::EMPTY_MAP).raw()).ok();
         let (positional, kwarg) = positional.zip(kwarg).ok_or("'arg' must be a list and 'kwarg' a map")?;
-        let beside = load.iter().filter(|(name, _)| !ENVELOPE.contains(name) && kwarg.raw(name).is_none());
+        check_salt_key(name, positional)?;
+        // Salt lets `match` stand beside any function.
+        let is_idle = |field: &str| field == "match" && WITHOUT_MATCH.iter().any(|part| name.contains(part));
+        let beside =
+            load.iter().filter(|(field, _)| !ENVELOPE.contains(field) && !is_idle(field) && kwarg.raw(field).is_none());
         let named =
             kwarg.iter().chain(beside).filter(|(name, _)| !CREDENTIALS.contains(name) && !name.starts_with("__"));
         let named = named.fold(Map::new(), |map, (name, value)| map.with(name, value)).finish();
@@ -108,6 +114,18 @@ impl<'c> Call<'c> {
         services.events.fire(&format!("{tag}/ret"), public);
         ending(&whole).with("_stamp", stamp)
     }
+}
+
+/// `salt-key --eauth` sends such calls, and unless they are refused it reports as done what was not.
+fn check_salt_key(name: &str, positional: Packed<'_>) -> Result<(), String> {
+    let names_none = positional.items().next() == Some(Packed::NIL);
+    let is_faulty = match name {
+        "key.accept" | "key.reject" => names_none,
+        "key.delete" => names_none || positional.items().nth(1).is_some(),
+        _ => false,
+    };
+    let advice = "salt-key --eauth cannot name pending keys, or several; use the API or `master key`";
+    if is_faulty { Err(format!("{name} needs one 'match'. {advice}")) } else { Ok(()) }
 }
 
 fn connected<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

@@ -24,9 +24,10 @@ pub struct Bound {
     keywords: Vec<(String, String)>,
 }
 
-/// The minions to send the job to, or `None` if it is granted on all minions.
+/// The minions to send the job to, or `None` if it is granted on all minions. `option` holds the grants.
 pub fn check(
     config: &Config,
+    option: &'static str,
     user: &str,
     grants: &[&Grant],
     job: &Fields<'_>,
@@ -42,7 +43,7 @@ pub fn check(
         }
         let minions = targeted.take().map_or_else(|| minions_of(&selector, job), Ok)?;
         if !minions.iter().all(|id| covered.contains(id)) {
-            return Err(Refusal::NotGranted { user: brief(user), function: brief(function) });
+            return Err(Refusal::NotGranted { option, user: brief(user), function: brief(function) });
         }
         targeted = Some(minions);
     }

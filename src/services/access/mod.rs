@@ -25,11 +25,11 @@ use crate::config::Config;
 use crate::config::acl::Grant;
 use crate::host::user;
 use crate::model::glob::matches_glob_or_regex;
-use crate::model::pack::Map;
+use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, Jid, MinionId, Packed, Secret};
 use crate::store;
-use crate::store::jobs::JobCache;
+use crate::store::job_history::JobHistory;
 use crate::store::operator::RootKeyFile;
 use crate::wire::crypto::{SharedKey, same_secret};
 
@@ -70,8 +70,8 @@ pub enum Refusal {
     Runner(String),
     #[error("'{0}' is on the publisher_acl_blacklist")]
     Blacklisted(String),
-    #[error("the rights of {user} do not cover {function} with these arguments on this target")]
-    NotGranted { user: String, function: String },
+    #[error("{option} does not let {user} run {function} with these arguments on this target")]
+    NotGranted { option: &'static str, user: String, function: String },
     #[error("job {0} exists, and only the root key may replace it")]
     JidTaken(Jid),
     #[error("its target matches no minion")]
@@ -149,11 +149,12 @@ impl Access {
         self.check_blacklists(sender, load)?;
         let minions = user.map(|user| {
             let entries = self.config.publisher_acl.users.iter().filter(|(name, _)| matches_glob_or_regex(name, user));
-            self.check_grants(user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
+            self.check_grants("publisher_acl", user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
         });
         let minions = minions.transpose()?.flatten();
         let in_options = |name| load.get("kwargs").is_some_and(|options| options.get(name).is_some());
-        let differs = minions.is_some() || CREDENTIALS.into_iter().any(in_options);
+        let is_stray = |name| in_options(name) || name != "key" && load.get(name).is_some();
+        let differs = minions.is_some() || CREDENTIALS.into_iter().any(is_stray);
         Ok(sender.filter(|_| differs).map(|sender| without_credentials(load, sender, minions)))
     }
 
@@ -166,21 +167,30 @@ impl Access {
 
     fn check_grants(
         &self,
+        option: &'static str,
         user: &str,
         granted: &[&Grant],
         load: &Fields<'_>,
     ) -> Result<Option<Vec<MinionId>>, Refusal> {
-        self.check_jid_is_new(load)?;
-        let minions = self.config.limits.render_budget().run(|| grants::check(&self.config, user, granted, load));
+        self.check_jid_is_free(user, load)?;
+        let minions =
+            self.config.limits.render_budget().run(|| grants::check(&self.config, option, user, granted, load));
         minions.map_err(|abort| Refusal::Target(abort.to_string()))?
     }
 
-    /// Publishing under an old job's id would rewrite its record and open its folder to the sender.
-    fn check_jid_is_new(&self, load: &Fields<'_>) -> Result<(), Refusal> {
-        let cache = JobCache::new(&self.config.cachedir, self.config.hash_type);
-        let chosen = load.str("jid").and_then(|jid| Jid::new(jid).ok());
-        let taken = chosen.filter(|jid| cache.job(jid).is_ok_and(|job| job.is_recorded()));
-        taken.map_or(Ok(()), |jid| Err(Refusal::JidTaken(jid)))
+    /// Publishing under an old job's id would rewrite its record and open its folder to the sender. Salt 3008 sends
+    /// each batch of a run under the same id, so a user may repeat a job of their own.
+    fn check_jid_is_free(&self, user: &str, load: &Fields<'_>) -> Result<(), Refusal> {
+        let Some(jid) = load.str("jid").and_then(|jid| Jid::new(jid).ok()) else { return Ok(()) };
+        let is_repeated = |old: &Fields<'_>| {
+            let part = |job: &Fields<'_>, name| job.get(name).packed();
+            old.str("user") == Some(user) && ["fun", "arg"].into_iter().all(|name| part(old, name) == part(load, name))
+        };
+        match JobHistory::new(&self.config.cachedir, self.config.hash_type).job(&jid).and_then(|job| job.load()) {
+            Ok(None) => Ok(()),
+            Ok(Some(old)) if Fields::parse(&old).is_ok_and(|old| is_repeated(&old)) => Ok(()),
+            _ => Err(Refusal::JidTaken(jid)),
+        }
     }
 
     /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
@@ -208,7 +218,8 @@ pub fn is_external(load: &Fields<'_>) -> bool {
 /// `minions` replace the target.
 fn without_credentials(load: &Fields<'_>, user: &str, minions: Option<Vec<MinionId>>) -> Vec<u8> {
     let replaced: &[&str] = if minions.is_some() { &["tgt", "tgt_type"] } else { &[] };
-    let job = Map::copy_of(load, &[&CREDENTIALS[..], &["user", "kwargs"], replaced].concat()).with("user", user);
+    let job =
+        Map::copy_of(load, &[&CREDENTIALS[..], &["user", "kwargs", "wait"], replaced].concat()).with("user", user);
     let job = match load.get("kwargs").map(|options| Fields::parse(options.raw())) {
         Some(Ok(options)) => job.with("kwargs", Map::copy_of(&options, &CREDENTIALS)),
         // Publishing refuses it.

@@ -8,6 +8,8 @@ use crate::model::pack::{Pack, Verbatim};
 use crate::model::text::brief;
 use crate::model::{Arena, Fields, Packed, glob};
 
+const OPTION: &str = "external_auth";
+
 impl Access {
     /// A packed list, in the order of Salt's `/login`: texts first, then mappings.
     pub fn permissions(&self, principal: &Principal) -> Vec<u8> {
@@ -34,7 +36,7 @@ impl Access {
     pub fn authorize_job(&self, principal: &Principal, load: &Fields<'_>) -> Result<Vec<u8>, Refusal> {
         self.check_blacklists(Some(&principal.name), load)?;
         let granted: Vec<_> = self.rights(principal).into_iter().flat_map(Right::on_minions).collect();
-        let minions = self.check_grants(&principal.name, &granted, load)?;
+        let minions = self.check_grants(OPTION, &principal.name, &granted, load)?;
         Ok(without_credentials(load, &principal.name, minions))
     }
 
@@ -84,7 +86,11 @@ impl Access {
         };
         match self.config.limits.render_budget().run(check) {
             Ok(true) => Ok(()),
-            _ => Err(Refusal::NotGranted { user: brief(&principal.name), function: format!("{kind} {}", brief(fun)) }),
+            _ => Err(Refusal::NotGranted {
+                option: OPTION,
+                user: brief(&principal.name),
+                function: format!("{kind} {}", brief(fun)),
+            }),
         }
     }
 
