@@ -84,7 +84,11 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
     series.iter().for_each(|(counter, labels)| labels.iter().for_each(|label| _ = counter.of(&[label])));
     // Caches have their evictions, lanes their refusals and remotes their failed fetches.
     let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence"];
-    let is_counted = |name: &str| name == "job_cache_bytes" || !elsewhere.iter().any(|part| name.contains(part));
+    let is_counted = |name: &str| {
+        name == "job_cache_bytes"
+            || name.starts_with("orchestration")
+            || !elsewhere.iter().any(|part| name.contains(part))
+    };
     Limits::NAMES.iter().filter(|name| is_counted(name)).for_each(|name| _ = LIMIT_HITS.of(&[name]));
     FIXED_LIMITS.iter().for_each(|name| _ = LIMIT_HITS.of(&[name]));
     lanes.iter().for_each(|lane| ["full", "expired"].iter().for_each(|reason| _ = LANE_REFUSALS.of(&[lane, reason])));

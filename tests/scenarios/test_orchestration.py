@@ -24,7 +24,12 @@ def site():
         states = {"top.sls": "base:\n  '*': [clean]\n", "clean.sls": f"clean: {OK}\n", "half.sls": half}
         write_files(site.states, {**states, "change.sls": f"change: {CHANGES}\n"})
         site.port = free_port()
-        limits = {"runner_slots": 1, "stuck_seconds": 1, "orchestration_slots": SLOTS, "orchestration_parallel_steps": 2}
+        limits = {
+            "runner_slots": 1,
+            "stuck_seconds": 1,
+            "orchestration_slots": SLOTS,
+            "orchestration_parallel_steps": 2,
+        }
         site.config["saltern"] = {"metrics": f"127.0.0.1:{site.port}", "salt_version": "3007.16", **limits}
         site.start_master(timeout=60, nodegroups={"sound": "L@good"})
         site.enrol({"good": {}, "poor": {}})
@@ -214,7 +219,9 @@ def test_functions_runners_and_wheel(site):
     steps = orchestrate(site, "calls", code=1)
     assert [step["result"] for step in steps.values()] == [True, False, True, True, False, True, False]
     assert steps["echo"]["changes"] == {"ret": {"good": {"args": [1], "kwargs": {"k": "v"}}}}
-    assert steps["status"]["comment"] == "Running function cmd.run failed on minions: good Function cmd.run ran on good."
+    assert (
+        steps["status"]["comment"] == "Running function cmd.run failed on minions: good Function cmd.run ran on good."
+    )
     assert len(steps["some"]["changes"]["ret"]) == 1
     assert steps["runner"]["changes"] == {"return": {"args": [1], "kwargs": {"a": 2, "b": 3}}}
     assert steps["inner"]["comment"] == "Runner function 'state.orchestrate' failed."
@@ -326,5 +333,7 @@ def test_as_3008_requisites_are_checked_before_the_first_step():
         write(site, "knot", lost=(OK, {"require": ["gone"]}), loop=(OK, {"onchanges": ["loop"]}))
         site.start_master(saltern={"salt_version": "3008.4"})
         lost, loop = orchestrate(site, "knot", code=1)
-        assert lost == "Referenced state does not exist for requisite [require: (id: gone)] in state [lost] in SLS [knot]"
+        assert (
+            lost == "Referenced state does not exist for requisite [require: (id: gone)] in state [lost] in SLS [knot]"
+        )
         assert loop.startswith("Recursive requisites were found: ({'SLS': 'knot', 'ID': 'loop'}, 'onchanges', ")

@@ -1,6 +1,6 @@
 //! Which steps a step depends on, and what their results mean for it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::steps::Step;
 use crate::model::{Value, budget, glob};
@@ -81,12 +81,22 @@ pub fn reference(entry: Value<'_>) -> Option<(&str, Value<'_>)> {
 
 /// Finds the steps that each reference means. A file without steps can be required too.
 pub fn resolve(steps: &mut [Step], files: &HashSet<String>) {
+    // A file with a step for each minion has thousands, and most references are plain names.
+    let mut by_name: HashMap<String, BTreeSet<usize>> = HashMap::new();
+    for (place, step) in steps.iter().enumerate() {
+        for name in [&step.id, &step.name] {
+            by_name.entry(name.clone()).or_default().insert(place);
+        }
+    }
     for place in 0..steps.len() {
         let mut requisites = std::mem::take(&mut steps[place].requisites);
         for Requisite { references, steps: found, lost, .. } in &mut requisites {
             for (key, name) in references.iter() {
-                let before = found.len();
-                found.extend((0..steps.len()).filter(|&other| is_meant(&steps[other], key, name)));
+                let (before, fits) = (found.len(), |&other: &usize| is_meant(&steps[other], key, name));
+                match key == "sls" || glob::has_magic(name) {
+                    true => found.extend((0..steps.len()).filter(fits)),
+                    false => found.extend(by_name.get(name).into_iter().flatten().copied().filter(fits)),
+                }
                 budget::take((found.len() - before) * size_of::<usize>());
                 if found.len() == before && !(key == "sls" && files.iter().any(|sls| glob::matches(name, sls))) {
                     lost.push((key.clone(), name.clone()));
@@ -138,7 +148,8 @@ pub fn judge(step: &Step, ending: impl Fn(usize) -> Ending) -> Verdict {
 pub fn not_found(step: &Step) -> Option<String> {
     let lists = step.requisites.iter().filter(|requisite| !requisite.lost.is_empty()).map(|requisite| {
         let lines = requisite.lost.iter().map(|(key, name)| format!("{:23}{key}: {name}\n", ""));
-        format!("{:19}{}:\n{}", "", requisite.kind.name, lines.collect::<String>())
+        let kind = requisite.kind.name.replace("watch", if step.state.reacts() { "watch" } else { "require" });
+        format!("{:19}{kind}:\n{}", "", lines.collect::<String>())
     });
     let lists: String = lists.collect();
     (!lists.is_empty()).then(|| format!("The following requisites were not found:\n{lists}"))
@@ -158,7 +169,7 @@ pub fn faults(steps: &[Step]) -> Vec<String> {
         format!("{{'SLS': {:?}, 'ID': {:?}{name}}}", Value::Str(&step.sls), Value::Str(&step.id))
     };
     let mut links = Vec::new();
-    for (place, step) in steps.iter().enumerate().filter(|(_, step)| !step.requisites.is_empty()) {
+    for (place, step) in entangled(steps).map(|place| (place, &steps[place])) {
         for (kind, needed) in step.requisites.iter().flat_map(|list| list.steps.iter().map(|to| (list.kind, *to))) {
             if depends_on(steps, needed, place) {
                 links.push(format!("({}, '{}', {})", label(&steps[needed]), kind.name, label(step)));
@@ -184,6 +195,23 @@ pub fn mutual_faults(steps: &[Step]) -> Vec<String> {
     }
     faults.dedup();
     faults
+}
+
+/// The steps that could never start: those in a cycle, and those that depend on one.
+fn entangled(steps: &[Step]) -> impl Iterator<Item = usize> {
+    let mut awaited: Vec<_> = steps.iter().map(|step| step.needed().count()).collect();
+    let mut dependents = vec![Vec::new(); steps.len()];
+    for (place, step) in steps.iter().enumerate() {
+        step.needed().for_each(|needed| dependents[needed].push(place));
+    }
+    let mut ready: Vec<_> = (0..steps.len()).filter(|&place| awaited[place] == 0).collect();
+    while let Some(place) = ready.pop() {
+        for &dependent in &dependents[place] {
+            awaited[dependent] -= 1;
+            ready.extend((awaited[dependent] == 0).then_some(dependent));
+        }
+    }
+    (0..steps.len()).filter(move |&place| awaited[place] > 0)
 }
 
 fn depends_on(steps: &[Step], start: usize, goal: usize) -> bool {
