@@ -83,6 +83,10 @@ fn parse(path: &Path, content: &[u8], warn: impl FnMut(String)) -> Result<Vec<Ru
     let (arena, text) = (Arena::default(), without_bom(text));
     let written = yaml::load(&arena, text, Dialect::Plain);
     let written = written.map_err(|error| fault(text.as_bytes(), error.offset, &error.problem))?;
+    // An empty file may be one that is being written, but one with only comments is meant.
+    if written.is_none() && !text.trim().is_empty() {
+        return Ok(Vec::new());
+    }
     let entries = written.as_items().ok_or_else(|| fault(b"", 0, "it must be a list of tags with their SLS files"))?;
     Ok(Rule::list(&entries, warn))
 }

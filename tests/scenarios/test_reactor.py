@@ -1,5 +1,6 @@
 """The reactor and the master's schedule. Minions are played by peers: what counts is the job that is published."""
 
+import contextlib
 import datetime
 import getpass
 import json
@@ -10,7 +11,7 @@ import urllib.request
 import pytest
 
 from conftest import PATIENCE, Site, json_documents, saltern_only, text, until
-from estate import free_port, write_files
+from estate import free_port, wait_for, write_files
 from peer import Bus, Peer
 
 FILES = {
@@ -191,8 +192,9 @@ def test_local_reactions_in_both_styles_take_event_data_as_text(site, watch):
     words = "{{ 7 * 7 }} {% raise 'x' %}: \"é\"\nevil: runner.test.arg"
     site.bob.ask("_minion_event", tag="styles/1", data={"text": words})
     until(lambda: len(watch.find("salt/job/", "/new")), 3)
+    user = getpass.getuser()
     assert [(job["fun"], job["tgt"], job["tgt_type"], job["arg"], job["user"]) for job in watch.jobs()] == [
-        ("test.echo", ["ann", "bob"], "list", [1, "20300101000000000001", {"__kwarg__": True, "two": 2}], user := getpass.getuser()),
+        ("test.echo", ["ann", "bob"], "list", [1, "20300101000000000001", {"__kwarg__": True, "two": 2}], user),
         ("test.ping", "L@ann,bob", "compound", [], user),
         ("test.arg", "bob", "glob", [{"__kwarg__": True, "tag": "styles/1", "text": words}], user),
     ]
@@ -287,6 +289,7 @@ def test_broken_reactions_are_reported_once_and_spare_the_others(site, watch):
     watch.fire("broken", {"needed": "mended"})
     assert watch.said() == ["sound", "mended"]
     until(lambda: "broken.sls" in failed(), False)
+    until(lambda: metric(site, 'reactions_total{result="failed",type="runner"}'), 11)
 
 
 @saltern_only
@@ -330,7 +333,12 @@ def hold(site, watch):
     gate = site.root / "gate"
     os.mkfifo(gate)
     watch.fire("hold", {"gate": str(gate)})
-    return gate.open("w")
+
+    def opened():
+        with contextlib.suppress(OSError):
+            return os.fdopen(os.open(gate, os.O_WRONLY | os.O_NONBLOCK), "w")
+
+    return wait_for(opened, "the template to wait at the gate", PATIENCE)
 
 
 @saltern_only
@@ -354,6 +362,8 @@ def test_the_queue_holds_a_fleets_start_and_slow_runners_hold_up_no_job(own):
     until(lambda: [job["tgt"] for job in watch.find("salt/job/", "/new")], ["ann"])
     assert own.runner("test.arg", "served")["args"] == ["served"]
     assert metric(own, 'limit_hits_total{limit="reactor_queue_bytes"}') == 0
+    own.stop_master()
+    own.await_logged("drops the 2 events and reactions that still wait")
 
 
 @saltern_only
@@ -396,7 +406,9 @@ def test_a_reload_and_the_maps_own_file_change_the_map(own):
 
 @saltern_only
 def test_check_finds_faults_of_the_reactor_and_the_schedule(own):
-    write_files(own.states, {"syntax.sls": "a: 1\n{% iff x %}\n", "side.sls": "{{ salt['cmd.run']('touch ' ~ data.x) }}"})
+    write_files(
+        own.states, {"syntax.sls": "a: 1\n{% iff x %}\n", "side.sls": "{{ salt['cmd.run']('touch ' ~ data.x) }}"}
+    )
     schedule = {
         "custom": {"function": "site.backup", "hours": 1, "returner": "mysql"},
         "timeless": {"function": "test.arg", "second": 5},

@@ -18,7 +18,7 @@ use self::response::{Response, about};
 use super::{runners, wheel};
 use crate::config::reactor::Rule;
 use crate::model::live::Live;
-use crate::model::metrics::{LIMIT_HITS, REACTIONS};
+use crate::model::metrics::{LIMIT_HITS, REACTIONS, REACTOR_WAITING};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Arena, MinionId, Packed};
@@ -32,6 +32,8 @@ use crate::wire::event::Event;
 const USER: &str = "Reactor";
 /// Salt's own `salt-run reactor.*` talks to the reactor in events with this in their tags, which hold the root key.
 const MANAGEMENT: &str = "salt/reactors/manage/";
+const QUEUES: [&str; 4] = ["events", "runners", "wheel", "long"];
+const GIST_LETTERS: usize = 80;
 
 /// Runs a packed `runner` request where orchestrations run, and blocks until it has the packed ending.
 pub type Orchestrate = dyn Fn(Vec<u8>) -> Result<Vec<u8>, String> + Send + Sync;
@@ -65,9 +67,17 @@ impl Reactor {
         }
         REACTIONS.of(&["unread", "failed"]);
         LIMIT_HITS.of(&["reactor_queue_bytes"]);
-        let [events, runners, wheel, long] = ["events", "runners", "wheel", "long"].map(Crew::new);
+        let [events, runners, wheel, long] = QUEUES.map(Crew::new);
         let log = FaultLog::new(services.config.limits.error_log_cache_bytes);
         services.events.tap(Box::new(Arc::new(Reactor { live, orchestrate, log, events, runners, wheel, long })));
+    }
+
+    /// For when the daemon stops.
+    pub fn report_unfinished() {
+        let waiting: i64 = QUEUES.iter().map(|queue| REACTOR_WAITING.of(&[queue]).get()).sum();
+        if waiting > 0 {
+            warn!("The reactor drops the {waiting} events and reactions that still wait");
+        }
     }
 
     fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Origin) {
@@ -156,9 +166,11 @@ impl Reactor {
         }
     }
 
-    /// A cause may quote the event, so it is the line that tells faults apart: a sender must not fill the log.
+    /// What a cause quotes or counts may differ with each event, so only its other words tell faults apart.
     fn recurrence(&self, report: &Report, is_warning: bool) -> Option<u64> {
-        self.log.recurrence(&format!("{:?}", (is_warning, &report.place, &report.stage, &report.excerpt)))
+        let unquoted = report.cause.split(['\'', '"']).step_by(2).flat_map(str::chars);
+        let gist: String = unquoted.filter(char::is_ascii_alphabetic).take(GIST_LETTERS).collect();
+        self.log.recurrence(&format!("{:?}", (is_warning, &report.place, &report.excerpt, gist)))
     }
 
     fn note_warning(&self, tag: &str, warning: &Report) {

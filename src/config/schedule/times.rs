@@ -1,6 +1,6 @@
 //! Points in time as a schedule writes them. All are in the master's local time.
 
-use chrono::{Datelike, Days, NaiveDate, NaiveDateTime, NaiveTime, Timelike, Weekday};
+use chrono::{Datelike, Days, Month, NaiveDate, NaiveDateTime, NaiveTime, Timelike, Weekday};
 use croner::Cron;
 use croner::parser::CronParser;
 
@@ -70,7 +70,7 @@ fn time_of_day(word: &str) -> Option<NaiveTime> {
 impl CronLine {
     /// A sixth field has the seconds, as in Salt.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let mut fields: Vec<_> = text.split_whitespace().collect();
+        let mut fields: Vec<_> = text.split_whitespace().enumerate().map(unwrapped).collect();
         match fields.len() {
             6 => fields.rotate_right(1),
             7.. => return Err("it has more than six fields".into()),
@@ -83,6 +83,22 @@ impl CronLine {
     pub fn after(&self, time: NaiveDateTime) -> Option<NaiveDateTime> {
         self.0.find_next_occurrence(&time.with_nanosecond(0)?, false).ok()
     }
+}
+
+/// Splits each range that wraps around, such as `22-2`, which Salt takes and the parser does not.
+fn unwrapped((index, field): (usize, &str)) -> String {
+    const BOUNDS: [(u32, u32); 6] = [(0, 59), (0, 23), (1, 31), (1, 12), (0, 6), (0, 59)];
+    let number = |word: &str| {
+        let day = word.parse().ok().map(|day: Weekday| day.num_days_from_sunday());
+        let month = word.parse().ok().map(|month: Month| month.number_from_month());
+        word.parse().ok().or(day.filter(|_| index == 4)).or(month.filter(|_| index == 3))
+    };
+    let split = |part: &str| {
+        let ((from, to), (least, most)) = (part.split_once('-')?, BOUNDS.get(index)?);
+        let (from, to) = (number(from)?, number(to)?);
+        (from > to).then(|| format!("{from}-{most},{least}-{to}"))
+    };
+    field.split(',').map(|part| split(part).unwrap_or_else(|| part.to_owned())).collect::<Vec<_>>().join(",")
 }
 
 #[cfg(test)]
@@ -123,6 +139,8 @@ mod tests {
             ("5/20 * * * *", "2030-01-30 12:05:00"),
             ("0 0 L feb *", "2030-02-28 00:00:00"),
             ("* * * * * */10", "2030-01-30 12:00:10"),
+            ("0 22-2 * * *", "2030-01-30 22:00:00"),
+            ("0 0 * * fri-mon", "2030-02-01 00:00:00"),
             ("@weekly", "2030-02-03 00:00:00"),
         ] {
             assert_eq!(CronLine::parse(line).unwrap().after(NOW.parse().unwrap()).unwrap().to_string(), expected);
