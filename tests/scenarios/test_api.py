@@ -24,6 +24,7 @@ AS_FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 def site():
     with Site() as site:
         write_files(site.pillar, {"top.sls": "base: {'*': [tide]}", "tide.sls": "tide: high"})
+        write_files(site.states, {"greet.sls": "greet: {salt.function: [{name: test.ping}, {tgt: '*'}]}"})
         site.configure_api(webhook_disable_auth=True)
         site.start_master(
             netapi_enable_clients=CLIENTS,
@@ -118,7 +119,7 @@ def test_run_takes_a_password_or_a_token_in_any_format(site):
     assert site.api.request("POST", "/run", body, headers=as_yaml) == (200, f"return:\n- {WEB}: true\n")
 
 
-def test_minions_jobs_and_keys(site, token):
+def test_minions_and_jobs(site, token):
     assert site.api.request("GET", f"/minions/{DB}", token=token)[1]["return"][0][DB]["role"] == "db"
     status, started = site.api.request("POST", "/minions", {"tgt": WEB, "fun": "test.echo", "arg": "later"}, token)
     jid = started["return"][0]["jid"]
@@ -126,16 +127,6 @@ def test_minions_jobs_and_keys(site, token):
     assert started == {"return": [{"jid": jid, "minions": [WEB]}], "_links": {"jobs": [{"href": f"/jobs/{jid}"}]}}
     until(lambda: site.api.request("GET", f"/jobs/{jid}", token=token)[1]["return"], [{WEB: "later"}])
     assert site.api.request("GET", "/jobs", token=token)[1]["return"][0][jid]["Arguments"] == ["later"]
-
-    with site.api.open("POST", "/keys", urllib.parse.urlencode({"mid": "fresh", **MARA}), headers=AS_FORM) as response:
-        archive = tarfile.open(fileobj=io.BytesIO(response.read()))
-    assert response.headers["Content-Disposition"] == 'attachment; filename="saltkeys-fresh.tar"'
-    assert b"PRIVATE KEY" in archive.extractfile("minion.pem").read()
-    assert archive.extractfile("minion.pub").read().strip() == (site.conf_dir / "pki/master/minions/fresh").read_bytes().strip()
-    assert "fresh" in site.api.request("GET", "/keys", token=token)[1]["return"]["minions"]
-    assert list(site.api.request("GET", "/keys/fresh", token=token)[1]["return"]["minions"]) == ["fresh"]
-    # Deleting it through the wheel would make the minions sign in again.
-    (site.conf_dir / "pki/master/minions/fresh").unlink()
 
 
 @saltern_only
@@ -199,3 +190,49 @@ def test_no_password_or_token_is_written_anywhere(site, token):
         except OSError:
             continue
         assert token.encode() not in content and PASSWORDS["mara"].encode() not in content, path
+
+
+def test_the_calls_that_saltgui_makes(site):
+    """As a browser sends them: JSON as text/plain, and only the cookie for events."""
+    as_text = {"Content-Type": "text/plain;charset=UTF-8"}
+    (login,) = site.api.request("POST", "/login", MARA, headers={**as_text, "X-Auth-Token": ""})[1]["return"]
+    events = site.api.events(headers={"Cookie": f"session_id={login['token']}", "Accept": "text/event-stream"})
+
+    def ask(client, fun, **more):
+        status, body = site.api.request("POST", "/", {"client": client, "fun": fun, **more}, login["token"], as_text)
+        assert status == 200, body
+        return body["return"][0]["data"]["return"] if client == "wheel" else body["return"][0]
+
+    assert ask("wheel", "config.values")["nodegroups"] == {"front": "web-*"}
+    assert ask("wheel", "key.list_all")["minions"] == [DB, WEB]
+    assert list(ask("wheel", "key.finger", match="*")["minions"]) == [DB, WEB]
+    assert set(ask("wheel", "minions.connected")) <= {DB, WEB}
+    assert "Master" in ask("runner", "manage.versions")
+    assert isinstance(ask("runner", "jobs.active"), dict)
+    assert "jobs.active" in ask("runner", "doc.runner") and "key.accept" in ask("runner", "doc.wheel")
+    assert ask("runner", "cache.grains", tgt="*")[DB]["role"] == "db"
+    (steps,) = ask("runner", "state.orchestrate_show_sls", arg=["*"]).values()
+    assert steps["greet"]["__sls__"] == "greet"
+
+    assert ask("local", "grains.items", tgt="*", tgt_type="glob")[WEB]["role"] == "web"
+    assert ask("local", "pillar.obfuscate", tgt=WEB, tgt_type="list") == {WEB: {"tide": "<str>"}}
+    assert list(ask("local", "schedule.list", tgt=DB, tgt_type="list", kwarg={"return_yaml": False})) == [DB]
+    assert ask("local", "test.version", tgt="N@front", tgt_type="compound", full_return=True)[WEB]["retcode"] == 0
+    jid = ask("local_async", "cmd.run", tgt=WEB, tgt_type="glob", arg=["echo hello"], full_return=False)["jid"]
+    assert next(data for tag, data in events if tag == f"salt/job/{jid}/ret/{WEB}")["return"] == "hello"
+    assert list(ask("runner", "jobs.list_jobs", search_function=["state.apply", "cmd.run"])) == [jid]
+    until(lambda: ask("runner", "jobs.list_job", jid=jid)["Result"].get(WEB, {}).get("return"), "hello")
+    assert site.api.request("GET", "/stats", token=login["token"])[0] == 200
+    assert site.api.request("POST", "/logout", {}, login["token"], as_text)[0] == 200
+
+
+def test_keys_are_made_and_listed(site, token):
+    form = urllib.parse.urlencode({"mid": "fresh", **MARA})
+    with site.api.open("POST", "/keys", form, headers=AS_FORM) as response:
+        archive = tarfile.open(fileobj=io.BytesIO(response.read()))
+    assert response.headers["Content-Disposition"] == 'attachment; filename="saltkeys-fresh.tar"'
+    assert b"PRIVATE KEY" in archive.extractfile("minion.pem").read()
+    accepted = (site.conf_dir / "pki/master/minions/fresh").read_bytes()
+    assert archive.extractfile("minion.pub").read().strip() == accepted.strip()
+    assert "fresh" in site.api.request("GET", "/keys", token=token)[1]["return"]["minions"]
+    assert list(site.api.request("GET", "/keys/fresh", token=token)[1]["return"]["minions"]) == ["fresh"]

@@ -153,10 +153,16 @@ def test_a_stream_ends_when_its_token_expires(site):
 
 
 def test_clients_that_stall_are_closed():
-    with serving(limits={"api_seconds": 3}, webhook_disable_auth=True) as site:
+    secure = free_port()
+    with Site() as site, contextlib.ExitStack() as stack:
+        make_certificate(site.root)
+        files = {"ssl_crt": str(site.root / "crt"), "ssl_key": str(site.root / "key")}
+        options = {"rest_tornado": {"address": "127.0.0.1", "port": secure, **files}}
+        stack.enter_context(serving(site, {"api_seconds": 5}, options, webhook_disable_auth=True))
+        in_handshake = socket.create_connection(("127.0.0.1", secure), PATIENCE)
         silent, in_head = connect(site), connect(site, b"GET / HTTP/1.1\r\nHo")
         in_body = connect(site, b"POST /run HTTP/1.1\r\nHost: lab\r\nContent-Length: 10\r\n\r\n[")
-        assert (rest_of(silent), rest_of(in_head)) == (b"", b"")
+        assert [rest_of(link) for link in (silent, in_head, in_handshake)] == [b""] * 3
         assert rest_of(in_body).startswith(b"HTTP/1.1 408")
 
         with connect(site, f"GET /events HTTP/1.1\r\nHost: lab\r\nX-Auth-Token: {log_in(site)}\r\n\r\n".encode()):
@@ -166,7 +172,9 @@ def test_clients_that_stall_are_closed():
 
 
 def test_connections_calls_and_streams_are_limited():
-    with serving(limits={"api_connections": 8, "api_calls": 1, "api_streams": 1}) as site:
+    monitor = Api(free_port(), PATIENCE)
+    limits = {"api_connections": 8, "api_calls": 1, "api_streams": 1, "metrics": f"127.0.0.1:{monitor.port}"}
+    with serving(limits=limits) as site:
         token = log_in(site)
         events = site.api.events(token)
         with contextlib.ExitStack() as strangers:
@@ -182,6 +190,9 @@ def test_connections_calls_and_streams_are_limited():
         assert next(tag for tag, _ in events if tag.startswith("salt/run/")).endswith("/new")
         status, answer = site.api.request("POST", "/", RUNNER, token)
         assert status == 503 and "api_calls" in answer["return"]
+        metrics = monitor.request("GET", "/metrics")[1].splitlines()
+        expected = ['api_open{kind="call"} 1', 'api_requests_total{result="failed",route="/"} 1']
+        assert {f"saltern_{line}" for line in expected} <= set(metrics)
 
 
 def test_rest_tornado_serves_beside_rest_cherrypy_and_a_reload_applies_settings():

@@ -37,6 +37,7 @@ pub struct Visit {
     pub peer: SocketAddr,
     /// Proven once a user has been recognised on it.
     pub seat: Mutex<Option<Seat>>,
+    _counted: Counted,
 }
 
 impl Door {
@@ -58,8 +59,8 @@ impl Door {
             LIMIT_HITS.count("api_connections");
             return warn!("Turned away {peer}: too many connections to the API (saltern: api_connections)");
         };
-        let visit = Arc::new(Visit { door: self.clone(), peer, seat: Some(seat).into() });
-        let work = Box::pin(visit.clone().serve(stream, CONNECTIONS.hold("api")));
+        let visit = Arc::new(Visit { door: self.clone(), peer, seat: Some(seat).into(), _counted: CONNECTIONS.hold("api") });
+        let work = Box::pin(visit.clone().serve(stream));
         tokio::spawn(async move {
             tokio::select! {
                 biased;
@@ -77,7 +78,7 @@ impl Door {
 }
 
 impl Visit {
-    async fn serve(self: Arc<Self>, stream: TcpStream, _counted: Counted) {
+    async fn serve(self: Arc<Self>, stream: TcpStream) {
         let (peer, patience) = (self.peer, self.door.api.patience);
         let Some(tls) = self.door.tls.clone() else { return self.speak_http(stream).await };
         match timeout(patience, tls.accept(stream)).await {

@@ -79,6 +79,7 @@ impl Api {
         if config.api.endpoints.is_empty() {
             return Ok(None);
         }
+        routes::start_counters_at_zero();
         let limits = &config.limits;
         let [patience, queue_patience] =
             [limits.api_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));

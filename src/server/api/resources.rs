@@ -48,12 +48,14 @@ impl Exchange {
         let only_of = (!services.access.sees_all_jobs(&principal)).then(|| principal.name.clone());
         let work = move |arena: &Arena| {
             let Some(jid) = jid else {
-                let is_shown = |job: Value<'_>| {
-                    only_of.as_deref().is_none_or(|name| job.field("User").and_then(Value::as_str) == Some(name))
+                // A job without a user is listed as root's, so its record decides.
+                let is_own = |name: &str, jid: Value<'_>, job: Value<'_>| {
+                    job.field("User").and_then(Value::as_str) == Some(name)
+                        && Jid::new(&jid.to_string()).is_ok_and(|jid| is_job_of(&services, &jid, name))
                 };
                 let document = runners::look(&services, arena, "jobs.list_jobs", &[], |jobs| {
-                    let shown =
-                        jobs.as_dict().into_iter().flat_map(|jobs| jobs.iter()).filter(|(_, job)| is_shown(*job));
+                    let jobs = jobs.as_dict().into_iter().flat_map(|jobs| jobs.iter());
+                    let shown = jobs.filter(|(jid, job)| only_of.as_deref().is_none_or(|name| is_own(name, *jid, *job)));
                     arena.dict([("return", arena.list([arena.dict(shown)]))]).into()
                 });
                 return document.map_err(Failure::internal);
