@@ -59,7 +59,8 @@ impl Door {
             LIMIT_HITS.count("api_connections");
             return warn!("Turned away {peer}: too many connections to the API (saltern: api_connections)");
         };
-        let visit = Arc::new(Visit { door: self.clone(), peer, seat: Some(seat).into(), _counted: CONNECTIONS.hold("api") });
+        let visit =
+            Arc::new(Visit { door: self.clone(), peer, seat: Some(seat).into(), _counted: CONNECTIONS.hold("api") });
         let work = Box::pin(visit.clone().serve(stream));
         tokio::spawn(async move {
             tokio::select! {

@@ -55,7 +55,8 @@ impl Exchange {
                 };
                 let document = runners::look(&services, arena, "jobs.list_jobs", &[], |jobs| {
                     let jobs = jobs.as_dict().into_iter().flat_map(|jobs| jobs.iter());
-                    let shown = jobs.filter(|(jid, job)| only_of.as_deref().is_none_or(|name| is_own(name, *jid, *job)));
+                    let shown =
+                        jobs.filter(|(jid, job)| only_of.as_deref().is_none_or(|name| is_own(name, *jid, *job)));
                     arena.dict([("return", arena.list([arena.dict(shown)]))]).into()
                 });
                 return document.map_err(Failure::internal);

@@ -83,7 +83,9 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
 /// So that the first failure of a call shows as an increase.
 pub fn start_counters_at_zero() {
     for route in [Route::Root, Route::Login, Route::Run, Route::Hook(Vec::new())] {
-        ["ok", "denied", "refused", "failed"].iter().for_each(|result| _ = API_REQUESTS.of(&[route.outline().0, result]));
+        ["ok", "denied", "refused", "failed"]
+            .iter()
+            .for_each(|result| _ = API_REQUESTS.of(&[route.outline().0, result]));
     }
 }
 
