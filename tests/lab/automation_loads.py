@@ -81,7 +81,8 @@ async def api(run: Run) -> None:
     )
     await run.connect_all()
     connections = {
-        minion: http.client.HTTPSConnection("127.0.0.1", port, timeout=PATIENCE, context=trust) for minion in run.minions
+        minion: http.client.HTTPSConnection("127.0.0.1", port, timeout=PATIENCE, context=trust)
+        for minion in run.minions
     }
     numbers = itertools.count()
 

@@ -104,7 +104,8 @@ def test_runners_and_the_wheel_at_once_and_in_the_background(site, token):
 
 
 def test_a_runner_that_outlasts_its_timeout_gives_504(site, token):
-    assert site.api.request("POST", "/", {"client": "runner", "fun": "test.sleep", "arg": [30], "timeout": 0.2}, token)[0] == 504
+    slow = {"client": "runner", "fun": "test.sleep", "arg": [30], "timeout": 0.2}
+    assert site.api.request("POST", "/", slow, token)[0] == 504
 
 
 def test_run_takes_a_password_or_a_token_in_any_format(site):

@@ -203,9 +203,11 @@ def test_rest_tornado_serves_beside_rest_cherrypy_and_a_reload_applies_settings(
         site.await_logged("num_proceses", "did you mean 'num_processes'")
         token = tornado.login("mara", PASSWORDS["mara"])["token"]
         for origin, allowed in (("https://a.example", "https://a.example"), ("https://b.example", None)):
-            assert tornado.open("GET", "/", headers={"Origin": origin}).headers["Access-Control-Allow-Origin"] == allowed
+            answer = tornado.open("GET", "/", headers={"Origin": origin})
+            assert answer.headers["Access-Control-Allow-Origin"] == allowed
         events = tornado.events(token)
-        assert [site.api.request("POST", path, {}, token)[0] for path in ("/in/bound", "/salt/in/bound/x")] == [404, 200]
+        statuses = [site.api.request("POST", path, {}, token)[0] for path in ("/in/bound", "/salt/in/bound/x")]
+        assert statuses == [404, 200]
         assert tornado.request("POST", "/hook/y?a=1", {}, token)[0] == 200
         (first, _), (second, data) = next(events), next(events)
         assert (first, second, data["get"]) == ("salt/netapi/hook/x", "salt/netapi/hook/y", {"a": "1"})

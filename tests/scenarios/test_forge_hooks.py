@@ -32,7 +32,9 @@ def site():
             gitfs_remotes=[repo.url for repo in site.repos.values()],
             gitfs_update_interval=3600,
             external_auth=file_users(site.root, {"mara": "neap"}, {"mara": [".*", "@jobs"]}),
-            saltern={"webhooks": {"git": {**secret_file, "fetch": True}, "ci": secret_file, "x": {"secret_file": "no"}}},
+            saltern={
+                "webhooks": {"git": {**secret_file, "fetch": True}, "ci": secret_file, "x": {"secret_file": "no"}}
+            },
         )
         site.start_api()
         site.token = site.api.login("mara", "neap")["token"]

@@ -47,10 +47,6 @@ struct Record {
 }
 
 impl Token {
-    pub fn time_left(&self) -> Duration {
-        Duration::try_from_secs_f64(self.expire - now()).unwrap_or_default()
-    }
-
     /// As `mk_token` and `get_token` give it.
     pub fn record(&self) -> Map {
         describe(&self.principal, self.start, self.expire).with("token", &self.token)
