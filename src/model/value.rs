@@ -91,6 +91,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// For a switch. Forms and `pepper` send text, and `false` there surely does not mean true.
+    pub fn is_on(self) -> bool {
+        let is_denial = |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        self.is_truthy() && !self.as_str().is_some_and(is_denial)
+    }
+
     pub fn is_truthy(self) -> bool {
         match self {
             Value::None | Value::Undefined(_) => false,

@@ -25,7 +25,9 @@ def site():
     with Site() as site:
         write_files(site.pillar, {"top.sls": "base: {'*': [tide]}", "tide.sls": "tide: high"})
         write_files(site.states, {"greet.sls": "greet: {salt.function: [{name: test.ping}, {tgt: '*'}]}"})
-        site.configure_api(webhook_disable_auth=True)
+        page = site.root / "page"
+        write_files(page, {"index.html": "<p>app", "static/salt-auth.txt": "file"})
+        site.configure_api(webhook_disable_auth=True, app=str(page / "index.html"), static=str(page / "static"))
         site.start_master(
             netapi_enable_clients=CLIENTS,
             external_auth=file_users(site.root, PASSWORDS, RIGHTS),
@@ -131,7 +133,7 @@ def test_minions_and_jobs(site, token):
 
 
 @saltern_only
-def test_every_client_refuses_those_without_the_right(site, token):
+def test_rule_17_every_client_refuses_those_without_the_right(site, token):
     marker, intern = site.out / "marker", log_in(site, "intern")
     job = {"tgt": WEB, "fun": "file.touch", "arg": [str(marker)]}
     calls = {"local": job, "runner": {"fun": "event.send", "tag": "x"}, "wheel": {"fun": "key.gen_accept", "id_": "x"}}
@@ -141,14 +143,22 @@ def test_every_client_refuses_those_without_the_right(site, token):
             assert site.api.request("POST", "/run", [{**low, **credentials}])[0] == 401, (client, credentials)
     for target in (DB, "*", "nobody"):
         assert site.api.request("POST", "/", {"client": "local", "tgt": target, "fun": "test.ping"}, intern)[0] == 401
-    assert site.api.request("POST", "/", {"client": "ssh", **job}, token)[0] == 400
     # A later chunk that is malformed stops the earlier ones too.
     assert site.api.request("POST", "/", [{"client": "local", **job}, {"client": "lokal"}], token)[0] == 400
     assert not marker.exists() and site.key_states("x") == []
 
 
 @saltern_only
-def test_a_limited_user_sees_only_their_own_jobs_and_only_until_logout(site, token):
+def test_rule_24_nothing_reaches_a_shell(site, token):
+    words = f"; touch {site.out}/shell; $(touch {site.out}/shell)"
+    assert site.api.request("POST", "/", {"client": "ssh", "tgt": words, "fun": "test.ping"}, token)[0] == 400
+    assert site.api.call(token, client="local", tgt=WEB, fun="test.echo", arg=[words]) == {WEB: words}
+    assert site.api.call(token, client="runner", fun="test.arg", text=words)["kwargs"] == {"text": words}
+    assert not (site.out / "shell").exists()
+
+
+@saltern_only
+def test_rule_22_a_limited_user_sees_only_their_own_jobs_and_only_until_logout(site, token):
     intern = log_in(site, "intern")
     events, socket = site.api.events(intern), Websocket(site.api, f"/ws/{intern}")
     socket.send("websocket client ready")
@@ -195,6 +205,11 @@ def test_no_password_or_token_is_written_anywhere(site, token):
 
 def test_the_calls_that_saltgui_makes(site):
     """As a browser sends them: JSON as text/plain, and only the cookie for events."""
+    assert site.api.request("GET", "/", headers={"Accept": "text/html,*/*;q=0.8"}) == (200, "<p>app")
+    assert site.api.request("GET", "/static/salt-auth.txt", headers={"Accept": "text/plain"}) == (200, "file")
+    # It would show the page itself as the message of the day.
+    for name, kind in (("salt-motd.html", "html"), ("salt-motd.txt", "plain"), ("minions.txt", "plain")):
+        assert site.api.request("GET", f"/static/{name}", headers={"Accept": f"text/{kind}"})[0] == 404
     as_text = {"Content-Type": "text/plain;charset=UTF-8"}
     (login,) = site.api.request("POST", "/login", MARA, headers={**as_text, "X-Auth-Token": ""})[1]["return"]
     events = site.api.events(headers={"Cookie": f"session_id={login['token']}", "Accept": "text/event-stream"})
@@ -212,16 +227,24 @@ def test_the_calls_that_saltgui_makes(site):
     assert isinstance(ask("runner", "jobs.active"), dict)
     assert "jobs.active" in ask("runner", "doc.runner") and "key.accept" in ask("runner", "doc.wheel")
     assert ask("runner", "cache.grains", tgt="*")[DB]["role"] == "db"
+    assert ask("runner", "cache.pillar", tgt="*")[DB] == {"tide": "high"}
     (steps,) = ask("runner", "state.orchestrate_show_sls", arg=["*"]).values()
     assert steps["greet"]["__sls__"] == "greet"
 
     assert ask("local", "grains.items", tgt="*", tgt_type="glob")[WEB]["role"] == "web"
     assert ask("local", "pillar.obfuscate", tgt=WEB, tgt_type="list") == {WEB: {"tide": "<str>"}}
-    assert list(ask("local", "schedule.list", tgt=DB, tgt_type="list", kwarg={"return_yaml": False})) == [DB]
+    assert ask("local", "pillar.items", tgt=WEB, tgt_type="list") == {WEB: {"tide": "high"}}
+    for function in ("schedule.list", "beacons.list", "beacons.list_available"):
+        assert list(ask("local", function, tgt=DB, tgt_type="list", kwarg={"return_yaml": False})) == [DB]
+    assert list(ask("local", "mine.valid", tgt=DB, tgt_type="list")) == [DB]
+    assert ask("local", "test.providers", tgt=DB, tgt_type="glob")[DB]["test"] == "test"
+    assert ask("local", "test.echo", tgt=WEB, tgt_type="glob", arg=["hi"], full_return=False) == {WEB: "hi"}
+    assert ask("runner", "state.orchestrate", arg=["greet"], full_return=False)["retcode"] == 0
     assert ask("local", "test.version", tgt="N@front", tgt_type="compound", full_return=True)[WEB]["retcode"] == 0
     jid = ask("local_async", "cmd.run", tgt=WEB, tgt_type="glob", arg=["echo hello"], full_return=False)["jid"]
     assert next(data for tag, data in events if tag == f"salt/job/{jid}/ret/{WEB}")["return"] == "hello"
     assert list(ask("runner", "jobs.list_jobs", search_function=["state.apply", "cmd.run"])) == [jid]
+    assert ask("runner", "jobs.list_jobs")[jid]["User"] == "mara"
     until(lambda: ask("runner", "jobs.list_job", jid=jid)["Result"].get(WEB, {}).get("return"), "hello")
     assert site.api.request("GET", "/stats", token=login["token"])[0] == 200
     assert site.api.request("POST", "/logout", {}, login["token"], as_text)[0] == 200
@@ -237,3 +260,20 @@ def test_keys_are_made_and_listed(site, token):
     assert archive.extractfile("minion.pub").read().strip() == accepted.strip()
     assert "fresh" in site.api.request("GET", "/keys", token=token)[1]["return"]["minions"]
     assert list(site.api.request("GET", "/keys/fresh", token=token)[1]["return"]["minions"]) == ["fresh"]
+    # Or a later job for '*' would wait for it.
+    site.api.call(token, client="wheel", fun="key.delete", match="fresh")
+
+
+@saltern_only
+def test_a_switch_that_is_the_text_false_is_off(site, token):
+    def post(path, **fields):
+        with site.api.open("POST", path, urllib.parse.urlencode(fields), token, AS_FORM) as response:
+            return response.status
+
+    assert [post("/keys", mid="spare", force=word) for word in ("false", "false", "0", "true")] == [200, 409, 409, 200]
+    assert post("/", client="wheel", fun="key.reject", match="spare", include_accepted="False") == 200
+    assert site.key_states("spare") == ["minions"]
+    down = {"fun": "manage.down", "tgt": "spare", "kwarg": {"timeout": 1, "gather_job_timeout": 1}}
+    assert site.api.call(token, client="runner", **down, removekeys="false", print_event=False) == ["spare"]
+    assert site.key_states("spare") == ["minions"]
+    site.api.call(token, client="wheel", fun="key.delete", match="spare")

@@ -141,7 +141,7 @@ def test_another_site_may_ask_but_not_with_the_cookie(site):
     assert site.api.request("POST", "/", RUNNER, site.token, foreign)[0] == 200
 
 
-def test_a_stream_ends_when_its_token_expires(site):
+def test_rule_22_a_stream_ends_when_its_token_expires(site):
     def stream_of_short_token():
         token = log_in(site, token_expire=2)
         return token, site.api.open("GET", "/events", token=token)

@@ -186,7 +186,7 @@ def accounts():
         run("groupdel", names["group"])
 
 
-def test_pam_needs_the_password_of_a_live_account(site, accounts):
+def test_rule_19_pam_needs_the_password_of_a_live_account(site, accounts):
     names, password = accounts
     site.start_master(external_auth={"pam": {}})
     member = names["member"]

@@ -39,7 +39,12 @@ def site():
     with Site() as site:
         blacklist = {"users": ["mallory"], "modules": ["system.*"]}
         remote = {"git_url": "https://ann:url-Rr1@git.example.test/x", "db": {"host": "h", "password": "db-Ss2"}}
-        start(site, publisher_acl_blacklist=blacklist, log_level="debug", **remote)
+        # The modes of rule 23 must not depend on it.
+        usual_umask = os.umask(0)
+        try:
+            start(site, publisher_acl_blacklist=blacklist, log_level="debug", **remote)
+        finally:
+            os.umask(usual_umask)
         site.enrol({"web1": {}})
         Peer(site, "db1").file_key()
         yield site
@@ -102,7 +107,7 @@ def test_rights_go_by_name_and_the_star_is_for_everybody_else(site):
 
 
 @saltern_only
-def test_rules_19_to_21_for_jobs(site):
+def test_rule_19_rule_20_and_rule_21_for_jobs(site):
     intern = login("intern")
     assert job(site, intern, fun="test.echo", arg=["calm"]) == ["web1"]
     assert job(site, login("dev-1"), fun="test.version") == ["web1"]
@@ -222,7 +227,7 @@ def test_the_wheel_rejects_and_deletes_with_the_root_key(bare):
 
 
 @saltern_only
-def test_no_secret_is_shown_or_kept(site):
+def test_rule_23_no_secret_is_shown_or_kept(site):
     with Bus(site) as bus:
         token = token_of(site, "mara")["token"]
         both = {**login("mara"), "token": token}
@@ -247,7 +252,7 @@ def test_no_secret_is_shown_or_kept(site):
 
 
 @saltern_only
-def test_tokens_expire_survive_a_restart_and_follow_a_reload(bare):
+def test_rule_18_tokens_expire_survive_a_restart_and_follow_a_reload(bare):
     start(bare, token_expire_user_override={"file": ["mara"]})
     Peer(bare, "web1").file_key()
     brief, lasting = (

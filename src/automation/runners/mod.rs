@@ -201,7 +201,7 @@ impl<'a> Context<'a> {
 }
 
 fn flag(argument: Option<Value<'_>>, default: bool) -> bool {
-    argument.map_or(default, Value::is_truthy)
+    argument.map_or(default, Value::is_on)
 }
 
 pub(super) fn seconds(argument: Value<'_>) -> Result<Duration, String> {

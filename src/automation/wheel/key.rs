@@ -95,8 +95,7 @@ fn change<'a>(context: &Context<'a>, args: Args<'a>, action: Action) -> Outcome<
         Action::Delete => (args.exactly(context.name, ["match"])?, [None; 2]),
         _ => args.split(context.name, ["match"], [other, "include_denied"])?,
     };
-    let includes =
-        |status| if status == Status::Denied { with_denied } else { with_other }.is_some_and(Value::is_truthy);
+    let includes = |status| if status == Status::Denied { with_denied } else { with_other }.is_some_and(Value::is_on);
     let (admin, scope) = (context.admin(), action.scope(includes));
     let named = match context.name.ends_with("_dict") {
         true => spelled_out(&admin, wanted)?,
@@ -151,7 +150,7 @@ fn generate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 fn generate_and_accept<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let ([id], [keysize, force]) = args.split(context.name, ["id_"], ["keysize", "force"])?;
     let (id, store) = (MinionId::new(&id.to_string()).map_err(text)?, context.store());
-    if store.read(Status::Accepted, &id).map_err(text)?.is_some() && !force.is_some_and(Value::is_truthy) {
+    if store.read(Status::Accepted, &id).map_err(text)?.is_some() && !force.is_some_and(Value::is_on) {
         return Ok(context.arena.empty_dict().into());
     }
     let (pair, key) = context.new_pair(keysize)?;
@@ -187,7 +186,7 @@ fn generate_signature<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> 
     context.require_pki_dir("priv", private.map(|path| path.parent().unwrap_or(path)))?;
     context.require_pki_dir("pub", public.map(|path| path.parent().unwrap_or(path)))?;
     context.require_pki_dir("signature_path", folder.as_deref())?;
-    let create_with_bits = creates.is_some_and(Value::is_truthy).then(|| bits(keysize, config.keysize)).transpose()?;
+    let create_with_bits = creates.is_some_and(Value::is_on).then(|| bits(keysize, config.keysize)).transpose()?;
     signing::store_signature(config, &SignatureOrder { private, public, folder: None, create_with_bits })
         .map_err(text)?;
     Ok(true.into())

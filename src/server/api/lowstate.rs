@@ -116,7 +116,7 @@ impl Chunk {
             let size = size.map_err(|problem| Failure::bad(format!("'batch': {problem}")))?;
             self.plan.batch = Some((size, low.seconds("batch_wait")?.unwrap_or_default()));
             let by_default = config.opts().get("failhard").is_some_and(|failhard| failhard.is_truthy());
-            self.plan.failhard = low.take("failhard").map_or(by_default, is_true);
+            self.plan.failhard = low.take("failhard").map_or(by_default, Value::is_on);
             self.raw = low.flag("raw");
         }
         if self.client == Client::LocalSubset {
@@ -134,6 +134,8 @@ impl Chunk {
     fn call<'a>(&mut self, low: &Low<'a>, config: &Config) -> Outcome<Map> {
         let (arena, is_runner) = (low.arena, matches!(self.client, Client::Runner | Client::RunnerAsync));
         self.full_return = low.flag("full_return");
+        // It steers what Salt prints on its own terminal.
+        low.take("print_event");
         if self.client != Client::RunnerAsync {
             let configured = config.opts().get("rest_timeout").and_then(|seconds| seconds.int()?.try_into().ok());
             let default = configured.map_or(RUNNER_PATIENCE, |seconds: u32| Duration::from_secs(seconds.into()));
@@ -172,7 +174,7 @@ impl<'a> Low<'a> {
     }
 
     fn flag(&self, name: &'static str) -> bool {
-        self.take(name).is_some_and(is_true)
+        self.take(name).is_some_and(Value::is_on)
     }
 
     fn text(&self, name: &'static str) -> Outcome<Option<&'a str>> {
@@ -222,11 +224,6 @@ impl<'a> Low<'a> {
 
 fn is_text_or_texts(value: Value<'_>) -> bool {
     value.as_items().unwrap_or(vec![value]).iter().all(|item| item.as_str().is_some())
-}
-
-/// A form has only text, and `false` there surely does not mean true.
-fn is_true(value: Value<'_>) -> bool {
-    value.is_truthy() && !value.as_str().is_some_and(|text| ["false", "0"].contains(&&*text.to_lowercase()))
 }
 
 fn jid_as_text(argument: Value<'_>) -> Value<'_> {
