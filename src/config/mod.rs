@@ -8,6 +8,7 @@ pub mod external_auth;
 mod files;
 pub mod git;
 pub mod gitfs;
+pub mod host_name;
 mod keys;
 mod limits;
 mod options;
@@ -307,7 +308,7 @@ fn derive_paths<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) {
     set("conf_file", &main.to_string_lossy());
     set("__role", "master");
     if reader.optional_text("id").is_none() {
-        set("id", &format!("{}_master", rustix::system::uname().nodename().to_string_lossy()));
+        set("id", &host_name::default_id(Path::new(&reader.text("root_dir"))));
     }
     let cachedir = reader.text("cachedir");
     // Socket paths are short, and Salt's tools will look in the same other place.

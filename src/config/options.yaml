@@ -217,6 +217,7 @@
   about: >-
     See [orchestration](orchestration.md), which also follows `failhard`, `state_auto_order` and `timeout`.
   options:
+    grains: [mapping]
     test: [flag, false]
 
 - class: supported
@@ -756,7 +757,6 @@
     enable_zip_modules: [flag]
     encryption_algorithm: [text]
     global_state_conditions: [mapping]
-    grains: [mapping]
     grains_blacklist: [list]
     grains_dirs: [list]
     grains_refresh_every: [number]

@@ -35,6 +35,8 @@ impl Claim {
             let made = make_directory(directory, user);
             made.map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
         }
+        // Only Salt 3008's own `salt-run` needs it, so minions are served without it.
+        _ = make_directory(&config.cachedir.join("proc"), user);
         let path = store::lock::path(&config.cachedir);
         let failed = |error| format!("cannot lock {}: {error}", path.display());
         // On a read-only file system, the file of an earlier start can still be locked.

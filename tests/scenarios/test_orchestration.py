@@ -2,12 +2,13 @@
 
 import json
 import re
+import subprocess
 import urllib.request
 
 import pytest
 
 from conftest import PATIENCE, Site, json_documents, saltern_only, text, until
-from estate import free_port, write_files
+from estate import free_port, salt_program, write_files
 
 OK, CHANGES, FAILS = "test.succeed_without_changes", "test.succeed_with_changes", "test.fail_without_changes"
 RAN, WATCHED = "Success!", "Watch statement fired."
@@ -327,13 +328,78 @@ def test_errors_do_not_quote_the_masters_secrets():
         assert secret not in "".join(errors) + own.log()
 
 
-@saltern_only
-def test_as_3008_requisites_are_checked_before_the_first_step():
+@pytest.fixture(scope="module")
+def newest():
+    """A master that stands in for Salt 3008, on a host that also has a minion."""
     with Site() as site:
-        write(site, "knot", lost=(OK, {"require": ["gone"]}), loop=(OK, {"onchanges": ["loop"]}))
-        site.start_master(saltern={"salt_version": "3008.4"})
-        lost, loop = orchestrate(site, "knot", code=1)
-        assert (
-            lost == "Referenced state does not exist for requisite [require: (id: gone)] in state [lost] in SLS [knot]"
-        )
-        assert loop.startswith("Recursive requisites were found: ({'SLS': 'knot', 'ID': 'loop'}, 'onchanges', ")
+        write_files(site.config["root_dir"], {"etc/salt/minion_id": "quay.example.org\n"})
+        write_files(site.conf_dir, {"grains": "stage: prod\nzone: file\n"})
+        write_files(site.pillar, {"top.sls": "base:\n  'G@stage:prod': [own]\n", "own.sls": "site: quay\n"})
+        site.start_master(saltern={"salt_version": "3008.4"}, grains={"zone": "option"})
+        yield site
+
+
+def agreed_with_3008(site, *args, code):
+    """The steps as `orchestrate` gives them. Salt 3008's own `salt-run` must run them in that order, with that end."""
+    argv = [salt_program("3008.4", "salt-run"), "-c", str(site.conf_dir), "--out=json", "state.orch", *args]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    (theirs,) = json_documents(done.stdout)[-1]["data"].values()
+    theirs = {step["__id__"]: step for step in sorted(theirs.values(), key=lambda step: step["__run_num__"])}
+    ours = orchestrate(site, *args, code=code)
+    assert list(comments(ours).items()) == list(comments(theirs).items())
+    return ours
+
+
+@saltern_only
+def test_as_3008_requisites_are_checked_before_the_first_step(newest):
+    write(newest, "knot", lost=(OK, {"require": ["gone"]}), loop=(OK, {"onchanges": ["loop"]}))
+    lost, loop = orchestrate(newest, "knot", code=1)
+    assert lost == "Referenced state does not exist for requisite [require: (id: gone)] in state [lost] in SLS [knot]"
+    assert loop.startswith("Recursive requisites were found: ({'SLS': 'knot', 'ID': 'loop'}, 'onchanges', ")
+
+
+@saltern_only
+def test_as_3008_the_graph_decides_the_order(newest):
+    write(
+        newest,
+        "graph",
+        top=(OK, {"require": ["right", "left"]}),
+        plain=OK,
+        left=(OK, {"require": ["root"]}),
+        right=OK,
+        root=OK,
+        bad=(FAILS, {"order": "last"}),
+        held=(OK, {"require": ["bad"]}),
+        rescue=(OK, {"onfail": ["held"]}),
+        doubtful=(OK, {"onfail": ["plain", "held"]}),
+    )
+    steps = agreed_with_3008(newest, "graph", code=1)
+    assert list(steps)[:5] == ["right", "plain", "root", "left", "top"]
+
+
+@saltern_only
+def test_as_3008_later_steps_pass_a_parallel_one_that_waits(newest):
+    gate = newest.out / "gate"
+    write(
+        newest,
+        "chains",
+        slow=(OK, {"parallel": True, "onlyif": f"until [ -e {gate} ]; do sleep 0.1; done"}),
+        after=(OK, {"parallel": True, "require": ["slow"]}),
+        last=(OK, {"require": ["after"]}),
+        opener=(OK, {"onlyif": f"touch {gate}"}),
+    )
+    assert list(orchestrate(newest, "chains", code=0)) == ["slow", "opener", "after", "last"]
+
+
+@saltern_only
+def test_templates_see_the_hosts_grains_and_the_whole_pillar(newest):
+    shown = """
+        {% set names = ['id', 'os', 'os_family', 'osrelease', 'osmajorrelease', 'osfinger', 'stage', 'zone'] %}
+        host:
+          test.show_notification:
+            - text: {{ [salt['grains.item'](*names), salt['pillar.items']()] | tojson | json }}
+        """
+    write_files(newest.states, {"host.sls": text(shown)})
+    grains, pillar = json.loads(agreed_with_3008(newest, "host", "pillar={n: 1}", code=0)["host"]["comment"])
+    assert (grains["id"], grains["stage"], grains["zone"]) == ("quay.example.org_master", "prod", "option")
+    assert pillar == {"site": "quay", "n": 1}

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::thread::Scope;
+use std::time::Duration;
 
 use super::attempt::{self, Record};
 use super::lineage::Work;
@@ -11,6 +12,9 @@ use super::states::Outcome;
 use super::steps::Step;
 use super::{Orchestration, unpack};
 use crate::model::{Arena, Value, budget};
+
+/// How often steps that are put off are looked at, once no other is left.
+const GLANCE: Duration = Duration::from_millis(50);
 
 struct Engine<'scope, 'e, 'a> {
     orchestration: &'e Orchestration<'e>,
@@ -36,7 +40,7 @@ pub fn run<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, steps: &[Ste
     std::thread::scope(|scope| {
         let progress = steps.iter().map(|_| Progress::Waiting).collect();
         let mut engine = Engine { orchestration, steps, pillar, scope, arena, progress, turns: Vec::new(), calls: 0 };
-        _ = (0..steps.len()).try_for_each(|place| engine.visit(place));
+        _ = engine.visit_all();
         let results = arena.empty_dict();
         for (place, number) in std::mem::take(&mut engine.turns) {
             engine.finish(place);
@@ -50,6 +54,41 @@ pub fn run<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, steps: &[Ste
 }
 
 impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
+    fn visit_all(&mut self) -> ControlFlow<()> {
+        let mut put_off = Vec::new();
+        for place in 0..self.steps.len() {
+            put_off.push(place);
+            put_off = self.visit_ready(put_off)?;
+        }
+        while !put_off.is_empty() {
+            std::thread::sleep(GLANCE);
+            put_off = self.visit_ready(put_off)?;
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Gives the rest.
+    fn visit_ready(&mut self, places: Vec<usize>) -> ControlFlow<(), Vec<usize>> {
+        let mut rest = Vec::new();
+        for place in places {
+            match self.is_put_off(&self.steps[place]) {
+                true => rest.push(place),
+                false => self.visit(place)?,
+            }
+        }
+        ControlFlow::Continue(rest)
+    }
+
+    /// From Salt 3008, later steps pass a parallel one that waits for another, and all that depends on it.
+    fn is_put_off(&self, step: &Step) -> bool {
+        let holds_up = |needed: usize| match &self.progress[needed] {
+            Progress::Waiting => true,
+            Progress::Started(work) => step.is_parallel && !work.is_done(),
+            _ => false,
+        };
+        self.orchestration.is_like_3008() && step.needed().any(holds_up)
+    }
+
     /// Breaks for `failhard`.
     fn visit(&mut self, place: usize) -> ControlFlow<()> {
         if !matches!(self.progress[place], Progress::Waiting) {

@@ -1,8 +1,8 @@
 //! Orchestration: state runs on the master, of the states that direct minions and runners.
 //!
 //! Files are rendered into declarations (`tree`, `declaration`), which `extend` and the `_in` requisites amend
-//! (`amend`). Those become sorted steps (`steps`), and `engine` runs them. Whatever can be refused is refused before
-//! the first step.
+//! (`amend`). Those become sorted steps (`steps`, `ordering`), and `engine` runs them. Whatever can be refused is
+//! refused before the first step.
 
 mod amend;
 mod attempt;
@@ -10,6 +10,7 @@ mod conditions;
 mod declaration;
 mod engine;
 mod lineage;
+mod ordering;
 mod requisites;
 mod states;
 mod steps;
@@ -113,7 +114,7 @@ impl<'o> Orchestration<'o> {
         Ok(rendered.packed)
     }
 
-    fn request(&self) -> Result<Request<'static>, String> {
+    fn request(&self) -> Result<Request<'o>, String> {
         let request = self.services.pillar.pillars.own_request()?;
         let configured = self.services.config.pillar.pillarenv.as_ref();
         let pillarenv = self.order.pillarenv.as_ref().or(configured).cloned();

@@ -69,6 +69,11 @@ impl Kind {
     pub fn named(name: &str) -> Option<Kind> {
         KINDS.into_iter().find(|kind| kind.name == name)
     }
+
+    /// A step that cannot react only requires what it watches.
+    pub fn name_for(self, step: &Step) -> String {
+        self.name.replace("watch", if step.state.reacts() { "watch" } else { "require" })
+    }
 }
 
 /// An entry of a list: a bare ID, or `module: name`.
@@ -130,7 +135,10 @@ pub fn judge(step: &Step, ending: impl Fn(usize) -> Ending) -> Verdict {
             }
             // What a test run would change may yet fail.
             Base::OnFail if kind.needs_all => lacks_failure |= any(&|ending| ending.result == Some(true)),
-            Base::OnFail => lacks_failure |= !any(&|ending| ending.result != Some(true)),
+            Base::OnFail => {
+                let has_failure = any(&|ending| ending.has_run && ending.result != Some(true));
+                lacks_failure |= any(&|ending| ending.result == Some(true)) && !has_failure;
+            }
             Base::OnChanges => (wants_changes, has_changes) = (true, has_changes || has_changed),
         }
     }
@@ -148,7 +156,7 @@ pub fn judge(step: &Step, ending: impl Fn(usize) -> Ending) -> Verdict {
 pub fn not_found(step: &Step) -> Option<String> {
     let lists = step.requisites.iter().filter(|requisite| !requisite.lost.is_empty()).map(|requisite| {
         let lines = requisite.lost.iter().map(|(key, name)| format!("{:23}{key}: {name}\n", ""));
-        let kind = requisite.kind.name.replace("watch", if step.state.reacts() { "watch" } else { "require" });
+        let kind = requisite.kind.name_for(step);
         format!("{:19}{kind}:\n{}", "", lines.collect::<String>())
     });
     let lists: String = lists.collect();

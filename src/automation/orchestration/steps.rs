@@ -2,6 +2,7 @@
 
 use super::attempt::Retry;
 use super::declaration::{self, Declaration};
+use super::ordering::{self, Wish};
 use super::requisites::{self, Kind, Requisite};
 use super::states::{self, State};
 use super::tree::Tree;
@@ -43,8 +44,6 @@ const UNSUPPORTED: [&str; 13] = [
 ];
 /// Those that do nothing in an orchestration, in Salt too.
 const IDLE: [&str; 4] = ["fire_event", "reload_modules", "fun", "state"];
-/// How far `order: last` lies behind the rest.
-const LAST: f64 = 1_000_000.0;
 
 /// Owns all that it has, since it may run on another thread.
 pub struct Step {
@@ -65,8 +64,7 @@ pub struct Step {
 struct Planner<'p, 'a> {
     orchestration: &'p Orchestration<'p>,
     arena: &'a Arena,
-    /// Each with its `order`, and its place among `names`.
-    steps: Vec<(Step, Option<Value<'a>>, usize)>,
+    steps: Vec<(Step, Wish<'a>)>,
     faults: Vec<String>,
     unsupported: Vec<String>,
 }
@@ -82,13 +80,17 @@ pub fn plan<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, tree: Tree<
     if !unsupported.is_empty() {
         return Err(Refusal::Unsupported(unsupported));
     }
-    let mut steps = sorted(steps);
+    let (mut steps, wishes): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
+    let (ranks, is_like_3008) = (ordering::ranks(&wishes), orchestration.is_like_3008());
+    if !is_like_3008 {
+        steps = ordering::by_rank(steps, &ranks);
+    }
     requisites::resolve(&mut steps, &files);
-    faults.extend(match orchestration.is_like_3008() {
-        true => requisites::faults(&steps),
-        false => requisites::mutual_faults(&steps),
-    });
-    if faults.is_empty() { Ok(steps) } else { Err(Refusal::Faulty(faults)) }
+    faults.extend(if is_like_3008 { requisites::faults(&steps) } else { requisites::mutual_faults(&steps) });
+    if !faults.is_empty() {
+        return Err(Refusal::Faulty(faults));
+    }
+    Ok(if is_like_3008 { ordering::by_graph(steps, &ranks) } else { steps })
 }
 
 /// Whether the argument is the engine's, and not the state's own.
@@ -167,7 +169,7 @@ impl<'a> Planner<'_, 'a> {
             is_parallel: flag("parallel").unwrap_or(false),
             fails_hard: flag("failhard").unwrap_or(self.orchestration.services.config.display.failhard),
         };
-        self.steps.push((step, arguments.field("order"), place));
+        self.steps.push((step, (arguments.field("order"), place)));
     }
 
     /// Notes what we could not do as Salt does, and what would be ignored.
@@ -208,24 +210,4 @@ fn has_slot(value: Value<'_>, levels: usize) -> bool {
         Value::List(list) if levels > 1 => list.iter().any(|item| has_slot(item, 1)),
         _ => value.as_str().is_some_and(|text| text.starts_with("__slot__:")),
     }
-}
-
-/// Steps without a number come after those with one, and negative numbers count back from `last`.
-fn sorted(steps: Vec<(Step, Option<Value<'_>>, usize)>) -> Vec<Step> {
-    let highest = steps.iter().filter_map(|(_, order, _)| order.and_then(Value::as_int)).max();
-    let unnumbered = highest.filter(|&highest| highest > 0).map_or(1.0, |highest| highest as f64 + 100.0);
-    let rank = |order: Option<Value<'_>>, place: usize| {
-        let number = match order.and_then(Value::as_str) {
-            Some("first") => 0.0,
-            Some("last") => unnumbered + LAST,
-            _ => order.and_then(Value::as_float).unwrap_or(unnumbered),
-        };
-        place as f64 / 10_000.0 + if number < 0.0 { unnumbered + LAST + number } else { number }
-    };
-    let ranked = steps.into_iter().map(|(step, order, place)| {
-        (rank(order, place), [step.state.module(), &step.name, step.state.function()].concat(), step)
-    });
-    let mut ranked: Vec<_> = ranked.collect();
-    ranked.sort_by(|a, b| a.0.total_cmp(&b.0).then_with(|| a.1.cmp(&b.1)));
-    ranked.into_iter().map(|(.., step)| step).collect()
 }

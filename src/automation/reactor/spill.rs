@@ -8,14 +8,24 @@ const BREAKS: [char; 5] = ['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}'];
 
 /// The offset in `output` of a text in `value` that has more than one line.
 pub fn find(output: &str, value: Value<'_>) -> Option<usize> {
+    // A job's return may have thousands of such texts, and be printed whole on one line. So only breaks are tried.
+    budget::scan(output.len());
+    let breaks: Vec<_> = output.match_indices(BREAKS).map(|(offset, _)| offset).collect();
+    find_at(output, &breaks, value)
+}
+
+fn find_at(output: &str, breaks: &[usize], value: Value<'_>) -> Option<usize> {
+    let within = |value| find_at(output, breaks, value);
     match value {
         Value::Str(text) => {
-            let lines = [text.trim(), text.trim_end()].into_iter().find(|text| text.contains(BREAKS))?;
-            budget::scan(output.len());
-            output.find(lines)
+            let (lines, first) =
+                [text.trim(), text.trim_end()].into_iter().find_map(|text| Some((text, text.find(BREAKS)?)))?;
+            budget::scan(4 * breaks.len());
+            let mut starts = breaks.iter().filter_map(|offset| offset.checked_sub(first));
+            starts.find(|&start| output.as_bytes()[start..].starts_with(lines.as_bytes()))
         }
-        Value::List(list) => list.iter().find_map(|item| find(output, item)),
-        Value::Dict(dict) => dict.iter().find_map(|(key, item)| find(output, key).or_else(|| find(output, item))),
+        Value::List(list) => list.iter().find_map(within),
+        Value::Dict(dict) => dict.iter().find_map(|(key, item)| within(key).or_else(|| within(item))),
         _ => None,
     }
 }

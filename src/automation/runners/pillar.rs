@@ -56,7 +56,7 @@ fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
         "test.echo" => return args.exactly("test.echo", ["text"]).map(|[text]| text),
         _ => {}
     }
-    let mut request = request(&context.config.id)?;
+    let mut request = context.services.pillar.pillars.own_request()?;
     if with_pillar {
         request.overrides = Some(context.pack(context.unpack(&render(context, &request))?)?);
     }
@@ -66,16 +66,7 @@ fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
 
 /// Of a minion without grains.
 pub(super) fn request(id: &str) -> Result<Request<'static>, String> {
-    let id = MinionId::new(id).map_err(|error| error.to_string())?;
-    Ok(Request {
-        id,
-        grains: Packed::EMPTY_MAP,
-        saltenv: None,
-        pillarenv: None,
-        overrides: None,
-        extra: None,
-        ext: false,
-    })
+    MinionId::new(id).map(Request::bare).map_err(|error| error.to_string())
 }
 
 /// Calls one of the templates' `salt[...]` functions.

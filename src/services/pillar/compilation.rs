@@ -21,6 +21,8 @@ pub struct Compilation<'r, 'a> {
     pub is_git: bool,
     /// What templates and matchers take for the pillar: empty, but with `ext_pillar_first`.
     pub pillar: Cell<&'a Dict<'a>>,
+    /// `pillar` is finished, as in an orchestration.
+    pub has_whole_pillar: bool,
     /// Only the master's own SLS files reach every runner.
     pub runners: Option<&'r Runners<'r, 'a>>,
     grains: OnceCell<&'a Dict<'a>>,
@@ -42,6 +44,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
             pillarenv,
             is_git: false,
             pillar: Cell::new(run.arena.empty_dict()),
+            has_whole_pillar: false,
             runners: None,
             grains: OnceCell::new(),
             template_grains: OnceCell::new(),

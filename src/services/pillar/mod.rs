@@ -7,6 +7,7 @@ mod fault;
 mod fault_log;
 mod functions;
 mod location;
+mod own_grains;
 pub mod own_sls;
 mod program;
 mod run;
@@ -17,7 +18,7 @@ mod top;
 pub mod trace;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use self::fault::place_of;
 use self::fault::{Fault, Kind};
@@ -42,6 +43,8 @@ pub struct Pillars {
     pub renderers: Renderers,
     remotes: Vec<Remote>,
     log: FaultLog,
+    /// Packed, from their first use on.
+    own_grains: OnceLock<Vec<u8>>,
 }
 
 #[derive(Clone)]
@@ -95,6 +98,14 @@ pub struct Rendered<'a> {
     pub trace: Trace<'a>,
 }
 
+impl Request<'_> {
+    /// Of a minion without grains.
+    pub fn bare(id: MinionId) -> Self {
+        let grains = Packed::EMPTY_MAP;
+        Request { id, grains, saltenv: None, pillarenv: None, overrides: None, extra: None, ext: false }
+    }
+}
+
 impl Pillars {
     pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Result<Self, String> {
         let renderers = Renderers::new(config.clone())?;
@@ -103,6 +114,7 @@ impl Pillars {
             remotes: config.pillar.git_remotes(),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
             log: FaultLog::new(config.limits.error_log_cache_bytes),
+            own_grains: OnceLock::new(),
             renderers,
             config,
         })

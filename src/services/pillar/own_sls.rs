@@ -1,7 +1,7 @@
 //! The master's own SLS files, which are reactions and orchestrations. They come from the state tree or from a path,
 //! and their templates see what those of a pillar do.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use super::compilation::Compilation;
 use super::environment::{Environment, File};
@@ -9,21 +9,11 @@ use super::fault::{Fault, Kind};
 use super::location::Location;
 use super::run::Run;
 use super::scope::Scope;
-use super::{Lens, Pillars, Request};
-use crate::model::pack::Map;
+use super::{Lens, Pillars, Request, own_grains};
 use crate::model::{Arena, Dict, MinionId, Packed, RelPath, Value, merge};
 use crate::render::jinja::{Args, Place};
 use crate::render::{Document, Failure};
 use crate::store::pillar_errors::Report;
-
-/// No minion reports on the master's host, so these are all of its grains, beside `id`.
-static GRAINS: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let host = rustix::system::uname();
-    let [name, kernel, release, machine] =
-        [host.nodename(), host.sysname(), host.release(), host.machine()].map(|text| text.to_string_lossy());
-    let grains = Map::new().with("nodename", &*name).with("host", name.split('.').next().unwrap_or_default());
-    grains.with("kernel", &*kernel).with("kernelrelease", &*release).with("cpuarch", &*machine).finish()
-});
 
 #[derive(Clone, Copy, Debug)]
 pub enum Source<'s> {
@@ -113,21 +103,17 @@ impl Pillars {
     }
 
     /// For the master's own pillar.
-    pub fn own_request(&self) -> Result<Request<'static>, String> {
-        Ok(Request {
-            id: MinionId::new(&self.config.id).map_err(|error| error.to_string())?,
-            grains: Packed::parse(&GRAINS).unwrap_or(Packed::EMPTY_MAP),
-            saltenv: None,
-            pillarenv: None,
-            overrides: None,
-            extra: None,
-            ext: false,
-        })
+    pub fn own_request(&self) -> Result<Request<'_>, String> {
+        let grains = self.own_grains.get_or_init(|| own_grains::gather(&self.config));
+        let id = MinionId::new(&self.config.id).map_err(|error| error.to_string())?;
+        Ok(Request { grains: Packed::parse(grains).unwrap_or(Packed::EMPTY_MAP), ..Request::bare(id) })
     }
 
     fn own_run<'a>(&'a self, arena: &'a Arena) -> Result<Run<'a>, String> {
-        let (request, lens) = arena.hold(Arc::new((self.own_request()?, Lens::default())));
-        Ok(Run::new(self, arena, request, lens))
+        // The arena can hold only what borrows nothing.
+        let Request { id, grains, .. } = self.own_request()?;
+        let (request, lens) = arena.hold(Arc::new((Request::bare(id), Lens::default())));
+        Ok(Run::new(self, arena, request, lens).with_grains(grains))
     }
 }
 
@@ -157,6 +143,7 @@ fn render<'a>(run: &Run<'a>, sls: &OwnSls<'_, 'a>, runners: &Runners<'_, 'a>) ->
     let saltenv = Some(run.arena.text(sls.saltenv));
     let mut compilation = Compilation::new(run, Environment::configured(run, sls.saltenv), saltenv, None);
     compilation.runners = Some(runners);
+    compilation.has_whole_pillar = sls.pillar.is_some();
     sls.pillar.into_iter().for_each(|pillar| compilation.pillar.set(pillar));
     let Some(file) = find(&compilation, &tree, sls.source)? else { return Ok(None) };
     let name = if let Source::Sls(name) = sls.source { name } else { "" };

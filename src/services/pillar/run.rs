@@ -32,6 +32,7 @@ pub struct Run<'a> {
     pub request: &'a Request<'a>,
     pub lens: &'a Lens,
     pub secrets: Secrets,
+    packed_grains: Packed<'a>,
     key_ring: OnceCell<Arc<KeyRing>>,
     errors: RefCell<Vec<Fault>>,
     warnings: RefCell<Vec<Fault>>,
@@ -53,6 +54,7 @@ impl<'a> Run<'a> {
             request,
             lens,
             secrets: Secrets::default(),
+            packed_grains: request.grains,
             key_ring: OnceCell::new(),
             errors: RefCell::default(),
             warnings: RefCell::default(),
@@ -61,6 +63,11 @@ impl<'a> Run<'a> {
             undecrypted: RefCell::default(),
             trace: RefCell::default(),
         }
+    }
+
+    /// In place of the request's.
+    pub fn with_grains(self, packed_grains: Packed<'a>) -> Self {
+        Run { packed_grains, ..self }
     }
 
     pub fn compile(&self) -> &'a Dict<'a> {
@@ -140,7 +147,7 @@ impl<'a> Run<'a> {
 
     /// The minion's grains, as a fresh copy. The id is the verified one, whatever it claims.
     pub fn grains(&self) -> &'a Dict<'a> {
-        let grains = self.request.grains.to_value(self.arena).as_dict().unwrap_or_else(|| self.arena.empty_dict());
+        let grains = self.packed_grains.to_value(self.arena).as_dict().unwrap_or_else(|| self.arena.empty_dict());
         grains.insert("id", self.request.id.as_str().into());
         grains
     }

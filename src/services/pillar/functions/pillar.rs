@@ -86,11 +86,15 @@ fn item<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 fn items<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
-    keywords("pillar.items", &args, ["pillarenv", "saltenv", "unmask"])?;
-    if args.positional.is_empty() {
+    let [pillarenv, saltenv, unmask] = keywords("pillar.items", &args, ["pillarenv", "saltenv", "unmask"])?;
+    if !args.positional.is_empty() {
+        return item(scope, args);
+    }
+    if !scope.compilation.has_whole_pillar {
         return Err("without keys it would compile the pillar within itself, which is not supported".into());
     }
-    item(scope, args)
+    as_it_is([pillarenv, saltenv], unmask)?;
+    Ok(merge::copy_dict(scope.arena, scope.compilation.pillar.get()).into())
 }
 
 fn as_it_is(environments: [Option<Value<'_>>; 2], unmask: Option<Value<'_>>) -> Result<(), String> {
