@@ -1,6 +1,7 @@
 //! What the master does on request beside serving minions. Touches no socket, and its callers have passed `access`.
 
-mod orchestration;
+mod failure;
+pub mod orchestration;
 pub mod reactor;
 pub mod runners;
 pub mod schedule;

@@ -113,8 +113,9 @@ pub fn minion(inspector: &Inspector, id: &MinionId) -> Result<Minion, String> {
 }
 
 pub fn warn(message: &str) {
+    let lines: Vec<_> = message.split('\n').map(harmless).collect();
     // With stderr closed there is nowhere to say so.
-    _ = writeln!(std::io::stderr(), "warning: {}", harmless(message));
+    _ = writeln!(std::io::stderr(), "warning: {}", lines.join("\n    "));
 }
 
 pub fn show_progress(done: usize, all: usize) {

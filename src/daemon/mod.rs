@@ -17,6 +17,7 @@ use tracing::{error, info, warn};
 use self::process::Claim;
 pub use self::reload::Invocation;
 use self::salt_release::SaltRelease;
+use crate::automation::orchestration::Orchestration;
 use crate::automation::reactor::Reactor;
 use crate::config::Config;
 use crate::host::service_manager::ServiceManager;
@@ -91,6 +92,7 @@ async fn serve(
     info!("Stopping");
     manager.stopping();
     Reactor::report_unfinished();
+    Orchestration::report_unfinished();
     let services = live.get();
     _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));

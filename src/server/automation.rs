@@ -33,7 +33,7 @@ impl Server {
             if !configured.ptr_eq(&Arc::downgrade(&services.config)) {
                 configured = Arc::downgrade(&services.config);
                 schedule::faults(&services.config).for_each(|fault| tracing::error!("{fault}"));
-                timetable.configure(&services.config.schedule, now);
+                timetable.configure(&services.config.schedule, now, services.is_like_3008());
             }
             for run in timetable.due(now).into_iter().filter(|run| runners::named(&run.job.function).is_ok()) {
                 let running = self.clone().run_runner(run.load(&services.config), services.jobs.new_jid(), MASTER);

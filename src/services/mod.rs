@@ -62,6 +62,11 @@ pub struct Services {
 }
 
 impl Services {
+    /// That release changed requisites and the schedule.
+    pub fn is_like_3008(&self) -> bool {
+        self.salt_release.as_str() >= "3008"
+    }
+
     /// Only the holder of `cachedir` may call this: it writes keys and state.
     pub fn open(config: &Arc<Config>, layout: Layout, salt_release: String) -> Result<Self, String> {
         let events = Arc::new(Events::new(config));

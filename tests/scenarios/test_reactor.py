@@ -470,7 +470,9 @@ def test_a_reload_applies_the_schedule_and_runs_do_not_overlap(own):
         "once": {"function": "test.metasyntactic", "once": soon.strftime("%Y-%m-%dT%H:%M:%S")},
         "slow": {"function": "test.sleep", "job_args": [600], "seconds": 1, "maxrunning": 2},
         "failing": {"function": "config.get", "seconds": 1},
+        "plan": {"function": "state.orch", "args": ["plan"], "days": 1, "run_on_start": True},
     }
+    write_files(own.states, {"plan.sls": "good: test.nop\nbad: test.fail_without_changes\n"})
     reload(own, schedule=schedule)
     until(lambda: "runner.test.metasyntactic" in started(), True)
     reload(own, timeout=7)
@@ -478,4 +480,5 @@ def test_a_reload_applies_the_schedule_and_runs_do_not_overlap(own):
     until(lambda: started().count("runner.config.get") >= rounds and started().count("runner.test.sleep") >= 2, True)
     assert [started().count(f"runner.test.{name}") for name in ("stdout_print", "metasyntactic", "sleep")] == [1, 1, 2]
     own.await_logged("The scheduled job failing failed: Exception occurred in runner config.get")
+    own.await_logged("The scheduled job plan failed: the orchestration failed at 'bad' (job ")
     assert "runner.test.stdout_print" in {job["Function"] for job in own.runner("jobs.list_jobs").values()}

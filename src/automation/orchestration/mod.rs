@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 
 use self::lineage::Lineage;
 use self::tree::Tree;
+use crate::model::metrics::ORCHESTRATIONS;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Dict, Jid, Packed, Value, budget};
 use crate::render::Secrets;
@@ -86,6 +87,14 @@ impl<'o> Orchestration<'o> {
         Tree::render(self, arena, &self.pillar()?)?.shown(arena)
     }
 
+    /// For when the daemon stops.
+    pub fn report_unfinished() {
+        let count: i64 = ["running", "waiting"].iter().map(|state| ORCHESTRATIONS.of(&[state]).get()).sum();
+        if count > 0 {
+            tracing::warn!("Orchestrations that are cut off, and whose remaining steps will not run: {count}");
+        }
+    }
+
     /// Logs it, and gives the messages that take the place of the results.
     pub fn report(&self, refusal: &Refusal) -> Vec<String> {
         let (Refusal::Faulty(messages) | Refusal::Unsupported(messages)) = refusal;
@@ -136,11 +145,6 @@ impl<'o> Orchestration<'o> {
         let (positional, named) = (read(&positional), read(&named));
         let result = pillars.config.limits.render_budget().run(|| pillars.call(&request, function, positional, named));
         Ok(unpack(arena, &result.map_err(|abort| abort.to_string())??))
-    }
-
-    /// That release checks requisites before the first step, where earlier ones fail the steps concerned.
-    fn is_like_3008(&self) -> bool {
-        self.services.salt_release.as_str() >= "3008"
     }
 
     fn announce(&self, step: impl FnOnce() -> Map) {

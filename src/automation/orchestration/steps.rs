@@ -81,7 +81,7 @@ pub fn plan<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, tree: Tree<
         return Err(Refusal::Unsupported(unsupported));
     }
     let (mut steps, wishes): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
-    let (ranks, is_like_3008) = (ordering::ranks(&wishes), orchestration.is_like_3008());
+    let (ranks, is_like_3008) = (ordering::ranks(&wishes), orchestration.services.is_like_3008());
     if !is_like_3008 {
         steps = ordering::by_rank(steps, &ranks);
     }

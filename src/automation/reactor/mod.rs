@@ -15,7 +15,7 @@ use self::crew::{Bounds, Crew, Origin};
 pub use self::reaction::Action;
 use self::reaction::{Request, fields};
 use self::response::{Response, about};
-use super::{runners, wheel};
+use super::{failure, runners, wheel};
 use crate::config::reactor::Rule;
 use crate::model::live::Live;
 use crate::model::metrics::{LIMIT_HITS, REACTIONS, REACTOR_WAITING};
@@ -138,7 +138,7 @@ impl Reactor {
             Action::Runner => runners::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
             Action::Wheel => wheel::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
         };
-        verdict(&ending)
+        failure::cause(&fields(&ending)?).map_or(Ok(()), Err)
     }
 
     fn queue(
@@ -228,15 +228,6 @@ impl Tap for Arc<Reactor> {
 /// runner publishes have another user, so they do cause reactions.
 pub fn is_own(tag: &str, data: Packed<'_>) -> bool {
     !tag.starts_with("salt/job/") && data.get("user").and_then(Packed::str) == Some(USER)
-}
-
-fn verdict(ending: &[u8]) -> Result<(), String> {
-    let ending = fields(ending)?;
-    if ending.flag("success") {
-        return Ok(());
-    }
-    let jid = ending.str("jid").unwrap_or_default();
-    Err(ending.str("return").map_or_else(|| format!("job {jid} failed"), |said| format!("{said} (job {jid})")))
 }
 
 impl Action {

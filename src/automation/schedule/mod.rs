@@ -3,10 +3,10 @@
 mod timetable;
 
 pub use self::timetable::{Now, Run, Timetable};
-use super::runners;
+use super::{failure, runners};
 use crate::config::Config;
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::{brief, harmless};
+use crate::model::text::brief;
 use crate::model::{Fields, Packed};
 use crate::services::Services;
 
@@ -33,10 +33,8 @@ impl Run {
         let ending = outcome.unwrap_or_else(|refusal| Map::new().with("return", refusal).finish());
         let (Ok(ending), job) = (Fields::parse(&ending), &self.job) else { return };
         let success = ending.flag("success");
-        if !success {
-            let cause = ending.str("return").map_or("see the job cache".into(), harmless);
-            let jid = ending.str("jid").map(|jid| format!(" (job {jid})")).unwrap_or_default();
-            tracing::error!("The scheduled job {} failed: {cause}{jid}", brief(&job.name));
+        if let Some(cause) = failure::cause(&ending) {
+            tracing::error!("The scheduled job {} failed: {cause}", brief(&job.name));
         }
         if job.return_job {
             services.events.fire("__schedule_return", || {

@@ -47,15 +47,18 @@ struct Entry {
 
 impl Timetable {
     /// A job whose times are as before keeps its place, so reloads neither put it off nor repeat it.
-    pub fn configure(&mut self, jobs: &[Job], now: Now) {
+    pub fn configure(&mut self, jobs: &[Job], now: Now, is_like_3008: bool) {
         let mut old = std::mem::take(&mut self.0);
         for job in jobs.iter().cloned().map(Arc::new) {
             let earlier = old.extract_if(.., |entry| entry.job.key == job.key).next();
+            let is_starting = job.run_on_start.unwrap_or(is_like_3008 && matches!(job.timing, Timing::Every(_)));
             self.0.push(match earlier {
                 Some(entry) if entry.job.timing == job.timing => Entry { job, ..entry },
-                Some(entry) => Entry { tickets: entry.tickets, is_starting: false, ..Entry::new(job, now, now.local) },
-                None if matches!(job.timing, Timing::At(_)) => Entry::new(job, now, now.local - GRACE),
-                None => Entry::new(job, now, now.local),
+                Some(entry) => Entry { tickets: entry.tickets, ..Entry::new(job, now, now.local) },
+                None if matches!(job.timing, Timing::At(_)) => {
+                    Entry { is_starting, ..Entry::new(job, now, now.local - GRACE) }
+                }
+                None => Entry { is_starting, ..Entry::new(job, now, now.local) },
             });
         }
     }
@@ -67,8 +70,8 @@ impl Timetable {
 
 impl Entry {
     fn new(job: Arc<Job>, now: Now, from: NaiveDateTime) -> Self {
-        let (next, is_starting) = (after(&job.timing, from), job.run_on_start);
-        Entry { job, since: now, next, held_until: None, is_starting, tickets: Arc::default() }
+        let next = after(&job.timing, from);
+        Entry { job, since: now, next, held_until: None, is_starting: false, tickets: Arc::default() }
     }
 
     fn run_if_due(&mut self, now: Now) -> Option<Run> {
@@ -153,13 +156,18 @@ mod tests {
     use super::*;
     use crate::config::tests::load;
 
-    struct Clock(Timetable, Now);
+    /// With whether it stands in for Salt 3008.
+    struct Clock(Timetable, Now, bool);
 
     impl Clock {
-        /// At 01:00 on a Wednesday.
         fn with(job: &str) -> Self {
+            Clock::of_release(job, false)
+        }
+
+        /// At 01:00 on a Wednesday.
+        fn of_release(job: &str, is_like_3008: bool) -> Self {
             let now = Now { steady: Instant::now(), local: "2030-01-30T01:00:00".parse().unwrap() };
-            let mut clock = Clock(Timetable::default(), now);
+            let mut clock = Clock(Timetable::default(), now, is_like_3008);
             clock.read(job);
             clock
         }
@@ -167,7 +175,7 @@ mod tests {
         fn read(&mut self, job: &str) {
             let (folder, main) =
                 (tempfile::tempdir().unwrap(), format!("schedule: {{a: {{function: test.arg, {job}}}}}"));
-            self.0.configure(&load(folder.path(), &[("master", &main)]).unwrap().schedule, self.1);
+            self.0.configure(&load(folder.path(), &[("master", &main)]).unwrap().schedule, self.1, self.2);
         }
 
         fn tick(&mut self) -> Vec<Run> {
@@ -204,6 +212,15 @@ mod tests {
             ("minutes: 30, after: '2:00', until: '2030-01-30 3:30'", "02:30 03:00"),
         ] {
             assert_eq!(Clock::with(job).runs(180).join(" "), expected, "{job}");
+        }
+    }
+
+    #[test]
+    fn as_3008_an_interval_begins_with_a_run() {
+        for (job, expected) in
+            [("hours: 2", "01:01 03:00"), ("hours: 2, run_on_start: false", "03:00"), ("cron: '0 3 * * *'", "03:00")]
+        {
+            assert_eq!(Clock::of_release(job, true).runs(180).join(" "), expected, "{job}");
         }
     }
 

@@ -39,7 +39,8 @@ pub struct Job {
     /// Seconds.
     pub splay: Option<RangeInclusive<u64>>,
     pub maxrunning: usize,
-    pub run_on_start: bool,
+    /// The default depends on the release of Salt.
+    pub run_on_start: Option<bool>,
     pub return_job: bool,
     pub range: Option<Span>,
     pub skip_during_range: Option<Span>,
@@ -125,7 +126,7 @@ impl Job {
                 true => own.number("maxrunning", 1..=1 << 20),
                 false => 1,
             },
-            run_on_start: own.flag("run_on_start"),
+            run_on_start: has(own, "run_on_start").then(|| own.flag("run_on_start")),
             return_job: !has(own, "return_job") || own.value("return_job").is_truthy(),
             range: span(own, "range"),
             skip_during_range: span(own, "skip_during_range"),
