@@ -5,5 +5,6 @@ pub mod orchestration;
 pub mod reactor;
 pub mod runners;
 pub mod schedule;
+pub mod supervisor;
 pub mod templates;
 pub mod wheel;

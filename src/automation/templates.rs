@@ -22,14 +22,14 @@ fn run<'a>(services: &Services, arena: &'a Arena, user: &str, call: RunnerCall<'
     // A runner may render in its turn, which takes much more stack than a level of a template does.
     let _levels: [_; 64] = std::array::from_fn(|_| budget::descend());
     let named = arena.dict(call.args.named);
-    let takes_saltenv = runners::named(call.name)?.usage.contains(" saltenv");
-    if let Some(saltenv) = call.saltenv.filter(|_| takes_saltenv) {
-        named.insert("saltenv", saltenv);
+    if let Some((keyword, saltenv)) = runners::find(&services.config, call.name)?.saltenv_keyword().zip(call.saltenv) {
+        named.insert(keyword, saltenv);
     }
     let load = Map::new().with("fun", call.name).with("user", user).with("arg", &call.args.positional[..]);
     let load = load.with("kwarg", Value::Dict(named)).finish();
     let load = Fields::parse(&load).map_err(|error| error.to_string())?;
-    let ending = Call::read(&load)?.run(services, &Arena::default(), &services.jobs.new_jid()).finish();
+    let ending =
+        Call::read(&services.config, &load)?.run(services, &Arena::default(), &services.jobs.new_jid()).finish();
     let ending = Packed::parse(arena.slice(&ending)).map_err(|error| error.to_string())?.to_value(arena);
     let result = Value::from(ending.field("return"));
     match ending.field("success").is_some_and(Value::is_truthy) {

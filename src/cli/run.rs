@@ -42,11 +42,11 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
         let (positional, keywords) = words::typed(&arena, &arguments.arguments);
         (positional[..].packed(), Value::Dict(keywords).packed())
     });
-    match (runners::named(&arguments.function), typed) {
+    match (runners::find(config, &arguments.function), typed) {
         (Err(problem), _) => fail(problem, 1),
         (_, Err(abort)) => fail(format!("the arguments: {abort}"), USAGE),
-        (Ok(runner), Ok((positional, keywords))) => {
-            let call = super::block_on(call(arguments, config, runner.name(), &positional, &keywords));
+        (Ok(_), Ok((positional, keywords))) => {
+            let call = super::block_on(call(arguments, config, &arguments.function, &positional, &keywords));
             call.unwrap_or_else(|problem| fail(problem, 1))
         }
     }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use super::inspecting::{Out, labelled, utc};
+use super::inspecting::{Out, counted, labelled, utc};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
@@ -60,6 +60,15 @@ fn fleet_as_text(fleet: &FleetStatus) -> String {
         let pillar = if minion.pillar_failed { "  pillar FAILED" } else { "" };
         out += &format!("  {id:<width$}  {link:<9}  {seen:<17}  {run}{pillar}\n");
     }
+    if !fleet.python.is_empty() {
+        out += "\nPython\n";
+    }
+    for child in &fleet.python {
+        let state =
+            child.process.map_or("not running".into(), |(pid, bytes)| format!("{:>4} MiB, process {pid}", bytes >> 20));
+        out +=
+            &format!("  {:<20}  {state:<26}  {}\n", harmless(&child.name), counted(child.restarts as usize, "restart"));
+    }
     if !fleet.reactions.is_empty() {
         out += "\nReactions that failed at their latest event\n";
     }
@@ -114,6 +123,12 @@ fn as_json(status: &Status) -> Map {
         map.with("time", utc(at(failed.time))).with("error", &failed.error)
     });
     let map = map.with("keys", keys).with("minions", &minions[..]).with("faults", faults);
+    let python = status.fleet.python.iter().map(|child| {
+        let (pid, bytes) = child.process.unzip();
+        let map = Map::new().with("name", &child.name).with("pid", pid.map(u64::from));
+        map.with("memory_bytes", bytes).with("restarts", child.restarts)
+    });
+    let map = map.with("python", &python.collect::<Vec<_>>()[..]);
     map.with("failed_reactions", &reactions.collect::<Vec<_>>()[..])
 }
 

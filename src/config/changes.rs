@@ -30,7 +30,7 @@ impl Config {
             limits.sign_in_slots, limits.render_slots, limits.request_slots, limits.runner_slots,
             limits.sign_in_queue_bytes, limits.render_queue_bytes, limits.request_queue_bytes, limits.runner_queue_bytes,
             limits.orchestration_slots, limits.orchestration_queue_bytes,
-            limits.login_slots, limits.login_queue_bytes,
+            limits.login_slots, limits.login_queue_bytes, limits.python_slots, limits.python_queue_bytes,
             limits.git_cache_bytes, limits.git_fetch_seconds, limits.git_silence_seconds, limits.tree_entries,
             limits.file_cache_bytes, limits.file_hash_cache_bytes, limits.file_spool_bytes,
             limits.file_download_cache_bytes, limits.replay_cache_bytes, limits.target_cache_bytes,

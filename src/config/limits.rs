@@ -118,6 +118,23 @@ limits! {
     orchestration_parallel_steps = 64,
     /// Each of the reactor's queues: that of events, and the three of reactions that wait for a thread.
     reactor_queue_bytes = 64 * MIB,
+    /// Renders and `master_tops` that are in Python at once.
+    python_slots = cores().max(4),
+    python_queue_bytes = 128 * MIB,
+    /// One call, other than a runner or an engine.
+    python_seconds = 15,
+    python_runner_seconds = 3600,
+    /// A worker is replaced after this many calls, or after a call that leaves it this much larger than its parent.
+    python_calls = 10_000,
+    python_memory_bytes = 96 * MIB,
+    /// A worker that grows by this much is ended during its call.
+    python_call_memory_bytes = 1024 * MIB,
+    python_engine_memory_bytes = 256 * MIB,
+    python_idle_seconds = 60,
+    /// Trees from git that are written to disk for Python.
+    python_checkout_bytes = 1024 * MIB,
+    /// What waits for each of `event_return` and `master_job_cache`.
+    returner_backlog_bytes = 64 * MIB,
     /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
     queue_seconds = 45,
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.

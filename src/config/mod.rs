@@ -14,6 +14,7 @@ mod limits;
 mod options;
 pub mod pillar;
 pub mod places;
+pub mod python;
 pub mod reactor;
 mod reader;
 #[cfg(test)]
@@ -61,6 +62,7 @@ const SETTINGS: &[&str] = &[
     "metrics",
     "log_format",
     "webhooks",
+    "python",
 ];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
@@ -123,6 +125,7 @@ pub struct Config {
     pub fileserver_ignoresymlinks: bool,
     pub pillar: PillarOptions,
     pub reactor: reactor::ReactorOptions,
+    pub python: Option<python::PythonOptions>,
     pub schedule: Vec<schedule::Job>,
     /// The Salt release whose cache layout and event framing to write, such as `3007` or `3006.29`.
     pub salt_version: Option<String>,
@@ -187,8 +190,12 @@ impl Config {
         let options = arena.dict(table.defaults());
         options.update(files.options);
         let findings = RefCell::new(Findings { faults: files.faults, warnings: files.warnings, ..Findings::default() });
-        let reader = Reader { options, prefix: "", places: &files.places, findings: &findings };
-        let config = Config::typed(arena, &reader, &files.main);
+        let has_python = options
+            .field("saltern")
+            .and_then(reader::as_entries)
+            .is_some_and(|ours| ours.iter().any(|(name, value)| name == "python" && value.is_truthy()));
+        let reader = Reader { options, prefix: "", places: &files.places, findings: &findings, has_python };
+        let config = Config::typed(arena, &reader, files.options, &files.main);
         git::review_optional(&reader, &config.git_remotes());
         table.review(files.options, &reader);
         note_defaults(&config, files.options, &reader);
@@ -210,7 +217,7 @@ impl Config {
         ))
     }
 
-    fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, main: &Path) -> Config {
+    fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, written: &Dict<'a>, main: &Path) -> Config {
         let config_dir = main.parent().unwrap_or(main);
         derive_paths(arena, reader, main);
         let ours = arena.dict(reader.entries("saltern").into_iter().map(|(key, value)| (arena.str(key), value)));
@@ -284,6 +291,7 @@ impl Config {
             fileserver_ignoresymlinks: reader.flag("fileserver_ignoresymlinks"),
             pillar,
             reactor: reactor::ReactorOptions::read(arena, reader),
+            python: python::PythonOptions::read(arena, reader, ours.optional_text("python"), written, config_dir),
             schedule: schedule::read(reader),
             salt_version: salt_version(&ours),
             gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),

@@ -1,7 +1,7 @@
 //! The table of Salt's options, and what follows from an option's class and type.
 
 use super::reader::Reader;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Dict, Value};
 use crate::yaml::{self, Dialect};
 
@@ -59,7 +59,13 @@ impl<'a> Table<'a> {
                 None if name.starts_with("saltgui_") => {}
                 None => {
                     let near = suggestion(&name, self.entries().map(|entry| entry.name));
-                    reader.warn(&name, format!("is not an option of Salt's master, so only templates see it{near}"));
+                    match reader.has_python && near.is_empty() {
+                        true => {
+                            reader.note(&name, "is not an option of Salt's master, so only templates and Python see it")
+                        }
+                        false => reader
+                            .warn(&name, format!("is not an option of Salt's master, so only templates see it{near}")),
+                    }
                 }
             }
         }
@@ -88,9 +94,11 @@ impl<'a> Group<'a> {
 
     fn review(&self, entry: &Entry<'a>, value: Value<'a>, reader: &Reader<'a, '_>) {
         let (name, default) = (entry.name, entry.default.unwrap_or(Value::None));
-        if value == default {
+        let is_for_python = self.written.field("with_python").is_some();
+        if value == default || is_for_python && reader.has_python {
             return;
         }
+        let verdict = if is_for_python { WITHOUT_PYTHON } else { "is not supported" };
         let is_from_sdb = value.as_str().is_some_and(|text| text.starts_with("sdb://"));
         let is_off = !(value.is_truthy() || default.is_truthy());
         let tell = |verdict: &str| format!("{verdict}. {}", self.advice.unwrap_or_default());
@@ -106,8 +114,8 @@ impl<'a> Group<'a> {
                 let default = brief(&default.to_string());
                 reader.refuse(name, tell(&format!("is supported only with its default, {default}")));
             }
-            Class::Refused => reader.refuse(name, tell("is not supported")),
-            Class::Ignored => reader.warn(name, tell("is not supported and has no effect")),
+            Class::Refused => reader.refuse(name, tell(verdict)),
+            Class::Ignored => reader.warn(name, tell(&format!("{verdict} and has no effect"))),
             _ if self.advice.is_none() => {}
             Class::Harmless => reader.note(name, tell("has no effect")),
             Class::Supported => reader.note(name, tell("works differently")),

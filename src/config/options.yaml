@@ -3,7 +3,7 @@
 #
 # A group has either `about`, which is only for that page, or `advice`, which the operator is also told on setting one
 # of its options to something other than the default. An option's brackets hold its type, and then its default if the
-# master has one.
+# master has one. A group `with_python` is supported once `saltern: python` is set.
 
 - class: supported
   title: Files, addresses and the process
@@ -14,6 +14,7 @@
     conf_file: [text, "/etc/salt/master"]
     config_dir: [text]
     default_include: [text|list, "master.d/*.conf"]
+    extension_modules: [any, "/var/cache/salt/master/extmods"]
     id: [text]
     include: [text|list]
     interface: [text, "0.0.0.0"]
@@ -223,7 +224,7 @@
 - class: supported
   title: The reactor and the schedule
   about: >-
-    See [the reactor](reactor.md) and [the schedule](schedule.md). The only engine is `reactor`.
+    See [the reactor](reactor.md) and [the schedule](schedule.md). Engines other than `reactor` need [Python](python.md).
   options:
     engines: [list, []]
     reactor: [list|text, []]
@@ -537,7 +538,6 @@
     enable_fqdns_grains: [flag]
     enable_gpu_grains: [flag, false]
     enable_lspci: [flag]
-    extension_modules: [any, "/var/cache/salt/master/extmods"]
     file_client: [text, "local"]
     fileserver_interval: [number, 3600]
     fileserver_verify_config: [flag, true]
@@ -573,14 +573,11 @@
     keep_acl_in_token: [flag, false]
 
 - class: ignored
-  title: Other back ends and stores of tokens
+  title: Other stores of tokens
   advice: >-
-    Users log in through `pam`, `file`, `sharedsecret` or `ldap`, and tokens are kept under `cachedir`.
+    Tokens are kept under `cachedir`.
   options:
     auth.ldap.minion_stripdomains: [list]
-    auth_dirs: [any]
-    django_auth_path: [text, ""]
-    django_auth_settings: [text, ""]
     eauth_tokens: [text, "localfs"]
     eauth_tokens.cache_driver: [text, null]
     eauth_tokens.cluster_id: [text, null]
@@ -595,22 +592,28 @@
     netapi_allow_raw_shell: [flag, false]
 
 - class: ignored
-  title: Engines and Thorium
+  title: Thorium and other processes
   advice: >-
-    Move the work to a reaction, to the schedule, or to a program that listens on the event bus.
+    Move the work to a reaction, to the schedule, or to an engine.
   options:
-    engines_dirs: [any]
     ext_processes: [any]
-    queue_dirs: [list, []]
     thorium_interval: [any, 0.5]
     thorium_roots: [any, {"base": ["/srv/thorium"]}]
     thorium_top: [text, "top.sls"]
     thoriumenv: [text, null]
 
 - class: ignored
-  title: Returners
+  title: The job cache that minions write
   advice: >-
-    Jobs are kept only in `cachedir/jobs`. Whatever reads them elsewhere must listen on the event bus instead.
+    Use `master_job_cache` instead.
+  options:
+    ext_job_cache: [text, ""]
+
+- class: ignored
+  title: Returners
+  with_python: true
+  advice: >-
+    Without `saltern: python`, jobs are kept only in `cachedir/jobs`, and events nowhere.
   options:
     archive_jobs: [flag, false]
     event_return: [text|list, ""]
@@ -618,25 +621,37 @@
     event_return_queue: [number, 0]
     event_return_queue_max_seconds: [number]
     event_return_whitelist: [list, []]
-    ext_job_cache: [text, ""]
     job_cache_store_endtime: [flag, false]
     master_job_cache: [text, "local_cache"]
 
 - class: ignored
   title: A site's own Python
+  with_python: true
   advice: >-
-    saltern loads no Python. Salt's own `salt-run` still does; a pillar that needs such code fails with an error.
+    Without `saltern: python`, a pillar or a runner that needs such code fails with an error.
   options:
+    auth_dirs: [any]
+    django_auth_path: [text, ""]
+    django_auth_settings: [text, ""]
+    engines_dirs: [any]
     extmod_blacklist: [mapping, {}]
     extmod_whitelist: [mapping, {}]
     features: [mapping, {}]
     module_dirs: [list, []]
-    outputter_dirs: [list, []]
     pillar_dirs: [any]
+    queue_dirs: [list, []]
     render_dirs: [list]
     returner_dirs: [list]
     runner_dirs: [list, []]
+    top_dirs: [list]
     utils_dirs: [list, []]
+
+- class: ignored
+  title: Outputters and wheel functions of a site's own
+  advice: >-
+    Only Salt's own `salt` and `salt-run` load them.
+  options:
+    outputter_dirs: [list, []]
     wheel_dirs: [any]
 
 - class: ignored
@@ -922,9 +937,16 @@
     keys.cache_driver: [text, "localfs_key"]
 
 - class: refused
-  title: Other sources of states and data
+  title: Other sources of states
+  with_python: true
+  advice: >-
+    Without `saltern: python`, minions would get other states than from Salt.
+  options:
+    master_tops: [mapping, {}]
+
+- class: refused
+  title: The old YAML loader
   advice: >-
     Minions would get other states or pillar than from Salt. Make your files work without it, and then remove it.
   options:
-    master_tops: [mapping, {}]
     use_yamlloader_old: [any]

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use super::git::{PillarRemote, Remote};
 use super::reader::Reader;
 use super::roots::Roots;
-use super::sources::Source;
+use super::sources::{Entry, Source};
 use crate::model::merge::Strategy;
 use crate::model::{Arena, RelPath, Value};
 
 pub struct PillarOptions {
     pub roots: Roots,
-    pub sources: Vec<Source>,
+    pub sources: Vec<Entry>,
     /// `path:line` of `ext_pillar`.
     pub sources_place: Option<String>,
     pub ext_pillar_first: bool,
@@ -35,6 +35,8 @@ pub struct PillarOptions {
     pub gpg_keydir: PathBuf,
     pub gpg_decrypt_must_succeed: bool,
     pub git_includes: bool,
+    /// A renderer need not be built in.
+    pub has_python: bool,
 }
 
 impl PillarOptions {
@@ -75,6 +77,7 @@ impl PillarOptions {
             decrypt_delimiter: reader.text("decrypt_pillar_delimiter"),
             gpg_keydir: reader.optional_text("gpg_keydir").map_or_else(|| config_dir.join("gpgkeys"), PathBuf::from),
             gpg_decrypt_must_succeed: reader.flag("gpg_decrypt_must_succeed"),
+            has_python: reader.has_python,
             git_includes: reader.flag("git_pillar_includes"),
         }
     }
@@ -84,7 +87,7 @@ impl PillarOptions {
     }
 
     pub fn git_entries(&self) -> impl Iterator<Item = &PillarRemote> {
-        let entries = self.sources.iter().filter_map(|source| match source {
+        let entries = self.sources.iter().filter_map(|entry| match &entry.source {
             Source::Git(remotes) => Some(remotes),
             _ => None,
         });

@@ -36,12 +36,7 @@ impl ReactorOptions {
             None if options.file.is_some() || !options.is_on => {}
             None => reader.tolerate("reactor", "a list, or the path of a file with one", "No reaction will run"),
         }
-        for (name, settings) in reader.entries("engines") {
-            if name != "reactor" {
-                let advice = "Run it as a program of its own that uses the event sockets";
-                reader.warn(&format!("engines: {name}"), format!("is not supported and has no effect. {advice}"));
-                continue;
-            }
+        for (_, settings) in reader.entries("engines").into_iter().filter(|(name, _)| name == "reactor") {
             options.is_on = true;
             let settings = as_entries(settings).unwrap_or_else(|| reader.expected("engines: reactor", "a mapping"));
             let settings = arena.dict(settings.into_iter().map(|(key, value)| (arena.str(key), value)));

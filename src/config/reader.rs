@@ -31,6 +31,8 @@ pub struct Reader<'a, 'r> {
     pub prefix: &'r str,
     pub places: &'r Places,
     pub findings: &'r RefCell<Findings>,
+    /// Whether `saltern: python` is set.
+    pub has_python: bool,
 }
 
 impl<'a, 'r> Reader<'a, 'r> {

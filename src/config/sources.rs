@@ -3,10 +3,19 @@
 use super::git::PillarRemote;
 use super::reader::{Reader, as_entries, as_texts};
 use crate::model::pack::Pack;
-use crate::model::text::suggestion;
-use crate::model::{Arena, Value};
+use crate::model::text::{WITHOUT_PYTHON, suggestion};
+use crate::model::{Arena, Secret, Value};
+
+pub struct Entry {
+    pub name: String,
+    pub source: Source,
+    /// What follows the name, packed.
+    pub arguments: Secret,
+}
 
 pub enum Source {
+    /// One that is not built in.
+    Python,
     Git(Vec<PillarRemote>),
     Gpg,
     CmdYaml(String),
@@ -55,13 +64,17 @@ pub enum StackData {
 impl Source {
     const NAMES: [&str; 7] = ["git", "gpg", "cmd_yaml", "cmd_json", "file_tree", "stack", "nodegroups"];
 
-    pub(super) fn read_all<'a>(arena: &'a Arena, reader: &Reader<'a, '_>) -> Vec<Source> {
+    pub(super) fn read_all<'a>(arena: &'a Arena, reader: &Reader<'a, '_>) -> Vec<Entry> {
         let excluded = reader.texts("exclude_ext_pillar");
         if reader.value("ext_pillar").as_dict().is_some_and(|dict| !dict.is_empty()) {
             return reader.expected("ext_pillar", "a list, with a '- ' before each source");
         }
         let entries = reader.entries("ext_pillar").into_iter().filter(|(name, _)| !excluded.contains(name));
-        entries.filter_map(|(name, options)| Source::read(arena, reader, &name, options)).collect()
+        let read = |(name, options): (String, Value<'a>)| {
+            let arguments = Secret::new(options.packed());
+            Some(Entry { source: Source::read(arena, reader, &name, options)?, name, arguments })
+        };
+        entries.filter_map(read).collect()
     }
 
     fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Option<Source> {
@@ -94,9 +107,10 @@ impl Source {
                 pillar_name: parameters(&["pillar_name"]).optional_text("pillar_name").unwrap_or("nodegroups".into()),
                 names: reader.entries("nodegroups").into_iter().map(|(name, _)| name).collect(),
             },
+            _ if reader.has_python => Source::Python,
             _ => {
                 let near = suggestion(name, Source::NAMES);
-                reader.refuse("ext_pillar", format!("names the source '{name}', which is not supported{near}"));
+                reader.refuse("ext_pillar", format!("names the source '{name}', which {WITHOUT_PYTHON}{near}"));
                 return None;
             }
         })

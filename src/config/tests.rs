@@ -57,7 +57,7 @@ fn options_without_effect_are_named() {
     let main = "worker_threads: 9\nopen_mode: false\nqueue_dirs: [x]\nsafe_pillar_render_error: false\n";
     let warnings = load(folder.path(), &[("master", main)]).unwrap().warnings;
     assert_eq!(warnings.len(), 2);
-    assert!(warnings[0].contains("master:3: queue_dirs is not supported and has no effect"));
+    assert!(warnings[0].contains("master:3: queue_dirs is not supported without `saltern: python` and has no effect"));
     assert!(warnings[1].ends_with("did you mean 'pillar_safe_render_error'?"));
 }
 

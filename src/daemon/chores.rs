@@ -5,8 +5,10 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tracing::error;
 
+use crate::automation::supervisor::Supervisor;
 use crate::config::Config;
 use crate::host::heap;
 use crate::model::budget::STACK_BYTES;
@@ -22,7 +24,17 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     repeat(live, |_| 60 * SECOND, |services| services.fleet.compare_with_disk());
     repeat(live, |config| (config.keep_jobs_seconds / 10).min(600 * SECOND), |services| services.jobs.expire());
     repeat(live, |_| 5 * SECOND, |services| services.jobs.keep_within_limit());
-    repeat(live, |_| SECOND, |services| services.activity.save_if_due(&services.fleet, &services.presence));
+    repeat(
+        live,
+        |_| SECOND,
+        |services| {
+            services.python.tend();
+            services.activity.note_children();
+            services.activity.save_if_due(&services.fleet, &services.presence)
+        },
+    );
+    let (supervised, supervisor) = (live.clone(), Mutex::new(Supervisor::default()));
+    repeat(live, |_| SECOND, move |_| supervisor.lock().review(&supervised));
     repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| 5 * SECOND, |services| services.access.mend_root_key());
@@ -63,13 +75,13 @@ fn announce_presence(services: &Services) -> Result<(), Infallible> {
 fn repeat<E: Display + 'static>(
     live: &Arc<Live<Services>>,
     period: fn(&Config) -> Duration,
-    chore: fn(&Services) -> Result<(), E>,
+    chore: impl Fn(&Services) -> Result<(), E> + Send + Sync + 'static,
 ) {
-    let live = live.clone();
+    let (live, chore) = (live.clone(), Arc::new(chore));
     tokio::spawn(async move {
         let mut last_fault = None;
         loop {
-            let services = live.get();
+            let (services, chore) = (live.get(), chore.clone());
             let done = tokio::task::spawn_blocking(move || chore(&services).err().map(|fault| fault.to_string()));
             let fault = done.await.unwrap_or_else(|panic| Some(panic.to_string()));
             if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {

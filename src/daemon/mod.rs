@@ -27,6 +27,7 @@ use crate::model::budget::STACK_BYTES;
 use crate::model::live::Live;
 use crate::server::{Ports, Server};
 use crate::services::Services;
+use crate::services::python::returners::Route;
 
 /// They only move bytes and open envelopes; the lanes do the work.
 const MAX_RUNTIME_WORKERS: usize = 4;
@@ -67,6 +68,8 @@ async fn serve(
     let release = SaltRelease::detect(config);
     let live = Arc::new(Live::new(Arc::new(Services::open(config, release.layout(), release.to_string())?)));
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors).map_err(no_thread)?);
+    live.get().python.checkouts.remove_all();
+    live.get().python.obstacle().inspect(|obstacle| error!("{obstacle}"));
     let _files = server.start(ports)?;
     report_configuration(config);
     info!("Writing caches and events as Salt {release} does (saltern: salt_version)");
@@ -94,6 +97,8 @@ async fn serve(
     Reactor::report_unfinished();
     Orchestration::report_unfinished();
     let services = live.get();
+    Route::ALL.into_iter().for_each(|route| route.drain(&services));
+    services.python.checkouts.remove_all();
     _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));
     Ok(())

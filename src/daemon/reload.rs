@@ -38,10 +38,11 @@ pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>
             warn!("These options keep their old values until a restart: {}", restart.join(", "));
         }
         AWAITING_RESTART.of(&[]).set(restart.len() as i64);
-        let of_certificates = server.renew_certificates(&next.config);
-        of_certificates.iter().for_each(|warning| warn!("{warning}"));
+        let mut obstacles = server.renew_certificates(&next.config);
+        obstacles.extend(next.python.obstacle());
+        obstacles.iter().for_each(|warning| warn!("{warning}"));
         info!("Reloaded the configuration");
-        (restart, [next.config.warnings.clone(), of_certificates].concat())
+        (restart, [next.config.warnings.clone(), obstacles].concat())
     });
     RELOADS.count(if outcome.is_ok() { "ok" } else { "failed" });
     RELOAD_FAILED.of(&[]).set(outcome.is_err().into());

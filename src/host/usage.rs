@@ -28,6 +28,12 @@ impl Usage {
     }
 }
 
+/// Cheaper than [`Usage::of`].
+pub fn resident_bytes(pid: u32) -> Option<u64> {
+    let pages: u64 = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}
+
 /// Gives the number of files that the process may now have open.
 pub fn raise_descriptor_limit() -> usize {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

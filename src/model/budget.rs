@@ -36,6 +36,8 @@ pub enum Abort {
     Time(u64),
     #[error("nested deeper than the limit of {MAX_DEPTH} levels; is there an endless recursion?")]
     Depth,
+    #[error("the render has to wait for Python")]
+    NeedsPython,
     /// A value that cannot be used was met deep inside another.
     #[error("{0}")]
     Unusable(String),
@@ -94,7 +96,7 @@ impl Abort {
 
     /// Whether nothing more can be done within the same budget.
     pub fn is_final(&self) -> bool {
-        matches!(self, Abort::Steps(_) | Abort::Memory(_) | Abort::Time(_))
+        matches!(self, Abort::Steps(_) | Abort::Memory(_) | Abort::Time(_) | Abort::NeedsPython)
     }
 }
 
@@ -115,7 +117,7 @@ pub fn abort(reason: Abort) -> ! {
         Abort::Memory(_) => LIMIT_HITS.count("render_memory_bytes"),
         Abort::Output(_) => LIMIT_HITS.count("render_output_bytes"),
         Abort::Time(_) => LIMIT_HITS.count("render_seconds"),
-        Abort::Depth | Abort::Unusable(_) | Abort::Panic(_) => {}
+        Abort::Depth | Abort::NeedsPython | Abort::Unusable(_) | Abort::Panic(_) => {}
     }
     panic::resume_unwind(Box::new(reason))
 }

@@ -5,6 +5,7 @@ pub mod budget;
 pub mod cache;
 mod compare;
 mod containers;
+pub mod exact;
 pub mod glob;
 pub mod json;
 pub mod live;

@@ -30,11 +30,25 @@ pub trait Surroundings<'a> {
     fn caution(&self, failure: Failure);
 }
 
+/// The renderers that the site's Salt has.
+pub trait ForeignRenderers<'a> {
+    /// Whether one of them takes the place of ours.
+    fn replace(&self, name: &str) -> Result<bool, String>;
+    fn render(
+        &self,
+        name: &str,
+        argument: &str,
+        data: Value<'a>,
+        variables: &'a Dict<'a>,
+    ) -> Result<Value<'a>, Failure>;
+}
+
 pub struct Job<'j, 'a> {
     pub file: SourceFile<'a>,
     /// The pipeline of a file without a `#!` line.
     pub default: &'j str,
     pub outside: &'j dyn Outside<'a>,
+    pub foreign: &'j dyn ForeignRenderers<'a>,
     pub variables: &'a Dict<'a>,
     /// `jinja_sls_env` applies, and not `jinja_env`.
     pub is_sls: bool,
@@ -54,7 +68,7 @@ pub struct Undecrypted<'a> {
 impl Renderers {
     pub fn new(config: Arc<Config>) -> Result<Self, String> {
         let mut warnings = Vec::new();
-        Stages::parse(&config.pillar.renderer, &config.pillar)
+        Stages::parse(&config.pillar.renderer, &config.pillar, &|_| Ok(false))
             .map_err(|fault| format!("{}: {fault}", config.places.naming("renderer")))?;
         Ok(Renderers {
             templates: Templates::new(config.limits.template_cache_bytes),
@@ -79,7 +93,8 @@ impl Renderers {
             around.caution(on_first_line("stock Salt ignores this line, because a byte order mark precedes it".into()));
         }
         let Stages { stages, barred } =
-            Stages::parse(named.unwrap_or(job.default), &self.config.pillar).map_err(on_first_line)?;
+            Stages::parse(named.unwrap_or(job.default), &self.config.pillar, &|name| job.foreign.replace(name))
+                .map_err(on_first_line)?;
         for name in barred {
             around.caution(on_first_line(format!(
                 "'{name}' is skipped: renderer_blacklist or renderer_whitelist bars it"
@@ -88,7 +103,8 @@ impl Renderers {
 
         let (secrets_before, mut previous) = (around.secrets().count(), None);
         for stage in stages {
-            let follows_template = matches!(previous.replace(stage), None | Some(Stage::Jinja { .. }));
+            let follows_template =
+                matches!(previous.replace(stage), None | Some(Stage::Jinja { .. } | Stage::Python { .. }));
             if stage == (Stage::Jinja { from_string: false }) && !follows_template {
                 return Err(on_first_line("jinja needs its -s option to take another renderer's output".into()));
             }
@@ -115,7 +131,7 @@ impl Renderers {
     /// Finds the faults that show before a template runs.
     pub fn review(&self, file: SourceFile<'_>, is_sls: bool) -> Result<(), Failure> {
         let (file, options) = (SourceFile { text: without_bom(file.text), ..file }, &self.config.pillar);
-        let stages = Stages::parse(shebang(file.text).unwrap_or(&options.renderer), options);
+        let stages = Stages::parse(shebang(file.text).unwrap_or(&options.renderer), options, &|_| Ok(false));
         let stages = stages.map_err(|cause| Failure::new("shebang", cause).at(jinja::Place { file, line: 1 }))?;
         if let Some(Stage::Jinja { .. }) = stages.stages.first() {
             let syntax = if is_sls { &self.sls_syntax } else { &self.top_syntax };
@@ -169,12 +185,23 @@ impl Renderers {
         &self,
         around: &dyn Surroundings<'a>,
         job: &Job<'_, 'a>,
-        stage: Stage,
+        stage: Stage<'_>,
         document: &mut Document<'a>,
     ) -> Result<(), Failure> {
         let arena = around.arena();
         if stage == Stage::Gpg {
             return self.run_gpg(around, document);
+        }
+        if let Stage::Python { name, argument } = stage {
+            document.value = job.foreign.render(name, argument, document.value, job.variables)?;
+            document.offsets = None;
+            if let Some(text) = document.value.as_str() {
+                // Nothing tells which line of the file a line of this came from.
+                document.output = jinja::Output::verbatim(SourceFile { text, ..document.file });
+                document.text = text;
+                document.replaced.clear();
+            }
+            return Ok(());
         }
         let Some(text) = document.value.as_str() else {
             let cause = format!("{} reads text, but was given a {}", stage.name(), document.value.type_name());

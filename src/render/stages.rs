@@ -1,10 +1,10 @@
 //! Which renderers a file passes through: its `#!` line, or the default.
 
 use crate::config::pillar::PillarOptions;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stage {
+pub enum Stage<'t> {
     /// `jinja -s` also takes the output of a stage that is not a template.
     Jinja {
         from_string: bool,
@@ -13,18 +13,23 @@ pub enum Stage {
     Yamlex,
     Json,
     Gpg,
+    /// One that is not built in.
+    Python {
+        name: &'t str,
+        argument: &'t str,
+    },
 }
 
 const NAMES: [&str; 5] = ["jinja", "yaml", "yamlex", "json", "gpg"];
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Stages {
-    pub stages: Vec<Stage>,
+pub struct Stages<'t> {
+    pub stages: Vec<Stage<'t>>,
     /// Left out by `renderer_blacklist` or `renderer_whitelist`.
     pub barred: Vec<String>,
 }
 
-impl Stage {
+impl Stage<'_> {
     pub fn name(self) -> &'static str {
         match self {
             Stage::Jinja { .. } => "jinja",
@@ -32,6 +37,7 @@ impl Stage {
             Stage::Yamlex => "yamlex",
             Stage::Json => "json",
             Stage::Gpg => "gpg",
+            Stage::Python { .. } => "python",
         }
     }
 }
@@ -42,12 +48,20 @@ pub fn shebang(text: &str) -> Option<&str> {
     line.split(['\n', '\r']).next().map(str::trim_end)
 }
 
-impl Stages {
-    pub fn parse(pipeline: &str, options: &PillarOptions) -> Result<Stages, String> {
+impl<'t> Stages<'t> {
+    /// `is_replaced` tells whether the site has a renderer of its own under a built-in name.
+    pub fn parse(
+        pipeline: &'t str,
+        options: &PillarOptions,
+        is_replaced: &dyn Fn(&str) -> Result<bool, String>,
+    ) -> Result<Self, String> {
         let pipeline = match pipeline {
             "yaml_jinja" => "jinja|yaml",
             "json_jinja" => "jinja|json",
             "yamlex_jinja" => "jinja|yamlex",
+            "yaml_mako" => "mako|yaml",
+            "json_mako" => "mako|json",
+            "yamlex_mako" => "mako|yamlex",
             other => other,
         };
         let mut parsed = Stages::default();
@@ -60,6 +74,7 @@ impl Stages {
                 continue;
             }
             parsed.stages.push(match (name, argument.trim()) {
+                (_, argument) if is_replaced(name)? => Stage::Python { name, argument },
                 ("jinja", "") => Stage::Jinja { from_string: false },
                 ("jinja", "-s") => Stage::Jinja { from_string: true },
                 ("jinja", other) => return Err(format!("the jinja renderer has no option '{}'", brief(other))),
@@ -67,7 +82,8 @@ impl Stages {
                 ("yamlex", _) => Stage::Yamlex,
                 ("json", _) => Stage::Json,
                 ("gpg", _) => Stage::Gpg,
-                _ => return Err(format!("the renderer '{}' is not supported{}", brief(name), suggestion(name, NAMES))),
+                (_, argument) if options.has_python && !name.is_empty() => Stage::Python { name, argument },
+                _ => return Err(format!("the renderer '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, NAMES))),
             });
         }
         if parsed.stages.is_empty() {

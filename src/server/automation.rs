@@ -35,7 +35,9 @@ impl Server {
                 schedule::faults(&services.config).for_each(|fault| tracing::error!("{fault}"));
                 timetable.configure(&services.config.schedule, now, services.is_like_3008());
             }
-            for run in timetable.due(now).into_iter().filter(|run| runners::named(&run.job.function).is_ok()) {
+            for run in
+                timetable.due(now).into_iter().filter(|run| runners::find(&services.config, &run.job.function).is_ok())
+            {
                 let running = self.clone().run_runner(run.load(&services.config), services.jobs.new_jid(), MASTER);
                 let server = self.clone();
                 tokio::spawn(async move {

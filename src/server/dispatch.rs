@@ -19,7 +19,6 @@ use crate::services::access::{self, Principal};
 use crate::services::files::{Asker, Query};
 use crate::services::jobs::{Order, Receipt};
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
-use crate::services::pillar::Compiled;
 use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
 
@@ -220,6 +219,9 @@ impl Server {
         let (request, server) = (Arc::new(request), self.clone());
         let outcome = match &request.sender {
             Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
+            Sender::Minion(minion, Some(MinionCommand::MasterTops)) if self.services().python.has_tops() => {
+                self.find_tops(&request, minion).await
+            }
             Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
             _ => {
                 if request.command == "_serve_file" {
@@ -239,33 +241,6 @@ impl Server {
             Some(minion) => failure(label_of(&request), &request.command, minion.id(), &problem),
             None => failure(label_of(&request), &request.command, peer, &problem),
         })
-    }
-
-    /// A render that does not get to run still gives a pillar, which holds only the reason.
-    async fn render(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
-        self.services().pillar.pillars.ready().await;
-        let owner = Owner::Minion(minion.id().clone());
-        let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
-        let rendered = self.render_lane.run(owner.clone(), request.size(), move |arena| {
-            server.seal_pillar(&asked, &asker, || server.services().pillar.answer(arena, &asker, &asked.load()))
-        });
-        let refusal = match rendered.await {
-            Ok(reply) => return reply,
-            Err(refusal) => refusal.to_string(),
-        };
-        warn!("Did not render the pillar of {}: {refusal}", minion.id());
-        let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
-        let seal =
-            move |_: &_| server.seal_pillar(&asked, &asker, || server.services().pillar.refuse(asker.id(), &refusal));
-        self.request_lane.run(owner, request.size(), seal).await.map_err(text)?
-    }
-
-    fn seal_pillar(&self, request: &Verified, minion: &VerifiedMinion, pillar: impl FnOnce() -> Compiled) -> Reply {
-        let fleet = &self.services().fleet;
-        if !fleet.confirm(minion) {
-            return Ok(reply::sign_in_again());
-        }
-        reply::pillar(fleet.master(), minion.key(), request.algorithms, &request.nonce, &pillar().packed).map_err(text)
     }
 
     /// Handing a request to a lane costs more than most questions about a file do.
@@ -325,7 +300,7 @@ impl Server {
                 Ok(()) => Packed::NIL.packed(),
                 Err(refusal) => done(Err(refusal.to_string())),
             },
-            // `master_tops` is refused in the configuration, so there are none.
+            // None is configured.
             MinionCommand::MasterTops => Map::new().finish(),
             MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
             // After a fault, any sealed answer would pass for an empty mine, and end up in the minion's files.

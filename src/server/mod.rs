@@ -16,6 +16,7 @@ mod peers;
 mod pool;
 mod publisher;
 mod readings;
+mod renders;
 mod requests;
 mod runners;
 mod sockets;
@@ -23,7 +24,7 @@ mod sockets;
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use tokio::net::{TcpStream, UnixStream};
@@ -61,6 +62,8 @@ pub struct Server {
     request_lane: Lane,
     runner_lane: Lane,
     login_lane: logins::LoginLane,
+    /// Started by the first request that needs it.
+    python_lane: OnceLock<io::Result<Lane>>,
     orchestrations: orchestrations::Orchestrations,
     deploys: [runners::DeployQueue; 2],
 }
@@ -95,6 +98,7 @@ impl Server {
             orchestrations: orchestrations::Orchestrations::new(limits),
             deploys: Default::default(),
             login_lane: Default::default(),
+            python_lane: OnceLock::new(),
             frame_patience,
             framing,
             started: SystemTime::now(),

@@ -8,6 +8,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use super::Server;
 use super::lane::Load;
 use crate::config::Limits;
+use crate::host::python::roster::{self, Post};
 use crate::host::usage::{self, Usage};
 use crate::model::metrics::{
     self, AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED,
@@ -41,6 +42,7 @@ impl Server {
         self.read_lanes(&mut readings);
         read_fleet(&services, &mut readings);
         read_remotes(&services, &mut readings);
+        read_python(&mut readings);
         read_process(self.started, &mut readings);
         readings.one(
             "ready",
@@ -54,7 +56,11 @@ impl Server {
     }
 
     fn read_lanes(&self, readings: &mut Readings) {
-        let lanes = self.lanes().into_iter().chain(self.api.as_ref().map(|api| &api.lane));
+        let lanes = self
+            .lanes()
+            .into_iter()
+            .chain(self.api.as_ref().map(|api| &api.lane))
+            .chain(self.python_lane.get().into_iter().flatten());
         let loads: Vec<_> = lanes.map(|lane| (lane.name, lane.load())).collect();
         let mut each = |name, help, read: fn(&Load) -> usize| {
             readings.each(name, help, "lane", loads.iter().map(|(lane, load)| (*lane, read(load) as f64)));
@@ -71,10 +77,11 @@ impl Server {
 
 /// So that the first fault of a kind shows as an increase.
 pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
-    let series: [(&metrics::Counter, &[&'static str]); 8] = [
+    let series: [(&metrics::Counter, &[&'static str]); 9] = [
         (&SIGN_INS, &["accepted", "pending", "rejected", "denied", "full", "refused"]),
         (&metrics::LOGINS, &["ok", "denied", "slowed", "error"]),
         (&RENDERS, &["ok", "failed"]),
+        (&metrics::PYTHON_CALLS, &["ok", "failed"]),
         (&FETCHES, &["ok", "failed"]),
         (&RELOADS, &["ok", "failed"]),
         (&JOBS, &["ok", "not_stored"]),
@@ -85,7 +92,7 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
     // Caches have their evictions, lanes their refusals and remotes their failed fetches.
     let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence"];
     let is_counted = |name: &str| {
-        name == "job_cache_bytes"
+        ["job_cache_bytes", "python_runner_seconds"].contains(&name)
             || name.starts_with("orchestration")
             || !elsewhere.iter().any(|part| name.contains(part))
     };
@@ -129,6 +136,26 @@ fn read_remotes(services: &Services, readings: &mut Readings) {
     each("git_failing", "1 if the last fetch of a remote failed.", |status| status.last_error.is_some().into());
 }
 
+fn read_python(readings: &mut Readings) {
+    let posts = roster::all();
+    let each = |read: fn(&Post) -> f64| posts.iter().map(move |(name, post)| (name.as_str(), read(post)));
+    readings.each(
+        "python_processes",
+        "Python children that are running.",
+        "child",
+        each(|post| post.pids.len() as f64),
+    );
+    let memory = each(|post| post.pids.iter().filter_map(|pid| usage::resident_bytes(*pid)).sum::<u64>() as f64);
+    readings.each("python_resident_memory_bytes", "Memory in use by Python children.", "child", memory);
+    let restarts = each(|post| post.restarts as f64).map(|(name, count)| labelled(counter(count), "child", name));
+    readings.add(
+        "python_restarts_total",
+        "Python children that had to be replaced.",
+        MetricType::COUNTER,
+        restarts.collect(),
+    );
+}
+
 fn read_process(started: SystemTime, readings: &mut Readings) {
     readings.each("build_info", "The version, as a label.", "version", [(env!("CARGO_PKG_VERSION"), 1.0)]);
     let started = started.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -140,10 +167,12 @@ fn read_process(started: SystemTime, readings: &mut Readings) {
     ] {
         value.into_iter().for_each(|value| readings.one(name, help, value as f64));
     }
-    let (mut metric, mut seconds) = (Metric::default(), Counter::default());
-    seconds.set_value(usage::cpu_time().as_secs_f64());
-    metric.set_counter(seconds);
-    readings.add("cpu_seconds_total", "CPU time used.", MetricType::COUNTER, vec![metric]);
+    readings.add(
+        "cpu_seconds_total",
+        "CPU time used.",
+        MetricType::COUNTER,
+        vec![counter(usage::cpu_time().as_secs_f64())],
+    );
 }
 
 impl Readings {
@@ -152,14 +181,8 @@ impl Readings {
     }
 
     fn each<'v>(&mut self, name: &str, help: &str, label: &str, values: impl IntoIterator<Item = (&'v str, f64)>) {
-        let labelled = |(text, value): (&str, f64)| {
-            let (mut metric, mut pair) = (gauge(value), LabelPair::default());
-            pair.set_name(label.into());
-            pair.set_value(text.into());
-            metric.set_label(vec![pair]);
-            metric
-        };
-        self.add(name, help, MetricType::GAUGE, values.into_iter().map(labelled).collect());
+        let metrics = values.into_iter().map(|(text, value)| labelled(gauge(value), label, text));
+        self.add(name, help, MetricType::GAUGE, metrics.collect());
     }
 
     fn add(&mut self, name: &str, help: &str, kind: MetricType, metrics: Vec<Metric>) {
@@ -170,6 +193,21 @@ impl Readings {
         family.set_metric(metrics);
         self.0.push(family);
     }
+}
+
+fn labelled(mut metric: Metric, label: &str, text: &str) -> Metric {
+    let mut pair = LabelPair::default();
+    pair.set_name(label.into());
+    pair.set_value(text.into());
+    metric.set_label(vec![pair]);
+    metric
+}
+
+fn counter(value: f64) -> Metric {
+    let (mut metric, mut counter) = (Metric::default(), Counter::default());
+    counter.set_value(value);
+    metric.set_counter(counter);
+    metric
 }
 
 fn gauge(value: f64) -> Metric {

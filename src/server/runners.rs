@@ -42,7 +42,9 @@ impl Server {
     /// `load` is a packed map whose sender has passed `access`. Salt answers at once with the tag of the events to
     /// come. With `wait` the answer is the result itself, which unlike an event is never trimmed.
     pub(super) async fn answer_runner(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
-        let waits = match fields(&load).and_then(|load| Call::read(&load).map(|_| load.flag("wait"))) {
+        let waits = match fields(&load)
+            .and_then(|load| Call::read(&self.services().config, &load).map(|_| load.flag("wait")))
+        {
             Ok(waits) => waits,
             Err(problem) => return reply::error("SaltInvocationError", &problem),
         };
@@ -67,9 +69,12 @@ impl Server {
     /// the runners' lane, or an orchestration on a thread of its own. Gives the packed result of [`Call::run`], or why
     /// it did not run. If the future is dropped before the runner starts, it never does.
     pub(super) async fn run_runner(self: Arc<Self>, load: Vec<u8>, jid: Jid, owner: Owner) -> Result<Vec<u8>, String> {
-        let is_orchestration = Call::read(&fields(&load)?)?.is_orchestration();
+        let is_orchestration = Call::read(&self.services().config, &fields(&load)?)?.is_orchestration();
         let (server, bytes) = (self.clone(), load.len());
-        let work = move |arena: &Arena| Ok(Call::read(&fields(&load)?)?.run(&server.services(), arena, &jid).finish());
+        let work = move |arena: &Arena| {
+            let services = server.services();
+            Ok(Call::read(&services.config, &fields(&load)?)?.run(&services, arena, &jid).finish())
+        };
         match is_orchestration {
             true => self.orchestrations.run(bytes, work).await?,
             false => self.runner_lane.run(owner, bytes, work).await.map_err(|refusal| refusal.to_string())?,

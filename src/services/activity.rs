@@ -10,10 +10,11 @@ use tracing::warn;
 
 use super::keys::Fleet;
 use super::presence::Presence;
+use crate::host::python::roster::{self, Post};
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store;
-use crate::store::activity::{ActivityFile, FailedReaction, Faults, Highstate, Record, Seen};
+use crate::store::activity::{ActivityFile, Children, FailedReaction, Faults, Highstate, Record, Seen};
 use crate::store::pillar_errors::Report;
 
 /// A larger fleet's file is written less often.
@@ -80,6 +81,18 @@ impl Activity {
     pub fn forget_reactions(&self) {
         self.record.lock().reactions.clear();
         self.has_changed.store(true, Relaxed);
+    }
+
+    pub fn note_children(&self) {
+        let children = |(name, post): (String, Post)| {
+            (name, Children { pids: Vec::from_iter(post.pids), restarts: post.restarts })
+        };
+        let python = roster::all().into_iter().map(children).collect();
+        let mut record = self.record.lock();
+        if record.python != python {
+            record.python = python;
+            self.has_changed.store(true, Relaxed);
+        }
     }
 
     pub fn count(&self, counter: fn(&mut Faults) -> &mut u64) {

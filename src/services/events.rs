@@ -3,12 +3,15 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::RwLock;
 use tracing::{error, warn};
 
 use super::feed::{Feed, Reader};
 use super::keys::VerifiedMinion;
 use super::pace::TooFast;
+use super::python::outbox::Outbox;
 use crate::config::Config;
+use crate::config::python::EventReturn;
 use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::Map;
 use crate::model::text::brief;
@@ -49,6 +52,10 @@ pub trait Tap: Send + Sync {
 pub struct Events {
     feed: Feed<Event>,
     tap: OnceLock<Box<dyn Tap>>,
+    /// What waits for `event_return`.
+    pub outbox: Outbox,
+    /// Its options and the outbox's limit, if it is on.
+    returned: RwLock<Option<(EventReturn, usize)>>,
     max_event_size: AtomicUsize,
     minion_bytes_per_second: AtomicUsize,
 }
@@ -58,12 +65,15 @@ impl Events {
         Events {
             feed: Feed::new(config.limits.listener_backlog_bytes),
             tap: OnceLock::new(),
+            outbox: Outbox::default(),
+            returned: returned(config).into(),
             max_event_size: config.max_event_size.into(),
             minion_bytes_per_second: config.limits.minion_bytes_per_second.into(),
         }
     }
 
     pub fn configure(&self, config: &Config) {
+        *self.returned.write() = returned(config);
         self.max_event_size.store(config.max_event_size, Relaxed);
         self.minion_bytes_per_second.store(config.limits.minion_bytes_per_second, Relaxed);
     }
@@ -91,7 +101,11 @@ impl Events {
     fn relay_from(&self, minion: Option<&MinionId>, event: Event) {
         let event = Arc::new(event);
         self.feed.send(&event, event.body().len());
-        if let Some(tap) = self.tap.get().filter(|tap| tap.wants(&String::from_utf8_lossy(event.tag()))) {
+        let tag = String::from_utf8_lossy(event.tag());
+        if let Some(limit) = self.room_in_outbox(&tag) {
+            self.outbox.post("events", Map::new().with("tag", &*tag).with("data", event.packed_data()).finish(), limit);
+        }
+        if let Some(tap) = self.tap.get().filter(|tap| tap.wants(&tag)) {
             tap.take(&event, minion);
         }
     }
@@ -152,10 +166,20 @@ impl Events {
         Ok(())
     }
 
+    fn room_in_outbox(&self, tag: &str) -> Option<usize> {
+        self.returned.read().as_ref().filter(|(options, _)| options.wants(tag)).map(|(_, limit)| *limit)
+    }
+
     fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
-        let is_wanted = self.feed.has_readers() || self.tap.get().is_some_and(|tap| tap.wants(tag));
+        let is_wanted = self.feed.has_readers()
+            || self.tap.get().is_some_and(|tap| tap.wants(tag))
+            || self.room_in_outbox(tag).is_some();
         is_wanted.then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
     }
+}
+
+fn returned(config: &Config) -> Option<(EventReturn, usize)> {
+    Some((config.python.as_ref()?.event_return.clone()?, config.limits.returner_backlog_bytes))
 }
 
 /// An event with the time at which it was fired.

@@ -15,8 +15,9 @@ pub mod mine;
 pub mod pace;
 pub mod peers;
 pub mod pillar;
-mod pillar_requests;
+pub mod pillar_requests;
 pub mod presence;
+pub mod python;
 pub mod reactor_map;
 pub mod selection;
 pub mod status;
@@ -36,6 +37,7 @@ use self::peers::Peers;
 use self::pillar::Pillars;
 use self::pillar_requests::PillarRequests;
 use self::presence::Presence;
+use self::python::Python;
 use self::reactor_map::ReactorMap;
 use crate::config::Config;
 use crate::source::git::Mirrors;
@@ -47,7 +49,7 @@ pub struct Services {
     pub activity: Arc<Activity>,
     pub config: Arc<Config>,
     pub events: Arc<Events>,
-    pub files: Files,
+    pub files: Arc<Files>,
     pub fleet: Arc<Fleet>,
     pub jobs: Jobs,
     pub mine: Mine,
@@ -55,6 +57,7 @@ pub struct Services {
     pub peers: Peers,
     pub pillar: PillarRequests,
     pub presence: Arc<Presence>,
+    pub python: Arc<Python>,
     pub reactor: ReactorMap,
     /// The release of Salt that the master stands in for, such as `3007.16`.
     pub salt_release: String,
@@ -76,7 +79,9 @@ impl Services {
             minion_data.adopt_all(&fleet.accepted());
         }
         let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
-        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
+        let files = Arc::new(Files::new(config.clone(), mirrors.clone()));
+        let python = Arc::new(Python::new(config.clone(), files.clone()));
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), python.clone())?);
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
         let presence = Arc::new(Presence::new(fleet.clone(), activity.whereabouts()));
@@ -84,9 +89,9 @@ impl Services {
         // The daemon reads it again each second, and logs the fault then.
         _ = reactor.refresh();
         Ok(Services {
-            access: Access::open(config).map_err(|error| error.to_string())?,
+            access: Access::open(config, python.clone()).map_err(|error| error.to_string())?,
             config: config.clone(),
-            files: Files::new(config.clone(), mirrors.clone()),
+            files,
             jobs: Jobs::new(
                 config.clone(),
                 fleet.clone(),
@@ -100,6 +105,7 @@ impl Services {
             pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
             sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
             presence,
+            python,
             reactor,
             activity,
             salt_release,

@@ -23,14 +23,20 @@ pub struct PillarRequests {
 }
 
 impl PillarRequests {
-    /// Blocks, and needs a render thread's stack.
-    pub fn answer(&self, arena: &Arena, minion: &VerifiedMinion, load: &Fields<'_>) -> Compiled {
+    /// Blocks, and needs a render thread's stack. `None` if it needs Python, and `defers_python` forbids it to wait.
+    pub fn answer(
+        &self,
+        arena: &Arena,
+        minion: &VerifiedMinion,
+        load: &Fields<'_>,
+        defers_python: bool,
+    ) -> Option<Compiled> {
         let id = minion.id();
         let (request, pillarenv) = match read(id, load) {
             Ok(read) => read,
             Err(problem) => {
                 warn!("Refused the pillar request of {id}: {problem}");
-                return self.refuse(id, &format!("The pillar request is malformed: {problem}"));
+                return Some(self.refuse(id, &format!("The pillar request is malformed: {problem}")));
             }
         };
         let limit = self.config.limits.grains_bytes;
@@ -39,9 +45,9 @@ impl PillarRequests {
             LIMIT_HITS.count("grains_bytes");
             let problem = format!("its grains take {bytes} bytes, and the limit is {limit} (saltern: grains_bytes)");
             warn!("Refused the pillar request of {id}: {problem}");
-            return self.refuse(id, &format!("The pillar request is refused: {problem}"));
+            return Some(self.refuse(id, &format!("The pillar request is refused: {problem}")));
         }
-        let compiled = self.pillars.compile(arena, &request);
+        let compiled = self.pillars.compile(arena, &request, defers_python)?;
         if self.config.minion_data_cache && !request.ext {
             // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
             let is_usual = minion.take_start() || load.flag("clean_cache");
@@ -64,7 +70,7 @@ impl PillarRequests {
             }
         }
         self.healer.note_answer(&request, &compiled.errors, load.flag("clean_cache"));
-        compiled
+        Some(compiled)
     }
 
     /// A pillar that holds only this error.
@@ -75,7 +81,7 @@ impl PillarRequests {
     }
 }
 
-fn read<'a>(id: &MinionId, load: &Fields<'a>) -> Result<(Request<'a>, Option<SaltEnv>), String> {
+pub fn read<'a>(id: &MinionId, load: &Fields<'a>) -> Result<(Request<'a>, Option<SaltEnv>), String> {
     let given = |name| load.get(name).filter(|value| value.is_truthy());
     let map = |name| match given(name) {
         Some(value) if !value.is_map() => Err(format!("its '{name}' is not a map")),

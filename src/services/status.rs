@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
+use crate::host::usage;
 use crate::model::MinionId;
 use crate::model::text::brief;
 use crate::services::files::gitfs::{refuse_empty, served_commit};
@@ -30,6 +31,14 @@ pub struct FleetStatus {
     pub minions: Vec<MinionLine>,
     pub faults: Faults,
     pub reactions: BTreeMap<String, FailedReaction>,
+    pub python: Vec<ChildLine>,
+}
+
+pub struct ChildLine {
+    pub name: String,
+    /// Its id and resident bytes, unless none of that name is running.
+    pub process: Option<(u32, u64)>,
+    pub restarts: u64,
 }
 
 pub struct MinionLine {
@@ -56,7 +65,18 @@ impl FleetStatus {
             pillar_failed: failed.binary_search(&id).is_ok(),
             id,
         });
-        Ok(FleetStatus { keys, minions: minions.collect(), faults: record.faults, reactions: record.reactions })
+        let (minions, mut python) = (minions.collect(), Vec::new());
+        for (name, children) in record.python.into_iter().filter(|_| is_running) {
+            let running: Vec<_> =
+                children.pids.iter().filter_map(|&pid| Some(Some((pid, usage::resident_bytes(pid)?)))).collect();
+            let processes = if running.is_empty() { vec![None] } else { running };
+            python.extend(processes.into_iter().map(|process| ChildLine {
+                name: name.clone(),
+                process,
+                restarts: children.restarts,
+            }));
+        }
+        Ok(FleetStatus { keys, minions, faults: record.faults, reactions: record.reactions, python })
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::pillar::Pillars;
 use super::pillar_requests::PillarRequests;
-use super::{Mirrors, ReactorMap, Services};
+use super::{Mirrors, Python, ReactorMap, Services};
 use crate::config::Config;
 use crate::config::git::Remote;
 
@@ -12,17 +12,19 @@ impl Services {
     /// Blocks while it fetches the remotes. Nothing that is served depends on `config` before [`Services::take_office`].
     pub fn successor(&self, config: Arc<Config>) -> Result<Services, String> {
         let mirrors = Arc::new(self.mirrors.successor(config.git_remotes(), &config.limits)?);
-        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone())?);
+        let files = Arc::new(self.files.successor(config.clone(), mirrors.clone()));
+        let python = Arc::new(Python::new(config.clone(), files.clone()));
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), python.clone())?);
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {
             self.fetch_for(&config, &mirrors)?;
         }
         Ok(Services {
-            access: self.access.successor(&config).map_err(|error| error.to_string())?,
+            access: self.access.successor(&config, python.clone()).map_err(|error| error.to_string())?,
             activity: self.activity.clone(),
             events: self.events.clone(),
-            files: self.files.successor(config.clone(), mirrors.clone()),
+            files,
             fleet: self.fleet.clone(),
             jobs: self.jobs.successor(config.clone(), mirrors.clone()),
             mine: self.mine.successor(config.clone()),
@@ -35,6 +37,7 @@ impl Services {
                 events: self.events.clone(),
             },
             presence: self.presence.clone(),
+            python,
             reactor,
             salt_release: self.salt_release.clone(),
             sign_ins: self.sign_ins.clone(),
@@ -50,6 +53,7 @@ impl Services {
         self.access.close_doors_behind(&predecessor.access);
         self.access.open_doors();
         self.activity.forget_reactions();
+        predecessor.python.dismiss();
     }
 
     /// A remote that is in use already may be down: its last good commits are served, as before.

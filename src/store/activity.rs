@@ -22,6 +22,15 @@ pub struct Record {
     pub faults: Faults,
     /// The reactor's files whose latest reaction failed, by name.
     pub reactions: BTreeMap<String, FailedReaction>,
+    /// The Python children, by name.
+    pub python: BTreeMap<String, Children>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Children {
+    pub pids: Vec<u32>,
+    pub restarts: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use super::states::{self, State};
 use super::tree::Tree;
 use super::{Orchestration, Refusal, amend, conditions, listed};
 use crate::model::pack::Pack;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Dict, Value, budget, merge};
 
 /// The arguments that any state takes, beside requisites and their `_in` forms.
@@ -175,6 +175,9 @@ impl<'a> Planner<'_, 'a> {
     /// Notes what we could not do as Salt does, and what would be ignored.
     fn screen(&mut self, declaration: &Declaration<'a>, state: &State, arguments: &'a Dict<'a>) {
         let mut unsupported = vec![(state.screen)(arguments).err(), conditions::screen(arguments).err()];
+        // A runner or a function goes to Python by itself, without the rest of the orchestration.
+        let has_python = self.orchestration.services.python.is_on();
+        unsupported.retain(|cause| !(has_python && cause.as_ref().is_some_and(|cause| cause.contains(WITHOUT_PYTHON))));
         for (name, value) in arguments.iter() {
             let name = name.to_string();
             if UNSUPPORTED.contains(&name.as_str()) && value.is_truthy() {

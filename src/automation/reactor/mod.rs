@@ -135,7 +135,9 @@ impl Reactor {
             Action::Local(None) => return jobs.publish_packed(&load).map(drop),
             Action::Local(Some(plan)) => return jobs.run(&load, &plan).map(drop),
             Action::Orchestration => (self.orchestrate)(load)?,
-            Action::Runner => runners::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
+            Action::Runner => {
+                runners::Call::read(&services.config, &fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish()
+            }
             Action::Wheel => wheel::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
         };
         failure::cause(&fields(&ending)?).map_or(Ok(()), Err)

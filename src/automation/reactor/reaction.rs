@@ -47,9 +47,9 @@ impl<'a> Written<'a> {
         match kind {
             "local" | "cmd" => self.job(config),
             "runner" => {
-                let runner = runners::named(self.function)?;
+                let runner = runners::find(config, self.function)?;
                 let load = self.call(runner.usage)?;
-                let is_orchestration = runners::Call::read(&fields(&load)?)?.is_orchestration();
+                let is_orchestration = runners::Call::read(config, &fields(&load)?)?.is_orchestration();
                 Ok(Request { action: if is_orchestration { Action::Orchestration } else { Action::Runner }, load })
             }
             "wheel" => {

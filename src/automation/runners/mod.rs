@@ -10,21 +10,23 @@ mod job_search;
 mod jobs;
 mod manage;
 mod pillar;
+pub mod python;
 mod reactor;
 mod small;
 mod state;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use crate::config::Config;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
 use crate::services::jobs::follow::Answers;
 use crate::services::jobs::runs::Question;
+use crate::services::python::{Kind, Purpose};
 use crate::services::{Services, audit};
 
 /// The one runner that the command line runs itself.
@@ -57,16 +59,20 @@ struct Context<'a> {
     services: &'a Services,
     config: &'a Config,
     arena: &'a Arena,
+    name: &'a str,
     user: &'a str,
     jid: Jid,
     /// How long to wait for minions.
     timeout: Duration,
     /// Faults that Salt's result has no room for; the caller's terminal shows them.
     warnings: RefCell<Vec<String>>,
+    /// For a runner that fails and still has a result.
+    has_failed: Cell<bool>,
 }
 
 /// A `runner` request, checked for form.
 pub struct Call<'c> {
+    name: &'c str,
     runner: &'static Runner,
     positional: Packed<'c>,
     named: Packed<'c>,
@@ -80,11 +86,21 @@ pub fn all() -> impl Iterator<Item = &'static Runner> {
 
 pub fn named(name: &str) -> Result<&'static Runner, String> {
     let unknown =
-        || format!("the runner '{}' is not supported{}", brief(name), suggestion(name, all().map(Runner::name)));
+        || format!("the runner '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, all().map(Runner::name)));
     all().find(|runner| runner.name() == name).ok_or_else(unknown)
 }
 
+/// With Python, any name may be a runner's.
+pub fn find(config: &Config, name: &str) -> Result<&'static Runner, String> {
+    named(name).or_else(|unknown| config.python.as_ref().map(|_| &python::ANY).ok_or(unknown))
+}
+
 impl Runner {
+    /// The keyword by which a caller offers its saltenv. Python passes `__env__` on to a runner that takes one.
+    pub fn saltenv_keyword(&self) -> Option<&'static str> {
+        if self.usage.is_empty() { Some("__env__") } else { self.usage.contains(" saltenv").then_some("saltenv") }
+    }
+
     pub fn name(&self) -> &'static str {
         self.usage.split(' ').next().unwrap_or(self.usage)
     }
@@ -92,18 +108,36 @@ impl Runner {
     pub fn is_orchestration(&self) -> bool {
         state::ORCHESTRATING.contains(&self.name())
     }
+
+    /// Python gets the call if the site has its own runner of that name, or this use of ours is not built in.
+    fn perform<'a>(&self, context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+        let Context { services, config, name, .. } = *context;
+        let reads_returner = services.jobs.has_returner() && name.starts_with("jobs.") && name != "jobs.active";
+        if reads_returner {
+            services.jobs.await_returner();
+        }
+        let is_ours = !reads_returner && !services.python.site().replaces(config, Kind::Runner, name)?;
+        match is_ours.then(|| (self.run)(context, args.clone())) {
+            Some(Err(cause)) if config.python.is_some() && cause.contains(WITHOUT_PYTHON) => {}
+            Some(outcome) => return outcome,
+            None => {}
+        }
+        python::run(context, if self.is_orchestration() { Purpose::Orchestration } else { Purpose::Runner }, args)
+    }
 }
 
 impl<'c> Call<'c> {
-    pub fn read(load: &Fields<'c>) -> Result<Self, String> {
+    pub fn read(config: &Config, load: &Fields<'c>) -> Result<Self, String> {
         let (positional, named) = (load.get("arg"), load.get("kwarg"));
         if positional.is_some_and(|arguments| !arguments.is_array())
             || named.is_some_and(|arguments| !arguments.is_map())
         {
             return Err("'arg' must be a list and 'kwarg' a map".into());
         }
+        let name = load.str("fun").unwrap_or_default();
         Ok(Call {
-            runner: self::named(load.str("fun").unwrap_or_default())?,
+            name,
+            runner: find(config, name)?,
             positional: positional.unwrap_or(Packed::EMPTY_ARRAY),
             named: named.unwrap_or(Packed::EMPTY_MAP),
             user: load.str("user").unwrap_or("UNKNOWN"),
@@ -120,30 +154,30 @@ impl<'c> Call<'c> {
     pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
         let config = &*services.config;
         let (user, timeout) = (self.user, self.timeout.unwrap_or(config.timeout));
-        let context =
-            Context { services, config, arena, user, jid: jid.clone(), timeout, warnings: RefCell::default() };
-        let function = format!("runner.{}", self.runner.name());
+        let context = Context { user, timeout, ..Context::new(services, arena, self.name, jid.clone()) };
+        let function = format!("runner.{}", self.name);
         let named = self.is_orchestration().then(|| state::with_jid(self.named, jid));
         let named = named.as_deref().and_then(|named| Packed::parse(named).ok()).unwrap_or(self.named);
         let shown: Vec<_> = self.positional.items().chain(named.is_truthy().then_some(named)).collect();
         let outline =
             || Map::new().with("fun", &function).with("jid", jid).with("user", self.user).with("fun_args", &shown[..]);
-        audit::ran(self.user, self.runner.name(), jid);
+        audit::ran(self.user, self.name, jid);
         services.events.fire(&format!("{}/new", tag(jid)), outline);
 
         let memory_bytes = config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let arguments = || Args::unpacked(arena, self.positional, self.named);
-        let outcome = budget.run(|| (self.runner.run)(&context, arguments()).map(|result| result.packed()));
+        let outcome = budget.run(|| self.runner.perform(&context, arguments()).map(|result| result.packed()));
         let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
         let ending = || match &outcome {
             Ok(result) => {
                 let retcode = || Packed::parse(result).ok()?.get("retcode");
-                let has_failed = self.is_orchestration() && retcode().is_some_and(Packed::is_truthy);
+                let has_failed =
+                    context.has_failed.get() || self.is_orchestration() && retcode().is_some_and(Packed::is_truthy);
                 outline().with("return", Verbatim(result)).with("success", !has_failed)
             }
             Err(problem) => {
-                let sentence = format!("Exception occurred in runner {}: {problem}", self.runner.name());
+                let sentence = format!("Exception occurred in runner {}: {problem}", self.name);
                 outline().with("return", sentence).with("success", false).with("retcode", 1_i64)
             }
         };
@@ -161,17 +195,17 @@ impl<'c> Call<'c> {
 pub fn look<'a>(
     services: &'a Services,
     arena: &'a Arena,
-    name: &str,
+    name: &'a str,
     arguments: &[&str],
     present: impl FnOnce(Value<'a>) -> Value<'a>,
 ) -> Result<Vec<u8>, String> {
     let (config, runner) = (&*services.config, named(name)?);
-    let (jid, timeout) = (services.jobs.new_jid(), config.timeout);
-    let context = Context { services, config, arena, user: &config.user, jid, timeout, warnings: RefCell::default() };
+    let context = Context::new(services, arena, name, services.jobs.new_jid());
     let memory_bytes = config.limits.runner_memory_bytes;
     let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
         let arguments = Packed::parse(arena.slice(&arguments.packed())).map_err(|error| error.to_string())?;
-        (runner.run)(&context, Args::unpacked(arena, arguments, Packed::EMPTY_MAP))
+        runner
+            .perform(&context, Args::unpacked(arena, arguments, Packed::EMPTY_MAP))
             .map(|result| present(result).packed())
     });
     outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")))
@@ -182,6 +216,12 @@ pub fn tag(jid: &Jid) -> String {
 }
 
 impl<'a> Context<'a> {
+    fn new(services: &'a Services, arena: &'a Arena, name: &'a str, jid: Jid) -> Self {
+        let config = &*services.config;
+        let (user, timeout, warnings, has_failed) = (&config.user, config.timeout, RefCell::default(), false.into());
+        Context { services, config, arena, name, user, jid, timeout, warnings, has_failed }
+    }
+
     fn unpack(&self, packed: &[u8]) -> Outcome<'a> {
         Packed::parse(self.arena.slice(packed))
             .map(|packed| packed.to_value(self.arena))

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Context, Outcome, Runner, STREAMING, seconds, word};
 use crate::model::lookup::traverse;
 use crate::model::pack::{Map, Pack};
+use crate::model::text::WITHOUT_PYTHON;
 use crate::model::{Fields, Value};
 use crate::render::jinja::Args;
 
@@ -63,7 +64,7 @@ fn option<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let options = context.config.opts().to_value(context.arena);
     match traverse(options, &key.to_string(), &delimiter.ok_or("'delimiter' is empty")?) {
         Some(Value::Str(text)) if text.starts_with("sdb://") => {
-            Err("the value is an sdb:// URI, which is not supported".into())
+            Err(format!("the value is an sdb:// URI, which {WITHOUT_PYTHON}"))
         }
         found => Ok(found.or(default).unwrap_or("".into())),
     }

@@ -1,10 +1,12 @@
 //! `state.orchestrate` and `state.orchestrate_show_sls`, under all their names.
 
-use super::{Context, Outcome, Runner, word, words};
+use super::{Context, Outcome, Runner, python, word, words};
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
 use crate::model::pack::Map;
+use crate::model::text::WITHOUT_PYTHON;
 use crate::model::{Jid, Packed, SaltEnv, Value};
 use crate::render::jinja::Args;
+use crate::services::python::Purpose;
 
 pub const ORCHESTRATING: [&str; 3] = ["state.orchestrate", "state.orch", "state.sls"];
 
@@ -44,8 +46,17 @@ fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     if let Some(jid) = word(jid) {
         order.jid = Jid::new(&jid).map_err(|error| error.to_string())?;
     }
+    let tagging = context.arena.str(order.jid.as_str());
     let orchestration = Orchestration::new(context.services, order);
-    let data = under_own_id(context, &orchestration, orchestration.run(context.arena));
+    let outcome = orchestration.run(context.arena);
+    if let (Err(Refusal::Unsupported(causes)), Some(_)) = (&outcome, &context.config.python) {
+        tracing::info!("Handing the orchestration {} to Python, as {} of its parts need it", context.jid, causes.len());
+        let mut args = args;
+        args.take_named("orchestration_jid");
+        args.named.push(("orchestration_jid", tagging));
+        return python::run(context, Purpose::Orchestration, args);
+    }
+    let data = under_own_id(context, &orchestration, outcome);
     let retcode = i64::from(!data.field(&context.config.id).is_some_and(has_succeeded));
     Ok(context.arena.dict([("data", data), ("outputter", "highstate".into()), ("retcode", retcode.into())]).into())
 }
@@ -63,7 +74,7 @@ fn show<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>; 5]) -> Result<Order<'a>, String> {
     let [saltenv, test, pillar, pillarenv, encryption] = options.map(|value| value.filter(|value| !value.is_none()));
     if encryption.is_some() {
-        return Err("the parameter 'pillar_enc' is not supported".into());
+        return Err(format!("the parameter 'pillar_enc' {WITHOUT_PYTHON}"));
     }
     if pillar.is_some_and(|pillar| pillar.as_dict().is_none()) {
         return Err("Pillar data must be formatted as a dictionary".into());

@@ -16,9 +16,15 @@ const FAILED: i64 = 254;
 /// A sentence on each job whose runner we do not have.
 pub fn faults(config: &Config) -> impl Iterator<Item = String> {
     config.schedule.iter().filter_map(|job| {
-        let problem = runners::named(&job.function).err()?;
+        let problem = runners::find(config, &job.function).err()?;
         Some(format!("{} cannot run: {problem}", config.places.naming(&format!("schedule: {}", job.key))))
     })
+}
+
+/// The option and the runner of each job that needs Python.
+pub fn foreign(config: &Config) -> Vec<(String, String)> {
+    let jobs = config.schedule.iter().filter(|job| runners::named(&job.function).is_err());
+    jobs.map(|job| (format!("schedule: {}", job.key), job.function.clone())).collect()
 }
 
 impl Run {

@@ -39,6 +39,7 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
                 findings.warnings.extend(access::obstacles(&config).into_iter().map(Finding::of_config));
                 inspector.check(&mut findings, arguments.against_cache, &show_progress);
                 reactor::check::check(&inspector.pillars, &mut findings);
+                inspector.pillars.python.check(schedule::foreign(&config), &mut findings);
                 findings.errors.extend(schedule::faults(&config).map(Finding::of_config));
             }
             Err(problem) => findings.errors.push(Finding::of_config(problem)),
@@ -63,7 +64,8 @@ fn closed_to_user(config: &Config) -> impl Iterator<Item = String> {
 
 fn as_text(findings: &Findings, is_read: bool) -> String {
     let mut out = String::new();
-    for (label, found) in [("note", &findings.notes), ("warning", &findings.warnings), ("error", &findings.errors)] {
+    let Findings { python, notes, warnings, errors, .. } = findings;
+    for (label, found) in [("python", python), ("note", notes), ("warning", warnings), ("error", errors)] {
         for Finding { area, report, minions } in found {
             out += &match *area {
                 "pillar" | "reactor" => labelled(label, report),
@@ -95,5 +97,5 @@ fn as_json(findings: &Findings) -> Map {
     let map = Map::new().with("ok", findings.is_ok()).with("remotes", findings.remotes as u64);
     let map = map.with("minions", findings.minions as u64).with("errors", &list(&findings.errors)[..]);
     let map = map.with("warnings", &list(&findings.warnings)[..]).with("notes", &list(&findings.notes)[..]);
-    map.with_some("cache", findings.comparison.as_ref().map(cache::as_json))
+    map.with("python", &list(&findings.python)[..]).with_some("cache", findings.comparison.as_ref().map(cache::as_json))
 }

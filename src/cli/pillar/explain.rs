@@ -15,7 +15,7 @@ pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Co
     let inspector = options.inspector(config)?;
     let (minion, arena, show_secrets) = (minion(&inspector, id)?, Arena::default(), options.show_secrets);
     let request = minion.request();
-    let lens = Lens { traced: true, show_secrets, views: inspector.current_views(warn), swap: None };
+    let lens = Lens { traced: true, show_secrets, views: inspector.current_views(warn), ..Lens::default() };
     let mut rendered = inspector.pillars.render(&arena, &request, &lens);
     if !show_secrets {
         for target in &mut rendered.trace.targets {
@@ -45,6 +45,14 @@ fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
         }
         let time = file.render.as_ref().map_or("read".into(), |render| format!("{:.2} ms", milliseconds(render.time)));
         out += &format!("  {time:>10}  {}\n", harmless(&file.spot.path));
+    }
+    let calls = &rendered.trace.python;
+    if !calls.is_empty() {
+        out += &format!("\nPython, {:.2} ms in all\n", milliseconds(calls.iter().map(|call| call.time).sum()));
+    }
+    for call in calls {
+        let time = format!("{:.2} ms", milliseconds(call.time));
+        out += &format!("  {time:>10}  {}  [{}]\n", harmless(&call.what), place_of(call.spot.clone()));
     }
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
         out.extend(reports.iter().map(|report| format!("\n{}", labelled(label, report))));
@@ -78,6 +86,10 @@ fn as_json(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
         let map = map.with("sls", render.map(|render| &render.sls).filter(|sls| !sls.is_empty()));
         map.with("milliseconds", render.map(|render| Value::Float(milliseconds(render.time))))
     });
+    let python = rendered.trace.python.iter().map(|call| {
+        let map = Map::new().with("call", &call.what).with("milliseconds", Value::Float(milliseconds(call.time)));
+        place_of(call.spot.clone()).onto(map)
+    });
     let key = key.map(|(name, key)| {
         let those = |effect| {
             let origins = key.settings.iter().filter(|origin| origin.effect == effect);
@@ -89,6 +101,7 @@ fn as_json(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
     });
     let map = Map::new().with("id", &minion.id).with("saltenv", &minion.saltenv).with("pillarenv", &minion.pillarenv);
     let map = map.with("targets", &targets.collect::<Vec<_>>()[..]).with("files", &files.collect::<Vec<_>>()[..]);
+    let map = map.with("python", &python.collect::<Vec<_>>()[..]);
     map.with("key", key).with("errors", &rendered.errors[..]).with("warnings", &rendered.warnings[..])
 }
 

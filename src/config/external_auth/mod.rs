@@ -10,7 +10,7 @@ use self::ldap::Ldap;
 use self::rights::Right;
 use super::acl::one_or_many;
 use super::reader::{Reader, as_entries, as_texts};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Secret, Value};
 
 const OPTION: &str = "external_auth";
@@ -37,10 +37,15 @@ pub struct Backend {
 }
 
 pub enum Method {
-    Pam { helper: String, service: String },
+    Pam {
+        helper: String,
+        service: String,
+    },
     File(PathBuf, Format),
     SharedSecret(Secret),
     Ldap(Box<Ldap>),
+    /// One that is not built in.
+    Python,
 }
 
 /// Of a file of passwords.
@@ -74,7 +79,9 @@ impl ExternalAuth {
             let settings = arena.dict(settings.into_iter().map(|(key, value)| (arena.str(key), value)));
             let settings = reader.nested(&prefix, settings);
             let method = Method::read(&name, reader, ours, &settings, folder)?;
-            settings.allow_only(if name == "file" { &FILE_SETTINGS } else { &[] });
+            if !matches!(method, Method::Python) {
+                settings.allow_only(if name == "file" { &FILE_SETTINGS } else { &[] });
+            }
             let holders = holders.into_iter().map(|(holder, entries)| {
                 let rights = rights_of(&settings, &holder, entries);
                 (holder, rights)
@@ -114,9 +121,10 @@ impl Method {
                 let ca_file = ours.optional_text("ldap_ca_file").map(|path| folder.join(path));
                 Method::Ldap(Box::new(Ldap::read(reader, ca_file)))
             }
+            _ if reader.has_python => Method::Python,
             _ => {
                 let (near, known) = (suggestion(name, BACKENDS), BACKENDS.join(", "));
-                let problem = format!("is not a supported back end{near}. Nobody can log in through it; use {known}");
+                let problem = format!("{WITHOUT_PYTHON}{near}. Nobody can log in through it; built in are {known}");
                 reader.warn(&format!("{OPTION}: {}", brief(name)), problem);
                 return None;
             }

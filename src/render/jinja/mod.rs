@@ -62,6 +62,16 @@ pub trait Outside<'a> {
     }
     /// The functions of the `salt` object, such as `grains.get`.
     fn function_names(&self) -> &[&'static str];
+    /// Is told where the template stands before each `lacks`, `filter` and `call`.
+    fn note_place(&self, _: Place<'a>) {}
+    /// Why there is no function or module of a name that is not among those, unless there is one after all.
+    fn lacks(&self, name: &str) -> Result<Option<String>, String> {
+        Ok(Some(format!("the function '{}' is not available", crate::model::text::brief(name))))
+    }
+    /// One of Salt's filters that is not built in.
+    fn filter(&self, name: &str, _: Args<'a>) -> Result<Value<'a>, String> {
+        Err(format!("the filter '{name}' is not supported"))
+    }
     /// May call [`render`] again.
     fn call(&self, function: &str, args: Args<'a>) -> Result<Value<'a>, String>;
     /// A global that is costly to make, such as `opts`. Once given, it is kept for that render.

@@ -229,7 +229,7 @@ fn authorize(services: &Services, principal: &Principal, client: Client, asked: 
     match client {
         Client::Runner | Client::RunnerAsync => {
             access.authorize_runner(principal, function, arg, kwarg)?;
-            runners::Call::read(&load).map_err(Failure::bad)?;
+            runners::Call::read(&services.config, &load).map_err(Failure::bad)?;
         }
         Client::Wheel | Client::WheelAsync => {
             let call = wheel::Call::read(&load);

@@ -85,7 +85,8 @@ impl Access {
         let password = password.filter(|text| (1..=PASSWORD_BYTES).contains(&text.len()) && !text.contains('\0'));
         let password = password.ok_or_else(|| Denial::wrong("the password is empty, too long or not text"))?;
         backends::check(
-            &backend.method,
+            backend,
+            &self.python,
             username,
             password,
             Duration::from_secs(self.config.limits.login_seconds as u64),

@@ -20,6 +20,7 @@ use self::throttle::Throttle;
 pub use self::tokens::Token;
 use self::tokens::Tokens;
 use super::keys::Error;
+use super::python::Python;
 use super::selection;
 use crate::config::Config;
 use crate::config::acl::Grant;
@@ -42,6 +43,7 @@ pub struct Access {
     accounts: Vec<Account>,
     tokens: Arc<Tokens>,
     throttle: Arc<Throttle>,
+    python: Arc<Python>,
 }
 
 /// A user of this machine whom `publisher_acl` names.
@@ -90,7 +92,7 @@ impl From<selection::Error> for Refusal {
 
 impl Access {
     /// Writes new keys; Salt's tools read their file again when they are refused.
-    pub fn open(config: &Arc<Config>) -> Result<Self, Error> {
+    pub fn open(config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
         let (mut root_key, file) = (SharedKey::random()?.text(), RootKeyFile::new(&config.cachedir, &config.user));
         if let Err(error) = file.write(&root_key) {
             match file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some()) {
@@ -105,7 +107,8 @@ impl Access {
         if !config.external_auth.backends.is_empty() {
             tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
         }
-        Access { config: config.clone(), root_key, accounts: Vec::new(), tokens, throttle }.successor(config)
+        Access { config: config.clone(), root_key, accounts: Vec::new(), tokens, throttle, python: python.clone() }
+            .successor(config, python)
     }
 
     /// Writes the root key again if its file is missing, cut short or from an earlier start.
@@ -116,7 +119,7 @@ impl Access {
     }
 
     /// Keys stay good, but for those of users whom `config` no longer names.
-    pub fn successor(&self, config: &Arc<Config>) -> Result<Self, Error> {
+    pub fn successor(&self, config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
         obstacles(config).iter().for_each(|obstacle| warn!("{obstacle}"));
         let mut accounts = Vec::new();
         for (name, uid) in named_users(config) {
@@ -131,7 +134,7 @@ impl Access {
             }
         }
         let (tokens, throttle) = (self.tokens.clone(), self.throttle.clone());
-        Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle })
+        Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle, python })
     }
 
     /// Does no I/O.

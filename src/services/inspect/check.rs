@@ -7,7 +7,8 @@ use crate::config::places;
 use crate::config::roots::ANY_ENV;
 use crate::model::MinionId;
 use crate::services::keys;
-use crate::services::pillar::{Lens, Views};
+use crate::services::pillar::trace::Trace;
+use crate::services::pillar::{Lens, Views, place_of};
 use crate::store::pillar_errors::{Place, Report};
 
 #[derive(Default)]
@@ -16,13 +17,15 @@ pub struct Findings {
     pub warnings: Vec<Finding>,
     /// Options that are treated differently, though nothing is wrong.
     pub notes: Vec<Finding>,
+    /// What runs in Python, and where.
+    pub python: Vec<Finding>,
     pub remotes: usize,
     pub minions: usize,
     pub comparison: Option<Comparison>,
 }
 
 pub struct Finding {
-    /// `config`, `remote`, `master_key`, `key_ring`, `minions`, `pillar`, `reactor` or `cache`.
+    /// `config`, `remote`, `master_key`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
     pub area: &'static str,
     pub report: Report,
     pub minions: Vec<MinionId>,
@@ -101,8 +104,9 @@ impl Inspector {
         findings: &mut Findings,
         progress: Progress<'_>,
     ) -> Result<(), String> {
-        let lens = Lens { traced: true, show_secrets: self.show_secrets, views, swap: None };
+        let lens = Lens { traced: true, show_secrets: self.show_secrets, views, ..Lens::default() };
         let (ids, errors, warnings) = (self.known()?, Sharing::default(), Sharing::default());
+        let in_python = Sharing::default();
         let too_old = TooOld::new(self.pillars.config.minimum_auth_version);
         let comparer = against_cache.then(|| Comparer::new(self, &lens)).transpose().unwrap_or_else(|problem| {
             findings.errors.push(Finding::new("cache", problem));
@@ -112,6 +116,7 @@ impl Inspector {
             let rendered = self.pillars.render(arena, request, &lens);
             too_old.note(request);
             comparer.iter().for_each(|comparer| comparer.compare(request, &rendered));
+            in_python.add(&request.id, uses_of_python(&rendered.trace));
             errors.add(&request.id, rendered.errors);
             warnings.add(&request.id, rendered.warnings);
         })?;
@@ -128,6 +133,11 @@ impl Inspector {
                 }
             }
         }
+        findings.python.extend(in_python.finish().into_iter().map(|(report, minions)| Finding {
+            area: "python",
+            report,
+            minions,
+        }));
         let mut unknown = Finding::new("minions", "no grains are cached, so the pillar was not tested");
         for (id, problem) in skipped {
             match problem {
@@ -168,4 +178,25 @@ impl Inspector {
         }
         findings.comparison = Some(comparison);
     }
+}
+
+/// Sources are left to the check of the configuration.
+fn uses_of_python(trace: &Trace<'_>) -> Vec<Report> {
+    let mut uses = Vec::new();
+    for call in trace.python.iter().filter(|call| !call.what.starts_with("ext_pillar")) {
+        let looked_up = call.what.strip_prefix("look-up of ");
+        let is_called = |name| {
+            trace
+                .python
+                .iter()
+                .any(|other| other.what.strip_prefix("function ").is_some_and(|called| called.starts_with(name)))
+        };
+        let place = place_of(call.spot.clone());
+        let cause = format!("{place}: the {} runs in Python", call.what);
+        let report = Report { place, ..Finding::new("python", cause).report };
+        if !looked_up.is_some_and(is_called) && !uses.contains(&report) {
+            uses.push(report);
+        }
+    }
+    uses
 }

@@ -28,8 +28,13 @@ impl Inspector {
         }
         let swap = self.swap(proposal, remote, &views)?;
         // Tracing finds the values that templates derive from secrets.
-        let lens =
-            |swap| Lens { traced: !self.show_secrets, show_secrets: self.show_secrets, views: views.clone(), swap };
+        let lens = |swap| Lens {
+            traced: !self.show_secrets,
+            show_secrets: self.show_secrets,
+            views: views.clone(),
+            swap,
+            ..Lens::default()
+        };
         let lenses = [lens(None), lens(Some((swap.replaced, swap.replacement)))];
         let (changes, errors, warnings) = (Changes::default(), Sharing::default(), Sharing::default());
         let ids = self.known()?;

@@ -15,7 +15,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 
 pub use self::swap::Proposal;
+use super::files::Files;
 use super::pillar::{Pillars, Request, Views};
+use super::python::Python;
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::model::budget::STACK_BYTES;
@@ -65,7 +67,13 @@ pub type Progress<'p> = &'p (dyn Fn(usize, usize) + Sync);
 impl Inspector {
     pub fn new(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Self, String> {
         let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
-        Ok(Inspector { records: Records::new(&config), pillars: Pillars::new(config, mirrors)?, show_secrets, given })
+        let python = Arc::new(Python::new(config.clone(), Arc::new(Files::new(config.clone(), mirrors.clone()))));
+        Ok(Inspector {
+            records: Records::new(&config),
+            pillars: Pillars::new(config, mirrors, python)?,
+            show_secrets,
+            given,
+        })
     }
 
     pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {

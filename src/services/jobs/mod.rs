@@ -2,6 +2,7 @@
 
 pub mod batch;
 mod commits;
+mod copies;
 mod excerpts;
 pub mod follow;
 pub mod forecast;
@@ -23,6 +24,7 @@ use super::activity::Activity;
 use super::events::Events;
 use super::feed::{Feed, Reader};
 use super::keys::Fleet;
+use super::python::outbox::Outbox;
 use crate::config::Config;
 use crate::model::Jid;
 use crate::model::cache::Cache;
@@ -48,6 +50,8 @@ pub struct Jobs {
     last_jid_time: Arc<AtomicI64>,
     /// The jids given to minions' own jobs, by the request that asked, so that a repeat is not a second job.
     assigned: Arc<Cache<Jid>>,
+    /// What waits for `master_job_cache`.
+    pub outbox: Arc<Outbox>,
 }
 
 impl Jobs {
@@ -64,6 +68,7 @@ impl Jobs {
             publications: Feed::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
             excerpts: Excerpts::new(minion_data, config.limits.target_cache_bytes).into(),
+            outbox: Arc::default(),
             in_order: Arc::default(),
             last_jid_time: Arc::default(),
             config,

@@ -9,6 +9,7 @@ use super::{Jobs, commits};
 use crate::model::budget::Abort;
 use crate::model::metrics::JOBS;
 use crate::model::pack::Map;
+use crate::model::pack::Verbatim;
 use crate::model::{Fields, Jid, MinionId, NameError, Packed, target};
 use crate::services::{audit, keys};
 use crate::store;
@@ -124,6 +125,8 @@ impl Jobs {
             self.activity.count(|faults| &mut faults.jobs_not_stored);
             format!("the job was sent, but its history is not being kept: {error}")
         });
+        self.copy_job(Verbatim(&record), &minions);
+        self.await_returner();
         self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
         let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);

@@ -34,6 +34,12 @@ impl Jobs {
         let jid_text = jid.as_ref().map_or(named, Jid::as_str);
         let whole = || describe(id, jid_text, load, named == "req");
         let stored = jid.as_ref().filter(|_| self.config.job_cache).map(|jid| self.store_return(id, jid, load, whole));
+        if stored.is_some() {
+            if named == "req" && self.has_returner() {
+                self.copy_job(whole(), std::slice::from_ref(id));
+            }
+            self.copy_return(whole);
+        }
         RETURNS.count(if let Some(Err(_)) = stored { "not_stored" } else { "ok" });
         if let Some(Err(error)) = &stored {
             warn!("The return of {id} for job {jid_text} is not stored: {error}");

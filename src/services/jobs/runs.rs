@@ -22,9 +22,12 @@ impl Jobs {
     pub fn record_run(&self, jid: &Jid, function: &str, user: &str, ending: &[u8]) -> Result<(), String> {
         let id = MinionId::new(&self.config.id).map_err(|error| error.to_string())?;
         let result = || Map::new().with("return", Verbatim(ending));
-        let load = result().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function).with("user", user);
+        let load =
+            || result().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function).with("user", user);
+        self.copy_job(load(), &[]);
+        self.copy_return(load);
         let job = self.cache.job(jid).map_err(|error| error.to_string())?;
-        job.record(&load.finish(), Some(&[]), true).map_err(|error| error.to_string())?;
+        job.record(&load().finish(), Some(&[]), true).map_err(|error| error.to_string())?;
         job.add_return(&id, &result().finish(), None).map(drop).map_err(|error| error.to_string())
     }
 

@@ -1,5 +1,6 @@
 //! What went wrong in a render, as the minion is told it and as the operator reads it.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use crate::model::text::harmless;
@@ -24,7 +25,7 @@ pub enum Kind {
     TopRender,
     TopShape,
     Environment,
-    Source(&'static str),
+    Source(Cow<'static, str>),
     /// With the path in `decrypt_pillar`.
     Decrypt(String),
     /// The render as a whole could not go on.

@@ -10,6 +10,7 @@ mod location;
 mod own_grains;
 pub mod own_sls;
 mod program;
+mod python;
 mod run;
 mod scope;
 mod sls;
@@ -33,12 +34,14 @@ use crate::model::metrics::RENDERS;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId, Packed};
 use crate::render::{Failure, Renderers, Secrets};
+use crate::services::python::Python;
 use crate::source::git::{Commit, Mirrors, View};
 use crate::store::pillar_errors::Report;
 
 pub struct Pillars {
     pub config: Arc<Config>,
     pub mirrors: Arc<Mirrors>,
+    pub python: Arc<Python>,
     pub gpg_home: GpgHome,
     pub renderers: Renderers,
     remotes: Vec<Remote>,
@@ -74,6 +77,8 @@ pub struct Lens {
     /// Refs to read in place of those that the daemon serves.
     pub views: Views,
     pub swap: Option<(Replaced, Replacement)>,
+    /// End the render, whose result is then of no use, rather than wait for Python.
+    pub defers_python: bool,
 }
 
 pub type Views = Vec<(Remote, Result<Arc<View>, String>)>;
@@ -93,6 +98,7 @@ pub struct Rendered<'a> {
     pub packed: Vec<u8>,
     pub errors: Vec<Report>,
     pub warnings: Vec<Report>,
+    pub wanted_python: bool,
     pub secrets: Secrets,
     /// Empty unless the lens asks for it.
     pub trace: Trace<'a>,
@@ -107,10 +113,11 @@ impl Request<'_> {
 }
 
 impl Pillars {
-    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Result<Self, String> {
+    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>, python: Arc<Python>) -> Result<Self, String> {
         let renderers = Renderers::new(config.clone())?;
         Ok(Pillars {
             mirrors,
+            python,
             remotes: config.pillar.git_remotes(),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
             log: FaultLog::new(config.limits.error_log_cache_bytes),
@@ -132,12 +139,17 @@ impl Pillars {
     }
 
     /// Renders for a minion, and logs what went wrong.
-    pub fn compile(&self, arena: &Arena, request: &Request<'_>) -> Compiled {
-        let lens = Lens::default();
+    /// `None` if the render needs Python, and `defers_python` forbids it to wait.
+    pub fn compile(&self, arena: &Arena, request: &Request<'_>, defers_python: bool) -> Option<Compiled> {
+        let lens = Lens { defers_python, ..Lens::default() };
         let rendered = self.render(arena, request, &lens);
+        self.python.note_render(&request.id, rendered.wanted_python);
+        if rendered.wanted_python && defers_python {
+            return None;
+        }
         rendered.errors.iter().chain(&rendered.warnings).for_each(|fault| self.log.note(&request.id, fault));
         RENDERS.count(if rendered.errors.is_empty() { "ok" } else { "failed" });
-        Compiled { packed: rendered.packed, errors: rendered.errors }
+        Some(Compiled { packed: rendered.packed, errors: rendered.errors })
     }
 
     pub fn render<'a>(&'a self, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Rendered<'a> {

@@ -9,6 +9,7 @@ use foldhash::HashSet;
 use super::compilation::Compilation;
 use super::environment::Environment;
 use super::fault::{Fault, Kind};
+use super::python::Calls;
 use super::sources::Sources;
 use super::trace::{Layer, Trace};
 use super::{Lens, Pillars, Rendered, Request, only_errors};
@@ -19,7 +20,7 @@ use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Dict, Packed, Secret, Value, merge};
 use crate::render::gpg::{self, KeyRing};
 use crate::render::{Document, Failure, Secrets, Spot, Surroundings, Undecrypted};
-
+use crate::services::python::{Purpose, SiteModules};
 use crate::store::pillar_errors::Report;
 
 /// Of errors and of warnings, each.
@@ -33,6 +34,8 @@ pub struct Run<'a> {
     pub lens: &'a Lens,
     pub secrets: Secrets,
     packed_grains: Packed<'a>,
+    pub python: Calls<'a>,
+    pub site: Arc<SiteModules>,
     key_ring: OnceCell<Arc<KeyRing>>,
     errors: RefCell<Vec<Fault>>,
     warnings: RefCell<Vec<Fault>>,
@@ -55,6 +58,8 @@ impl<'a> Run<'a> {
             lens,
             secrets: Secrets::default(),
             packed_grains: request.grains,
+            python: Calls::new(pillars.python.session(Purpose::Minion)),
+            site: pillars.python.site(),
             key_ring: OnceCell::new(),
             errors: RefCell::default(),
             warnings: RefCell::default(),
@@ -74,7 +79,7 @@ impl<'a> Run<'a> {
         let (options, request) = (&self.config.pillar, self.request);
         if request.ext {
             let cause = "the minion named a source of its own, and on_demand_ext_pillar is not supported";
-            self.fail(Fault::new(Kind::Source("on demand"), Failure::new("ext_pillar", cause)));
+            self.fail(Fault::new(Kind::Source("on demand".into()), Failure::new("ext_pillar", cause)));
         }
         let named = |env: Option<&'a String>| env.map(String::as_str);
         let saltenv = named(request.saltenv.as_ref().or(options.saltenv.as_ref()));
@@ -130,7 +135,14 @@ impl<'a> Run<'a> {
             packed
         });
         let warnings = self.take_warnings();
-        Rendered { packed, errors, warnings, secrets: self.secrets, trace: self.trace.into_inner() }
+        Rendered {
+            packed,
+            errors,
+            warnings,
+            wanted_python: self.python.were_wanted.get(),
+            secrets: self.secrets,
+            trace: self.trace.into_inner(),
+        }
     }
 
     pub fn merge(&self, pillar: &'a Dict<'a>, data: &'a Dict<'a>) {

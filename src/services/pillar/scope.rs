@@ -1,17 +1,19 @@
 //! What one template sees: its variables, the files that it may import and the functions that it may call.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::SystemTime;
+
+use foldhash::HashMap;
 
 use super::compilation::Compilation;
 use super::environment::Environment;
 use super::functions;
 use super::location::{Location, Node};
 use super::run::Run;
-use crate::model::budget::Abort;
-use crate::model::text::suggestion;
+use crate::model::budget::{self, Abort};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Dict, RelPath, Value};
-use crate::render::jinja::{Args, Outside, SourceFile};
+use crate::render::jinja::{Args, Outside, Place, SourceFile};
 use crate::render::{Document, Failure, Job, Surroundings};
 
 /// Salt passes these itself, so `defaults` that name one make its call fail.
@@ -28,6 +30,10 @@ pub struct Scope<'s, 'a> {
     pub inner_abort: Cell<Option<Abort>>,
     /// The file that a template last asked for, if there is none such.
     missed: Cell<Option<RelPath>>,
+    /// Where a template last asked for something.
+    pub place: Cell<Place<'a>>,
+    /// The names that Python was asked about, with why it lacks them.
+    looked_up: RefCell<HashMap<String, Option<String>>>,
 }
 
 impl<'s, 'a> Scope<'s, 'a> {
@@ -44,6 +50,8 @@ impl<'s, 'a> Scope<'s, 'a> {
             file,
             inner_abort: Cell::new(None),
             missed: Cell::new(None),
+            place: Cell::new(Place { file, line: 1 }),
+            looked_up: RefCell::default(),
         }
     }
 
@@ -106,7 +114,8 @@ impl<'s, 'a> Scope<'s, 'a> {
     pub fn render(&self, default: &str, variables: &'a Dict<'a>, is_sls: bool) -> Result<Document<'a>, Failure> {
         let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
         let traced = self.run.lens.traced;
-        let job = Job { file: self.file, default, outside: self, variables, is_sls, sees_secrets, traced };
+        let job =
+            Job { file: self.file, default, outside: self, foreign: self, variables, is_sls, sees_secrets, traced };
         self.run
             .pillars
             .renderers
@@ -145,6 +154,31 @@ impl<'a> Outside<'a> for Scope<'_, 'a> {
 
     fn function_names(&self) -> &[&'static str] {
         functions::names()
+    }
+
+    fn note_place(&self, place: Place<'a>) {
+        self.place.set(place);
+    }
+
+    fn lacks(&self, name: &str) -> Result<Option<String>, String> {
+        if !self.run.pillars.python.is_on() {
+            let kind = if name.contains('.') { "function" } else { "module" };
+            return Ok(Some(format!("the {kind} '{}' {WITHOUT_PYTHON}", brief(name))));
+        }
+        if let Some(lack) = self.looked_up.borrow().get(name) {
+            return Ok(lack.clone());
+        }
+        let lack = self.python_lacks(name)?;
+        budget::take(name.len() + lack.as_ref().map_or(0, String::len));
+        self.looked_up.borrow_mut().insert(name.into(), lack.clone());
+        Ok(lack)
+    }
+
+    fn filter(&self, name: &str, args: Args<'a>) -> Result<Value<'a>, String> {
+        match self.run.pillars.python.is_on() {
+            true => self.call_python("filter", name, args),
+            false => Err(format!("the filter '{name}' {WITHOUT_PYTHON}")),
+        }
     }
 
     fn call(&self, function: &str, args: Args<'a>) -> Result<Value<'a>, String> {

@@ -12,6 +12,14 @@ pub struct Trace<'a> {
     pub files: Vec<FileRead>,
     /// All data that went into the pillar, in the order in which later wins.
     pub layers: Vec<Layer<'a>>,
+    pub python: Vec<PythonCall>,
+}
+
+pub struct PythonCall {
+    /// Such as `function vault.read_secret`.
+    pub what: String,
+    pub spot: Spot,
+    pub time: Duration,
 }
 
 pub struct TargetSeen {

@@ -75,9 +75,9 @@ fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Resul
         named.update(keywords.as_dict().ok_or("'kwarg' must be a dictionary")?);
     }
     named.update(arguments);
-    let runner = runners::named(name)?;
-    if runner.usage.contains(" saltenv") {
-        named.insert("saltenv", task.arena.str(&task.step.saltenv));
+    let runner = runners::find(&task.orchestration.services.config, name)?;
+    if let Some(keyword) = runner.saltenv_keyword() {
+        named.insert(keyword, task.arena.str(&task.step.saltenv));
     }
     if runner.is_orchestration() {
         named.insert("orchestration_jid", task.arena.str(order.jid.as_str()));
@@ -93,7 +93,9 @@ fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Resul
 /// The packed result of [`runners::Call::run`].
 fn run(orchestration: &Orchestration<'_>, load: &[u8]) -> Result<Vec<u8>, String> {
     let (services, load) = (orchestration.services, Fields::parse(load).map_err(|error| error.to_string())?);
-    let ending = runners::Call::read(&load)?.run(services, &Arena::default(), &services.jobs.new_jid()).finish();
+    let ending = runners::Call::read(&services.config, &load)?
+        .run(services, &Arena::default(), &services.jobs.new_jid())
+        .finish();
     let warnings = read(&ending).get("warnings");
     warnings
         .iter()

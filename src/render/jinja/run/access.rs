@@ -45,7 +45,6 @@ impl<'a> Engine<'a, '_> {
     }
 
     fn attribute_of_thing(&self, thing: Thing<'a>, name: &'a str) -> Outcome<Option<Value<'a>>> {
-        let functions = || self.outside.function_names().iter().copied();
         let function = |name| self.object(Thing::SaltFunction(name));
         Ok(match (thing, name) {
             (Thing::Namespace(attributes), _) => attributes.field(name),
@@ -53,12 +52,11 @@ impl<'a> Engine<'a, '_> {
                 context.assigned.field(name).filter(|_| context.imported.field(name).is_none())
             }
             (Thing::Loop(state), _) => self.loop_attribute(state, name)?,
-            (Thing::Salt, _) if name.contains('.') => functions().find(|other| *other == name).map(function),
-            (Thing::Salt, _) => functions()
-                .any(|other| function_in(name, other).is_some())
-                .then(|| self.object(Thing::SaltModule(name))),
+            (Thing::Salt, _) if name.contains('.') => self.salt_has(name)?.then(|| function(name)),
+            (Thing::Salt, _) => self.salt_has(name)?.then(|| self.object(Thing::SaltModule(name))),
             (Thing::SaltModule(module), _) => {
-                functions().find(|other| function_in(module, other) == Some(name)).map(function)
+                let name = self.arena.text(&[module, ".", name].concat());
+                self.salt_has(name)?.then(|| function(name))
             }
             (Thing::Blocks(context), _) => self.block_reference(context, name, 0),
             (Thing::Block(context, block, depth), "super") => self.block_reference(context, block, depth + 1),
@@ -82,11 +80,18 @@ impl<'a> Engine<'a, '_> {
         })
     }
 
+    /// `name` is a function's or a module's.
+    pub(super) fn salt_has(&self, name: &str) -> Outcome<bool> {
+        let is_it = |other: &&str| *other == name || function_in(name, other).is_some();
+        self.outside.note_place(self.place());
+        Ok(self.outside.function_names().iter().any(is_it) || self.outside.lacks(name)?.is_none())
+    }
+
     fn absent(&self, owner: Value<'a>, name: &'a str) -> Value<'a> {
+        let lack = |name: &str| self.outside.lacks(name).unwrap_or_else(Some).unwrap_or_default();
         let hint = match self.thing(owner) {
-            Some(Thing::Salt) if name.contains('.') => format!("the function '{}' is not available", brief(name)),
-            Some(Thing::Salt) => format!("no function of the module '{}' is available", brief(name)),
-            Some(Thing::SaltModule(module)) => format!("the function '{module}.{}' is not available", brief(name)),
+            Some(Thing::Salt) => lack(name),
+            Some(Thing::SaltModule(module)) => lack(&format!("{module}.{name}")),
             Some(Thing::Module(context, _)) => {
                 format!("{} does not export '{}'", brief(context.lineage.get()[0].origin.file.name), brief(name))
             }

@@ -36,7 +36,13 @@ impl<'a> Engine<'a, '_> {
         for value in args.positional.iter_mut().chain(args.named.iter_mut().map(|(_, value)| value)) {
             *value = self.exportable(*value)?;
         }
+        self.outside.note_place(self.place());
         self.outside.call(function, args)
+    }
+
+    pub fn filter_outside(&self, filter: &str, args: Args<'a>) -> Outcome<Value<'a>> {
+        self.outside.note_place(self.place());
+        self.outside.filter(filter, args)
     }
 
     pub fn call_method(&self, owner: Value<'a>, name: &str, args: &Args<'a>) -> Outcome<Value<'a>> {

@@ -147,7 +147,8 @@ impl<'a> Engine<'a, '_> {
             (Value::Dict(dict) | Value::Set(dict), _) => Ok(dict.contains(python::hashable(item)?)),
             (Value::View(view), _) if view.kind == ViewKind::Keys => Ok(view.dict.contains(python::hashable(item)?)),
             _ if matches!(self.thing(container), Some(Thing::Salt)) => {
-                Ok(self.outside.function_names().contains(&python::text(item)?))
+                let name = python::text(item)?;
+                Ok(name.contains('.') && self.salt_has(name)?)
             }
             _ => {
                 for member in self.iterate(container)? {

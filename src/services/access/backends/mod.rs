@@ -8,7 +8,9 @@ mod pam;
 use std::time::Duration;
 
 use crate::config::Config;
-use crate::config::external_auth::Method;
+use crate::config::external_auth::{Backend, Method};
+use crate::model::Packed;
+use crate::services::python::{Purpose, Python, call};
 use crate::wire::crypto::{same_secret, sha256};
 
 /// The reason is for the log alone, and never holds a password.
@@ -26,13 +28,29 @@ impl Denial {
 }
 
 /// Blocks. Gives the user's groups.
-pub fn check(method: &Method, username: &str, password: &str, time: Duration) -> Result<Vec<String>, Denial> {
-    match method {
+pub fn check(
+    backend: &Backend,
+    python: &Python,
+    username: &str,
+    password: &str,
+    time: Duration,
+) -> Result<Vec<String>, Denial> {
+    match &backend.method {
+        Method::Python => in_python(python, &backend.name, username, password),
         Method::Pam { helper, service } => pam::check(helper, service, username, password, time),
         Method::File(path, format) => file::check(path, format, username, password).map(|()| Vec::new()),
         Method::SharedSecret(secret) => verdict(same(secret.expose(), password.as_bytes())).map(|()| Vec::new()),
         Method::Ldap(settings) => ldap::check(settings, username, password, time),
     }
+}
+
+fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Vec<String>, Denial> {
+    let request = call("login").with("name", name).with("username", username).with("password", password);
+    let reply = python.session(Purpose::Login).call(request);
+    let reply = reply.map_err(|fault| Denial::Broken(fault.to_string().replace(password, crate::render::MASK)))?;
+    let groups = Packed::parse(&reply).ok().and_then(|reply| reply.get("result")).filter(|groups| groups.is_array());
+    let groups = groups.ok_or_else(|| Denial::wrong("the back end refused it"))?;
+    Ok(groups.items().filter_map(Packed::str).map(str::to_owned).collect())
 }
 
 /// What would make every login through a back end fail, as far as this machine can tell.
@@ -41,7 +59,7 @@ pub fn obstacles(config: &Config) -> Vec<String> {
         let obstacle = match &backend.method {
             Method::Pam { helper, .. } => pam::obstacle(helper),
             Method::File(path, _) => file::read(path).err(),
-            Method::SharedSecret(_) => None,
+            Method::SharedSecret(_) | Method::Python => None,
             Method::Ldap(settings) => ldap::obstacle(settings),
         };
         Some(format!("Nobody can log in through external_auth: {}: {}", backend.name, obstacle?))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Dict, Value};
 use crate::render::jinja::Args;
 
@@ -102,7 +102,7 @@ impl<'a> Parameters<'a> {
         match self.left.iter().find(|(_, value)| !matches!(value, Value::None | Value::Bool(false))) {
             None => Ok(()),
             Some((name, _)) => {
-                Err(format!("the parameter '{}' is not supported{}", brief(name), suggestion(name, &self.asked)))
+                Err(format!("the parameter '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, &self.asked)))
             }
         }
     }

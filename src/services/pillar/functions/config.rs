@@ -4,6 +4,7 @@ use super::arguments::{delimiter, flag, given, text};
 use super::lookup::find;
 use super::{Function, Outcome};
 use crate::model::merge::Strategy;
+use crate::model::text::WITHOUT_PYTHON;
 use crate::model::{Dict, Value, glob, json};
 use crate::render::jinja::Args;
 use crate::services::pillar::scope::Scope;
@@ -63,7 +64,7 @@ fn get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     };
     match places.into_iter().find_map(|place| find(place, key, separator).transpose()).transpose()? {
         Some(Value::Str(found)) if found.starts_with("sdb://") => {
-            Err(format!("{key:?} takes its value from sdb, which is not supported"))
+            Err(format!("{key:?} takes its value from sdb, which {WITHOUT_PYTHON}"))
         }
         found => Ok(found.or(default).unwrap_or("".into())),
     }

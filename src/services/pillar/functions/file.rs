@@ -8,7 +8,7 @@ use super::arguments::{Parameters, flag, keywords, text, text_or};
 use super::{Function, Outcome};
 use crate::model::Value;
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::{brief, is_space, normalize_path};
+use crate::model::text::{WITHOUT_PYTHON, brief, is_space, normalize_path};
 use crate::render::jinja::Args;
 use crate::services::pillar::location::{Location, Node, join, split};
 use crate::services::pillar::scope::Scope;
@@ -138,7 +138,7 @@ fn search<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             "I" | "IGNORECASE" | "2" => flags.ignore_case = true,
             "M" | "MULTILINE" | "8" => flags.multiline = true,
             "S" | "DOTALL" | "16" => pattern.insert_str(0, "(?s)"),
-            other => return Err(format!("the flag '{}' is not supported", brief(other))),
+            other => return Err(format!("the flag '{}' {WITHOUT_PYTHON}", brief(other))),
         }
     }
     // Salt's buffer changes only how much of the file is held at a time.

@@ -4,7 +4,7 @@ use super::arguments::{Parameters, text, wrong_type};
 use super::file::with_home;
 use super::{Function, Outcome};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::brief;
+use crate::model::text::{WITHOUT_PYTHON, brief};
 use crate::model::{Arena, List, budget, sort_by_key};
 use crate::render::jinja::Args;
 use crate::services::pillar::location::{Location, Node, split};
@@ -47,7 +47,7 @@ fn find<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
         given.text("print")?.unwrap_or("path").split([',', ' ']).filter(|column| !column.is_empty()).collect();
     let types = given.text("type")?;
     if let Some(other) = types.unwrap_or_default().chars().find(|&c| !"fdl, ".contains(c)) {
-        return Err(format!("the type {other:?} is not supported"));
+        return Err(format!("the type {other:?} {WITHOUT_PYTHON}"));
     }
     given.refuse_rest()?;
 
@@ -96,7 +96,7 @@ impl<'a> Search<'a> {
             "md5" => "".into(),
             "size" if letter == "f" && location.on_disk().is_err() => location.read()?.len().into(),
             "size" => (location.on_disk()?.metadata().map_err(|error| location.failed(error))?.len() as usize).into(),
-            other => return Err(format!("printing '{}' is not supported", brief(other))),
+            other => return Err(format!("printing '{}' {WITHOUT_PYTHON}", brief(other))),
         })
     }
 }

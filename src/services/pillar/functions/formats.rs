@@ -3,7 +3,7 @@
 use super::arguments::{Parameters, bytes, flag, given, text, text_or, wrong_type};
 use super::{Function, Outcome};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::brief;
+use crate::model::text::{WITHOUT_PYTHON, brief};
 use crate::model::{Flavor, Value, budget, json, merge};
 use crate::render::jinja::{Args, python, wrap};
 use crate::services::pillar::scope::Scope;
@@ -25,7 +25,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
 ];
 
 fn unsupported(serializer: &str) -> String {
-    format!("the serializer '{}' is not supported; json and yaml are", brief(serializer))
+    format!("the serializer '{}' {WITHOUT_PYTHON}; json and yaml are built in", brief(serializer))
 }
 
 fn count(name: &str, value: Option<Value<'_>>) -> Result<Option<usize>, String> {

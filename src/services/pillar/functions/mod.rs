@@ -26,8 +26,9 @@ use foldhash::HashMap;
 
 use super::scope::Scope;
 use crate::model::Value;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::render::jinja::Args;
+use crate::services::python::Kind;
 
 type Outcome<'a> = Result<Value<'a>, String>;
 type Function = for<'a> fn(&Scope<'_, 'a>, Args<'a>) -> Outcome<'a>;
@@ -58,12 +59,17 @@ pub fn names() -> &'static [&'static str] {
     &NAMES
 }
 
+/// Python gets the call if the function, or this use of it, is not built in.
 pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
-    match BY_NAME.get(name) {
-        Some(function) => function(scope, args).map_err(|cause| match cause.starts_with(name) {
-            true => cause,
-            false => format!("{name}: {cause}"),
-        }),
-        None => Err(format!("the function '{}' is not supported{}", brief(name), suggestion(name, names()))),
-    }
+    let for_python = scope.run.pillars.python.is_on().then(|| args.clone());
+    let own = match BY_NAME.get(name) {
+        Some(function) if !scope.run.site.replaces(scope.run.config, Kind::Module, name)? => function(scope, args),
+        _ if for_python.is_some() => Err(WITHOUT_PYTHON.into()),
+        _ => return Err(format!("the function '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, names()))),
+    };
+    let outcome = match (own, for_python) {
+        (Err(cause), Some(args)) if cause.contains(WITHOUT_PYTHON) => scope.call_python("function", name, args),
+        (own, _) => own,
+    };
+    outcome.map_err(|cause| if cause.starts_with(name) { cause } else { format!("{name}: {cause}") })
 }

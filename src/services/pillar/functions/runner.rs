@@ -4,7 +4,7 @@ use super::arguments::{dict, given, text, text_or, wrong_type};
 use super::matching::target_text;
 use super::{Function, Outcome};
 use crate::model::target::Kind;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
 use crate::services::mine;
@@ -58,10 +58,10 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     // None of these runners takes the saltenv.
     let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
         let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
-        return Err(format!("the runner '{}' is not supported{near}", brief(name)));
+        return Err(format!("the runner '{}' {WITHOUT_PYTHON}{near}", brief(name)));
     };
     if full_return {
-        return Err("the parameter 'full_return' is not supported".into());
+        return Err(format!("the parameter 'full_return' {WITHOUT_PYTHON}"));
     }
     runner(scope, inner)
 }

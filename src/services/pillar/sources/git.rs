@@ -39,7 +39,7 @@ impl<'a> Sources<'_, '_, 'a> {
             match snapshot {
                 None => {}
                 Some(Err(cause)) => {
-                    run.fail(Fault::new(Kind::Source("git"), Failure::new("git", cause)).about(env, None))
+                    run.fail(Fault::new(Kind::Source("git".into()), Failure::new("git", cause)).about(env, None))
                 }
                 Some(Ok(snapshot)) => {
                     let path = format!("{}{index}", checkouts(run.config));

@@ -13,9 +13,11 @@ use super::compilation::Compilation;
 use super::fault::{Fault, Kind};
 use super::run::Run;
 use crate::config::git::Remote;
-use crate::config::sources::Source;
-use crate::model::{Dict, merge};
+use crate::config::sources::{Entry, Source};
+use crate::model::exact::Exact;
+use crate::model::{Dict, Packed, merge};
 use crate::render::{Failure, Spot};
+use crate::services::python::{self, call};
 use crate::source::git::View;
 
 pub struct Sources<'c, 'r, 'a> {
@@ -39,8 +41,13 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
 
     pub fn merge_all(&mut self, pillar: &'a Dict<'a>) {
         let run = self.run;
-        for source in &run.config.pillar.sources {
-            let (name, outcome) = match source {
+        for entry @ Entry { name, source, .. } in &run.config.pillar.sources {
+            let is_replaced = run.site.replaces(run.config, python::Kind::Source, name);
+            let source = if is_replaced == Ok(false) { source } else { &Source::Python };
+            let outcome = match source {
+                Source::Python => is_replaced
+                    .map_err(|cause| self.in_configuration("python", cause))
+                    .and_then(|_| self.python(entry, pillar)),
                 Source::Git(remotes) => {
                     run.merge(pillar, self.git(remotes));
                     continue;
@@ -48,22 +55,35 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
                 Source::Gpg => {
                     let mut failed = Vec::new();
                     run.pillars.renderers.decrypt(run, pillar.into(), &mut failed);
-                    run.report_undecrypted(failed, || Kind::Source("gpg"));
+                    run.report_undecrypted(failed, || Kind::Source("gpg".into()));
                     continue;
                 }
-                Source::CmdYaml(command) => ("cmd_yaml", self.command(Format::Yaml, command)),
-                Source::CmdJson(command) => ("cmd_json", self.command(Format::Json, command)),
-                Source::FileTree(options) => ("file_tree", self.file_tree(options)),
-                Source::Stack(options) => ("stack", self.stack(options, pillar)),
-                Source::Nodegroups { pillar_name, names } => ("nodegroups", self.nodegroups(pillar_name, names)),
+                Source::CmdYaml(command) => self.command(Format::Yaml, command),
+                Source::CmdJson(command) => self.command(Format::Json, command),
+                Source::FileTree(options) => self.file_tree(options),
+                Source::Stack(options) => self.stack(options, pillar),
+                Source::Nodegroups { pillar_name, names } => self.nodegroups(pillar_name, names),
             };
             self.served |= outcome.as_ref().is_ok_and(|data| !data.is_empty());
             match outcome {
                 // These have given the trace each of their files.
                 Ok(data) if matches!(source, Source::FileTree(_) | Source::Stack(_)) => run.merge(pillar, data),
                 Ok(data) => run.merge_layer(pillar, data, &format!("ext_pillar {name}")),
-                Err(failure) => run.fail(Fault::new(Kind::Source(name), failure)),
+                Err(failure) => run.fail(Fault::new(Kind::Source(name.clone().into()), failure)),
             }
+        }
+    }
+
+    fn python(&self, entry: &'a Entry, pillar: &'a Dict<'a>) -> Result<&'a Dict<'a>, Failure> {
+        let (arena, failure) = (self.run.arena, |cause| self.in_configuration("python", cause));
+        let arguments = Packed::parse(entry.arguments.expose()).unwrap_or(Packed::NIL).to_value(arena);
+        let request =
+            call("source").with("name", &entry.name).with("args", Exact(arena.list([pillar.into(), arguments])));
+        let (what, spot) = (format!("ext_pillar {}", entry.name), failure(String::new()).spot.unwrap_or_default());
+        match self.compilation.call_python(what, spot, request, &[pillar.into()]) {
+            Ok(data) if !data.is_truthy() => Ok(arena.empty_dict()),
+            Ok(data) => data.as_dict().ok_or_else(|| failure(format!("it gave a {}, not a mapping", data.type_name()))),
+            Err(fault) => Err(failure(fault.to_string())),
         }
     }
 

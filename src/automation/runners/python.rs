@@ -1,0 +1,54 @@
+//! The runners that only the site's Salt has, and what its code may ask of the daemon in its turn.
+
+use super::{Call, Context, Outcome, Runner};
+use crate::model::exact::{self, Exact};
+use crate::model::pack::{Map, Pack};
+use crate::model::{Arena, Fields, MinionId, Packed, Value};
+use crate::render::jinja::Args;
+use crate::services::pillar::Lens;
+use crate::services::python::{Purpose, call};
+use crate::services::{Services, pillar_requests};
+
+/// Stands for each runner that is not built in.
+pub static ANY: Runner = Runner { usage: "", summary: "", run: |context, args| run(context, Purpose::Runner, args) };
+
+pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a>) -> Outcome<'a> {
+    let (arena, services) = (context.arena, context.services);
+    let request = call("runner").with("name", context.name).with("jid", &context.jid).with("user", context.user);
+    let request =
+        request.with("args", Exact(arena.list(args.positional))).with("kwargs", Exact(arena.dict(args.named).into()));
+    let ask = |question: &Fields<'_>| answer(services, context.user, question);
+    let reply = services.python.session(purpose).call_with(request, &ask, &|| true);
+    // It may have synced modules.
+    services.python.tend();
+    let reply =
+        Packed::parse(arena.slice(&reply.map_err(|fault| fault.to_string())?)).map_err(|error| error.to_string())?;
+    let printed = reply.get("printed").and_then(Packed::str).unwrap_or_default();
+    printed.lines().for_each(|line| context.warn(format!("{} printed: {line}", context.name)));
+    let ending = exact::unpack(arena, reply.get("result").unwrap_or(Packed::NIL));
+    context.has_failed.set(!ending.field("success").is_some_and(Value::is_truthy));
+    Ok(ending.field("return").into())
+}
+
+/// For a runner or an engine, which act as `user`.
+pub fn answer(services: &Services, user: &str, question: &Fields<'_>) -> Result<Vec<u8>, String> {
+    let arena = Arena::default();
+    match question.str("ask") {
+        Some("runner") => {
+            let load = Map::copy_of(question, &["user"]).with("user", user).finish();
+            let load = Fields::parse(&load).map_err(|error| error.to_string())?;
+            let ending = Call::read(&services.config, &load)?.run(services, &arena, &services.jobs.new_jid()).finish();
+            let ending = Fields::parse(&ending).map_err(|error| error.to_string())?;
+            match ending.str("return").filter(|_| !ending.flag("success")) {
+                Some(problem) => Err(problem.into()),
+                None => Ok(ending.get("return").packed()),
+            }
+        }
+        Some("pillar") => {
+            let id = MinionId::new(question.str("id").unwrap_or_default()).map_err(|error| error.to_string())?;
+            let (request, _) = pillar_requests::read(&id, question)?;
+            Ok(services.pillar.pillars.render(&arena, &request, &Lens::default()).packed)
+        }
+        _ => services.python.answer(question),
+    }
+}

@@ -1,0 +1,102 @@
+//! `saltern: python`, and the options of Salt that only work with it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::reader::{Reader, as_entries};
+use crate::model::glob;
+use crate::model::pack::Pack;
+use crate::model::text::WITHOUT_PYTHON;
+use crate::model::{Arena, Dict, Secret, Value};
+
+/// Those that Salt's code must see as the daemon has worked them out.
+const DERIVED: [&str; 7] = ["id", "conf_file", "cachedir", "pki_dir", "sock_dir", "extension_modules", "log_file"];
+
+pub struct PythonOptions {
+    pub interpreter: PathBuf,
+    /// The options that the files set, packed. Python adds the defaults of its own Salt.
+    pub written: Secret,
+    pub engines: Vec<Engine>,
+    pub event_return: Option<EventReturn>,
+    /// `master_job_cache`, unless it is Salt's default.
+    pub job_cache: Option<String>,
+    pub tops: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Engine {
+    pub name: String,
+    pub module: String,
+    /// A packed map.
+    pub arguments: Secret,
+}
+
+#[derive(Clone)]
+pub struct EventReturn {
+    pub returners: Vec<String>,
+    /// How many events make a batch.
+    pub queue: usize,
+    /// How long the first of them may wait for the others.
+    pub patience: Duration,
+    whitelist: Vec<String>,
+    blacklist: Vec<String>,
+}
+
+impl PythonOptions {
+    pub(super) fn read<'a>(
+        arena: &'a Arena,
+        reader: &Reader<'a, '_>,
+        interpreter: Option<String>,
+        written: &Dict<'a>,
+        config_dir: &Path,
+    ) -> Option<Self> {
+        let engines = reader.entries("engines").into_iter().filter(|(name, _)| name != "reactor");
+        let Some(interpreter) = interpreter else {
+            engines.for_each(|(name, _)| {
+                reader.warn(&format!("engines: {name}"), format!("{WITHOUT_PYTHON} and has no effect"))
+            });
+            return None;
+        };
+        let written = arena.dict(written.iter());
+        written.update(arena.dict(DERIVED.map(|name| (name, reader.value(name)))));
+        let job_cache = reader.optional_text("master_job_cache").filter(|name| name != "local_cache");
+        Some(PythonOptions {
+            // A bare name is looked up in `PATH`.
+            interpreter: if interpreter.contains('/') { config_dir.join(interpreter) } else { interpreter.into() },
+            written: Secret::new(Value::Dict(written).packed()),
+            engines: engines.map(|(name, settings)| Engine::read(arena, reader, name, settings)).collect(),
+            event_return: EventReturn::read(reader),
+            job_cache,
+            tops: reader.entries("master_tops").into_iter().map(|(name, _)| name).collect(),
+        })
+    }
+}
+
+impl Engine {
+    fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, name: String, settings: Value<'a>) -> Self {
+        let settings =
+            as_entries(settings).unwrap_or_else(|| reader.expected(&format!("engines: {name}"), "a mapping"));
+        let arguments = arena.dict(settings.into_iter().map(|(key, value)| (arena.str(key), value)));
+        let module = arguments.remove("engine_module").map_or(name.clone(), |module| module.to_string());
+        Engine { name, module, arguments: Secret::new(Value::Dict(arguments).packed()) }
+    }
+}
+
+impl EventReturn {
+    fn read(reader: &Reader<'_, '_>) -> Option<Self> {
+        let returners = reader.value("event_return").is_truthy().then(|| reader.texts("event_return"))?;
+        let patience = reader.value("event_return_queue_max_seconds").is_truthy();
+        Some(EventReturn {
+            returners,
+            queue: reader.number("event_return_queue", 0..=1 << 30).max(1),
+            patience: if patience { reader.seconds("event_return_queue_max_seconds") } else { Duration::MAX },
+            whitelist: reader.texts("event_return_whitelist"),
+            blacklist: reader.texts("event_return_blacklist"),
+        })
+    }
+
+    pub fn wants(&self, tag: &str) -> bool {
+        let is_in = |globs: &[String]| globs.iter().any(|pattern| glob::matches(pattern, tag));
+        (self.whitelist.is_empty() || is_in(&self.whitelist)) && !is_in(&self.blacklist)
+    }
+}

@@ -1,0 +1,94 @@
+//! A minion's `_pillar` and `_master_tops`. What needs Python waits in a lane of its own, so that nothing else does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::Server;
+use super::lane::{Lane, Owner, Priority};
+use crate::model::Arena;
+use crate::services::keys::{Verified, VerifiedMinion};
+use crate::services::pillar::Compiled;
+use crate::wire::reply;
+
+type Reply = Result<Vec<u8>, String>;
+
+impl Server {
+    /// A render that does not get to run still gives a pillar, which holds only the reason.
+    pub(super) async fn render(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
+        self.services().pillar.pillars.ready().await;
+        let owner = Owner::Minion(minion.id().clone());
+        let work = |defers_python| {
+            let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
+            move |arena: &Arena| {
+                server.seal_pillar(&asked, &asker, || {
+                    server.services().pillar.answer(arena, &asker, &asked.load(), defers_python)
+                })
+            }
+        };
+        let mut rendered = match self.services().python.is_likely_needed_by(minion.id()) {
+            true => Ok(None),
+            false => self
+                .render_lane
+                .run(owner.clone(), request.size(), work(true))
+                .await
+                .map_err(|refusal| refusal.to_string()),
+        };
+        if let Ok(None) = rendered {
+            rendered = Box::pin(self.on_python_lane(owner.clone(), request.size(), work(false))).await;
+        }
+        let refusal = match rendered {
+            Ok(reply) => return reply.ok_or("the render gave nothing")?,
+            Err(refusal) => refusal,
+        };
+        warn!("Did not render the pillar of {}: {refusal}", minion.id());
+        let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
+        let seal = move |_: &_| {
+            server.seal_pillar(&asked, &asker, || Some(server.services().pillar.refuse(asker.id(), &refusal)))
+        };
+        let sealed = self.request_lane.run(owner, request.size(), seal).await.map_err(|refusal| refusal.to_string())?;
+        sealed.ok_or("the render gave nothing")?
+    }
+
+    pub(super) async fn find_tops(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
+        let (services, asked, asker) = (self.services(), request.clone(), minion.clone());
+        let work = move |arena: &Arena| {
+            if !services.fleet.confirm(&asker) {
+                return Ok(reply::sign_in_again());
+            }
+            let tops = services.python.tops(arena, asker.id(), &asked.load())?;
+            reply::sealed(&asked.key, &asked.nonce, &tops).map_err(|error| error.to_string())
+        };
+        Box::pin(self.on_python_lane(Owner::Minion(minion.id().clone()), request.size(), work)).await?
+    }
+
+    fn seal_pillar(
+        &self,
+        request: &Verified,
+        minion: &VerifiedMinion,
+        pillar: impl FnOnce() -> Option<Compiled>,
+    ) -> Option<Reply> {
+        let fleet = &self.services().fleet;
+        if !fleet.confirm(minion) {
+            return Some(Ok(reply::sign_in_again()));
+        }
+        let sealed = reply::pillar(fleet.master(), minion.key(), request.algorithms, &request.nonce, &pillar()?.packed);
+        Some(sealed.map_err(|error| error.to_string()))
+    }
+
+    async fn on_python_lane<T: Send + 'static>(
+        &self,
+        owner: Owner,
+        bytes: usize,
+        work: impl FnOnce(&Arena) -> T + Send + 'static,
+    ) -> Result<T, String> {
+        let lane = self.python_lane.get_or_init(|| {
+            let limits = &self.services().config.limits;
+            let patience = Duration::from_secs(limits.queue_seconds as u64);
+            Lane::start("python", limits.python_slots, limits.python_queue_bytes, patience, Priority::Low)
+        });
+        let lane = lane.as_ref().map_err(|error| format!("cannot start a thread: {error}"))?;
+        lane.run(owner, bytes, work).await.map_err(|refusal| refusal.to_string())
+    }
+}
