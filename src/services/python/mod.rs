@@ -175,7 +175,10 @@ impl Python {
                 Fields::parse(question.get("load").ok_or("no load")?.raw()).map_err(|error| error.to_string())?
             }
             other => {
-                return Err(format!("a {} cannot be asked for from within this call", brief(other.unwrap_or_default())));
+                return Err(format!(
+                    "a {} cannot be asked for from within this call",
+                    brief(other.unwrap_or_default())
+                ));
             }
         };
         let command = load.str("cmd").unwrap_or_default();
