@@ -29,7 +29,7 @@ fn of_orchestration(result: Packed<'_>) -> Option<String> {
         failed.filter_map(|step| step.get("__id__")?.str()).map(|id| format!("'{}'", brief(id))).collect();
     Some(match ids.len() {
         0 => "the orchestration has no steps".into(),
-        ..=MOST_STEPS => format!("the orchestration failed at {}", ids.join(", ")),
+        1..=MOST_STEPS => format!("the orchestration failed at {}", ids.join(", ")),
         count => {
             format!("the orchestration failed at {} and {} more", ids[..MOST_STEPS].join(", "), count - MOST_STEPS)
         }
