@@ -154,7 +154,7 @@ def test_check_names_what_keeps_users_out(site):
 
     backends = {"pam": {}, "yubico": {"ann": [".*"]}, "file": {"^filename": str(site.root / "absent")}}
     said = check(external_auth=backends, saltern={"pam_helper": str(site.root / "helper")})
-    for words in ("yubico is not a supported back end", "helper is not installed", "there is no file"):
+    for words in ("yubico is not supported without `saltern: python`", "helper is not installed", "there is no file"):
         assert words in said
     said = check(external_auth={"sharedsecret": {"ann": ["("]}, "file": {"^filenam": "x"}, "ldap": {}})
     for words in ("ann has a faulty entry", "sharedsecret must be text", "'^filename'?", "binddn must hold {{ user"):

@@ -124,7 +124,7 @@ def test_rule_19_rule_20_and_rule_21_for_jobs(site):
         assert job(site, intern, "w*") == ["web1"]
         [sent] = [data for tag, data in bus.events() if tag.endswith("/new")]
     assert (sent["user"], sent["tgt"], sent["tgt_type"]) == ("intern", ["web1"], "list")
-    assert "external_auth: auto is not a supported back end" in site.log()
+    assert "external_auth: auto is not supported without `saltern: python`" in site.log()
 
 
 @saltern_only

@@ -129,7 +129,7 @@ def test_options_that_only_grant_access_or_are_misspelt_draw_a_warning(tmp_path)
     write_files(tmp_path, {"master": "\n".join([*lines, "pillar_cache: true", "ssh_user: ann", "reactor:"])})
     found = json.loads(master(tmp_path, "check", "--out=json").stdout)
     granting, misspelt = (each["cause"] for each in found["warnings"] if each["area"] == "config")
-    assert "master:2: auth_dirs is not supported and has no effect. Users log in" in granting
+    assert "master:2: auth_dirs is not supported without `saltern: python` and has no effect" in granting
     assert "master:3: " in misspelt and misspelt.endswith("did you mean 'pillar_safe_render_error'?")
     assert [note["line"] for note in found["notes"]] == [4]
 
