@@ -288,6 +288,7 @@
     auth.ldap.tls: [flag]
     auth.ldap.uri: [text]
     auth.pam.service: [text]
+    keep_acl_in_token: [flag, false]
     permissive_acl: [flag, false]
     sharedsecret: [text]
     token_expire: [number, 43200]
@@ -565,12 +566,11 @@
     zmq_monitor: [any, false]
 
 - class: harmless
-  title: Rights in tokens, and Salt's PAM helper
+  title: Salt's PAM helper
   advice: >-
-    Rights always follow the configuration in force, and PAM is reached through `saltern: pam_helper`.
+    PAM is reached through `saltern: pam_helper`.
   options:
     auth.pam.python: [text]
-    keep_acl_in_token: [flag, false]
 
 - class: ignored
   title: Other stores of tokens

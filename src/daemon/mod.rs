@@ -70,6 +70,9 @@ async fn serve(
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors).map_err(no_thread)?);
     live.get().python.checkouts.remove_all();
     live.get().python.obstacle().inspect(|obstacle| error!("{obstacle}"));
+    if config.salt_version.is_some() {
+        SaltRelease::mismatch(config, &release.to_string()).inspect(|mismatch| error!("{mismatch}"));
+    }
     let _files = server.start(ports)?;
     report_configuration(config);
     info!("Writing caches and events as Salt {release} does (saltern: salt_version)");

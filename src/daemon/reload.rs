@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracing::{error, info, warn};
 
 use super::logging;
+use super::salt_release::SaltRelease;
 use crate::config::Config;
 use crate::model::live::Live;
 use crate::model::metrics::{AWAITING_RESTART, RELOAD_FAILED, RELOADS};
@@ -40,6 +41,7 @@ pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>
         AWAITING_RESTART.of(&[]).set(restart.len() as i64);
         let mut obstacles = server.renew_certificates(&next.config);
         obstacles.extend(next.python.obstacle());
+        obstacles.extend(SaltRelease::mismatch(&next.config, &next.salt_release));
         obstacles.iter().for_each(|warning| warn!("{warning}"));
         info!("Reloaded the configuration");
         (restart, [next.config.warnings.clone(), obstacles].concat())

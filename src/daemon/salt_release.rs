@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use crate::config::Config;
+use crate::host::python;
 use crate::store::minion_data::Layout;
 use crate::wire::event::Framing;
 
@@ -20,7 +21,25 @@ impl SaltRelease {
     pub fn detect(config: &Config) -> Self {
         let installed = || PREFIXES.into_iter().find_map(SaltRelease::installed_under);
         let on_disk = || SaltRelease::last_run_on(&config.cachedir, &config.pki_dir);
-        config.salt_version.as_deref().and_then(SaltRelease::parse).or_else(installed).unwrap_or_else(on_disk)
+        let named = config.salt_version.as_deref().and_then(SaltRelease::parse);
+        named.or_else(|| SaltRelease::in_python(config)).or_else(installed).unwrap_or_else(on_disk)
+    }
+
+    /// Why the site's Python cannot read what is written for the release `in_use`, if so.
+    pub fn mismatch(config: &Config, in_use: &str) -> Option<String> {
+        let (theirs, ours) = (SaltRelease::in_python(config)?, SaltRelease::parse(in_use)?);
+        ((theirs.layout(), theirs.framing()) != (ours.layout(), ours.framing())).then(|| {
+            format!(
+                "{} has Salt {theirs}, which cannot read the events or caches that are written for {ours}; \
+                 restart without `saltern: salt_version`",
+                config.places.naming("saltern: python")
+            )
+        })
+    }
+
+    /// Engines and runners read the bus and the caches with that Salt's own code.
+    fn in_python(config: &Config) -> Option<Self> {
+        SaltRelease::parse(&python::probe(&config.python.as_ref()?.interpreter).ok()?)
     }
 
     pub fn layout(self) -> Layout {

@@ -34,6 +34,13 @@ pub fn resident_bytes(pid: u32) -> Option<u64> {
     Some(pages * rustix::param::page_size() as u64)
 }
 
+/// Without the pages of mapped files, which a fork has only once it touches them.
+pub fn anonymous_bytes(pid: u32) -> Option<u64> {
+    let statm = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?;
+    let mut pages = statm.split(' ').skip(1).map(|pages| pages.parse::<u64>().ok());
+    Some(pages.next()??.saturating_sub(pages.next()??) * rustix::param::page_size() as u64)
+}
+
 /// Gives the number of files that the process may now have open.
 pub fn raise_descriptor_limit() -> usize {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

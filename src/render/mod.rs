@@ -13,4 +13,4 @@ pub use document::Document;
 pub use failure::{Failure, Spot};
 pub use pipeline::{ForeignRenderers, Job, Renderers, Surroundings, Undecrypted};
 pub use secrets::{MASK, Secrets};
-pub use stages::shebang;
+pub use stages::{built_in_renderer, renderers_named, shebang};

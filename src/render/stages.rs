@@ -48,6 +48,28 @@ pub fn shebang(text: &str) -> Option<&str> {
     line.split(['\n', '\r']).next().map(str::trim_end)
 }
 
+pub fn renderers_named(pipeline: &str) -> impl Iterator<Item = &str> {
+    parts(pipeline).map(|(name, _)| name)
+}
+
+pub fn built_in_renderer(name: &str) -> bool {
+    NAMES.contains(&name)
+}
+
+/// Each renderer's name and argument.
+fn parts(pipeline: &str) -> impl Iterator<Item = (&str, &str)> {
+    let pipeline = match pipeline {
+        "yaml_jinja" => "jinja|yaml",
+        "json_jinja" => "jinja|json",
+        "yamlex_jinja" => "jinja|yamlex",
+        "yaml_mako" => "mako|yaml",
+        "json_mako" => "mako|json",
+        "yamlex_mako" => "mako|yamlex",
+        other => other,
+    };
+    pipeline.split('|').map(str::trim).map(|part| part.split_once(' ').unwrap_or((part, "")))
+}
+
 impl<'t> Stages<'t> {
     /// `is_replaced` tells whether the site has a renderer of its own under a built-in name.
     pub fn parse(
@@ -55,18 +77,8 @@ impl<'t> Stages<'t> {
         options: &PillarOptions,
         is_replaced: &dyn Fn(&str) -> Result<bool, String>,
     ) -> Result<Self, String> {
-        let pipeline = match pipeline {
-            "yaml_jinja" => "jinja|yaml",
-            "json_jinja" => "jinja|json",
-            "yamlex_jinja" => "jinja|yamlex",
-            "yaml_mako" => "mako|yaml",
-            "json_mako" => "mako|json",
-            "yamlex_mako" => "mako|yamlex",
-            other => other,
-        };
         let mut parsed = Stages::default();
-        for part in pipeline.split('|').map(str::trim) {
-            let (name, argument) = part.split_once(' ').unwrap_or((part, ""));
+        for (name, argument) in parts(pipeline) {
             let listed = |names: &[String]| names.iter().any(|listed| listed == name);
             let whitelist = &options.renderer_whitelist;
             if listed(&options.renderer_blacklist) || !whitelist.is_empty() && !listed(whitelist) {

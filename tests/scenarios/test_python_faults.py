@@ -65,8 +65,15 @@ def leaks():
     sys.warnoptions.append(b"x" * 1_000_000)
     return len(sys.warnoptions)
 
+def asks():
+    return __salt__["saltutil.runner"]("git_pillar.update")
+
 def hoards():
     place = {"builtins": vars(builtins), "environment": os.environ, "opts": __opts__["shared"]}
+    if __grains__["place"] == "salt":
+        from salt.exceptions import SaltException
+        SaltException.first_seen = getattr(SaltException, "first_seen", __grains__["id"])
+        return SaltException.first_seen
     if __grains__["place"] == "library":
         from keeper import KEPT
         place["library"] = KEPT
@@ -120,6 +127,7 @@ def site():
         ("prints", 'print("hello")', "stray output, which belongs in the log: 'hello'"),
         ("writes", "def writes", "stray output, which belongs in the log: 'from below'"),
         ("opaque", "def opaque", "TypeError: object values cannot be sent as data"),
+        ("asks", "git_pillar", "Barred: the runner git_pillar.update cannot be called while a file is rendered"),
         ("swells", "hoard = ", "Python took more than 209715200 bytes of memory (saltern: python_call_memory_bytes)"),
     ],
 )
@@ -138,7 +146,7 @@ def test_what_does_not_load_or_does_not_exist_is_named(site):
     assert "script.sls:4: ZeroDivisionError: division by zero" in pillar_of(site.ann, "script")["_errors"][0]
 
 
-@pytest.mark.parametrize("place", ["builtins", "environment", "opts", "library"])
+@pytest.mark.parametrize("place", ["builtins", "environment", "opts", "salt", "library"])
 def test_nothing_that_a_render_keeps_reaches_the_next(site, place):
     for peer in [site.ann, site.bob] * 3:
         assert call(peer, "odd.hoards", place=place)["result"] == peer.id
@@ -199,12 +207,17 @@ def test_children_and_theirs_end_with_a_daemon_that_is_killed():
 
 def test_without_the_option_each_use_names_it():
     with PythonSite() as site:
-        ann = prepare(site, {"python": None}, engines=[{"shipper": {}}], event_return="mysql")
+        write_files(site.states, {"page.sls": "a:\n  runner.pager.send:\n    - to: {{ salt.rota.on_call() }}\n"})
+        options = {"engines": [{"shipper": {}}], "event_return": "mysql", "reactor": [{"alarm": ["salt://page.sls"]}]}
+        ann = prepare(site, {"python": None}, **options)
         site.add_code({"renderers/json.py": ""})
         site.serve({"filter.sls": "a: {{ '/' | is_empty }}\n", "data.sls": "#!json\n{}\n"})
         named = "is not supported without `saltern: python`"
         for sls in ("call", "script", "filter", "data"):
             until(lambda sls=sls: named in str(pillar_of(ann, sls, call="odd.fine").get("_errors")), True)
+        checked = site.command("check").stdout
+        for use in ("page.sls:2: the runner pager.send", "page.sls:3: the function rota.on_call", "1: the renderer py"):
+            assert f"{use} needs `saltern: python`" in checked
         assert named in site.command("run", "saltutil.sync_all").stderr
         site.await_logged(f"engines: shipper {named}", f"event_return {named}")
         assert site.descendants() == []

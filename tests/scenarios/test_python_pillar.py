@@ -5,12 +5,14 @@ import os
 
 import pytest
 
-from conftest import saltern_only, text
+from conftest import saltern_only, text, until
 from peer import Peer
 from python_site import PythonSite, pillar_of
 
 CODE = {
     "modules/probe.py": """
+        import ipaddress
+
         SEEN = []
 
         def context():
@@ -30,6 +32,18 @@ CODE = {
             __context__.setdefault("seen", []).append(__grains__["id"])
             return [SEEN, __context__["seen"]]
 
+        def default():
+            return __salt__["pillar.get"]("absent", "plain")
+
+        def mark():
+            __grains__["marked"] = "by a module"
+
+        def address():
+            return ipaddress.ip_address("10.0.0.1") + 1
+
+        def racks():
+            return {name: it["rack"] for name, it in __salt__["saltutil.runner"]("cache.grains", tgt="bob").items()}
+
         def helped():
             return __utils__["helper.double"](__grains__["rack"])
         """,
@@ -48,6 +62,10 @@ CODE = {
         def double(number):
             return 2 * number
         """,
+    "sdb/drawer.py": """
+        def get(key, profile=None):
+            return key.upper()
+        """,
     "renderers/shout.py": """
         import io
 
@@ -56,6 +74,8 @@ CODE = {
         """,
     "pillar/marker.py": """
         def ext_pillar(minion_id, pillar, word, extra_minion_data=None):
+            if "early" in pillar:
+                return {"seen": __salt__["pillar.get"]("early", "nothing")}
             if "marked" in pillar:
                 pillar["marked"]["in_place"] = minion_id
                 return {"marked": {"word": word, "extra": extra_minion_data, "rack": __grains__["rack"]}}
@@ -89,6 +109,17 @@ FILES = {
         def run():
             return {"py": [json.dumps(flavour), __sls__, __env__, __salt__["probe.context"]()[1]]}
         """,
+    "early.sls": "early: bird\ndefault: {{ salt['probe.default']() }}\n",
+    "marking.sls": """
+        #!py
+        def run():
+            __grains__["marked"] = "by a file"
+            __salt__["probe.mark"]()
+            return {}
+        """,
+    "marks.sls": "marks: [{{ grains['marked'] }}, {{ salt['grains.get']('marked') }}]\n",
+    "looked_up.sls": "at: {{ salt['probe.address']() }}\nlogin: {{ salt['config.get']('login') | json }}\n",
+    "racks.sls": "racks: {{ salt['probe.racks']() | json }}\n",
     "marked.sls": "marked: {first: true}\n",
 }
 IN_GIT = {
@@ -115,7 +146,9 @@ def site(request):
         repo = site.git_repo("pillar")
         repo.commit(IN_GIT)
         sources = [{"git": [f"master {repo.url}"]}, {"marker": "ebb"}]
+        site.config.update(desk={"driver": "drawer"}, login={"password": "sdb://desk/key"})
         site.start(version=request.param, site_name="harbour", ext_pillar=sources)
+        site.release = request.param
         site.ann, site.bob = Peer(site, "ann").enrolled(), Peer(site, "bob").enrolled()
         yield site
 
@@ -162,6 +195,24 @@ def test_a_source_gets_the_pillar_so_far_and_extra_minion_data(site):
     assert found == {"marked": {"first": True, "in_place": "bob", "word": "ebb", "extra": {"tide": "low"}, "rack": 5}}
 
 
+def test_pillar_get_gives_plain_values_and_a_source_sees_the_files_as_its_salt_shows_them(site):
+    seen = "bird" if site.release >= "3008" else "nothing"
+    assert pillar_of(site.ann, "early", rack=1) == {"early": "bird", "default": "plain", "seen": seen}
+
+
+def test_what_python_changes_in_the_grains_later_templates_see(site):
+    assert pillar_of(site.ann, "marking", "marks", rack=1) == {"marks": ["by a file", "by a module"]}
+
+
+def test_an_address_prints_and_sdb_is_resolved_at_any_depth(site):
+    assert pillar_of(site.ann, "looked_up", rack=1) == {"at": "10.0.0.2", "login": {"password": "KEY"}}
+
+
+def test_salts_runners_read_the_minion_data_cache(site):
+    pillar_of(site.bob, rack=9)
+    until(lambda: pillar_of(site.ann, "racks", rack=1), {"racks": {"bob": 9}})
+
+
 def test_python_in_git_reads_the_files_beside_it(site):
     assert pillar_of(site.ann, git=True) == {"hosts": ["one", "two"]}
 
@@ -177,13 +228,14 @@ def test_check_and_explain_list_the_calls(site):
     grains = site.root / "grains.json"
     grains.write_text(json.dumps({"id": "ann", "sls": ["context", "includer"], "rack": 1}))
     checked = json.loads(site.master_command("check", "--grains", str(grains), "--out", "json"))
-    found = sorted(finding["cause"].replace(str(site.pillar), "") for finding in checked["python"])
-    assert found[:3] == [
+    found = {finding["cause"].replace(str(site.pillar), ""): finding["minions"] for finding in checked["python"]}
+    assert sorted(cause for cause, minions in found.items() if minions) == [
         "/context.sls:1: the function probe.context runs in Python",
         "/context.sls:2: the function probe.helped runs in Python",
         "/json.sls:1: the renderer py runs in Python",
     ]
-    assert len(found) == 4 and found[3].endswith("ext_pillar: marker runs in Python")
+    for use in ("ext_pillar: marker", "salts.sls:3: the filter is_text_file", "hosts/init.sls:1: the renderer py"):
+        assert any(cause.endswith(f"{use} runs in Python") for cause in found)
     explained = json.loads(site.master_command("pillar", "explain", "ann", "--grains", str(grains), "--out", "json"))
     assert {"function probe.context", "renderer py", "ext_pillar marker"} <= {
         call["call"] for call in explained["python"] if call["milliseconds"] > 0

@@ -43,6 +43,10 @@ CODE = {
 
         def groups(username, **kwargs):
             return ["pilots"] if username == "mara" else []
+
+        def acl(username, **kwargs):
+            assert kwargs["password"]
+            return {"ines": [{"@runner": ["test.arg"]}], "otto": [], "typo": "@runner"}.get(username)
         """,
     "tops/roles.py": """
         def top(opts, grains):
@@ -100,11 +104,14 @@ def site():
         write_files(site.pillar, {"top.sls": "base:\n  '*': {{ grains.get('sls', ['plain']) | json }}\n"})
         repo = site.git_repo("states")
         repo.commit(STATES)
+        site.configure_api()
         site.start(
+            netapi_enable_clients=["runner"],
             fileserver_backend=["gitfs"],
             gitfs_remotes=[repo.url],
             engines=[{"second": {"engine_module": "flaky", "path": str(site.out / "starts")}}],
-            external_auth={"ledger": {"pilots%": ["@runner"]}},
+            external_auth={"ledger": {"pilots%": ["@runner"], "otto": ["@runner"]}},
+            keep_acl_in_token=True,
             ledger_password="slack water",
             master_tops={"roles": "east"},
         )
@@ -156,6 +163,19 @@ def test_a_login_goes_through_the_sites_back_end(site):
     assert all(run_as(*login) for login in [("finn", "slack water"), ("mara", "guess"), ("crash", "hidden words")])
     site.await_logged("ledger.py:3: KeyError")
     assert "hidden words" not in site.log()
+
+
+def test_rights_that_a_back_end_gives_replace_those_configured(site):
+    def may_run(name, function):
+        login = {"eauth": "ledger", "username": name, "password": "slack water"}
+        return site.api.request("POST", "/run", [{"client": "runner", "fun": function, **login}])[0] == 200
+
+    site.start_api()
+    tried = [("ines", "test.arg"), ("ines", "fileserver.envs"), ("otto", "test.arg"), ("typo", "test.arg")]
+    assert [may_run(*attempt) for attempt in tried] == [True, False, False, False]
+    site.await_logged("its acl gave no list")
+    login = {"eauth": "ledger", "username": "ines", "password": "slack water"}
+    assert site.api.request("POST", "/login", login)[1]["return"][0]["perms"] == [{"@runner": ["test.arg"]}]
 
 
 def test_tops_go_by_the_verified_id_and_a_fault_is_no_empty_answer(site):

@@ -3,8 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::response::{files_named, missing, source_of};
+use crate::automation::runners;
 use crate::model::Arena;
+use crate::render::jinja::SourceFile;
 use crate::services::inspect::check::{Finding, Findings};
+use crate::services::inspect::mentions;
 use crate::services::pillar::Pillars;
 use crate::services::reactor_map::ReactorMap;
 
@@ -14,10 +17,15 @@ pub fn check(pillars: &Pillars, findings: &mut Findings) {
     let read = map.read(|warning| findings.warnings.push(Finding::of_config(warning)));
     findings.errors.extend(read.err().map(Finding::of_config));
     for reference in BTreeSet::from_iter(map.rules().into_iter().flat_map(|rule| rule.files)) {
-        let arena = Arena::default();
+        let (arena, mut mentioned) = (Arena::default(), Vec::new());
         let review = |name: String| {
             let (source, saltenv) = source_of(&name);
-            pillars.review_own(&arena, source, saltenv).map_or_else(Some, |exists| (!exists).then(|| missing(&name)))
+            let mut look = |file: SourceFile<'_>, origin: Option<&str>| {
+                mentioned.extend(mentions::in_file(pillars, file, origin, Some(&|name| runners::named(name).is_ok())));
+            };
+            pillars
+                .review_own(&arena, source, saltenv, &mut look)
+                .map_or_else(Some, |exists| (!exists).then(|| missing(&name)))
         };
         let faults = match files_named(pillars, &arena, &reference) {
             Ok(names) => names.into_iter().filter_map(review).collect(),
@@ -25,5 +33,6 @@ pub fn check(pillars: &Pillars, findings: &mut Findings) {
         };
         let finding = |report: Box<_>| Finding { area: "reactor", report: *report, minions: Vec::new() };
         findings.errors.extend(faults.into_iter().map(finding));
+        mentions::add(findings, mentioned);
     }
 }

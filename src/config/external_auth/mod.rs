@@ -25,6 +25,7 @@ pub struct ExternalAuth {
     pub token_expire: Duration,
     pub token_expire_user_override: Choosers,
     pub permissive_acl: bool,
+    pub keep_acl_in_token: bool,
     /// As written: it may start with `~`.
     pub token_file: Option<String>,
 }
@@ -93,6 +94,8 @@ impl ExternalAuth {
             token_expire: reader.seconds("token_expire"),
             token_expire_user_override: Choosers::read(reader),
             permissive_acl: reader.flag("permissive_acl"),
+            // As in Salt, since `rest` can tell the rights only while it has the password.
+            keep_acl_in_token: reader.flag("keep_acl_in_token") || reader.value(OPTION).field("rest").is_some(),
             token_file: reader.optional_text("token_file"),
         }
     }

@@ -1,8 +1,11 @@
 //! One item in the list of a user's or a group's rights.
 
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
 use crate::config::acl::{Flaw, Grant, one_or_many, sole_entry};
-use crate::model::Value;
 use crate::model::pack::Pack;
+use crate::model::{Arena, Packed, Value};
 
 pub struct Right {
     /// Packed, for showing to its holder.
@@ -17,6 +20,46 @@ pub enum Reach {
         name: String,
         functions: Option<Vec<Grant>>,
     },
+}
+
+/// What a back end itself gave at a login, in place of the rights under `external_auth`.
+pub struct GivenRights {
+    pub packed: Vec<u8>,
+    pub rights: Vec<Right>,
+}
+
+impl GivenRights {
+    const MOST_BYTES: usize = 64 << 10;
+
+    pub fn read(list: Packed<'_>) -> Result<GivenRights, String> {
+        if !list.is_array() || list.raw().len() > GivenRights::MOST_BYTES {
+            return Err(format!("its acl gave no list, or one of more than {} bytes", GivenRights::MOST_BYTES));
+        }
+        let arena = Arena::default();
+        let rights = list.items().map(|entry| Right::read(entry.to_value(&arena))).collect::<Result<_, _>>();
+        let rights = rights.map_err(|flaw| format!("its acl gave a faulty entry: {flaw}"))?;
+        Ok(GivenRights { packed: list.raw().into(), rights })
+    }
+}
+
+impl PartialEq for GivenRights {
+    fn eq(&self, other: &Self) -> bool {
+        self.packed == other.packed
+    }
+}
+
+impl Eq for GivenRights {}
+
+impl Hash for GivenRights {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.packed.hash(state);
+    }
+}
+
+impl fmt::Debug for GivenRights {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} rights", self.rights.len())
+    }
 }
 
 impl Right {

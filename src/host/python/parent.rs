@@ -43,12 +43,12 @@ pub struct Parent {
     pub pid: u32,
 }
 
-/// Quickly tells whether `interpreter` runs and has Salt.
-pub fn probe(interpreter: &Path) -> Result<(), String> {
+/// Quickly tells whether `interpreter` runs, and gives the version of its Salt.
+pub fn probe(interpreter: &Path) -> Result<String, String> {
     let terms = child::Terms { stdin: None, merge_stderr: true, time: START_TIME, output_bytes: 1 << 16 };
     match child::run(command(interpreter, include_str!("child/probe.py")), &terms) {
         Ok(finished) => match String::from_utf8_lossy(&finished.stdout).trim().lines().next_back() {
-            Some("salt") => Ok(()),
+            Some(said) if said.starts_with("salt ") => Ok(said["salt ".len()..].into()),
             Some("none") => Err("it has no Salt installed".into()),
             said => Err(format!("it is no Python 3: it said '{}'", brief(said.unwrap_or_default()))),
         },

@@ -52,7 +52,7 @@ impl Worker {
         let (talk, leash) = parent.fork().map_err(failed)?;
         talk.set_read_timeout(Some(TICK)).and(talk.set_write_timeout(Some(TICK))).map_err(failed)?;
         leash.set_read_timeout(Some(LAST_WORDS_TIME)).map_err(failed)?;
-        let inherited_bytes = usage::resident_bytes(parent.pid).unwrap_or_default();
+        let inherited_bytes = usage::anonymous_bytes(parent.pid).unwrap_or_default();
         let mut worker = Worker { talk, leash, listed: None, inherited_bytes, calls: 0, is_broken: false };
         let greeting = worker.receive(terms, Instant::now()).map_err(|cause| worker.fault_of(cause).to_string())?;
         let pid = Packed::parse(&greeting).ok().and_then(|greeting| greeting.get("pid")?.int()?.try_into().ok());
@@ -66,7 +66,7 @@ impl Worker {
 
     /// What it has beyond the memory that it shares with its parent.
     pub fn own_bytes(&self) -> usize {
-        usage::resident_bytes(self.pid()).unwrap_or_default().saturating_sub(self.inherited_bytes) as usize
+        usage::anonymous_bytes(self.pid()).unwrap_or_default().saturating_sub(self.inherited_bytes) as usize
     }
 
     pub fn has_ended(&self) -> bool {

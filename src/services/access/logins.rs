@@ -1,12 +1,14 @@
 //! From a password or a token to the user whom it proves.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tracing::warn;
 
-use super::backends::{self, Denial};
+use super::backends::{self, Admission, Denial};
 use super::{Access, Refusal, Token};
+use crate::config::external_auth::rights::GivenRights;
 use crate::model::Secret;
 use crate::model::metrics::LOGINS;
 use crate::model::text::brief;
@@ -16,25 +18,26 @@ use crate::store;
 const NAME_BYTES: usize = 256;
 const PASSWORD_BYTES: usize = 4096;
 
-/// A user of `external_auth`. Rights are not part of it: they follow the configuration in force.
+/// A user of `external_auth`. Rights follow the configuration in force, unless the back end gave its own.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Principal {
     pub name: String,
     pub eauth: String,
     /// As they were at the login.
     pub groups: Vec<String>,
+    pub given: Option<Arc<GivenRights>>,
 }
 
 impl Access {
     /// Blocks. After [`Refusal::TooSoon`] the caller may wait and try again, as `Server::log_in` does.
     pub fn log_in(&self, eauth: &str, username: &str, password: &Secret, from: IpAddr) -> Result<Principal, Refusal> {
         let attempt = self.throttle.admit(username, from, Instant::now()).map_err(Refusal::TooSoon)?;
-        let groups = self.check_password(eauth, username, password);
-        self.throttle.conclude(attempt, groups.is_ok(), Instant::now(), self.config.limits.login_records);
-        let (result, reason) = match groups {
-            Ok(groups) => {
+        let admission = self.check_password(eauth, username, password);
+        self.throttle.conclude(attempt, admission.is_ok(), Instant::now(), self.config.limits.login_records);
+        let (result, reason) = match admission {
+            Ok(Admission { groups, given }) => {
                 LOGINS.count("ok");
-                return Ok(Principal { name: username.into(), eauth: eauth.into(), groups });
+                return Ok(Principal { name: username.into(), eauth: eauth.into(), groups, given });
             }
             Err(Denial::Wrong(reason)) => ("denied", reason),
             Err(Denial::Broken(reason)) => ("error", reason),
@@ -50,6 +53,8 @@ impl Access {
         let chosen =
             token_expire.filter(|_| settings.token_expire_user_override.include(&principal.eauth, &principal.name));
         let chosen = chosen.map(Duration::try_from_secs_f64).transpose().map_err(|_| Refusal::Field("token_expire"))?;
+        let given = principal.given.clone().filter(|_| settings.keep_acl_in_token);
+        let principal = &Principal { given, ..principal.clone() };
         let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
         audit::logged_in(&principal.name, &principal.eauth);
         Ok(token)
@@ -57,7 +62,10 @@ impl Access {
 
     /// Does no I/O. A token is no good while its back end is not configured.
     pub fn redeem(&self, token: &str) -> Result<Token, Refusal> {
-        let token = self.tokens.redeem(token)?;
+        let mut token = self.tokens.redeem(token)?;
+        if token.principal.given.is_some() && !self.config.external_auth.keep_acl_in_token {
+            Arc::make_mut(&mut token.principal).given = None;
+        }
         self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(Refusal::BadToken)
     }
 
@@ -73,7 +81,7 @@ impl Access {
         self.tokens.sweep()
     }
 
-    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<Vec<String>, Denial> {
+    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<Admission, Denial> {
         let backend = self.config.external_auth.backend(eauth);
         let backend = backend.ok_or_else(|| Denial::wrong("external_auth has no supported back end of that name"))?;
         // A back end might drop the spaces, and take it for a name that the rights treat otherwise.

@@ -95,8 +95,11 @@ impl Access {
     }
 
     /// `*` is for those whom no other name matches, unless `permissive_acl` is on.
-    fn rights(&self, principal: &Principal) -> Vec<&Right> {
+    fn rights<'r>(&'r self, principal: &'r Principal) -> Vec<&'r Right> {
         let settings = &self.config.external_auth;
+        if let Some(given) = &principal.given {
+            return given.rights.iter().collect();
+        }
         let holders = settings.backend(&principal.eauth).map_or(&[][..], |backend| &backend.holders);
         let is_named = |holder: &str| holder != "*" && !holder.ends_with('%') && glob::matches(holder, &principal.name);
         let holds = |holder: &str| match holder.strip_suffix('%') {

@@ -9,8 +9,9 @@ use parking_lot::RwLock;
 use tracing::{info, warn};
 
 use super::{Principal, Refusal};
+use crate::config::external_auth::rights::GivenRights;
 use crate::model::metrics::LIMIT_HITS;
-use crate::model::pack::Map;
+use crate::model::pack::{Map, Verbatim};
 use crate::model::text::{brief, hex};
 use crate::model::{Arena, Packed, Value};
 use crate::store;
@@ -174,8 +175,9 @@ impl Record {
         let text = |name| Some(packed.get(name)?.str()?.to_owned());
         let time = |name| packed.get(name)?.to_value(&Arena::default()).as_float().filter(|time| time.is_finite());
         let groups = packed.get("groups").into_iter().flat_map(Packed::items).filter_map(Packed::str);
-        let principal =
-            Principal { name: text("name")?, eauth: text("eauth")?, groups: groups.map(Into::into).collect() };
+        let given = packed.get("auth_list").filter(|list| list.is_array()).map(GivenRights::read).transpose().ok()?;
+        let (groups, given) = (groups.map(Into::into).collect(), given.map(Arc::new));
+        let principal = Principal { name: text("name")?, eauth: text("eauth")?, groups, given };
         Some(Record { principal: principal.into(), start: time("start")?, expire: time("expire")? })
     }
 }
@@ -183,7 +185,8 @@ impl Record {
 fn describe(principal: &Principal, start: f64, expire: f64) -> Map {
     let times = Map::new().with("start", Value::Float(start)).with("expire", Value::Float(expire));
     let groups = Some(&principal.groups[..]).filter(|groups| !groups.is_empty());
-    times.with("name", &principal.name).with("eauth", &principal.eauth).with_some("groups", groups)
+    let record = times.with("name", &principal.name).with("eauth", &principal.eauth).with_some("groups", groups);
+    record.with_some("auth_list", principal.given.as_ref().map(|given| Verbatim(&given.packed)))
 }
 
 fn digest(token: &str) -> String {

@@ -2,13 +2,14 @@
 
 use super::cache::{Comparer, Comparison, Outcome, Remark};
 use super::releases::TooOld;
-use super::{Inspector, Progress, Sharing};
-use crate::config::places;
+use super::{Inspector, Progress, Sharing, mentions};
 use crate::config::roots::ANY_ENV;
+use crate::config::{Config, places};
 use crate::model::MinionId;
 use crate::services::keys;
 use crate::services::pillar::trace::Trace;
 use crate::services::pillar::{Lens, Views, place_of};
+use crate::source::Directory;
 use crate::store::pillar_errors::{Place, Report};
 
 #[derive(Default)]
@@ -56,7 +57,8 @@ impl Finding {
 impl Inspector {
     pub fn check(&self, findings: &mut Findings, against_cache: bool, progress: Progress<'_>) {
         findings.warnings.extend(self.pillars.renderers.warnings.iter().map(Finding::of_config));
-        let views = self.check_remotes(findings);
+        let mut mentioned = self.mentioned_on_disk();
+        let views = self.check_remotes(findings, &mut mentioned);
         findings.errors.extend(
             keys::check_master_key(&self.pillars.config)
                 .err()
@@ -67,10 +69,18 @@ impl Inspector {
         if let Err(problem) = self.check_minions(views, against_cache, findings, progress) {
             findings.errors.push(Finding::new("minions", problem));
         }
+        mentions::add(findings, mentioned);
+    }
+
+    fn mentioned_on_disk(&self) -> Vec<Report> {
+        let config = &self.pillars.config;
+        let roots = config.pillar.roots.0.iter().flat_map(|(_, paths)| paths);
+        let trees = roots.map(|path| Directory::new(path.to_owned(), true, &config.limits));
+        trees.flat_map(|tree| mentions::in_tree(&self.pillars, &tree)).collect()
     }
 
     /// Gives each remote's newest refs, which are what the next poll will serve.
-    fn check_remotes(&self, findings: &mut Findings) -> Views {
+    fn check_remotes(&self, findings: &mut Findings, mentioned: &mut Vec<Report>) -> Views {
         let mut views = self.served_views_of(self.pillars.config.git_remotes());
         findings.remotes = views.len();
         let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
@@ -92,7 +102,10 @@ impl Inspector {
             let snapshot = entry
                 .commit_in(|name| view.commit(name), reference)
                 .and_then(|commit| view.snapshot(commit, entry.root.as_ref()));
-            findings.errors.extend(snapshot.err().map(|cause| Finding::new("remote", cause)));
+            match snapshot {
+                Ok(tree) => mentioned.extend(mentions::in_tree(&self.pillars, &*tree)),
+                Err(cause) => findings.errors.push(Finding::new("remote", cause)),
+            }
         }
         views
     }
@@ -116,7 +129,7 @@ impl Inspector {
             let rendered = self.pillars.render(arena, request, &lens);
             too_old.note(request);
             comparer.iter().for_each(|comparer| comparer.compare(request, &rendered));
-            in_python.add(&request.id, uses_of_python(&rendered.trace));
+            in_python.add(&request.id, uses_of_python(&self.pillars.config, &rendered.trace));
             errors.add(&request.id, rendered.errors);
             warnings.add(&request.id, rendered.warnings);
         })?;
@@ -181,7 +194,7 @@ impl Inspector {
 }
 
 /// Sources are left to the check of the configuration.
-fn uses_of_python(trace: &Trace<'_>) -> Vec<Report> {
+fn uses_of_python(config: &Config, trace: &Trace<'_>) -> Vec<Report> {
     let mut uses = Vec::new();
     for call in trace.python.iter().filter(|call| !call.what.starts_with("ext_pillar")) {
         let looked_up = call.what.strip_prefix("look-up of ");
@@ -191,9 +204,7 @@ fn uses_of_python(trace: &Trace<'_>) -> Vec<Report> {
                 .iter()
                 .any(|other| other.what.strip_prefix("function ").is_some_and(|called| called.starts_with(name)))
         };
-        let place = place_of(call.spot.clone());
-        let cause = format!("{place}: the {} runs in Python", call.what);
-        let report = Report { place, ..Finding::new("python", cause).report };
+        let report = mentions::report(config, place_of(call.spot.clone()), &call.what);
         if !looked_up.is_some_and(is_called) && !uses.contains(&report) {
             uses.push(report);
         }

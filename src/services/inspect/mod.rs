@@ -6,6 +6,7 @@ pub mod check;
 pub mod diff;
 pub mod errors;
 pub mod explain;
+pub mod mentions;
 mod releases;
 mod swap;
 

@@ -11,7 +11,7 @@ use super::run::Run;
 use super::scope::Scope;
 use super::{Lens, Pillars, Request, own_grains};
 use crate::model::{Arena, Dict, MinionId, Packed, RelPath, Value, merge};
-use crate::render::jinja::{Args, Place};
+use crate::render::jinja::{Args, Place, SourceFile};
 use crate::render::{Document, Failure};
 use crate::store::pillar_errors::Report;
 
@@ -76,12 +76,20 @@ impl Pillars {
     }
 
     /// Whether there is such a file. Checks its `#!` line and its Jinja syntax, and runs nothing.
-    pub fn review_own(&self, arena: &Arena, source: Source<'_>, saltenv: &str) -> Result<bool, Box<Report>> {
+    /// `look` is shown the file and its origin.
+    pub fn review_own(
+        &self,
+        arena: &Arena,
+        source: Source<'_>,
+        saltenv: &str,
+        look: &mut dyn FnMut(SourceFile<'_>, Option<&str>),
+    ) -> Result<bool, Box<Report>> {
         let fault = |failure| Fault::new(Kind::Render, failure).about(saltenv, None);
         let run = self.own_run(arena).map_err(|cause| fault(unreadable(cause)).report(false))?;
         let outcome = self.config.limits.render_budget().run(|| {
             let tree = Environment::of_file_roots(&run, saltenv).map_err(unreadable)?;
             let file = find(&Compilation::new(&run, Vec::new(), None, None), &tree, source)?;
+            file.iter().for_each(|file| look(file.source, run.origin_of(file.source.name).as_deref()));
             let is_sls = matches!(source, Source::Sls(_));
             file.map_or(Ok(false), |file| self.renderers.review(file.source, is_sls).map(|()| true))
         });

@@ -10,7 +10,7 @@ use super::scope::Scope;
 use super::trace::PythonCall;
 use crate::model::budget::{self, Abort};
 use crate::model::exact::{self, Exact};
-use crate::model::pack::Map;
+use crate::model::pack::{Bin, Map};
 use crate::model::{Dict, Packed, Value};
 use crate::render::jinja::{Args, Place};
 use crate::render::{Failure, ForeignRenderers, Spot};
@@ -49,6 +49,10 @@ impl<'a> Compilation<'_, 'a> {
         let field = |name| Packed::parse(reply).ok()?.get(name).map(|packed| exact::unpack(arena, packed));
         let changed = field("changed").and_then(Value::as_items).unwrap_or_default();
         given.iter().zip(changed).for_each(|(old, new)| _ = exact::assign(*old, new));
+        let changed = field("changed_data").unwrap_or(Value::None);
+        for (name, old) in self.shared_with_python() {
+            changed.field(name).into_iter().for_each(|new| _ = exact::assign(old, new));
+        }
         Ok(field("result").into())
     }
 
@@ -70,9 +74,17 @@ impl<'a> Compilation<'_, 'a> {
         let opts = Map::new().with("id", id).with("minion_id", id).with("pillar_roots", roots);
         let opts = opts.with("saltenv", self.saltenv).with("pillarenv", self.pillarenv);
         let extra = run.request.extra.map_or(run.arena.empty_dict().into(), |extra| extra.to_value(run.arena));
-        let minion = Map::new().with("grains", Exact(self.grains().into())).with("extra", Exact(extra));
-        let minion = minion.with("opts", opts.with_some("__git_pillar", self.is_git.then_some(true)));
-        Ok(minion.with("pillar", Exact(self.pillar.get().into())).finish())
+        let data =
+            self.shared_with_python().into_iter().fold(Map::new(), |map, (name, data)| map.with(name, Exact(data)));
+        let minion = Map::new().with("data", Bin(&data.finish())).with("extra", Exact(extra));
+        Ok(minion.with("opts", opts.with_some("__git_pillar", self.is_git.then_some(true))).finish())
+    }
+
+    /// What Python changes in these, later templates see.
+    fn shared_with_python(&self) -> [(&'static str, Value<'a>); 3] {
+        let all =
+            [("grains", self.grains()), ("template_grains", self.template_grains()), ("pillar", self.pillar.get())];
+        all.map(|(name, data)| (name, data.into()))
     }
 
     fn on_disk(&self, root: &Root) -> Result<String, String> {

@@ -60,7 +60,7 @@ impl Python {
 }
 
 impl Session<'_> {
-    /// `minion` is a packed map of `grains`, `pillar`, `extra` and changes to `opts`. Modules are loaded anew for it.
+    /// `minion` is a packed map of `data`, `extra` and changes to `opts`. Modules are loaded anew for other `opts`.
     pub fn serve(&mut self, minion: Vec<u8>) {
         if self.minion.as_ref().is_none_or(|(known, _)| *known != minion) {
             self.minion = Some((minion, false));

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import io
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import salt.utils.jid
 import salt.utils.stringio
 
 from saltern_faults import Missing
+from saltern_link import unpack
 from saltern_salt import Site, find
 
 ENTRY_POINTS = {"renderer": "render", "source": "ext_pillar", "top": "top", "engine": "start", "auth": "auth"}
@@ -69,9 +71,16 @@ class Calls:
             return result.read()
         return result
 
-    def source(self, name: str, args: list[object]) -> object:
+    def source(self, name: str, args: list[object], from_files: bytes | None) -> object:
+        """Since Salt 3008, `__pillar__` has what the SLS files gave."""
         self._enter(self._site.sources, f"{name}.ext_pillar")
-        return self._site.pillar._external_pillar_data(args[0], args[1], name)
+        pillar = self._site.data["pillar"]
+        if from_files and self._site.release >= 3008:
+            pillar.update(unpack(from_files))
+        try:
+            return self._site.pillar._external_pillar_data(args[0], args[1], name)
+        finally:
+            pillar.clear()
 
     def tops(self, minion_id: str, packed: bytes) -> object:
         opts = as_in_salt(packed)
@@ -100,16 +109,19 @@ class Calls:
 
         def ask(function: str) -> object:
             run, load = self._enter(backends, function), {"username": username, "password": password, "eauth": name}
-            call = salt.utils.args.format_call(run, load, expected_extra_kws=tuple(load))
+            # What is listed here does not reach a function's **kwargs.
+            unasked = ("eauth",) if salt.utils.args.get_function_argspec(run).keywords else tuple(load)
+            call = salt.utils.args.format_call(run, load, expected_extra_kws=unasked)
             return run(*call["args"], **call.get("kwargs", {}))
 
         if not ask(f"{name}.auth"):
             return None
         groups, rights = (ask(f"{name}.{part}") if f"{name}.{part}" in backends else None for part in ("groups", "acl"))
-        written = (self._site.opts["external_auth"][name] or {}).get(username)
-        if rights not in (None, written) or f"{name}.process_acl" in backends:
-            raise Missing("the back end gives rights of its own, and only those under external_auth are supported")
-        return [str(group) for group in groups] if isinstance(groups, (list, tuple, set)) else []
+        if rights is None and f"{name}.process_acl" in backends:
+            raise Missing("the back end has a process_acl, which is not supported")
+        listed = [str(group) for group in groups] if isinstance(groups, (list, tuple, set)) else []
+        # Through JSON, which has one kind of list and of mapping.
+        return {"groups": listed, **({} if rights is None else {"rights": json.loads(json.dumps(rights))})}
 
     def engine(self, name: str, kwargs: dict[str, object]) -> None:
         self._enter(self._site.loader("engine"), f"{name}.start")(**kwargs)

@@ -18,6 +18,10 @@ class Missing(Exception):
     """Salt has nothing of that name. The argument says why."""
 
 
+class Barred(BaseException):
+    """No Exception, since Salt's runner client would give its traceback as the result."""
+
+
 class Stray(Exception):
     """Output where none belongs."""
 

@@ -7,16 +7,22 @@ import collections.abc
 import datetime
 import decimal
 import fcntl
+import io
+import ipaddress
 import os
+import pathlib
 import socket
 import threading
+import uuid
 from typing import Any
 
 import msgpack
 
 TUPLE, SET, BIG_INTEGER, BYTES, ORDERED = range(1, 6)
-LISTED = (
-    collections.abc.Sequence, collections.abc.Set, collections.abc.ValuesView, collections.abc.Generator, map, filter
+LISTED = (collections.abc.Sequence, collections.abc.Set, collections.abc.ValuesView, collections.abc.Iterator)
+AS_TEXT = (
+    *(datetime.date, datetime.time, datetime.timedelta, decimal.Decimal),
+    *(ipaddress.IPv4Address, ipaddress.IPv6Address, pathlib.PurePath, uuid.UUID),
 )
 
 
@@ -49,9 +55,9 @@ def _exact(value: object) -> object:
         return {_exact(key): _exact(item) for key, item in value.items()}
     if isinstance(value, (tuple, set, frozenset)):
         return msgpack.ExtType(TUPLE if isinstance(value, tuple) else SET, pack(list(value)))
-    if isinstance(value, (datetime.date, datetime.time, decimal.Decimal)):
+    if isinstance(value, AS_TEXT):
         return str(value)
-    if isinstance(value, LISTED):
+    if isinstance(value, LISTED) and not isinstance(value, io.IOBase):
         return [_exact(item) for item in value]
     raise TypeError(f"{type(value).__name__} values cannot be sent as data")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 import os
 import pickle
 import sys
@@ -14,11 +15,12 @@ import salt.config
 import salt.fileserver
 import salt.loader
 import salt.pillar
+import salt.utils.yaml
 import salt.version
 from salt.loader.lazy import LazyLoader
 
-from saltern_faults import Missing
-from saltern_link import Link
+from saltern_faults import Barred, Missing
+from saltern_link import Link, unpack
 
 RELEASES = range(3006, 3009)
 SALT_FOLDER = os.path.dirname(salt.config.__path__[0]) + os.sep
@@ -35,7 +37,12 @@ class Site:
             raise Missing(f"it has Salt {self.version}, and only 3006 to 3008 are supported")
         self.opts = salt.config.apply_master_config(written, salt.config.DEFAULT_MASTER_OPTS.copy())
         salt.config.apply_sdb(self.opts)
-        self.opts["file_client"] = "local"
+        self.opts.update({"file_client": "local", "__cli": "salt-master"})
+        self.release = salt.version.__saltstack_version__.major
+        # The options of the render under way, and what of it the site's code may change.
+        self.render: dict[str, Any] | None = None
+        self.data: dict[str, dict[Any, Any]] = {}
+        self.packed_data = b""
         self._take_files_from_daemon()
         self._take_runners_from_daemon(runners_of_daemon)
         _try_only_likely_files()
@@ -46,22 +53,46 @@ class Site:
         self.tops = salt.loader.tops(self.opts)._dict
         self._take_pillar_from_daemon()
         self._keep_loaders_fresh()
+        # The first use changes their classes, which in a worker would count as a trace of its render.
+        salt.utils.yaml.safe_dump(salt.utils.yaml.safe_load("a: 1"))
 
     def become(self, minion: dict[str, Any]) -> None:
-        """Makes the loaders as new, with one render's grains, pillar and options."""
-        grains, pillar, changes = minion["grains"], minion["pillar"], {**minion["opts"], "grains": minion["grains"]}
-        if pillar:
-            changes["pillar"] = pillar
-        self.pillar.extra_minion_data, self.pillar.minion_id = minion["extra"], changes["id"]
+        """Takes a render's grains, pillar and options. The loaders are as new, unless they serve it already."""
+        self.packed_data = minion["data"]
+        if self.render != minion["opts"]:
+            self.render, self.data = minion["opts"], self._data_as_sent()
+            self._renew_loaders({**minion["opts"], "grains": self.data["grains"]})
+        else:
+            for name, content in self._data_as_sent().items():
+                self.data[name].clear()
+                self.data[name].update(content)
+        self.pillar.extra_minion_data = minion["extra"]
+        if self.data["pillar"]:
+            self.pillar.client.opts["pillar"] = self.data["pillar"]
+
+    def changed_data(self) -> dict[str, object]:
+        """What differs from the daemon's grains and pillar."""
+        sent = self._data_as_sent() if self.render else {}
+        return {name: self.data[name] for name, content in sent.items() if self.data[name] != content}
+
+    def _data_as_sent(self) -> Any:
+        return unpack(self.packed_data)
+
+    def _renew_loaders(self, changes: dict[str, Any]) -> None:
+        if self.release >= 3008:
+            # Or pillar.get would give asterisks.
+            importlib.import_module("salt.utils.secret").mask_pillar.set(False)
+        self.pillar.minion_id, pillar = changes["id"], self.data["pillar"]
         self.pillar.client.opts = of_minion = {**pickle.loads(self.pickled_opts), **changes}
         contexts: dict[int, dict[str, object]] = {}
         for loader, attributes, is_of_master in self.fresh_loaders:
-            # As in Salt, a source and a top still see the master's id.
+            # As in Salt, a source, a top and a utility still see the master's id.
             opts = {**of_minion, "id": self.opts["id"]} if is_of_master else of_minion
             vars(loader).clear()
             vars(loader).update(with_own_containers(attributes), opts=opts)
             # Loaders that share a context in Salt share the new one.
             context = contexts.setdefault(id(loader.pack["__context__"]), {})
+            grains = self.data["template_grains" if loader is self.renderers else "grains"]
             loader.pack.update(__opts__=opts, __grains__=grains, __pillar__=pillar, __context__=context)
             if "__proxy__" in loader.pack:
                 loader.pack["__proxy__"] = {}
@@ -96,7 +127,8 @@ class Site:
 
         def add(loader: Any, is_of_master: bool) -> None:
             if isinstance(loader, LazyLoader) and all(loader is not known for known, *_ in self.fresh_loaders):
-                self.fresh_loaders.append((loader, with_own_containers(vars(loader)), is_of_master))
+                sees_master = is_of_master or loader.tag == "utils"
+                self.fresh_loaders.append((loader, with_own_containers(vars(loader)), sees_master))
                 # Those that its modules know as __salt__ and __utils__.
                 for inner in loader.pack.values():
                     add(inner, is_of_master)
@@ -118,6 +150,8 @@ class Site:
     def _take_runners_from_daemon(self, names: list[str]) -> None:
         def proxy(name: str) -> Callable[..., object]:
             def run(*args: object, **kwargs: object) -> object:
+                if self.render:
+                    raise Barred(f"the runner {name} cannot be called while a file is rendered")
                 named = {key: value for key, value in kwargs.items() if not key.startswith("__")}
                 return self.link.ask("runner", fun=name, arg=args, kwarg=named)
 

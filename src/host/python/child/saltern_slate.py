@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -30,6 +31,8 @@ class Slate:
         self.modules, self.process = dict(sys.modules), process_state()
         spaces = ((name, getattr(module, "__dict__", None)) for name, module in self.modules.items())
         self.spaces = [(name, space, dict(space)) for name, space in spaces if type(space) is dict]
+        of_salt = [(name, space) for name, space, _ in self.spaces if name.partition(".")[0] == "salt"]
+        self.spaces += [(name, part, part.copy()) for name, part in parts_of(of_salt)]
 
     def wipe(self) -> str | None:
         """Gives what stays behind, if anything does."""
@@ -48,6 +51,16 @@ class Slate:
                 return f"it changed {name}"
         random.seed()
         return None
+
+
+def parts_of(spaces: list[tuple[str, dict[str, Any]]]) -> Iterator[tuple[str, Any]]:
+    """The containers among some modules' globals, and the attributes of their own classes."""
+    for module, space in spaces:
+        for name, value in space.items():
+            if isinstance(value, type) and value.__module__ == module:
+                yield f"{module}.{name}", vars(value)
+            elif type(value) in (dict, list, set) and not name.startswith("__"):
+                yield f"{module}.{name}", value
 
 
 def process_state() -> object:

@@ -83,6 +83,7 @@ class Worker:
     def answer(self, request: dict[str, Any]) -> bytes:
         kind, minion, output = request.pop("call"), request.pop("minion", None), Output()
         if kind == "wipe":
+            self.site.render = None
             return pack({"result": self.slate.wipe() if self.slate else "it has served no minion"})
         if minion:
             self.slate = self.slate or Slate(self.libraries)
@@ -100,7 +101,8 @@ class Worker:
             if text and kind not in MAY_PRINT:
                 raise Stray(text, output.frames)
             # A template or the pillar must see what was changed in place.
-            return pack({**reply, "printed": text, "changed": given if pack(given) != before else None})
+            reply.update(changed=given if pack(given) != before else None, changed_data=self.site.changed_data())
+            return pack({**reply, "printed": text})
         except BaseException as error:
             drain(self.printed)
             return pack({"fault": describe(error, self.entry), "is_missing": isinstance(error, Missing)})

@@ -20,6 +20,7 @@ use std::sync::LazyLock;
 
 use foldhash::HashMap;
 
+pub use outside::OF_PYTHON;
 pub use random::lipsum;
 pub use text::wrap;
 

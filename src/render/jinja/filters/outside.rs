@@ -5,6 +5,9 @@ use crate::model::Value;
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
 
+/// Those that are not built in.
+pub const OF_PYTHON: [&str; 6] = ["dns_check", "get_uid", "is_bin_file", "is_text_file", "is_empty", "list_files"];
+
 pub const SALT: Table = &[
     ("http_query", |engine, value, args| through(engine, "http_query", "http.query", value, args)),
     ("which", |engine, value, args| through(engine, "which", "cmd.which", value, args)),

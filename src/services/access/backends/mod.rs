@@ -5,9 +5,11 @@ mod htpasswd;
 mod ldap;
 mod pam;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::Config;
+use crate::config::external_auth::rights::GivenRights;
 use crate::config::external_auth::{Backend, Method};
 use crate::model::Packed;
 use crate::services::python::{Purpose, Python, call};
@@ -27,30 +29,38 @@ impl Denial {
     }
 }
 
-/// Blocks. Gives the user's groups.
+pub struct Admission {
+    pub groups: Vec<String>,
+    pub given: Option<Arc<GivenRights>>,
+}
+
+/// Blocks.
 pub fn check(
     backend: &Backend,
     python: &Python,
     username: &str,
     password: &str,
     time: Duration,
-) -> Result<Vec<String>, Denial> {
-    match &backend.method {
-        Method::Python => in_python(python, &backend.name, username, password),
+) -> Result<Admission, Denial> {
+    let groups = match &backend.method {
+        Method::Python => return in_python(python, &backend.name, username, password),
         Method::Pam { helper, service } => pam::check(helper, service, username, password, time),
         Method::File(path, format) => file::check(path, format, username, password).map(|()| Vec::new()),
         Method::SharedSecret(secret) => verdict(same(secret.expose(), password.as_bytes())).map(|()| Vec::new()),
         Method::Ldap(settings) => ldap::check(settings, username, password, time),
-    }
+    };
+    Ok(Admission { groups: groups?, given: None })
 }
 
-fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Vec<String>, Denial> {
+fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Admission, Denial> {
     let request = call("login").with("name", name).with("username", username).with("password", password);
     let reply = python.session(Purpose::Login).call(request);
     let reply = reply.map_err(|fault| Denial::Broken(fault.to_string().replace(password, crate::render::MASK)))?;
-    let groups = Packed::parse(&reply).ok().and_then(|reply| reply.get("result")).filter(|groups| groups.is_array());
-    let groups = groups.ok_or_else(|| Denial::wrong("the back end refused it"))?;
-    Ok(groups.items().filter_map(Packed::str).map(str::to_owned).collect())
+    let result = Packed::parse(&reply).ok().and_then(|reply| reply.get("result")).filter(|result| result.is_map());
+    let result = result.ok_or_else(|| Denial::wrong("the back end refused it"))?;
+    let groups = result.get("groups").into_iter().flat_map(Packed::items).filter_map(Packed::str);
+    let given = result.get("rights").map(GivenRights::read).transpose().map_err(Denial::Broken)?;
+    Ok(Admission { groups: groups.map(str::to_owned).collect(), given: given.map(Arc::new) })
 }
 
 /// What would make every login through a back end fail, as far as this machine can tell.

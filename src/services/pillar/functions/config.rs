@@ -5,7 +5,7 @@ use super::lookup::find;
 use super::{Function, Outcome};
 use crate::model::merge::Strategy;
 use crate::model::text::WITHOUT_PYTHON;
-use crate::model::{Dict, Value, glob, json};
+use crate::model::{Dict, Value, budget, glob, json};
 use crate::render::jinja::Args;
 use crate::services::pillar::scope::Scope;
 
@@ -13,9 +13,9 @@ use crate::services::pillar::scope::Scope;
 const MODULE_DEFAULTS: &str = include_str!("module_defaults.json");
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
-    ("config.get", get),
-    ("config.option", option),
-    ("config.merge", merge),
+    ("config.get", |scope, args| without_sdb(get(scope, args)?)),
+    ("config.option", |scope, args| without_sdb(option(scope, args)?)),
+    ("config.merge", |scope, args| without_sdb(merge(scope, args)?)),
     ("config.items", |scope, args| {
         args.exactly("config.items", [])?;
         Ok(scope.compilation.opts().into())
@@ -62,12 +62,22 @@ fn get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             vec![merged]
         }
     };
-    match places.into_iter().find_map(|place| find(place, key, separator).transpose()).transpose()? {
-        Some(Value::Str(found)) if found.starts_with("sdb://") => {
-            Err(format!("{key:?} takes its value from sdb, which {WITHOUT_PYTHON}"))
+    let found = places.into_iter().find_map(|place| find(place, key, separator).transpose()).transpose()?;
+    Ok(found.or(default).unwrap_or("".into()))
+}
+
+/// Salt resolves such URIs at any depth of its options.
+fn without_sdb(value: Value<'_>) -> Outcome<'_> {
+    let _level = budget::descend();
+    match value {
+        Value::Str(text) if text.starts_with("sdb://") => {
+            return Err(format!("the key takes its value from sdb, which {WITHOUT_PYTHON}"));
         }
-        found => Ok(found.or(default).unwrap_or("".into())),
+        Value::Dict(dict) => dict.iter().try_for_each(|(_, inner)| without_sdb(inner).map(drop))?,
+        Value::List(list) => list.iter().try_for_each(|inner| without_sdb(inner).map(drop))?,
+        _ => {}
     }
+    Ok(value)
 }
 
 fn option<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {

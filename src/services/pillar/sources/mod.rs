@@ -15,6 +15,7 @@ use super::run::Run;
 use crate::config::git::Remote;
 use crate::config::sources::{Entry, Source};
 use crate::model::exact::Exact;
+use crate::model::pack::{Bin, Pack};
 use crate::model::{Dict, Packed, merge};
 use crate::render::{Failure, Spot};
 use crate::services::python::{self, call};
@@ -41,13 +42,18 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
 
     pub fn merge_all(&mut self, pillar: &'a Dict<'a>) {
         let run = self.run;
+        let is_in_python = |entry: &Entry| {
+            matches!(entry.source, Source::Python) || run.site.file_of(python::Kind::Source, &entry.name).is_some()
+        };
+        let is_wanted = !run.config.pillar.ext_pillar_first && run.config.pillar.sources.iter().any(is_in_python);
+        let from_files = is_wanted.then(|| Exact(pillar.into()).packed());
         for entry @ Entry { name, source, .. } in &run.config.pillar.sources {
             let is_replaced = run.site.replaces(run.config, python::Kind::Source, name);
             let source = if is_replaced == Ok(false) { source } else { &Source::Python };
             let outcome = match source {
                 Source::Python => is_replaced
                     .map_err(|cause| self.in_configuration("python", cause))
-                    .and_then(|_| self.python(entry, pillar)),
+                    .and_then(|_| self.python(entry, pillar, from_files.as_deref())),
                 Source::Git(remotes) => {
                     run.merge(pillar, self.git(remotes));
                     continue;
@@ -74,11 +80,17 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
         }
     }
 
-    fn python(&self, entry: &'a Entry, pillar: &'a Dict<'a>) -> Result<&'a Dict<'a>, Failure> {
+    fn python(
+        &self,
+        entry: &'a Entry,
+        pillar: &'a Dict<'a>,
+        from_files: Option<&[u8]>,
+    ) -> Result<&'a Dict<'a>, Failure> {
         let (arena, failure) = (self.run.arena, |cause| self.in_configuration("python", cause));
         let arguments = Packed::parse(entry.arguments.expose()).unwrap_or(Packed::NIL).to_value(arena);
         let request =
             call("source").with("name", &entry.name).with("args", Exact(arena.list([pillar.into(), arguments])));
+        let request = request.with("from_files", from_files.map(Bin));
         let (what, spot) = (format!("ext_pillar {}", entry.name), failure(String::new()).spot.unwrap_or_default());
         match self.compilation.call_python(what, spot, request, &[pillar.into()]) {
             Ok(data) if !data.is_truthy() => Ok(arena.empty_dict()),
