@@ -4,17 +4,22 @@ mod herald;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use self::herald::Herald;
 use super::{fail, print};
+use crate::cli::inspecting::warn;
 use crate::client;
 use crate::config::Config;
 use crate::host::user::User;
 use crate::model::text::harmless;
 use crate::model::{Arena, Value};
 use crate::output::{self, Format};
+use crate::services::cluster::{self, Role};
 use crate::services::keys::admin::{Action, KeyAdmin, Listing, Status};
 use crate::services::keys::signing::{self, SignatureOrder};
+use crate::store::lock;
+use crate::store::minion_data::Layout;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -118,7 +123,7 @@ struct Task {
     gen_signature: bool,
 }
 
-pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
+pub fn run(arguments: &Arguments, config: &Arc<Config>) -> ExitCode {
     // Such a pair is for some other machine, so it belongs to whoever asks.
     if let Some(name) = &arguments.task.gen_keys {
         return arguments.make_pair(config, name).unwrap_or_else(|problem| fail(problem, 1));
@@ -128,8 +133,23 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
     user.and_then(|_| arguments.run(config, &operator)).unwrap_or_else(|problem| fail(problem, 1))
 }
 
+/// A running daemon keeps the key files current. Without one, they are brought up to date here.
+fn reach_store(config: &Arc<Config>, is_for_change: bool) -> Result<(), String> {
+    let role = if lock::is_held(&config.cachedir) { Role::Guest } else { Role::Keys };
+    if config.store.is_none() {
+        return Ok(());
+    }
+    match cluster::visit(config, role, Layout::PerMinion) {
+        Err(problem) if !is_for_change => {
+            warn(&format!("these keys may be out of date: {problem}"));
+            Ok(())
+        }
+        outcome => outcome.map(drop),
+    }
+}
+
 impl Arguments {
-    fn run(&self, config: &Config, operator: &str) -> Result<ExitCode, String> {
+    fn run(&self, config: &Arc<Config>, operator: &str) -> Result<ExitCode, String> {
         if self.task.gen_signature {
             return self.sign_master_key(config);
         }
@@ -140,7 +160,9 @@ impl Arguments {
             (Action::Reject, globs(&task.reject, task.reject_all)),
             (Action::Delete, globs(&task.delete, task.delete_all)),
         ];
-        if let Some((action, globs)) = changes.into_iter().find_map(|(action, globs)| Some((action, globs?))) {
+        let change = changes.into_iter().find_map(|(action, globs)| Some((action, globs?)));
+        reach_store(config, change.is_some())?;
+        if let Some((action, globs)) = change {
             return self.change(config, operator, action, &globs);
         }
         let sections = globs(&task.finger, task.finger_all).map(|globs| admin.fingerprints(&globs));

@@ -13,6 +13,7 @@ mod run;
 mod shell_support;
 mod simulate;
 mod status;
+mod store;
 mod words;
 
 use std::ffi::OsString;
@@ -73,6 +74,9 @@ enum Command {
     Pillar(pillar::Command),
     /// Test the configuration, remotes, keys and every minion's pillar. Exits 1 if anything is wrong
     Check(check::Arguments),
+    /// Move everything between this machine's disk and the PostgreSQL that several masters share
+    #[command(subcommand)]
+    Store(store::Command),
     /// Put a master under the load of a simulated fleet, and check its answers. Exits 1 if any is wrong or missing
     Simulate(simulate::Arguments),
     #[command(flatten)]
@@ -137,6 +141,7 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Run(arguments)) => run::run(&arguments, &config),
         Some(Command::Status(arguments)) => status::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
+        Some(Command::Store(command)) => store::run(&command, &config),
         Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
         Some(Command::ShellSupport(_) | Command::Simulate(_)) => unreachable!("it needs no configuration"),
         Some(Command::Reload) => reload::run(&config),

@@ -5,8 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use super::inspecting::{Out, counted, labelled, utc};
 use crate::config::Config;
+use crate::model::Packed;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
+use crate::services::cluster::Node;
 use crate::services::status::{FleetStatus, MinionLine, RemoteLine, Status};
 
 #[derive(clap::Args)]
@@ -37,7 +39,41 @@ fn as_text(status: &Status) -> String {
         out += &format!("  {role:<10}  {commit:<8}  {fetched:<19}  {reference} {url}\n");
         out.extend(remote.error.iter().map(|error| format!("      error: {}\n", harmless(error))));
     }
-    out + &fleet_as_text(&status.fleet)
+    out + &nodes_as_text(&status.nodes) + &fleet_as_text(&status.fleet)
+}
+
+fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {
+    let mut out = match nodes {
+        Ok(nodes) if nodes.is_empty() => return String::new(),
+        Ok(_) => "\nNodes\n".to_owned(),
+        Err(problem) => format!("\nNodes\n  error: {}\n", harmless(problem)),
+    };
+    for node in nodes.iter().flatten() {
+        let state = match (node.is_up, node.is_leader) {
+            (true, true) => "up, leading".into(),
+            (true, false) => "up".into(),
+            (false, _) => format!("DOWN for {}", span(node.silence.as_secs())),
+        };
+        out += &format!("  {}  {state}\n", harmless(&node.name));
+        for remote in fact(node, "remotes").into_iter().flat_map(Packed::items) {
+            let [role, commit, reference, url, error] = ["role", "commit", "ref", "url", "error"]
+                .map(|name| remote.get(name).and_then(Packed::str).map(harmless));
+            let [role, commit, reference, url] = [role, commit, reference, url].map(|text| text.unwrap_or("-".into()));
+            out += &format!("    {role:<10}  {commit:<8.8}  {reference} {url}\n");
+            out.extend(error.map(|error| format!("        error: {error}\n")));
+        }
+    }
+    out
+}
+
+fn fact<'n>(node: &'n Node, name: &str) -> Option<Packed<'n>> {
+    Packed::parse(&node.facts).ok()?.get(name)
+}
+
+fn node_as_json(node: &Node) -> Map {
+    let map = Map::new().with("name", &node.name).with("up", node.is_up).with("leader", node.is_leader);
+    let map = map.with("silent_seconds", node.silence.as_secs()).with("version", fact(node, "version"));
+    map.with("remotes", fact(node, "remotes"))
 }
 
 fn fleet_as_text(fleet: &FleetStatus) -> String {
@@ -129,6 +165,8 @@ fn as_json(status: &Status) -> Map {
         map.with("memory_bytes", bytes).with("restarts", child.restarts)
     });
     let map = map.with("python", &python.collect::<Vec<_>>()[..]);
+    let nodes: Vec<_> = status.nodes.iter().flatten().map(node_as_json).collect();
+    let map = map.with("nodes", &nodes[..]).with("store_error", status.nodes.as_ref().err());
     map.with("failed_reactions", &reactions.collect::<Vec<_>>()[..])
 }
 

@@ -23,7 +23,7 @@ impl Config {
             keys.master_pubkey_signature,
         );
         keep!(self, running, names, "saltern: ":
-            salt_version, metrics,
+            salt_version, metrics, store, limits.store_seconds, limits.store_queue_bytes, limits.store_spool_bytes,
             limits.connections, limits.keepalive_seconds, limits.frame_seconds, limits.subscriber_ping_seconds,
             limits.unverified_bytes, limits.reply_bytes,
             limits.subscriber_backlog_bytes, limits.listener_backlog_bytes, limits.queue_seconds,

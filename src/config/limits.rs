@@ -135,6 +135,12 @@ limits! {
     python_checkout_bytes = 1024 * MIB,
     /// What waits for each of `event_return` and `master_job_cache`.
     returner_backlog_bytes = 64 * MIB,
+    /// Connecting to PostgreSQL, and each statement, with a second more for each MiB.
+    store_seconds = 5,
+    /// Records that wait to be sent.
+    store_queue_bytes = 64 * MIB,
+    /// Jobs and returns that wait on disk while PostgreSQL is away.
+    store_spool_bytes = 1024 * MIB,
     /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
     queue_seconds = 45,
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.

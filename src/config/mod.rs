@@ -23,6 +23,7 @@ pub mod refspec;
 pub mod roots;
 pub mod schedule;
 pub mod sources;
+pub mod store;
 pub mod webhooks;
 
 use std::cell::RefCell;
@@ -63,6 +64,7 @@ const SETTINGS: &[&str] = &[
     "log_format",
     "webhooks",
     "python",
+    "store",
 ];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
@@ -133,6 +135,8 @@ pub struct Config {
     pub heal_pillar: bool,
     pub metrics: Option<SocketAddr>,
     pub logs_json: bool,
+    /// `None` for the disk.
+    pub store: Option<store::StoreOptions>,
     pub webhooks: Vec<webhooks::Webhook>,
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
@@ -298,6 +302,7 @@ impl Config {
             heal_pillar: ours.value("heal_pillar").is_none() || ours.flag("heal_pillar"),
             metrics: metrics_address(&ours),
             logs_json: !ours.value("log_format").is_none() && ours.choice("log_format", &["text", "json"]) == "json",
+            store: store::StoreOptions::read(&ours, config_dir),
             webhooks: webhooks::Webhook::read_all(arena, &ours, config_dir),
             limits: Limits::read(&ours),
             files_read: Vec::new(),

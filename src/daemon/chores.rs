@@ -13,14 +13,22 @@ use crate::config::Config;
 use crate::host::heap;
 use crate::model::budget::STACK_BYTES;
 use crate::model::live::Live;
-use crate::services::Services;
 use crate::services::healing::Vigil;
+use crate::services::{Services, keys};
 use crate::store::leftovers;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
-    repeat(live, |_| SECOND, |services| services.fleet.rotate_if_due().and(services.fleet.sync()));
+    repeat(
+        live,
+        |_| SECOND,
+        |services| match services.fleet.rotate_if_due() {
+            // That is logged where it is first noticed.
+            Err(keys::Error::Shared(_)) => services.fleet.sync(),
+            rotated => rotated.and(services.fleet.sync()),
+        },
+    );
     repeat(live, |_| 60 * SECOND, |services| services.fleet.compare_with_disk());
     repeat(live, |config| (config.keep_jobs_seconds / 10).min(600 * SECOND), |services| services.jobs.expire());
     repeat(live, |_| 5 * SECOND, |services| services.jobs.keep_within_limit());

@@ -16,7 +16,7 @@ use tracing::{error, info, warn};
 
 use self::process::Claim;
 pub use self::reload::Invocation;
-use self::salt_release::SaltRelease;
+pub use self::salt_release::SaltRelease;
 use crate::automation::orchestration::Orchestration;
 use crate::automation::reactor::Reactor;
 use crate::config::Config;
@@ -26,8 +26,8 @@ use crate::host::user::User;
 use crate::model::budget::STACK_BYTES;
 use crate::model::live::Live;
 use crate::server::{Ports, Server};
-use crate::services::Services;
 use crate::services::python::returners::Route;
+use crate::services::{Services, cluster};
 
 /// They only move bytes and open envelopes; the lanes do the work.
 const MAX_RUNTIME_WORKERS: usize = 4;
@@ -68,6 +68,7 @@ async fn serve(
     let release = SaltRelease::detect(config);
     let live = Arc::new(Live::new(Arc::new(Services::open(config, release.layout(), release.to_string())?)));
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors).map_err(no_thread)?);
+    cluster::join(&live)?;
     live.get().python.checkouts.remove_all();
     live.get().python.obstacle().inspect(|obstacle| error!("{obstacle}"));
     if config.salt_version.is_some() {
@@ -101,6 +102,7 @@ async fn serve(
     Orchestration::report_unfinished();
     let services = live.get();
     Route::ALL.into_iter().for_each(|route| route.drain(&services));
+    cluster::leave();
     services.python.checkouts.remove_all();
     _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));

@@ -41,6 +41,7 @@ metrics! {
     Gauge(IntGaugeVec) REACTOR_WAITING "reactor_waiting" ["queue"] "Events or reactions in one of the reactor's queues."
     Gauge(IntGaugeVec) REACTOR_WAITING_BYTES "reactor_waiting_bytes" ["queue"] "Bytes in one of the reactor's queues."
     Counter(IntCounterVec) PYTHON_CALLS "python_calls_total" ["result"] "Calls handed to Python."
+    Counter(IntCounterVec) STORE_RECORDS "store_records_total" ["way"] "Records sent to PostgreSQL, and received."
     Counter(IntCounterVec) CACHE_HITS "cache_hits_total" ["cache"] "Look-ups that found their entry."
     Counter(IntCounterVec) CACHE_MISSES "cache_misses_total" ["cache"] "Look-ups that did not."
     Counter(IntCounterVec) CACHE_EVICTIONS "cache_evictions_total" ["cache"] "Entries dropped to make room."

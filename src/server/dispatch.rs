@@ -17,8 +17,9 @@ use crate::model::{Fields, MinionId, Packed, msgpack};
 use crate::services::Services;
 use crate::services::access::{self, Principal};
 use crate::services::files::{Asker, Query};
-use crate::services::jobs::{Order, Receipt};
+use crate::services::jobs::{Order, Pending, Receipt};
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
+use crate::store::shared;
 use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
 
@@ -99,6 +100,7 @@ impl Server {
             Admitted::PublishAs(principal, load) => return Box::pin(self.publish_as(principal, load, peer)).await,
             Admitted::Unproven(_) => unreachable!("its credentials were checked"),
             Admitted::SignIn(frame, known) => {
+                shared::catch_up_briefly().await;
                 // A flood of new ids must not hold up the minions that share its address.
                 let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
                 (&self.sign_in_lane, owner, "a sign-in", frame, Server::sign_in)
@@ -230,11 +232,16 @@ impl Server {
                 let owner =
                     request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
                 let request = request.clone();
-                self.request_lane
-                    .run(owner, request.size(), move |_| server.serve(&request, peer))
-                    .await
-                    .map_err(text)
-                    .flatten()
+                let bytes = request.size();
+                let serve = move |_: &_| {
+                    let mut pending = None;
+                    server.serve(&request, peer, &mut pending).map(|reply| (reply, pending))
+                };
+                match self.request_lane.run(owner, bytes, serve).await.map_err(text).flatten() {
+                    // A return is acknowledged once the store has it.
+                    Ok((reply, Some(pending))) => pending.await.map_err(text).flatten().map(|_| reply),
+                    served => served.map(|(reply, _)| reply),
+                }
             }
         };
         outcome.unwrap_or_else(|problem| match request.minion() {
@@ -252,12 +259,12 @@ impl Server {
         reply::sealed(&request.key, &request.nonce, &result).ok()
     }
 
-    fn serve(&self, request: &Verified, peer: SocketAddr) -> Reply {
+    fn serve(&self, request: &Verified, peer: SocketAddr, pending: &mut Option<Pending>) -> Reply {
         if request.minion().is_some_and(|minion| !self.services().fleet.confirm(minion)) {
             return Ok(reply::sign_in_again());
         }
         let result = match (&request.sender, Query::named(&request.command)) {
-            (Sender::Minion(minion, Some(command)), _) => self.serve_minion(minion, *command, request)?,
+            (Sender::Minion(minion, Some(command)), _) => self.serve_minion(minion, *command, request, pending)?,
             (_, Some(query)) => self.services().files.answer(query, &request.load(), asker(request, peer))?,
             (_, None) => {
                 let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
@@ -268,7 +275,13 @@ impl Server {
         reply::sealed(&request.key, &request.nonce, &result).map_err(text)
     }
 
-    fn serve_minion(&self, minion: &VerifiedMinion, command: MinionCommand, request: &Verified) -> Reply {
+    fn serve_minion(
+        &self,
+        minion: &VerifiedMinion,
+        command: MinionCommand,
+        request: &Verified,
+        pending: &mut Option<Pending>,
+    ) -> Reply {
         let unsupported = |result: Vec<u8>| {
             warn!("Refused '{}' from {}: it is not supported", request.command, minion.id());
             result
@@ -290,6 +303,10 @@ impl Server {
             }
             MinionCommand::Return => match self.services().jobs.take_return(minion, &request.load()) {
                 Ok(Receipt::Kept) => Packed::NIL.packed(),
+                Ok(Receipt::Pending(receipt)) => {
+                    *pending = Some(receipt);
+                    Packed::NIL.packed()
+                }
                 Ok(Receipt::OnlyAnnounced) => false.packed(),
                 Err(error) => {
                     warn!("Refused a return from {}: {error}", minion.id());

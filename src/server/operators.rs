@@ -16,6 +16,7 @@ use crate::model::text::brief;
 use crate::model::{Arena, Fields, Packed, Secret};
 use crate::services::access::{CREDENTIALS, Principal, Refusal};
 use crate::services::jobs::follow::{Gathered, Plan};
+use crate::store::shared;
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
 use crate::wire::reply;
 
@@ -27,6 +28,7 @@ impl Server {
         let Ok(Envelope { content: Content::Clear(load), .. }) = Envelope::parse(&frame) else {
             unreachable!("it was admitted as a clear request")
         };
+        shared::catch_up_briefly().await;
         let options = load.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
         let holder = options.as_ref().filter(|options| offers_credentials(options)).unwrap_or(&load);
         match ClearCommand::of(&load) {

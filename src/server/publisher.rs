@@ -10,6 +10,7 @@ use super::Server;
 use super::admission::Seat;
 use super::link::{Fault, Link};
 use crate::services::jobs::Publication;
+use crate::store::shared;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// What a minion with `zmq_filtering` subscribes to, beside a topic of its own.
@@ -28,6 +29,9 @@ impl Server {
     pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream, _seat: Seat) -> Result<(), Fault> {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
+        if let Some(link) = shared::link() {
+            Box::pin(link.vet_subscriber()).await;
+        }
         let presence = self.services().presence.clone();
         let _subscriber = presence.subscriber(address);
         let mut publications = self.services().jobs.subscribe();

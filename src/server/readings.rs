@@ -16,6 +16,7 @@ use crate::model::metrics::{
 };
 use crate::services::Services;
 use crate::source::git::RemoteStatus;
+use crate::store::shared::{self, Link};
 
 /// Those that are counted, though they are not options.
 const FIXED_LIMITS: [&str; 11] = [
@@ -43,6 +44,7 @@ impl Server {
         read_fleet(&services, &mut readings);
         read_remotes(&services, &mut readings);
         read_python(&mut readings);
+        shared::link().inspect(|link| read_store(link, &mut readings));
         read_process(self.started, &mut readings);
         readings.one(
             "ready",
@@ -90,9 +92,9 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
     ];
     series.iter().for_each(|(counter, labels)| labels.iter().for_each(|label| _ = counter.of(&[label])));
     // Caches have their evictions, lanes their refusals and remotes their failed fetches.
-    let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence"];
+    let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence", "store_seconds"];
     let is_counted = |name: &str| {
-        ["job_cache_bytes", "python_runner_seconds"].contains(&name)
+        ["job_cache_bytes", "python_runner_seconds", "store_queue_bytes"].contains(&name)
             || name.starts_with("orchestration")
             || !elsewhere.iter().any(|part| name.contains(part))
     };
@@ -134,6 +136,18 @@ fn read_remotes(services: &Services, readings: &mut Readings) {
         status.last_success.map_or(f64::INFINITY, |time| time.elapsed().unwrap_or_default().as_secs() as f64)
     });
     each("git_failing", "1 if the last fetch of a remote failed.", |status| status.last_error.is_some().into());
+}
+
+fn read_store(link: &Link, readings: &mut Readings) {
+    let standing = link.standing();
+    readings.one("store_up", "1 while PostgreSQL can be used.", standing.trouble.is_none().into());
+    readings.one("store_leader", "1 on the node that runs the schedule and heals.", link.is_leader().into());
+    readings.one("store_nodes", "Nodes that are up.", standing.nodes.iter().filter(|node| node.is_up).count() as f64);
+    readings.one(
+        "store_spool_bytes",
+        "Jobs and returns that wait on disk for PostgreSQL.",
+        standing.spool_bytes as f64,
+    );
 }
 
 fn read_python(readings: &mut Readings) {

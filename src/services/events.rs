@@ -16,6 +16,7 @@ use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::Map;
 use crate::model::text::brief;
 use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::store::shared::{self, Kind, Record};
 use crate::wire::event::Event;
 
 pub const RELOAD_BEGUN: &str = "saltern/reload/new";
@@ -99,8 +100,33 @@ impl Events {
     }
 
     fn relay_from(&self, minion: Option<&MinionId>, event: Event) {
+        if let Some(link) = shared::link() {
+            link.post(Record::unnamed(Kind::Event, event.body().into()), None);
+        }
+        self.relay_here(minion, event);
+    }
+
+    /// For an event that the other nodes learn of in another way.
+    pub fn fire_here(&self, tag: &str, data: Map) {
+        stamped(tag, data, self.max_event_size.load(Relaxed))
+            .into_iter()
+            .for_each(|event| self.relay_here(None, event));
+    }
+
+    /// Gives listeners an event of another node, which has the reactions and the returners for it.
+    pub fn show(&self, event: &Arc<Event>) {
+        self.feed.send(event, event.body().len());
+    }
+
+    /// The same, from its parts.
+    pub fn show_new(&self, tag: &str, data: impl FnOnce() -> Map) {
+        let event = self.feed.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
+        event.into_iter().for_each(|event| self.show(&Arc::new(event)));
+    }
+
+    fn relay_here(&self, minion: Option<&MinionId>, event: Event) {
         let event = Arc::new(event);
-        self.feed.send(&event, event.body().len());
+        self.show(&event);
         let tag = String::from_utf8_lossy(event.tag());
         if let Some(limit) = self.room_in_outbox(&tag) {
             self.outbox.post("events", Map::new().with("tag", &*tag).with("data", event.packed_data()).finish(), limit);
@@ -173,7 +199,8 @@ impl Events {
     fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
         let is_wanted = self.feed.has_readers()
             || self.tap.get().is_some_and(|tap| tap.wants(tag))
-            || self.room_in_outbox(tag).is_some();
+            || self.room_in_outbox(tag).is_some()
+            || shared::link().is_some();
         is_wanted.then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
     }
 }

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
+use super::cluster;
 use super::inspect::Records;
 use super::jobs::{Jobs, Order};
 use super::keys::Fleet;
@@ -98,11 +99,19 @@ impl Healer {
         self.marked.lock().entry(id.clone()).or_insert_with(Patient::new).unsaved = Some(errors.to_vec());
     }
 
+    /// For a mark that another node has made or removed.
+    pub fn adopt(&self, id: MinionId, is_marked: bool) {
+        match is_marked {
+            true => _ = self.marked.lock().entry(id).or_insert_with(Patient::new),
+            false => _ = self.marked.lock().remove(&id),
+        }
+    }
+
     /// Gives the pause before the next round. Blocks, and needs a render thread's stack.
     pub fn round(&self, fleet: &Fleet, jobs: &Jobs, vigil: &mut Vigil) -> Duration {
         let started = Instant::now();
         self.bring_marks_up_to_date(fleet);
-        if self.pillars.config.heal_pillar && !self.marked.lock().is_empty() {
+        if self.pillars.config.heal_pillar && cluster::is_leader() && !self.marked.lock().is_empty() {
             // With none to compare with, a change may have come since the first mark.
             let now = Some(self.state_of_sources());
             if std::mem::replace(&mut vigil.sources, now) != now {

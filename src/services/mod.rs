@@ -3,6 +3,7 @@
 pub mod access;
 pub mod activity;
 pub mod audit;
+pub mod cluster;
 pub mod events;
 pub mod feed;
 pub mod files;
@@ -115,10 +116,11 @@ impl Services {
         })
     }
 
-    /// What minions would be refused for want of. Does no I/O.
+    /// What minions or operators would be refused for want of. Does no I/O.
     pub fn lacks(&self) -> Vec<String> {
         let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
         let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
-        missing.map(|remote| format!("{remote} has not been fetched yet")).collect()
+        let store = crate::store::shared::link().and_then(|link| link.standing().trouble);
+        missing.map(|remote| format!("{remote} has not been fetched yet")).chain(store).collect()
     }
 }

@@ -9,6 +9,7 @@ use crate::config::roots::ANY_ENV;
 use crate::host::usage;
 use crate::model::MinionId;
 use crate::model::text::brief;
+use crate::services::cluster::{self, Node};
 use crate::services::files::gitfs::{refuse_empty, served_commit};
 use crate::source::git::{Commit, Mirrors, View};
 use crate::store::activity::{ActivityFile, FailedReaction, Faults, Seen};
@@ -22,6 +23,8 @@ pub struct Status {
     pub is_disk_full: bool,
     pub remotes: Vec<RemoteLine>,
     pub fleet: FleetStatus,
+    /// None where the store is the disk.
+    pub nodes: Result<Vec<Node>, String>,
 }
 
 pub struct FleetStatus {
@@ -100,6 +103,22 @@ type Served = Result<Option<Commit>, String>;
 impl Status {
     pub fn read(config: &Config) -> Result<Status, String> {
         let mirrors = Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?;
+        let is_running = lock::is_held(&config.cachedir);
+        let fleet = FleetStatus::read(config, is_running).map_err(|error| error.to_string())?;
+        let is_disk_full =
+            rustix::fs::statvfs(&config.cachedir).is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail == 0);
+        Ok(Status {
+            is_running,
+            is_disk_full,
+            fleet,
+            remotes: RemoteLine::all(config, &mirrors),
+            nodes: cluster::nodes(config),
+        })
+    }
+}
+
+impl RemoteLine {
+    pub fn all(config: &Config, mirrors: &Mirrors) -> Vec<RemoteLine> {
         let line = |role, remote: &Remote, reference: &str, served: &dyn Fn(&View) -> Served| {
             let status = mirrors.status(remote);
             let served = status.view.as_deref().map_or(Ok(None), served);
@@ -135,10 +154,6 @@ impl Status {
                 commit => Ok(commit),
             })
         });
-        let is_running = lock::is_held(&config.cachedir);
-        let fleet = FleetStatus::read(config, is_running).map_err(|error| error.to_string())?;
-        let is_disk_full =
-            rustix::fs::statvfs(&config.cachedir).is_ok_and(|disk| disk.f_blocks > 0 && disk.f_bavail == 0);
-        Ok(Status { is_running, is_disk_full, fleet, remotes: of_pillar.chain(of_gitfs).collect() })
+        of_pillar.chain(of_gitfs).collect()
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use super::disk::{self, Error, Survives};
 use super::job_shares::{self, Trimmed};
 use crate::model::pack::{Map, Pack};
-use crate::model::{Jid, MinionId, Packed};
+use crate::model::{Fields, Jid, MinionId, Packed};
 
 /// The most that a file and a directory for it take beyond the content.
 const FILE_OVERHEAD_BYTES: u64 = 8192;
@@ -108,6 +108,10 @@ impl Job<'_> {
         self.directory.join(".load.p").exists()
     }
 
+    pub fn keeps_returns(&self) -> bool {
+        !self.directory.join("nocache").is_file()
+    }
+
     /// `load` is the packed request. It is written last: tools take it to mean that the job is there.
     pub fn record(&self, load: &[u8], minions: Option<&[MinionId]>, keep_returns: bool) -> Result<(), Error> {
         self.make_group();
@@ -123,7 +127,7 @@ impl Job<'_> {
 
     /// Stores a minion's first return, and leaves it as it is after that.
     pub fn add_return(&self, id: &MinionId, packed: &[u8], outputter: Option<Packed<'_>>) -> Result<(), Error> {
-        if self.directory.join("nocache").is_file() {
+        if !self.keeps_returns() {
             return Ok(());
         }
         self.count(packed);
@@ -134,6 +138,13 @@ impl Job<'_> {
             disk::create(&own.join("out.p"), &outputter.packed())?;
         }
         Ok(())
+    }
+
+    /// The same, from a whole `_return` request.
+    pub fn add_return_in(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), Error> {
+        let outcome =
+            ["return", "retcode", "success"].iter().fold(Map::new(), |map, name| map.with_some(name, load.raw(name)));
+        self.add_return(id, &outcome.finish(), load.get("out"))
     }
 
     /// A packed `{id: {ret, out}}`. The returns may take `max_bytes` together.

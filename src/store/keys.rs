@@ -2,21 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::ErrorKind;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
 use super::disk::{self, Error, Survives};
+use super::shared::{self, Condition, FOLLOWING_TIME, Kind, Link, Record};
 use crate::model::MinionId;
 
 const MAX_KEY_BYTES: u64 = 64 << 10;
 const PUBLIC: u32 = 0o644;
 
 /// In the order that `salt-key` lists them.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Status {
     Accepted,
     Pending,
@@ -76,10 +79,29 @@ impl KeyStore {
     }
 
     pub fn write(&self, status: Status, id: &MinionId, pem: &str) -> Result<(), Error> {
+        if let Some(link) = shared::link() {
+            // Whoever writes has gone by the keys on file, so the store must have no others.
+            let absent =
+                Status::ALL.into_iter().filter(|&other| other != Status::Denied && !self.path(other, id).exists());
+            let condition =
+                Condition { absent: absent.filter(|_| status != Status::Denied).collect(), ..Condition::default() };
+            return self.share(link, id, &[(status, Some(pem.into()))], condition);
+        }
         disk::replace(&self.path(status, id), pem.as_bytes(), PUBLIC, Survives::PowerLoss).map(drop)
     }
 
     pub fn change_status(&self, id: &MinionId, from: Status, to: Status) -> Result<(), Error> {
+        if let Some(link) = shared::link() {
+            let pem = self
+                .read(from, id)?
+                .ok_or_else(|| Error::to("move", &self.path(from, id))(ErrorKind::NotFound.into()))?;
+            return self.share(
+                link,
+                id,
+                &[(to, Some(pem)), (from, None)],
+                Condition { present: Some(from), ..Condition::default() },
+            );
+        }
         let (from, to) = (self.path(from, id), self.path(to, id));
         self.make_directories()?;
         fs::rename(&from, &to).map_err(Error::to("move", &from))?;
@@ -87,9 +109,39 @@ impl KeyStore {
     }
 
     pub fn remove(&self, status: Status, id: &MinionId) -> Result<(), Error> {
+        if let Some(link) = shared::link() {
+            return self.share(link, id, &[(status, None)], Condition::default());
+        }
         let path = self.path(status, id);
         disk::remove(&path)?;
         disk::sync_parent(&path)
+    }
+
+    /// With several nodes the store changes first, and the files follow it.
+    fn share(
+        &self,
+        link: &Link,
+        id: &MinionId,
+        changes: &[(Status, Option<Vec<u8>>)],
+        condition: Condition,
+    ) -> Result<(), Error> {
+        let path = self.path(changes[0].0, id);
+        let failed = |cause: String| Error::to("change", &path)(std::io::Error::other(cause));
+        let records = changes.iter().map(|(status, pem)| Record::named(Kind::Key(*status), id.as_str(), pem.clone()));
+        let has_held =
+            link.commit(records.collect(), Condition { subject: Some(id.to_string()), ..condition }).map_err(failed)?;
+        let is_done =
+            || changes.iter().all(|(status, pem)| self.read(*status, id).is_ok_and(|on_file| on_file == *pem));
+        let asked = Instant::now();
+        while link.is_guest() && has_held && !is_done() && asked.elapsed() < FOLLOWING_TIME {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        // Another node may have done the very same.
+        if has_held || is_done() {
+            Ok(())
+        } else {
+            Err(failed("another node has just changed this minion's keys".into()))
+        }
     }
 
     /// The private and the public file. Salt 3008 names them after the master, and prefers those names.

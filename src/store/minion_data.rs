@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::disk::{self, Error, Survives};
+use super::shared::{self, Kind};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Fields, MinionId, Packed, SaltEnv};
 
@@ -62,14 +63,14 @@ impl MinionData {
     pub fn write(&self, id: &MinionId, grains: &[u8], pillar: &[u8], pillarenv: Option<&SaltEnv>) -> Result<(), Error> {
         if self.layout == Layout::PerMinion {
             let both = Map::new().with("grains", Verbatim(grains)).with("pillar", Verbatim(pillar));
-            return update(&self.own_directory(id).join("data.p"), &both.finish());
+            return update(&self.own_directory(id).join("data.p"), &both.finish()).map(shared_as(Kind::Data, id));
         }
-        update(&self.in_bank("grains", id.as_str()), grains)?;
+        update(&self.in_bank("grains", id.as_str()), grains).map(shared_as(Kind::Data, id))?;
         match pillarenv {
-            None => update(&self.in_bank("pillar", id.as_str()), pillar),
+            None => update(&self.in_bank("pillar", id.as_str()), pillar).map(shared_as(Kind::Data, id)),
             // Such a name is no file name, so Salt's tools could not look it up.
             Some(pillarenv) if pillarenv.as_str().contains('/') => Ok(()),
-            Some(pillarenv) => update(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar),
+            Some(pillarenv) => update(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar).map(drop),
         }
     }
 
@@ -77,7 +78,7 @@ impl MinionData {
     pub fn write_overridden(&self, id: &MinionId, grains: &[u8], pillar: &[u8]) -> Result<(), Error> {
         match self.layout {
             Layout::PerMinion => self.write(id, grains, pillar, None),
-            Layout::Banks => update(&self.in_bank("grains", id.as_str()), grains),
+            Layout::Banks => update(&self.in_bank("grains", id.as_str()), grains).map(shared_as(Kind::Data, id)),
         }
     }
 
@@ -98,22 +99,23 @@ impl MinionData {
     pub fn write_mine(&self, id: &MinionId, packed: &[u8]) -> Result<(), Error> {
         let [shared, banked] = self.mine_files(id);
         let (current, other) = if self.layout == Layout::Banks { (banked, shared) } else { (shared, banked) };
-        update(&current, packed)?;
+        update(&current, packed).map(shared_as(Kind::Mine, id))?;
         disk::remove(&other).map(drop)
     }
 
     pub fn remove_mine(&self, id: &MinionId) -> Result<(), Error> {
-        self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(drop))
+        self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(shared_as(Kind::Mine, id)))
     }
 
     pub fn write_usual(&self, id: &MinionId, usual: &Usual) -> Result<(), Error> {
         let path = self.usual_file(id.as_str());
         if *usual == Usual::default() {
-            return disk::remove(&path).map(drop);
+            return disk::remove(&path).map(shared_as(Kind::Data, id));
         }
         let record = Map::new().with("format", USUAL_FORMAT).with("saltenv", &usual.saltenv);
         let record = record.with("pillarenv", &usual.pillarenv);
         update(&path, &record.with("extra_minion_data", usual.extra.as_deref().map(Verbatim)).finish())
+            .map(shared_as(Kind::Data, id))
     }
 
     /// The default, for a minion that sends none of these or has never asked.
@@ -132,9 +134,11 @@ impl MinionData {
     /// Removes all that is cached, in either layout, of minions for which `is_known` is false.
     pub fn retain(&self, is_known: impl Fn(&str) -> bool) -> Result<(), Error> {
         let minions = self.cachedir.join("minions");
+        let forget = |name: &str| [Kind::Data, Kind::Mine].into_iter().for_each(|kind| shared::note_change(kind, name));
         for name in disk::names(&minions)? {
             if !is_known(&name) && minions.join(&name).is_dir() {
-                disk::remove_tree(&minions.join(name))?;
+                disk::remove_tree(&minions.join(&name))?;
+                forget(&name);
             }
         }
         for name in disk::names(&self.cachedir.join(USUAL_DIRECTORY))? {
@@ -148,6 +152,7 @@ impl MinionData {
                 let before_pillarenv = key.rsplit_once(':').filter(|_| bank == "pillar").map(|(id, _)| id);
                 if !is_known(key) && !before_pillarenv.is_some_and(&is_known) {
                     disk::remove(&self.in_bank(bank, key))?;
+                    forget(key);
                 }
             }
         }
@@ -184,6 +189,7 @@ impl MinionData {
                 Some(rest) => update_keeping_age(&path, &rest)?,
                 None => _ = disk::remove(&path)?,
             }
+            shared::note_change(if let Part::Mine = part { Kind::Mine } else { Kind::Data }, id.as_str());
         }
         Ok(())
     }
@@ -201,17 +207,26 @@ impl MinionData {
     }
 }
 
-/// Most requests change nothing, and comparing costs a tenth of what replacing does.
-fn update(path: &Path, content: &[u8]) -> Result<(), Error> {
+/// Tells the other nodes, if the file has changed.
+fn shared_as(kind: Kind, id: &MinionId) -> impl Fn(bool) {
+    move |has_changed| {
+        if has_changed {
+            shared::note_change(kind, id.as_str());
+        }
+    }
+}
+
+/// Says whether the file has changed. Most requests change nothing, and comparing costs a tenth of what replacing does.
+fn update(path: &Path, content: &[u8]) -> Result<bool, Error> {
     if let Ok(Some((mut file, metadata))) = disk::open(path)
         && metadata.len() == content.len() as u64
     {
         let mut old = vec![0; content.len()];
         if file.read_exact(&mut old).is_ok() && old == content && file.set_modified(SystemTime::now()).is_ok() {
-            return Ok(());
+            return Ok(false);
         }
     }
-    disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(drop)
+    disk::replace(path, content, disk::PRIVATE, Survives::Kill).map(|_| true)
 }
 
 /// Age tells which layout is current, so what an upgrade of Salt left behind must not become the newer.

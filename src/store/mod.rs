@@ -1,4 +1,5 @@
-//! Records on disk: Salt's own layouts, and our state beside them. Every call here blocks.
+//! Records on disk: Salt's own layouts, and our state beside them; and sharing them through PostgreSQL.
+//! Every call here blocks.
 
 pub mod activity;
 pub mod cached_pillars;
@@ -12,6 +13,7 @@ pub mod lock;
 pub mod minion_data;
 pub mod operator;
 pub mod pillar_errors;
+pub mod shared;
 pub mod sharing;
 pub mod state;
 pub mod tokens;

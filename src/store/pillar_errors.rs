@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Error, Survives};
+use super::shared::{self, Kind};
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Fields, MinionId};
 
@@ -67,7 +68,7 @@ impl PillarErrors {
 
     pub fn read(&self, id: &MinionId) -> Result<Option<Mark>, Error> {
         let path = self.0.join(id.as_str());
-        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let Some(content) = self.read_packed(id)? else { return Ok(None) };
         let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
         if record.int("format") != Some(FORMAT) {
             return Err(Error::unusable(&path, format!("its format is not {FORMAT}")));
@@ -87,11 +88,20 @@ impl PillarErrors {
         let record = Map::new().with("format", FORMAT).with("time", mark.time).with("errors", &mark.errors[..]);
         let record = record.with("grains", mark.grains.as_deref().map(Verbatim));
         let record = record.with("saltenv", &mark.saltenv).with("pillarenv", &mark.pillarenv);
-        disk::replace(&self.0.join(id.as_str()), &record.finish(), disk::PRIVATE, Survives::Kill).map(drop)
+        self.write_packed(id, &record.finish())
+    }
+
+    pub(super) fn read_packed(&self, id: &MinionId) -> Result<Option<Vec<u8>>, Error> {
+        disk::read(&self.0.join(id.as_str()), MAX_FILE_BYTES)
+    }
+
+    pub(super) fn write_packed(&self, id: &MinionId, record: &[u8]) -> Result<(), Error> {
+        let written = disk::replace(&self.0.join(id.as_str()), record, disk::PRIVATE, Survives::Kill);
+        written.map(|_| shared::note_change(Kind::PillarErrors, id.as_str()))
     }
 
     pub fn remove(&self, id: &MinionId) -> Result<(), Error> {
-        disk::remove(&self.0.join(id.as_str())).map(drop)
+        disk::remove(&self.0.join(id.as_str())).map(|_| shared::note_change(Kind::PillarErrors, id.as_str()))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::disk::{self, Error, PRIVATE, Survives};
+use super::shared::{self, Kind};
 
 const RECORD_BYTES: u64 = 1 << 20;
 
@@ -26,10 +27,12 @@ impl TokenFiles {
     }
 
     pub fn write(&self, name: &str, record: &[u8]) -> Result<(), Error> {
-        disk::replace(&self.0.join(name), record, PRIVATE, Survives::Kill).map(drop)
+        disk::replace(&self.0.join(name), record, PRIVATE, Survives::Kill)?;
+        shared::note_change(Kind::Token, name);
+        Ok(())
     }
 
     pub fn remove(&self, name: &str) -> Result<(), Error> {
-        disk::remove(&self.0.join(name)).map(drop)
+        disk::remove(&self.0.join(name)).map(|_| shared::note_change(Kind::Token, name))
     }
 }

@@ -194,6 +194,14 @@ impl MasterKey {
         Ok(MasterKey { key: PKey::from_rsa(rsa)?, public_pem })
     }
 
+    /// A key that only a holder of this one can compute, however its file is encoded.
+    pub fn derive(&self, context: &[u8]) -> Result<SharedKey, Error> {
+        let rsa = self.key.rsa()?;
+        let prime = Zeroizing::new(rsa.p().min(rsa.q()).ok_or(Error::NotPrivateKey)?.to_vec());
+        let digest = Zeroizing::new(openssl::sha::sha512(&prime));
+        Ok(SharedKey(Zeroizing::new(std::array::from_fn(|index| digest[index]))).derive(context))
+    }
+
     pub fn public_pem(&self) -> &str {
         &self.public_pem
     }

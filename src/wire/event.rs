@@ -65,9 +65,13 @@ impl Event {
             (Packed::parse(frame).map_err(|_| Error::Malformed)?, rest)
         };
         let body = frame.get("body").and_then(Packed::bytes).ok_or(Error::Malformed)?;
-        let tag_bytes = body.windows(TAG_END.len()).position(|pair| pair == TAG_END).ok_or(Error::Malformed)?;
+        let event = Event::from_body(body).ok_or(Error::Malformed)?;
         *input = rest;
-        Ok(Some(Event { body: body.into(), tag_bytes }))
+        Ok(Some(event))
+    }
+
+    pub fn from_body(body: &[u8]) -> Option<Event> {
+        Some(Event { body: body.into(), tag_bytes: body.windows(TAG_END.len()).position(|pair| pair == TAG_END)? })
     }
 
     pub fn tag(&self) -> &[u8] {

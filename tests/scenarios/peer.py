@@ -35,7 +35,7 @@ class Link(contextlib.AbstractContextManager):
 
     def __init__(self, site, kind=b"REQ"):
         port = site.config["ret_port" if kind == b"REQ" else "publish_port"]
-        self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE)
+        self.socket = socket.create_connection((site.address, port), PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream = self.socket.makefile("rb")
         self.socket.sendall(GREETING)

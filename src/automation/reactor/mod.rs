@@ -23,6 +23,7 @@ use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Arena, MinionId, Packed};
 use crate::services::Services;
+use crate::services::cluster;
 use crate::services::events::Tap;
 use crate::services::pillar::FaultLog;
 use crate::store::pillar_errors::Report;
@@ -85,6 +86,9 @@ impl Reactor {
         let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
             return warn!("No reaction to '{}': its data is not a map", brief(&tag));
         };
+        if matches!(origin, Origin::Minion(id) if !cluster::is_first_to_hear(id, &tag)) {
+            return;
+        }
         let response = Response::to(&services, arena, &tag, data);
         for file in &response.files {
             file.warnings.iter().for_each(|warning| self.note_warning(&tag, warning));

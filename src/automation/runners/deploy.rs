@@ -1,6 +1,7 @@
 //! Deploy hooks that call Python's `salt-run`, which fetches only into Python's own cache.
 
 use crate::services::Services;
+use crate::services::cluster::fetches::update_everywhere;
 use crate::wire::event::Event;
 
 #[derive(Clone, Copy)]
@@ -30,6 +31,6 @@ impl Deploy {
         };
         // gitfs may be configured and not among the backends.
         remotes.retain(|remote| all.contains(remote));
-        services.mirrors.update_all(&remotes);
+        update_everywhere(services, &remotes);
     }
 }

@@ -2,10 +2,12 @@
 
 use super::Context;
 use crate::config::git::Remote;
+use crate::services::cluster::fetches::update_everywhere;
 
 /// For each remote, whether it changed. `None` is a failure, of which the caller is warned once.
 pub(super) fn update_all(context: &Context<'_>, remotes: &[&Remote]) -> Vec<Option<bool>> {
-    let outcomes = context.services.mirrors.update_all(remotes);
+    let (outcomes, elsewhere) = update_everywhere(context.services, remotes);
+    elsewhere.into_iter().for_each(|problem| context.warn(problem));
     let is_first = |index: usize| !remotes[..index].contains(&remotes[index]);
     let distinct = outcomes.iter().enumerate().filter(|(index, _)| is_first(*index));
     distinct.filter_map(|(_, outcome)| outcome.clone().err()).for_each(|problem| context.warn(problem));

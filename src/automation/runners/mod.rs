@@ -27,7 +27,7 @@ use crate::render::jinja::Args;
 use crate::services::jobs::follow::Answers;
 use crate::services::jobs::runs::Question;
 use crate::services::python::{Kind, Purpose};
-use crate::services::{Services, audit};
+use crate::services::{Services, audit, cluster};
 
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
@@ -164,6 +164,7 @@ impl<'c> Call<'c> {
         audit::ran(self.user, self.name, jid);
         services.events.fire(&format!("{}/new", tag(jid)), outline);
 
+        cluster::catch_up();
         let memory_bytes = config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let arguments = || Args::unpacked(arena, self.positional, self.named);
@@ -187,6 +188,7 @@ impl<'c> Call<'c> {
             _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
         }
         services.events.fire(&format!("{}/ret", tag(jid)), ending);
+        cluster::catch_up();
         ending().with("warnings", &context.warnings.take()[..])
     }
 }

@@ -52,13 +52,14 @@ fn names_secret(name: &str) -> bool {
     is_marked && !HARMLESS.contains(&name) && !name.contains("://")
 }
 
-/// Drops what stands before the `@` of each URL. Even a user's name alone may be a token.
+/// Drops what stands before the `@` of each URL, and a query with a password. Even a user's name alone may be a token.
 fn without_logins(text: &str) -> String {
     let mut pieces = text.split("://");
     let first = pieces.next();
     let rest = pieces.map(|piece| {
         let url = piece.split(char::is_whitespace).next().unwrap_or(piece);
-        url.rfind('@').map_or(piece, |at| &piece[at + 1..])
+        let piece = url.rfind('@').map_or(piece, |at| &piece[at + 1..]);
+        piece.split_once('?').filter(|(_, query)| query.contains("password=")).map_or(piece, |(before, _)| before)
     });
     first.into_iter().chain(rest).collect::<Vec<_>>().join("://")
 }

@@ -13,6 +13,7 @@ use crate::config::webhooks::Webhook;
 use crate::model::pack::Map;
 use crate::model::{Arena, Value, json};
 use crate::services::Services;
+use crate::services::cluster::fetches::update_everywhere;
 use crate::services::forges::{self, Refusal};
 
 /// Git hosts count a hook as failed after five seconds or more.
@@ -42,7 +43,7 @@ impl Exchange {
         let (server, owner) = (self.server().clone(), self.owner());
         let services = self.services();
         let fetch = move |_: &Arena| {
-            let outcomes = services.mirrors.update_all(&remotes.iter().collect::<Vec<_>>());
+            let (outcomes, _) = update_everywhere(&services, &remotes.iter().collect::<Vec<_>>());
             let those = |succeeded| -> Vec<_> {
                 let named = remotes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok() == succeeded);
                 named.map(|(remote, _)| remote.to_string()).collect()

@@ -17,6 +17,7 @@ use super::reply::{Failure, Outcome, Response, empty, set};
 use crate::config::api::{Client, Endpoint, Module};
 use crate::model::metrics::API_REQUESTS;
 use crate::model::pack::Map;
+use crate::store::shared;
 
 enum Route {
     Root,
@@ -52,7 +53,11 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
     let body = exchange.receive(incoming, &mut charge).await;
     let is_read = body.is_ok();
     let outcome = match (body, route) {
-        (Ok(body), Ok(route)) => exchange.serve(route, methods, body).await,
+        (Ok(body), Ok(route)) => {
+            // The token may be one that another node has just issued.
+            shared::catch_up_briefly().await;
+            exchange.serve(route, methods, body).await
+        }
         (Err(failure), _) | (_, Err(failure)) => Err(failure),
     };
     let mut response = match outcome {

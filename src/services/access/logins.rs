@@ -12,7 +12,7 @@ use crate::config::external_auth::rights::GivenRights;
 use crate::model::Secret;
 use crate::model::metrics::LOGINS;
 use crate::model::text::brief;
-use crate::services::audit;
+use crate::services::{audit, cluster};
 use crate::store;
 
 const NAME_BYTES: usize = 256;
@@ -56,6 +56,7 @@ impl Access {
         let given = principal.given.clone().filter(|_| settings.keep_acl_in_token);
         let principal = &Principal { given, ..principal.clone() };
         let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
+        cluster::catch_up();
         audit::logged_in(&principal.name, &principal.eauth);
         Ok(token)
     }
@@ -75,6 +76,11 @@ impl Access {
             .tokens
             .revoke(token)
             .inspect_err(|error| warn!("A revoked token will be back after a restart: {error}"));
+        cluster::catch_up();
+    }
+
+    pub fn adopt_token(&self, digest: &str, packed: Option<&[u8]>) {
+        self.tokens.adopt(digest, packed);
     }
 
     pub fn sweep_tokens(&self) -> Result<(), store::Error> {

@@ -115,6 +115,14 @@ impl Tokens {
         self.discard(&digest(token))
     }
 
+    /// For a token that another node has issued or revoked.
+    pub fn adopt(&self, digest: &str, packed: Option<&[u8]>) {
+        match packed.and_then(|packed| Record::read(Packed::parse(packed).ok()?)) {
+            Some(record) => _ = self.held.write().insert(digest.into(), record),
+            None => _ = self.held.write().by_digest.remove(digest),
+        }
+    }
+
     pub fn sweep(&self) -> Result<(), store::Error> {
         let (mut held, now) = (self.held.write(), now());
         let expired: Vec<_> =

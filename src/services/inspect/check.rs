@@ -6,9 +6,9 @@ use super::{Inspector, Progress, Sharing, mentions};
 use crate::config::roots::ANY_ENV;
 use crate::config::{Config, places};
 use crate::model::MinionId;
-use crate::services::keys;
 use crate::services::pillar::trace::Trace;
 use crate::services::pillar::{Lens, Views, place_of};
+use crate::services::{cluster, keys};
 use crate::source::Directory;
 use crate::store::pillar_errors::{Place, Report};
 
@@ -26,7 +26,7 @@ pub struct Findings {
 }
 
 pub struct Finding {
-    /// `config`, `remote`, `master_key`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
+    /// `config`, `remote`, `master_key`, `store`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
     pub area: &'static str,
     pub report: Report,
     pub minions: Vec<MinionId>,
@@ -60,10 +60,13 @@ impl Inspector {
         let mut mentioned = self.mentioned_on_disk();
         let views = self.check_remotes(findings, &mut mentioned);
         findings.errors.extend(
-            keys::check_master_key(&self.pillars.config)
+            keys::existing_master_key(&self.pillars.config)
                 .err()
                 .map(|error| Finding::new("master_key", error.to_string())),
         );
+        findings
+            .errors
+            .extend(cluster::nodes(&self.pillars.config).err().map(|problem| Finding::new("store", problem)));
         let ring = self.pillars.gpg_home.key_ring();
         findings.errors.extend(ring.problems().iter().map(|problem| Finding::new("key_ring", problem)));
         if let Err(problem) = self.check_minions(views, against_cache, findings, progress) {

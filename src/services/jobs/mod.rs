@@ -10,6 +10,7 @@ pub mod gather;
 mod publish;
 mod returns;
 pub mod runs;
+mod shared;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 use self::excerpts::Excerpts;
 pub use self::publish::{Order, Publication, Published};
 pub use self::returns::Receipt;
+pub use self::shared::Pending;
 use super::activity::Activity;
 use super::events::Events;
 use super::feed::{Feed, Reader};
@@ -42,7 +44,7 @@ pub struct Jobs {
     excerpts: Arc<Excerpts>,
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
-    cache: Arc<JobCache>,
+    pub cache: Arc<JobCache>,
     publications: Arc<Feed<Publication>>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
     in_order: Arc<Mutex<()>>,

@@ -12,7 +12,7 @@ use crate::model::pack::Map;
 use crate::model::pack::Verbatim;
 use crate::model::{Fields, Jid, MinionId, NameError, Packed, target};
 use crate::services::{audit, keys};
-use crate::store;
+use crate::store::{self, shared};
 use crate::wire::crypto::{self, Hash};
 use crate::wire::reply;
 
@@ -111,6 +111,7 @@ impl<'a> Order<'a> {
 impl Jobs {
     /// `None` if the target matches no minion. The job is in the cache before any minion hears of it.
     pub fn publish(&self, order: &Order<'_>) -> Result<Option<Published>, Error> {
+        shared::link().map(|link| link.catch_up_on_keys()).transpose().map_err(keys::Error::Shared)?;
         self.fleet.rotate_if_due()?;
         let Forecast { minions, missing } = self.forecast(order)?;
         if minions.is_empty() {
@@ -125,6 +126,7 @@ impl Jobs {
             self.activity.count(|faults| &mut faults.jobs_not_stored);
             format!("the job was sent, but its history is not being kept: {error}")
         });
+        self.share_job(&jid, &record, &minions, !order.options.flag("nocache"), false);
         self.copy_job(Verbatim(&record), &minions);
         self.await_returner();
         self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
@@ -132,7 +134,11 @@ impl Jobs {
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);
         // For other targets the forecast may be wrong.
         let is_filtered = self.config.zmq_filtering && ["glob", "pcre", "list"].contains(&order.target_type);
-        self.send(order.for_minions(&jid), is_filtered.then_some(&minions))?;
+        let (job, only_to) = (order.for_minions(&jid), is_filtered.then_some(&minions[..]));
+        match shared::link() {
+            Some(link) => self.send_through(link, job, only_to)?,
+            None => self.send(job, only_to, None)?,
+        }
         JOBS.count(if warning.is_none() { "ok" } else { "not_stored" });
         audit::published(
             &order.author(),
@@ -145,13 +151,14 @@ impl Jobs {
         Ok(Some(Published { jid, minions, missing, warning }))
     }
 
-    fn send(&self, job: Map, only_to: Option<&[MinionId]>) -> Result<(), Error> {
+    pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, serial: Option<u64>) -> Result<(), Error> {
         let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
         let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
         audience.iter_mut().for_each(|digests| digests.sort_unstable());
         let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);
         let _in_order = self.in_order.lock();
-        let (key, serial) = self.fleet.next_publication();
+        let (key, own_serial) = self.fleet.next_publication();
+        let serial = serial.unwrap_or(own_serial);
         let message =
             reply::publication(&key, hash.map(|hash| (self.fleet.master(), hash)), job.with("serial", serial))?;
         let bytes = message.len() + audience.as_deref().map_or(0, size_of_val);

@@ -3,13 +3,14 @@
 use tracing::{info, warn};
 
 use super::publish::Error;
-use super::{Jobs, commits};
+use super::{Jobs, Pending, commits};
 use crate::model::metrics::RETURNS;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::services::events::WITHHELD;
 use crate::services::keys::VerifiedMinion;
 use crate::services::pace::TooFast;
+use crate::store::shared::{self, Link};
 
 /// The functions whose failed states each get events of their own.
 const STATE_RUNS: [&str; 2] = ["state.sls", "state.highstate"];
@@ -18,6 +19,8 @@ const STATE_RUNS: [&str; 2] = ["state.sls", "state.highstate"];
 pub enum Receipt {
     Kept,
     OnlyAnnounced,
+    /// The other nodes do not have it yet.
+    Pending(Pending),
 }
 
 impl Jobs {
@@ -47,11 +50,21 @@ impl Jobs {
         }
         self.activity.note_return(id, jid_text, load);
         info!("{id} returned job {jid_text}");
-        self.events.fire(&format!("salt/job/{jid_text}/ret/{id}"), whole);
+        let is_kept = |_: &&Link| {
+            stored.is_some() && jid.iter().flat_map(|jid| self.cache.job(jid)).all(|job| job.keeps_returns())
+        };
+        let pending = shared::link().filter(is_kept).map(|link| self.share_return(link, jid_text, id, whole()));
+        if pending.is_none() {
+            self.events.fire(&format!("salt/job/{jid_text}/ret/{id}"), whole);
+        }
         if let Err(refusal) = self.announce_failed_states(minion, jid_text, load) {
             warn!("Dropped the events for failed states in job {jid_text} of {id}: {refusal}");
         }
-        Ok(if let Some(Err(_)) = stored { Receipt::OnlyAnnounced } else { Receipt::Kept })
+        Ok(match (pending, stored) {
+            (Some(pending), _) => Receipt::Pending(pending),
+            (None, Some(Err(_))) => Receipt::OnlyAnnounced,
+            (None, _) => Receipt::Kept,
+        })
     }
 
     fn jid_for(&self, id: &MinionId, load: &Fields<'_>) -> Result<Jid, Error> {
@@ -62,12 +75,12 @@ impl Jobs {
     fn store_return(&self, id: &MinionId, jid: &Jid, load: &Fields<'_>, whole: impl Fn() -> Map) -> Result<(), Error> {
         let job = self.cache.job(jid)?;
         if !job.is_recorded() {
-            let record = whole().with(commits::FIELD, self.commits(load.get("fun_args")));
-            job.record(&record.finish(), Some(std::slice::from_ref(id)), !load.flag("nocache"))?;
+            let record = whole().with(commits::FIELD, self.commits(load.get("fun_args"))).finish();
+            let (minions, keeps_returns) = (std::slice::from_ref(id), !load.flag("nocache"));
+            self.share_job(jid, &record, minions, keeps_returns, true);
+            job.record(&record, Some(minions), keeps_returns)?;
         }
-        let outcome = ["return", "retcode", "success"];
-        let outcome = outcome.iter().fold(Map::new(), |map, name| map.with_some(name, load.raw(name)));
-        Ok(job.add_return(id, &outcome.finish(), load.get("out"))?)
+        Ok(job.add_return_in(id, load)?)
     }
 
     fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {

@@ -6,6 +6,7 @@ use super::Jobs;
 use super::follow::{Answers, Plan};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Jid, MinionId, Packed};
+use crate::store::shared::{self, Record};
 
 /// A function without arguments for minions to run.
 pub struct Question<'q> {
@@ -26,6 +27,10 @@ impl Jobs {
             || result().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function).with("user", user);
         self.copy_job(load(), &[]);
         self.copy_return(load);
+        if let Some(link) = shared::link() {
+            self.share_job(jid, &load().finish(), &[], true, false);
+            link.post(Record::job_return(jid.as_str(), id.as_str(), load().finish()), None);
+        }
         let job = self.cache.job(jid).map_err(|error| error.to_string())?;
         job.record(&load().finish(), Some(&[]), true).map_err(|error| error.to_string())?;
         job.add_return(&id, &result().finish(), None).map(drop).map_err(|error| error.to_string())

@@ -12,6 +12,7 @@ use crate::store::keys::KeyStore;
 pub use crate::store::keys::Status;
 use crate::store::minion_data::{Layout, MinionData};
 use crate::store::operator::Dropfile;
+use crate::store::shared;
 use crate::wire::crypto::{MinionKey, tidy_pem};
 
 pub type Listing = Vec<(Status, Vec<MinionId>)>;
@@ -114,14 +115,15 @@ impl<'c> KeyAdmin<'c> {
 
     /// After keys were rejected or deleted: asks for a new publish key, and forgets minions that have no key.
     pub fn finish(&self, action: Action, preserve_cache: bool) -> Result<(), Error> {
-        if action != Action::Accept && self.config.rotate_aes_key {
+        // With several nodes, the store knows that a rotation is due.
+        if action != Action::Accept && self.config.rotate_aes_key && self.config.store.is_none() {
             Dropfile::new(&self.config.cachedir).write(&self.config.id)?;
         }
         if action != Action::Accept && !preserve_cache && !self.config.preserve_minion_cache {
             let known: HashSet<_> = self.list(&Status::ALL)?.into_iter().flat_map(|(_, ids)| ids).collect();
             MinionData::new(&self.config.cachedir, Layout::PerMinion).retain(|id| known.contains(id))?;
         }
-        Ok(())
+        shared::link().map_or(Ok(()), |link| link.catch_up().map_err(Error::Shared))
     }
 
     fn describe(

@@ -42,7 +42,7 @@ pub struct PublishKey {
 pub struct Ledger {
     pub file: StateFile,
     master_digest: String,
-    session_secret: SharedKey,
+    pub session_secret: SharedKey,
 }
 
 /// What an earlier run left, as far as it can be trusted.
@@ -90,7 +90,7 @@ impl PublishKey {
         PublishKey::of(master, SharedKey::random()?, unix_time().as_secs())
     }
 
-    fn of(master: &MasterKey, key: SharedKey, made: u64) -> Result<Self, crypto::Error> {
+    pub fn of(master: &MasterKey, key: SharedKey, made: u64) -> Result<Self, crypto::Error> {
         Ok(PublishKey { proof: master.vouch_for(&key)?, key, made })
     }
 }

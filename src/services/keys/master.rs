@@ -35,11 +35,11 @@ pub fn load_or_make(config: &Config, store: &KeyStore) -> Result<(MasterKey, Str
     Ok((key, public_pem))
 }
 
-/// Whether the daemon could start on the key that is there, if any. Writes nothing.
-pub fn check_master_key(config: &Config) -> Result<(), Error> {
+/// The key that the daemon would start on, if there is one. Writes nothing.
+pub fn existing_master_key(config: &Config) -> Result<Option<MasterKey>, Error> {
     let (private, public) = KeyStore::new(&config.pki_dir).master_pair(&config.id);
-    let Some(pem) = read_private(&private, &public)? else { return Ok(()) };
-    Ok(MasterKey::from_pem(pem.expose()).map(drop).map_err(|error| private.unusable(error))?)
+    let Some(pem) = read_private(&private, &public)? else { return Ok(None) };
+    Ok(MasterKey::from_pem(pem.expose()).map(Some).map_err(|error| private.unusable(error))?)
 }
 
 fn read_private(private: &KeyFile, public: &KeyFile) -> Result<Option<Secret>, Error> {

@@ -11,7 +11,7 @@ pub mod signing;
 mod verify;
 
 pub use fleet::Fleet;
-pub use master::check_master_key;
+pub use master::existing_master_key;
 pub use sign_in::SignIns;
 pub use verify::{Refusal, Sender, Verified, VerifiedMinion};
 
@@ -24,6 +24,8 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error(transparent)]
     Crypto(#[from] crypto::Error),
+    #[error("{0}")]
+    Shared(String),
 }
 
 fn unix_time() -> std::time::Duration {

@@ -13,6 +13,8 @@ pub struct Round {
     awaited: HashSet<MinionId>,
     /// The first publication under this key, which is what makes them sign in.
     started: Option<Instant>,
+    /// Minions sign in on other nodes too, so this one cannot tell when all have.
+    is_shared: bool,
     pub rotation_is_owed: bool,
 }
 
@@ -20,6 +22,10 @@ impl Round {
     pub fn note_rotation(&mut self, former_holders: impl Iterator<Item = MinionId>) {
         self.awaited.extend(former_holders);
         (self.started, self.rotation_is_owed) = (None, false);
+    }
+
+    pub fn note_shared_rotation(&mut self) {
+        (self.started, self.rotation_is_owed, self.is_shared) = (None, false, true);
     }
 
     pub fn note_publication(&mut self) {
@@ -33,6 +39,8 @@ impl Round {
 
     /// When the key may be replaced at the latest, or `None` if it may be now.
     pub fn held_until(&self, longest: Duration) -> Option<Instant> {
-        self.started?.checked_add(longest).filter(|end| !self.awaited.is_empty() && Instant::now() < *end)
+        self.started?
+            .checked_add(longest)
+            .filter(|end| (self.is_shared || !self.awaited.is_empty()) && Instant::now() < *end)
     }
 }

@@ -1,5 +1,7 @@
 //! The accepted minions, as an index of `pki_dir`, and the keys that the master shares with them.
 
+mod shared;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -39,7 +41,7 @@ pub struct Fleet {
     pub(super) public_pem: String,
     pub(super) endorsement: Option<Endorsement>,
     master: MasterKey,
-    session_secret: SharedKey,
+    session_secret: RwLock<SharedKey>,
     members: RwLock<BTreeMap<MinionId, Arc<Member>>>,
     publish_key: RwLock<Arc<PublishKey>>,
     next_serial: AtomicU64,
@@ -59,7 +61,9 @@ impl Fleet {
         store.make_directories()?;
         let (master, public_pem) = master::load_or_make(&config, &store)?;
         let (ledger, inherited) = Ledger::open(StateFile::new(&config.cachedir), &master)?;
-        let is_inherited = inherited.publish_key.is_some();
+        // With several nodes, the publish key is the store's to replace.
+        let is_own = config.store.is_none();
+        let is_inherited = is_own && inherited.publish_key.is_some();
         let fleet = Fleet {
             publish_key: RwLock::new(Arc::new(inherited.publish_key.map_or_else(|| PublishKey::fresh(&master), Ok)?)),
             watch: store.watch()?,
@@ -70,7 +74,7 @@ impl Fleet {
             events,
             public_pem,
             master,
-            session_secret: inherited.session_secret,
+            session_secret: inherited.session_secret.into(),
             members: RwLock::default(),
             next_serial: AtomicU64::new(inherited.first_serial),
             is_refreshing: AtomicBool::new(false),
@@ -85,7 +89,10 @@ impl Fleet {
         if is_inherited && (holder_has_left || is_asked_for || fleet.publish_key_is_old()) {
             fleet.replace_publish_key(&mut fleet.round.lock())?;
         }
-        if let Err(error) = fleet.save(&mut fleet.ledger.lock()) {
+        fleet.round.lock().rotation_is_owed = is_asked_for && !is_own;
+        if let Err(error) = fleet.save(&mut fleet.ledger.lock())
+            && is_own
+        {
             warn!("Every minion will sign in again, since the master's state is not saved yet: {error}");
             // The next start would use the same serials under the same key, and minions would drop its jobs.
             fleet.replace_publish_key(&mut fleet.round.lock())?;
@@ -159,6 +166,10 @@ impl Fleet {
         if self.is_asked_to_rotate() && !is_done() || self.publish_key_is_old() {
             self.round.lock().rotation_is_owed = true;
         }
+        if let Some(link) = crate::store::shared::link() {
+            drop(ledger);
+            return self.settle_publish_key(link).map(drop);
+        }
         while self.rotate_if_owed(&mut ledger)? {
             drop(ledger);
             let mut round = self.round.lock();
@@ -196,7 +207,9 @@ impl Fleet {
         let offset = u64::from(u32::from_le_bytes(std::array::from_fn(|index| member.digest[index])));
         let half = self.config().publish_session.as_secs().div_ceil(2);
         let epoch = (now + offset).checked_div(half).map_or(0, |epoch| epoch.wrapping_sub(age));
-        self.session_secret.derive(&[&epoch.to_be_bytes()[..], &member.digest, member.id.as_str().as_bytes()].concat())
+        self.session_secret
+            .read()
+            .derive(&[&epoch.to_be_bytes()[..], &member.digest, member.id.as_str().as_bytes()].concat())
     }
 
     /// Notes that the minion is about to learn the publish key. `None` unless `pem` is still its accepted key.
@@ -249,13 +262,14 @@ impl Fleet {
         gone.iter().for_each(|member| self.stop_awaiting(&member.id));
         if self.config().rotate_aes_key && !gone.is_empty() {
             *self.last_removal.lock() = Some(Instant::now());
-            self.round.lock().rotation_is_owed |= gone.iter().any(|member| member.holds_publish_key.load(Relaxed));
+            let has_lost_holder = gone.iter().any(|member| member.holds_publish_key.load(Relaxed));
+            self.round.lock().rotation_is_owed |= has_lost_holder && self.config().store.is_none();
         }
         // One that still holds the key keeps its record, so that the next start rotates.
         for member in gone.iter().filter(|member| member.on_version_3.swap(false, Relaxed)) {
             append(ledger, member);
         }
-        self.rotate_if_owed(ledger).map(drop)
+        if self.config().store.is_some() { Ok(()) } else { self.rotate_if_owed(ledger).map(drop) }
     }
 
     fn stop_awaiting(&self, id: &MinionId) {

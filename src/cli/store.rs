@@ -1,0 +1,38 @@
+//! `master store`.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use super::{fail, print};
+use crate::config::Config;
+use crate::daemon::SaltRelease;
+use crate::host::user::User;
+use crate::services::cluster::{self, Role};
+use crate::store::lock;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add the keys, minion data, tokens and jobs on this machine's disk to the database that `saltern: store` names
+    Import,
+    /// Write all that the database has to this machine's disk, in Salt's layout. The daemon must be stopped here
+    Export,
+}
+
+pub fn run(command: &Command, config: &Arc<Config>) -> ExitCode {
+    let run = || {
+        User::to_become(&config.user)?.as_ref().map(User::assume).transpose()?;
+        let layout = SaltRelease::detect(config).layout();
+        match command {
+            Command::Import => cluster::visit(config, Role::Import, layout),
+            Command::Export if lock::is_held(&config.cachedir) => {
+                Err("the daemon is running on this cachedir; stop it first".into())
+            }
+            Command::Export => cluster::visit(config, Role::Export, layout).map(|_| {
+                format!("Exported the store to {} and {}.", config.pki_dir.display(), config.cachedir.display())
+            }),
+        }
+    };
+    run()
+        .and_then(|report| print(&format!("{report}\n")))
+        .map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,350 @@
+//! One connection, and every statement that runs on it. Values are always parameters.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::sync::Notify;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{AsyncMessage, Client, Row, Statement};
+
+use super::record::{Kind, Record};
+use super::{Condition, Identity, connect};
+use crate::config::store::StoreOptions;
+use crate::model::text::harmless;
+use crate::store::keys::Status;
+
+/// Each brings the schema from the version before it to its own, counted from 1.
+const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const OLDEST_SERVER: i32 = 140_000;
+/// Advisory locks.
+const MIGRATING: i64 = 0x7361_6c74_6572_6e00;
+const LEADING: i64 = MIGRATING + 1;
+pub const PAGE_RECORDS: usize = 5000;
+/// A node that has not been heard for this long counts as gone.
+const NODE_SECONDS: f64 = 6.0;
+/// Time enough for a minion that lists every master to tell each of its start.
+const CLAIM_SECONDS: f64 = 15.0;
+
+const COLUMNS: &str = "seq, kind, key, part, body, extract(epoch from clock_timestamp() - written)::float8 as age";
+
+pub struct Database {
+    client: Client,
+    connection: tokio::task::JoinHandle<()>,
+    identity: Identity,
+    patience: Duration,
+    append: Statement,
+    follow: Statement,
+}
+
+#[derive(Clone, Debug)]
+pub enum Trouble {
+    /// It may pass.
+    Away(String),
+    /// This node must not use this database.
+    Unfit(String),
+}
+
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub epoch: i64,
+    pub seq: i64,
+    pub guard: i64,
+}
+
+pub struct Stored {
+    pub seq: i64,
+    pub age: Duration,
+    pub record: Record,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub name: String,
+    pub instance: i64,
+    pub is_leader: bool,
+    pub is_up: bool,
+    pub silence: Duration,
+    pub facts: Vec<u8>,
+}
+
+impl std::fmt::Display for Trouble {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Trouble::Away(cause) | Trouble::Unfit(cause)) = self;
+        out.write_str(&harmless(cause))
+    }
+}
+
+impl From<tokio_postgres::Error> for Trouble {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}")).unwrap_or_default();
+        Trouble::Away(error.as_db_error().map_or_else(|| format!("{error}{cause}"), |error| error.message().into()))
+    }
+}
+
+async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, Trouble> {
+    let late = |_| Trouble::Away(format!("it did not answer within {} s (saltern: store_seconds)", patience.as_secs()));
+    Ok(tokio::time::timeout(patience, work).await.map_err(late)??)
+}
+
+/// `news` is woken when another node has written, and when the connection ends.
+async fn open(
+    options: &StoreOptions,
+    patience: Duration,
+    instance: i64,
+    news: Arc<Notify>,
+) -> Result<(Client, tokio::task::JoinHandle<()>), Trouble> {
+    let (driver, tls) = connect::settings(options, patience).map_err(Trouble::Away)?;
+    let (client, mut connection) =
+        within(patience * driver.get_hosts().len().max(1) as u32, driver.connect(tls)).await?;
+    let own = instance.to_string();
+    let driving = tokio::spawn(async move {
+        let mut messages = futures_util::stream::poll_fn(|context| connection.poll_message(context));
+        while let Some(Ok(message)) = messages.next().await {
+            if matches!(message, AsyncMessage::Notification(notice) if notice.payload() != own) {
+                news.notify_one();
+            }
+        }
+        news.notify_one();
+    });
+    Ok((client, driving))
+}
+
+/// The schema's version, which is 0 before there is one.
+async fn review(client: &Client, master: Option<&[u8; 32]>, patience: Duration) -> Result<usize, Trouble> {
+    let question = "select current_setting('server_version_num')::int, to_regclass('saltern_cluster') is not null";
+    let server = within(patience, client.query_one(question, &[])).await?;
+    if server.try_get::<_, i32>(0)? < OLDEST_SERVER {
+        return Err(Trouble::Unfit("it is older than PostgreSQL 14".into()));
+    }
+    if !server.try_get::<_, bool>(1)? {
+        return Ok(0);
+    }
+    let cluster = within(patience, client.query_one("select version, master from saltern_cluster", &[])).await?;
+    let version = cluster.try_get::<_, i32>(0)? as usize;
+    if version > MIGRATIONS.len() {
+        return Err(Trouble::Unfit(format!("its schema has version {version}, which takes a later saltern")));
+    }
+    match master.is_none_or(|master| cluster.try_get::<_, &[u8]>(1).is_ok_and(|known| known == master)) {
+        true => Ok(version),
+        false => Err(Trouble::Unfit(
+            "it belongs to another master key; copy master.pem and master.pub from one of its nodes".into(),
+        )),
+    }
+}
+
+/// For `status` and `check`. It changes nothing.
+pub async fn look(options: &StoreOptions, master: Option<&[u8; 32]>, patience: Duration) -> Result<Vec<Node>, Trouble> {
+    let (client, _connection) = open(options, patience, 0, Arc::default()).await?;
+    match review(&client, master, patience).await? {
+        0 => Ok(Vec::new()),
+        _ => nodes(&client, patience).await,
+    }
+}
+
+async fn nodes(client: &Client, patience: Duration) -> Result<Vec<Node>, Trouble> {
+    let question = "select name, node, is_leader, facts, extract(epoch from now() - seen)::float8 from saltern_nodes order by name";
+    let read = |row: Row| {
+        let silence: f64 = row.try_get(4)?;
+        let (is_up, silence) = (silence < NODE_SECONDS, Duration::try_from_secs_f64(silence).unwrap_or_default());
+        let is_leader = is_up && row.try_get(2)?;
+        Ok(Node { name: row.try_get(0)?, instance: row.try_get(1)?, is_leader, is_up, silence, facts: row.try_get(3)? })
+    };
+    within(patience, client.query_typed(question, &[])).await?.into_iter().map(read).collect()
+}
+
+impl Database {
+    /// Creates or migrates the schema.
+    pub async fn connect(
+        options: &StoreOptions,
+        identity: &Identity,
+        patience: Duration,
+        news: Arc<Notify>,
+    ) -> Result<Self, Trouble> {
+        let (client, connection) = open(options, patience, identity.instance, news).await?;
+        let run = async |statements: &str| within(patience, client.batch_execute(statements)).await;
+        // A node that hangs, or is cut off, must lose its locks. Acknowledged returns must outlive a crash.
+        run("set idle_session_timeout = '20s'; set idle_in_transaction_session_timeout = '20s'; set jit = off; \
+             select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'")
+        .await?;
+        if review(&client, Some(&identity.master), patience).await? < MIGRATIONS.len() {
+            run(&format!("select pg_advisory_lock({MIGRATING})")).await?;
+            let version = review(&client, Some(&identity.master), patience).await?;
+            run("begin").await?;
+            for migration in &MIGRATIONS[version..] {
+                within(Duration::from_secs(3600), client.batch_execute(migration)).await?;
+            }
+            // Numbers start at the time, since they are the serials of publications too.
+            let found = "insert into saltern_cluster select 0, $1, now, now, 0 \
+                from (select (extract(epoch from now()) * 1e6)::bigint as now) as clock \
+                where not exists (select from saltern_cluster)";
+            within(patience, client.execute(found, &[&&identity.master[..]])).await?;
+            run(&format!(
+                "update saltern_cluster set version = {}; commit; select pg_advisory_unlock({MIGRATING})",
+                MIGRATIONS.len()
+            ))
+            .await?;
+        }
+        run("listen saltern").await?;
+        let append = "select saltern_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
+        // A node has dealt with its own records, but for those that must take effect in their order.
+        let follow = format!(
+            "select new.*, epoch, cluster.seq, guard from saltern_cluster as cluster left join lateral (\
+                select {COLUMNS} from saltern_records where seq > $1 \
+                and (node <> $2 or kind not in ('data', 'mine', 'pillar_errors', 'token', 'job', 'return', 'event')) \
+                order by seq limit {PAGE_RECORDS}) as new on true"
+        );
+        let (append, follow) =
+            (within(patience, client.prepare(append)).await?, within(patience, client.prepare(&follow)).await?);
+        Ok(Database { client, connection, identity: identity.clone(), patience, append, follow })
+    }
+
+    /// Says whether the condition held.
+    pub async fn append(&self, records: &[Record], condition: &Condition) -> Result<bool, Trouble> {
+        fn column<'r, T>(records: &'r [Record], field: impl Fn(&'r Record) -> T) -> Vec<T> {
+            records.iter().map(field).collect()
+        }
+        let bodies = records.iter().map(|record| record.sealed(&self.identity.key)).collect::<Result<Vec<_>, _>>();
+        let parameters: [&(dyn ToSql + Sync); 11] = [
+            &self.identity.instance,
+            &condition.guard,
+            &condition.subject.as_ref().map(String::as_bytes),
+            &Vec::from_iter(condition.absent.iter().map(|status| status.directory())),
+            &condition.present.map(Status::directory),
+            &column(records, |record| record.kind.name()),
+            &column(records, |record| record.key.as_ref().map(String::as_bytes)),
+            &column(records, |record| record.part.as_bytes()),
+            &bodies.map_err(|error| Trouble::Away(error.to_string()))?,
+            &column(records, Record::report),
+            &column(records, |record| record.replaces),
+        ];
+        let megabytes = records.iter().map(Record::bytes).sum::<usize>() >> 20;
+        let patience = self.patience + Duration::from_secs(megabytes as u64);
+        Ok(within(patience, self.client.query_one(&self.append, &parameters)).await?.try_get(0)?)
+    }
+
+    /// Hands over up to [`PAGE_RECORDS`] of those after `seq`, one at a time. Gives the head, and the number of the last
+    /// record read unless that reaches the head.
+    pub async fn follow(
+        &self,
+        seq: i64,
+        mut take: impl FnMut(Stored) -> Result<(), Trouble>,
+    ) -> Result<(Head, Option<i64>), Trouble> {
+        let mut rows =
+            pin!(within(self.patience, self.client.query_raw(&self.follow, [seq, self.identity.instance])).await?);
+        let (mut head, mut last, mut count) = (None, None, 0);
+        while let Some(row) = within(self.patience * 2, rows.try_next()).await? {
+            head = Some(Head { epoch: row.try_get(6)?, seq: row.try_get(7)?, guard: row.try_get(8)? });
+            (last, count) = (row.try_get(0)?, count + 1);
+            last.and(self.read(&row)?).map(&mut take).transpose()?;
+        }
+        Ok((head.ok_or(Trouble::Away("saltern_cluster is empty".into()))?, last.filter(|_| count == PAGE_RECORDS)))
+    }
+
+    /// Every key, removed ones too, and the secrets in force.
+    pub async fn keys(&self, mut take: impl FnMut(Stored)) -> Result<(), Trouble> {
+        let question = format!(
+            "select {COLUMNS} from saltern_records where kind = any ($1) and key is not null union all \
+             (select {COLUMNS} from saltern_records where kind = 'secrets' order by seq desc limit 1)"
+        );
+        let patience = self.patience * 12;
+        let mut rows = pin!(
+            within(patience, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
+        );
+        while let Some(row) = within(patience, rows.try_next()).await? {
+            self.read(&row)?.map(&mut take);
+        }
+        Ok(())
+    }
+
+    /// `None` for a record that is of no use.
+    fn read(&self, row: &Row) -> Result<Option<Stored>, Trouble> {
+        let Some(seq) = row.try_get(0)? else { return Ok(None) };
+        let (name, key, part): (&str, Option<&[u8]>, &[u8]) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        // A later release may add kinds.
+        let Some(kind) = Kind::named(name) else { return Ok(None) };
+        let record = Record { kind, key: key.map(text), part: text(part), body: row.try_get(4)?, replaces: true };
+        let Some(record) = record.opened(&self.identity.key) else {
+            tracing::error!("The store's record {seq} is left out: no node of this master has sealed it");
+            return Ok(None);
+        };
+        Ok(Some(Stored { seq, age: Duration::try_from_secs_f64(row.try_get(5)?).unwrap_or_default(), record }))
+    }
+
+    pub async fn head(&self) -> Result<Head, Trouble> {
+        let row =
+            within(self.patience, self.client.query_one("select epoch, seq, guard from saltern_cluster", &[])).await?;
+        Ok(Head { epoch: row.try_get(0)?, seq: row.try_get(1)?, guard: row.try_get(2)? })
+    }
+
+    /// For a database that has lost records, as after a restore. Serials must not repeat, nor the publish key stay.
+    pub async fn start_epoch(&self, old: i64, beyond: i64) -> Result<(), Trouble> {
+        let statement = "update saltern_cluster set epoch = next, seq = next, guard = next \
+            from (select greatest($2::bigint + 1000000, (extract(epoch from now()) * 1e6)::bigint) as next) as clock where epoch = $1";
+        within(self.patience, self.client.execute(statement, &[&old, &beyond])).await.map(drop)
+    }
+
+    pub async fn claim(&self, subject: &str) -> Result<bool, Trouble> {
+        let parameters: [(&(dyn ToSql + Sync), _); 3] =
+            [(&self.identity.instance, Type::INT8), (&subject.as_bytes(), Type::BYTEA), (&CLAIM_SECONDS, Type::FLOAT8)];
+        let claim = self.client.query_typed("select saltern_claim($1, $2, make_interval(secs => $3))", &parameters);
+        within(self.patience, claim).await?.first().map_or(Ok(true), |row| Ok(row.try_get(0)?))
+    }
+
+    /// Says that this node is up, unless it `is_leaving`, and makes it the leader if there is none. Gives all nodes.
+    pub async fn beat(
+        &self,
+        name: &str,
+        was_leader: bool,
+        is_leaving: bool,
+        facts: &[u8],
+    ) -> Result<Vec<Node>, Trouble> {
+        let statement = format!(
+            "insert into saltern_nodes values ($1, $2, case when $3 then true else pg_try_advisory_lock({LEADING}) end, $4, \
+                now() - make_interval(secs => $5)) \
+             on conflict (name) do update \
+             set (node, is_leader, facts, seen) = (excluded.node, excluded.is_leader, excluded.facts, excluded.seen) \
+             returning is_leader"
+        );
+        let silence = if is_leaving { NODE_SECONDS } else { 0.0 };
+        let parameters: [&(dyn ToSql + Sync); 5] = [&name, &self.identity.instance, &was_leader, &facts, &silence];
+        if within(self.patience, self.client.query_one(&statement, &parameters)).await?.try_get(0)? && !was_leader {
+            let depose = "update saltern_nodes set is_leader = false where is_leader and name <> $1";
+            within(self.patience, self.client.execute(depose, &[&name])).await?;
+        }
+        nodes(&self.client, self.patience).await
+    }
+
+    pub async fn last_key_change(&self) -> Result<i64, Trouble> {
+        let question = "select coalesce(max(seq), 0) from saltern_records where kind = any ($1) and key is not null";
+        let kinds = Status::ALL.map(Status::directory).to_vec();
+        Ok(within(self.patience, self.client.query_one(question, &[&kinds])).await?.try_get(0)?)
+    }
+
+    /// Removes a part of what has expired, going on from the record `after`. Gives where to go on, or 0 at the end.
+    pub async fn tidy(&self, after: i64, keep_jobs: Duration) -> Result<i64, Trouble> {
+        let statement = "with page as (select seq from saltern_records where seq > $1 order by seq limit 20000), \
+            records as (delete from saltern_records where seq > $1 and seq <= (select max(seq) from page) and case \
+                when kind in ('job', 'return') then $2::float8 > 0 and written < now() - make_interval(secs => $2) \
+                when kind = 'secrets' then written < now() - interval '10 minutes' \
+                    and seq < (select max(seq) from saltern_records where kind = 'secrets') \
+                when key is null then written < now() - interval '10 minutes' \
+                else body is null and kind not like 'minions%' and written < now() - interval '7 days' end), \
+            claims as (delete from saltern_claims where made < now() - interval '10 minutes'), \
+            nodes as (delete from saltern_nodes where seen < now() - interval '1 day') \
+            select case when count(*) < 20000 then 0 else max(seq) end from page";
+        let keep_seconds = keep_jobs.as_secs_f64();
+        Ok(within(self.patience * 4, self.client.query_one(statement, &[&after, &keep_seconds])).await?.try_get(0)?)
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}

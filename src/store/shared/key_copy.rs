@@ -1,0 +1,176 @@
+//! Keeps the key files equal to the store's keys, and notices what other programs do to them.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use foldhash::{HashMap, HashSet};
+use tracing::{error, info, warn};
+
+use super::record::{Kind, Record};
+use crate::model::MinionId;
+use crate::store::disk::{self, Error, Survives};
+use crate::store::keys::{KeyStore, Status};
+use crate::wire::crypto::tidy_pem;
+
+/// A folder's time is coarse, so one that changed this lately may change again and keep it.
+const SETTLING: Duration = Duration::from_millis(50);
+
+pub struct KeyCopy {
+    root: PathBuf,
+    files: KeyStore,
+    /// A digest of each key in the store.
+    known: HashMap<(Status, MinionId), u64>,
+    /// The folders' times when they were last found as the store has them.
+    compared: Option<[Option<SystemTime>; 4]>,
+}
+
+/// The store's keys while they are read at a start.
+#[derive(Default)]
+pub struct Census {
+    /// Those of which it has or had any key.
+    pub ids: HashSet<MinionId>,
+    /// Those whose files differed, though this node had followed the store that far.
+    overruled: BTreeSet<MinionId>,
+}
+
+impl KeyCopy {
+    pub fn new(pki_dir: &Path) -> Self {
+        KeyCopy { root: pki_dir.into(), files: KeyStore::new(pki_dir), known: HashMap::default(), compared: None }
+    }
+
+    pub fn forget(&mut self) {
+        self.known.clear();
+    }
+
+    /// Says whether the file had to change.
+    pub fn apply(&mut self, status: Status, id: &MinionId, pem: Option<&[u8]>) -> Result<bool, Error> {
+        let (name, wanted) = ((status, id.clone()), pem.map(digest));
+        let differs = self.on_file(status, id)? != wanted;
+        match pem {
+            Some(pem) if differs => self.files.write(status, id, &String::from_utf8_lossy(pem))?,
+            None if differs => self.files.remove(status, id)?,
+            _ => {}
+        }
+        match wanted {
+            Some(wanted) => self.known.insert(name, wanted),
+            None => self.known.remove(&name),
+        };
+        Ok(differs)
+    }
+
+    /// For a record that this node sent because its file said so, and which the file may have overtaken since.
+    pub fn has(&self, status: Status, id: &MinionId, pem: Option<&[u8]>) -> bool {
+        self.known.get(&(status, id.clone())).copied() == pem.map(digest)
+    }
+
+    pub fn note_sent(&mut self, record: &Record) {
+        let (Kind::Key(status), Some(Ok(id))) = (record.kind, record.key.as_deref().map(MinionId::new)) else { return };
+        match record.body.as_deref().map(digest) {
+            Some(digest) => self.known.insert((status, id), digest),
+            None => self.known.remove(&(status, id)),
+        };
+    }
+
+    /// `was_followed`: the files had this record before.
+    pub fn count(
+        &mut self,
+        census: &mut Census,
+        status: Status,
+        id: MinionId,
+        pem: Option<&[u8]>,
+        was_followed: bool,
+    ) -> Result<(), Error> {
+        if self.apply(status, &id, pem)? && was_followed {
+            census.overruled.insert(id.clone());
+        }
+        census.ids.insert(id);
+        Ok(())
+    }
+
+    /// Deals with the files that the store lacks. A member's new ones stay, to be sent; no other node's are trusted.
+    pub fn finish(&mut self, mut census: Census, is_member: bool) -> Result<(), Error> {
+        let mut strangers = 0;
+        for status in Status::ALL {
+            for id in self.files.list(status)?.into_iter().filter(|id| !self.known.contains_key(&(status, id.clone())))
+            {
+                if !is_member || census.ids.contains(&id) {
+                    self.set_aside(status, &id)?;
+                    strangers += 1;
+                    census.overruled.extend(is_member.then_some(id));
+                }
+            }
+        }
+        if strangers > 0 {
+            let folder = self.root.join("not_in_store");
+            warn!(
+                "Moved {strangers} keys that the store does not have to {}; `master store import` would have added them",
+                folder.display()
+            );
+        }
+        for id in census.overruled {
+            error!("The key files of {id} were changed while the daemon was stopped. That is undone; use `master key`");
+        }
+        self.compared = None;
+        Ok(())
+    }
+
+    /// What other programs have changed. `thoroughly` reads every file, and not only those whose names have changed.
+    pub fn local_changes(&mut self, thoroughly: bool) -> Result<Vec<Record>, Error> {
+        let times = Status::ALL
+            .map(|status| self.root.join(status.directory()).metadata().and_then(|folder| folder.modified()).ok());
+        if self.compared == Some(times) && !thoroughly {
+            return Ok(Vec::new());
+        }
+        if times.contains(&None) {
+            return Err(Error::unusable(
+                &self.root,
+                "one of its folders of keys is gone; that deletes no key in the store",
+            ));
+        }
+        let mut listed = HashSet::default();
+        for status in Status::ALL {
+            listed.extend(self.files.list(status)?.into_iter().map(|id| (status, id)));
+        }
+        let new = listed.iter().filter(|name| thoroughly || !self.known.contains_key(name));
+        let gone = self.known.keys().filter(|name| !listed.contains(name));
+        let mut changes = Vec::new();
+        for id in BTreeSet::from_iter(new.chain(gone).map(|(_, id)| id)) {
+            for status in Status::ALL {
+                let Ok(pem) = self.files.read(status, id) else { continue };
+                if !self.has(status, id, pem.as_deref()) {
+                    let deed = if pem.is_some() { "written" } else { "removed" };
+                    info!("Another program has {deed} {}/{id}; that goes for every node", status.directory());
+                    changes.push(Record::named(Kind::Key(status), id.as_str(), pem));
+                }
+            }
+        }
+        let is_settled =
+            |time: &Option<SystemTime>| time.is_some_and(|time| time.elapsed().is_ok_and(|age| age > SETTLING));
+        self.compared = (changes.is_empty() && times.iter().all(is_settled)).then_some(times);
+        Ok(changes)
+    }
+
+    /// A file that is no key counts as one that differs.
+    fn on_file(&self, status: Status, id: &MinionId) -> Result<Option<u64>, Error> {
+        match self.files.read(status, id) {
+            Err(error) if error.is_of_content() => Ok(Some(0)),
+            read => Ok(read?.as_deref().map(digest)),
+        }
+    }
+
+    fn set_aside(&self, status: Status, id: &MinionId) -> Result<(), Error> {
+        if let Ok(Some(pem)) = self.files.read(status, id) {
+            let path = self.root.join("not_in_store").join(status.directory()).join(id.as_str());
+            disk::replace(&path, &pem, disk::PRIVATE, Survives::PowerLoss)?;
+        }
+        self.files.remove(status, id)
+    }
+}
+
+fn digest(pem: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(tidy_pem(pem).as_bytes());
+    hasher.finish()
+}

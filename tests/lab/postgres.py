@@ -1,0 +1,77 @@
+"""A PostgreSQL server of a test's own, on loopback."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from estate import free_port
+from meter import cpu_seconds_below
+
+PASSWORD = "high:water"
+# It refuses to run as root.
+OWNER = "postgres" if os.geteuid() == 0 else None
+
+
+def program(name: str) -> str:
+    installed = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), key=lambda path: float(path.parts[-3]))
+    return str(installed[-1]) if installed else name
+
+
+class Postgres:
+    """Use as a context manager, or call `remove`. Only a `durable` one waits for the disk."""
+
+    def __init__(self, durable: bool = False, tls: bool = False) -> None:
+        self.root, self.port = Path(tempfile.mkdtemp(prefix="lab-postgres-")), free_port()
+        self.data, self.certificate = self.root / "data", self.root / "server.crt"
+        self.url = f"postgresql://salt:{PASSWORD.replace(':', '%3A')}@127.0.0.1:{self.port}/postgres"
+        (self.root / "password").write_text(PASSWORD)
+        if OWNER:
+            shutil.chown(self.root, OWNER)
+            (self.root / "password").chmod(0o644)
+        login = ["--username=salt", "--pwfile=password", "--auth-host=scram-sha-256", "--auth-local=trust"]
+        self.run(program("initdb"), "--no-sync", "--encoding=UTF8", "--locale=C", *login, "data")
+        settings = {"port": self.port, "listen_addresses": "127.0.0.1", "unix_socket_directories": self.root}
+        settings |= {"fsync": "on" if durable else "off", "dynamic_shared_memory_type": "mmap"}
+        if tls:
+            request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=lab -addext subjectAltName=IP:127.0.0.1"
+            self.run(*request.split(), "-keyout", "server.key", "-out", "server.crt")
+            settings |= {"ssl": "on", "ssl_cert_file": self.certificate, "ssl_key_file": self.root / "server.key"}
+        with (self.data / "postgresql.conf").open("a") as options:
+            options.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+        self.start()
+
+    def __enter__(self) -> "Postgres":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def start(self) -> None:
+        self.run(program("pg_ctl"), "--wait", "--timeout=180", "--pgdata=data", "--log=log", "start")
+
+    def stop(self, mode: str = "immediate") -> None:
+        """The default is as good as a crash."""
+        self.run(program("pg_ctl"), "--wait", "--timeout=180", "--pgdata=data", f"--mode={mode}", "stop")
+
+    def remove(self) -> None:
+        if (self.data / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def sql(self, statement: str) -> list[list[str]]:
+        where = [f"--host={self.root}", f"--port={self.port}", "--username=salt", "--dbname=postgres"]
+        form = ["--no-psqlrc", "--quiet", "--tuples-only", "--no-align", "--field-separator=\t"]
+        rows = self.run(program("psql"), *where, *form, "--command", statement)
+        return [row.split("\t") for row in rows.splitlines()]
+
+    def cpu_seconds(self) -> float:
+        return cpu_seconds_below(int((self.data / "postmaster.pid").read_text().split()[0]))
+
+    def run(self, *argv: str) -> str:
+        """As the server's owner, in its folder."""
+        done = subprocess.run(argv, cwd=self.root, user=OWNER, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"{argv[0]} failed: {done.stdout}{done.stderr}")
+        return done.stdout
