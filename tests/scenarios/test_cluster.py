@@ -102,7 +102,7 @@ def test_odd_ids_tags_and_returns_are_kept_whole_and_shown_to_reporting_tools(cl
     with Bus(first) as bus:
         odd.ask("_minion_event", tag="it's\0odd", data=b"\xff")
         heard = []
-        until(lambda: heard.extend(data["data"] for tag, data in bus.events() if tag == "it's\0odd") or heard, [b"\xff"])
+        until(lambda: heard.extend(bus.events()) or dict(heard).get("it's\0odd", {}).get("data"), b"\xff")
 
 
 @pytest.mark.parametrize("tool", ["master", "salt-key"])

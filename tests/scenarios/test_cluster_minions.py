@@ -14,7 +14,7 @@ NAMES = ["balanced", "balanced-old", "everywhere", "failover"]
 @pytest.fixture(scope="module")
 def cluster():
     with Cluster(3) as cluster:
-        write_files(cluster.pillar, {"top.sls": "base: {'*': [own]}", "own.sls": "name: {{ grains.id }}"})
+        write_files(cluster.pillar, {"top.sls": "base: {'*': [own]}", "own.sls": "for-{{ grains.id }}: true"})
         cluster.start(auto_accept=True).balance()
         home, addresses = cluster.nodes[0], [node.address for node in cluster.nodes]
         home.launch("balanced", "3008.4", master=BALANCER)
@@ -32,7 +32,7 @@ def run_once(cluster, node, word):
     out = cluster.nodes[0].out
     command = f"echo {word} >> {out}/{{{{ grains.id }}}}"
     assert node.salt("*", "cmd.run", command, "template=jinja", "python_shell=true") == dict.fromkeys(NAMES, "")
-    assert node.salt("*", "pillar.item", "name") == {name: {"name": name} for name in NAMES}
+    assert node.salt("*", "pillar.ls") == {name: [f"for-{name}"] for name in NAMES}
     assert [(out / name).read_text().split().count(word) for name in NAMES] == [1] * len(NAMES)
 
 
