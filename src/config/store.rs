@@ -29,6 +29,14 @@ impl StoreOptions {
             return ours.expected(OPTION, "'disk', or a URL that starts with postgresql://");
         }
         let (base, query) = written.split_once('?').unwrap_or((&written, ""));
+        // The driver would take a part of the password for the host, which messages show.
+        if query.contains('@') || base.matches('@').count() > 1 {
+            ours.refuse(
+                OPTION,
+                "is no valid URL: in a user, a password or a parameter, write @ as %40 and ? as %3F".to_owned(),
+            );
+            return None;
+        }
         let mut parameters: Vec<_> = query.split('&').filter(|parameter| !parameter.is_empty()).collect();
         let mut take = |name: &str| {
             let taken = parameters.extract_if(.., |parameter| parameter.split('=').next() == Some(name)).last()?;

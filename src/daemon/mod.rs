@@ -102,7 +102,7 @@ async fn serve(
     Orchestration::report_unfinished();
     let services = live.get();
     Route::ALL.into_iter().for_each(|route| route.drain(&services));
-    cluster::leave();
+    cluster::catch_up();
     services.python.checkouts.remove_all();
     _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));

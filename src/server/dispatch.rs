@@ -105,7 +105,7 @@ impl Server {
                 let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
                 (&self.sign_in_lane, owner, "a sign-in", frame, Server::sign_in)
             }
-            Admitted::Publish(frame) => (&self.request_lane, stranger, "a job", frame, Server::publish),
+            Admitted::Publish(frame) => (self.publish_lane(), stranger, "a job", frame, Server::publish),
         };
         let (server, bytes) = (self.clone(), frame.len());
         let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
@@ -231,13 +231,19 @@ impl Server {
                 }
                 let owner =
                     request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
+                let lane = match request.sender {
+                    Sender::Minion(_, Some(MinionCommand::PeerPublish | MinionCommand::RevokeAuth)) => {
+                        self.publish_lane()
+                    }
+                    _ => &self.request_lane,
+                };
                 let request = request.clone();
                 let bytes = request.size();
                 let serve = move |_: &_| {
                     let mut pending = None;
                     server.serve(&request, peer, &mut pending).map(|reply| (reply, pending))
                 };
-                match self.request_lane.run(owner, bytes, serve).await.map_err(text).flatten() {
+                match lane.run(owner, bytes, serve).await.map_err(text).flatten() {
                     // A return is acknowledged once the store has it.
                     Ok((reply, Some(pending))) => pending.await.map_err(text).flatten().map(|_| reply),
                     served => served.map(|(reply, _)| reply),

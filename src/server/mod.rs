@@ -60,6 +60,8 @@ pub struct Server {
     sign_in_lane: Lane,
     render_lane: Lane,
     request_lane: Lane,
+    /// With several nodes a publication waits for the database, which pillar and files must not.
+    publish_lane: Option<Lane>,
     runner_lane: Lane,
     login_lane: logins::LoginLane,
     /// Started by the first request that needs it.
@@ -81,6 +83,7 @@ impl Server {
         let [frame_patience, queue_patience] =
             [limits.frame_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
         let lane = |name, slots, queue_bytes, priority| Lane::start(name, slots, queue_bytes, queue_patience, priority);
+        let publish_lane = |_| lane("publish", limits.request_slots, limits.request_queue_bytes, Priority::Usual);
         let quarter = limits.unverified_bytes / 4;
         let api = api::Api::new(&live.get().config, descriptors)?;
         let descriptors = descriptors - api.as_ref().map_or(0, |api| api.admission.limit);
@@ -94,6 +97,7 @@ impl Server {
             sign_in_lane: lane("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, Priority::Low)?,
             render_lane: lane("render", limits.render_slots, limits.render_queue_bytes, Priority::Low)?,
             request_lane: lane("request", limits.request_slots, limits.request_queue_bytes, Priority::Usual)?,
+            publish_lane: live.get().config.store.as_ref().map(publish_lane).transpose()?,
             runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Usual)?,
             orchestrations: orchestrations::Orchestrations::new(limits),
             deploys: Default::default(),
@@ -161,6 +165,10 @@ impl Server {
         let allowances = [0, render, 0, fetch].map(|seconds| Duration::from_secs((seconds + grace) as u64));
         let stuck = self.lanes().into_iter().zip(allowances).filter(|(lane, allowance)| lane.is_stuck(*allowance));
         stuck.map(|(lane, _)| lane.name)
+    }
+
+    fn publish_lane(&self) -> &Lane {
+        self.publish_lane.as_ref().unwrap_or(&self.request_lane)
     }
 
     fn lanes(&self) -> [&Lane; 4] {

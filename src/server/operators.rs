@@ -68,7 +68,7 @@ impl Server {
                 }
             })
         };
-        match self.request_lane.run(Owner::Address(peer.ip()), bytes, work).await {
+        match self.publish_lane().run(Owner::Address(peer.ip()), bytes, work).await {
             Ok(reply) => reply.unwrap_or_else(|| reply::error("PublishError", "the job has too many fields")),
             Err(refusal) => reply::error("PublishError", &refusal.to_string()),
         }
@@ -92,7 +92,7 @@ impl Server {
                 });
                 services.jobs.publish_packed(&job?)
             };
-            let queued = self.request_lane.run(Owner::Address(peer.ip()), bytes, work);
+            let queued = self.publish_lane().run(Owner::Address(peer.ip()), bytes, work);
             async { queued.await.map_err(|refusal| refusal.to_string())? }
         };
         let plan = Plan { timeout, ..Plan::new(&self.services().config) };

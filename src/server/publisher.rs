@@ -29,9 +29,7 @@ impl Server {
     pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream, _seat: Seat) -> Result<(), Fault> {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
-        if let Some(link) = shared::link() {
-            Box::pin(link.vet_subscriber()).await;
-        }
+        let not_before = shared::vet_subscriber().await;
         let presence = self.services().presence.clone();
         let _subscriber = presence.subscriber(address);
         let mut publications = self.services().jobs.subscribe();
@@ -50,7 +48,8 @@ impl Server {
                 }
                 publication = publications.next() => {
                     let Some(publication) = publication else { return Err(behind) };
-                    (subscriptions.head(&publication), Some(publication))
+                    let is_for_it = not_before.is_none_or(|came| publication.shared.is_none_or(|time| time > came));
+                    (subscriptions.head(&publication).filter(|_| is_for_it), Some(publication))
                 }
                 _ = pings.tick(), if peer.answers_ping => {
                     unanswered += 1;

@@ -61,6 +61,7 @@ impl Server {
         let lanes = self
             .lanes()
             .into_iter()
+            .chain(&self.publish_lane)
             .chain(self.api.as_ref().map(|api| &api.lane))
             .chain(self.python_lane.get().into_iter().flatten());
         let loads: Vec<_> = lanes.map(|lane| (lane.name, lane.load())).collect();

@@ -81,8 +81,8 @@ impl KeyStore {
     pub fn write(&self, status: Status, id: &MinionId, pem: &str) -> Result<(), Error> {
         if let Some(link) = shared::link() {
             // Whoever writes has gone by the keys on file, so the store must have no others.
-            let absent =
-                Status::ALL.into_iter().filter(|&other| other != Status::Denied && !self.path(other, id).exists());
+            let is_unseen = |other| status == Status::Pending || !self.path(other, id).exists();
+            let absent = Status::ALL.into_iter().filter(|&other| other != Status::Denied && is_unseen(other));
             let condition =
                 Condition { absent: absent.filter(|_| status != Status::Denied).collect(), ..Condition::default() };
             return self.share(link, id, &[(status, Some(pem.into()))], condition);

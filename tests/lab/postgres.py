@@ -25,12 +25,12 @@ class Postgres:
     def __init__(self, durable: bool = False, tls: bool = False) -> None:
         self.root, self.port = Path(tempfile.mkdtemp(prefix="lab-postgres-")), free_port()
         self.data, self.certificate = self.root / "data", self.root / "server.crt"
-        self.url = f"postgresql://salt:{PASSWORD.replace(':', '%3A')}@127.0.0.1:{self.port}/postgres"
+        self.url = f"postgresql://salt:{PASSWORD.replace(':', '%3A')}@127.0.0.1:{self.port}/salt"
         (self.root / "password").write_text(PASSWORD)
         if OWNER:
             shutil.chown(self.root, OWNER)
             (self.root / "password").chmod(0o644)
-        login = ["--username=salt", "--pwfile=password", "--auth-host=scram-sha-256", "--auth-local=trust"]
+        login = ["--username=admin", "--pwfile=password", "--auth-host=scram-sha-256", "--auth-local=trust"]
         self.run(program("initdb"), "--no-sync", "--encoding=UTF8", "--locale=C", *login, "data")
         settings = {"port": self.port, "listen_addresses": "127.0.0.1", "unix_socket_directories": self.root}
         settings |= {"fsync": "on" if durable else "off", "dynamic_shared_memory_type": "mmap"}
@@ -41,6 +41,9 @@ class Postgres:
         with (self.data / "postgresql.conf").open("a") as options:
             options.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
         self.start()
+        # As docs/cluster.md has it: the owner of a database, and no superuser.
+        self.sql(f"create user salt createdb password '{PASSWORD}'", "postgres", "admin")
+        self.sql("create database salt", "postgres")
 
     def __enter__(self) -> "Postgres":
         return self
@@ -60,8 +63,8 @@ class Postgres:
             self.stop()
         shutil.rmtree(self.root, ignore_errors=True)
 
-    def sql(self, statement: str) -> list[list[str]]:
-        where = [f"--host={self.root}", f"--port={self.port}", "--username=salt", "--dbname=postgres"]
+    def sql(self, statement: str, database: str = "salt", user: str = "salt") -> list[list[str]]:
+        where = [f"--host={self.root}", f"--port={self.port}", f"--username={user}", f"--dbname={database}"]
         form = ["--no-psqlrc", "--quiet", "--tuples-only", "--no-align", "--field-separator=\t"]
         rows = self.run(program("psql"), *where, *form, "--command", statement)
         return [row.split("\t") for row in rows.splitlines()]

@@ -12,6 +12,7 @@ import keypool
 from api import Api
 from conftest import PATIENCE, Site, text, until
 from estate import free_port, wait_for, write_files
+from peer import publish
 from postgres import Postgres
 
 BALANCER = "127.0.0.1"
@@ -31,6 +32,10 @@ class Node(Site):
 
     def readiness(self):
         return self.monitor.request("GET", "/readyz")
+
+    def published(self, target):
+        """Pings as soon as the node takes a job."""
+        return wait_for(lambda: publish(self, target).get("load"), "a job to be taken", PATIENCE)
 
     def status(self):
         return json.loads(self.master_command("status", "--out", "json"))

@@ -1,6 +1,9 @@
 """PostgreSQL goes away, nodes die, keys differ, and the operator moves in and out."""
 
+import os
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,8 +11,9 @@ import pytest
 from cluster import Cluster, moved
 from conftest import saltern_only, until
 from estate import write_files
-from peer import Peer, Refused, job_return, publish
+from peer import Link, Peer, Refused, job_return, publish
 from postgres import PASSWORD
+from swarm import unpack
 
 pytestmark = saltern_only
 
@@ -46,8 +50,72 @@ def test_while_postgresql_is_away_minions_are_served_and_returns_wait_on_disk():
         until(lambda: [node.readiness()[0] for node in cluster.nodes], [200, 200])
         until(lambda: sorted(second.runner("jobs.lookup_jid", jid)), ["web-0", "web-1", "web-2"])
         until(lambda: first.runner("cache.grains", "web-0").get("web-0", {}).get("role"), "web")
-        assert len(publish(first, "*")["load"]["minions"]) == 4
+        assert len(first.published("*")["minions"]) == 4
         assert PASSWORD not in first.log() and "high%3A" not in first.log()
+
+
+def test_a_database_that_hangs_holds_up_only_jobs_and_costs_no_subscriber_one():
+    with Cluster(1, {"request_slots": 1, "store_seconds": 30}) as cluster, ThreadPoolExecutor() as pool:
+        write_files(cluster.pillar, {"top.sls": "base: {'*': [tide]}", "tide.sls": "tide: low"})
+        write_files(cluster.states, {"motd": "hello"})
+        (node,) = cluster.start(auto_accept=True).nodes
+        ann = Peer(node, "ann")
+        assert "aes" in ann.sign_in()
+        ((backend,),) = cluster.postgres.sql("select backend from saltern_nodes")
+        os.kill(int(backend), signal.SIGSTOP)
+        try:
+            job = pool.submit(publish, node, "ann")
+            until(lambda: 'lane_busy_slots{lane="publish"} 1' in node.monitor.request("GET", "/metrics")[1], True)
+            assert (ann.pillar(), ann.fetch("motd")) == ({"tide": "low"}, "hello")
+            assert not job.done()
+            link = Link(node, b"SUB")
+            link.ping()
+        finally:
+            os.kill(int(backend), signal.SIGCONT)
+        job.result()
+        jid = node.published("ann")["jid"]
+        with link:
+            until(lambda: ann.publish_key.open(unpack(link.receive())["load"])["jid"], jid)
+
+
+def test_no_key_is_lost_or_brought_back_by_a_mishap_on_one_node():
+    with Cluster(2) as cluster:
+        empty, old = cluster.nodes
+        ann, bob, cat = (Peer(old, name).file_key() for name in ("ann", "bob", "cat"))
+        cluster.start()
+
+        def accepted():
+            return [node.key("-l", "accepted")["minions"] for node in cluster.nodes]
+
+        assert accepted() == [["ann", "bob", "cat"]] * 2
+        folder = Path(old.config["pki_dir"], "minions")
+        folder.rename(folder.with_name("elsewhere"))
+        old.await_logged("minions is gone")
+        until(accepted, [["ann", "bob", "cat"]] * 2)
+
+        (folder / "bob").write_text(cat.key.public_pem)
+        old.published("bob")
+        assert moved(bob, empty).sign_in()["ret"] is False
+
+        old.stop_master()
+        empty.key("-y", "-d", "cat")
+        assert "has deleted" in old.master_command("store", "import")
+        old.start()
+        assert accepted() == [["ann", "bob"]] * 2
+
+        cluster.postgres.sql("drop database salt with (force)", "postgres", "admin")
+        cluster.postgres.sql("create database salt", "postgres")
+        assert [node.published("*")["minions"] for node in cluster.nodes] == [["ann", "bob"]] * 2
+
+        assert "aes" in moved(ann, empty).sign_in() and "aes" in ann.sign_in()
+        shared_key = ann.publish_key
+        old.stop_master()
+        old.use_store("disk")
+        old.start()
+        with Link(old, b"SUB") as link, pytest.raises(ValueError, match="bad HMAC"):
+            link.ping()
+            publish(old, "ann")
+            shared_key.open(unpack(link.receive())["load"])
 
 
 def test_a_node_that_was_down_catches_up_and_another_takes_the_lead():
@@ -81,7 +149,7 @@ def test_tls_a_password_file_and_what_is_refused():
         (first, second), postgres = cluster.nodes, cluster.postgres
         write_files(first.conf_dir, {"pgpass": "\ufeff*:*:*:salt:" + PASSWORD.replace(":", "\\:") + "\r\n"})
         shutil.copy(postgres.certificate, first.conf_dir / "ca.crt")
-        safe = f"postgresql://salt@127.0.0.1:{postgres.port}/postgres?sslmode=verify-full&passfile=pgpass"
+        safe = f"postgresql://salt@127.0.0.1:{postgres.port}/salt?sslmode=verify-full&passfile=pgpass"
 
         def refusal(node, url):
             node.use_store(url)
@@ -94,10 +162,13 @@ def test_tls_a_password_file_and_what_is_refused():
         assert "mismatch" in refusal(first, safe.replace("127.0.0.1", "localhost") + "&sslrootcert=ca.crt")
         assert "password authentication failed" in refusal(first, postgres.url.replace("high", "low"))
         assert "sslmode is one of" in refusal(first, safe.replace("verify-full", "maybe"))
+        assert "write @ as %40" in refusal(first, postgres.url.replace("%3A", "@"))
+        postgres.sql("create database western encoding 'LATIN1' template template0")
+        assert "its encoding is LATIN1" in refusal(first, postgres.url.removesuffix("salt") + "western")
         first.use_store(safe + "&sslrootcert=ca.crt")
         first.start()
         sessions = "select ssl from pg_stat_ssl join pg_stat_activity using (pid) where application_name = 'saltern'"
-        assert postgres.sql(sessions) == [["t"]]
+        until(lambda: postgres.sql(sessions), [["t"]])
 
         write_files(Path(second.config["pki_dir"]), {"master.pem": None, "master.pub": None})
         assert "it belongs to another master key" in refusal(second, postgres.url)
@@ -152,7 +223,7 @@ def test_a_database_that_is_restored_from_a_backup_is_taken_over_by_all():
         postgres.run("cp", "-a", "data", "backup")
         postgres.start()
         until(lambda: [node.readiness()[0] for node in cluster.nodes], [200, 200])
-        until(lambda: [publish(node, "*").get("error") for node in cluster.nodes], [None, None])
+        assert [node.published("*")["minions"] for node in cluster.nodes] == [["early"]] * 2
         assert "aes" in Peer(first, "late").sign_in()
         postgres.stop("fast")
         postgres.run("rm", "-r", "data")
@@ -160,4 +231,4 @@ def test_a_database_that_is_restored_from_a_backup_is_taken_over_by_all():
         postgres.start()
         until(lambda: "The store has lost records" in first.log() + second.log(), True)
         until(lambda: first.key_states("late") == second.key_states("late"), True)
-        until(lambda: "early" in publish(second, "*").get("load", {}).get("minions", []), True)
+        assert "early" in second.published("*")["minions"]

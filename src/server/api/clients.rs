@@ -136,7 +136,9 @@ impl Exchange {
     }
 
     async fn publish(&self, load: Vec<u8>) -> Outcome<Option<Published>> {
-        self.in_lane(load.len(), move |services, _| services.jobs.publish_packed(&load).map_err(Failure::bad)).await
+        let (server, bytes) = (self.server().clone(), load.len());
+        let work = move |_: &_| server.services().jobs.publish_packed(&load).map_err(Failure::bad);
+        self.server().publish_lane().run(self.owner(), bytes, work).await?
     }
 
     async fn follow(&self, chunk: &Chunk, load: &[u8]) -> Outcome<Gathered> {

@@ -13,6 +13,7 @@ use crate::model::live::Live;
 use crate::model::pack::Map;
 use crate::model::{Fields, MinionId};
 use crate::store::jobs::JobCache;
+use crate::store::keys::Status;
 use crate::store::minion_data::{Layout, MinionData};
 use crate::store::shared::{self, Follower, Kind, Secrets, Stored};
 pub use crate::store::shared::{Node, Role};
@@ -32,10 +33,6 @@ pub fn join(live: &Arc<Live<Services>>) -> Result<(), String> {
     let member = Member { live: live.clone(), fetcher: fetches::Fetcher::start(live.clone())? };
     let stores = (services.pillar.minion_data.clone(), services.jobs.cache.clone());
     shared::start(&services.config, services.fleet.master(), Role::Node, stores, Some(Box::new(member))).map(drop)
-}
-
-pub fn leave() {
-    shared::link().inspect(|link| link.leave());
 }
 
 /// For a command. Gives what an import has to say.
@@ -77,10 +74,12 @@ impl Member {
         let fields = || Fields::parse(body.unwrap_or_default());
         match record.kind {
             Kind::Secrets => services.fleet.adopt(&body.and_then(Secrets::read).ok_or("it is malformed")?, is_news)?,
+            // Or an idle node would take the records that follow for those of a stranger, and remove them everywhere.
+            Kind::Key(Status::Accepted) => services.fleet.refresh()?,
             Kind::Token => services.access.adopt_token(key, body),
             Kind::PillarErrors => services.pillar.healer.adopt(MinionId::new(key)?, body.is_some()),
             _ if !is_news => {}
-            Kind::Publication => services.jobs.deliver(&fields()?, stored.seq)?,
+            Kind::Publication => services.jobs.deliver(&fields()?, stored)?,
             Kind::Return => services.jobs.adopt_return(key, &record.part, &fields()?),
             Kind::Event => services.events.show(&Arc::new(body.and_then(Event::from_body).ok_or("it is malformed")?)),
             Kind::Fetch => self.fetcher.take(&fields()?),

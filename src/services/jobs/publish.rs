@@ -1,6 +1,7 @@
 //! Publishing a job. The caller has already proved its right to.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tracing::warn;
 
@@ -63,6 +64,8 @@ pub struct Publication {
     pub message: Vec<u8>,
     /// With `zmq_filtering`, the sorted SHA-1 digests of the ids that it is for. `None` is for all.
     pub audience: Option<Vec<[u8; 20]>>,
+    /// When it went into the store of several nodes.
+    pub shared: Option<Instant>,
 }
 
 impl<'a> Order<'a> {
@@ -151,18 +154,23 @@ impl Jobs {
         Ok(Some(Published { jid, minions, missing, warning }))
     }
 
-    pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, serial: Option<u64>) -> Result<(), Error> {
+    pub(super) fn send(
+        &self,
+        job: Map,
+        only_to: Option<&[MinionId]>,
+        stored: Option<&shared::Stored>,
+    ) -> Result<(), Error> {
         let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
         let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
         audience.iter_mut().for_each(|digests| digests.sort_unstable());
         let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);
         let _in_order = self.in_order.lock();
         let (key, own_serial) = self.fleet.next_publication();
-        let serial = serial.unwrap_or(own_serial);
+        let (serial, shared) = stored.map_or((own_serial, None), |stored| (stored.seq as u64, Some(stored.written)));
         let message =
             reply::publication(&key, hash.map(|hash| (self.fleet.master(), hash)), job.with("serial", serial))?;
         let bytes = message.len() + audience.as_deref().map_or(0, size_of_val);
-        self.publications.send(&Arc::new(Publication { message, audience }), bytes);
+        self.publications.send(&Arc::new(Publication { message, audience, shared }), bytes);
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use super::publish::Error;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::services::keys;
-use crate::store::shared::{self, Condition, Kind, Link, Record};
+use crate::store::shared::{self, Condition, Kind, Link, Record, Stored};
 
 /// Tells whether a return has reached the store or its spool.
 pub type Pending = oneshot::Receiver<Result<bool, String>>;
@@ -25,13 +25,13 @@ impl Jobs {
     }
 
     /// Sends the store's publication to this node's minions.
-    pub fn deliver(&self, publication: &Fields<'_>, serial: i64) -> Result<(), String> {
+    pub fn deliver(&self, publication: &Fields<'_>, stored: &Stored) -> Result<(), String> {
         let job =
             Fields::parse(publication.get("job").unwrap_or(Packed::NIL).raw()).map_err(|error| error.to_string())?;
         let only_to = publication
             .get("only_to")
             .map(|ids| Vec::from_iter(ids.items().filter_map(|id| MinionId::new(id.str()?).ok())));
-        self.send(Map::copy_of(&job, &[]), only_to.as_deref(), Some(serial as u64)).map_err(|error| error.to_string())
+        self.send(Map::copy_of(&job, &[]), only_to.as_deref(), Some(stored)).map_err(|error| error.to_string())
     }
 
     pub(super) fn share_job(

@@ -2,13 +2,14 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::Notify;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Row, Statement};
 
+use super::position::Position;
 use super::record::{Kind, Record};
 use super::{Condition, Identity, connect};
 use crate::config::store::StoreOptions;
@@ -22,8 +23,8 @@ const OLDEST_SERVER: i32 = 140_000;
 const MIGRATING: i64 = 0x7361_6c74_6572_6e00;
 const LEADING: i64 = MIGRATING + 1;
 pub const PAGE_RECORDS: usize = 5000;
-/// A node that has not been heard for this long counts as gone.
-const NODE_SECONDS: f64 = 6.0;
+/// Of a row of `saltern_nodes`: it has its connection, and has been heard lately.
+const IS_UP: &str = "(seen > now() - interval '6 seconds' and backend in (select pid from pg_stat_activity))";
 /// Time enough for a minion that lists every master to tell each of its start.
 const CLAIM_SECONDS: f64 = 15.0;
 
@@ -55,7 +56,8 @@ pub struct Head {
 
 pub struct Stored {
     pub seq: i64,
-    pub age: Duration,
+    /// By this node's clock. It errs on the early side.
+    pub written: Instant,
     pub record: Record,
 }
 
@@ -116,10 +118,16 @@ async fn open(
 
 /// The schema's version, which is 0 before there is one.
 async fn review(client: &Client, master: Option<&[u8; 32]>, patience: Duration) -> Result<usize, Trouble> {
-    let question = "select current_setting('server_version_num')::int, to_regclass('saltern_cluster') is not null";
+    let question = "select current_setting('server_version_num')::int, to_regclass('saltern_cluster') is not null, \
+        current_setting('server_encoding')";
     let server = within(patience, client.query_one(question, &[])).await?;
     if server.try_get::<_, i32>(0)? < OLDEST_SERVER {
         return Err(Trouble::Unfit("it is older than PostgreSQL 14".into()));
+    }
+    // Any other would refuse some returns for ever.
+    let encoding: &str = server.try_get(2)?;
+    if !["UTF8", "SQL_ASCII"].contains(&encoding) {
+        return Err(Trouble::Unfit(format!("its encoding is {encoding}; create it with UTF8")));
     }
     if !server.try_get::<_, bool>(1)? {
         return Ok(0);
@@ -147,14 +155,17 @@ pub async fn look(options: &StoreOptions, master: Option<&[u8; 32]>, patience: D
 }
 
 async fn nodes(client: &Client, patience: Duration) -> Result<Vec<Node>, Trouble> {
-    let question = "select name, node, is_leader, facts, extract(epoch from now() - seen)::float8 from saltern_nodes order by name";
+    let question = format!(
+        "select name, node, is_leader, facts, extract(epoch from now() - seen)::float8, {IS_UP} \
+         from saltern_nodes order by name, node"
+    );
     let read = |row: Row| {
         let silence: f64 = row.try_get(4)?;
-        let (is_up, silence) = (silence < NODE_SECONDS, Duration::try_from_secs_f64(silence).unwrap_or_default());
+        let (is_up, silence) = (row.try_get(5)?, Duration::try_from_secs_f64(silence).unwrap_or_default());
         let is_leader = is_up && row.try_get(2)?;
         Ok(Node { name: row.try_get(0)?, instance: row.try_get(1)?, is_leader, is_up, silence, facts: row.try_get(3)? })
     };
-    within(patience, client.query_typed(question, &[])).await?.into_iter().map(read).collect()
+    within(patience, client.query_typed(&question, &[])).await?.into_iter().map(read).collect()
 }
 
 impl Database {
@@ -171,6 +182,10 @@ impl Database {
         run("set idle_session_timeout = '20s'; set idle_in_transaction_session_timeout = '20s'; set jit = off; \
              select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'")
         .await?;
+        // A statement that this node has given up on must not keep its place in line, and take effect much later.
+        let milliseconds = patience.as_millis().min(i32::MAX as u128);
+        run(&format!("set lock_timeout = {milliseconds}; set default_transaction_isolation = 'read committed'"))
+            .await?;
         if review(&client, Some(&identity.master), patience).await? < MIGRATIONS.len() {
             run(&format!("select pg_advisory_lock({MIGRATING})")).await?;
             let version = review(&client, Some(&identity.master), patience).await?;
@@ -227,20 +242,23 @@ impl Database {
         Ok(within(patience, self.client.query_one(&self.append, &parameters)).await?.try_get(0)?)
     }
 
-    /// Hands over up to [`PAGE_RECORDS`] of those after `seq`, one at a time. Gives the head, and the number of the last
+    /// Hands over up to [`PAGE_RECORDS`] of those after `position`, one at a time. Gives the head, and the number of the last
     /// record read unless that reaches the head.
     pub async fn follow(
         &self,
-        seq: i64,
+        position: Position,
         mut take: impl FnMut(Stored) -> Result<(), Trouble>,
     ) -> Result<(Head, Option<i64>), Trouble> {
-        let mut rows =
-            pin!(within(self.patience, self.client.query_raw(&self.follow, [seq, self.identity.instance])).await?);
+        let (asked, parameters) = (Instant::now(), [position.seq, self.identity.instance]);
+        let mut rows = pin!(within(self.patience, self.client.query_raw(&self.follow, parameters)).await?);
         let (mut head, mut last, mut count) = (None, None, 0);
         while let Some(row) = within(self.patience * 2, rows.try_next()).await? {
-            head = Some(Head { epoch: row.try_get(6)?, seq: row.try_get(7)?, guard: row.try_get(8)? });
+            if row.try_get::<_, i64>(6)? != position.epoch {
+                return Err(Trouble::Away("its history has changed".into()));
+            }
+            head = Some(Head { epoch: position.epoch, seq: row.try_get(7)?, guard: row.try_get(8)? });
             (last, count) = (row.try_get(0)?, count + 1);
-            last.and(self.read(&row)?).map(&mut take).transpose()?;
+            last.and(self.read(&row, asked)?).map(&mut take).transpose()?;
         }
         Ok((head.ok_or(Trouble::Away("saltern_cluster is empty".into()))?, last.filter(|_| count == PAGE_RECORDS)))
     }
@@ -251,18 +269,18 @@ impl Database {
             "select {COLUMNS} from saltern_records where kind = any ($1) and key is not null union all \
              (select {COLUMNS} from saltern_records where kind = 'secrets' order by seq desc limit 1)"
         );
-        let patience = self.patience * 12;
+        let (asked, patience) = (Instant::now(), self.patience * 12);
         let mut rows = pin!(
             within(patience, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
         );
         while let Some(row) = within(patience, rows.try_next()).await? {
-            self.read(&row)?.map(&mut take);
+            self.read(&row, asked)?.map(&mut take);
         }
         Ok(())
     }
 
     /// `None` for a record that is of no use.
-    fn read(&self, row: &Row) -> Result<Option<Stored>, Trouble> {
+    fn read(&self, row: &Row, asked: Instant) -> Result<Option<Stored>, Trouble> {
         let Some(seq) = row.try_get(0)? else { return Ok(None) };
         let (name, key, part): (&str, Option<&[u8]>, &[u8]) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
@@ -273,13 +291,20 @@ impl Database {
             tracing::error!("The store's record {seq} is left out: no node of this master has sealed it");
             return Ok(None);
         };
-        Ok(Some(Stored { seq, age: Duration::try_from_secs_f64(row.try_get(5)?).unwrap_or_default(), record }))
+        let age = Duration::try_from_secs_f64(row.try_get(5)?).unwrap_or_default();
+        Ok(Some(Stored { seq, written: asked.checked_sub(age).unwrap_or(asked), record }))
     }
 
     pub async fn head(&self) -> Result<Head, Trouble> {
         let row =
             within(self.patience, self.client.query_one("select epoch, seq, guard from saltern_cluster", &[])).await?;
         Ok(Head { epoch: row.try_get(0)?, seq: row.try_get(1)?, guard: row.try_get(2)? })
+    }
+
+    /// Whether a node has finished filling it.
+    pub async fn has_secrets(&self) -> Result<bool, Trouble> {
+        let question = "select exists (select from saltern_records where kind = 'secrets')";
+        Ok(within(self.patience, self.client.query_one(question, &[])).await?.try_get(0)?)
     }
 
     /// For a database that has lost records, as after a restore. Serials must not repeat, nor the publish key stay.
@@ -296,26 +321,20 @@ impl Database {
         within(self.patience, claim).await?.first().map_or(Ok(true), |row| Ok(row.try_get(0)?))
     }
 
-    /// Says that this node is up, unless it `is_leaving`, and makes it the leader if there is none. Gives all nodes.
-    pub async fn beat(
-        &self,
-        name: &str,
-        was_leader: bool,
-        is_leaving: bool,
-        facts: &[u8],
-    ) -> Result<Vec<Node>, Trouble> {
+    /// Says that this node is up, in place of its earlier processes, and makes it the leader if there is none. Gives all nodes.
+    pub async fn beat(&self, name: &str, was_leader: bool, facts: &[u8]) -> Result<Vec<Node>, Trouble> {
         let statement = format!(
-            "insert into saltern_nodes values ($1, $2, case when $3 then true else pg_try_advisory_lock({LEADING}) end, $4, \
-                now() - make_interval(secs => $5)) \
-             on conflict (name) do update \
-             set (node, is_leader, facts, seen) = (excluded.node, excluded.is_leader, excluded.facts, excluded.seen) \
+            "with earlier as (delete from saltern_nodes where name = $2 and node <> $1 and not {IS_UP}) \
+             insert into saltern_nodes \
+             values ($1, $2, pg_backend_pid(), case when $3 then true else pg_try_advisory_lock({LEADING}) end, $4, now()) \
+             on conflict (node) do update \
+             set (backend, is_leader, facts, seen) = (excluded.backend, excluded.is_leader, excluded.facts, excluded.seen) \
              returning is_leader"
         );
-        let silence = if is_leaving { NODE_SECONDS } else { 0.0 };
-        let parameters: [&(dyn ToSql + Sync); 5] = [&name, &self.identity.instance, &was_leader, &facts, &silence];
+        let parameters: [&(dyn ToSql + Sync); 4] = [&self.identity.instance, &name, &was_leader, &facts];
         if within(self.patience, self.client.query_one(&statement, &parameters)).await?.try_get(0)? && !was_leader {
-            let depose = "update saltern_nodes set is_leader = false where is_leader and name <> $1";
-            within(self.patience, self.client.execute(depose, &[&name])).await?;
+            let depose = "update saltern_nodes set is_leader = false where is_leader and node <> $1";
+            within(self.patience, self.client.execute(depose, &[&self.identity.instance])).await?;
         }
         nodes(&self.client, self.patience).await
     }

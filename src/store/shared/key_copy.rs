@@ -11,7 +11,7 @@ use tracing::{error, info, warn};
 use super::record::{Kind, Record};
 use crate::model::MinionId;
 use crate::store::disk::{self, Error, Survives};
-use crate::store::keys::{KeyStore, Status};
+use crate::store::keys::{Changes, KeyStore, Status, Watch};
 use crate::wire::crypto::tidy_pem;
 
 /// A folder's time is coarse, so one that changed this lately may change again and keep it.
@@ -24,6 +24,10 @@ pub struct KeyCopy {
     known: HashMap<(Status, MinionId), u64>,
     /// The folders' times when they were last found as the store has them.
     compared: Option<[Option<SystemTime>; 4]>,
+    /// Tells of accepted keys that are overwritten, which changes no name.
+    watch: Option<Watch>,
+    /// Those of them that have not yet been found as the store has them.
+    touched: BTreeSet<MinionId>,
 }
 
 /// The store's keys while they are read at a start.
@@ -37,7 +41,12 @@ pub struct Census {
 
 impl KeyCopy {
     pub fn new(pki_dir: &Path) -> Self {
-        KeyCopy { root: pki_dir.into(), files: KeyStore::new(pki_dir), known: HashMap::default(), compared: None }
+        let (root, files) = (pki_dir.into(), KeyStore::new(pki_dir));
+        KeyCopy { root, files, known: HashMap::default(), compared: None, watch: None, touched: BTreeSet::new() }
+    }
+
+    pub fn missing_folder(&self) -> Option<PathBuf> {
+        Status::ALL.into_iter().map(|status| self.root.join(status.directory())).find(|folder| !folder.exists())
     }
 
     pub fn forget(&mut self) {
@@ -105,7 +114,7 @@ impl KeyCopy {
         if strangers > 0 {
             let folder = self.root.join("not_in_store");
             warn!(
-                "Moved {strangers} keys that the store does not have to {}; `master store import` would have added them",
+                "Moved {strangers} keys that the store does not have to {}. To add them, copy them back while the daemon runs",
                 folder.display()
             );
         }
@@ -118,16 +127,11 @@ impl KeyCopy {
 
     /// What other programs have changed. `thoroughly` reads every file, and not only those whose names have changed.
     pub fn local_changes(&mut self, thoroughly: bool) -> Result<Vec<Record>, Error> {
+        let thoroughly = !self.note_touched() || thoroughly;
         let times = Status::ALL
             .map(|status| self.root.join(status.directory()).metadata().and_then(|folder| folder.modified()).ok());
-        if self.compared == Some(times) && !thoroughly {
+        if self.compared == Some(times) && !thoroughly && self.touched.is_empty() {
             return Ok(Vec::new());
-        }
-        if times.contains(&None) {
-            return Err(Error::unusable(
-                &self.root,
-                "one of its folders of keys is gone; that deletes no key in the store",
-            ));
         }
         let mut listed = HashSet::default();
         for status in Status::ALL {
@@ -136,7 +140,7 @@ impl KeyCopy {
         let new = listed.iter().filter(|name| thoroughly || !self.known.contains_key(name));
         let gone = self.known.keys().filter(|name| !listed.contains(name));
         let mut changes = Vec::new();
-        for id in BTreeSet::from_iter(new.chain(gone).map(|(_, id)| id)) {
+        for id in BTreeSet::from_iter(new.chain(gone).map(|(_, id)| id).chain(&self.touched)) {
             for status in Status::ALL {
                 let Ok(pem) = self.files.read(status, id) else { continue };
                 if !self.has(status, id, pem.as_deref()) {
@@ -146,10 +150,29 @@ impl KeyCopy {
                 }
             }
         }
+        if let Some(folder) = self.missing_folder() {
+            return Err(Error::unusable(&folder, "it is gone, which deletes no key in the store"));
+        }
         let is_settled =
             |time: &Option<SystemTime>| time.is_some_and(|time| time.elapsed().is_ok_and(|age| age > SETTLING));
         self.compared = (changes.is_empty() && times.iter().all(is_settled)).then_some(times);
+        if changes.is_empty() {
+            self.touched.clear();
+        }
         Ok(changes)
+    }
+
+    /// False if notices were lost. Without a watch, the thorough comparisons must do.
+    fn note_touched(&mut self) -> bool {
+        match self.watch.as_ref().map(Watch::take_changes) {
+            Some(Changes::Only(ids)) => self.touched.extend(ids),
+            Some(Changes::Unknown) => {
+                self.watch = self.files.watch().ok();
+                return false;
+            }
+            None => self.watch = self.files.watch().ok(),
+        }
+        true
     }
 
     /// A file that is no key counts as one that differs.

@@ -22,6 +22,7 @@ use tokio::sync::Notify;
 
 pub use self::carrier::{Follower, Role, start};
 pub use self::database::{Node, Stored};
+pub use self::position::PositionFile;
 pub use self::record::{Kind, Record, Secrets};
 use super::keys::Status;
 use crate::config::Config;
@@ -34,8 +35,6 @@ thread_local! {
     static IS_CARRIER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// How long a sign-in or a call waits to hear what other nodes have done, before it goes by what this one knows.
-const BRIEF_WAIT: Duration = Duration::from_secs(1);
 /// How long a command waits for the daemon to write the key files.
 pub(super) const FOLLOWING_TIME: Duration = Duration::from_secs(5);
 /// Longer than between two heartbeats, and shorter than the database takes to drop a silent leader.
@@ -51,6 +50,8 @@ pub struct Link {
     standing: Mutex<Standing>,
     has_work: Arc<Notify>,
     queue_bytes: usize,
+    /// How long a sign-in or a call waits to hear what other nodes have done, before it goes by what this one knows.
+    brief_wait: Duration,
     /// The store as messages name it.
     name: String,
     pub instance: i64,
@@ -65,9 +66,6 @@ struct Queue {
     changed: HashSet<(Kind, String)>,
     wants_keys_compared: bool,
     wants_roll_call: bool,
-    is_leaving: bool,
-    /// A subscriber came while this node could not tell which publications it has had from another.
-    has_unvetted_subscriber: bool,
 }
 
 #[derive(Clone, Default)]
@@ -195,24 +193,11 @@ impl Link {
         self.catch_up().map(|()| self.standing().nodes.into_iter().filter(|node| node.is_up).collect())
     }
 
-    /// For the daemon's end. Sends what is left, and tells the others not to wait for this node.
-    pub fn leave(&self) {
-        self.queue.lock().is_leaving = true;
-        _ = self.roll_call();
-    }
-
     /// For work that goes on without the store. Says whether it has caught up.
-    pub async fn catch_up_briefly(&self) -> bool {
+    async fn catch_up_briefly(&self) -> bool {
         let (sender, receiver) = tokio::sync::oneshot::channel();
         self.enqueue(Entry::CatchUp(Box::new(move |outcome| _ = sender.send(outcome))));
-        matches!(tokio::time::timeout(BRIEF_WAIT, receiver).await, Ok(Ok(Ok(_))))
-    }
-
-    /// A minion may come from another node, and must not be sent again what it got there.
-    pub async fn vet_subscriber(&self) {
-        if !self.catch_up_briefly().await {
-            self.queue.lock().has_unvetted_subscriber = true;
-        }
+        matches!(tokio::time::timeout(self.brief_wait, receiver).await, Ok(Ok(Ok(_))))
     }
 
     /// The disk is another process's copy, which follows a moment later.
@@ -241,6 +226,13 @@ pub async fn catch_up_briefly() {
     if let Some(link) = link() {
         Box::pin(link.catch_up_briefly()).await;
     }
+}
+
+/// A subscriber may come from another node, and must not be sent again what it got there. So this node catches up first,
+/// or else gives the time before which publications are not for it.
+pub async fn vet_subscriber() -> Option<Instant> {
+    let came = Instant::now();
+    (!Box::pin(link()?.catch_up_briefly()).await).then_some(came)
 }
 
 /// Tells the other nodes of a changed file, if there are any.

@@ -28,6 +28,10 @@ impl PositionFile {
         Some(Position { epoch: record.int("epoch")?, seq: record.int("seq")? })
     }
 
+    pub fn remove(&self) -> Result<(), Error> {
+        disk::remove(&self.0).map(drop)
+    }
+
     pub fn write(&self, position: Position) -> Result<(), Error> {
         let record = Map::new().with("format", FORMAT).with("epoch", position.epoch).with("seq", position.seq);
         disk::replace(&self.0, &record.finish(), disk::PRIVATE, Survives::Kill).map(drop)

@@ -4,12 +4,14 @@ create table saltern_cluster (
     version integer not null,
     -- The SHA-256 of the master's public key.
     master bytea not null,
-    -- Changes when the history has, so that every node reads it all again.
+    -- The number at which this history began. When it changes, every node reads all records again.
     epoch bigint not null,
     -- The last record's number. Writers lock this row, so records commit in the order of their numbers.
     seq bigint not null,
     -- The number of the last record that replaced the publish key, or took an accepted key away.
-    guard bigint not null
+    guard bigint not null,
+    -- There is one row, and logical replication needs a key.
+    one boolean primary key default true check (one)
 );
 
 create table saltern_records (
@@ -29,8 +31,11 @@ create unique index saltern_records_by_name on saltern_records (kind, key, part)
 create index saltern_secrets on saltern_records (seq) where kind = 'secrets';
 
 create table saltern_nodes (
-    name text primary key,
-    node bigint not null,
+    node bigint primary key,
+    -- Host and port, which need not be unique.
+    name text not null,
+    -- The server's process for its connection.
+    backend integer not null,
     is_leader boolean not null,
     -- msgpack: the version, and the commits that it serves.
     facts bytea not null,
@@ -67,8 +72,8 @@ begin
     if kinds && array['secrets', 'minions'] then
         head.guard := greatest(head.guard, (
             select head.seq + max(place)
-            from unnest(kinds, keys) with ordinality as new (kind, key, place)
-            where new.kind = 'secrets' or new.kind = 'minions' and exists (
+            from unnest(kinds, keys, replaces) with ordinality as new (kind, key, replacing, place)
+            where new.kind = 'secrets' or new.kind = 'minions' and replacing and exists (
                 select from saltern_records as old where old.kind = 'minions' and old.key = new.key and old.body is not null
             )
         ));

@@ -25,6 +25,7 @@ use crate::model::text::hex;
 use crate::services::events::Events;
 use crate::store::keys::{Changes, KeyStore, Status, Watch};
 use crate::store::operator::Dropfile;
+use crate::store::shared::PositionFile;
 use crate::store::state::{self, StateFile};
 use crate::wire::crypto::{MasterKey, SharedKey, tidy_pem};
 
@@ -64,6 +65,9 @@ impl Fleet {
         // With several nodes, the publish key is the store's to replace.
         let is_own = config.store.is_none();
         let is_inherited = is_own && inherited.publish_key.is_some();
+        // A former node knows neither who holds the store's publish key, nor the serials used under it.
+        let position = PositionFile::new(&config.cachedir);
+        let has_left_store = is_own && position.read().is_some();
         let fleet = Fleet {
             publish_key: RwLock::new(Arc::new(inherited.publish_key.map_or_else(|| PublishKey::fresh(&master), Ok)?)),
             watch: store.watch()?,
@@ -86,7 +90,7 @@ impl Fleet {
         fleet.store.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
         let holder_has_left = fleet.restore(&inherited.members);
         let is_asked_for = fleet.is_asked_to_rotate();
-        if is_inherited && (holder_has_left || is_asked_for || fleet.publish_key_is_old()) {
+        if is_inherited && (holder_has_left || has_left_store || is_asked_for || fleet.publish_key_is_old()) {
             fleet.replace_publish_key(&mut fleet.round.lock())?;
         }
         fleet.round.lock().rotation_is_owed = is_asked_for && !is_own;
@@ -96,6 +100,8 @@ impl Fleet {
             warn!("Every minion will sign in again, since the master's state is not saved yet: {error}");
             // The next start would use the same serials under the same key, and minions would drop its jobs.
             fleet.replace_publish_key(&mut fleet.round.lock())?;
+        } else if has_left_store {
+            _ = position.remove().inspect_err(|error| warn!("The next start rotates the publish key again: {error}"));
         }
         Ok(fleet)
     }

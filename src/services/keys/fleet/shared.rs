@@ -13,6 +13,8 @@ use crate::store::shared::{Condition, Link, Secrets};
 impl Fleet {
     /// `is_rotation` is false at a start.
     pub fn adopt(&self, secrets: &Secrets, is_rotation: bool) -> Result<(), Error> {
+        // A minion whose key has just gone must not get the new one by a sign-in that is under way.
+        _ = self.refresh().inspect_err(|error| warn!("The accepted keys may be out of date: {error}"));
         let mut ledger = self.ledger.lock();
         *self.session_secret.write() = secrets.session_secret.clone();
         ledger.session_secret = secrets.session_secret.clone();

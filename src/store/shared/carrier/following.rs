@@ -9,25 +9,15 @@ use crate::model::MinionId;
 use crate::model::metrics::STORE_RECORDS;
 use crate::store::shared::database::{Database, Trouble};
 use crate::store::shared::position::{Position, PositionFile};
-use crate::store::shared::{Kind, Link, Stored};
+use crate::store::shared::{Kind, Stored};
 
 /// Whoever sent an older job has been told that this node's minions did not return.
 const PUBLICATION_LIFE: Duration = Duration::from_secs(10);
 
 impl Carrier {
     pub(super) async fn follow(&mut self, database: &Database) -> Result<(), Trouble> {
-        // Whatever was published before a subscriber that could not wait may have reached it through another node.
-        let withholds = std::mem::take(&mut self.link.queue.lock().has_unvetted_subscriber);
-        let restore = |link: &Link| link.queue.lock().has_unvetted_subscriber |= withholds;
         while let Some(position) = self.position {
-            let link = self.link;
-            let (head, last) = database
-                .follow(position.seq, |stored| self.apply(&stored, withholds))
-                .await
-                .inspect_err(|_| restore(link))?;
-            if head.epoch != position.epoch {
-                return Err(Trouble::Away("its history has changed".into()));
-            }
+            let (head, last) = database.follow(position, |stored| self.apply(&stored)).await?;
             self.position = Some(Position { seq: last.unwrap_or(head.seq), ..position });
             if last.is_none() {
                 self.link.standing.lock().guard = head.guard;
@@ -45,10 +35,10 @@ impl Carrier {
     pub(super) async fn follow_keys(&mut self, database: &Database) -> Result<(), Trouble> {
         while let Some(position) = self.position {
             let take = |stored: Stored| match stored.record.kind {
-                Kind::Key(_) => self.apply(&stored, true),
+                Kind::Key(_) => self.apply(&stored),
                 _ => Ok(()),
             };
-            let (head, last) = database.follow(position.seq, take).await?;
+            let (head, last) = database.follow(position, take).await?;
             self.position = Some(Position { seq: last.unwrap_or(head.seq), ..position });
             if last.is_none() {
                 break;
@@ -58,8 +48,9 @@ impl Carrier {
     }
 
     /// Keys must not be skipped, so a disk that does not take them stops this node from following.
-    pub(super) fn apply(&mut self, stored: &Stored, withholds_publications: bool) -> Result<(), Trouble> {
+    pub(super) fn apply(&mut self, stored: &Stored) -> Result<(), Trouble> {
         let (record, link) = (&stored.record, self.link);
+        let is_news = self.starter.is_none() && self.position.is_some_and(|position| stored.seq > position.epoch);
         let is_own_newer =
             || link.queue.lock().changed.contains(&(record.kind, record.key.clone().unwrap_or_default()));
         let is_wanted = match record.kind {
@@ -77,15 +68,14 @@ impl Carrier {
                 is_newer
             }
             Kind::Publication => {
-                let is_late = stored.age > PUBLICATION_LIFE
-                    || withholds_publications
-                    || link.queue.lock().has_unvetted_subscriber;
-                if is_late && self.starter.is_none() {
+                let is_late = stored.written.elapsed() > PUBLICATION_LIFE;
+                if is_late && is_news {
                     warn!("A job is not sent to this node's minions, since this node had lost touch with the store");
                 }
                 !is_late
             }
             Kind::Data | Kind::Mine | Kind::PillarErrors | Kind::Token if is_own_newer() => false,
+            _ if link.role == Role::Export => self.files.write(record).map(|()| true)?,
             _ => {
                 _ = self.files.write(record).inspect_err(|error| self.note_fault(error));
                 true
@@ -94,7 +84,7 @@ impl Carrier {
         STORE_RECORDS.count("received");
         self.position.iter_mut().for_each(|position| position.seq = position.seq.max(stored.seq));
         if let Some(follower) = self.follower.as_mut().filter(|_| is_wanted) {
-            follower.take(stored, self.starter.is_none());
+            follower.take(stored, is_news);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::sending::{BATCH_BYTES, send};
 use super::{Carrier, Role};
@@ -35,20 +35,29 @@ impl From<Error> for Trouble {
 impl Carrier {
     pub(super) async fn join(&mut self, database: &Database) -> Result<(), Trouble> {
         let (role, mut head) = (self.link.role, database.head().await?);
-        let is_new = head.guard == 0;
+        let is_new = !database.has_secrets().await?;
         if is_new && role == Role::Export {
             return Err(Trouble::Unfit("it is empty".into()));
         }
-        if is_new || role == Role::Import {
+        // A node without keys may have come first, which must not cost the fleet its keys.
+        let is_newcomer =
+            matches!(role, Role::Node | Role::Keys) && self.position.is_none_or(|own| own.epoch != head.epoch);
+        if is_new || role == Role::Import || is_newcomer && database.last_key_change().await? == 0 {
             self.report = self.import(database).await?;
+            if role != Role::Import {
+                info!("The store was empty. {}", self.report);
+            }
         }
-        if is_new {
+        // Of several nodes that start at once, one makes them.
+        while is_new && !database.has_secrets().await? {
             let secrets =
                 SharedKey::random().and_then(Secrets::fresh).map_err(|error| Trouble::Away(error.to_string()))?;
-            database.append(&[secrets.record()], &Condition { guard: Some(0), ..Condition::default() }).await?;
-            info!("The store was empty. {}", self.report);
+            database
+                .append(&[secrets.record()], &Condition { guard: Some(head.guard), ..Condition::default() })
+                .await?;
+            head = database.head().await?;
         }
-        if let Some(own) = self.position.filter(|own| own.epoch == head.epoch && own.seq > head.seq && !is_new) {
+        if let Some(own) = self.position.filter(|own| own.epoch == head.epoch && own.seq > head.seq) {
             warn!("The store has lost records that this node had seen, so all nodes take over what it has now");
             database.start_epoch(own.epoch, own.seq).await?;
             head = database.head().await?;
@@ -69,6 +78,17 @@ impl Carrier {
             _ => known.map_or(0, |own| own.seq),
         };
         (self.position, self.has_joined) = (Some(Position { epoch: head.epoch, seq }), true);
+        Ok(())
+    }
+
+    /// A folder that has gone says nothing about its keys, and one made anew would look as if they were deleted.
+    pub(super) async fn restore_key_folders(&mut self, database: &Database) -> Result<(), Trouble> {
+        if let Some(folder) = self.keys.missing_folder() {
+            error!("{} is gone. That deletes no key, so it is written again; use `master key`", folder.display());
+            self.has_joined = false;
+            self.compare_keys(database, self.position.map(|own| Position { seq: 0, ..own })).await?;
+            self.has_joined = true;
+        }
         Ok(())
     }
 
@@ -101,18 +121,17 @@ impl Carrier {
         Ok(())
     }
 
-    /// Adds what the disk has and the store lacks. A minion that has a key in the store keeps its keys as they are there.
+    /// Adds what the disk has and the store lacks. A minion that has or had a key in the store stays as it is there.
     async fn import(&mut self, database: &Database) -> Result<String, Trouble> {
         let mut has_key = HashSet::default();
-        database.keys(|stored| has_key.extend(stored.record.body.and(stored.record.key))).await?;
+        database.keys(|stored| has_key.extend(stored.record.key)).await?;
         let mut shipment = Shipment { database, batch: Vec::new(), bytes: 0, counts: BTreeMap::new() };
         let (keys, mut ids) = (KeyStore::new(&self.config.pki_dir), HashSet::default());
         for status in Status::ALL {
             for id in keys.list(status)? {
                 if !has_key.contains(id.as_str()) {
-                    shipment
-                        .add(keys.read(status, &id).map(|pem| Record::named(Kind::Key(status), id.as_str(), pem)))
-                        .await?;
+                    let record = |pem| Record { replaces: false, ..Record::named(Kind::Key(status), id.as_str(), pem) };
+                    shipment.add(keys.read(status, &id).map(record)).await?;
                 }
                 ids.insert(id);
             }
@@ -136,7 +155,7 @@ impl Carrier {
         let counts: Vec<_> = shipment.counts.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
         let kept = ids.iter().filter(|id| has_key.contains(id.as_str())).count();
         let kept = if kept > 0 {
-            format!(" The store already had keys of {kept} minions, which stay as they are.")
+            format!(" The store has, or has deleted, keys of {kept} of these minions; that stays as it is.")
         } else {
             String::new()
         };

@@ -44,7 +44,7 @@ pub enum Role {
 
 /// The daemon's side. The carrier calls it, so it must not wait for anything that waits for the store.
 pub trait Follower: Send {
-    /// The files have the record by now. `is_news` is false for what happened before the daemon started.
+    /// The files have the record by now. `is_news` is false for what happened before the daemon started, or before the history changed.
     fn take(&mut self, stored: &Stored, is_news: bool);
     /// What `master status` shows of this node, packed.
     fn facts(&mut self) -> Vec<u8>;
@@ -94,11 +94,14 @@ pub fn start(
     let spool = matches!(role, Role::Node | Role::Export)
         .then(|| Spool::open(&config.cachedir, config.limits.store_spool_bytes));
     let spool = spool.transpose().map_err(|error| error.to_string())?;
+    let trouble = Some("the store has not been reached yet".into());
+    let spool_bytes = spool.as_ref().map_or(0, |spool| spool.bytes);
     let link = LINK.get_or_init(|| Link {
         queue: Default::default(),
-        standing: Standing { trouble: Some("the store has not been reached yet".into()), ..Standing::default() }.into(),
+        standing: Standing { trouble, spool_bytes, ..Standing::default() }.into(),
         has_work: Arc::default(),
         queue_bytes: config.limits.store_queue_bytes,
+        brief_wait: patience(config) / 5,
         name: options.to_string(),
         instance: identity.instance,
         role,
@@ -204,6 +207,7 @@ impl Carrier {
         let is_due =
             |time: &mut Instant, period| (Instant::now() >= *time).then(|| *time = Instant::now() + period).is_some();
         if self.link.role == Role::Node && is_due(&mut chores.keys, TICK) | wants_keys {
+            self.restore_key_folders(database).await?;
             self.send_key_changes(database, is_due(&mut chores.thorough, THOROUGH_PERIOD)).await?;
         }
         self.send_spool(database).await?;
@@ -254,9 +258,8 @@ impl Carrier {
             any if any.is_unspecified() => format!("{host}:{}", self.config.ret_port),
             address => format!("{host}/{}", std::net::SocketAddr::new(address, self.config.ret_port)),
         };
-        let is_leaving = self.link.queue.lock().is_leaving;
         let was_leader = self.link.standing.lock().led.is_some();
-        let nodes = database.beat(&name, was_leader, is_leaving, &facts).await?;
+        let nodes = database.beat(&name, was_leader, &facts).await?;
         let is_leader = nodes.iter().any(|node| node.instance == self.identity.instance && node.is_leader);
         if is_leader && !was_leader {
             info!("This node leads: it runs the schedule and heals pillars");
