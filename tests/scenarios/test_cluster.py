@@ -63,6 +63,7 @@ def test_a_job_reaches_every_node_in_one_order_and_its_return_the_caller(cluster
         one.ping()
         other.ping()
         jids = [publish(node, "ann")["load"]["jid"] for node in cluster.nodes * 2]
+        assert [jid[-2:] for jid in jids] == ["00", "01", "02"] * 2
         serials = [[next_job(link, ann, jid)["serial"] for jid in jids] for link in (one, other)]
         assert serials[0] == serials[1] == sorted(set(serials[0]))
         assert moved(ann, second).ask("_return", **job_return(jids[0], "pong")) is None

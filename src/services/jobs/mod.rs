@@ -13,7 +13,6 @@ pub mod runs;
 mod shared;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
@@ -49,7 +48,7 @@ pub struct Jobs {
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
     in_order: Arc<Mutex<()>>,
     /// Microseconds.
-    last_jid_time: Arc<AtomicI64>,
+    last_jid_time: Arc<Mutex<i64>>,
     /// The jids given to minions' own jobs, by the request that asked, so that a repeat is not a second job.
     assigned: Arc<Cache<Jid>>,
     /// What waits for `master_job_cache`.
@@ -120,8 +119,12 @@ impl Jobs {
     /// The time in UTC, but never the same twice.
     pub fn new_jid(&self) -> Jid {
         let now = chrono::Utc::now().timestamp_micros();
-        let after = |last: i64| now.max(last + 1);
-        let time = after(self.last_jid_time.update(Ordering::Relaxed, Ordering::Relaxed, after));
+        let time = {
+            let mut last = self.last_jid_time.lock();
+            let earliest = now.max(*last + 1);
+            *last = store::shared::link().map_or(earliest, |link| link.own_microsecond(earliest));
+            *last
+        };
         let time = chrono::DateTime::from_timestamp_micros(time).unwrap_or_default();
         Jid::new(&time.format("%Y%m%d%H%M%S%6f").to_string()).expect("a time before the year 10000 has twenty digits")
     }

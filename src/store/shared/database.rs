@@ -22,6 +22,9 @@ const OLDEST_SERVER: i32 = 140_000;
 /// Advisory locks.
 const MIGRATING: i64 = 0x7361_6c74_6572_6e00;
 const LEADING: i64 = MIGRATING + 1;
+const FIRST_SEAT: i64 = MIGRATING + 100;
+/// A node's job ids end in the number of its seat, so that no two nodes make the same.
+pub const SEATS: i64 = 100;
 pub const PAGE_RECORDS: usize = 5000;
 /// Of a row of `saltern_nodes`: it has its connection, and has been heard lately.
 const IS_UP: &str = "(seen > now() - interval '6 seconds' and backend in (select pid from pg_stat_activity))";
@@ -337,6 +340,16 @@ impl Database {
             within(self.patience, self.client.execute(depose, &[&self.identity.instance])).await?;
         }
         nodes(&self.client, self.patience).await
+    }
+
+    /// The first seat that is free, held as long as the connection. If none is, one is shared.
+    pub async fn take_seat(&self) -> Result<i64, Trouble> {
+        let statement = format!(
+            "select seat from generate_series(0, {SEATS}::bigint - 1) as seat \
+             where pg_try_advisory_lock({FIRST_SEAT} + seat) limit 1"
+        );
+        let seat = within(self.patience, self.client.query_opt(&statement, &[])).await?;
+        Ok(seat.map_or(Ok(self.identity.instance.rem_euclid(SEATS)), |row| row.try_get(0))?)
     }
 
     pub async fn last_key_change(&self) -> Result<i64, Trouble> {

@@ -77,6 +77,7 @@ pub struct Standing {
     pub secrets_seq: i64,
     pub nodes: Vec<Node>,
     pub spool_bytes: usize,
+    seat: i64,
     /// When this node last learned that it leads.
     led: Option<Instant>,
 }
@@ -144,6 +145,11 @@ impl Link {
 
     pub fn is_leader(&self) -> bool {
         self.standing.lock().led.is_some_and(|time| time.elapsed() < LEADER_LEASE)
+    }
+
+    /// The first microsecond from `earliest` on that no other node makes a job id of.
+    pub fn own_microsecond(&self, earliest: i64) -> i64 {
+        earliest + (self.standing.lock().seat - earliest).rem_euclid(database::SEATS)
     }
 
     /// Never waits.

@@ -168,6 +168,10 @@ impl Carrier {
     }
 
     async fn serve(&mut self, database: &Database) -> Result<(), Trouble> {
+        if self.link.role == Role::Node {
+            let seat = database.take_seat().await?;
+            self.link.standing.lock().seat = seat;
+        }
         self.join(database).await?;
         let now = Instant::now();
         let mut chores = Chores { keys: now, thorough: now + THOROUGH_PERIOD, beat: now, tidying: now, tidied_to: 0 };
