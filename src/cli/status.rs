@@ -39,7 +39,11 @@ fn as_text(status: &Status) -> String {
         out += &format!("  {role:<10}  {commit:<8}  {fetched:<19}  {reference} {url}\n");
         out.extend(remote.error.iter().map(|error| format!("      error: {}\n", harmless(error))));
     }
-    out + &nodes_as_text(&status.nodes) + &fleet_as_text(&status.fleet)
+    out += &nodes_as_text(&status.nodes);
+    if status.nodes.as_ref().is_ok_and(|nodes| nodes.len() > 1) {
+        out += "\nThe connections and contacts below are those of this node alone.\n";
+    }
+    out + &fleet_as_text(&status.fleet)
 }
 
 fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {

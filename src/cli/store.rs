@@ -21,14 +21,19 @@ pub enum Command {
 pub fn run(command: &Command, config: &Arc<Config>) -> ExitCode {
     let run = || {
         User::to_become(&config.user)?.as_ref().map(User::assume).transpose()?;
-        let layout = SaltRelease::detect(config).layout();
+        let release = SaltRelease::detect(config);
+        let layout = release.layout();
         match command {
             Command::Import => cluster::visit(config, Role::Import, layout),
             Command::Export if lock::is_held(&config.cachedir) => {
                 Err("the daemon is running on this cachedir; stop it first".into())
             }
             Command::Export => cluster::visit(config, Role::Export, layout).map(|_| {
-                format!("Exported the store to {} and {}.", config.pki_dir.display(), config.cachedir.display())
+                let (keys, cache) = (config.pki_dir.display(), config.cachedir.display());
+                format!(
+                    "Exported the store to {keys} and {cache}, as Salt {release} keeps them. \
+                     For another release, set `saltern: salt_version` and export again."
+                )
             }),
         }
     };

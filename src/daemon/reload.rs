@@ -25,7 +25,7 @@ pub struct Invocation<'i> {
 /// Blocks while it fetches, and needs a render thread's stack. An `Err` has one fault on each line.
 pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>) -> Result<(), String> {
     let running = live.get();
-    running.events.fire(RELOAD_BEGUN, Map::new);
+    running.events.fire_here(RELOAD_BEGUN, Map::new());
     logging::reopen(&running.config);
     let outcome = prepare(&running, invocation).map(|(next, restart)| {
         let next = Arc::new(next);
@@ -53,10 +53,8 @@ pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>
         Err(faults) => (faults.lines().collect(), Default::default()),
     };
     faults.iter().for_each(|fault| error!("Did not reload; the old configuration stays in force: {fault}"));
-    running.events.fire(RELOAD_ENDED, || {
-        let report = Map::new().with("success", faults.is_empty()).with("errors", &faults[..]);
-        report.with("warnings", &warnings[..]).with("needs_restart", &restart[..])
-    });
+    let report = Map::new().with("success", faults.is_empty()).with("errors", &faults[..]);
+    running.events.fire_here(RELOAD_ENDED, report.with("warnings", &warnings[..]).with("needs_restart", &restart[..]));
     outcome.map(drop)
 }
 

@@ -29,5 +29,5 @@ pub use compare::sort_by_key;
 pub use containers::{Dict, Flavor, List};
 pub use msgpack::{Fields, Packed};
 pub use names::{Jid, MinionId, NameError, RelPath, SaltEnv};
-pub use secret::Secret;
+pub use secret::{CREDENTIALS, Secret};
 pub use value::{Missing, Object, Range, Value, View, ViewKind};

@@ -2,6 +2,9 @@ use std::fmt;
 
 use zeroize::Zeroizing;
 
+/// The fields of a request, or of its `kwargs`, that prove who sent it.
+pub const CREDENTIALS: [&str; 5] = ["key", "eauth", "username", "password", "token"];
+
 /// Bytes that do not print, and are zeroed when dropped.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(Zeroizing<Vec<u8>>);

@@ -106,7 +106,7 @@ impl Events {
         self.relay_here(minion, event);
     }
 
-    /// For an event that the other nodes learn of in another way.
+    /// For an event that is about this node alone, or that the others learn of in another way.
     pub fn fire_here(&self, tag: &str, data: Map) {
         stamped(tag, data, self.max_event_size.load(Relaxed))
             .into_iter()

@@ -81,9 +81,9 @@ impl Presence {
         let mut announced = self.announced.lock();
         if present != *announced {
             let (new, lost) = (Vec::from_iter(&present - &announced), Vec::from_iter(&*announced - &present));
-            events.fire("salt/presence/change", || Map::new().with("new", &new[..]).with("lost", &lost[..]));
+            events.fire_here("salt/presence/change", Map::new().with("new", &new[..]).with("lost", &lost[..]));
         }
-        events.fire("salt/presence/present", || Map::new().with("present", &Vec::from_iter(&present)[..]));
+        events.fire_here("salt/presence/present", Map::new().with("present", &Vec::from_iter(&present)[..]));
         *announced = present;
     }
 

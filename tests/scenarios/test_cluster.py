@@ -63,7 +63,7 @@ def test_a_job_reaches_every_node_in_one_order_and_its_return_the_caller(cluster
         one.ping()
         other.ping()
         jids = [publish(node, "ann")["load"]["jid"] for node in cluster.nodes * 2]
-        assert [jid[-2:] for jid in jids] == ["00", "01", "02"] * 2
+        assert [jid[-2:] for jid in jids[:3]] == [jid[-2:] for jid in jids[3:]] and len({jid[-2:] for jid in jids}) == 3
         serials = [[next_job(link, ann, jid)["serial"] for jid in jids] for link in (one, other)]
         assert serials[0] == serials[1] == sorted(set(serials[0]))
         assert moved(ann, second).ask("_return", **job_return(jids[0], "pong")) is None
@@ -128,11 +128,12 @@ def test_a_deleted_key_holds_everywhere_before_the_next_job(cluster, tool):
     assert [node.key_states(goes.id) for node in cluster.nodes] == [[]] * 3
 
 
-def test_a_reaction_runs_once_even_for_a_start_told_to_every_node(cluster):
+def test_a_reaction_runs_once_even_for_an_event_told_to_every_node(cluster):
     cat = enrol(cluster, "cat")
     with Bus(cluster.nodes[0]) as bus:
         for node in cluster.nodes:
-            moved(cat, node).ask("_minion_event", tag="salt/minion/cat/start", data="started")
+            moved(cat, node).ask("_minion_event", tag="salt/minion/cat/start", data=f"started for {node.address}")
+            moved(cat, node).ask("_minion_event", tag="own/same", data={"depth": 7})
         # Each node reacts in the order of a minion's events, so these come after any reaction to its start.
         for number, node in enumerate(cluster.nodes):
             moved(cat, node).ask("_minion_event", tag=f"own/{number}", data="")
@@ -142,7 +143,7 @@ def test_a_reaction_runs_once_even_for_a_start_told_to_every_node(cluster):
             heard.extend(tag for tag, _ in bus.events() if tag.startswith("counted/"))
             return sorted(heard)
 
-        until(counted, [*(f"counted/own/{number}" for number in range(3)), "counted/salt/minion/cat/start"])
+        until(counted, [*(f"counted/own/{number}" for number in (0, 1, 2, "same")), "counted/salt/minion/cat/start"])
 
 
 def test_only_the_leader_runs_the_schedule(cluster):

@@ -52,9 +52,8 @@ class Fleet:
 
     async def interrupt_a_job(self, node, fault):
         """The fault strikes while returns are coming in."""
-        before = len(self.acknowledged)
-        await self.publish(node)
-        await self.until(lambda: len(self.acknowledged) > before + 20)
+        jid = await self.publish(node)
+        await self.until(lambda: sum(done == jid for done, _ in self.acknowledged) > 20)
         await asyncio.to_thread(fault)
 
     async def reach_all(self, node):

@@ -1,11 +1,13 @@
 """PostgreSQL goes away, nodes die, keys differ, and the operator moves in and out."""
 
+import json
 import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgpack
 import pytest
 
 from cluster import Cluster, moved
@@ -43,6 +45,9 @@ def test_while_postgresql_is_away_minions_are_served_and_returns_wait_on_disk():
             peers[3].ask("_return", **job_return(jid))
         first.await_logged("store_spool_bytes")
 
+        peers[1].ask("_mine", data={"depth": 7}, clear=False)
+        until(Path(first.config["cachedir"], "saltern/changed-1/mine/web-1").exists, True)
+
         first.kill()
         first.start_master()
         assert peers[1].pillar() == {"tide": "low"}
@@ -50,6 +55,7 @@ def test_while_postgresql_is_away_minions_are_served_and_returns_wait_on_disk():
         until(lambda: [node.readiness()[0] for node in cluster.nodes], [200, 200])
         until(lambda: sorted(second.runner("jobs.lookup_jid", jid)), ["web-0", "web-1", "web-2"])
         until(lambda: first.runner("cache.grains", "web-0").get("web-0", {}).get("role"), "web")
+        until(lambda: ann.ask("_mine_get", tgt="web-1", fun="depth"), {"web-1": 7})
         assert len(first.published("*")["minions"]) == 4
         assert PASSWORD not in first.log() and "high%3A" not in first.log()
 
@@ -232,3 +238,40 @@ def test_a_database_that_is_restored_from_a_backup_is_taken_over_by_all():
         until(lambda: "The store has lost records" in first.log() + second.log(), True)
         until(lambda: first.key_states("late") == second.key_states("late"), True)
         assert "early" in second.published("*")["minions"]
+
+
+def test_a_restore_is_noticed_though_another_node_has_written_since():
+    with Cluster(2) as cluster:
+        (first, second), postgres = cluster.start(auto_accept=True).nodes, cluster.postgres
+        assert all("aes" in Peer(first, name).sign_in() for name in ("ann", "bob"))
+        first.stop_master()
+        postgres.stop("fast")
+        postgres.run("cp", "-a", "data", "backup")
+        postgres.start()
+        second.published("*")
+        postgres.stop("fast")
+        os.kill(second.master.pid, signal.SIGSTOP)
+        try:
+            postgres.run("rm", "-r", "data")
+            postgres.run("mv", "backup", "data")
+            postgres.start()
+            first.start()
+            first.key("-y", "-d", "bob")
+            for _ in range(5):
+                first.published("*")
+        finally:
+            os.kill(second.master.pid, signal.SIGCONT)
+        second.await_logged("The store has lost records")
+        assert [node.published("*")["minions"] for node in cluster.nodes] == [["ann"]] * 2
+
+
+def test_the_credentials_that_salt_stores_with_a_job_are_not_imported():
+    with Cluster(1) as cluster:
+        (node,), jid = cluster.nodes, "20260101120000123456"
+        load = {"jid": jid, "fun": "test.ping", "key": "root's", "kwargs": {"password": "tide", "show_jid": True}}
+        write_files(node.job_folder(jid), {"jid": jid})
+        (node.job_folder(jid) / ".load.p").write_bytes(msgpack.packb(load))
+        node.write_config()
+        node.master_command("store", "import")
+        ((shown,),) = cluster.postgres.sql("select load from jids")
+        assert json.loads(shown) == {"jid": jid, "fun": "test.ping", "kwargs": {"show_jid": True}}

@@ -86,8 +86,8 @@ impl Reactor {
         let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
             return warn!("No reaction to '{}': its data is not a map", brief(&tag));
         };
-        if matches!(origin, Origin::Minion(id) if !cluster::is_first_to_hear(id, &tag)) {
-            return;
+        if matches!(origin, Origin::Minion(id) if !cluster::is_first_to_hear(id, &tag, data)) {
+            return debug!("No reaction to '{}': another node has just had the same event", brief(&tag));
         }
         let response = Response::to(&services, arena, &tag, data);
         for file in &response.files {

@@ -43,12 +43,12 @@ impl Exchange {
         let (server, owner) = (self.server().clone(), self.owner());
         let services = self.services();
         let fetch = move |_: &Arena| {
-            let (outcomes, _) = update_everywhere(&services, &remotes.iter().collect::<Vec<_>>());
+            let (outcomes, elsewhere) = update_everywhere(&services, &remotes.iter().collect::<Vec<_>>());
             let those = |succeeded| -> Vec<_> {
                 let named = remotes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok() == succeeded);
                 named.map(|(remote, _)| remote.to_string()).collect()
             };
-            let [fetched, failed] = [true, false].map(those);
+            let (fetched, failed) = (those(true), [those(false), elsewhere].concat());
             services.events.fire(&tag, || data.with("fetched", &fetched[..]).with("failed", &failed[..]));
             (fetched, failed)
         };

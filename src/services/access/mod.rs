@@ -25,6 +25,7 @@ use super::selection;
 use crate::config::Config;
 use crate::config::acl::Grant;
 use crate::host::user;
+pub use crate::model::CREDENTIALS;
 use crate::model::glob::matches_glob_or_regex;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
@@ -33,9 +34,6 @@ use crate::store;
 use crate::store::job_history::JobHistory;
 use crate::store::operator::RootKeyFile;
 use crate::wire::crypto::{SharedKey, same_secret};
-
-/// The fields of a request, or of its `kwargs`, that prove who sent it.
-pub const CREDENTIALS: [&str; 5] = ["key", "eauth", "username", "password", "token"];
 
 pub struct Access {
     config: Arc<Config>,

@@ -11,7 +11,8 @@ use super::{Services, keys};
 use crate::config::Config;
 use crate::model::live::Live;
 use crate::model::pack::Map;
-use crate::model::{Fields, MinionId};
+use crate::model::text::hex;
+use crate::model::{Fields, MinionId, Packed};
 use crate::store::jobs::JobCache;
 use crate::store::keys::Status;
 use crate::store::minion_data::{Layout, MinionData};
@@ -61,10 +62,14 @@ pub fn catch_up() {
     _ = shared::link().map(|link| link.catch_up());
 }
 
-/// Blocks. A minion that lists every master tells each that it has started, and only the first to hear reacts.
-pub fn is_first_to_hear(minion: &MinionId, tag: &str) -> bool {
-    let is_start = || tag == "minion_start" || tag == format!("salt/minion/{minion}/start");
-    shared::link().filter(|_| is_start()).is_none_or(|link| link.claim(format!("{minion} {tag}")).unwrap_or(true))
+/// Blocks. A minion that lists every master sends its events to each, and only the first to hear reacts.
+pub fn is_first_to_hear(minion: &MinionId, tag: &str, data: Packed<'_>) -> bool {
+    let Some(link) = shared::link() else { return true };
+    // Each master is told of a start with another time in it.
+    let is_start = tag == "minion_start" || tag == format!("salt/minion/{minion}/start");
+    let content = Fields::parse(data.raw()).ok().filter(|_| !is_start).map(|data| Map::copy_of(&data, &["_stamp"]));
+    let subject = Map::new().with("minion", minion).with("tag", tag).with("data", content).finish();
+    link.claim(hex(&openssl::sha::sha256(&subject))).unwrap_or(true)
 }
 
 impl Member {

@@ -310,10 +310,21 @@ impl Database {
         Ok(within(self.patience, self.client.query_one(question, &[])).await?.try_get(0)?)
     }
 
+    /// Before a connection's first record. See `saltern_gaps`.
+    pub async fn leave_gap(&self) -> Result<(), Trouble> {
+        within(self.patience, self.client.batch_execute("select saltern_leave_gap()")).await
+    }
+
+    pub async fn is_in_gap(&self, seq: i64) -> Result<bool, Trouble> {
+        let question = "select exists (select from saltern_gaps where low < $1 and $1 < high)";
+        Ok(within(self.patience, self.client.query_one(question, &[&seq])).await?.try_get(0)?)
+    }
+
     /// For a database that has lost records, as after a restore. Serials must not repeat, nor the publish key stay.
     pub async fn start_epoch(&self, old: i64, beyond: i64) -> Result<(), Trouble> {
         let statement = "update saltern_cluster set epoch = next, seq = next, guard = next \
-            from (select greatest($2::bigint + 1000000, (extract(epoch from now()) * 1e6)::bigint) as next) as clock where epoch = $1";
+            from (select greatest($2::bigint + 1000000, (extract(epoch from now()) * 1e6)::bigint, seq + 1) as next \
+            from saltern_cluster) as clock where epoch = $1";
         within(self.patience, self.client.execute(statement, &[&old, &beyond])).await.map(drop)
     }
 
@@ -366,8 +377,9 @@ impl Database {
                 when kind = 'secrets' then written < now() - interval '10 minutes' \
                     and seq < (select max(seq) from saltern_records where kind = 'secrets') \
                 when key is null then written < now() - interval '10 minutes' \
-                else body is null and kind not like 'minions%' and written < now() - interval '7 days' end), \
+                else body is null and kind not in ('minions', 'minions_rejected') and written < now() - interval '7 days' end), \
             claims as (delete from saltern_claims where made < now() - interval '10 minutes'), \
+            gaps as (delete from saltern_gaps where high < extract(epoch from now() - interval '30 days') * 1e6), \
             nodes as (delete from saltern_nodes where seen < now() - interval '1 day') \
             select case when count(*) < 20000 then 0 else max(seq) end from page";
         let keep_seconds = keep_jobs.as_secs_f64();

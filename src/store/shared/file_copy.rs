@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::record::{Kind, Record};
 use crate::config::Config;
 use crate::model::pack::{Bin, Map, Pack, Verbatim};
-use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
 use crate::store::Error;
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::store::jobs::JobCache;
@@ -97,7 +97,7 @@ impl FileCopy {
 
     /// The job's own record, and then those of its returns, each read when it is asked for.
     pub fn records_of(jid: Jid, job: PastJob) -> Result<impl Iterator<Item = Result<Record, Error>>, Error> {
-        let load = job.load()?.unwrap_or(Packed::EMPTY_MAP.packed());
+        let load = without_credentials(&job.load()?.unwrap_or_default());
         let own = Record::job(jid.as_str(), &load, job.targeted()?.as_deref().map(Verbatim), true, true);
         let returns = job.returners()?.into_iter().map(move |id| {
             let (outcome, outputter) = (job.return_of(&id)?.unwrap_or_default(), job.outputter_of(&id)?);
@@ -117,4 +117,16 @@ impl FileCopy {
         });
         Ok([Ok(own)].into_iter().chain(returns))
     }
+}
+
+/// Salt stores passwords, tokens and its root key with a job.
+fn without_credentials(load: &[u8]) -> Vec<u8> {
+    let load = Packed::parse(load).unwrap_or(Packed::EMPTY_MAP);
+    let kept = load.entries().filter_map(|(name, value)| Some((name.str()?, value)));
+    let kept = kept.filter(|(name, _)| !CREDENTIALS.contains(name) && *name != "tok");
+    let add = |job: Map, (name, value): (&str, Packed<'_>)| match Fields::parse(value.raw()) {
+        Ok(options) if name == "kwargs" => job.with(name, Map::copy_of(&options, &CREDENTIALS)),
+        _ => job.with(name, value),
+    };
+    kept.fold(Map::new(), add).finish()
 }

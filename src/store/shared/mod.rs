@@ -7,6 +7,7 @@ mod database;
 mod file_copy;
 mod key_copy;
 mod position;
+mod postponed;
 mod record;
 mod spool;
 

@@ -28,7 +28,15 @@ create table saltern_records (
     written timestamptz not null default clock_timestamp()
 );
 create unique index saltern_records_by_name on saltern_records (kind, key, part) where key is not null;
+create index saltern_records_by_jid on saltern_records (encode(key, 'escape')) where kind in ('job', 'return');
 create index saltern_secrets on saltern_records (seq) where kind = 'secrets';
+
+-- Each connection moves the numbers on to the time, in microseconds. So a node that has seen a number inside a gap knows that
+-- the database has lost records, whatever has been written since.
+create table saltern_gaps (
+    low bigint primary key,
+    high bigint not null
+);
 
 create table saltern_nodes (
     node bigint primary key,
@@ -100,6 +108,18 @@ begin
     return true;
 end $$;
 
+create function saltern_leave_gap() returns void language plpgsql as $$
+declare
+    reached bigint;
+    present bigint := extract(epoch from now()) * 1e6;
+begin
+    select seq into reached from saltern_cluster for update;
+    if present > reached then
+        insert into saltern_gaps values (reached, present);
+        update saltern_cluster set seq = present;
+    end if;
+end $$;
+
 -- False if another node has lately made the same claim, and this one has not yet been told so.
 create function saltern_claim(origin bigint, claimed bytea, lasting interval) returns boolean language sql as $$
     insert into saltern_claims as old values (claimed, array[origin], now())
@@ -110,12 +130,12 @@ create function saltern_claim(origin bigint, claimed bytea, lasting interval) re
 $$;
 
 create view saltern_jids as
-select convert_from(key, 'UTF8')::varchar(255) as jid, report::jsonb as load from saltern_records where kind = 'job';
+select encode(key, 'escape')::varchar as jid, report::jsonb as load from saltern_records where kind = 'job';
 
 create view saltern_returns as
 select
     (report::jsonb ->> 'fun')::varchar as fun,
-    convert_from(key, 'UTF8')::varchar(255) as jid,
+    encode(key, 'escape')::varchar as jid,
     report::jsonb -> 'return' as return,
     convert_from(part, 'UTF8')::varchar(255) as id,
     coalesce(report::jsonb ->> 'success', 'false')::varchar(10) as success,

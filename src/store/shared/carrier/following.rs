@@ -15,20 +15,19 @@ use crate::store::shared::{Kind, Stored};
 const PUBLICATION_LIFE: Duration = Duration::from_secs(10);
 
 impl Carrier {
-    pub(super) async fn follow(&mut self, database: &Database) -> Result<(), Trouble> {
-        while let Some(position) = self.position {
-            let (head, last) = database.follow(position, |stored| self.apply(&stored)).await?;
-            self.position = Some(Position { seq: last.unwrap_or(head.seq), ..position });
-            if last.is_none() {
-                self.link.standing.lock().guard = head.guard;
-                break;
-            }
+    /// Takes one page, so that a backlog holds up neither this node's returns nor its heartbeat. Says whether it was the last.
+    pub(super) async fn follow(&mut self, database: &Database) -> Result<bool, Trouble> {
+        let Some(position) = self.position else { return Ok(true) };
+        let (head, last) = database.follow(position, |stored| self.apply(&stored)).await?;
+        self.position = Some(Position { seq: last.unwrap_or(head.seq), ..position });
+        if last.is_none() {
+            self.link.standing.lock().guard = head.guard;
         }
         // By it, a command and the next start tell which keys the files have.
         if std::mem::take(&mut self.has_new_keys) {
             self.save_position();
         }
-        Ok(())
+        Ok(last.is_none())
     }
 
     /// For a command that keeps only the key files.
@@ -70,7 +69,7 @@ impl Carrier {
             Kind::Publication => {
                 let is_late = stored.written.elapsed() > PUBLICATION_LIFE;
                 if is_late && is_news {
-                    warn!("A job is not sent to this node's minions, since this node had lost touch with the store");
+                    warn!("A job is not sent to this node's minions, since this node was too far behind the store");
                 }
                 !is_late
             }

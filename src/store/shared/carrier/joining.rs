@@ -34,7 +34,11 @@ impl From<Error> for Trouble {
 
 impl Carrier {
     pub(super) async fn join(&mut self, database: &Database) -> Result<(), Trouble> {
-        let (role, mut head) = (self.link.role, database.head().await?);
+        let role = self.link.role;
+        if role != Role::Export {
+            database.leave_gap().await?;
+        }
+        let mut head = database.head().await?;
         let is_new = !database.has_secrets().await?;
         if is_new && role == Role::Export {
             return Err(Trouble::Unfit("it is empty".into()));
@@ -57,7 +61,9 @@ impl Carrier {
                 .await?;
             head = database.head().await?;
         }
-        if let Some(own) = self.position.filter(|own| own.epoch == head.epoch && own.seq > head.seq) {
+        if let Some(own) = self.position.filter(|own| own.epoch == head.epoch)
+            && (own.seq > head.seq || database.is_in_gap(own.seq).await?)
+        {
             warn!("The store has lost records that this node had seen, so all nodes take over what it has now");
             database.start_epoch(own.epoch, own.seq).await?;
             head = database.head().await?;

@@ -16,6 +16,7 @@ use super::database::{Database, Stored, Trouble};
 use super::file_copy::FileCopy;
 use super::key_copy::KeyCopy;
 use super::position::{Position, PositionFile};
+use super::postponed::Postponed;
 use super::spool::Spool;
 use super::{Done, Entry, IS_CARRIER, Identity, LINK, Link, Standing, patience, runtime};
 use crate::config::Config;
@@ -58,8 +59,9 @@ struct Carrier {
     follower: Option<Box<dyn Follower>>,
     files: FileCopy,
     keys: KeyCopy,
-    /// Only the daemon has one.
+    /// Only the daemon and an export have these two.
     spool: Option<Spool>,
+    postponed: Option<Postponed>,
     position: Option<Position>,
     saved: Option<Position>,
     /// Whether this process has compared all keys in this epoch.
@@ -94,6 +96,8 @@ pub fn start(
     let spool = matches!(role, Role::Node | Role::Export)
         .then(|| Spool::open(&config.cachedir, config.limits.store_spool_bytes));
     let spool = spool.transpose().map_err(|error| error.to_string())?;
+    let postponed = spool.as_ref().map(|_| Postponed::open(&config.cachedir));
+    let postponed = postponed.transpose().map_err(|error| error.to_string())?;
     let trouble = Some("the store has not been reached yet".into());
     let spool_bytes = spool.as_ref().map_or(0, |spool| spool.bytes);
     let link = LINK.get_or_init(|| Link {
@@ -114,6 +118,7 @@ pub fn start(
         files: FileCopy::new(config.clone(), stores.0, stores.1),
         keys: KeyCopy::new(&config.pki_dir),
         spool,
+        postponed,
         position,
         saved: position,
         has_joined: false,
@@ -175,35 +180,40 @@ impl Carrier {
         self.join(database).await?;
         let now = Instant::now();
         let mut chores = Chores { keys: now, thorough: now + THOROUGH_PERIOD, beat: now, tidying: now, tidied_to: 0 };
+        let mut waiting = Vec::new();
         loop {
             let mut entries = self.take_entries();
-            let mut waiting = Vec::new();
-            if let Err(trouble) = self.round(database, &mut chores, &mut entries, &mut waiting).await {
-                self.note_trouble(&trouble);
-                waiting.into_iter().for_each(|(done, held)| done(self.outcome_despite_trouble(held)));
-                self.turn_away(entries);
-                return Err(trouble);
+            match self.round(database, &mut chores, &mut entries, &mut waiting).await {
+                Ok(true) => {}
+                Ok(false) => continue,
+                Err(trouble) => {
+                    self.note_trouble(&trouble);
+                    waiting.into_iter().for_each(|(done, held)| done(self.outcome_despite_trouble(held)));
+                    self.turn_away(entries);
+                    return Err(trouble);
+                }
             }
             if self.link.standing.lock().trouble.take().is_some() && self.link.role == Role::Node {
                 info!("The store {} is in use", self.link.name);
                 self.last_fault.clear();
             }
             self.starter.take().map(|starter| starter.send(Ok(std::mem::take(&mut self.report))));
-            waiting.into_iter().for_each(|(done, held)| done(Ok(held.unwrap_or(true))));
+            std::mem::take(&mut waiting).into_iter().for_each(|(done, held)| done(Ok(held.unwrap_or(true))));
             if self.spool.as_ref().is_none_or(|spool| spool.bytes == 0) && self.link.queue.lock().changed.is_empty() {
                 _ = tokio::time::timeout(TICK, self.link.has_work.notified()).await;
             }
         }
     }
 
-    /// Leaves in `entries` what it has not dealt with. Those `waiting` have the outcome of their commit, if any.
+    /// Says whether it has caught up. Leaves in `entries` what it has not dealt with. Those `waiting` have the outcome of
+    /// their commit, if any.
     async fn round(
         &mut self,
         database: &Database,
         chores: &mut Chores,
         entries: &mut VecDeque<Entry>,
         waiting: &mut Vec<(Done, Option<bool>)>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<bool, Trouble> {
         let (wants_keys, wants_beat) = {
             let mut queue = self.link.queue.lock();
             (std::mem::take(&mut queue.wants_keys_compared), std::mem::take(&mut queue.wants_roll_call))
@@ -227,12 +237,14 @@ impl Carrier {
                 _ => {}
             }
         }
+        let mut has_caught_up = true;
         if matches!(self.link.role, Role::Node | Role::Export) {
-            self.follow(database).await?;
+            has_caught_up = self.follow(database).await?;
         } else if self.link.role == Role::Keys && !waiting.is_empty() {
             self.follow_keys(database).await?;
         }
-        if self.link.role == Role::Node && is_due(&mut chores.beat, HEARTBEAT) | wants_beat {
+        let is_serving = self.link.role == Role::Node && (has_caught_up || self.starter.is_none());
+        if is_serving && is_due(&mut chores.beat, HEARTBEAT) | wants_beat {
             self.beat(database).await?;
             if self.link.is_leader() && (chores.tidied_to > 0 || is_due(&mut chores.tidying, TIDYING_PERIOD)) {
                 let keep =
@@ -240,7 +252,7 @@ impl Carrier {
                 chores.tidied_to = database.tidy(chores.tidied_to, keep).await?;
             }
         }
-        Ok(())
+        Ok(has_caught_up)
     }
 
     /// A commit that went through stands, even if this node has not seen it take effect.

@@ -9,6 +9,7 @@ use crate::model::metrics::STORE_RECORDS;
 use crate::store::keys::Status;
 use crate::store::shared::database::{Database, Trouble};
 use crate::store::shared::file_copy::FileCopy;
+use crate::store::shared::postponed::Postponed;
 use crate::store::shared::{Condition, Entry, Kind, Record};
 
 pub const BATCH_BYTES: usize = 4 << 20;
@@ -42,6 +43,7 @@ impl Carrier {
 
     pub(super) async fn send_changed_files(&mut self, database: &Database) -> Result<(), Trouble> {
         let mut names = Vec::from_iter(std::mem::take(&mut self.link.queue.lock().changed));
+        names.extend(self.postponed.iter().flat_map(Postponed::names));
         while !names.is_empty() {
             let (mut records, mut bytes, mut left) = (Vec::new(), 0, names.len());
             while left > 0 && bytes < BATCH_BYTES {
@@ -56,6 +58,7 @@ impl Carrier {
                 .inspect_err(|_| self.link.queue.lock().changed.extend(names.iter().cloned()))?;
             names.truncate(left);
         }
+        _ = self.postponed.as_mut().map_or(Ok(()), Postponed::clear).inspect_err(|error| self.note_fault(error));
         Ok(())
     }
 
@@ -89,7 +92,15 @@ impl Carrier {
         Ok(())
     }
 
+    fn postpone_changed_files(&mut self) {
+        let Some(postponed) = &mut self.postponed else { return };
+        let names = std::mem::take(&mut self.link.queue.lock().changed);
+        let faults: Vec<_> = names.into_iter().filter_map(|(kind, key)| postponed.add(kind, key).err()).collect();
+        faults.last().inspect(|error| self.note_fault(error));
+    }
+
     pub(super) fn turn_away(&mut self, entries: VecDeque<Entry>) {
+        self.postpone_changed_files();
         let reason = self.link.standing.lock().trouble.clone().unwrap_or_default();
         let (mut records, mut receipts) = (Vec::new(), Vec::new());
         for entry in entries {

@@ -1,0 +1,43 @@
+//! `cachedir/saltern/changed-1/`: an empty file for each file that changed while the store was away, so that a restart
+//! does not forget them.
+
+use std::path::{Path, PathBuf};
+
+use foldhash::HashSet;
+
+use super::file_copy::FileCopy;
+use super::record::Kind;
+use crate::store::disk::{self, Error};
+
+pub struct Postponed {
+    folder: PathBuf,
+    names: HashSet<(Kind, String)>,
+}
+
+impl Postponed {
+    pub fn open(cachedir: &Path) -> Result<Self, Error> {
+        let (folder, mut names) = (cachedir.join("saltern/changed-1"), HashSet::default());
+        for kind in FileCopy::OF_MINION.into_iter().chain([Kind::Token]) {
+            let keys = disk::names(&folder.join(kind.name()))?.into_iter().filter(|key| !key.starts_with(".draft-"));
+            names.extend(keys.map(|key| (kind, key)));
+        }
+        Ok(Postponed { folder, names })
+    }
+
+    /// Despite an `Err`, this process remembers it.
+    pub fn add(&mut self, kind: Kind, key: String) -> Result<(), Error> {
+        let path = self.folder.join(kind.name()).join(&key);
+        if self.names.insert((kind, key)) {
+            disk::replace(&path, &[], disk::PRIVATE, disk::Survives::Kill)?;
+        }
+        Ok(())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = (Kind, String)> {
+        self.names.iter().cloned()
+    }
+
+    pub fn clear(&mut self) -> Result<(), Error> {
+        if std::mem::take(&mut self.names).is_empty() { Ok(()) } else { disk::remove_tree(&self.folder) }
+    }
+}
