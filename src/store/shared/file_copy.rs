@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::record::{Kind, Record};
 use crate::config::Config;
-use crate::model::pack::{Bin, Map, Pack, Verbatim};
+use crate::model::pack::{Bin, Map, Verbatim};
 use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
 use crate::store::Error;
 use crate::store::job_history::{JobHistory, PastJob};
