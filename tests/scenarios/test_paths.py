@@ -58,6 +58,8 @@ def site():
             file_recv_max_size=1,
             file_roots={"base": [str(site.states)], "__env__": [f"{site.root}/envs/__env__"]},
             fileserver_followsymlinks=False,
+            # Healing would publish jobs while scenarios watch the bus and the disk.
+            saltern={"heal_pillar": False},
             ext_pillar=[{"git": [f"__env__ {repo.url}"]}],
         )
         site.ann = Peer(site, "ann").enrolled()
