@@ -8,6 +8,9 @@ use tracing::{Event, Level};
 use crate::model::text::harmless;
 use crate::services::audit;
 
+/// A field that is never shown. It tells whom or what a warning concerns, so that a flood hides no other subject.
+pub const SUBJECT: &str = "subject";
+
 pub struct Entry {
     level: &'static str,
     message: String,
@@ -59,6 +62,7 @@ impl Visit for Entry {
     fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
         match field.name() {
             "message" => _ = write!(self.message, "{value:?}"),
+            SUBJECT => {}
             _ => self.record_str(field, &format!("{value:?}")),
         }
     }

@@ -1,7 +1,9 @@
 //! The log, in the format of Salt's or as JSON, on stderr and in `log_file`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::fmt::Debug;
 use std::fs::{File, OpenOptions};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write as _};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -9,16 +11,19 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use tracing::callsite::Identifier;
+use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::log_entry::Entry;
+use super::log_entry::{Entry, SUBJECT};
 use crate::config::Config;
 use crate::services::audit;
 
 /// Anyone who can reach a port can cause warnings, so each kind gets only so many lines in each period.
 const WARNINGS_PER_PERIOD: u64 = 200;
+/// Past those, each further subject gets one line.
+const SUBJECTS_PER_PERIOD: usize = 200;
 const PERIOD: Duration = Duration::from_secs(10);
 
 static FILE: Mutex<Option<LogFile>> = Mutex::new(None);
@@ -40,6 +45,8 @@ struct Logger {
 struct Tally {
     since: Instant,
     count: u64,
+    /// Digests of the subjects that got a line past the limit.
+    subjects: HashSet<u64>,
 }
 
 struct LogFile {
@@ -112,7 +119,7 @@ impl<S: Subscriber> Layer<S> for Logger {
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let (level, settings) = (weight(event.metadata()), *SETTINGS.read());
-        let left_out = if level == Level::WARN { self.admit(event.metadata().callsite()) } else { Some(0) };
+        let left_out = if level == Level::WARN { self.admit(event) } else { Some(0) };
         let Some(left_out) = left_out else { return };
         let entry = Entry::of(event, left_out);
         let entry = if settings.is_json { entry.as_json() } else { entry.as_text() };
@@ -135,17 +142,37 @@ fn weight(metadata: &Metadata<'_>) -> Level {
 
 impl Logger {
     /// How many of this kind were left out since the last one shown, or `None` to leave this one out.
-    fn admit(&self, kind: Identifier) -> Option<u64> {
-        let now = Instant::now();
-        self.warnings.lock().entry(kind).or_insert(Tally { since: now, count: 0 }).admit(now)
+    fn admit(&self, warning: &Event<'_>) -> Option<u64> {
+        let (now, kind, subject) = (Instant::now(), warning.metadata().callsite(), subject_of(warning));
+        self.warnings.lock().entry(kind).or_insert_with(|| Tally::new(now)).admit(now, subject)
     }
 }
 
+fn subject_of(warning: &Event<'_>) -> Option<u64> {
+    let mut digest = None;
+    warning.record(&mut |field: &Field, value: &dyn Debug| {
+        if field.name() == SUBJECT {
+            let mut hasher = DefaultHasher::new();
+            format!("{value:?}").hash(&mut hasher);
+            digest = Some(hasher.finish());
+        }
+    });
+    digest
+}
+
 impl Tally {
-    fn admit(&mut self, now: Instant) -> Option<u64> {
+    fn new(since: Instant) -> Self {
+        Tally { since, count: 0, subjects: HashSet::new() }
+    }
+
+    fn admit(&mut self, now: Instant, subject: Option<u64>) -> Option<u64> {
         if now - self.since >= PERIOD {
-            let ended = std::mem::replace(self, Tally { since: now, count: 1 });
+            let ended = std::mem::replace(self, Tally { count: 1, ..Tally::new(now) });
             return Some(ended.count.saturating_sub(WARNINGS_PER_PERIOD));
+        }
+        let has_room = self.count >= WARNINGS_PER_PERIOD && self.subjects.len() < SUBJECTS_PER_PERIOD;
+        if has_room && subject.is_some_and(|subject| self.subjects.insert(subject)) {
+            return Some(0);
         }
         self.count += 1;
         (self.count <= WARNINGS_PER_PERIOD).then_some(0)
@@ -172,8 +199,18 @@ mod tests {
     #[test]
     fn a_flood_of_warnings_is_cut_off_and_counted() {
         let start = Instant::now();
-        let mut tally = Tally { since: start, count: 0 };
-        assert_eq!((0..1000).filter_map(|_| tally.admit(start)).count(), 200);
-        assert_eq!([tally.admit(start + PERIOD), tally.admit(start + PERIOD)], [Some(800), Some(0)]);
+        let mut tally = Tally::new(start);
+        assert_eq!((0..1000).filter_map(|_| tally.admit(start, None)).count(), 200);
+        assert_eq!([tally.admit(start + PERIOD, None), tally.admit(start + PERIOD, None)], [Some(800), Some(0)]);
+    }
+
+    #[test]
+    fn a_flood_about_one_subject_hides_no_other_up_to_a_limit() {
+        let start = Instant::now();
+        let mut tally = Tally::new(start);
+        assert_eq!((0..1000).filter_map(|_| tally.admit(start, Some(0))).count(), 201);
+        assert_eq!([tally.admit(start, Some(1)), tally.admit(start, Some(1))], [Some(0), None]);
+        assert_eq!((2..1000).filter_map(|subject| tally.admit(start, Some(subject))).count(), 198);
+        assert_eq!(tally.admit(start + PERIOD, None), Some(1600));
     }
 }

@@ -80,7 +80,7 @@ impl Server {
         }
         let admit = move |_: &_| server.services().fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
         let admitted = self.request_lane.run(Owner::Address(peer.ip()), bytes, admit).await.map_err(text).flatten();
-        admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, &problem)))
+        admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, None, &problem)))
     }
 
     /// `leaving` pays for the reply, where its size is known beforehand.
@@ -113,7 +113,7 @@ impl Server {
             _ => unreachable!("it was admitted as a clear request"),
         };
         let outcome = lane.run(owner, bytes, work).await.map_err(text).flatten();
-        outcome.unwrap_or_else(|problem| failure(label, what, peer, &problem))
+        outcome.unwrap_or_else(|problem| failure(label, what, peer, None, &problem))
     }
 
     /// Does no I/O.
@@ -158,7 +158,7 @@ impl Server {
             (Some(_), _) => {
                 LIMIT_HITS.count("sign_in_bytes");
                 let problem = format!("it is longer than {STEP_BYTES} bytes");
-                Admitted::Answered(failure(OTHER, &name(), peer, &problem))
+                Admitted::Answered(failure(OTHER, &name(), peer, None, &problem))
             }
             (None, _) => {
                 warn!("Refused '{}' from {peer}: there is no such command for those who have not signed in", name());
@@ -250,10 +250,8 @@ impl Server {
                 }
             }
         };
-        outcome.unwrap_or_else(|problem| match request.minion() {
-            Some(minion) => failure(label_of(&request), &request.command, minion.id(), &problem),
-            None => failure(label_of(&request), &request.command, peer, &problem),
-        })
+        let minion = request.minion().map(VerifiedMinion::id);
+        outcome.unwrap_or_else(|problem| failure(label_of(&request), &request.command, peer, minion, &problem))
     }
 
     /// Handing a request to a lane costs more than most questions about a file do.
@@ -292,14 +290,16 @@ impl Server {
             warn!("Refused '{}' from {}: it is not supported", request.command, minion.id());
             result
         };
-        let refused = |reason: &String| warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
+        let refused = |reason: &String| {
+            warn!(subject = %minion.id(), "Refused '{}' from {}: {reason}", request.command, minion.id());
+        };
         let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
         let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
         let Services { mine, peers, jobs, .. } = &*self.services();
         if matches!(command, MinionCommand::Return)
             && let Err(refusal) = self.services().fleet.check_signature(minion, request)
         {
-            warn!("Refused a return from {}: {refusal}", minion.id());
+            warn!(subject = %minion.id(), "Refused a return from {}: {refusal}", minion.id());
             return Ok(false.packed());
         }
         Ok(match command {
@@ -315,7 +315,7 @@ impl Server {
                 }
                 Ok(Receipt::OnlyAnnounced) => false.packed(),
                 Err(error) => {
-                    warn!("Refused a return from {}: {error}", minion.id());
+                    warn!(subject = %minion.id(), "Refused a return from {}: {error}", minion.id());
                     false.packed()
                 }
             },
@@ -363,15 +363,16 @@ fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
     match refusal {
         // Every minion does this once after its key has changed.
         Refusal::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),
-        _ => warn!("Refused a request from {peer}: {refusal}"),
+        _ => warn!(subject = %refusal, "Refused a request from {peer}: {refusal}"),
     }
     Admitted::Answered(reply::sign_in_again())
 }
 
 /// The reason stays in the log: it may name the master's files.
-fn failure(label: &'static str, what: &str, sender: impl Display, problem: &str) -> Vec<u8> {
+fn failure(label: &'static str, what: &str, peer: SocketAddr, minion: Option<&MinionId>, problem: &str) -> Vec<u8> {
     FAILED_REQUESTS.count(label);
-    warn!("Could not serve {what} from {sender}: {problem}");
+    let sender: &dyn Display = minion.map_or(&peer, |id| id);
+    warn!(subject = ?(label, minion), "Could not serve {what} from {sender}: {problem}");
     reply::failure(&format!("{what} failed; see the master's log"))
 }
 

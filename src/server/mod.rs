@@ -235,7 +235,7 @@ impl Server {
                         Fault::Behind(_) => activity.count(|faults| &mut faults.subscribers_cut_off),
                         _ => {}
                     }
-                    warn!("Closed the connection of {peer}: {fault}");
+                    warn!(subject = %fault, "Closed the connection of {peer}: {fault}");
                 }
             }
             drop(counted);

@@ -42,7 +42,7 @@ impl Server {
             Ok(reply) => return reply.ok_or("the render gave nothing")?,
             Err(refusal) => refusal,
         };
-        warn!("Did not render the pillar of {}: {refusal}", minion.id());
+        warn!(subject = %minion.id(), "Did not render the pillar of {}: {refusal}", minion.id());
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
         let seal = move |_: &_| {
             server.seal_pillar(&asked, &asker, || Some(server.services().pillar.refuse(asker.id(), &refusal)))
