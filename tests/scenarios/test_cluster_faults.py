@@ -13,7 +13,7 @@ import pytest
 from cluster import Cluster, moved
 from conftest import saltern_only, until
 from estate import write_files
-from peer import Link, Peer, Refused, job_return, publish
+from peer import Bus, Link, Peer, Refused, job_return, publish
 from postgres import PASSWORD
 from swarm import unpack
 
@@ -275,3 +275,30 @@ def test_the_credentials_that_salt_stores_with_a_job_are_not_imported():
         node.master_command("store", "import")
         ((shown,),) = cluster.postgres.sql("select load from jids")
         assert json.loads(shown) == {"jid": jid, "fun": "test.ping", "kwargs": {"show_jid": True}}
+
+
+def test_a_reload_and_presence_stay_on_their_node_and_a_webhook_names_each_failed_fetch():
+    with Cluster(2) as cluster:
+        first, second = cluster.nodes
+        repo = first.git_repo("states")
+        repo.commit({"motd": "hello"})
+        write_files(first.root, {"secret": "spring tide"})
+        first.configure_api()
+        first.config["presence_events"] = True
+        first.config["saltern"]["webhooks"] = {"git": {"secret_file": str(first.root / "secret"), "fetch": True}}
+        cluster.start(fileserver_backend=["gitfs"], gitfs_remotes=[repo.url], gitfs_update_interval=3600)
+        first.start_api()
+        until(lambda: [node.runner("fileserver.file_list") for node in cluster.nodes], [["motd"]] * 2)
+
+        with Bus(first) as here, Bus(second) as there:
+            own, at_first, at_second = {"saltern/reload/new", "saltern/reload/ret", "salt/presence/present"}, {}, {}
+            first.master_command("reload")
+            until(lambda: at_first.update(here.events()) or own - at_first.keys(), set())
+            repo.path.rename(repo.path.with_name("away"))
+            push, secret = {"repository": {"url": repo.url}}, {"X-Gitlab-Token": "spring tide"}
+            assert first.api.request("POST", "/hook/git", push, headers=secret)[0] in (502, 202)
+            # Events travel in order, so the earlier ones would have come before this one.
+            until(lambda: at_second.update(there.events()) or "salt/netapi/hook/git" in at_second, True)
+        assert not own & at_second.keys()
+        locally, elsewhere = at_second["salt/netapi/hook/git"]["failed"]
+        assert locally == repo.url and elsewhere.startswith("the node ") and repo.url in elsewhere
