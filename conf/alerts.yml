@@ -68,7 +68,7 @@ groups:
           summary: "{{ $labels.instance }} cannot write its job cache"
 
       - alert: SalternMinionsAway
-        expr: saltern_minions_connected < ignoring (state) 0.9 * saltern_keys{state="accepted"}
+        expr: saltern_minions_away > ignoring (state) 0.1 * saltern_keys{state="accepted"}
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,5 +1,6 @@
 //! What the master does on request beside serving minions. Touches no socket, and its callers have passed `access`.
 
+pub mod batch_driver;
 mod failure;
 pub mod orchestration;
 pub mod reactor;

@@ -84,12 +84,23 @@ fn fleet_as_text(fleet: &FleetStatus) -> String {
     let keys: Vec<_> = fleet.keys.iter().map(|(state, count)| format!("{count} {state}")).collect();
     let count = |counts: fn(&MinionLine) -> bool| fleet.minions.iter().filter(|minion| counts(minion)).count();
     let (connected, failed) = (count(|minion| minion.address.is_some()), count(|minion| minion.pillar_failed));
-    let mut out =
-        format!("\nKeys: {}\n\nMinions: {connected} connected, {failed} with a failed pillar\n", keys.join(", "));
+    let mut out = format!("\nKeys: {}\n\nMinions: {connected} connected, ", keys.join(", "));
+    match count(|minion| minion.is_connected.is_none()) {
+        0 => out += &format!("{failed} with a failed pillar\n"),
+        unknown => {
+            out += &format!("{unknown} unknown, {failed} with a failed pillar\n");
+            out += "  Their addresses do not tell whether the unknown ones are connected. `master run manage.present` asks them.\n";
+        }
+    }
     let ago = |seconds| span(at(seconds).elapsed().unwrap_or_default().as_secs());
     let width = fleet.minions.iter().map(|minion| minion.id.as_str().chars().count()).max().unwrap_or_default();
     for minion in &fleet.minions {
-        let (id, link) = (harmless(minion.id.as_str()), if minion.address.is_some() { "connected" } else { "away" });
+        let id = harmless(minion.id.as_str());
+        let link = match minion.is_connected {
+            Some(true) => "connected",
+            Some(false) => "away",
+            None => "unknown",
+        };
         let seen =
             minion.seen.as_ref().map_or("never seen".into(), |seen| format!("seen {} ago", ago(seen.last_contact)));
         let run =
@@ -137,7 +148,7 @@ fn minion_as_json(minion: &MinionLine) -> Map {
         let map = Map::new().with("jid", &run.jid).with("time", utc(at(run.time))).with("success", run.success);
         map.with("states", run.states).with("changed", run.changed).with("failed", run.failed)
     });
-    let map = Map::new().with("id", &minion.id).with("connected", minion.address.is_some());
+    let map = Map::new().with("id", &minion.id).with("connected", minion.is_connected);
     let map = map.with("address", &minion.address).with("pillar_failed", minion.pillar_failed);
     map.with("last_contact", minion.seen.as_ref().map(|seen| utc(at(seen.last_contact)))).with("last_highstate", run)
 }

@@ -7,19 +7,19 @@ use super::events::Listener;
 use super::{PATIENCE, Proof, ask, refusal, require_master};
 use crate::config::Config;
 use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::target::Expanded;
 use crate::model::text::harmless;
 use crate::model::{Fields, MinionId, Packed};
 use crate::services::jobs::follow::exit_status;
 use crate::services::jobs::gather::Gathering;
 use crate::services::selection::Selector;
-use crate::store::activity::ActivityFile;
+use crate::store::activity::{ActivityFile, Record};
 use crate::store::minion_data::Part;
 
 /// The bytes are packed, and hold what Salt's client would send.
 #[derive(Clone)]
 pub struct Job {
-    pub target: Vec<u8>,
-    pub target_type: &'static str,
+    pub target: Expanded,
     pub delimiter: String,
     pub function: Vec<u8>,
     pub arguments: Vec<u8>,
@@ -62,7 +62,7 @@ pub(super) struct Published {
 
 impl Job {
     pub fn aimed_at(&self, minions: &[String]) -> Job {
-        Job { target: minions.packed(), target_type: "list", ..self.clone() }
+        Job { target: Expanded::list(minions.to_vec()), ..self.clone() }
     }
 
     /// Another function for the same minions, whose results go nowhere else.
@@ -73,8 +73,7 @@ impl Job {
 
     fn enquiry(jid: &str, minions: &[&String]) -> Job {
         Job {
-            target: minions.packed(),
-            target_type: "list",
+            target: Expanded::list(minions.iter().copied().cloned().collect()),
             delimiter: ":".into(),
             function: "saltutil.find_job".packed(),
             arguments: [jid][..].packed(),
@@ -198,8 +197,8 @@ pub(super) async fn publish(
     let options = Fields::parse(&job.options).map_err(|error| format!("the job's options: {error}"))?;
     let load = proof
         .request(config, "publish")?
-        .with("tgt", Verbatim(&job.target))
-        .with("tgt_type", job.target_type)
+        .with("tgt", &job.target)
+        .with("tgt_type", job.target.type_name())
         .with("fun", Verbatim(&job.function))
         .with("arg", Verbatim(&job.arguments))
         .with("kwargs", proof.added_to(Map::copy_of(&options, &[]).with("delimiter", &job.delimiter)))
@@ -224,9 +223,11 @@ fn disconnected<'i>(config: &Config, silent: &'i [String]) -> BTreeSet<&'i Strin
     if silent.is_empty() {
         return BTreeSet::new();
     }
-    let (connected, selector) =
-        (ActivityFile::new(&config.cachedir).read().unwrap_or_default().connected, Selector::new(config));
+    let Record { connected, uncertain, .. } = ActivityFile::new(&config.cachedir).read().unwrap_or_default();
+    let selector = Selector::new(config);
     let is_known =
         |id: &str| MinionId::new(id).is_ok_and(|id| matches!(selector.cached(&id, Part::Grains), Ok(Some(_))));
-    silent.iter().filter(|id| !connected.is_empty() && !connected.contains_key(*id) && is_known(id)).collect()
+    let is_away = |id: &String| !connected.contains_key(id) && !uncertain.contains(id);
+    let has_others = !(connected.is_empty() && uncertain.is_empty());
+    silent.iter().filter(|id| has_others && is_away(id) && is_known(id)).collect()
 }

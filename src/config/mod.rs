@@ -46,7 +46,7 @@ use crate::model::budget::Budget;
 use crate::model::pack::Pack;
 use crate::model::target::Nodegroups;
 use crate::model::text::normalize_path;
-use crate::model::{Arena, Dict, Packed, Secret, Value};
+use crate::model::{Arena, Dict, Packed, Secret, Value, batch};
 
 pub const LOG_LEVELS: [&str; 11] =
     ["all", "garbage", "trace", "debug", "profile", "info", "warning", "warn", "error", "critical", "quiet"];
@@ -114,6 +114,8 @@ pub struct Config {
     pub runner_returns: bool,
     pub timeout: Duration,
     pub gather_job_timeout: Duration,
+    pub batch_safe_limit: usize,
+    pub batch_safe_size: batch::Size,
     pub nodegroups: Nodegroups,
     pub display: display::Display,
     pub fileserver_backend: Vec<Backend>,
@@ -281,6 +283,11 @@ impl Config {
             runner_returns: reader.flag("runner_returns"),
             timeout: reader.seconds("timeout"),
             gather_job_timeout: reader.seconds("gather_job_timeout"),
+            batch_safe_limit: match reader.value("batch_safe_limit").is_truthy() {
+                true => reader.number("batch_safe_limit", 0..=1 << 30),
+                false => 0,
+            },
+            batch_safe_size: batch_safe_size(reader),
             nodegroups: nodegroups(reader),
             display: display::Display::read(reader),
             gitfs: Gitfs::read(arena, reader, &fileserver_backend),
@@ -392,6 +399,13 @@ fn keep_jobs(reader: &Reader<'_, '_>) -> Duration {
         DAY => reader.seconds("keep_jobs") * 3600,
         other => other,
     }
+}
+
+fn batch_safe_size(reader: &Reader<'_, '_>) -> batch::Size {
+    const DEFAULT: batch::Size = batch::Size::Count(8);
+    let Some(size) = reader.optional_text("batch_safe_size") else { return DEFAULT };
+    let size = batch::Size::parse(&size).ok();
+    size.or_else(|| reader.expected("batch_safe_size", "a number or a percentage above zero")).unwrap_or(DEFAULT)
 }
 
 fn nodegroups(reader: &Reader<'_, '_>) -> Nodegroups {

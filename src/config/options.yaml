@@ -236,6 +236,8 @@
   about: >-
     Defaults for the flags of [`master cmd`](commands.md).
   options:
+    batch_safe_limit: [number]
+    batch_safe_size: [number|text]
     cli_summary: [flag, false]
     color: [flag]
     failhard: [flag, false]

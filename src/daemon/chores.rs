@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::error;
 
+use super::{logging, throttle};
+use crate::automation::batch_driver::BatchDriver;
 use crate::automation::supervisor::Supervisor;
 use crate::config::Config;
 use crate::host::heap;
@@ -44,7 +46,10 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     let (supervised, supervisor) = (live.clone(), Mutex::new(Supervisor::default()));
     repeat(live, |_| SECOND, move |_| supervisor.lock().review(&supervised));
     repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
+    let driver = Arc::new(BatchDriver::new(live.clone()));
+    repeat(live, |_| SECOND, move |_| driver.adopt_new_runs());
     repeat(live, |_| SECOND, release_memory);
+    repeat(live, |_| SECOND, report_left_out_warnings);
     repeat(live, |_| 5 * SECOND, |services| services.access.mend_root_key());
     repeat(live, |_| 60 * SECOND, |services| services.access.sweep_tokens());
     repeat(live, |_| 3600 * SECOND, |services| leftovers::sweep(&services.config.cachedir, &services.config.pki_dir));
@@ -72,11 +77,17 @@ fn release_memory(_: &Services) -> Result<(), Infallible> {
     Ok(())
 }
 
-fn announce_presence(services: &Services) -> Result<(), Infallible> {
-    if services.config.presence_interval.is_some() {
-        services.presence.announce(&services.events);
-    }
+fn report_left_out_warnings(_: &Services) -> Result<(), Infallible> {
+    logging::report_left_out(throttle::PERIOD);
     Ok(())
+}
+
+fn announce_presence(services: &Services) -> Result<(), String> {
+    if services.config.presence_interval.is_none() {
+        return Ok(());
+    }
+    let announced = services.presence.announce(&services.events, &services.jobs);
+    announced.map_err(|problem| format!("Fired no presence events: {problem}"))
 }
 
 /// Runs a blocking chore for ever, at most once a second. A fault is logged when it first appears.

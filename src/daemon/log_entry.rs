@@ -8,9 +8,6 @@ use tracing::{Event, Level};
 use crate::model::text::harmless;
 use crate::services::audit;
 
-/// A field that is never shown. It tells whom or what a warning concerns, so that a flood hides no other subject.
-pub const SUBJECT: &str = "subject";
-
 pub struct Entry {
     level: &'static str,
     message: String,
@@ -19,8 +16,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `left_out` counts the warnings of this kind that were not logged.
-    pub fn of(event: &Event<'_>, left_out: u64) -> Self {
+    pub fn of(event: &Event<'_>) -> Self {
         let level = match *event.metadata().level() {
             _ if event.metadata().target() == audit::TARGET => "AUDIT",
             Level::WARN => "WARNING",
@@ -28,10 +24,15 @@ impl Entry {
         };
         let mut entry = Entry { level, message: String::new(), fields: Vec::new() };
         event.record(&mut entry);
-        if left_out > 0 {
-            _ = write!(entry.message, " ({left_out} earlier warnings of this kind were left out)");
-        }
         entry
+    }
+
+    pub fn warning(message: String) -> Self {
+        Entry { level: "WARNING", message, fields: Vec::new() }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
     }
 
     /// Further lines are indented, so that none can pass for an entry of its own.
@@ -62,7 +63,6 @@ impl Visit for Entry {
     fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
         match field.name() {
             "message" => _ = write!(self.message, "{value:?}"),
-            SUBJECT => {}
             _ => self.record_str(field, &format!("{value:?}")),
         }
     }

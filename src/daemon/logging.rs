@@ -1,30 +1,27 @@
 //! The log, in the format of Salt's or as JSON, on stderr and in `log_file`.
 
-use std::collections::{HashMap, HashSet};
-use std::fmt::Debug;
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write as _};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use tracing::callsite::Identifier;
-use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use super::log_entry::{Entry, SUBJECT};
+use super::log_entry::Entry;
+use super::throttle::{PERIOD, Tally};
 use crate::config::Config;
+use crate::server::SENDER;
 use crate::services::audit;
 
-/// Anyone who can reach a port can cause warnings, so each kind gets only so many lines in each period.
-const WARNINGS_PER_PERIOD: u64 = 200;
-/// Past those, each further subject gets one line.
-const SUBJECTS_PER_PERIOD: usize = 200;
-const PERIOD: Duration = Duration::from_secs(10);
+/// By the place in the code that warns.
+static WARNINGS: LazyLock<Mutex<HashMap<Identifier, Tally>>> = LazyLock::new(Mutex::default);
 
 static FILE: Mutex<Option<LogFile>> = Mutex::new(None);
 
@@ -38,16 +35,7 @@ struct Settings {
     is_json: bool,
 }
 
-struct Logger {
-    warnings: Mutex<HashMap<Identifier, Tally>>,
-}
-
-struct Tally {
-    since: Instant,
-    count: u64,
-    /// Digests of the subjects that got a line past the limit.
-    subjects: HashSet<u64>,
-}
+struct Logger;
 
 struct LogFile {
     path: PathBuf,
@@ -57,9 +45,16 @@ struct LogFile {
 /// `asked` is the level on the command line. Nothing goes to a file before [`add_file`].
 pub fn start(config: &Config, asked: Option<&str>) {
     configure(config, asked);
-    let logger = Logger { warnings: Mutex::default() };
     // It fails only if logging has started already.
-    _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(logger));
+    _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Logger));
+}
+
+/// Ends each count of warnings that is at least `age` old, and logs how many it has left out.
+pub fn report_left_out(age: Duration) {
+    let ended: Vec<_> = WARNINGS.lock().extract_if(|_, tally| tally.since.elapsed() >= age).collect();
+    for report in ended.into_iter().filter_map(|(_, tally)| tally.report()) {
+        write(Level::WARN, &Entry::warning(report));
+    }
 }
 
 pub fn configure(config: &Config, asked: Option<&str>) {
@@ -118,20 +113,25 @@ impl<S: Subscriber> Layer<S> for Logger {
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let (level, settings) = (weight(event.metadata()), *SETTINGS.read());
-        let left_out = if level == Level::WARN { self.admit(event) } else { Some(0) };
-        let Some(left_out) = left_out else { return };
-        let entry = Entry::of(event, left_out);
-        let entry = if settings.is_json { entry.as_json() } else { entry.as_text() };
-        // A log that cannot be written has nowhere to say so.
-        if level <= settings.console {
-            _ = io::stderr().write_all(entry.as_bytes());
+        let level = weight(event.metadata());
+        let entry = Entry::of(event);
+        if level != Level::WARN || admit(event.metadata().callsite(), entry.message()) {
+            write(level, &entry);
         }
-        if level <= settings.file
-            && let Some(file) = &mut *FILE.lock()
-        {
-            _ = file.append(&entry);
-        }
+    }
+}
+
+fn write(level: Level, entry: &Entry) {
+    let settings = *SETTINGS.read();
+    let entry = if settings.is_json { entry.as_json() } else { entry.as_text() };
+    // A log that cannot be written has nowhere to say so.
+    if level <= settings.console {
+        _ = io::stderr().write_all(entry.as_bytes());
+    }
+    if level <= settings.file
+        && let Some(file) = &mut *FILE.lock()
+    {
+        _ = file.append(&entry);
     }
 }
 
@@ -140,43 +140,12 @@ fn weight(metadata: &Metadata<'_>) -> Level {
     if metadata.target() == audit::TARGET { Level::ERROR } else { *metadata.level() }
 }
 
-impl Logger {
-    /// How many of this kind were left out since the last one shown, or `None` to leave this one out.
-    fn admit(&self, warning: &Event<'_>) -> Option<u64> {
-        let (now, kind, subject) = (Instant::now(), warning.metadata().callsite(), subject_of(warning));
-        self.warnings.lock().entry(kind).or_insert_with(|| Tally::new(now)).admit(now, subject)
+fn admit(kind: Identifier, message: &str) -> bool {
+    if WARNINGS.lock().get(&kind).is_some_and(|tally| tally.since.elapsed() >= PERIOD) {
+        report_left_out(PERIOD);
     }
-}
-
-fn subject_of(warning: &Event<'_>) -> Option<u64> {
-    let mut digest = None;
-    warning.record(&mut |field: &Field, value: &dyn Debug| {
-        if field.name() == SUBJECT {
-            let mut hasher = DefaultHasher::new();
-            format!("{value:?}").hash(&mut hasher);
-            digest = Some(hasher.finish());
-        }
-    });
-    digest
-}
-
-impl Tally {
-    fn new(since: Instant) -> Self {
-        Tally { since, count: 0, subjects: HashSet::new() }
-    }
-
-    fn admit(&mut self, now: Instant, subject: Option<u64>) -> Option<u64> {
-        if now - self.since >= PERIOD {
-            let ended = std::mem::replace(self, Tally { count: 1, ..Tally::new(now) });
-            return Some(ended.count.saturating_sub(WARNINGS_PER_PERIOD));
-        }
-        let has_room = self.count >= WARNINGS_PER_PERIOD && self.subjects.len() < SUBJECTS_PER_PERIOD;
-        if has_room && subject.is_some_and(|subject| self.subjects.insert(subject)) {
-            return Some(0);
-        }
-        self.count += 1;
-        (self.count <= WARNINGS_PER_PERIOD).then_some(0)
-    }
+    let sender = SENDER.try_with(Clone::clone).ok();
+    WARNINGS.lock().entry(kind).or_insert_with(|| Tally::new(Instant::now())).admit(sender, message)
 }
 
 impl LogFile {
@@ -189,28 +158,5 @@ impl LogFile {
             self.file = file;
         }
         self.file.write_all(entry.as_bytes())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_flood_of_warnings_is_cut_off_and_counted() {
-        let start = Instant::now();
-        let mut tally = Tally::new(start);
-        assert_eq!((0..1000).filter_map(|_| tally.admit(start, None)).count(), 200);
-        assert_eq!([tally.admit(start + PERIOD, None), tally.admit(start + PERIOD, None)], [Some(800), Some(0)]);
-    }
-
-    #[test]
-    fn a_flood_about_one_subject_hides_no_other_up_to_a_limit() {
-        let start = Instant::now();
-        let mut tally = Tally::new(start);
-        assert_eq!((0..1000).filter_map(|_| tally.admit(start, Some(0))).count(), 201);
-        assert_eq!([tally.admit(start, Some(1)), tally.admit(start, Some(1))], [Some(0), None]);
-        assert_eq!((2..1000).filter_map(|subject| tally.admit(start, Some(subject))).count(), 198);
-        assert_eq!(tally.admit(start + PERIOD, None), Some(1600));
     }
 }

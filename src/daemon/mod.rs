@@ -7,9 +7,12 @@ mod ownership;
 mod process;
 mod reload;
 mod salt_release;
+mod throttle;
+mod work_report;
 
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info, warn};
@@ -34,7 +37,7 @@ const MAX_RUNTIME_WORKERS: usize = 4;
 
 /// Runs until SIGTERM or SIGINT. An `Err` is one line that says why it could not start.
 pub fn run(config: Arc<Config>, invocation: Invocation<'_>) -> Result<(), String> {
-    process::ignore_hangups();
+    process::ignore_early_signals();
     let user = User::to_become(&config.user)?;
     let claim = Claim::take(&config, user.as_ref())?;
     let ports = Ports::bind(&config)?;
@@ -64,6 +67,7 @@ async fn serve(
     let catch = |kind| signal(kind).map_err(|error| format!("cannot catch signals: {error}"));
     let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hangup = catch(SignalKind::hangup())?;
+    let (mut report, mut profile) = (catch(SignalKind::user_defined1())?, catch(SignalKind::user_defined2())?);
     let no_thread = |error| format!("cannot start a thread: {error}");
     let release = SaltRelease::detect(config);
     let live = Arc::new(Live::new(Arc::new(Services::open(config, release.layout(), release.to_string())?)));
@@ -87,17 +91,20 @@ async fn serve(
     manager.ready(&status);
     let reloads =
         start_reloader(live.clone(), server.clone(), invocation, manager.clone(), status).map_err(no_thread)?;
-    tokio::spawn(feed_watchdog(server, manager.clone()));
+    tokio::spawn(feed_watchdog(server.clone(), manager.clone()));
     loop {
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             // If one is waiting already, it will read this change too.
             _ = hangup.recv() => { _ = reloads.try_send(()) }
+            _ = report.recv() => warn!("{}", work_report::of(&server)),
+            _ = profile.recv() => warn!("SIGUSR2 has no effect: there is no built-in profiler. SIGUSR1 logs the work under way"),
         }
     }
     info!("Stopping");
     manager.stopping();
+    server.stop().await;
     Reactor::report_unfinished();
     Orchestration::report_unfinished();
     let services = live.get();
@@ -106,6 +113,7 @@ async fn serve(
     services.python.checkouts.remove_all();
     _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));
+    logging::report_left_out(Duration::ZERO);
     Ok(())
 }
 

@@ -19,11 +19,13 @@ pub struct Claim {
     _lock: File,
 }
 
-/// Until there is a handler, SIGHUP would end the process. What it asks for has only just been done.
+/// Until they have handlers, these would end the process. There is nothing to reload or to report yet.
 #[allow(unsafe_code)]
-pub fn ignore_hangups() {
-    // SAFETY: no handler of ours runs as a result.
-    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+pub fn ignore_early_signals() {
+    for signal in [libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2] {
+        // SAFETY: no handler of ours runs as a result.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
 }
 
 impl Claim {

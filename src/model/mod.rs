@@ -1,6 +1,7 @@
 //! Values, their encodings, validated names and target expressions. Depends on no other folder.
 
 pub mod arena;
+pub mod batch;
 pub mod budget;
 pub mod cache;
 mod compare;

@@ -172,6 +172,15 @@ impl<'a> Packed<'a> {
         }
     }
 
+    /// Whole numbers count too.
+    pub fn float(self) -> Option<f64> {
+        match self.head().0 {
+            Head::Int(number) => Some(number as f64),
+            Head::Float(number) => Some(number),
+            _ => None,
+        }
+    }
+
     /// The items of an array; nothing for any other value.
     pub fn items(self) -> impl Iterator<Item = Packed<'a>> {
         let (head, mut rest) = self.head();

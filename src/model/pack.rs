@@ -131,6 +131,12 @@ impl Pack for u64 {
     }
 }
 
+impl Pack for f64 {
+    fn pack(&self, out: &mut Vec<u8>) {
+        encode::write_f64(out, *self).expect(INFALLIBLE);
+    }
+}
+
 impl<T: Pack + ?Sized> Pack for &T {
     fn pack(&self, out: &mut Vec<u8>) {
         (**self).pack(out);

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::lookup::Pattern;
+use super::pack::Pack;
 use super::regex::Regex;
 use super::text::{brief, suggestion};
-use super::{Value, budget, glob, net};
+use super::{Packed, Value, budget, glob, net};
 
 const OPERATORS: [&str; 5] = ["and", "or", "not", "(", ")"];
 
@@ -49,6 +50,16 @@ pub enum Error {
 /// Each nodegroup's words.
 pub type Nodegroups = BTreeMap<String, Vec<String>>;
 
+/// A target that minions read as the master does. They do not know the master's nodegroups, so those are written out.
+/// A job can be published to nothing else.
+#[derive(Clone)]
+pub struct Expanded {
+    kind: Kind,
+    expression: String,
+    /// For a list that was given as one. Its ids may hold commas.
+    ids: Option<Vec<String>>,
+}
+
 #[derive(Clone, Copy)]
 pub struct Subject<'s, 'a> {
     pub id: &'s str,
@@ -67,6 +78,83 @@ impl Kind {
                 suggestion(name, KINDS.map(|kind| kind.0))
             ))
         })
+    }
+}
+
+impl Expanded {
+    /// From a request's `tgt_type` and `tgt`.
+    pub fn read(type_name: &str, target: Packed<'_>, nodegroups: &Nodegroups) -> Result<Self, Error> {
+        let kind = Kind::named(type_name)?;
+        if let Some(text) = target.str() {
+            return Expanded::new(kind, text, nodegroups);
+        }
+        let words: Option<Vec<_>> = target.items().map(|word| word.str().map(String::from)).collect();
+        match (kind, words.filter(|_| target.is_array())) {
+            (Kind::List, Some(ids)) => Ok(Expanded::list(ids)),
+            (Kind::Compound(_) | Kind::Nodegroup, Some(words)) => Expanded::new(kind, &words.join(" "), nodegroups),
+            _ => Err(Error::Invalid("'tgt' must be text, or with the tgt_type 'list' a list of ids".into())),
+        }
+    }
+
+    pub fn new(kind: Kind, text: &str, nodegroups: &Nodegroups) -> Result<Self, Error> {
+        let group = |name: &str| match nodegroups.contains_key(name) {
+            true => Ok(expand(nodegroups, name, &mut Vec::new()).join(" ")),
+            false => Err(Error::Malformed(format!("there is no nodegroup '{}'", brief(name)))),
+        };
+        let (kind, expression) = match kind {
+            Kind::Nodegroup => (Kind::Compound(Pattern::Glob), group(text)?),
+            Kind::Compound(_) => {
+                let words = text.split_whitespace().map(|word| word.strip_prefix("N@").map_or(Ok(word.into()), group));
+                (kind, words.collect::<Result<Vec<_>, _>>()?.join(" "))
+            }
+            Kind::Subnet if net::network(text).is_none() => {
+                return Err(Error::Malformed("it is not an address or a subnet".into()));
+            }
+            _ => (kind, text.to_owned()),
+        };
+        Ok(Expanded { kind, expression, ids: None })
+    }
+
+    pub fn list(ids: Vec<String>) -> Self {
+        Expanded { kind: Kind::List, expression: ids.join(","), ids: Some(ids) }
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Salt's `tgt_type`.
+    pub fn type_name(&self) -> &'static str {
+        KINDS.iter().find(|(_, kind)| *kind == self.kind).map_or("glob", |(name, _)| name)
+    }
+
+    pub fn expression(&self) -> &str {
+        &self.expression
+    }
+
+    /// The ids that it asks for by name, in order. Like Salt's `CkMinions._check_compound_minions`, this leaves out
+    /// an `L@` that directly follows `not`.
+    pub fn listed(&self) -> Vec<&str> {
+        match (&self.ids, self.kind) {
+            (Some(ids), _) => ids.iter().map(String::as_str).collect(),
+            (None, Kind::List) => self.expression.split(',').collect(),
+            (None, Kind::Compound(_)) => {
+                let words = self.expression.split_whitespace();
+                let wanted = [""].into_iter().chain(words.clone()).zip(words).filter(|(before, _)| *before != "not");
+                wanted.filter_map(|(_, word)| word.strip_prefix("L@")).flat_map(|ids| ids.split(',')).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// As Salt's `tgt`.
+impl Pack for Expanded {
+    fn pack(&self, out: &mut Vec<u8>) {
+        match &self.ids {
+            Some(ids) => ids.pack(out),
+            None => self.expression.pack(out),
+        }
     }
 }
 
@@ -111,18 +199,8 @@ impl Subject<'_, '_> {
     }
 }
 
-/// Minions do not know the master's nodegroups.
-pub fn without_nodegroups(compound: &str, nodegroups: &Nodegroups) -> Result<String, String> {
-    let plain = |word: &str| match word.strip_prefix("N@") {
-        None => Ok(word.to_owned()),
-        Some(name) if nodegroups.contains_key(name) => Ok(expand(nodegroups, name, &mut Vec::new()).join(" ")),
-        Some(name) => Err(format!("there is no nodegroup '{}'", brief(name))),
-    };
-    Ok(compound.split_whitespace().map(plain).collect::<Result<Vec<_>, _>>()?.join(" "))
-}
-
 /// A nodegroup's words. Salt brackets them only where groups nest, which shows in precedence.
-pub fn expand<'n>(nodegroups: &'n Nodegroups, name: &'n str, outer: &mut Vec<&'n str>) -> Vec<String> {
+fn expand<'n>(nodegroups: &'n Nodegroups, name: &'n str, outer: &mut Vec<&'n str>) -> Vec<String> {
     let _level = budget::descend();
     let Some(words) = nodegroups.get(name).filter(|_| !outer.contains(&name)) else { return Vec::new() };
     let is_plain_name = |word: &String| {

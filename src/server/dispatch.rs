@@ -8,8 +8,8 @@ use tracing::{info, warn};
 
 use super::Server;
 use super::lane::Owner;
-use super::operators;
 use super::pool::{Charge, STEP_BYTES};
+use super::{operators, salt_command};
 use crate::model::metrics::{FAILED_REQUESTS, LIMIT_HITS};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
@@ -17,7 +17,7 @@ use crate::model::{Fields, MinionId, Packed, msgpack};
 use crate::services::Services;
 use crate::services::access::{self, Principal};
 use crate::services::files::{Asker, Query};
-use crate::services::jobs::{Order, Pending, Receipt};
+use crate::services::jobs::{Order, Pending, PublishError, Receipt};
 use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
 use crate::store::shared;
 use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
@@ -55,6 +55,13 @@ impl Admitted {
             Admitted::Wheel(_) => ClearCommand::Wheel.name(),
             Admitted::Runner(_) => ClearCommand::Runner.name(),
             Admitted::Sealed(request) => label_of(request),
+        }
+    }
+
+    pub(super) fn sender(&self, peer: SocketAddr) -> Owner {
+        match self {
+            Admitted::Sealed(Verified { sender: Sender::Minion(minion, _), .. }) => Owner::Minion(minion.id().clone()),
+            _ => Owner::Address(peer.ip()),
         }
     }
 
@@ -185,7 +192,8 @@ impl Server {
 
     /// `load` is what `access` has made of the `request`.
     pub(super) fn publish_checked(&self, request: &Fields<'_>, load: &Fields<'_>) -> Vec<u8> {
-        let published = Order::read(load).and_then(|order| self.services().jobs.publish(&order));
+        let services = self.services();
+        let published = Order::read(load, &services.config).and_then(|order| services.jobs.publish(&order));
         if let Ok(Some(job)) = &published {
             self.services().access.show_job_to_sender(request, &job.jid);
         }
@@ -197,16 +205,15 @@ impl Server {
                     .with("missing", &job.missing[..])
                     .with_some("warning", job.warning),
             ),
-            Ok(None) => {
-                let error =
-                    format!("Master could not resolve minions for target {}", brief(load.str("tgt").unwrap_or("")));
-                reply::clear(
-                    Map::new().with("jid", Packed::NIL).with("minions", Packed::EMPTY_ARRAY).with("error", error),
-                )
-            }
+            Ok(None) => reply::no_minions(&format!(
+                "Master could not resolve minions for target {}",
+                brief(load.str("tgt").unwrap_or(""))
+            )),
             Err(error) => {
-                warn!("Did not publish a job: {error}");
-                reply::error("PublishError", &error.to_string())
+                let user = brief(load.str("user").unwrap_or_default());
+                warn!("Did not publish a job of {user}: {error}");
+                let is_of_target = matches!(error, PublishError::Target(_));
+                reply::error(if is_of_target { salt_command::BAD_TARGET } else { "PublishError" }, &error.to_string())
             }
         }
     }
@@ -268,7 +275,9 @@ impl Server {
             return Ok(reply::sign_in_again());
         }
         let result = match (&request.sender, Query::named(&request.command)) {
-            (Sender::Minion(minion, Some(command)), _) => self.serve_minion(minion, *command, request, pending)?,
+            (Sender::Minion(minion, Some(command)), _) => {
+                self.serve_minion(minion, *command, request, peer, pending)?
+            }
             (_, Some(query)) => self.services().files.answer(query, &request.load(), asker(request, peer))?,
             (_, None) => {
                 let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
@@ -284,6 +293,7 @@ impl Server {
         minion: &VerifiedMinion,
         command: MinionCommand,
         request: &Verified,
+        peer: SocketAddr,
         pending: &mut Option<Pending>,
     ) -> Reply {
         let unsupported = |result: Vec<u8>| {
@@ -291,15 +301,17 @@ impl Server {
             result
         };
         let refused = |reason: &String| {
-            warn!(subject = %minion.id(), "Refused '{}' from {}: {reason}", request.command, minion.id());
+            warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
         };
         let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
         let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
-        let Services { mine, peers, jobs, .. } = &*self.services();
+        let services = self.services();
+        let Services { mine, peers, jobs, events, .. } = &*services;
+        let is_sub_proxy = |other: &str| services.is_control_proxy_of(minion, other);
         if matches!(command, MinionCommand::Return)
             && let Err(refusal) = self.services().fleet.check_signature(minion, request)
         {
-            warn!(subject = %minion.id(), "Refused a return from {}: {refusal}", minion.id());
+            warn!("Refused a return from {}: {refusal}", minion.id());
             return Ok(false.packed());
         }
         Ok(match command {
@@ -315,11 +327,11 @@ impl Server {
                 }
                 Ok(Receipt::OnlyAnnounced) => false.packed(),
                 Err(error) => {
-                    warn!(subject = %minion.id(), "Refused a return from {}: {error}", minion.id());
+                    warn!("Refused a return from {}: {error}", minion.id());
                     false.packed()
                 }
             },
-            MinionCommand::Event => match self.services().events.take_from(minion, &request.load()) {
+            MinionCommand::Event => match events.take_from(minion, peer, &request.load(), &is_sub_proxy) {
                 Ok(()) => Packed::NIL.packed(),
                 Err(refusal) => done(Err(refusal.to_string())),
             },
@@ -363,7 +375,7 @@ fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
     match refusal {
         // Every minion does this once after its key has changed.
         Refusal::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),
-        _ => warn!(subject = %refusal, "Refused a request from {peer}: {refusal}"),
+        _ => warn!("Refused a request from {peer}: {refusal}"),
     }
     Admitted::Answered(reply::sign_in_again())
 }
@@ -372,7 +384,7 @@ fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
 fn failure(label: &'static str, what: &str, peer: SocketAddr, minion: Option<&MinionId>, problem: &str) -> Vec<u8> {
     FAILED_REQUESTS.count(label);
     let sender: &dyn Display = minion.map_or(&peer, |id| id);
-    warn!(subject = ?(label, minion), "Could not serve {what} from {sender}: {problem}");
+    warn!("Could not serve {what} from {sender}: {problem}");
     reply::failure(&format!("{what} failed; see the master's log"))
 }
 

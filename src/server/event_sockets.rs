@@ -12,6 +12,7 @@ use super::link::Fault;
 use crate::model::text::brief;
 use crate::services::audit;
 use crate::services::feed::Reader;
+use crate::services::jobs::batch_runs::Notice;
 use crate::wire::event::Event;
 
 const READ_BYTES: usize = 16 << 10;
@@ -56,6 +57,13 @@ impl Server {
                 }
                 audit::follow(&event, &operator);
                 self.follow_deploy(&event);
+                // The next event waits, so that a run's states are kept in their order.
+                if let Some(notice) = Notice::in_event(&event) {
+                    let runs = self.services().jobs.batch_runs.clone();
+                    self.services().events.relay(event);
+                    _ = tokio::task::spawn_blocking(move || runs.take_notice(notice)).await;
+                    continue;
+                }
                 self.services().events.relay(event);
             }
             unread.drain(..unread.len() - rest.len());

@@ -1,6 +1,7 @@
 //! A lane: a fixed number of threads behind a queue that is limited in bytes and in time.
 //! Senders take turns, so one that floods the lane waits for itself alone.
 
+use std::fmt;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -32,6 +33,11 @@ pub enum Owner {
     Address(IpAddr),
     /// One who signs in with this minion's accepted key, which anyone may have seen.
     Claimant(MinionId, IpAddr),
+}
+
+tokio::task_local! {
+    /// Whose connection or request the running code serves. The log gives each of them an allowance of its own.
+    pub static SENDER: Owner;
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -68,9 +74,10 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
-    jobs: Turns<Owner, Job>,
+    jobs: Turns<Owner, (Owner, Job)>,
     is_closed: bool,
-    busy: usize,
+    /// For each thread, whose work it does and since when.
+    threads: Vec<Option<(Owner, Instant)>>,
     last_start: Option<Instant>,
 }
 
@@ -115,7 +122,7 @@ impl Lane {
                 _ = sender.send(budget::catch(|| work(arena)).map_err(Refusal::Failed));
             }
         });
-        self.shared.queue.lock().jobs.push(owner, work, bytes + OVERHEAD_BYTES, self.queue_bytes);
+        self.shared.queue.lock().jobs.push(owner.clone(), (owner, work), bytes + OVERHEAD_BYTES, self.queue_bytes);
         self.shared.has_work.notify_one();
         async move {
             let outcome = receiver.await.unwrap_or(Err(Refusal::Full(name)));
@@ -130,14 +137,27 @@ impl Lane {
 
     pub fn load(&self) -> Load {
         let queue = self.shared.queue.lock();
-        Load { waiting: queue.jobs.len(), waiting_bytes: queue.jobs.bytes(), busy: queue.busy, slots: self.slots }
+        Load { waiting: queue.jobs.len(), waiting_bytes: queue.jobs.bytes(), busy: queue.busy(), slots: self.slots }
+    }
+
+    /// A line on the queue, and one on each thread that is at work.
+    pub fn describe(&self) -> Vec<String> {
+        let Load { waiting, waiting_bytes, busy, slots } = self.load();
+        let mut lines = vec![format!(
+            "The {} lane: {busy} of {slots} threads busy, {waiting} waiting in {waiting_bytes} bytes",
+            self.name
+        )];
+        for (owner, since) in self.shared.queue.lock().threads.iter().flatten() {
+            lines.push(format!("  at work for {owner}, since {:.1} s", since.elapsed().as_secs_f32()));
+        }
+        lines
     }
 
     /// Work waits, and every thread has been on its own piece for longer than `allowance`.
     pub fn is_stuck(&self, allowance: Duration) -> bool {
         let queue = self.shared.queue.lock();
         let is_late = queue.last_start.is_some_and(|time| time.elapsed() > allowance);
-        is_late && queue.busy == self.slots && !queue.jobs.is_empty()
+        is_late && queue.busy() == self.slots && !queue.jobs.is_empty()
     }
 }
 
@@ -148,19 +168,40 @@ impl Drop for Lane {
     }
 }
 
+impl fmt::Display for Owner {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Owner::Minion(id) => write!(out, "{id}"),
+            Owner::Address(address) if address.is_unspecified() => write!(out, "the master itself"),
+            Owner::Address(address) => write!(out, "{address}"),
+            Owner::Claimant(id, address) => write!(out, "{id} at {address}"),
+        }
+    }
+}
+
+impl Queue {
+    fn busy(&self) -> usize {
+        self.threads.iter().flatten().count()
+    }
+}
+
 impl Shared {
     fn work(&self) {
         let mut arena = Arena::default();
         let mut queue = self.queue.lock();
+        let own = queue.threads.len();
+        queue.threads.push(None);
         loop {
             self.has_work.wait_while(&mut queue, |queue| queue.jobs.is_empty() && !queue.is_closed);
-            let Some(job) = queue.jobs.pop() else { return };
-            (queue.busy, queue.last_start) = (queue.busy + 1, Some(Instant::now()));
+            let Some((owner, job)) = queue.jobs.pop() else { return };
+            let now = Instant::now();
+            queue.last_start = Some(now);
+            queue.threads[own] = Some((owner.clone(), now));
             MutexGuard::unlocked(&mut queue, || {
-                job(&arena);
+                SENDER.sync_scope(owner, || job(&arena));
                 arena.reset();
             });
-            queue.busy -= 1;
+            queue.threads[own] = None;
         }
     }
 }

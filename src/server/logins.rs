@@ -28,6 +28,12 @@ pub(super) struct LoginLane {
     pausing: Arc<()>,
 }
 
+impl LoginLane {
+    pub(super) fn started(&self) -> Option<Arc<Lane>> {
+        self.lane.lock().clone()
+    }
+}
+
 impl Server {
     /// Waits, without a thread, as long as earlier failures call for. Logs why it refuses.
     pub(super) async fn log_in(

@@ -4,6 +4,7 @@ mod admission;
 mod api;
 mod automation;
 mod dispatch;
+mod drain;
 mod event_sockets;
 mod lane;
 mod link;
@@ -19,11 +20,12 @@ mod readings;
 mod renders;
 mod requests;
 mod runners;
+mod salt_command;
 mod sockets;
 
 use std::fmt::Display;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
@@ -32,7 +34,9 @@ use tracing::warn;
 
 use self::admission::{Admission, Port, Seat};
 pub use self::api::check_api;
+use self::drain::Drain;
 use self::lane::{Lane, Priority};
+pub use self::lane::{Owner, SENDER};
 pub use self::link::Fault;
 #[cfg(any(test, fuzzing))]
 pub use self::link::Link;
@@ -68,6 +72,7 @@ pub struct Server {
     python_lane: OnceLock<io::Result<Lane>>,
     orchestrations: orchestrations::Orchestrations,
     deploys: [runners::DeployQueue; 2],
+    drain: Drain,
 }
 
 enum Arrival {
@@ -101,6 +106,7 @@ impl Server {
             runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Usual)?,
             orchestrations: orchestrations::Orchestrations::new(limits),
             deploys: Default::default(),
+            drain: Drain::default(),
             login_lane: Default::default(),
             python_lane: OnceLock::new(),
             frame_patience,
@@ -123,15 +129,27 @@ impl Server {
         let (subscribers, requests) = (ports.publish.listen()?, ports.requests.listen()?);
         let server = self.clone();
         tokio::spawn(async move {
+            let mut requests = Some(requests);
             loop {
+                let next_requester = async {
+                    match &requests {
+                        Some(port) => port.accept().await,
+                        None => std::future::pending().await,
+                    }
+                };
                 let accepted = tokio::select! {
                     // A listener is registered before the job that it goes on to publish.
                     biased;
+                    // A minion that cannot connect keeps its request until the next master is there.
+                    () = server.drain.begun(), if requests.is_some() => {
+                        requests = None;
+                        continue;
+                    }
                     accepted = listeners.accept() => accepted.map(|(stream, _)| Arrival::Listener(stream)),
                     accepted = senders.accept() => accepted.map(|(stream, _)| Arrival::Sender(stream)),
                     accepted = async { tokio::select! {
                         accepted = subscribers.accept() => accepted.map(|(link, peer)| Arrival::Subscriber(link, peer)),
-                        accepted = requests.accept() => accepted.map(|(link, peer)| Arrival::Requester(link, peer)),
+                        accepted = next_requester => accepted.map(|(link, peer)| Arrival::Requester(link, peer)),
                     } } => accepted,
                 };
                 match accepted {
@@ -154,6 +172,20 @@ impl Server {
         Ok(files)
     }
 
+    /// Takes no further requests, and waits a few seconds for the answers to those that it has.
+    pub async fn stop(&self) {
+        match self.drain.finish().await {
+            0 => {}
+            left => warn!("Stopping with {left} requests still unanswered"),
+        }
+    }
+
+    /// What each lane is doing, line by line.
+    pub fn describe_lanes(&self) -> Vec<String> {
+        let of_logins = self.login_lane.started();
+        self.started_lanes().chain(of_logins.as_deref()).flat_map(Lane::describe).collect()
+    }
+
     /// Runners do an operator's work, which may be long on purpose and is no reason for a restart.
     pub fn stuck_lane_of_minions(&self) -> Option<&'static str> {
         self.stuck_lanes().find(|name| *name != self.runner_lane.name)
@@ -173,6 +205,12 @@ impl Server {
 
     fn lanes(&self) -> [&Lane; 4] {
         [&self.sign_in_lane, &self.render_lane, &self.request_lane, &self.runner_lane]
+    }
+
+    /// With those that only some masters have, but for that of logins.
+    fn started_lanes(&self) -> impl Iterator<Item = &Lane> {
+        let optional = self.publish_lane.iter().chain(self.api.as_ref().map(|api| &api.lane));
+        self.lanes().into_iter().chain(optional).chain(self.python_lane.get().into_iter().flatten())
     }
 
     /// Those of the configuration in force. Whatever waits for long must not keep them.
@@ -209,16 +247,17 @@ impl Server {
         from: Option<(IpAddr, Port)>,
         work: impl FnOnce(Seat) -> W,
     ) {
+        let sender = Owner::Address(from.map_or(Ipv4Addr::LOCALHOST.into(), |(address, _)| address));
         let Some((seat, dismissal)) = self.admission.enter(from).await else {
             LIMIT_HITS.count("connections");
-            return warn!(
-                "Turned away {peer}: too many connections (saltern: connections, and the limit on open files)"
-            );
+            return SENDER.sync_scope(sender, || {
+                warn!("Turned away {peer}: too many connections (saltern: connections, and the limit on open files)");
+            });
         };
         // Unboxed, the task would keep room for the future twice.
         let (work, activity) = (Box::pin(work(seat)), self.services().activity.clone());
         let counted = CONNECTIONS.hold(kind);
-        tokio::spawn(async move {
+        tokio::spawn(SENDER.scope(sender, async move {
             let outcome = tokio::select! {
                 biased;
                 Ok(()) = dismissal => Err(Fault::Dismissed),
@@ -235,10 +274,10 @@ impl Server {
                         Fault::Behind(_) => activity.count(|faults| &mut faults.subscribers_cut_off),
                         _ => {}
                     }
-                    warn!(subject = %fault, "Closed the connection of {peer}: {fault}");
+                    warn!("Closed the connection of {peer}: {fault}");
                 }
             }
             drop(counted);
-        });
+        }));
     }
 }

@@ -39,7 +39,7 @@ impl Turn {
         };
         if let Err(reason) = outcome {
             FAILED_REQUESTS.count(admitted.label());
-            warn!(subject = %minion.id(), "Refused '{}' from {}: {reason}", request.command, minion.id());
+            warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
             *admitted = Admitted::Answered(reply::failure(&reason));
         }
         Some(turn)

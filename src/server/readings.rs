@@ -14,7 +14,7 @@ use crate::model::metrics::{
     self, AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED,
     RELOADS, RENDERS, RETURNS, SIGN_INS,
 };
-use crate::services::Services;
+use crate::services::{Services, cluster};
 use crate::source::git::RemoteStatus;
 use crate::store::shared::{self, Link};
 
@@ -58,13 +58,7 @@ impl Server {
     }
 
     fn read_lanes(&self, readings: &mut Readings) {
-        let lanes = self
-            .lanes()
-            .into_iter()
-            .chain(&self.publish_lane)
-            .chain(self.api.as_ref().map(|api| &api.lane))
-            .chain(self.python_lane.get().into_iter().flatten());
-        let loads: Vec<_> = lanes.map(|lane| (lane.name, lane.load())).collect();
+        let loads: Vec<_> = self.started_lanes().map(|lane| (lane.name, lane.load())).collect();
         let mut each = |name, help, read: fn(&Load) -> usize| {
             readings.each(name, help, "lane", loads.iter().map(|(lane, load)| (*lane, read(load) as f64)));
         };
@@ -113,7 +107,12 @@ fn read_fleet(services: &Services, readings: &mut Readings) {
     readings.one(
         "minions_connected",
         "Accepted minions on the publish port.",
-        services.presence.connected().len() as f64,
+        services.presence.likely_connected().len() as f64,
+    );
+    readings.one(
+        "minions_away",
+        "Accepted keys beyond the subscribers of all nodes together.",
+        services.fleet.accepted().len().saturating_sub(cluster::subscribers(services)) as f64,
     );
     let failed = services.pillar.healer.patients();
     readings.one(

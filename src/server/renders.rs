@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tracing::warn;
-
 use super::Server;
 use super::lane::{Lane, Owner, Priority};
 use crate::model::Arena;
@@ -15,7 +13,7 @@ use crate::wire::reply;
 type Reply = Result<Vec<u8>, String>;
 
 impl Server {
-    /// A render that does not get to run still gives a pillar, which holds only the reason.
+    /// If the render does not get to run, the request fails. The minion then keeps the pillar that it has.
     pub(super) async fn render(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
         self.services().pillar.pillars.ready().await;
         let owner = Owner::Minion(minion.id().clone());
@@ -38,17 +36,8 @@ impl Server {
         if let Ok(None) = rendered {
             rendered = Box::pin(self.on_python_lane(owner.clone(), request.size(), work(false))).await;
         }
-        let refusal = match rendered {
-            Ok(reply) => return reply.ok_or("the render gave nothing")?,
-            Err(refusal) => refusal,
-        };
-        warn!(subject = %minion.id(), "Did not render the pillar of {}: {refusal}", minion.id());
-        let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
-        let seal = move |_: &_| {
-            server.seal_pillar(&asked, &asker, || Some(server.services().pillar.refuse(asker.id(), &refusal)))
-        };
-        let sealed = self.request_lane.run(owner, request.size(), seal).await.map_err(|refusal| refusal.to_string())?;
-        sealed.ok_or("the render gave nothing")?
+        let rendered = rendered.map_err(|refusal| self.services().pillar.turn_away(minion.id(), refusal))?;
+        rendered.ok_or("the render gave nothing")?
     }
 
     pub(super) async fn find_tops(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
@@ -67,14 +56,17 @@ impl Server {
         &self,
         request: &Verified,
         minion: &VerifiedMinion,
-        pillar: impl FnOnce() -> Option<Compiled>,
+        pillar: impl FnOnce() -> Result<Option<Compiled>, String>,
     ) -> Option<Reply> {
         let fleet = &self.services().fleet;
         if !fleet.confirm(minion) {
             return Some(Ok(reply::sign_in_again()));
         }
-        let sealed = reply::pillar(fleet.master(), minion.key(), request.algorithms, &request.nonce, &pillar()?.packed);
-        Some(sealed.map_err(|error| error.to_string()))
+        Some(pillar().transpose()?.and_then(|pillar| {
+            let sealed =
+                reply::pillar(fleet.master(), minion.key(), request.algorithms, &request.nonce, &pillar.packed);
+            sealed.map_err(|error| error.to_string())
+        }))
     }
 
     async fn on_python_lane<T: Send + 'static>(

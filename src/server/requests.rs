@@ -10,9 +10,11 @@ use tokio::time::timeout;
 use super::Server;
 use super::admission::Seat;
 use super::dispatch::Admitted;
+use super::lane::SENDER;
 use super::link::{Fault, Link};
 use super::pacing::Turn;
 use super::pool::STEP_BYTES;
+use super::salt_command::SaltCommand;
 use crate::model::metrics;
 use crate::services::presence::{Line, Presence};
 use crate::wire::zmtp::{self, Command, Kind, Role};
@@ -32,11 +34,18 @@ impl Server {
         let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_patience)).await?;
         let presence = self.services().presence.clone();
         let mut line = None;
-        loop {
-            link.wake().await?;
+        while !self.drain.has_begun() {
+            tokio::select! {
+                // What has arrived already is answered.
+                biased;
+                woken = link.wake() => woken?,
+                () = self.drain.begun() => break,
+            }
+            let _taken = self.drain.take_request();
             // Boxed, so that ten thousand idle connections do not each keep room for a request.
             Box::pin(self.exchange(&mut link, peer, &presence, &mut line, &mut seat)).await?;
         }
+        Ok(())
     }
 
     async fn exchange<'p>(
@@ -65,6 +74,7 @@ impl Server {
         let arriving = (length > STEP_BYTES).then_some(arriving);
         let mut leaving = self.replies.charge();
         let arrived = Instant::now();
+        let salt_command = SaltCommand::behind(&frame);
         let mut admitted = self.check_sender(frame, peer).await;
         if let Admitted::Sealed(request) = &admitted
             && let Some(minion) = request.minion()
@@ -75,12 +85,14 @@ impl Server {
             self.services().activity.note_contact(minion.id(), peer.ip());
         }
         let (may_be_dropped, command) = (!admitted.outlives_its_sender(), admitted.label());
-        let turn = Turn::take(&mut admitted, &self.services().config.limits);
+        let sender = admitted.sender(peer);
+        let turn = SENDER.sync_scope(sender.clone(), || Turn::take(&mut admitted, &self.services().config.limits));
         let reply = tokio::select! {
             biased;
-            reply = self.answer(admitted, peer, &mut leaving) => reply,
+            reply = SENDER.scope(sender, self.answer(admitted, peer, &mut leaving)) => reply,
             () = link.closed(), if may_be_dropped => return Err(Fault::Gone),
         };
+        let reply = salt_command.and_then(|command| command.restate(&reply)).unwrap_or(reply);
         drop(arriving);
         metrics::time_request(command, arrived.elapsed());
         leaving.settle(reply.len());

@@ -49,9 +49,9 @@ impl Activity {
         self.update(id, |seen| (seen.last_contact, seen.last_address) = (now(), address.to_canonical().to_string()));
     }
 
-    /// Takes note of a return, if it is that of a highstate and not of a trial.
+    /// Takes note of a return, if it is that of a highstate that was run, and not as a trial.
     pub fn note_return(&self, id: &MinionId, jid: &str, load: &Fields<'_>) {
-        if !is_highstate(load) {
+        if !is_highstate(load) || load.get("return").is_some_and(was_not_run) {
             return;
         }
         let states = || load.get("return").into_iter().flat_map(Packed::entries).map(|(_, state)| state);
@@ -112,7 +112,9 @@ impl Activity {
             record.minions.retain(|id, _| fleet.is_accepted(id));
             record.clone()
         };
-        record.connected = presence.connected().iter().map(|(id, at)| (id.to_string(), at.to_string())).collect();
+        let census = presence.census();
+        record.connected = census.present.iter().map(|(id, at)| (id.to_string(), at.to_string())).collect();
+        record.uncertain = census.uncertain.keys().map(MinionId::to_string).collect();
         *self.next_save.lock() =
             Instant::now() + Duration::from_secs(record.minions.len() as u64 / MINIONS_SAVED_PER_SECOND);
         self.file.write(&record).inspect_err(|_| self.has_changed.store(true, Relaxed))
@@ -139,10 +141,25 @@ fn is_highstate(load: &Fields<'_>) -> bool {
     let is_positional =
         |argument: Packed<'_>| !argument.is_map() && argument.str().is_none_or(|word| !word.contains('='));
     match load.str("fun") {
-        Some("state.highstate") => !is_set("test"),
-        Some("state.apply") => !is_set("test") && !is_set("mods") && !arguments().any(is_positional),
+        _ if is_set("test") || is_set("mock") => false,
+        // Its first parameter is `test`.
+        Some("state.highstate") => {
+            !arguments().find(|argument| is_positional(*argument)).is_some_and(Packed::is_truthy)
+        }
+        Some("state.apply") => !is_set("mods") && !arguments().any(is_positional),
         _ => false,
     }
+}
+
+/// The minion declined: another state run is under way (Salt's `state.running`), highstates are disabled, or the run
+/// was queued. Only the first has no mark but its words.
+fn was_not_run(result: Packed<'_>) -> bool {
+    let is_conflict = |line: Packed<'_>| {
+        line.str().is_some_and(|line| line.starts_with("The function \"") && line.contains("\" is running as PID "))
+    };
+    result.items().next().is_some_and(is_conflict)
+        || result.get("comment").and_then(Packed::str) == Some("Disabled")
+        || result.get("queued").is_some_and(Packed::is_truthy)
 }
 
 fn now() -> u64 {

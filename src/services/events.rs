@@ -1,5 +1,6 @@
 //! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
 
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -23,7 +24,8 @@ pub const RELOAD_BEGUN: &str = "saltern/reload/new";
 pub const RELOAD_ENDED: &str = "saltern/reload/ret";
 const MAX_TAG_BYTES: usize = 4096;
 /// The master's own tags start with these. Listeners match by prefix, so `salt/authx` counts too.
-const RESERVED: [&str; 14] = [
+const RESERVED: [&str; 15] = [
+    "salt/batch/",
     "saltern/",
     "salt/auth",
     "salt/key",
@@ -43,11 +45,26 @@ const RESERVED: [&str; 14] = [
 /// those by which Salt's client knows a refusal or widens a job.
 pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "missing", "error"];
 
+/// When and how a minion sent an event, by which a cluster tells a copy from a repetition.
+#[derive(Clone, Copy)]
+pub struct Sending {
+    /// Unix seconds, by the minion's clock if it says.
+    pub time: i64,
+    pub connection: SocketAddr,
+}
+
+/// The minion that an event comes from.
+#[derive(Clone, Copy)]
+pub struct Source<'s> {
+    pub minion: &'s VerifiedMinion,
+    /// `None` for an event that the master makes of a return.
+    pub sending: Option<Sending>,
+}
+
 /// Is handed the events that it wants by whoever fires them, so it cannot fall behind. It must not wait.
 pub trait Tap: Send + Sync {
     fn wants(&self, tag: &str) -> bool;
-    /// `minion` is the verified sender, if a minion sent it.
-    fn take(&self, event: &Arc<Event>, minion: Option<&MinionId>);
+    fn take(&self, event: &Arc<Event>, source: Option<Source<'_>>);
 }
 
 pub struct Events {
@@ -99,11 +116,11 @@ impl Events {
         self.relay_from(None, event);
     }
 
-    fn relay_from(&self, minion: Option<&MinionId>, event: Event) {
+    fn relay_from(&self, source: Option<Source<'_>>, event: Event) {
         if let Some(link) = shared::link() {
             link.post(Record::unnamed(Kind::Event, event.body().into()), None);
         }
-        self.relay_here(minion, event);
+        self.relay_here(source, event);
     }
 
     /// For an event that is about this node alone, or that the others learn of in another way.
@@ -124,7 +141,7 @@ impl Events {
         event.into_iter().for_each(|event| self.show(&Arc::new(event)));
     }
 
-    fn relay_here(&self, minion: Option<&MinionId>, event: Event) {
+    fn relay_here(&self, source: Option<Source<'_>>, event: Event) {
         let event = Arc::new(event);
         self.show(&event);
         let tag = String::from_utf8_lossy(event.tag());
@@ -132,40 +149,38 @@ impl Events {
             self.outbox.post("events", Map::new().with("tag", &*tag).with("data", event.packed_data()).finish(), limit);
         }
         if let Some(tap) = self.tap.get().filter(|tap| tap.wants(&tag)) {
-            tap.take(&event, minion);
+            tap.take(&event, source);
         }
     }
 
     /// Like [`Events::fire`], for an event of which a minion can cause any number.
-    pub fn fire_at_pace_of(
-        &self,
-        minion: &VerifiedMinion,
-        tag: &str,
-        data: impl FnOnce() -> Map,
-    ) -> Result<(), TooFast> {
+    pub fn fire_at_pace_of(&self, source: Source<'_>, tag: &str, data: impl FnOnce() -> Map) -> Result<(), TooFast> {
         if let Some(event) = self.for_listeners(tag, data) {
-            minion.pace().charge_event(event.body().len(), self.minion_bytes_per_second.load(Relaxed))?;
-            self.relay_from(Some(minion.id()), event);
+            source.minion.pace().charge_event(event.body().len(), self.minion_bytes_per_second.load(Relaxed))?;
+            self.relay_from(Some(source), event);
         }
         Ok(())
     }
 
     /// Fires `data` under the minion's verified id, unless the tag is not the minion's to use.
-    pub fn fire_for(&self, minion: &VerifiedMinion, tag: &str, data: impl FnOnce() -> Map) -> Result<(), TooFast> {
-        let id = minion.id();
-        if tag.len() > MAX_TAG_BYTES {
-            LIMIT_HITS.count("event_tag_bytes");
-            warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", brief(tag));
-        } else if may_use(id, tag) {
-            self.fire_at_pace_of(minion, tag, || data().with("id", id))?;
-        } else {
-            warn!("Dropped an event from {id}: a minion may not use the tag '{}'", brief(tag));
+    pub fn fire_for(&self, source: Source<'_>, tag: &str, data: impl FnOnce() -> Map) -> Result<(), TooFast> {
+        match speaker(source.minion.id(), tag, &|_| false) {
+            Some(id) => self.fire_at_pace_of(source, tag, || data().with("id", id)),
+            None => Ok(()),
         }
-        Ok(())
     }
 
     /// Takes a `_minion_event`: one event, or a batch of them. After an `Err` the rest of the batch is dropped.
-    pub fn take_from(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<(), TooFast> {
+    /// `is_sub_proxy` tells the other ids whose tags the minion may use.
+    pub fn take_from(
+        &self,
+        minion: &VerifiedMinion,
+        connection: SocketAddr,
+        load: &Fields<'_>,
+        is_sub_proxy: &dyn Fn(&str) -> bool,
+    ) -> Result<(), TooFast> {
+        let time = load.int("ts").unwrap_or_else(|| chrono::Utc::now().timestamp());
+        let source = Source { minion, sending: Some(Sending { time, connection }) };
         let Some(batch) = load.get("events") else {
             let Some(tag) = load.str("tag") else {
                 warn!("Dropped an event from {}: no tag", minion.id());
@@ -175,7 +190,10 @@ impl Events {
                 let message = load.get("data").and_then(|data| data.get("message")?.str());
                 warn!("{} reports an error: {}", minion.id(), brief(message.unwrap_or_default()));
             }
-            return self.fire_for(minion, tag, || Map::copy_of(load, &WITHHELD));
+            if speaker(minion.id(), tag, is_sub_proxy).is_some() {
+                self.fire_at_pace_of(source, tag, || Map::copy_of(load, &WITHHELD).with("id", minion.id()))?;
+            }
+            return Ok(());
         };
         for event in batch.items() {
             let data = Fields::parse(event.get("data").unwrap_or(event).raw());
@@ -185,8 +203,9 @@ impl Events {
             };
             let joined = load.str("pretag").filter(|pretag| !pretag.is_empty()).map(|pretag| format!("{pretag}/{tag}"));
             for tag in [Some(tag), joined.as_deref()].into_iter().flatten() {
+                let Some(id) = speaker(minion.id(), tag, is_sub_proxy) else { continue };
                 let withheld = if tag.starts_with("salt/job") { &WITHHELD[..] } else { &["id", "_stamp"] };
-                self.fire_for(minion, tag, || Map::copy_of(&data, withheld))?;
+                self.fire_at_pace_of(source, tag, || Map::copy_of(&data, withheld).with("id", id))?;
             }
         }
         Ok(())
@@ -223,19 +242,29 @@ pub fn stamp() -> String {
     chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string()
 }
 
-fn may_use(id: &MinionId, tag: &str) -> bool {
+/// The id that an event of the minion `id` stands for: its own, or that of the sub-proxy in the tag. `None`, with a
+/// warning, if the tag is not the minion's to use.
+fn speaker<'t>(id: &'t MinionId, tag: &'t str, is_sub_proxy: &dyn Fn(&str) -> bool) -> Option<&'t str> {
+    if tag.len() > MAX_TAG_BYTES {
+        LIMIT_HITS.count("event_tag_bytes");
+        warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", brief(tag));
+        return None;
+    }
     let is_jid = |text: &str| Jid::new(text).is_ok();
-    let is_of_job = |text: &str| is_jid(text) || text == "req";
-    if tag.contains('\n') {
-        return false;
+    let owner = match tag.split('/').collect::<Vec<_>>()[..] {
+        _ if tag.contains('\n') => None,
+        ["salt", "minion" | "beacon", owner, ..] => Some(owner),
+        ["salt", "job", jid, "prog", owner, ..]
+        | ["salt", "job", jid, "start", owner]
+        | ["salt", "state_result", jid, owner, ..] => (is_jid(jid) || jid == "req").then_some(owner),
+        _ if tag == "key" || is_jid(tag) || RESERVED.iter().any(|reserved| tag.starts_with(reserved)) => None,
+        _ => Some(id.as_str()),
+    };
+    let speaker = owner.filter(|owner| *owner == id.as_str() || is_sub_proxy(owner));
+    if speaker.is_none() {
+        warn!("Dropped an event from {id}: a minion may not use the tag '{}'", brief(tag));
     }
-    match tag.split('/').collect::<Vec<_>>()[..] {
-        ["salt", "minion" | "beacon", own, ..] => own == id.as_str(),
-        ["salt", "job", jid, "prog", own, ..]
-        | ["salt", "job", jid, "start", own]
-        | ["salt", "state_result", jid, own, ..] => is_of_job(jid) && own == id.as_str(),
-        _ => tag != "key" && !is_jid(tag) && !RESERVED.iter().any(|reserved| tag.starts_with(reserved)),
-    }
+    speaker
 }
 
 #[cfg(test)]
@@ -244,13 +273,14 @@ mod tests {
 
     #[test]
     fn a_minion_has_only_its_own_corner_of_the_masters_tags() {
-        let allowed = |tag: &str| may_use(&MinionId::new("web").unwrap(), &tag.replace('J', "20260101120000123456"));
+        let web = MinionId::new("web").unwrap();
+        let allowed = |tag: &str| speaker(&web, &tag.replace('J', "20260101120000123456"), &|id| id == "sw").is_some();
         let own = "salt/minion/web/start salt/beacon/web/load/ salt/job/J/prog/web/3 salt/job/J/start/web \
-            salt/state_result/J/web/x my/app minion_start keys";
+            salt/state_result/J/web/x my/app minion_start keys salt/beacon/sw/load/ salt/job/J/prog/sw/3";
         own.split(' ').for_each(|tag| assert!(allowed(tag), "{tag}"));
         let foreign = "salt/minion/web2/start salt/beacon/db/load salt/job/J/ret/web salt/job/J/new salt/job/J/prog/db/1 \
             salt/job/J/start/web/x salt/job/x/prog/web/1 saltern/reload/ret salt/auth salt/authx salt/key salt/run/J/ret \
-            minion/refresh/web key J x\n\ny";
+            salt/job/J/ret/sw salt/batch/J/stop minion/refresh/web key J x\n\ny";
         foreign.split(' ').for_each(|tag| assert!(!allowed(tag), "{tag}"));
     }
 }

@@ -15,13 +15,13 @@ use tracing::{info, warn};
 
 use super::cluster;
 use super::inspect::Records;
-use super::jobs::{Jobs, Order};
+use super::jobs::Jobs;
 use super::keys::Fleet;
 use super::pillar::{Lens, Pillars, Request};
 use crate::config::roots::ANY_ENV;
 use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Map, Pack};
-use crate::model::{Arena, Fields, MinionId};
+use crate::model::{Arena, MinionId};
 use crate::source::Directory;
 use crate::store::pillar_errors::{Mark, Report};
 
@@ -211,8 +211,7 @@ impl Healer {
         }
         let load = Map::new().with("fun", "saltutil.refresh_pillar").with("arg", &ids[..0]).with("user", "saltern");
         let load = load.with("tgt", ids).with("tgt_type", "list").finish();
-        let load = Fields::parse(&load).expect("it was packed as a map just now");
-        match Order::read(&load).and_then(|order| jobs.publish(&order)) {
+        match jobs.publish_packed(&load) {
             Ok(_) => info!("The pillar of {} minion(s) renders again; sent saltutil.refresh_pillar", ids.len()),
             Err(error) => warn!("Cannot send saltutil.refresh_pillar: {error}"),
         }

@@ -32,7 +32,7 @@ use self::events::Events;
 use self::files::Files;
 use self::healing::Healer;
 use self::jobs::Jobs;
-use self::keys::{Fleet, SignIns};
+use self::keys::{Fleet, SignIns, VerifiedMinion};
 use self::mine::Mine;
 use self::peers::Peers;
 use self::pillar::Pillars;
@@ -114,6 +114,12 @@ impl Services {
             events,
             fleet,
         })
+    }
+
+    /// Whether the connection of `minion` may carry events under the tags of `other`. Reads the disk.
+    pub fn is_control_proxy_of(&self, minion: &VerifiedMinion, other: &str) -> bool {
+        self.fleet.shares_key(minion, other)
+            || self.fleet.is_accepted(other) && self.pillar.lists_sub_proxy(minion.id(), other)
     }
 
     /// What minions or operators would be refused for want of. Does no I/O.

@@ -7,7 +7,7 @@ use tracing::warn;
 use super::events::Events;
 use super::healing::Healer;
 use super::keys::VerifiedMinion;
-use super::pillar::{Compiled, Pillars, Request};
+use super::pillar::{Compiled, Pillars, Request, untried};
 use crate::config::Config;
 use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Map, Pack, map_header};
@@ -24,31 +24,28 @@ pub struct PillarRequests {
 
 impl PillarRequests {
     /// Blocks, and needs a render thread's stack. `None` if it needs Python, and `defers_python` forbids it to wait.
+    /// An `Err` says why no render was tried.
     pub fn answer(
         &self,
         arena: &Arena,
         minion: &VerifiedMinion,
         load: &Fields<'_>,
         defers_python: bool,
-    ) -> Option<Compiled> {
+    ) -> Result<Option<Compiled>, String> {
         let id = minion.id();
-        let (request, pillarenv) = match read(id, load) {
-            Ok(read) => read,
-            Err(problem) => {
-                warn!("Refused the pillar request of {id}: {problem}");
-                return Some(self.refuse(id, &format!("The pillar request is malformed: {problem}")));
-            }
-        };
+        if load.flag("ext") {
+            return Err("it names a source of its own, and on_demand_ext_pillar is not supported".into());
+        }
+        let (request, pillarenv) = read(id, load).map_err(|problem| self.turn_away(id, problem))?;
         let limit = self.config.limits.grains_bytes;
         let bytes = request.grains.raw().len() + request.extra.map_or(0, |extra| extra.raw().len());
         if bytes > limit {
             LIMIT_HITS.count("grains_bytes");
             let problem = format!("its grains take {bytes} bytes, and the limit is {limit} (saltern: grains_bytes)");
-            warn!("Refused the pillar request of {id}: {problem}");
-            return Some(self.refuse(id, &format!("The pillar request is refused: {problem}")));
+            return Err(self.turn_away(id, problem));
         }
-        let compiled = self.pillars.compile(arena, &request, defers_python)?;
-        if self.config.minion_data_cache && !request.ext {
+        let Some(compiled) = self.pillars.compile(arena, &request, defers_python) else { return Ok(None) };
+        if self.config.minion_data_cache {
             // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
             let is_usual = minion.take_start() || load.flag("clean_cache");
             let grains = with_id(request.grains, id);
@@ -57,7 +54,7 @@ impl PillarRequests {
                 None => self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref()),
             };
             let stored = stored.and_then(|()| match is_usual {
-                true => self.minion_data.write_usual(id, &usual(&request)),
+                true => self.minion_data.write_usual(id, &self.usual(&request, &compiled)),
                 false => Ok(()),
             });
             match stored {
@@ -70,14 +67,28 @@ impl PillarRequests {
             }
         }
         self.healer.note_answer(&request, &compiled.errors, load.flag("clean_cache"));
-        Some(compiled)
+        Ok(Some(compiled))
     }
 
-    /// A pillar that holds only this error.
-    pub fn refuse(&self, id: &MinionId, message: &str) -> Compiled {
-        let refusal = Compiled::refusal(message);
-        self.healer.note_refusal(id, &refusal.errors);
-        refusal
+    /// Marks a minion whose request gets no render, so that it is told to refresh later. Gives `reason` back.
+    pub fn turn_away(&self, id: &MinionId, reason: String) -> String {
+        self.healer.note_refusal(id, &[untried(&reason)]);
+        reason
+    }
+
+    /// Whether `other` is a sub-proxy of the control proxy `id`, whose connection then carries its events. Reads the disk.
+    pub fn lists_sub_proxy(&self, id: &MinionId, other: &str) -> bool {
+        self.minion_data.read_usual(id).is_ok_and(|usual| usual.sub_proxies.iter().any(|listed| listed == other))
+    }
+
+    fn usual(&self, request: &Request<'_>, compiled: &Compiled) -> Usual {
+        // A minion writes its own `pillar_override`, so that pillar grants nothing.
+        let sub_proxies = match request.overrides.is_none() && compiled.errors.is_empty() {
+            true => sub_proxies(&compiled.packed),
+            false => self.minion_data.read_usual(&request.id).unwrap_or_default().sub_proxies,
+        };
+        let (saltenv, pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
+        Usual { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies }
     }
 }
 
@@ -102,14 +113,15 @@ pub fn read<'a>(id: &MinionId, load: &Fields<'a>) -> Result<(Request<'a>, Option
         pillarenv: pillarenv.as_ref().map(SaltEnv::to_string),
         overrides: map("pillar_override")?,
         extra: map("extra_minion_data")?,
-        ext: given("ext").is_some(),
     };
     Ok((request, pillarenv))
 }
 
-fn usual(request: &Request<'_>) -> Usual {
-    let (saltenv, pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
-    Usual { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()) }
+/// Those that Salt's `metaproxy.deltaproxy` starts for this pillar.
+fn sub_proxies(mut pillar: &[u8]) -> Vec<String> {
+    let proxy = Packed::split_any_depth(&mut pillar).and_then(|pillar| pillar.get("proxy"));
+    let ids = proxy.and_then(|proxy| proxy.get("ids")).into_iter().flat_map(Packed::items);
+    ids.filter_map(Packed::str).map(String::from).collect()
 }
 
 /// The grains as Salt caches them, with the verified id in place of the minion's own word.

@@ -1,7 +1,7 @@
 //! Which accepted minions are connected to the publish port.
 //!
-//! ZeroMQ's subscribers give no name, so each is put down to a minion that last spoke from its address.
-//! That is fit for reports and `max_minions`, never for a decision about trust.
+//! ZeroMQ's subscribers give no name, so each is put down to a minion that last spoke from its address. Where minions
+//! share an address that does not tell, and they have to be pinged. None of this is fit for a decision about trust.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +12,8 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 use super::events::Events;
+use super::jobs::Jobs;
+use super::jobs::follow::Plan;
 use super::keys::Fleet;
 use crate::model::MinionId;
 use crate::model::pack::Map;
@@ -19,8 +21,23 @@ use crate::model::pack::Map;
 pub struct Presence {
     fleet: Arc<Fleet>,
     state: Mutex<State>,
-    /// Those in the last `salt/presence/present`.
-    announced: Mutex<BTreeSet<MinionId>>,
+    announced: Mutex<Announced>,
+}
+
+/// The last `salt/presence/present`.
+#[derive(Default)]
+struct Announced {
+    present: BTreeSet<MinionId>,
+    /// [`State::subscriber_changes`] as it was then.
+    subscriber_changes: u64,
+}
+
+/// What the connections show. An accepted minion that is in neither map is away.
+#[derive(Default)]
+pub struct Census {
+    pub present: BTreeMap<MinionId, IpAddr>,
+    /// Each with the address of its last request, if this node has had one.
+    pub uncertain: BTreeMap<MinionId, Option<IpAddr>>,
 }
 
 #[derive(Default)]
@@ -29,6 +46,8 @@ struct State {
     subscribers: BTreeMap<IpAddr, usize>,
     minions: BTreeMap<MinionId, Whereabouts>,
     has_changed: bool,
+    /// How often a subscriber has come or gone.
+    subscriber_changes: u64,
 }
 
 struct Whereabouts {
@@ -57,6 +76,7 @@ impl Presence {
         let (mut state, address) = (self.state.lock(), address.to_canonical());
         *state.subscribers.entry(address).or_default() += 1;
         state.has_changed = true;
+        state.subscriber_changes += 1;
         Subscriber(self, address)
     }
 
@@ -75,34 +95,92 @@ impl Presence {
         std::mem::take(&mut self.state.lock().has_changed)
     }
 
-    /// Fires Salt's `presence_events`.
-    pub fn announce(&self, events: &Events) {
-        let present: BTreeSet<_> = self.connected().into_iter().map(|(id, _)| id).collect();
+    pub fn subscribers(&self) -> usize {
+        self.state.lock().subscribers.values().sum()
+    }
+
+    pub fn has_heard_since(&self, id: &str, time: SystemTime) -> bool {
+        self.state.lock().minions.get(id).is_some_and(|place| place.last_heard >= time)
+    }
+
+    /// Fires Salt's `presence_events`. Pings again only if a subscriber has come or gone, or did not answer.
+    pub fn announce(&self, events: &Events, jobs: &Jobs) -> Result<(), String> {
         let mut announced = self.announced.lock();
-        if present != *announced {
-            let (new, lost) = (Vec::from_iter(&present - &announced), Vec::from_iter(&*announced - &present));
+        let subscriber_changes = self.state.lock().subscriber_changes;
+        let census = self.census();
+        let still_present = announced.present.iter().filter(|id| census.uncertain.contains_key(*id));
+        let still_present: BTreeSet<_> = census.present.keys().chain(still_present).cloned().collect();
+        let is_unchanged = subscriber_changes == announced.subscriber_changes;
+        let present = if is_unchanged && still_present.len() >= self.likely_connected().len() {
+            still_present
+        } else {
+            let config = self.fleet.config();
+            census.settle(jobs, &config.user, &Plan::new(&config))?.into_keys().collect()
+        };
+        if present != announced.present {
+            let new = Vec::from_iter(&present - &announced.present);
+            let lost = Vec::from_iter(&announced.present - &present);
             events.fire_here("salt/presence/change", Map::new().with("new", &new[..]).with("lost", &lost[..]));
         }
         events.fire_here("salt/presence/present", Map::new().with("present", &Vec::from_iter(&present)[..]));
-        *announced = present;
+        *announced = Announced { present, subscriber_changes };
+        Ok(())
     }
 
-    /// Sorted. Where an address has more minions than subscribers, those with an open line come first, then the
-    /// most recently heard.
-    pub fn connected(&self) -> Vec<(MinionId, IpAddr)> {
+    pub fn census(&self) -> Census {
         let mut state = self.state.lock();
         state.minions.retain(|id, place| place.open_lines > 0 || self.fleet.is_accepted(id.as_str()));
-        let (mut unclaimed, mut minions) = (state.subscribers.clone(), Vec::from_iter(&state.minions));
+        let mut by_address: BTreeMap<IpAddr, Vec<(&MinionId, &Whereabouts)>> = BTreeMap::new();
+        for (id, place) in &state.minions {
+            by_address.entry(place.address).or_default().push((id, place));
+        }
+        let mut census = Census::default();
+        for (&address, minions) in &by_address {
+            let subscribers = state.subscribers.get(&address).copied().unwrap_or(0);
+            let is_one_each = subscribers == minions.len() && minions.iter().all(|(_, place)| place.open_lines > 0);
+            for (id, place) in minions.iter().filter(|(id, _)| self.fleet.is_accepted(id.as_str())) {
+                if is_one_each || minions.len() == 1 && subscribers > 0 {
+                    census.present.insert((*id).clone(), address);
+                // One that still talks to us may subscribe from another address, or at another node.
+                } else if subscribers > 0 || place.open_lines > 0 {
+                    census.uncertain.insert((*id).clone(), Some(address));
+                }
+            }
+        }
+        // Behind a balancer, a subscriber may have sent all its requests to other nodes.
+        if self.fleet.config().store.is_some() && state.subscribers.values().sum::<usize>() > census.present.len() {
+            let unheard = self.fleet.accepted().into_iter().filter(|id| !state.minions.contains_key(id));
+            census.uncertain.extend(unheard.map(|id| (id, None)));
+        }
+        census
+    }
+
+    /// Right in number, for `max_minions` and the metrics. Where an address has more minions than subscribers, those
+    /// with an open line come first, then the most recently heard.
+    pub fn likely_connected(&self) -> Vec<MinionId> {
+        let state = self.state.lock();
+        let mut unclaimed = state.subscribers.clone();
+        let mut minions = Vec::from_iter(&state.minions);
+        minions.retain(|(id, place)| place.open_lines > 0 || self.fleet.is_accepted(id.as_str()));
         minions.sort_by_key(|(_, place)| Reverse((place.open_lines > 0, place.last_heard)));
         let mut connected = Vec::new();
         for (id, place) in minions {
             if let Some(count @ 1..) = unclaimed.get_mut(&place.address) {
                 *count -= 1;
-                connected.extend(self.fleet.is_accepted(id.as_str()).then(|| (id.clone(), place.address)));
+                connected.extend(self.fleet.is_accepted(id.as_str()).then(|| id.clone()));
             }
         }
-        connected.sort();
         connected
+    }
+}
+
+impl Census {
+    /// The minions that are present, with the uncertain ones that answer a ping. Blocks as long as `salt` would wait.
+    pub fn settle(self, jobs: &Jobs, user: &str, plan: &Plan) -> Result<BTreeMap<MinionId, Option<IpAddr>>, String> {
+        let Census { present, mut uncertain } = self;
+        let answers = jobs.ping(&Vec::from_iter(uncertain.keys().cloned()), user, plan)?;
+        uncertain.retain(|id, _| answers.get(id.as_str()).is_some_and(Option::is_some));
+        Ok(present.into_iter().map(|(id, address)| (id, Some(address))).chain(uncertain).collect())
     }
 }
 
@@ -113,6 +191,7 @@ impl Drop for Subscriber<'_> {
             Some(count @ 2..) => *count -= 1,
             _ => _ = state.subscribers.remove(&self.1),
         }
+        state.subscriber_changes += 1;
         state.has_changed = true;
     }
 }

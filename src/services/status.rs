@@ -48,6 +48,8 @@ pub struct MinionLine {
     pub id: MinionId,
     /// Set while it is connected.
     pub address: Option<String>,
+    /// `None` where the connections do not tell, as when minions share an address.
+    pub is_connected: Option<bool>,
     pub seen: Option<Seen>,
     pub pillar_failed: bool,
 }
@@ -63,6 +65,10 @@ impl FleetStatus {
             keys.push((name, store.list(state)?.len()));
         }
         let minions = accepted.into_iter().map(|id| MinionLine {
+            is_connected: match is_running && record.uncertain.contains(id.as_str()) {
+                true => None,
+                false => Some(is_running && record.connected.contains_key(id.as_str())),
+            },
             address: record.connected.remove(id.as_str()).filter(|_| is_running),
             seen: record.minions.remove(id.as_str()),
             pillar_failed: failed.binary_search(&id).is_ok(),

@@ -1,6 +1,6 @@
 //! `cachedir/saltern/status/fleet`: what the daemon has seen, for `master status`. `docs/storage.md` has the format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,8 @@ pub struct Record {
     pub minions: BTreeMap<String, Seen>,
     /// The address of each minion that is connected.
     pub connected: BTreeMap<String, String>,
+    /// The minions of which the connections do not tell.
+    pub uncertain: BTreeSet<String>,
     pub faults: Faults,
     /// The reactor's files whose latest reaction failed, by name.
     pub reactions: BTreeMap<String, FailedReaction>,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::disk::{self, Error};
 use crate::model::{Jid, Packed};
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
+pub(super) const MAX_FILE_BYTES: u64 = 256 << 20;
 
 pub struct JobHistory<'c> {
     root: PathBuf,

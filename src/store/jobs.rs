@@ -1,5 +1,6 @@
 //! Salt's job cache, as its `local_cache` returner keeps it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -7,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use super::disk::{self, Error, Survives};
+use super::job_history::MAX_FILE_BYTES;
 use super::job_shares::{self, Trimmed};
 use crate::model::pack::{Map, Pack};
 use crate::model::{Fields, Jid, MinionId, Packed};
@@ -120,9 +122,26 @@ impl Job<'_> {
             self.write("nocache", b"")?;
         }
         if let Some(minions) = minions {
-            self.write(".minions.p", &minions.packed())?;
+            self.write(".minions.p", &self.with_earlier_minions(minions))?;
         }
         self.write(".load.p", load)
+    }
+
+    /// Salt 3008 publishes every batch of a run under one id, and its `local_cache.save_minions` adds them up.
+    fn with_earlier_minions(&self, minions: &[MinionId]) -> Vec<u8> {
+        let Ok(Some(earlier)) = self.read(".minions.p") else { return minions.packed() };
+        let earlier = Packed::parse(&earlier).into_iter().flat_map(Packed::items).filter_map(Packed::str);
+        Vec::from_iter(BTreeSet::from_iter(earlier.chain(minions.iter().map(MinionId::as_str)))).packed()
+    }
+
+    /// The packed state of Salt 3008's batch run with this id.
+    pub fn batch_state(&self) -> Result<Option<Vec<u8>>, Error> {
+        self.read(".batch.p")
+    }
+
+    pub fn save_batch_state(&self, state: &[u8]) -> Result<(), Error> {
+        self.make_group();
+        self.write(".batch.p", state)
     }
 
     /// Stores a minion's first return, and leaves it as it is after that.
@@ -170,6 +189,10 @@ impl Job<'_> {
             let mode = if root.mode() & 0o001 == 0 { 0o700 } else { 0o711 };
             _ = fs::create_dir(group).and_then(|()| fs::set_permissions(group, Permissions::from_mode(mode)));
         }
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
+        disk::read(&self.directory.join(name), MAX_FILE_BYTES)
     }
 
     fn write(&self, name: &str, content: &[u8]) -> Result<(), Error> {

@@ -40,6 +40,8 @@ pub struct Usual {
     pub pillarenv: Option<String>,
     /// `extra_minion_data`, as a packed map.
     pub extra: Option<Vec<u8>>,
+    /// The `proxy: ids` of the pillar that it then gets.
+    pub sub_proxies: Vec<String>,
 }
 
 pub struct MinionData {
@@ -114,6 +116,7 @@ impl MinionData {
         }
         let record = Map::new().with("format", USUAL_FORMAT).with("saltenv", &usual.saltenv);
         let record = record.with("pillarenv", &usual.pillarenv);
+        let record = record.with_some("sub_proxies", Some(&usual.sub_proxies[..]).filter(|ids| !ids.is_empty()));
         update(&path, &record.with("extra_minion_data", usual.extra.as_deref().map(Verbatim)).finish())
             .map(shared_as(Kind::Data, id))
     }
@@ -128,7 +131,9 @@ impl MinionData {
         }
         let text = |name| record.str(name).map(str::to_owned);
         let extra = record.get("extra_minion_data").map(|extra| extra.raw().to_vec());
-        Ok(Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra })
+        let sub_proxies = record.get("sub_proxies").into_iter().flat_map(Packed::items).filter_map(Packed::str);
+        let sub_proxies = sub_proxies.map(String::from).collect();
+        Ok(Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies })
     }
 
     /// Removes all that is cached, in either layout, of minions for which `is_known` is false.

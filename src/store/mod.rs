@@ -2,6 +2,7 @@
 //! Every call here blocks.
 
 pub mod activity;
+pub mod batch_runs;
 pub mod cached_pillars;
 pub mod disk;
 pub mod job_history;

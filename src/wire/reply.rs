@@ -2,6 +2,7 @@
 
 use super::crypto::{Error, Hash, MasterKey, MinionKey, SharedKey};
 use super::envelope::{Algorithms, UnknownAlgorithm};
+use crate::model::Packed;
 use crate::model::pack::{Bin, Map, Pack, Verbatim};
 
 /// Makes a minion sign in and repeat its request.
@@ -28,6 +29,11 @@ pub fn signed(master: &MasterKey, hash: Hash, nonce: &str, outcome: Map) -> Resu
 
 pub fn clear(load: Map) -> Vec<u8> {
     Map::new().with("enc", "clear").with("load", load).finish()
+}
+
+/// The answer to a job whose target matches nothing.
+pub fn no_minions(reason: &str) -> Vec<u8> {
+    clear(Map::new().with("jid", Packed::NIL).with("minions", Packed::EMPTY_ARRAY).with("error", reason))
 }
 
 /// For an operator's tool, which raises the exception of that name.

@@ -21,10 +21,10 @@ use crate::model::live::Live;
 use crate::model::metrics::{LIMIT_HITS, REACTIONS, REACTOR_WAITING};
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
-use crate::model::{Arena, MinionId, Packed};
+use crate::model::{Arena, Packed};
 use crate::services::Services;
-use crate::services::cluster;
-use crate::services::events::Tap;
+use crate::services::cluster::copies::Copies;
+use crate::services::events::{Sending, Source, Tap};
 use crate::services::pillar::FaultLog;
 use crate::store::pillar_errors::Report;
 use crate::wire::event::Event;
@@ -43,6 +43,7 @@ pub struct Reactor {
     live: Arc<Live<Services>>,
     orchestrate: Box<Orchestrate>,
     log: FaultLog,
+    copies: Copies,
     events: Arc<Crew>,
     runners: Arc<Crew>,
     wheel: Arc<Crew>,
@@ -70,23 +71,30 @@ impl Reactor {
         LIMIT_HITS.of(&["reactor_queue_bytes"]);
         let [events, runners, wheel, long] = QUEUES.map(Crew::new);
         let log = FaultLog::new(services.config.limits.error_log_cache_bytes);
-        services.events.tap(Box::new(Arc::new(Reactor { live, orchestrate, log, events, runners, wheel, long })));
+        let copies = Copies::new(&services.config.limits);
+        let reactor = Reactor { live, orchestrate, log, copies, events, runners, wheel, long };
+        services.events.tap(Box::new(Arc::new(reactor)));
+    }
+
+    /// How many events and reactions wait in each queue.
+    pub fn waiting() -> [(&'static str, i64); 4] {
+        QUEUES.map(|queue| (queue, REACTOR_WAITING.of(&[queue]).get()))
     }
 
     /// For when the daemon stops.
     pub fn report_unfinished() {
-        let waiting: i64 = QUEUES.iter().map(|queue| REACTOR_WAITING.of(&[queue]).get()).sum();
+        let waiting: i64 = Reactor::waiting().iter().map(|(_, count)| count).sum();
         if waiting > 0 {
             warn!("The reactor drops the {waiting} events and reactions that still wait");
         }
     }
 
-    fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Origin) {
+    fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Origin, sending: Option<Sending>) {
         let (services, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
         let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
             return warn!("No reaction to '{}': its data is not a map", brief(&tag));
         };
-        if matches!(origin, Origin::Minion(id) if !cluster::is_first_to_hear(id, &tag, data)) {
+        if matches!(origin, Origin::Minion(id) if self.copies.is_copy(id, sending, &tag, data)) {
             return debug!("No reaction to '{}': another node has just had the same event", brief(&tag));
         }
         let response = Response::to(&services, arena, &tag, data);
@@ -216,16 +224,20 @@ impl Tap for Arc<Reactor> {
         self.live.get().reactor.reacts_to(tag) || tag.contains(MANAGEMENT)
     }
 
-    fn take(&self, event: &Arc<Event>, minion: Option<&MinionId>) {
+    fn take(&self, event: &Arc<Event>, source: Option<Source<'_>>) {
         let (services, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
         if let Some((_, command)) = tag.split_once(MANAGEMENT) {
             if tag.starts_with("salt/run/") {
                 Reactor::manage(&services, command);
             }
         } else if !event.packed_data().is_some_and(|data| is_own(&tag, data)) {
-            let (reactor, event, origin) = (self.clone(), event.clone(), Origin::of(&tag, minion));
+            let origin = Origin::of(&tag, source.map(|source| source.minion.id()));
+            let sending = source.and_then(|source| source.sending);
+            let (reactor, event) = (self.clone(), event.clone());
             let (sender, bytes) = (origin.clone(), event.body().len());
-            self.queue(&services, &self.events, sender, bytes, move |arena| reactor.react(arena, &event, &origin));
+            self.queue(&services, &self.events, sender, bytes, move |arena| {
+                reactor.react(arena, &event, &origin, sending)
+            });
         }
     }
 }

@@ -5,16 +5,16 @@ use std::time::Duration;
 use super::USER;
 use crate::automation::{runners, wheel};
 use crate::config::Config;
+use crate::model::batch::Size;
 use crate::model::pack::Map;
-use crate::model::target::{self, Kind as TargetKind};
+use crate::model::target::{Expanded, Kind as TargetKind};
 use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Dict, Fields, Jid, Value};
-use crate::services::jobs::batch::Size;
 use crate::services::jobs::follow::Plan;
 
 /// What a `local` reaction hands on to the minions.
-const JOB_OPTIONS: [&str; 6] =
-    ["delimiter", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts"];
+const JOB_OPTIONS: [&str; 7] =
+    ["delimiter", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts", "start_event"];
 const JOB_KEYS: [&str; 10] =
     ["tgt", "tgt_type", "ret", "jid", "timeout", "gather_job_timeout", "batch", "batch_wait", "subset", "failhard"];
 
@@ -83,7 +83,7 @@ impl<'a> Written<'a> {
         let (positional, named) = self.arguments()?;
         let [tgt, tgt_type, returners, jid, plan @ ..] = JOB_KEYS.map(|name| self.take(name));
         let options = JOB_OPTIONS.iter().fold(Map::new(), |options, name| options.with_some(name, self.take(name)));
-        let (tgt, tgt_type) = self.target(tgt.ok_or("it needs a 'tgt'")?, tgt_type, config)?;
+        let target = self.target(tgt.ok_or("it needs a 'tgt'")?, tgt_type, config)?;
         let as_jid = |item: Value<'a>| {
             Some(item)
                 .filter(|item| item.is_integer())
@@ -98,13 +98,13 @@ impl<'a> Written<'a> {
             arguments.push(marked.into());
         }
         self.keys.remove("name");
-        let load = Map::new().with("cmd", "publish").with("tgt", tgt).with("tgt_type", tgt_type);
+        let load = Map::new().with("cmd", "publish").with("tgt", &target).with("tgt_type", target.type_name());
         let load = load.with("fun", self.function).with("arg", &arguments[..]).with("user", &config.user);
         let load = load.with("ret", returners.unwrap_or("".into())).with_some("jid", jid.map(|jid| jid.to_string()));
         Ok(Request { action: Action::Local(read_plan(plan, config)?), load: load.with("kwargs", options).finish() })
     }
 
-    fn target(&self, tgt: Value<'a>, kind: Option<Value<'a>>, config: &Config) -> Result<(Value<'a>, String), String> {
+    fn target(&self, tgt: Value<'a>, kind: Option<Value<'a>>, config: &Config) -> Result<Expanded, String> {
         let name = kind.map_or("glob".into(), |kind| kind.to_string());
         let kind = TargetKind::named(&name).map_err(|error| error.to_string())?;
         let words = tgt.as_items().filter(|_| matches!(kind, TargetKind::List | TargetKind::Compound(_)));
@@ -113,12 +113,10 @@ impl<'a> Written<'a> {
             let advice = "Print an id with '| json'; a list of ids needs 'tgt_type: list'";
             format!("'tgt' must be text, but YAML has read it as a {}. {advice}", tgt.type_name())
         })?;
-        let compound = match name.as_str() {
-            "nodegroup" => format!("N@{tgt}"),
-            "compound" => words.join(" "),
-            _ => return Ok((tgt, name)),
-        };
-        Ok((self.arena.str(target::without_nodegroups(&compound, &config.nodegroups)?), "compound".into()))
+        if kind == TargetKind::List && tgt.as_items().is_some() {
+            return Ok(Expanded::list(words.into_iter().map(String::from).collect()));
+        }
+        Expanded::new(kind, &words.join(" "), &config.nodegroups).map_err(|error| error.to_string())
     }
 
     /// In the older style, the function's keyword arguments stand among those of the reaction.

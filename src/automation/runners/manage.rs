@@ -3,13 +3,16 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::SystemTime;
 
 use super::{Context, Outcome, Runner, flag, seconds, word, words};
 use crate::model::pack::Pack;
+use crate::model::target::Expanded;
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
 use crate::services::audit;
-use crate::services::jobs::runs::Question;
+use crate::services::jobs::follow::{Answers, Plan};
+use crate::services::jobs::forecast;
 use crate::services::keys::admin::{Action, KeyAdmin};
 use crate::services::selection::Selector;
 use crate::store::keys::Status;
@@ -55,30 +58,48 @@ pub const RUNNERS: &[Runner] = &[
     Runner { usage: "manage.versions", summary: "Each minion's version of Salt, beside the master's", run: versions },
 ];
 
-/// Those that are up, and those that are down.
-fn ping(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Result<[Vec<String>; 2], String> {
+/// From the arguments `tgt`, `tgt_type`, `timeout` and `gather_job_timeout`.
+fn target_and_plan(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Result<(Expanded, Plan), String> {
     let [target, target_type, timeout, gather] = whom;
     let target = target.map_or_else(|| "*".packed(), |target| target.packed());
+    let target = Packed::parse(&target).map_err(|error| error.to_string())?;
+    let target = Expanded::read(word(target_type).as_deref().unwrap_or("glob"), target, &context.config.nodegroups);
     let patience =
         |given: Option<Value<'_>>, default| given.filter(|given| given.is_truthy()).map_or(Ok(default), seconds);
-    let answers = context.services.jobs.ask(&Question {
-        target: Packed::parse(&target).map_err(|error| error.to_string())?,
-        target_type: word(target_type).as_deref().unwrap_or("glob"),
-        function: "test.ping",
-        user: context.user,
+    let plan = Plan {
         timeout: patience(timeout, context.timeout)?,
         gather_job_timeout: patience(gather, context.config.gather_job_timeout)?,
-    })?;
+        ..context.plan()
+    };
+    Ok((target.map_err(|error| error.to_string())?, plan))
+}
+
+fn ping(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Result<[Vec<String>; 2], String> {
+    let (target, plan) = target_and_plan(context, whom)?;
+    Ok(up_and_down(&context.services.jobs.ask(&target, "test.ping", context.user, &plan)?))
+}
+
+fn up_and_down(answers: &Answers) -> [Vec<String>; 2] {
     let those =
         |is_up| answers.iter().filter(|(_, answer)| answer.is_some() == is_up).map(|(id, _)| id.clone()).collect();
-    Ok([true, false].map(those))
+    [true, false].map(those)
 }
 
 fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let names = ["removekeys", "tgt", "tgt_type", "timeout", "gather_job_timeout"];
     let [remove, whom @ ..] = args.bind("manage.down", names, 0)?;
-    let [_, down] = ping(context, whom)?;
-    if flag(remove, false) && !down.is_empty() {
+    if !flag(remove, false) {
+        return Ok(context.arena.strs(&ping(context, whom)?[1]));
+    }
+    // They are pinged by name. One whose grains differ from the cached ones would otherwise not feel addressed.
+    let (target, plan) = target_and_plan(context, whom)?;
+    let minions = forecast::preview(context.config, &target, ":")?;
+    let asked = SystemTime::now();
+    let [_, mut down] = up_and_down(&context.services.jobs.ping(&minions, context.user, &plan)?);
+    for id in down.extract_if(.., |id| context.services.presence.has_heard_since(id, asked)) {
+        context.warn(format!("{id} did not answer the ping, but has made a request since, so its key stays"));
+    }
+    if !down.is_empty() {
         let keys = KeyAdmin::new(context.config);
         let removed = down.iter().filter_map(|id| MinionId::new(id).ok()).try_for_each(|id| {
             keys.apply(Action::Delete, Status::Accepted, &id).map(|()| {
@@ -93,8 +114,15 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     Ok(context.arena.strs(down))
 }
 
-fn connected(context: &Context<'_>) -> BTreeMap<String, IpAddr> {
-    context.services.presence.connected().into_iter().map(|(id, address)| (id.to_string(), address)).collect()
+/// Each with its address.
+fn connected(
+    context: &Context<'_>,
+    subset: Option<&Vec<String>>,
+) -> Result<BTreeMap<MinionId, Option<IpAddr>>, String> {
+    let mut census = context.services.presence.census();
+    census.present.retain(|id, _| is_in(subset, id.as_str()));
+    census.uncertain.retain(|id, _| is_in(subset, id.as_str()));
+    census.settle(&context.services.jobs, context.user, &context.plan())
 }
 
 fn is_in(subset: Option<&Vec<String>>, id: &str) -> bool {
@@ -103,17 +131,18 @@ fn is_in(subset: Option<&Vec<String>>, id: &str) -> bool {
 
 fn present<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [subset, show_ip] = args.bind("manage.present", ["subset", "show_ip"], 0)?;
-    let (arena, subset, mut minions) = (context.arena, words(subset), connected(context));
-    minions.retain(|id, _| is_in(subset.as_ref(), id));
+    let arena = context.arena;
+    let minions = connected(context, words(subset).as_ref())?;
+    let shown = |address: &Option<IpAddr>| address.map_or(Value::None, |address| arena.str(address.to_string()));
     Ok(match flag(show_ip, false) {
-        true => arena.dict(minions.iter().map(|(id, address)| (arena.str(id), arena.str(address.to_string())))).into(),
-        false => arena.strs(minions.keys()),
+        true => arena.dict(minions.iter().map(|(id, address)| (arena.str(id.as_str()), shown(address)))).into(),
+        false => arena.strs(minions.keys().map(MinionId::as_str)),
     })
 }
 
 fn absent<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
-    let (subset, connected) =
-        (words(args.bind("manage.not_present", ["subset", "show_ip"], 0)?[0]), connected(context));
+    let subset = words(args.bind("manage.not_present", ["subset", "show_ip"], 0)?[0]);
+    let connected = connected(context, subset.as_ref())?;
     let accepted = Selector::new(context.config).accepted().map_err(|error| error.to_string())?;
     let ids = accepted.iter().map(MinionId::as_str);
     Ok(context.arena.strs(ids.filter(|id| !connected.contains_key(*id) && is_in(subset.as_ref(), id))))

@@ -1,5 +1,6 @@
 //! Salt's runners. They run in the daemon, so what they fetch or change is served at once.
 
+mod batch;
 mod cache;
 pub mod deploy;
 mod doc;
@@ -21,11 +22,11 @@ use std::time::Duration;
 use crate::config::Config;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::target::{self, Expanded};
 use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
-use crate::services::jobs::follow::Answers;
-use crate::services::jobs::runs::Question;
+use crate::services::jobs::follow::{Answers, Plan};
 use crate::services::python::{Kind, Purpose};
 use crate::services::{Services, audit, cluster};
 
@@ -42,6 +43,7 @@ pub struct Runner {
 }
 
 const MODULES: &[&[Runner]] = &[
+    batch::RUNNERS,
     cache::RUNNERS,
     doc::RUNNERS,
     fileserver::RUNNERS,
@@ -231,10 +233,13 @@ impl<'a> Context<'a> {
     }
 
     fn ask_all(&self, function: &str) -> Result<Answers, String> {
-        let everyone = "*".packed();
-        let target = Packed::parse(&everyone).map_err(|error| error.to_string())?;
-        let (user, timeout, gather_job_timeout) = (self.user, self.timeout, self.config.gather_job_timeout);
-        self.services.jobs.ask(&Question { target, target_type: "glob", function, user, timeout, gather_job_timeout })
+        let everyone = Expanded::new(target::Kind::Glob, "*", &self.config.nodegroups);
+        self.services.jobs.ask(&everyone.map_err(|error| error.to_string())?, function, self.user, &self.plan())
+    }
+
+    /// How long to wait for minions.
+    fn plan(&self) -> Plan {
+        Plan { timeout: self.timeout, ..Plan::new(self.config) }
     }
 
     fn warn(&self, message: String) {

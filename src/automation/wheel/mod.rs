@@ -9,6 +9,7 @@ use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
 use crate::services::access::CREDENTIALS;
+use crate::services::jobs::follow::Plan;
 use crate::services::{Services, audit};
 
 /// The fields of a request that are not the function's arguments.
@@ -130,5 +131,7 @@ fn check_salt_key(name: &str, positional: Packed<'_>) -> Result<(), String> {
 
 fn connected<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly(context.name, [])?;
-    Ok(context.arena.strs(context.services.presence.connected().iter().map(|(id, _)| id.as_str())))
+    let Services { presence, jobs, config, .. } = context.services;
+    let connected = presence.census().settle(jobs, context.user, &Plan::new(config))?;
+    Ok(context.arena.strs(connected.keys().map(|id| id.as_str())))
 }

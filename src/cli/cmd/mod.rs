@@ -12,16 +12,17 @@ use self::target::Target;
 use super::{USAGE, fail, print};
 use crate::client::{Answer, Client, Job};
 use crate::config::Config;
+use crate::model::batch::{Batch, Size};
 use crate::model::pack::Pack;
 use crate::model::text::harmless;
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
-use crate::services::jobs::batch::{Batch, Size};
 use crate::services::jobs::follow::some_of;
 use crate::services::jobs::gather::LOOK_UP;
 
 /// Salt's words, which scripts match.
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";
+const SWITCHING_TO_BATCHES: &str = "\nNOTICE: Too many minions targeted, switching to batch execution.\n";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -48,6 +49,12 @@ pub struct Arguments {
     /// How long a minion's place in the batch stays empty after it has returned
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "0")]
     batch_wait: Duration,
+    /// Run in batches if the target matches at least so many minions [default: batch_safe_limit in the configuration]
+    #[arg(long, value_name = "COUNT")]
+    batch_safe_limit: Option<usize>,
+    /// The size of those batches [default: batch_safe_size in the configuration, or 8]
+    #[arg(long, value_name = "SIZE", value_parser = Size::parse)]
+    batch_safe_size: Option<Size>,
     /// Stop a batch run at the first failure
     #[arg(long)]
     failhard: bool,
@@ -107,7 +114,33 @@ pub fn run(mut arguments: Arguments, config: &Config) -> ExitCode {
         Err((problem, status)) => return fail(problem, status),
     };
     arguments.output.filter_states_by(&arguments.arguments);
+    if arguments.reaches_safe_limit(&target, config) {
+        arguments.batch = Some(arguments.batch_safe_size.unwrap_or(config.batch_safe_size));
+        arguments.is_async = false;
+        arguments.progress = false;
+        if let Err(problem) = print(SWITCHING_TO_BATCHES) {
+            return fail(problem, 1);
+        }
+    }
     super::block_on(until_interrupted(&arguments, job, config)).unwrap_or_else(|problem| fail(problem, 1))
+}
+
+impl Arguments {
+    /// As in Salt, a limit below 2 is none, and `--batch` and `--static` are left as they are.
+    fn reaches_safe_limit(&self, target: &Target, config: &Config) -> bool {
+        let limit = self.batch_safe_limit.unwrap_or(config.batch_safe_limit);
+        let is_small_subset = self.subset.is_some_and(|count| (count as usize) < limit);
+        if limit < 2 || self.batch.is_some() || self.is_static || is_small_subset {
+            return false;
+        }
+        match target.preview(config) {
+            Ok(minions) => minions.len() >= limit,
+            Err(problem) => {
+                eprintln!("warning: cannot count the minions for batch_safe_limit, so it counts as reached: {problem}");
+                true
+            }
+        }
+    }
 }
 
 fn preview(target: &Target, output: &output::Options, config: &Config) -> Result<ExitCode, String> {
@@ -176,8 +209,8 @@ impl Run<'_> {
         Ok(some_of(able, count as usize))
     }
 
-    /// The minions that answer a ping.
-    async fn roll_call(&mut self, job: &Job) -> Result<Vec<String>, String> {
+    /// The minions that answer a ping. The others go into the report.
+    async fn roll_call(&mut self, job: &Job, report: &mut Report<'_>) -> Result<Vec<String>, String> {
         if self.client.start(&job.asking("test.ping", Packed::EMPTY_ARRAY.packed())).await?.is_none() {
             print(NO_MATCH)?;
         }
@@ -187,6 +220,7 @@ impl Run<'_> {
                 up.push(answer.id.to_owned());
                 return Ok(());
             }
+            report.count_silent(&answer);
             let line = format!("Minion {} did not respond. No job will be sent.\n", harmless(answer.id));
             if !is_static {
                 return print(&line);
@@ -199,7 +233,7 @@ impl Run<'_> {
     }
 
     async fn in_batches(&mut self, job: &Job, size: Size, mut report: Report<'_>) -> Result<ExitCode, String> {
-        let mut batch = Batch::new(self.roll_call(job).await?, size, self.arguments.batch_wait);
+        let mut batch = Batch::new(self.roll_call(job, &mut report).await?, size, self.arguments.batch_wait);
         let (fails_hard, mut culprit) = (self.arguments.failhard || self.config.display.failhard, None);
         while !batch.is_done() {
             let next = batch.due(Instant::now());
@@ -222,6 +256,7 @@ impl Run<'_> {
             self.client.step(wake, note).await?;
             if let Some(id) = &culprit {
                 eprintln!("ERROR: Minion {id} returned with non-zero exit code. Batch run stopped due to failhard");
+                report.count_abandoned(batch.unfinished());
                 break;
             }
         }

@@ -32,6 +32,9 @@ pub struct Options {
     /// Options for the executors
     #[arg(long, value_name = "YAML")]
     executor_opts: Option<String>,
+    /// Have minions of Salt 3008 fire an event when they take the job
+    #[arg(long)]
+    start_event: bool,
     /// What separates the arguments of several functions
     #[arg(long, value_name = "TEXT", default_value = ",", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     args_separator: String,
@@ -67,9 +70,9 @@ impl Options {
             let options = data.iter().fold(Map::new(), |options, (name, text)| {
                 options.with_some(name, text.as_deref().map(|text| yaml::argument(&arena, text)))
             });
+            let options = options.with_some("start_event", self.start_event.then_some(true));
             Job {
-                target: target.packed(),
-                target_type: target.kind,
+                target: target.expanded.clone(),
                 delimiter: target.delimiter.clone(),
                 function,
                 arguments,

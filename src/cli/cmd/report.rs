@@ -29,6 +29,8 @@ pub struct Report<'r> {
     failed: Vec<String>,
     not_connected: Vec<String>,
     not_responding: Vec<String>,
+    /// Those that `--failhard` kept from being sent the job or waited for.
+    abandoned: Vec<String>,
     highest_code: u8,
 }
 
@@ -45,6 +47,7 @@ impl<'r> Report<'r> {
             failed: Vec::new(),
             not_connected: Vec::new(),
             not_responding: Vec::new(),
+            abandoned: Vec::new(),
             highest_code: 0,
         }
     }
@@ -83,17 +86,26 @@ impl<'r> Report<'r> {
         Ok(())
     }
 
+    /// For the summary alone.
+    pub fn count_silent(&mut self, answer: &Answer<'_>) {
+        let silent = if answer.is_disconnected { &mut self.not_connected } else { &mut self.not_responding };
+        silent.push(answer.id.into());
+    }
+
+    pub fn count_abandoned(&mut self, ids: Vec<String>) {
+        self.abandoned = ids;
+    }
+
     fn add_silent(&mut self, answer: &Answer<'_>) -> Result<(), String> {
+        self.count_silent(answer);
         let Arguments { hide_timeout, show_timeout, is_static, progress, .. } = *self.arguments;
         if hide_timeout || !(show_timeout || self.config.display.show_timeout) {
             return Ok(());
         }
         self.highest_code = self.highest_code.max(1);
         let text = if answer.is_disconnected {
-            self.not_connected.push(answer.id.into());
             "Minion did not return. [Not connected]".into()
         } else {
-            self.not_responding.push(answer.id.into());
             no_response(answer.jid)
         };
         if self.docs.is_some() || is_static || progress {
@@ -145,7 +157,7 @@ impl<'r> Report<'r> {
 
     fn summary(&self) -> String {
         let (returned, failed) = (self.returned, self.failed.len());
-        let silent = self.not_connected.len() + self.not_responding.len();
+        let silent = self.not_connected.len() + self.not_responding.len() + self.abandoned.len();
         let mut text = format!(
             "\n\n{RULE}Summary\n{RULE}# of minions targeted: {}\n# of minions returned: {returned}\n\
             # of minions that did not return: {silent}\n# of minions with errors: {failed}\n",
@@ -154,6 +166,7 @@ impl<'r> Report<'r> {
         let lists = [
             ("not connected", &self.not_connected),
             ("not responding", &self.not_responding),
+            ("left out by failhard", &self.abandoned),
             ("with failures", &self.failed),
         ];
         for (label, ids) in lists.iter().filter(|(_, ids)| self.arguments.verbose && !ids.is_empty()) {

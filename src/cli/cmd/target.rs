@@ -1,10 +1,9 @@
 //! The target on the command line.
 
 use crate::config::Config;
-use crate::model::pack::Pack;
-use crate::model::target::{self, Kind, Subject};
+use crate::model::target::{self, Expanded, Kind, Subject};
 use crate::model::text::brief;
-use crate::model::{MinionId, Value, net};
+use crate::model::{MinionId, Value};
 use crate::services::jobs::forecast;
 
 #[derive(clap::Args)]
@@ -43,9 +42,7 @@ pub struct Options {
 }
 
 pub struct Target {
-    /// As Salt names it.
-    pub kind: &'static str,
-    text: String,
+    pub expanded: Expanded,
     pub delimiter: String,
 }
 
@@ -59,46 +56,42 @@ impl Options {
             (self.pillar, "pillar"),
             (self.pillar_pcre, "pillar_pcre"),
             (self.ipcidr, "ipcidr"),
-            (self.compound || self.nodegroup, "compound"),
+            (self.compound, "compound"),
+            (self.nodegroup, "nodegroup"),
         ];
         let kind = kinds.iter().find(|(is_chosen, _)| *is_chosen).map_or("glob", |(_, kind)| kind);
         let read = || {
-            let text = match kind {
-                "list" if given.contains(',') => given.replace(' ', ""),
-                "list" => given.split_whitespace().collect::<Vec<_>>().join(","),
-                "compound" if self.nodegroup => target::without_nodegroups(&format!("N@{given}"), &config.nodegroups)?,
-                "compound" => target::without_nodegroups(given, &config.nodegroups)?,
-                _ => given.into(),
+            let expanded = match Kind::named(kind)? {
+                Kind::List if given.contains(',') => {
+                    Expanded::list(given.split(',').map(|id| id.replace(' ', "")).collect())
+                }
+                Kind::List => Expanded::list(given.split_whitespace().map(String::from).collect()),
+                kind => Expanded::new(kind, given, &config.nodegroups)?,
             };
-            let target = Target { kind, text, delimiter: self.delimiter.clone() };
+            let target = Target { expanded, delimiter: self.delimiter.clone() };
             target.check(config).map(|()| target)
         };
-        let target = config.limits.render_budget().run(read).unwrap_or_else(|abort| Err(abort.to_string()));
+        let target = match config.limits.render_budget().run(read) {
+            Ok(target) => target.map_err(|error| error.to_string()),
+            Err(abort) => Err(abort.to_string()),
+        };
         target.map_err(|problem| format!("cannot use '{}': {}", brief(given), brief(&problem)))
     }
 }
 
 impl Target {
-    pub fn packed(&self) -> Vec<u8> {
-        match self.kind {
-            "list" => self.text.split(',').collect::<Vec<_>>()[..].packed(),
-            _ => self.text.packed(),
-        }
-    }
-
     pub fn preview(&self, config: &Config) -> Result<Vec<MinionId>, String> {
-        let kind = Kind::named(self.kind).map_err(|error| error.to_string())?;
-        forecast::preview(config, kind, &self.text, &self.delimiter)
+        forecast::preview(config, &self.expanded, &self.delimiter)
     }
 
-    fn check(&self, config: &Config) -> Result<(), String> {
+    fn check(&self, config: &Config) -> Result<(), target::Error> {
         let nobody = Subject { id: "", grains: Value::None, pillar: Value::None, nodegroups: &config.nodegroups };
-        match Kind::named(self.kind).map_err(|error| error.to_string())? {
-            Kind::Subnet if net::network(&self.text).is_none() => Err("it is not an address or a subnet".into()),
-            Kind::Grain(_) | Kind::Pillar(_) if !self.text.contains(&self.delimiter) => {
-                Err(format!("it needs '{}' between the key and the value", self.delimiter))
+        let text = self.expanded.expression();
+        match self.expanded.kind() {
+            Kind::Grain(_) | Kind::Pillar(_) if !text.contains(&self.delimiter) => {
+                Err(target::Error::Invalid(format!("it needs '{}' between the key and the value", self.delimiter)))
             }
-            kind => nobody.matches(kind, &self.text, &self.delimiter).map(drop).map_err(|error| error.to_string()),
+            kind => nobody.matches(kind, text, &self.delimiter).map(drop),
         }
     }
 }

@@ -22,6 +22,7 @@ use crate::client::jobs::{self, Job};
 use crate::host::usage::{self, Usage};
 use crate::model::Packed;
 use crate::model::pack::{Map, Pack};
+use crate::model::target::{Expanded, Kind, Nodegroups};
 use crate::model::text::hex;
 
 const GLANCE: Duration = Duration::from_millis(10);
@@ -127,8 +128,10 @@ impl Simulation<'_> {
         expected: usize,
     ) -> Result<bool, String> {
         let (arguments, options) = (Packed::EMPTY_ARRAY.packed(), Map::new().finish());
-        let (target, function, delimiter) = (target.packed(), "test.ping".packed(), ":".into());
-        let job = Job { target, target_type: kind, delimiter, function, arguments, returners: String::new(), options };
+        let target = Kind::named(kind).and_then(|kind| Expanded::new(kind, target, &Nodegroups::new()));
+        let target = target.map_err(|error| error.to_string())?;
+        let (function, delimiter) = ("test.ping".packed(), ":".into());
+        let job = Job { target, delimiter, function, arguments, returners: String::new(), options };
         let (config, started) = (&self.own_master()?.config, Instant::now());
         // On a thread of its own, so that the time is not that of the simulated minions, which are at work by then.
         let publish = || block_on(jobs::publish(config, &Proof::Key, &job, None)).map(|job| (job, started.elapsed()));

@@ -19,7 +19,7 @@ use super::{Api, routes};
 use crate::config::api::Module;
 use crate::model::metrics::{CONNECTIONS, Counted, LIMIT_HITS};
 use crate::server::admission::{Port, Seat};
-use crate::server::{ACCEPT_PAUSE, Server};
+use crate::server::{ACCEPT_PAUSE, Owner, SENDER, Server};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
@@ -57,12 +57,14 @@ impl Door {
     async fn welcome(self: &Arc<Self>, stream: TcpStream, peer: SocketAddr) {
         let Some((seat, dismissal)) = self.api.admission.enter(Some((peer.ip(), Port::Requests))).await else {
             LIMIT_HITS.count("api_connections");
-            return warn!("Turned away {peer}: too many connections to the API (saltern: api_connections)");
+            return SENDER.sync_scope(Owner::Address(peer.ip()), || {
+                warn!("Turned away {peer}: too many connections to the API (saltern: api_connections)");
+            });
         };
         let visit =
             Arc::new(Visit { door: self.clone(), peer, seat: Some(seat).into(), _counted: CONNECTIONS.hold("api") });
         let work = Box::pin(visit.clone().serve(stream));
-        tokio::spawn(async move {
+        tokio::spawn(SENDER.scope(Owner::Address(peer.ip()), async move {
             tokio::select! {
                 biased;
                 Ok(()) = dismissal => {
@@ -74,7 +76,7 @@ impl Door {
                 }
                 () = work => {}
             }
-        });
+        }));
     }
 }
 

@@ -6,10 +6,11 @@ use super::reply::{Failure, Outcome};
 use super::sessions::Credentials;
 use crate::config::Config;
 use crate::config::api::Client;
-use crate::model::pack::Map;
+use crate::model::batch::Size;
+use crate::model::pack::{Map, Pack};
+use crate::model::target::Expanded;
 use crate::model::text::{brief, suggestion};
-use crate::model::{Arena, Dict, Jid, Value, target};
-use crate::services::jobs::batch::Size;
+use crate::model::{Arena, Dict, Jid, Packed, Value};
 use crate::services::jobs::follow::Plan;
 use crate::yaml;
 
@@ -17,8 +18,16 @@ use crate::yaml;
 const ENVELOPE: [&str; 9] =
     ["client", "fun", "token", "eauth", "username", "password", "sharedsecret", "token_expire", "user"];
 /// They travel in the job's `kwargs`.
-const JOB_OPTIONS: [&str; 7] =
-    ["delimiter", "metadata", "ret_config", "ret_kwargs", "module_executors", "executor_opts", "nocache"];
+const JOB_OPTIONS: [&str; 8] = [
+    "delimiter",
+    "metadata",
+    "ret_config",
+    "ret_kwargs",
+    "module_executors",
+    "executor_opts",
+    "nocache",
+    "start_event",
+];
 /// They steer what Salt prints on its own terminal, or how it waits for a job that is only started.
 const HARMLESS: [&str; 7] = ["progress", "show_jid", "listen", "cli", "timeout", "gather_job_timeout", "full_return"];
 /// Salt's `rest_timeout`.
@@ -93,7 +102,7 @@ impl Chunk {
     }
 
     fn job<'a>(&mut self, low: &Low<'a>, function: Value<'a>, config: &Config) -> Outcome<Map> {
-        let (target, target_type) = low.target(config)?;
+        let target = low.target(config)?;
         let arguments = low.arguments().into_iter().map(jid_as_text);
         let marked = low.arena.dict([("__kwarg__", Value::Bool(true))]);
         marked.update(low.keywords()?);
@@ -103,7 +112,7 @@ impl Chunk {
         }
         let options = JOB_OPTIONS.iter().fold(Map::new(), |options, name| options.with_some(name, low.take(name)));
         let jid = low.take("jid").filter(|jid| jid.is_truthy()).map(|jid| Jid::new(&jid.to_string()));
-        let load = Map::new().with("cmd", "publish").with("tgt", target).with("tgt_type", target_type);
+        let load = Map::new().with("cmd", "publish").with("tgt", &target).with("tgt_type", target.type_name());
         let load =
             load.with("arg", arguments).with("ret", low.text("ret")?.unwrap_or_default()).with("kwargs", options);
 
@@ -204,21 +213,10 @@ impl<'a> Low<'a> {
             .ok_or_else(|| Failure::bad("'kwarg' must be a mapping"))
     }
 
-    fn target(&self, config: &Config) -> Outcome<(Value<'a>, &'a str)> {
-        let given = self.take("tgt").ok_or_else(|| Failure::bad("'tgt' is missing"))?;
+    fn target(&self, config: &Config) -> Outcome<Expanded> {
+        let given = self.take("tgt").ok_or_else(|| Failure::bad("'tgt' is missing"))?.packed();
         let kind = self.text("tgt_type")?.unwrap_or("glob");
-        if !is_text_or_texts(given) {
-            return Err(Failure::bad("'tgt' must be text or a list of texts"));
-        }
-        let words =
-            || given.as_items().unwrap_or(vec![given]).iter().map(Value::to_string).collect::<Vec<_>>().join(" ");
-        let compound = match kind {
-            "nodegroup" => format!("N@{}", words()),
-            "compound" => words(),
-            _ => return target::Kind::named(kind).map(|_| (given, kind)).map_err(Failure::bad),
-        };
-        let expanded = target::without_nodegroups(&compound, &config.nodegroups).map_err(Failure::bad)?;
-        Ok((self.arena.str(expanded), "compound"))
+        Expanded::read(kind, Packed::parse(&given).map_err(Failure::bad)?, &config.nodegroups).map_err(Failure::bad)
     }
 }
 

@@ -10,7 +10,6 @@ use hyper::body::{Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue, IntoHeaderName};
 use tokio::sync::mpsc;
 
-use super::Place;
 use crate::server::lane;
 
 pub type Response = hyper::Response<Body>;
@@ -28,10 +27,10 @@ pub struct Failure {
     pub reason: String,
 }
 
-/// A reply that counts among `saltern: api_calls` until its last byte is sent.
-struct Owed {
+/// A reply that holds something, such as its place among `saltern: api_calls`, until its last byte is sent.
+struct Owed<T> {
     bytes: Bytes,
-    _place: Place,
+    _held: T,
 }
 
 impl Failure {
@@ -81,9 +80,9 @@ impl Body {
         (sender, Body::Pieces(receiver))
     }
 
-    pub(super) fn keeping(self, place: Place) -> Self {
+    pub(super) fn keeping(self, held: impl Send + 'static) -> Self {
         match self {
-            Body::Whole(Some(bytes)) => Body::of(Bytes::from_owner(Owed { bytes, _place: place })),
+            Body::Whole(Some(bytes)) => Body::of(Bytes::from_owner(Owed { bytes, _held: held })),
             other => other,
         }
     }
@@ -113,7 +112,7 @@ impl hyper::body::Body for Body {
     }
 }
 
-impl AsRef<[u8]> for Owed {
+impl<T> AsRef<[u8]> for Owed<T> {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }

@@ -46,6 +46,7 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
     let endpoint = endpoint.expect("a reload keeps every endpoint that has a port");
     let exchange = Arc::new(Exchange { visit, endpoint, head });
     exchange.api().requests.fetch_add(1, Relaxed);
+    let taken = exchange.server().drain.take_request();
     let route = exchange.route();
     let (label, methods) = route.as_ref().map_or(("other", ""), Route::outline);
     let mut charge = exchange.api().bodies.charge();
@@ -82,7 +83,7 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
         _ => "ok",
     };
     API_REQUESTS.of(&[label, result]).inc();
-    response
+    response.map(|body| body.keeping(taken))
 }
 
 /// So that the first failure of a call shows as an increase.
@@ -96,6 +97,9 @@ pub fn start_counters_at_zero() {
 
 impl Exchange {
     fn route(&self) -> Outcome<Route> {
+        if self.server().drain.has_begun() {
+            return Err(Failure::unavailable("the master is stopping"));
+        }
         if !self.endpoint.admits(self.address()) {
             return Err(Failure::new(StatusCode::FORBIDDEN, "Bad IP: this address is not among authorized_ips"));
         }

@@ -27,7 +27,7 @@ use crate::config::acl::Grant;
 use crate::host::user;
 pub use crate::model::CREDENTIALS;
 use crate::model::glob::matches_glob_or_regex;
-use crate::model::pack::{Map, Pack};
+use crate::model::pack::{Bin, Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, Jid, MinionId, Packed, Secret};
 use crate::store;
@@ -157,6 +157,14 @@ impl Access {
         let is_stray = |name| in_options(name) || name != "key" && load.get(name).is_some();
         let differs = minions.is_some() || CREDENTIALS.into_iter().any(is_stray);
         Ok(sender.filter(|_| differs).map(|sender| without_credentials(load, sender, minions)))
+    }
+
+    /// For a later batch of a job whose first was published with the root key or a login, by a command that can read
+    /// that key. Gives the packed request to publish.
+    pub fn authorize_next_batch(&self, load: Map) -> Result<Vec<u8>, Refusal> {
+        let load = load.with("key", Bin(self.root_key.expose())).finish();
+        let narrowed = self.authorize(&Fields::parse(&load).map_err(|_| Refusal::Field("load"))?)?;
+        Ok(narrowed.unwrap_or(load))
     }
 
     fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), Refusal> {

@@ -1,5 +1,6 @@
 //! What one node does about the records of the others, and how commands reach the store.
 
+pub mod copies;
 pub mod fetches;
 
 use std::sync::Arc;
@@ -11,7 +12,6 @@ use super::{Services, keys};
 use crate::config::Config;
 use crate::model::live::Live;
 use crate::model::pack::Map;
-use crate::model::text::hex;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store::jobs::JobCache;
 use crate::store::keys::Status;
@@ -52,6 +52,13 @@ pub fn nodes(config: &Config) -> Result<Vec<Node>, String> {
     shared::look(config, keys::existing_master_key(config).ok().flatten().as_ref())
 }
 
+/// The connections to the publish ports of all nodes that are up.
+pub fn subscribers(services: &Services) -> usize {
+    let Some(link) = shared::link() else { return services.presence.subscribers() };
+    let count = |node: &Node| usize::try_from(Packed::parse(&node.facts).ok()?.get("subscribers")?.int()?).ok();
+    link.standing().nodes.iter().filter(|node| node.is_up).filter_map(count).sum()
+}
+
 /// Whether it falls to this node to do what must be done once.
 pub fn is_leader() -> bool {
     shared::link().is_none_or(|link| link.is_leader())
@@ -60,16 +67,6 @@ pub fn is_leader() -> bool {
 /// Blocks, to read what other nodes have just written. While the store is away, this node's copy must do.
 pub fn catch_up() {
     _ = shared::link().map(|link| link.catch_up());
-}
-
-/// Blocks. A minion that lists every master sends its events to each, and only the first to hear reacts.
-pub fn is_first_to_hear(minion: &MinionId, tag: &str, data: Packed<'_>) -> bool {
-    let Some(link) = shared::link() else { return true };
-    // Each master is told of a start with another time in it.
-    let is_start = tag == "minion_start" || tag == format!("salt/minion/{minion}/start");
-    let content = Fields::parse(data.raw()).ok().filter(|_| !is_start).map(|data| Map::copy_of(&data, &["_stamp"]));
-    let subject = Map::new().with("minion", minion).with("tag", tag).with("data", content).finish();
-    link.claim(hex(&openssl::sha::sha256(&subject))).unwrap_or(true)
 }
 
 impl Member {
@@ -108,7 +105,9 @@ impl Follower for Member {
             let map = Map::new().with("role", remote.role).with("url", remote.url).with("ref", remote.reference);
             map.with("commit", remote.commit).with("error", remote.error)
         });
-        Map::new().with("version", env!("CARGO_PKG_VERSION")).with("remotes", &remotes.collect::<Vec<_>>()[..]).finish()
+        let facts = Map::new().with("version", env!("CARGO_PKG_VERSION"));
+        let facts = facts.with("subscribers", services.presence.subscribers() as u64);
+        facts.with("remotes", &remotes.collect::<Vec<_>>()[..]).finish()
     }
 
     fn config(&self) -> Arc<Config> {

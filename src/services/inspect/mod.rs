@@ -204,7 +204,6 @@ impl Minion {
             pillarenv: self.pillarenv.clone(),
             overrides: None,
             extra: None,
-            ext: false,
         }
     }
 }

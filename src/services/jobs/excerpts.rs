@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::forecast::Cached;
 use crate::model::MinionId;
 use crate::model::cache::Cache;
 use crate::services::selection::excerpt;
@@ -19,9 +20,14 @@ impl Excerpts {
         Excerpts { data, known: Cache::new("target", limit_bytes) }
     }
 
-    /// A packed map of what `words` could mean. `None` if nothing readable is cached of the minion.
-    pub fn of(&self, id: &MinionId, part: Part, words: &[&str]) -> Option<Arc<[u8]>> {
-        let file = self.data.metadata(id, part)?;
+    /// What `words` could mean.
+    pub(super) fn of(&self, id: &MinionId, part: Part, words: &[&str]) -> Cached {
+        let read = || match self.data.read(id, part) {
+            Ok(Some(packed)) => Cached::Excerpt(excerpt(&packed, words).into()),
+            Ok(None) => Cached::Nothing,
+            Err(_) => Cached::Unknown,
+        };
+        let Some(file) = self.data.metadata(id, part) else { return read() };
         let stamp = Stamp::of(&file);
         let mut key = vec![part as u8];
         for text in [id.as_str()].iter().chain(words) {
@@ -29,13 +35,13 @@ impl Excerpts {
             key.push(0xff);
         }
         if let Some((_, known)) = self.known.get(&key).filter(|(then, _)| *then == stamp) {
-            return Some(known);
+            return Cached::Excerpt(known);
         }
         let is_settled = Stamp::is_settled(&file);
-        let found: Arc<[u8]> = excerpt(&self.data.read(id, part).ok()??, words).into();
-        if is_settled {
+        let found = read();
+        if is_settled && let Cached::Excerpt(found) = &found {
             self.known.insert(&key, (stamp, found.clone()), size_of::<Stamp>() + found.len());
         }
-        Some(found)
+        found
     }
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use super::batch::{Batch, Size};
 use super::gather::Gathering;
 use super::{Jobs, Order, Published};
 use crate::config::Config;
+use crate::model::batch::{Batch, Size};
 use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
@@ -43,7 +43,8 @@ pub struct Gathered {
     bytes: usize,
 }
 
-struct Follower<'f, P> {
+/// Publishes with `P`, and waits for the returns of all that it has published.
+pub struct Follower<'f, P> {
     load: Fields<'f>,
     plan: &'f Plan,
     publish: P,
@@ -64,14 +65,12 @@ impl Jobs {
     /// Publishes a packed `publish` request whose sender has the right to. `None` if no minion matches.
     pub fn publish_packed(&self, load: &[u8]) -> Result<Option<Published>, String> {
         let load = Fields::parse(load).map_err(|error| error.to_string())?;
-        Order::read(&load).and_then(|order| self.publish(&order)).map_err(|error| error.to_string())
+        Order::read(&load, &self.config).and_then(|order| self.publish(&order)).map_err(|error| error.to_string())
     }
 
     /// [`Jobs::follow`] for a thread that may block.
     pub fn run(&self, load: &[u8], plan: &Plan) -> Result<Option<Gathered>, String> {
-        let clock = tokio::runtime::Builder::new_current_thread().enable_time().build();
-        let clock = clock.map_err(|error| format!("cannot start a timer: {error}"))?;
-        clock.block_on(self.follow(load, plan, |load| std::future::ready(self.publish_packed(&load))))
+        block_on(self.follow(load, plan, |load| std::future::ready(self.publish_packed(&load))))
     }
 
     /// Waits as long as `salt` would, and holds no thread. `publish` has [`Jobs::publish_packed`] called where it may
@@ -86,11 +85,15 @@ impl Jobs {
         P: Fn(Vec<u8>) -> F,
         F: Future<Output = Result<Option<Published>, String>>,
     {
-        let (events, most_bytes) = (self.events.listen(), self.config.limits.runner_memory_bytes);
-        async move {
-            let load = Fields::parse(load).map_err(|error| error.to_string())?;
-            Follower { load, plan, publish, events, running: Vec::new(), most_bytes }.follow().await
-        }
+        let follower = self.follower(load, plan, publish);
+        async move { follower?.follow().await }
+    }
+
+    /// Listens from now on, and has published nothing yet.
+    pub fn follower<'f, P>(&self, load: &'f [u8], plan: &'f Plan, publish: P) -> Result<Follower<'f, P>, String> {
+        let load = Fields::parse(load).map_err(|error| error.to_string())?;
+        let most_bytes = self.config.limits.runner_memory_bytes;
+        Ok(Follower { load, plan, publish, events: self.events.listen(), running: Vec::new(), most_bytes })
     }
 }
 
@@ -184,9 +187,13 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
 
     async fn start(&mut self, load: Vec<u8>) -> Result<Option<Published>, String> {
         let Some(job) = (self.publish)(load).await? else { return Ok(None) };
-        let minions = job.minions.iter().map(MinionId::to_string).collect();
-        self.running.push(Gathering::new(job.jid.to_string(), minions, Vec::new(), Instant::now(), self.plan.timeout));
+        self.expect(&job.jid, job.minions.iter().map(MinionId::to_string).collect());
         Ok(Some(job))
+    }
+
+    /// Waits for a job that has been published.
+    pub fn expect(&mut self, jid: &Jid, minions: Vec<String>) {
+        self.running.push(Gathering::new(jid.to_string(), minions, Vec::new(), Instant::now(), self.plan.timeout));
     }
 
     async fn gather(
@@ -200,7 +207,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
     }
 
     /// Handles one event or deadline, and is back by `wake` at the latest.
-    async fn step(
+    pub async fn step(
         &mut self,
         wake: Option<Instant>,
         mut tell: impl FnMut(&str, Option<&Fields<'_>>) -> Result<(), String>,
@@ -254,6 +261,12 @@ impl Gathered {
         self.answers.insert(id.to_owned(), data);
         Ok(())
     }
+}
+
+/// Runs a [`Follower`] on a thread that may block.
+pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    let clock = tokio::runtime::Builder::new_current_thread().enable_time().build();
+    clock.map_err(|error| format!("cannot start a timer: {error}"))?.block_on(work)
 }
 
 fn aimed_at(load: Map, minions: &[String]) -> Vec<u8> {

@@ -1,6 +1,6 @@
 //! Jobs: publishing them, taking their returns, and knowing when to stop waiting.
 
-pub mod batch;
+pub mod batch_runs;
 mod commits;
 mod copies;
 mod excerpts;
@@ -17,8 +17,9 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use self::batch_runs::BatchRuns;
 use self::excerpts::Excerpts;
-pub use self::publish::{Order, Publication, Published};
+pub use self::publish::{Error as PublishError, Order, Publication, Published};
 pub use self::returns::Receipt;
 pub use self::shared::Pending;
 use super::activity::Activity;
@@ -44,6 +45,7 @@ pub struct Jobs {
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
     pub cache: Arc<JobCache>,
+    pub batch_runs: Arc<BatchRuns>,
     publications: Arc<Feed<Publication>>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
     in_order: Arc<Mutex<()>>,
@@ -64,8 +66,10 @@ impl Jobs {
         mirrors: Arc<Mirrors>,
         activity: Arc<Activity>,
     ) -> Self {
+        let cache = Arc::new(JobCache::new(&config.cachedir, config.hash_type));
         Jobs {
-            cache: JobCache::new(&config.cachedir, config.hash_type).into(),
+            batch_runs: BatchRuns::new(&config.cachedir, cache.clone(), events.clone()).into(),
+            cache,
             publications: Feed::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
             excerpts: Excerpts::new(minion_data, config.limits.target_cache_bytes).into(),

@@ -7,11 +7,13 @@ use tracing::warn;
 
 use super::forecast::Forecast;
 use super::{Jobs, commits};
+use crate::config::Config;
 use crate::model::budget::Abort;
 use crate::model::metrics::JOBS;
 use crate::model::pack::Map;
 use crate::model::pack::Verbatim;
-use crate::model::{Fields, Jid, MinionId, NameError, Packed, target};
+use crate::model::target::{self, Expanded, Kind};
+use crate::model::{Fields, Jid, MinionId, NameError, Packed};
 use crate::services::{audit, keys};
 use crate::store::{self, shared};
 use crate::wire::crypto::{self, Hash};
@@ -41,8 +43,7 @@ pub enum Error {
 
 /// A `publish` request, checked for form.
 pub struct Order<'a> {
-    pub(super) target: Packed<'a>,
-    pub(super) target_type: &'a str,
+    pub(super) target: Expanded,
     function: Packed<'a>,
     arguments: Packed<'a>,
     user: &'a str,
@@ -69,13 +70,13 @@ pub struct Publication {
 }
 
 impl<'a> Order<'a> {
-    pub fn read(load: &'a Fields<'a>) -> Result<Self, Error> {
+    pub fn read(load: &'a Fields<'a>, config: &Config) -> Result<Self, Error> {
         let field = |name, is_sound: fn(&Packed<'a>) -> bool| load.get(name).filter(is_sound).ok_or(Error::Field(name));
         let jid = load.get("jid").filter(|jid| jid.is_truthy()).map(|jid| jid.str().ok_or(Error::Field("jid")));
         let options = load.get("kwargs").unwrap_or(Packed::EMPTY_MAP);
+        let target_type = load.str("tgt_type").unwrap_or("glob");
         Ok(Order {
-            target: field("tgt", |_| true)?,
-            target_type: load.str("tgt_type").unwrap_or("glob"),
+            target: Expanded::read(target_type, field("tgt", |_| true)?, &config.nodegroups)?,
             function: field("fun", |function| function.str().is_some() || function.is_array())?,
             arguments: field("arg", |arguments| arguments.is_array())?,
             user: load.str("user").ok_or(Error::Field("user"))?,
@@ -96,7 +97,7 @@ impl<'a> Order<'a> {
 
     /// What the job and its announcement have in common.
     fn outline(&self, jid: &Jid) -> Map {
-        let target = Map::new().with("jid", jid).with("tgt_type", self.target_type).with("tgt", self.target);
+        let target = Map::new().with("jid", jid).with("tgt_type", self.target.type_name()).with("tgt", &self.target);
         target.with("user", self.user).with("fun", self.function).with("arg", self.arguments)
     }
 
@@ -107,6 +108,7 @@ impl<'a> Order<'a> {
             Some(returners) => job.with("ret", returners),
             None => job.with("ret", ""),
         };
+        let job = job.with_some("start_event", self.options.flag("start_event").then_some(true));
         PASSED_ON.iter().fold(job, |job, name| job.with_some(name, self.options.get(name)))
     }
 }
@@ -121,7 +123,8 @@ impl Jobs {
             return Ok(None);
         }
         let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
-        let record = Map::copy_of(order.load, &[commits::FIELD, "key", "jid"]).with("jid", &jid);
+        let record = Map::copy_of(order.load, &[commits::FIELD, "key", "jid", "tgt", "tgt_type"]).with("jid", &jid);
+        let record = record.with("tgt", &order.target).with("tgt_type", order.target.type_name());
         let record = record.with(commits::FIELD, self.commits(Some(order.arguments))).finish();
         let stored = self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"));
         let warning = stored.err().map(|error| {
@@ -136,7 +139,8 @@ impl Jobs {
         let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);
         // For other targets the forecast may be wrong.
-        let is_filtered = self.config.zmq_filtering && ["glob", "pcre", "list"].contains(&order.target_type);
+        let is_filtered =
+            self.config.zmq_filtering && matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
         let (job, only_to) = (order.for_minions(&jid), is_filtered.then_some(&minions[..]));
         match shared::link() {
             Some(link) => self.send_through(link, job, only_to)?,
@@ -146,8 +150,8 @@ impl Jobs {
         audit::published(
             &order.author(),
             &in_words(order.function),
-            &in_words(order.target),
-            order.target_type,
+            order.target.expression(),
+            order.target.type_name(),
             minions.len(),
             &jid,
         );

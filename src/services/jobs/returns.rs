@@ -7,7 +7,7 @@ use super::{Jobs, Pending, commits};
 use crate::model::metrics::RETURNS;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
-use crate::services::events::WITHHELD;
+use crate::services::events::{Source, WITHHELD};
 use crate::services::keys::VerifiedMinion;
 use crate::services::pace::TooFast;
 use crate::store::shared::{self, Link};
@@ -86,6 +86,7 @@ impl Jobs {
     fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {
         let function = load.str("fun").filter(|function| STATE_RUNS.contains(function) && load.flag("retcode"));
         let (Some(function), Some(states)) = (function, load.get("return")) else { return Ok(()) };
+        let source = Source { minion, sending: None };
         for (name, state) in states.entries() {
             let (Some(name), Ok(state)) = (name.str(), Fields::parse(state.raw())) else { continue };
             if state.get("result").is_none_or(Packed::is_truthy) {
@@ -95,9 +96,9 @@ impl Jobs {
             let kind = format!("{}.{}", parts.next().unwrap_or_default(), parts.last().unwrap_or_default());
             let replaced = [&WITHHELD[..], &["retcode", "jid", "success", "return", "fun", "user"]].concat();
             let data = || Map::copy_of(&state, &replaced).with("retcode", load.get("retcode"));
-            self.events.fire_for(minion, &kind, data)?;
+            self.events.fire_for(source, &kind, data)?;
             self.events.fire_at_pace_of(
-                minion,
+                source,
                 &format!("salt/job/{jid}/sub/{}/error/{function}", minion.id()),
                 || {
                     let data = data().with("jid", jid).with("id", minion.id()).with("success", false);

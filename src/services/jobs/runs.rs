@@ -1,22 +1,11 @@
 //! What runners need of jobs: a place in the cache, and asking minions from inside the daemon.
 
-use std::time::Duration;
-
 use super::Jobs;
 use super::follow::{Answers, Plan};
 use crate::model::pack::{Map, Verbatim};
+use crate::model::target::Expanded;
 use crate::model::{Jid, MinionId, Packed};
 use crate::store::shared::{self, Record};
-
-/// A function without arguments for minions to run.
-pub struct Question<'q> {
-    pub target: Packed<'q>,
-    pub target_type: &'q str,
-    pub function: &'q str,
-    pub user: &'q str,
-    pub timeout: Duration,
-    pub gather_job_timeout: Duration,
-}
 
 impl Jobs {
     /// Stores a finished runner as Salt's `store_job` does: as a return of the master's id. `ending` is its last event.
@@ -36,12 +25,18 @@ impl Jobs {
         job.add_return(&id, &result().finish(), None).map(drop).map_err(|error| error.to_string())
     }
 
-    /// Blocks as long as `salt` would wait. Not for a thread of the runtime.
-    pub fn ask(&self, question: &Question<'_>) -> Result<Answers, String> {
-        let Question { target, target_type, function, user, timeout, gather_job_timeout } = *question;
-        let load = Map::new().with("cmd", "publish").with("tgt", target).with("tgt_type", target_type);
+    /// Runs a function without arguments. Blocks as long as `salt` would wait. Not for a thread of the runtime.
+    pub fn ask(&self, target: &Expanded, function: &str, user: &str, plan: &Plan) -> Result<Answers, String> {
+        let load = Map::new().with("cmd", "publish").with("tgt", target).with("tgt_type", target.type_name());
         let load = load.with("fun", function).with("arg", Packed::EMPTY_ARRAY).with("ret", "").with("user", user);
-        let plan = Plan { timeout, gather_job_timeout, ..Plan::new(&self.config) };
-        Ok(self.run(&load.finish(), &plan)?.unwrap_or_default().answers)
+        Ok(self.run(&load.finish(), plan)?.unwrap_or_default().answers)
+    }
+
+    /// Pings exactly these, if there are any.
+    pub fn ping(&self, minions: &[MinionId], user: &str, plan: &Plan) -> Result<Answers, String> {
+        if minions.is_empty() {
+            return Ok(Answers::new());
+        }
+        self.ask(&Expanded::list(minions.iter().map(MinionId::to_string).collect()), "test.ping", user, plan)
     }
 }

@@ -231,8 +231,8 @@ impl SignIns {
         if most == 0 {
             return false;
         }
-        let connected = self.presence.connected();
-        connected.len() >= most && !connected.iter().any(|(other, _)| other == id)
+        let connected = self.presence.likely_connected();
+        connected.len() >= most && !connected.contains(id)
     }
 
     fn grant(

@@ -123,6 +123,12 @@ impl Fleet {
         is_member
     }
 
+    /// Whether `other` is accepted with the very key of `minion`, which could therefore sign in under that id. The
+    /// sub-proxies of a deltaproxy share their control proxy's key.
+    pub fn shares_key(&self, minion: &VerifiedMinion, other: &str) -> bool {
+        self.member(other).is_some_and(|other| other.digest == minion.0.digest)
+    }
+
     /// For returns, the only requests whose `sig` Salt looks at.
     pub fn check_signature(&self, minion: &VerifiedMinion, request: &Verified) -> Result<(), Refusal> {
         let (options, load) = (&self.config().keys, request.load());

@@ -36,8 +36,8 @@ impl Peers {
     pub fn publish(&self, jobs: &Jobs, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
         let request = self.config.limits.render_budget().run(|| self.job_request(id, load)).map_err(text)??;
         let request = Fields::parse(&request).map_err(text)?;
-        let job =
-            jobs.publish(&Order::read(&request).map_err(text)?).map_err(text)?.ok_or("its target matches no minion")?;
+        let order = Order::read(&request, &self.config).map_err(text)?;
+        let job = jobs.publish(&order).map_err(text)?.ok_or("its target matches no minion")?;
         self.published.get_or_make(format!("{id}/{}", job.jid).as_bytes(), || Ok::<_, String>(((), 0)))?;
         Ok(Map::new().with("jid", &job.jid).with("minions", &job.minions[..]).finish())
     }

@@ -59,8 +59,6 @@ pub struct Request<'r> {
     pub overrides: Option<Packed<'r>>,
     /// `extra_minion_data`, which none of the built-in sources reads.
     pub extra: Option<Packed<'r>>,
-    /// The minion named a source of its own.
-    pub ext: bool,
 }
 
 pub struct Compiled {
@@ -108,7 +106,7 @@ impl Request<'_> {
     /// Of a minion without grains.
     pub fn bare(id: MinionId) -> Self {
         let grains = Packed::EMPTY_MAP;
-        Request { id, grains, saltenv: None, pillarenv: None, overrides: None, extra: None, ext: false }
+        Request { id, grains, saltenv: None, pillarenv: None, overrides: None, extra: None }
     }
 }
 
@@ -159,12 +157,11 @@ impl Pillars {
     }
 }
 
-impl Compiled {
-    pub fn refusal(message: &str) -> Self {
-        RENDERS.count("failed");
-        let report = Fault::new(Kind::Stopped, Failure::new("request", message)).report(true);
-        Compiled { packed: only_errors(&[message]), errors: vec![Report { message: message.into(), ..report }] }
-    }
+/// The error of a request that got no render.
+pub fn untried(reason: &str) -> Report {
+    RENDERS.count("failed");
+    let report = Fault::new(Kind::Stopped, Failure::new("request", reason)).report(true);
+    Report { message: reason.into(), ..report }
 }
 
 fn only_errors(messages: &[impl Pack]) -> Vec<u8> {

@@ -77,10 +77,6 @@ impl<'a> Run<'a> {
 
     pub fn compile(&self) -> &'a Dict<'a> {
         let (options, request) = (&self.config.pillar, self.request);
-        if request.ext {
-            let cause = "the minion named a source of its own, and on_demand_ext_pillar is not supported";
-            self.fail(Fault::new(Kind::Source("on demand".into()), Failure::new("ext_pillar", cause)));
-        }
         let named = |env: Option<&'a String>| env.map(String::as_str);
         let saltenv = named(request.saltenv.as_ref().or(options.saltenv.as_ref()));
         let fallback = if options.pillarenv_from_saltenv { &request.saltenv } else { &options.pillarenv };

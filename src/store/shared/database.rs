@@ -328,10 +328,29 @@ impl Database {
         within(self.patience, self.client.execute(statement, &[&old, &beyond])).await.map(drop)
     }
 
-    pub async fn claim(&self, subject: &str) -> Result<bool, Trouble> {
-        let parameters: [(&(dyn ToSql + Sync), _); 3] =
-            [(&self.identity.instance, Type::INT8), (&subject.as_bytes(), Type::BYTEA), (&CLAIM_SECONDS, Type::FLOAT8)];
-        let claim = self.client.query_typed("select saltern_claim($1, $2, make_interval(secs => $3))", &parameters);
+    /// Beside the claims, the table has a row for each second in which a topic had an event, made with the first of them.
+    /// Only the claims that are no older than the last such row before `claim.time` still hold.
+    pub async fn claim(&self, claim: &super::Claim) -> Result<bool, Trouble> {
+        let topic = format!("{} at ", claim.topic);
+        let second = claim.time.map(|time| format!("{topic}{time:020}").into_bytes());
+        let parameters: [(&(dyn ToSql + Sync), _); 5] = [
+            (&self.identity.instance, Type::INT8),
+            (&claim.event.as_bytes(), Type::BYTEA),
+            (&CLAIM_SECONDS, Type::FLOAT8),
+            (&topic.as_bytes(), Type::BYTEA),
+            (&second, Type::BYTEA),
+        ];
+        let statement = "with \
+            before as (select made from saltern_claims where subject > $4 and subject < $5 order by subject desc limit 1), \
+            claim as ( \
+                select saltern_claim($1, $2, least(make_interval(secs => $3), now() - (select made from before))) as is_first \
+            ), \
+            noted as ( \
+                insert into saltern_claims select $5, '{}', now() from claim where is_first and $5 is not null \
+                on conflict do nothing \
+            ) \
+            select is_first from claim";
+        let claim = self.client.query_typed(statement, &parameters);
         within(self.patience, claim).await?.first().map_or(Ok(true), |row| Ok(row.try_get(0)?))
     }
 

@@ -37,12 +37,13 @@ impl FileCopy {
             (Kind::PillarErrors, Ok(id)) => self.errors.read_packed(&id)?,
             (Kind::Data, Ok(id)) => {
                 let (grains, pillar) = (self.data.read(&id, Part::Grains)?, self.data.read(&id, Part::Pillar)?);
-                let Usual { saltenv, pillarenv, extra } = self.data.read_usual(&id)?;
+                let Usual { saltenv, pillarenv, extra, sub_proxies } = self.data.read_usual(&id)?;
                 let body = Map::new()
                     .with("grains", grains.as_deref().map(Verbatim))
                     .with("pillar", pillar.as_deref().map(Verbatim));
                 let body =
                     body.with("saltenv", saltenv).with("pillarenv", pillarenv).with("extra", extra.as_deref().map(Bin));
+                let body = body.with("sub_proxies", &sub_proxies[..]);
                 (grains.is_some() || pillar.is_some()).then(|| body.finish())
             }
             _ => None,
@@ -88,7 +89,9 @@ impl FileCopy {
         parts.iter().filter(|(_, value)| value.is_none()).try_for_each(|(part, _)| self.data.clear(id, *part, None))?;
         let text = |name| data.str(name).map(str::to_owned);
         let extra = data.bytes("extra").map(<[u8]>::to_vec);
-        self.data.write_usual(id, &Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra })
+        let sub_proxies = data.get("sub_proxies").into_iter().flat_map(Packed::items).filter_map(Packed::str);
+        let sub_proxies = sub_proxies.map(String::from).collect();
+        self.data.write_usual(id, &Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies })
     }
 
     pub fn past_jobs(&self) -> Result<Vec<(Jid, PastJob)>, Error> {

@@ -91,8 +91,19 @@ enum Entry {
     Record(Record, Option<Done>),
     /// `Done` is called once they have taken effect on this node.
     Commit(Vec<Record>, Condition, Done),
-    Claim(String, Done),
+    Claim(Claim, Done),
     CatchUp(Done),
+}
+
+/// A node's bid to be the one that reacts to a minion's event.
+pub struct Claim {
+    /// A digest of the minion, the tag and the content.
+    pub event: String,
+    /// A digest of the minion and the tag.
+    pub topic: String,
+    /// When the minion sent it, in seconds. An earlier claim has lapsed if another event of the topic was sent in a
+    /// second between the two. With `None` it lapses only by age.
+    pub time: Option<u64>,
 }
 
 #[derive(Default)]
@@ -179,8 +190,8 @@ impl Link {
     }
 
     /// Blocks. False if another node has just done the same.
-    pub fn claim(&self, subject: String) -> Result<bool, String> {
-        self.wait_for(|done| Entry::Claim(subject, done))
+    pub fn claim(&self, claim: Claim) -> Result<bool, String> {
+        self.wait_for(|done| Entry::Claim(claim, done))
     }
 
     /// Blocks until what this node has done so far is in the store, and what others have is on this node.

@@ -2,9 +2,9 @@
 
 use super::{Outcome, State, Task, screen_function};
 use crate::automation::orchestration::{has_succeeded, listed, unpack};
+use crate::model::batch::Size;
 use crate::model::pack::Map;
-use crate::model::{Dict, Value, merge, target};
-use crate::services::jobs::batch::Size;
+use crate::model::{Dict, Value, merge};
 use crate::services::jobs::follow::Plan;
 
 #[rustfmt::skip]
@@ -200,12 +200,6 @@ fn publish<'a>(
         marked.insert("__kwarg__", true.into());
         arguments.push(marked.into());
     }
-    let expanded = |compound: String| target::without_nodegroups(&compound, &orchestration.services.config.nodegroups);
-    let (kind, target) = match kind.as_str() {
-        "nodegroup" => ("compound", arena.str(expanded(format!("N@{target}"))?)),
-        "compound" if target.as_str().is_some() => ("compound", arena.str(expanded(target.to_string())?)),
-        kind => (kind, target),
-    };
     let load = Map::new().with("cmd", "publish").with("tgt", target).with("tgt_type", kind).with("fun", function);
     let load = load.with("arg", &arguments[..]).with("ret", returners).with("user", orchestration.order.user);
     let gathered =

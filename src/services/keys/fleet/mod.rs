@@ -195,7 +195,7 @@ impl Fleet {
         if ledger.file.is_whole() { Ok(ledger.file.sync()?) } else { self.save(&mut ledger) }
     }
 
-    pub(super) fn config(&self) -> Arc<Config> {
+    pub fn config(&self) -> Arc<Config> {
         self.config.get()
     }
 

@@ -230,7 +230,7 @@ impl Carrier {
             self.send_records(database, entries).await?;
             match entries.pop_front_if(|entry| !matches!(entry, Entry::Record(..))) {
                 Some(Entry::CatchUp(done)) => waiting.push((done, None)),
-                Some(Entry::Claim(subject, done)) => settle(database.claim(&subject).await, done, waiting, self.link)?,
+                Some(Entry::Claim(claim, done)) => settle(database.claim(&claim).await, done, waiting, self.link)?,
                 Some(Entry::Commit(records, condition, done)) => {
                     settle(database.append(&records, &condition).await, done, waiting, self.link)?
                 }

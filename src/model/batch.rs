@@ -42,6 +42,11 @@ impl Batch {
         self.waiting.is_empty() && self.active.is_empty()
     }
 
+    /// Those that are at work, and those that wait for their turn.
+    pub fn unfinished(&self) -> Vec<String> {
+        self.active.union(&self.waiting).cloned().collect()
+    }
+
     /// The minions to start now.
     pub fn due(&mut self, now: Instant) -> Vec<String> {
         self.resting.retain(|until| *until > now);

@@ -1,0 +1,54 @@
+//! `batch.*`, for the batch runs of Salt 3008's `salt`.
+
+use super::{Context, Outcome, Runner, flag};
+use crate::model::pack::{Map, Pack};
+use crate::model::{Jid, Value};
+use crate::render::jinja::Args;
+use crate::services::jobs::batch_runs::summary;
+
+pub const RUNNERS: &[Runner] = &[
+    Runner { usage: "batch.list_active", summary: "The batch runs that are under way", run: list_active },
+    Runner { usage: "batch.status jid", summary: "How far a batch run has come", run: status },
+    Runner { usage: "batch.stop jid kill=False", summary: "Send no further batch of a run", run: stop },
+];
+
+fn list_active<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    args.exactly("batch.list_active", [])?;
+    let runs = context.services.jobs.batch_runs.unfinished().map_err(|error| error.to_string())?;
+    let summaries: Result<Vec<_>, _> = runs.into_iter().map(|(_, state)| state.map(|state| summary(&state))).collect();
+    context.unpack(&summaries.map_err(|error| error.to_string())?.packed())
+}
+
+fn status<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [jid] = args.bind("batch.status", ["jid"], 1)?;
+    let state = context.services.jobs.batch_runs.state(&job_id(jid)?).map_err(|error| error.to_string())?;
+    context.unpack(&state.as_ref().map(summary).packed())
+}
+
+fn stop<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [jid, kill] = args.bind("batch.stop", ["jid", "kill"], 1)?;
+    let jid = job_id(jid)?;
+    let jobs = &context.services.jobs;
+    if jobs.batch_runs.state(&jid).map_err(|error| error.to_string())?.is_none_or(|state| state.is_over()) {
+        return Ok(false.into());
+    }
+    context
+        .services
+        .events
+        .fire(&format!("salt/batch/{jid}/stop"), || Map::new().with("jid", &jid).with("reason", "stop"));
+    let halted = jobs.batch_runs.change(&jid, |state| {
+        state.halted_reason = Some("stop".into());
+        Vec::from_iter(state.active.keys().cloned())
+    });
+    let active = halted.map_err(|error| error.to_string())?.unwrap_or_default();
+    if flag(kill, false) && !active.is_empty() {
+        let load = Map::new().with("cmd", "publish").with("tgt", &active[..]).with("tgt_type", "list");
+        let load = load.with("fun", "saltutil.kill_job").with("arg", &[&jid][..]).with("user", context.user);
+        jobs.publish_packed(&load.finish())?;
+    }
+    Ok(true.into())
+}
+
+fn job_id(argument: Option<Value<'_>>) -> Result<Jid, String> {
+    Jid::new(&Value::from(argument).to_string()).map_err(|error| error.to_string())
+}

@@ -1,0 +1,33 @@
+//! The answer to SIGUSR1: what each queue and thread is doing.
+
+use std::fs;
+use std::path::Path;
+
+use crate::automation::reactor::Reactor;
+use crate::host::python::roster;
+use crate::model::metrics::ORCHESTRATIONS;
+use crate::server::Server;
+
+/// Takes no lock that work holds for long, so it also answers while the daemon is stuck.
+pub fn of(server: &Server) -> String {
+    let mut lines = vec!["The work under way, as SIGUSR1 asks:".to_owned()];
+    lines.extend(server.describe_lanes());
+    lines.extend(Reactor::waiting().map(|(queue, count)| format!("The reactor's queue '{queue}': {count} waiting")));
+    let [running, waiting] = ["running", "waiting"].map(|state| ORCHESTRATIONS.of(&[state]).get());
+    lines.push(format!("Orchestrations: {running} running, {waiting} waiting"));
+    for (name, post) in roster::all() {
+        lines.extend(post.pids.iter().map(|pid| format!("Python's {name}: process {pid}")));
+    }
+    let threads = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    lines.extend(threads.filter_map(|thread| describe_thread(&thread.path())));
+    lines.join("\n")
+}
+
+/// From its folder in `/proc`. `None` if it has just ended.
+fn describe_thread(folder: &Path) -> Option<String> {
+    let status = fs::read_to_string(folder.join("status")).ok()?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let place = fs::read_to_string(folder.join("wchan")).ok().filter(|function| function != "0");
+    let place = place.map(|function| format!(" in {function}")).unwrap_or_default();
+    Some(format!("Thread {} '{}': {}{place}", field("Pid:")?, field("Name:")?, field("State:")?))
+}
