@@ -27,6 +27,7 @@ use clap::Parser;
 use crate::client::block_on;
 use crate::config::{Config, LOG_LEVELS};
 use crate::daemon::{self, Invocation, logging};
+use crate::host::python::sdb;
 use crate::model::budget::STACK_BYTES;
 use crate::model::text::harmless;
 
@@ -121,7 +122,12 @@ fn run(arguments: Arguments) -> ExitCode {
         }
         _ => {}
     }
-    let config = match Config::load(arguments.config.as_deref()) {
+    let path = arguments.config.as_deref();
+    let loaded = match arguments.command {
+        None | Some(Command::Pillar(_)) => Config::load_with(path, sdb::resolve),
+        Some(_) => Config::load(path).or_else(|_| Config::load_with(path, sdb::resolve)),
+    };
+    let config = match loaded {
         Ok(config) => Arc::new(config),
         Err(faults) if matches!(arguments.command, Some(Command::Reload)) => {
             return fail(format!("{faults}\n{}", reload::KEPT), 1);

@@ -56,6 +56,8 @@ pub struct Endpoint {
     pub websockets: bool,
     /// `None` leaves only `saltern: frame_bytes`.
     pub max_request_body_size: Option<usize>,
+    /// The same for a git host's push to a hook under `saltern: webhooks`.
+    pub max_push_size: Option<usize>,
     pub app: Option<PathBuf>,
     pub app_path: Vec<String>,
     pub static_dir: Option<PathBuf>,
@@ -159,6 +161,10 @@ impl Endpoint {
         self.authorized_ips.is_empty() || self.authorized_ips.contains(&address)
     }
 
+    pub fn users_in_acl(&self) -> impl Iterator<Item = &str> {
+        self.api_acl.iter().map(|(name, _)| name.as_str())
+    }
+
     pub fn may_log_in(&self, user: &str, address: IpAddr) -> bool {
         let entry = [user, "*"].into_iter().find_map(|name| self.api_acl.iter().find(|(known, _)| known == name));
         self.api_acl.is_empty() || entry.is_some_and(|(_, from)| from.as_ref().is_none_or(|all| all.contains(&address)))
@@ -180,6 +186,9 @@ impl Endpoint {
             let text = reader.optional_text(name).unwrap_or(default.into());
             text.split('/').filter(|segment| !segment.is_empty()).map(String::from).collect::<Vec<_>>()
         };
+        let is_sized = is_set("max_request_body_size");
+        let size = is_sized.then(|| reader.number("max_request_body_size", 0..=1 << 40));
+        let body_size = |default| Some(size.unwrap_or(default)).filter(|&bytes| bytes > 0);
         let endpoint = Endpoint {
             module,
             host: reader.optional_text("host").or(reader.optional_text("address")).unwrap_or("0.0.0.0".into()),
@@ -194,10 +203,9 @@ impl Endpoint {
             stats_disable_auth: reader.flag("stats_disable_auth"),
             enable_sessions: !is_set("enable_sessions") || reader.flag("enable_sessions"),
             websockets: if is_set("websockets") { reader.flag("websockets") } else { module == Module::Cherrypy },
-            max_request_body_size: match is_set("max_request_body_size") {
-                true => Some(reader.number("max_request_body_size", 0..=1 << 40)).filter(|&bytes| bytes > 0),
-                false => Some(1 << 20),
-            },
+            max_request_body_size: body_size(1 << 20),
+            // GitHub's own limit.
+            max_push_size: body_size(25 << 20),
             app: path("app"),
             app_path: url("app_path", "/app"),
             static_dir: path("static"),

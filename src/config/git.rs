@@ -20,6 +20,9 @@ const PER_REMOTE_ONLY: [&str; 2] = ["mountpoint", "all_saltenvs"];
 #[derive(Clone, Default)]
 pub struct Remote {
     pub url: String,
+    pub role: Role,
+    /// As the configuration has it, such as `BRANCH URL`. Salt names its cache of the remote after this.
+    pub entry: String,
     pub credentials: Credentials,
     pub ssl_verify: bool,
     pub refspecs: Refspecs,
@@ -29,6 +32,13 @@ pub struct Remote {
     pub interval: Duration,
     /// Listed in `saltern: optional_remotes`: while it has nothing to serve, it is left out.
     pub optional: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Role {
+    #[default]
+    Gitfs,
+    GitPillar,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -54,6 +64,16 @@ pub struct PillarRemote {
     pub all_saltenvs: Option<String>,
     pub root: Option<RelPath>,
     pub mountpoint: Option<RelPath>,
+}
+
+impl Role {
+    /// What its options start with, and its folder in `cachedir`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::Gitfs => "gitfs",
+            Role::GitPillar => "git_pillar",
+        }
+    }
 }
 
 impl PillarRemote {
@@ -83,7 +103,7 @@ impl PillarRemote {
         }
         reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY, &WITHOUT_EFFECT, &Remote::OPTIONS].concat());
         PillarRemote {
-            remote: Remote::read(master, "git_pillar_", &reader, url),
+            remote: Remote::read(master, Role::GitPillar, &reader, name, url),
             branch,
             base: reader.text("base"),
             env: reader.optional_text("env"),
@@ -110,12 +130,14 @@ impl Remote {
         "passphrase",
     ];
 
-    /// An option that `own` lacks is taken from `master`, where its name starts with `prefix`, such as `gitfs_`.
-    pub(super) fn read<'a>(master: &Reader<'a, '_>, prefix: &str, own: &Reader<'a, '_>, url: &str) -> Self {
-        let options = Inherited { master, prefix, own };
+    /// An option that `own` lacks is taken from `master`, where its name starts with the role's.
+    pub(super) fn read<'a>(master: &Reader<'a, '_>, role: Role, own: &Reader<'a, '_>, entry: &str, url: &str) -> Self {
+        let options = Inherited { master, role, own };
         let text = |key| options.get(key, Reader::optional_text);
         let remote = Remote {
             url: url.to_owned(),
+            role,
+            entry: entry.to_owned(),
             credentials: Credentials {
                 user: text("user"),
                 password: text("password").map(Secret::new),
@@ -185,7 +207,7 @@ impl fmt::Display for Remote {
 
 struct Inherited<'i, 'a, 'r> {
     master: &'i Reader<'a, 'r>,
-    prefix: &'i str,
+    role: Role,
     own: &'i Reader<'a, 'r>,
 }
 
@@ -193,7 +215,7 @@ impl<'a, 'r> Inherited<'_, 'a, 'r> {
     fn get<T>(&self, key: &str, read: impl Fn(&Reader<'a, 'r>, &str) -> T) -> T {
         match self.own.options.field(key) {
             Some(_) => read(self.own, key),
-            None => read(self.master, &format!("{}{key}", self.prefix)),
+            None => read(self.master, &format!("{}_{key}", self.role.name())),
         }
     }
 }

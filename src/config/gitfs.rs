@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::git::{Remote, without_credentials};
+use super::git::{Remote, Role, without_credentials};
 use super::reader::{Reader, as_entries};
 use crate::model::regex::{Flags, Regex};
 use crate::model::text::brief;
@@ -111,7 +111,7 @@ impl Gitfs {
             }
             return Gitfs::default();
         }
-        let read = |(url, options): (String, _)| GitfsRemote::read(arena, master, url.trim(), options);
+        let read = |(url, options): (String, _)| GitfsRemote::read(arena, master, &url, options);
         Gitfs { remotes: entries.into_iter().map(read).collect() }
     }
 }
@@ -147,7 +147,8 @@ impl GitfsRemote {
         if reference == self.base { Some("base") } else { self.maps_refs.then_some(reference) }
     }
 
-    fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, url: &str, options: Value<'a>) -> Self {
+    fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, entry: &str, options: Value<'a>) -> Self {
+        let url = entry.trim();
         let prefix = format!("gitfs_remotes: {}: ", without_credentials(url));
         let own = nested(arena, master, &prefix, options);
         own.allow_only(&[WITH_DEFAULTS.as_slice(), &OTHERS, &Remote::OPTIONS].concat());
@@ -158,7 +159,7 @@ impl GitfsRemote {
         let [base, fallback, root, mountpoint, ref_types, unmapped, whitelist, blacklist] = WITH_DEFAULTS.map(from);
         let layout = Layout { root: folder(root.0, &root.1), mountpoint: folder(mountpoint.0, &mountpoint.1) };
         let mut remote = GitfsRemote {
-            remote: Remote::read(master, "gitfs_", &own, url),
+            remote: Remote::read(master, Role::Gitfs, &own, entry, url),
             base: base.0.text(&base.1),
             fallback: fallback.0.optional_text(&fallback.1),
             ref_types: RefType::read(ref_types.0, &ref_types.1),

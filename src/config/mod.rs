@@ -22,6 +22,7 @@ mod reference;
 pub mod refspec;
 pub mod roots;
 pub mod schedule;
+pub mod sdb;
 pub mod sources;
 pub mod store;
 pub mod webhooks;
@@ -146,6 +147,7 @@ pub struct Config {
     pub warnings: Vec<String>,
     /// Options in use that work otherwise than in Salt, for `master check`.
     pub notes: Vec<String>,
+    pub unresolved: Vec<sdb::Unresolved>,
     /// Every option, packed. It may hold passwords.
     opts: Secret,
 }
@@ -161,9 +163,14 @@ impl fmt::Display for Errors {
 }
 
 impl Config {
-    /// `path` is the main file or its directory.
+    /// For whoever renders nothing, and should not wait for sdb. An `sdb://` value in an option that we read is a fault.
     pub fn load(path: Option<&Path>) -> Result<Config, Errors> {
-        match Config::load_despite_faults(path) {
+        Config::load_with(path, |_| Err("this command does not ask sdb".into()))
+    }
+
+    /// `path` is the main file or its directory.
+    pub fn load_with(path: Option<&Path>, resolve: sdb::Resolver) -> Result<Config, Errors> {
+        match Config::load_despite_faults(path, resolve) {
             (Some(config), faults) if faults.is_empty() => Ok(config),
             (_, faults) => Err(Errors(faults)),
         }
@@ -171,9 +178,12 @@ impl Config {
 
     /// All its faults, and as much as can be made of it. That is nothing if a file cannot be read: it may name
     /// another `user` or `cachedir`.
-    pub fn load_despite_faults(path: Option<&Path>) -> (Option<Config>, Vec<String>) {
+    pub fn load_despite_faults(path: Option<&Path>, resolve: sdb::Resolver) -> (Option<Config>, Vec<String>) {
         let arena = Arena::default();
-        match BUDGET.run(|| Config::read(&arena, path)).unwrap_or_else(|abort| Err(format!("configuration: {abort}"))) {
+        match BUDGET
+            .run(|| Config::read(&arena, path, resolve))
+            .unwrap_or_else(|abort| Err(format!("configuration: {abort}")))
+        {
             Ok(read) => read,
             Err(fault) => (None, vec![fault]),
         }
@@ -185,17 +195,44 @@ impl Config {
         self.pillar.git_remotes().into_iter().chain(of_gitfs).collect()
     }
 
-    /// All options with their defaults, as templates see them in `opts`.
+    /// [`Config::opts`] as templates see them: to use an `sdb://` value that is unresolved is an error.
+    pub fn usable_opts<'a>(&'a self, arena: &'a Arena) -> &'a Dict<'a> {
+        let opts = self.opts().to_value(arena).as_dict().unwrap_or_else(|| arena.empty_dict());
+        if !self.unresolved.is_empty() {
+            sdb::spoil(arena, opts, &self.unresolved);
+        }
+        opts
+    }
+
+    /// All options with their defaults.
     pub fn opts(&self) -> Packed<'_> {
         Packed::parse(self.opts.expose()).expect("it was packed from a value")
     }
 
-    fn read(arena: &Arena, path: Option<&Path>) -> Result<(Option<Config>, Vec<String>), String> {
-        let files = Files::read(arena, path)?;
+    fn read(
+        arena: &Arena,
+        path: Option<&Path>,
+        resolve: sdb::Resolver,
+    ) -> Result<(Option<Config>, Vec<String>), String> {
+        let (files, mut unresolved) = (Files::read(arena, path)?, Vec::new());
+        if sdb::are_in(files.options) {
+            let (draft, _) = Config::of_files(arena, &files, &[]);
+            unresolved = sdb::fill_in(arena, files.options, draft.python.is_some().then(|| resolve(&draft)));
+        }
+        let (config, faults) = Config::of_files(arena, &files, &unresolved);
+        let config = Config { unresolved, files_read: files.read, places: files.places, ..config };
+        Ok((files.is_whole.then_some(config), faults))
+    }
+
+    fn of_files<'a>(arena: &'a Arena, files: &Files<'a>, unresolved: &[sdb::Unresolved]) -> (Config, Vec<String>) {
         let table = options::Table::new(arena);
         let options = arena.dict(table.defaults());
         options.update(files.options);
-        let findings = RefCell::new(Findings { faults: files.faults, warnings: files.warnings, ..Findings::default() });
+        let findings = RefCell::new(Findings {
+            faults: files.faults.clone(),
+            warnings: files.warnings.clone(),
+            ..Findings::default()
+        });
         let has_python = options
             .field("saltern")
             .and_then(reader::as_entries)
@@ -203,7 +240,7 @@ impl Config {
         let reader = Reader { options, prefix: "", places: &files.places, findings: &findings, has_python };
         let config = Config::typed(arena, &reader, files.options, &files.main);
         git::review_optional(&reader, &config.git_remotes());
-        table.review(files.options, &reader);
+        table.review(files.options, unresolved, &reader);
         note_defaults(&config, files.options, &reader);
         let Findings { mut faults, lapses, mut warnings, mut notes, .. } = findings.into_inner();
         // A refused configuration shows no warnings, and its operator should get to mend everything in one go.
@@ -211,16 +248,7 @@ impl Config {
         for messages in [&mut faults, &mut warnings, &mut notes] {
             places::sort(messages, &files.read);
         }
-        Ok((
-            files.is_whole.then_some(Config {
-                warnings,
-                notes,
-                files_read: files.read,
-                places: files.places,
-                ..config
-            }),
-            faults,
-        ))
+        (Config { warnings, notes, ..config }, faults)
     }
 
     fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, written: &Dict<'a>, main: &Path) -> Config {
@@ -235,9 +263,10 @@ impl Config {
         let (file_roots, pillar) = (Roots::read(reader, "file_roots"), PillarOptions::read(arena, reader, config_dir));
         for (name, roots) in [("file_roots", &file_roots), ("pillar_roots", &pillar.roots)] {
             let as_list = |paths: &[PathBuf]| arena.strs(paths.iter().map(|path| path.to_string_lossy()));
-            reader
-                .options
-                .insert(name, arena.dict(roots.0.iter().map(|(env, paths)| (arena.str(env), as_list(paths)))).into());
+            reader.options.insert(
+                name,
+                arena.dict(roots.by_env.iter().map(|(env, paths)| (arena.str(env), as_list(paths)))).into(),
+            );
         }
         Config {
             id: reader.text("id"),
@@ -316,6 +345,7 @@ impl Config {
             places: places::Places::default(),
             warnings: Vec::new(),
             notes: Vec::new(),
+            unresolved: Vec::new(),
             opts: Secret::new(Value::Dict(reader.options).packed()),
         }
     }

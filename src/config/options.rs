@@ -1,6 +1,7 @@
 //! The table of Salt's options, and what follows from an option's class and type.
 
 use super::reader::Reader;
+use super::sdb::{self, Unresolved};
 use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Dict, Value};
 use crate::yaml::{self, Dialect};
@@ -50,7 +51,16 @@ impl<'a> Table<'a> {
 
     /// Tells of each option in `set` that has a wrong type, or that we would not honour as Salt does.
     /// Call it once the settings have been read, which checks those in use more closely.
-    pub fn review(&self, set: &Dict<'a>, reader: &Reader<'a, '_>) {
+    pub fn review(&self, set: &Dict<'a>, unresolved: &[Unresolved], reader: &Reader<'a, '_>) {
+        for Unresolved { option, problem, .. } in unresolved {
+            let is_read =
+                |group: &Group<'a>| group.class == Class::Supported && group.options().field(option).is_some();
+            // Without Python no engine runs.
+            match self.groups.iter().any(is_read) && (option != "engines" || reader.has_python) {
+                true => reader.refuse(option, problem),
+                false => reader.warn(option, format!("{problem}; whatever uses it will fail")),
+            }
+        }
         for (key, value) in set.iter() {
             let name = key.to_string();
             match self.groups.iter().find_map(|group| Some((group, Entry::new(key, group.options().get(key)?)))) {
@@ -99,16 +109,13 @@ impl<'a> Group<'a> {
             return;
         }
         let verdict = if is_for_python { WITHOUT_PYTHON } else { "is not supported" };
-        let is_from_sdb = value.as_str().is_some_and(|text| text.starts_with("sdb://"));
+        let is_from_sdb = sdb::is_uri(value);
         let is_off = !(value.is_truthy() || default.is_truthy());
         let tell = |verdict: &str| format!("{verdict}. {}", self.advice.unwrap_or_default());
         if self.class != Class::Refused && !(is_off || is_from_sdb || reader.has_read(name) || entry.takes(value)) {
             reader.tolerate(name, &entry.types_in_words(), "As in Salt, this alone does not stop the start");
         }
         match self.class {
-            Class::Supported if is_from_sdb => {
-                reader.refuse(name, "takes its value from sdb, which is not supported; write the value itself");
-            }
             _ if is_off => {}
             Class::Refused if default.is_truthy() => {
                 let default = brief(&default.to_string());

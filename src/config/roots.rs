@@ -1,6 +1,6 @@
 //! `file_roots` and `pillar_roots`, and which files in them are ignored.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::files::expand_glob;
 use super::reader::{Reader, as_texts};
@@ -13,9 +13,22 @@ const FALLBACK: &str = "/srv/salt";
 const LIST: &str = "a list of directories";
 const MAPPING: &str = "a mapping from environments to lists of directories";
 
-/// Each environment's directories, in configured order.
 #[derive(Clone, Default)]
-pub struct Roots(pub Vec<(String, Vec<PathBuf>)>);
+pub struct Roots {
+    pub option: &'static str,
+    /// Each environment's directories, in configured order.
+    pub by_env: Vec<(String, Vec<PathBuf>)>,
+    anchors: Vec<Anchor>,
+}
+
+/// A directory whose loss would take files from an environment.
+#[derive(Clone)]
+struct Anchor {
+    env: String,
+    path: String,
+    /// Whether the option spells it out, at least as the start of a pattern.
+    is_written: bool,
+}
 
 /// `file_ignore_glob` and `file_ignore_regex`.
 #[derive(Clone, Default)]
@@ -25,9 +38,9 @@ pub struct Ignored {
 }
 
 impl Roots {
-    pub(super) fn read(reader: &Reader<'_, '_>, name: &str) -> Self {
-        let expand = |path: String| match glob::has_magic(&path) {
-            true => expand_glob(&path)
+    pub(super) fn read(reader: &Reader<'_, '_>, name: &'static str) -> Self {
+        let expand = |path: &String| match glob::has_magic(path) {
+            true => expand_glob(path)
                 .map_err(|fault| reader.refuse(name, format!("has a bad root: {fault}")))
                 .unwrap_or_default(),
             false => vec![path.into()],
@@ -41,24 +54,67 @@ impl Roots {
                     Vec::new()
                 }
             };
-            (env, paths.into_iter().flat_map(expand).collect())
+            (env, paths)
         };
-        match reader.value(name) {
-            Value::Dict(_) => Roots(reader.entries(name).into_iter().map(of_env).collect()),
+        let written: Vec<(String, Vec<String>)> = match reader.value(name) {
+            Value::Dict(_) => reader.entries(name).into_iter().map(of_env).collect(),
             other if other.is_truthy() => reader.expected(name, MAPPING),
             _ => {
                 reader.tolerate(name, MAPPING, &format!("As in Salt, it counts as {FALLBACK}; write {{}} for none"));
-                Roots(vec![("base".into(), vec![FALLBACK.into()])])
+                vec![("base".into(), vec![FALLBACK.into()])]
             }
+        };
+        let by_env = written.iter().map(|(env, paths)| (env.clone(), paths.iter().flat_map(expand).collect()));
+        let mut roots = Roots { option: name, by_env: by_env.collect(), anchors: Vec::new() };
+        for (env, path) in written.iter().flat_map(|(env, paths)| paths.iter().map(move |path| (env, path))) {
+            roots.add_anchor(env, Path::new(path), true);
+        }
+        // Environments that `__env__` serves come and go with their directories, but `base` is there to stay.
+        let base = SaltEnv::new("base").ok().and_then(|base| Some(("base".to_owned(), roots.serving(&base)?)));
+        for (env, paths) in roots.by_env.clone().into_iter().chain(base) {
+            paths.iter().for_each(|path| roots.add_anchor(&env, path, false));
+        }
+        roots
+    }
+
+    /// Of a path with `__env__` or a written wildcard, only the part before that stays put.
+    fn add_anchor(&mut self, env: &str, path: &Path, is_written: bool) {
+        let varies = |part: &str| env == ANY_ENV && part.contains(ANY_ENV) || is_written && glob::has_magic(part);
+        let fixed: PathBuf = path.iter().take_while(|part| !varies(&part.to_string_lossy())).collect();
+        let path = fixed.to_string_lossy().into_owned();
+        if !path.is_empty() && !self.anchors.iter().any(|known| known.env == env && known.path == path) {
+            self.anchors.push(Anchor { env: env.to_owned(), path, is_written });
         }
     }
 
+    /// The directories that `env` depends on, or with `None` any environment.
+    pub fn watched<'r>(&'r self, env: Option<&'r str>) -> impl Iterator<Item = &'r str> {
+        self.anchors_of(env).map(|anchor| anchor.path.as_str())
+    }
+
+    /// Those among [`Roots::watched`] that the option spells out.
+    pub fn written<'r>(&'r self, env: Option<&'r str>) -> impl Iterator<Item = &'r str> {
+        self.anchors_of(env).filter(|anchor| anchor.is_written).map(|anchor| anchor.path.as_str())
+    }
+
+    fn anchors_of<'r>(&'r self, env: Option<&'r str>) -> impl Iterator<Item = &'r Anchor> {
+        let is_dynamic = env.is_some_and(|env| self.named(env).is_none());
+        let serves =
+            move |anchor: &&Anchor| env.is_none_or(|env| anchor.env == env) || is_dynamic && anchor.env == ANY_ENV;
+        self.anchors.iter().filter(serves)
+    }
+
+    /// The directories of all environments.
+    pub fn all(&self) -> impl Iterator<Item = &PathBuf> {
+        self.by_env.iter().flat_map(|(_, paths)| paths)
+    }
+
     pub fn envs(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(env, _)| env.as_str())
+        self.by_env.iter().map(|(env, _)| env.as_str())
     }
 
     pub fn named(&self, env: &str) -> Option<&[PathBuf]> {
-        self.0.iter().find(|(name, _)| name == env).map(|(_, paths)| paths.as_slice())
+        self.by_env.iter().find(|(name, _)| name == env).map(|(_, paths)| paths.as_slice())
     }
 
     /// The environment's own directories, or those of `__env__` with that word replaced.

@@ -16,6 +16,7 @@ pub struct StoreOptions {
     /// Without the parameters below. It may hold a password.
     url: Secret,
     pub sslmode: &'static str,
+    /// `None` for the system's authorities.
     pub sslrootcert: Option<PathBuf>,
     pub sslcert: Option<PathBuf>,
     pub sslkey: Option<PathBuf>,
@@ -42,9 +43,16 @@ impl StoreOptions {
             let taken = parameters.extract_if(.., |parameter| parameter.split('=').next() == Some(name)).last()?;
             Some(percent_decode_str(taken.split_once('=')?.1).decode_utf8_lossy().into_owned())
         };
-        let mode = take("sslmode").unwrap_or("prefer".into());
-        let [sslrootcert, sslcert, sslkey, passfile] =
-            ["sslrootcert", "sslcert", "sslkey", "passfile"].map(|name| take(name).map(|path| config_dir.join(path)));
+        let authorities = take("sslrootcert");
+        let trusts_system = authorities.as_deref() == Some("system");
+        let mode = take("sslmode").unwrap_or(if trusts_system { "verify-full" } else { "prefer" }.into());
+        // As in libpq: anyone can get a certificate for some name from those authorities.
+        if trusts_system && mode != "verify-full" {
+            return ours.expected(OPTION, "a URL with sslmode=verify-full, since it has sslrootcert=system");
+        }
+        let sslrootcert = authorities.filter(|_| !trusts_system).map(|path| config_dir.join(path));
+        let [sslcert, sslkey, passfile] =
+            ["sslcert", "sslkey", "passfile"].map(|name| take(name).map(|path| config_dir.join(path)));
         let Some(sslmode) = SSL_MODES.into_iter().find(|known| *known == mode) else {
             return ours.expected(OPTION, &format!("a URL whose sslmode is one of {}", SSL_MODES.join(", ")));
         };

@@ -96,8 +96,8 @@ fn an_include_cycle_is_a_fault() {
 fn roots_that_are_no_mapping_of_lists_serve_what_salt_serves() {
     let folder = tempfile::tempdir().unwrap();
     let config = load(folder.path(), &[("master", "file_roots:\npillar_roots:\n  base: /srv/secrets\n")]).unwrap();
-    assert_eq!(config.file_roots.0, [("base".to_owned(), vec![PathBuf::from("/srv/salt")])]);
-    assert_eq!(config.pillar.roots.0, [("base".to_owned(), vec![])]);
+    assert_eq!(config.file_roots.by_env, [("base".to_owned(), vec![PathBuf::from("/srv/salt")])]);
+    assert_eq!(config.pillar.roots.by_env, [("base".to_owned(), vec![])]);
     assert!(config.warnings[1].contains("master:3: pillar_roots: base must be a list"), "{:?}", config.warnings);
     assert!(faults(&[("master", "file_roots: [/srv/x]")])[0].starts_with("master:1: file_roots must be a mapping"));
 }

@@ -49,6 +49,7 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     let driver = Arc::new(BatchDriver::new(live.clone()));
     repeat(live, |_| SECOND, move |_| driver.adopt_new_runs());
     repeat(live, |_| SECOND, release_memory);
+    repeat(live, |_| SECOND, watch_roots);
     repeat(live, |_| SECOND, report_left_out_warnings);
     repeat(live, |_| 5 * SECOND, |services| services.access.mend_root_key());
     repeat(live, |_| 60 * SECOND, |services| services.access.sweep_tokens());
@@ -70,6 +71,11 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     };
     let healer = std::thread::Builder::new().name("healer".into()).stack_size(STACK_BYTES).spawn(heal);
     healer.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
+}
+
+fn watch_roots(services: &Services) -> Result<(), String> {
+    let losses = services.pillar.pillars.root_watch.losses(&services.config);
+    if losses.is_empty() { Ok(()) } else { Err(losses.join(". ")) }
 }
 
 fn release_memory(_: &Services) -> Result<(), Infallible> {

@@ -89,8 +89,8 @@ async fn serve(
     tokio::task::spawn_blocking(move || pillars.report_problems());
     chores::start(&live)?;
     manager.ready(&status);
-    let reloads =
-        start_reloader(live.clone(), server.clone(), invocation, manager.clone(), status).map_err(no_thread)?;
+    let reloads = start_reloader(live.clone(), server.clone(), invocation, manager.clone(), status, release)
+        .map_err(no_thread)?;
     tokio::spawn(feed_watchdog(server.clone(), manager.clone()));
     loop {
         tokio::select! {
@@ -124,13 +124,14 @@ fn start_reloader(
     invocation: Invocation<'_>,
     manager: Arc<ServiceManager>,
     status: String,
+    release: SaltRelease,
 ) -> std::io::Result<SyncSender<()>> {
     let (config_path, log_level) =
         (invocation.config_path.map(ToOwned::to_owned), invocation.log_level.map(String::from));
     let ((sender, requests), runtime) = (sync_channel(1), tokio::runtime::Handle::current());
     let work = move || {
         let invocation = Invocation { config_path: config_path.as_deref(), log_level: log_level.as_deref() };
-        let poll = || runtime.spawn(live.get().mirrors.clone().poll());
+        let poll = || runtime.spawn(live.get().mirrors.clone().poll(release.exact()));
         let mut poller = poll();
         for () in requests {
             manager.reloading();

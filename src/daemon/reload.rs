@@ -8,6 +8,7 @@ use tracing::{error, info, warn};
 use super::logging;
 use super::salt_release::SaltRelease;
 use crate::config::Config;
+use crate::host::python::sdb;
 use crate::model::live::Live;
 use crate::model::metrics::{AWAITING_RESTART, RELOAD_FAILED, RELOADS};
 use crate::model::pack::Map;
@@ -59,7 +60,7 @@ pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>
 }
 
 fn prepare(running: &Services, invocation: Invocation<'_>) -> Result<(Services, Vec<String>), String> {
-    let mut config = Config::load(invocation.config_path).map_err(|faults| faults.to_string())?;
+    let mut config = Config::load_with(invocation.config_path, sdb::resolve).map_err(|faults| faults.to_string())?;
     // A file that root read at the start may be out of `user`'s reach, and would then seem to have been removed.
     for file in running.config.files_read.iter().filter(|file| !config.files_read.contains(file)) {
         if let Err(error) = file.try_exists()

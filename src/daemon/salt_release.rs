@@ -14,7 +14,8 @@ const PREFIXES: [&str; 3] = ["/opt/saltstack/salt", "/usr/local", "/usr"];
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct SaltRelease {
     major: u16,
-    minor: u16,
+    /// `None` if no Salt is installed or named, so that only the files on disk tell the release.
+    minor: Option<u16>,
 }
 
 impl SaltRelease {
@@ -42,12 +43,17 @@ impl SaltRelease {
         SaltRelease::parse(&python::probe(&config.python.as_ref()?.interpreter).ok()?)
     }
 
+    /// As Salt itself writes it, if it is known.
+    pub fn exact(self) -> Option<String> {
+        self.minor.map(|_| self.to_string())
+    }
+
     pub fn layout(self) -> Layout {
         if self.major >= 3008 { Layout::Banks } else { Layout::PerMinion }
     }
 
     pub fn framing(self) -> Framing {
-        if self.major == 3006 && self.minor >= 29 { Framing::Counted } else { Framing::Bare }
+        if self.major == 3006 && self.minor >= Some(29) { Framing::Counted } else { Framing::Bare }
     }
 
     /// An upgrade or a removal may leave the record of an earlier release behind.
@@ -61,18 +67,18 @@ impl SaltRelease {
         // Only 3008 renames the master's key, and it leaves a link under the old name.
         let key_is_renamed = || pki_dir.join("master.pem").read_link().is_ok_and(|key| key.parent() == Some(pki_dir));
         let is_3008 = Layout::last_written(cachedir).map_or_else(key_is_renamed, |layout| layout == Layout::Banks);
-        SaltRelease { major: if is_3008 { 3008 } else { 3007 }, minor: 0 }
+        SaltRelease { major: if is_3008 { 3008 } else { 3007 }, minor: None }
     }
 
     fn parse(version: &str) -> Option<Self> {
         let mut numbers = version.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
-        Some(SaltRelease { major: numbers.next()??, minor: numbers.next().flatten().unwrap_or(0) })
+        Some(SaltRelease { major: numbers.next()??, minor: numbers.next().flatten().or(Some(0)) })
     }
 }
 
 impl fmt::Display for SaltRelease {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}.{}", self.major, self.minor)
+        write!(out, "{}.{}", self.major, self.minor.unwrap_or(0))
     }
 }
 

@@ -19,7 +19,7 @@ fn limit_heaps() {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, heaps as libc::c_int) };
 }
 
-/// systemd gives root no `HOME`, and libgit2 has no other way to find `~/.ssh/known_hosts`.
+/// systemd gives root no `HOME`, and libgit2 has no other way to find `~/.gitconfig`.
 #[allow(unsafe_code)]
 fn fill_in_home() {
     if std::env::var_os("HOME").is_none()

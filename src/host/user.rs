@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -48,15 +49,28 @@ impl User {
     /// Call it before starting any thread that reads the environment.
     #[allow(unsafe_code)]
     pub fn assume(&self) -> Result<(), String> {
-        // SAFETY: the pointer and length are those of a live slice. No other thread is at work yet, as `set_var` needs.
+        // SAFETY: no other thread is at work yet.
+        unsafe { std::env::set_var("HOME", &self.home) };
+        self.take_ids().map_err(|error| format!("cannot become the user '{}': {error}", brief(&self.name)))
+    }
+
+    /// Has `command` run as this user.
+    #[allow(unsafe_code)]
+    pub fn lend_to(self, command: &mut Command) {
+        command.env("HOME", &self.home);
+        // SAFETY: between fork and exec, it makes three system calls and allocates nothing.
+        unsafe { command.pre_exec(move || self.take_ids()) };
+    }
+
+    #[allow(unsafe_code)]
+    fn take_ids(&self) -> io::Result<()> {
+        // SAFETY: the pointer and length are those of a live slice.
         let has_changed = unsafe {
-            std::env::set_var("HOME", &self.home);
             libc::setgroups(self.groups.len(), self.groups.as_ptr()) == 0
                 && libc::setgid(self.gid) == 0
                 && libc::setuid(self.uid) == 0
         };
-        let failed = || format!("cannot become the user '{}': {}", brief(&self.name), io::Error::last_os_error());
-        if has_changed { Ok(()) } else { Err(failed()) }
+        if has_changed { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     fn look_up(name: &str) -> Result<User, String> {

@@ -216,7 +216,9 @@ fn pack_value(out: &mut Vec<u8>, value: Value<'_>, depth: usize) {
                 pack_value(out, value, depth + 1);
             }
         }
-        other => budget::abort(Abort::Unusable(format!("a {} cannot be sent as data", other.type_name()))),
+        other => {
+            budget::abort(Abort::Unusable(format!("a {} cannot be sent as data", other.unless_faulty().type_name())))
+        }
     }
 }
 

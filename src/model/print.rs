@@ -78,7 +78,7 @@ fn write_repr(out: &mut String, value: Value<'_>, style: Style) {
                 ViewKind::Items => write_pairs(out, &open, view.dict),
             }
         }
-        Value::Undefined(_) => out.push_str("Undefined"),
+        Value::Undefined(_) => out.push_str(value.unless_faulty().type_name()),
         Value::Object(object) => match object.text {
             Some(text) => out.push_str(text),
             None => push(out, format_args!("<{} object>", object.class)),

@@ -2,7 +2,7 @@
 
 use num_bigint::BigInt;
 
-use super::{Dict, List};
+use super::{Dict, List, budget};
 
 /// Lists and dicts are shared and mutable, as in Python: copying a `Value` copies the reference.
 #[derive(Clone, Copy)]
@@ -56,6 +56,8 @@ pub struct Missing<'a> {
     pub hint: Option<&'a str>,
     /// A lenient one prints as nothing and counts as false and empty.
     pub strict: bool,
+    /// It stands for a value that exists and could not be had, so even to ask whether it is defined is an error.
+    pub is_fault: bool,
 }
 
 /// A handle on something only the template engine understands, such as a macro.
@@ -99,7 +101,8 @@ impl<'a> Value<'a> {
 
     pub fn is_truthy(self) -> bool {
         match self {
-            Value::None | Value::Undefined(_) => false,
+            Value::None => false,
+            Value::Undefined(_) => !self.is_undefined(),
             Value::Bool(flag) => flag,
             Value::Int(number) => number != 0,
             Value::Float(number) => number != 0.0,
@@ -113,7 +116,15 @@ impl<'a> Value<'a> {
     }
 
     pub fn is_undefined(self) -> bool {
-        matches!(self, Value::Undefined(_))
+        matches!(self.unless_faulty(), Value::Undefined(_))
+    }
+
+    /// Ends the work at a value that stands for a fault.
+    pub fn unless_faulty(self) -> Self {
+        match self {
+            Value::Undefined(missing) if missing.is_fault => budget::abort(budget::Abort::Unusable(missing.message())),
+            _ => self,
+        }
     }
 
     pub fn is_integer(self) -> bool {

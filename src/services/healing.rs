@@ -154,7 +154,7 @@ impl Healer {
         let (config, mut state) = (&self.pillars.config, DefaultHasher::new());
         (self.reloads, self.pillars.mirrors.generation(), self.pillars.gpg_home.key_ring().generation())
             .hash(&mut state);
-        for root in config.pillar.roots.0.iter().flat_map(|(_, paths)| paths) {
+        for root in config.pillar.roots.all() {
             let root: std::path::PathBuf =
                 root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect();
             let walked = Directory::new(root.clone(), true, &config.limits).walk(|entry| {

@@ -8,6 +8,7 @@ pub mod events;
 pub mod feed;
 pub mod files;
 pub mod forges;
+mod git_settings;
 pub mod healing;
 pub mod inspect;
 pub mod jobs;
@@ -20,6 +21,7 @@ pub mod pillar_requests;
 pub mod presence;
 pub mod python;
 pub mod reactor_map;
+pub mod root_watch;
 pub mod selection;
 pub mod status;
 mod succession;
@@ -40,6 +42,7 @@ use self::pillar_requests::PillarRequests;
 use self::presence::Presence;
 use self::python::Python;
 use self::reactor_map::ReactorMap;
+use self::root_watch::RootWatch;
 use crate::config::Config;
 use crate::source::git::Mirrors;
 use crate::store::minion_data::{Layout, MinionData};
@@ -79,10 +82,11 @@ impl Services {
         if config.keeps_mine {
             minion_data.adopt_all(&fleet.accepted());
         }
-        let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
-        let files = Arc::new(Files::new(config.clone(), mirrors.clone()));
+        let mirrors = Arc::new(Mirrors::new(config)?);
+        let root_watch = Arc::new(RootWatch::of_daemon(config));
+        let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
-        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), python.clone())?);
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
         let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
         let presence = Arc::new(Presence::new(fleet.clone(), activity.whereabouts()));
@@ -127,6 +131,7 @@ impl Services {
         let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
         let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
         let store = crate::store::shared::link().and_then(|link| link.standing().trouble);
-        missing.map(|remote| format!("{remote} has not been fetched yet")).chain(store).collect()
+        let unfetched = missing.map(|remote| format!("{remote} has not been fetched yet"));
+        unfetched.chain(store).chain(self.pillar.pillars.root_watch.last_losses()).collect()
     }
 }

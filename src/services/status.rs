@@ -108,7 +108,7 @@ type Served = Result<Option<Commit>, String>;
 
 impl Status {
     pub fn read(config: &Config) -> Result<Status, String> {
-        let mirrors = Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?;
+        let mirrors = Mirrors::new(config)?;
         let is_running = lock::is_held(&config.cachedir);
         let fleet = FleetStatus::read(config, is_running).map_err(|error| error.to_string())?;
         let is_disk_full =

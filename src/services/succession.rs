@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::git_settings::{lacks_of_gitfs, lacks_of_pillar};
 use super::pillar::Pillars;
 use super::pillar_requests::PillarRequests;
 use super::{Mirrors, Python, ReactorMap, Services};
@@ -11,14 +12,16 @@ use crate::config::git::Remote;
 impl Services {
     /// Blocks while it fetches the remotes. Nothing that is served depends on `config` before [`Services::take_office`].
     pub fn successor(&self, config: Arc<Config>) -> Result<Services, String> {
-        let mirrors = Arc::new(self.mirrors.successor(config.git_remotes(), &config.limits)?);
+        let mirrors = Arc::new(self.mirrors.successor(&config)?);
         let files = Arc::new(self.files.successor(config.clone(), mirrors.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
-        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), python.clone())?);
+        let root_watch = self.pillar.pillars.root_watch.clone();
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {
             self.fetch_for(&config, &mirrors)?;
+            self.refuse_new_lacks(&config, &mirrors)?;
         }
         Ok(Services {
             access: self.access.successor(&config, python.clone()).map_err(|error| error.to_string())?,
@@ -53,7 +56,18 @@ impl Services {
         self.access.close_doors_behind(&predecessor.access);
         self.access.open_doors();
         self.activity.forget_reactions();
+        self.pillar.pillars.root_watch.forget_others(&self.config);
         predecessor.python.dismiss();
+    }
+
+    /// What the running configuration lacks as well must not hold up another change.
+    fn refuse_new_lacks(&self, config: &Config, mirrors: &Mirrors) -> Result<(), String> {
+        let lacks =
+            |config, mirrors| lacks_of_pillar(config, mirrors).into_iter().chain(lacks_of_gitfs(config, mirrors));
+        let known: Vec<_> = lacks(&self.config, &self.mirrors).map(|lack| lack.setting).collect();
+        let new = lacks(config, mirrors).filter(|lack| !known.contains(&lack.setting));
+        let faults: Vec<_> = new.map(|lack| lack.cause).collect();
+        if faults.is_empty() { Ok(()) } else { Err(faults.join("\n")) }
     }
 
     /// A remote that is in use already may be down: its last good commits are served, as before.

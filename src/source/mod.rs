@@ -2,6 +2,7 @@
 
 mod directory;
 pub mod git;
+mod identity;
 mod stamp;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ use std::io;
 use std::sync::Arc;
 
 pub use directory::{Directory, Entry};
+pub use identity::Identity;
 pub use stamp::{Stamp, Witnesses};
 
 use crate::model::RelPath;
@@ -20,6 +22,11 @@ use crate::model::text::harmless;
 pub trait Snapshot: Send + Sync {
     /// `None` if there is no such regular file. A file over `max_bytes` is an error.
     fn read(&self, path: &RelPath, max_bytes: usize) -> Result<Option<Arc<Vec<u8>>>, String>;
+
+    /// Whether [`Snapshot::read`] refuses it because only one of git's filters could decode it.
+    fn is_encoded(&self, _: &RelPath) -> bool {
+        false
+    }
 
     /// Every file, with symbolic links followed.
     fn files(&self) -> Result<Arc<Vec<RelPath>>, String>;

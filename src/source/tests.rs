@@ -143,7 +143,8 @@ impl Site {
 
     fn mirrors(&self) -> Arc<Mirrors> {
         Arc::new(
-            Mirrors::new(&self.folder.path().join("cache"), vec![self.remote.clone()], &Limits::default()).unwrap(),
+            Mirrors::of(&self.folder.path().join("cache"), std::slice::from_ref(&self.remote), &Limits::default())
+                .unwrap(),
         )
     }
 }
@@ -216,7 +217,7 @@ async fn only_the_poller_moves_what_is_served_and_it_outlives_the_remote() {
     let served = |mirrors: &Mirrors| file_a(&mirrors.view(&site.remote).unwrap(), "master").unwrap();
     let daemon = site.mirrors();
     assert!(daemon.view(&site.remote).err().unwrap().ends_with("has not been fetched yet"));
-    let poller = tokio::spawn(daemon.clone().poll());
+    let poller = tokio::spawn(daemon.clone().poll(None));
     until(|| daemon.generation() == 1).await;
     site.commit(&[("a", "two")]);
     assert_eq!(file_a(&site.mirrors().fetch_now(&site.remote).unwrap(), "master").unwrap(), "two");
@@ -238,8 +239,8 @@ async fn a_silent_remote_fails_at_its_deadline() {
     let (folder, silent) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let remote = Remote { url: format!("http://{}/pillar", silent.local_addr().unwrap()), ..Remote::default() };
     let limits = Limits { git_fetch_seconds: 1, ..Limits::default() };
-    let mirrors = Arc::new(Mirrors::new(folder.path(), vec![remote.clone()], &limits).unwrap());
-    tokio::spawn(mirrors.clone().poll());
+    let mirrors = Arc::new(Mirrors::of(folder.path(), std::slice::from_ref(&remote), &limits).unwrap());
+    tokio::spawn(mirrors.clone().poll(None));
     mirrors.first_fetch_of(std::slice::from_ref(&remote)).await;
     assert!(mirrors.view(&remote).err().unwrap().contains("git_fetch_seconds"));
 }
@@ -260,7 +261,7 @@ fn a_password_is_sent_when_asked_for_and_shown_nowhere() {
     });
     let credentials = Credentials { user: Some("ann".into()), password: Some(Secret::new("sesame")), ..<_>::default() };
     let in_options = Remote { url: format!("http://{address}/pillar"), credentials, ..Remote::default() };
-    let open = |remote: &Remote| Mirrors::new(folder.path(), vec![remote.clone()], &Limits::default());
+    let open = |remote: &Remote| Mirrors::of(folder.path(), std::slice::from_ref(remote), &Limits::default());
     for remote in [in_options, Remote { url: format!("http://ann:sesame@{address}/pillar"), ..Remote::default() }] {
         let error = open(&remote).unwrap().fetch_now(&remote).err().unwrap();
         assert_eq!(error, format!("cannot fetch http://{address}/pillar: it refused the user and password"));

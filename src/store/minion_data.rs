@@ -249,7 +249,12 @@ mod tests {
     fn what_a_minion_usually_sends_is_kept_in_format_1_until_it_sends_nothing() {
         let cachedir = tempfile::tempdir().unwrap();
         let (data, id) = (MinionData::new(cachedir.path(), Layout::PerMinion), MinionId::new("web").unwrap());
-        let usual = Usual { saltenv: None, pillarenv: Some("dev".into()), extra: Some(b"\x81\xa1k\x01".to_vec()) };
+        let usual = Usual {
+            saltenv: None,
+            pillarenv: Some("dev".into()),
+            extra: Some(b"\x81\xa1k\x01".to_vec()),
+            sub_proxies: Vec::new(),
+        };
         data.write_usual(&id, &usual).unwrap();
         let format_1 = b"\x84\xa6format\x01\xa7saltenv\xc0\xa9pillarenv\xa3dev\xb1extra_minion_data\x81\xa1k\x01";
         assert_eq!(std::fs::read(cachedir.path().join("saltern/minions/web")).unwrap(), format_1);

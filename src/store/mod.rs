@@ -14,6 +14,7 @@ pub mod lock;
 pub mod minion_data;
 pub mod operator;
 pub mod pillar_errors;
+pub mod roots;
 pub mod shared;
 pub mod sharing;
 pub mod state;

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use super::{Context, Outcome, Runner, STREAMING, seconds, word};
+use crate::model::Fields;
 use crate::model::lookup::traverse;
 use crate::model::pack::{Map, Pack};
-use crate::model::text::WITHOUT_PYTHON;
-use crate::model::{Fields, Value};
 use crate::render::jinja::Args;
 
 const NAMES: [(&str, &str); 2] = [
@@ -26,7 +25,9 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "test.get_opts",
         summary: "All the master's options",
-        run: |context, args| args.exactly("test.get_opts", []).map(|_| context.config.opts().to_value(context.arena)),
+        run: |context, args| {
+            args.exactly("test.get_opts", []).map(|_| context.config.usable_opts(context.arena).into())
+        },
     },
     Runner {
         usage: "test.metasyntactic locality=us",
@@ -61,13 +62,9 @@ pub const RUNNERS: &[Runner] = &[
 fn option<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let ([key], [default, delimiter]) = args.split("config.get", ["key"], ["default", "delimiter"])?;
     let delimiter = Some(word(delimiter).unwrap_or(":".into())).filter(|text| !text.is_empty());
-    let options = context.config.opts().to_value(context.arena);
-    match traverse(options, &key.to_string(), &delimiter.ok_or("'delimiter' is empty")?) {
-        Some(Value::Str(text)) if text.starts_with("sdb://") => {
-            Err(format!("the value is an sdb:// URI, which {WITHOUT_PYTHON}"))
-        }
-        found => Ok(found.or(default).unwrap_or("".into())),
-    }
+    let options = context.config.usable_opts(context.arena).into();
+    let found = traverse(options, &key.to_string(), &delimiter.ok_or("'delimiter' is empty")?);
+    Ok(found.or(default).unwrap_or("".into()))
 }
 
 fn send<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

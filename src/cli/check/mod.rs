@@ -24,7 +24,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
-    let (config, faults) = Config::load_despite_faults(config_path);
+    let (config, faults) = Config::load_despite_faults(config_path, crate::host::python::sdb::resolve);
     let (options, is_read) = (&arguments.reporting, config.is_some());
     let mut findings = Findings::default();
     findings.errors.extend(faults.iter().map(Finding::of_config));

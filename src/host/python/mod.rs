@@ -3,11 +3,12 @@
 
 mod parent;
 pub mod roster;
+pub mod sdb;
 mod worker;
 
 use std::fmt;
 
-pub use self::parent::{Parent, probe};
+pub use self::parent::{Fork, Parent, probe};
 pub use self::worker::{Terms, Worker};
 use crate::model::{Arena, Value, json};
 

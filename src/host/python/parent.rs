@@ -20,13 +20,12 @@ use crate::host::child;
 use crate::model::text::{brief, harmless};
 use crate::model::{Arena, Value, json};
 
-const MODULES: [(&str, &str); 8] = [
+const MODULES: [(&str, &str); 7] = [
     ("saltern_calls", include_str!("child/saltern_calls.py")),
     ("saltern_faults", include_str!("child/saltern_faults.py")),
     ("saltern_link", include_str!("child/saltern_link.py")),
     ("saltern_parent", include_str!("child/saltern_parent.py")),
     ("saltern_salt", include_str!("child/saltern_salt.py")),
-    ("saltern_slate", include_str!("child/saltern_slate.py")),
     ("saltern_start", include_str!("child/saltern_start.py")),
     ("saltern_worker", include_str!("child/saltern_worker.py")),
 ];
@@ -41,6 +40,12 @@ pub struct Parent {
     control: UnixStream,
     process: Option<(Child, Listed)>,
     pub pid: u32,
+}
+
+/// A worker that the parent has been asked for, and that has been told nothing.
+pub struct Fork {
+    pub(super) talk: UnixStream,
+    pub(super) leash: UnixStream,
 }
 
 /// Quickly tells whether `interpreter` runs, and gives the version of its Salt.
@@ -102,15 +107,15 @@ impl Parent {
         Ok(Parent { control, process: Some((child, Listed::new(Parent::NAME, pid))), pid })
     }
 
-    /// The socket to talk with the new worker on, and its leash.
-    pub(super) fn fork(&self) -> io::Result<(UnixStream, UnixStream)> {
+    /// Does not wait for the process.
+    pub fn fork(&self) -> io::Result<Fork> {
         let ((talk, their_talk), (leash, their_leash)) = (UnixStream::pair()?, UnixStream::pair()?);
         let theirs = [their_talk.as_fd(), their_leash.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&theirs));
         sendmsg(&self.control, &[IoSlice::new(b"f")], &mut ancillary, SendFlags::NOSIGNAL)?;
-        Ok((talk, leash))
+        Ok(Fork { talk, leash })
     }
 }
 
@@ -130,7 +135,7 @@ impl Drop for Parent {
     }
 }
 
-fn command(interpreter: &Path, program: &str) -> Command {
+pub(super) fn command(interpreter: &Path, program: &str) -> Command {
     let mut command = Command::new(interpreter);
     command.args(["-c", program]).current_dir("/").env_remove("NOTIFY_SOCKET");
     command

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::net::{RecvFlags, recv};
 
 use super::roster::Listed;
-use super::{Fault, Parent};
+use super::{Fault, Fork, Parent};
 use crate::host::usage;
 use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Map, Verbatim};
@@ -47,9 +47,10 @@ enum Break {
 
 impl Worker {
     /// An `Err` means that the parent is no good.
-    pub fn fork(parent: &Parent, name: &str, terms: &Terms<'_>) -> Result<Worker, String> {
+    pub fn new(parent: &Parent, spare: Option<Fork>, name: &str, terms: &Terms<'_>) -> Result<Worker, String> {
         let failed = |error| format!("cannot fork a worker: {error}");
-        let (talk, leash) = parent.fork().map_err(failed)?;
+        let spare = spare.filter(|spare| !has_spoken(&spare.leash));
+        let Fork { talk, leash } = spare.map_or_else(|| parent.fork(), Ok).map_err(failed)?;
         talk.set_read_timeout(Some(TICK)).and(talk.set_write_timeout(Some(TICK))).map_err(failed)?;
         leash.set_read_timeout(Some(LAST_WORDS_TIME)).map_err(failed)?;
         let inherited_bytes = usage::anonymous_bytes(parent.pid).unwrap_or_default();
@@ -70,7 +71,7 @@ impl Worker {
     }
 
     pub fn has_ended(&self) -> bool {
-        recv(&self.leash, &mut [0; 1], RecvFlags::DONTWAIT | RecvFlags::PEEK).is_ok()
+        has_spoken(&self.leash)
     }
 
     /// Gives the packed reply, which has the `result`.
@@ -176,6 +177,10 @@ impl Worker {
             Break::Stopped(message) => Fault { message, ..fault },
         }
     }
+}
+
+fn has_spoken(leash: &UnixStream) -> bool {
+    recv(leash, &mut [0; 1], RecvFlags::DONTWAIT | RecvFlags::PEEK).is_ok()
 }
 
 fn over(option: &'static str, problem: String) -> Break {

@@ -174,7 +174,7 @@ fn ecdh(scalar: Option<&[u8]>) -> Option<SecretKeyMaterial> {
 }
 
 fn cipher_named(name: &str) -> Option<SymmetricAlgorithm> {
-    const IDS: [(&str, u8); 8] = [
+    const IDS: [(&str, u8); 11] = [
         ("IDEA", 1),
         ("3DES", 2),
         ("CAST5", 3),
@@ -183,6 +183,9 @@ fn cipher_named(name: &str) -> Option<SymmetricAlgorithm> {
         ("AES192", 8),
         ("AES256", 9),
         ("TWOFISH", 10),
+        ("CAMELLIA128", 11),
+        ("CAMELLIA192", 12),
+        ("CAMELLIA256", 13),
     ];
     IDS.iter().find(|(known, _)| *known == name).map(|&(_, id)| id.into())
 }

@@ -4,14 +4,16 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use memchr::memmem;
-use sequoia_openpgp::crypto::mpi::PublicKey;
+use openssl::sha::sha256;
+use sequoia_openpgp::crypto::mpi::{self, PublicKey};
 use sequoia_openpgp::crypto::{KeyPair, Password};
-use sequoia_openpgp::packet::key::{PublicParts, SecretKeyMaterial, UnspecifiedRole};
+use sequoia_openpgp::packet::Tag;
+use sequoia_openpgp::packet::key::{Encrypted, PublicParts, SecretKeyMaterial, UnspecifiedRole};
 use sequoia_openpgp::parse::{Dearmor, PacketParserBuilder, PacketParserResult, Parse};
 use sequoia_openpgp::{KeyID, Packet};
 
 use super::agent::AgentKey;
-use super::{armor, sqlite};
+use super::{armor, ciphers, sqlite};
 use crate::model::Secret;
 use crate::model::text::brief;
 
@@ -21,7 +23,15 @@ pub struct KeyRing {
     generation: u64,
     usable: Vec<(KeyID, KeyPair)>,
     unusable: Vec<(KeyID, Obstacle)>,
+    /// Public keys of a kind whose secret half we could not even recognise.
+    foreign: Vec<(KeyID, Obstacle)>,
     problems: Vec<String>,
+}
+
+#[derive(Default)]
+struct Found {
+    keys: Vec<Key>,
+    foreign: Vec<(KeyID, Obstacle)>,
 }
 
 pub struct KeyFile {
@@ -65,16 +75,17 @@ impl KeyRing {
     pub fn new(files: &[KeyFile], passphrase: Option<&Secret>, problems: Vec<String>) -> KeyRing {
         static GENERATIONS: AtomicU64 = AtomicU64::new(1);
         let generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
-        let mut ring = KeyRing { generation, usable: Vec::new(), unusable: Vec::new(), problems };
+        let mut ring = KeyRing { generation, usable: Vec::new(), unusable: Vec::new(), foreign: Vec::new(), problems };
         let passphrase = passphrase.map(Secret::expose);
 
         let mut public_keys = Vec::new();
         for file in files.iter().filter(|file| file.format != KeyFormat::Agent) {
-            let mut keys = Vec::new();
-            if let Err(cause) = read_keys(file, &mut keys) {
+            let mut found = Found::default();
+            if let Err(cause) = read_keys(file, &mut found) {
                 ring.problems.push(format!("{} is damaged ({cause}); import its keys again", file.name));
             }
-            for (key, secret) in keys.into_iter().map(Key::take_secret) {
+            ring.foreign.extend(found.foreign);
+            for (key, secret) in found.keys.into_iter().map(Key::take_secret) {
                 if let Some(secret) = secret {
                     ring.add(&key, || Ok(secret), passphrase);
                 }
@@ -104,7 +115,7 @@ impl KeyRing {
     }
 
     pub(super) fn obstacle(&self, id: &KeyID) -> Option<Obstacle> {
-        self.unusable.iter().find(|(own, _)| own == id).map(|(_, obstacle)| obstacle.clone())
+        self.unusable.iter().chain(&self.foreign).find(|(own, _)| own == id).map(|(_, obstacle)| obstacle.clone())
     }
 
     fn add_agent_file(&mut self, file: &KeyFile, public_keys: &[Key], passphrase: Option<&[u8]>) {
@@ -112,7 +123,8 @@ impl KeyRing {
             return self.problems.push(format!("{} {}", file.name, Obstacle::Damaged));
         };
         let mut owners = public_keys.iter().filter(|key| secret.belongs_to(key.mpis())).peekable();
-        if owners.peek().is_none() && !secret.only_signs() {
+        // It may be the other half of a foreign key, and a message to that one says so.
+        if owners.peek().is_none() && !secret.only_signs() && self.foreign.is_empty() {
             self.problems.push(format!("{} is a secret key without its public key; import that too", file.name));
         }
         for key in owners {
@@ -132,16 +144,40 @@ impl KeyRing {
             return;
         }
         self.unusable.retain(|(own, _)| *own != id);
-        let pair = match key.mpis() {
-            PublicKey::ECDH { curve, .. } if !curve.is_supported() => Err(Obstacle::Unsupported(curve.to_string())),
-            _ if !key.pk_algo().is_supported() => Err(Obstacle::Unsupported(key.pk_algo().to_string())),
-            _ => secret().and_then(|secret| unlock(key, secret, passphrase)),
-        };
-        match pair {
+        match unsupported(key).map_or_else(|| secret().and_then(|secret| unlock(key, secret, passphrase)), Err) {
             Ok(pair) => self.usable.push((id, pair)),
             Err(obstacle) => self.unusable.push((id, obstacle)),
         }
     }
+}
+
+fn unsupported(key: &Key) -> Option<Obstacle> {
+    let name = match (key.mpis(), u8::from(key.pk_algo())) {
+        (PublicKey::ECDH { curve, .. }, _) if !curve.is_supported() => curve.to_string(),
+        (_, 16 | 20) => "ElGamal".into(),
+        _ if key.pk_algo().is_supported() => return None,
+        _ => key.pk_algo().to_string(),
+    };
+    Some(Obstacle::Unsupported(name))
+}
+
+/// GnuPG's own kind of key, for Curve448 and Kyber, which Sequoia does not read. `body` is a public key's packet.
+fn of_version_5(body: &[u8]) -> Option<(KeyID, Obstacle)> {
+    const KYBER: u8 = 8;
+    let [5, _, _, _, _, algorithm, ..] = body else { return None };
+    let fingerprint = sha256(&[&[0x9a][..], &(body.len() as u32).to_be_bytes(), body].concat());
+    let name = if *algorithm == KYBER { "Kyber" } else { "key format 5, as for Curve448" };
+    Some((KeyID::from_bytes(&fingerprint[..8]), Obstacle::Unsupported(name.into())))
+}
+
+/// GnuPG 1 locks keys with CAST5.
+fn unlock_with_own_cipher(key: &Key, sealed: &Encrypted, password: &Password) -> Option<SecretKeyMaterial> {
+    #[expect(deprecated, reason = "its successor guards against costly settings in a stranger's message")]
+    let secret = sealed.s2k().derive_key(password, sealed.algo().key_size().ok()?).ok()?;
+    let plain = ciphers::decrypt_cfb(sealed.algo(), &secret, sealed.ciphertext().ok()?)?;
+    // The first block is the initialisation vector.
+    let numbers = plain.get(sealed.algo().block_size().ok()?..)?;
+    mpi::SecretKeyMaterial::from_bytes_with_checksum(key.pk_algo(), numbers, sealed.checksum()?).ok().map(Into::into)
 }
 
 fn unlock(key: &Key, secret: SecretKeyMaterial, passphrase: Option<&[u8]>) -> Result<KeyPair, Obstacle> {
@@ -149,6 +185,13 @@ fn unlock(key: &Key, secret: SecretKeyMaterial, passphrase: Option<&[u8]>) -> Re
     if is_stub {
         return Err(Obstacle::OnCard);
     }
+    let secret = match &secret {
+        SecretKeyMaterial::Encrypted(sealed) if !sealed.algo().is_supported() => {
+            let password = Password::from(passphrase.ok_or(Obstacle::Locked)?);
+            unlock_with_own_cipher(key, sealed, &password).ok_or(Obstacle::WrongPassphrase)?
+        }
+        _ => secret,
+    };
     let is_locked = secret.is_encrypted();
     let (mut key, _) = key.clone().add_secret(secret);
     if is_locked {
@@ -159,7 +202,7 @@ fn unlock(key: &Key, secret: SecretKeyMaterial, passphrase: Option<&[u8]>) -> Re
 }
 
 /// Keeps the keys that come before any damage.
-fn read_keys(file: &KeyFile, keys: &mut Vec<Key>) -> Result<(), String> {
+fn read_keys(file: &KeyFile, keys: &mut Found) -> Result<(), String> {
     let content = file.content.expose();
     match file.format {
         KeyFormat::Keybox => read_keybox(content, keys),
@@ -177,7 +220,7 @@ fn is_packet(bytes: &[u8]) -> bool {
     matches!(bytes, [0x80..0xe0, ..])
 }
 
-fn read_armored(content: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
+fn read_armored(content: &[u8], keys: &mut Found) -> Result<(), String> {
     let blocks = [&b"-----BEGIN PGP PRIVATE KEY BLOCK-----"[..], b"-----BEGIN PGP PUBLIC KEY BLOCK-----"];
     for begin in blocks {
         for start in memmem::find_iter(content, begin) {
@@ -188,7 +231,7 @@ fn read_armored(content: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
 }
 
 /// A keybox is a row of records: length, type, three more bytes, then the offset and length of the key's packets.
-fn read_keybox(mut rest: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
+fn read_keybox(mut rest: &[u8], keys: &mut Found) -> Result<(), String> {
     const OPENPGP: u8 = 2;
     const CUT_SHORT: &str = "a record is cut short";
     let number = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
@@ -203,19 +246,27 @@ fn read_keybox(mut rest: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
     Ok(())
 }
 
-fn read_packets(packets: &[u8], keys: &mut Vec<Key>) -> Result<(), String> {
+fn read_packets(packets: &[u8], keys: &mut Found) -> Result<(), String> {
     let mut read = || -> sequoia_openpgp::Result<()> {
-        let mut next = PacketParserBuilder::from_bytes(packets)?.dearmor(Dearmor::Disabled).build()?;
+        let mut next =
+            PacketParserBuilder::from_bytes(packets)?.dearmor(Dearmor::Disabled).buffer_unread_content().build()?;
         while let PacketParserResult::Some(parser) = next {
             let packet;
             (packet, next) = parser.next()?;
-            keys.push(match packet {
+            let key = match packet {
                 Packet::PublicKey(key) => key.role_into_unspecified(),
                 Packet::PublicSubkey(key) => key.role_into_unspecified(),
                 Packet::SecretKey(key) => key.parts_into_public().role_into_unspecified(),
                 Packet::SecretSubkey(key) => key.parts_into_public().role_into_unspecified(),
+                Packet::Unknown(other) if matches!(other.tag(), Tag::PublicKey | Tag::PublicSubkey) => {
+                    keys.foreign.extend(of_version_5(other.body()));
+                    continue;
+                }
                 _ => continue,
-            });
+            };
+            let is_foreign = matches!(key.mpis(), PublicKey::Unknown { .. } | PublicKey::ElGamal { .. });
+            keys.foreign.extend(unsupported(&key).filter(|_| is_foreign).map(|obstacle| (key.keyid(), obstacle)));
+            keys.keys.push(key);
         }
         Ok(())
     };

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::Read;
 
-use openssl::symm::{Cipher, decrypt_aead};
+use openssl::sha::sha1;
 use sequoia_openpgp::crypto::SessionKey;
 use sequoia_openpgp::packet::header::BodyLength;
 use sequoia_openpgp::packet::{PKESK, SEIP, Tag};
@@ -13,6 +13,7 @@ use sequoia_openpgp::types::{DataFormat, SymmetricAlgorithm};
 use sequoia_openpgp::{KeyID, Packet};
 use zeroize::Zeroizing;
 
+use super::ciphers::{self, OpenOcb, Plain};
 use super::{Error, KeyRing};
 use crate::model::Secret;
 use crate::model::text::brief;
@@ -84,8 +85,17 @@ impl Reader<'_> {
                 if !parser.data_eof().is_ok_and(|data| data.len() >= 18 + 22) {
                     return Err(Error::Integrity);
                 }
-                self.open(cipher, |cipher, key| parser.decrypt(cipher, key).ok())?;
-                self.seen.unverified = cipher.is_none();
+                let unlock = |named: Option<SymmetricAlgorithm>, key: &SessionKey| match named {
+                    Some(named) if !named.is_supported() && cipher.is_none() => {
+                        let sealed = parser.data_eof().ok()?;
+                        ciphers::decrypt_cfb(named, key, sealed).map(|plain| Some((named, plain)))
+                    }
+                    _ => parser.decrypt(named, key).ok().map(|()| None),
+                };
+                match self.open(cipher, unlock)? {
+                    Some((named, plain)) => self.read(verified(named, &plain).ok_or(Error::Integrity)?)?,
+                    None => self.seen.unverified = cipher.is_none(),
+                }
             }
             Packet::CompressedData(data) if !self.seen.compression && self.plaintext.is_none() => {
                 if !parser.processed() {
@@ -130,14 +140,13 @@ impl Reader<'_> {
         let mut body = Vec::new();
         parser.read_to_end(&mut body).map_err(malformed)?;
         let (&header, rest) = body.split_first_chunk::<4>().ok_or(Error::Integrity)?;
-        let cipher = match header {
-            [1, 7, 2, ..=56] => Cipher::aes_128_ocb(),
-            [1, 8, 2, ..=56] => Cipher::aes_192_ocb(),
-            [1, 9, 2, ..=56] => Cipher::aes_256_ocb(),
-            _ => return Err(Error::Unsupported("authenticated encryption other than AES in OCB mode".into())),
+        let [1, cipher, 2, ..=56] = header else {
+            return Err(Error::Unsupported("authenticated encryption in another mode than OCB".into()));
         };
-        let key = self.open(None, |_, key| (key.len() == cipher.key_len()).then(|| key.clone()))?;
-        self.read(&decrypt_ocb(cipher, &key, header, rest).ok_or(Error::Integrity)?)
+        let cipher = SymmetricAlgorithm::from(cipher);
+        let open = ciphers::in_ocb_mode(cipher).ok_or_else(|| Error::Unsupported(format!("{cipher} in OCB mode")))?;
+        let key = self.open(None, |_, key| (Some(key.len()) == cipher.key_size().ok()).then(|| key.clone()))?;
+        self.read(&decrypt_ocb(open, &key, header, rest).ok_or(Error::Integrity)?)
     }
 
     /// Offers `unlock` each session key that the ring can recover, until it takes one.
@@ -175,8 +184,16 @@ impl Reader<'_> {
     }
 }
 
+/// The packets between a random prefix and the SHA-1 of all that comes before it.
+fn verified(cipher: SymmetricAlgorithm, plain: &[u8]) -> Option<&[u8]> {
+    const CODE_HEADER: [u8; 2] = [0xd3, 20];
+    let (covered, code) = plain.split_last_chunk::<20>()?;
+    let packets = covered.get(cipher.block_size().ok()? + 2..)?.strip_suffix(&CODE_HEADER);
+    packets.filter(|_| sha1(covered) == *code)
+}
+
 /// Each chunk has a tag that covers its index, and a last tag covers the total length.
-fn decrypt_ocb(cipher: Cipher, key: &[u8], header: [u8; 4], body: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
+fn decrypt_ocb(open_chunk: OpenOcb, key: &[u8], header: [u8; 4], body: &[u8]) -> Option<Plain> {
     const TAG_BYTES: usize = 16;
     const PACKET_TYPE: u8 = 0xd4;
     let (first_nonce, body) = body.split_first_chunk::<15>()?;
@@ -186,7 +203,7 @@ fn decrypt_ocb(cipher: Cipher, key: &[u8], header: [u8; 4], body: &[u8]) -> Opti
         let mut nonce = *first_nonce;
         nonce[7..].iter_mut().zip(index.to_be_bytes()).for_each(|(byte, mask)| *byte ^= mask);
         let covered = [&[PACKET_TYPE][..], &header, &index.to_be_bytes(), total].concat();
-        decrypt_aead(cipher, key, Some(&nonce), &covered, data, tag).ok().map(Zeroizing::new)
+        open_chunk(key, &nonce, &covered, data, tag)
     };
     let mut packets = Zeroizing::new(Vec::with_capacity(chunks.len()));
     let mut index = 0;

@@ -2,6 +2,7 @@
 
 mod agent;
 mod armor;
+mod ciphers;
 mod key_ring;
 mod message;
 mod sexp;

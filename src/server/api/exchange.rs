@@ -67,9 +67,10 @@ impl Exchange {
     }
 
     /// The whole body, whose bytes `charge` pays for as they arrive.
-    pub async fn receive(&self, mut incoming: Incoming, charge: &mut Charge<'_>) -> Outcome<Bytes> {
+    pub async fn receive(&self, mut incoming: Incoming, is_push: bool, charge: &mut Charge<'_>) -> Outcome<Bytes> {
+        let own_limit = if is_push { self.endpoint.max_push_size } else { self.endpoint.max_request_body_size };
         let frame_bytes = self.services().config.limits.frame_bytes;
-        let (limit, counter, option) = match self.endpoint.max_request_body_size.filter(|&own| own <= frame_bytes) {
+        let (limit, counter, option) = match own_limit.filter(|&own| own <= frame_bytes) {
             Some(own) => (own, "max_request_body_size", self.endpoint.module.name()),
             None => (frame_bytes, "frame_bytes", "saltern"),
         };

@@ -48,9 +48,11 @@ impl Exchange {
                 let named = remotes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok() == succeeded);
                 named.map(|(remote, _)| remote.to_string()).collect()
             };
+            let errors: Vec<_> =
+                outcomes.iter().filter_map(|outcome| outcome.clone().err()).chain(elsewhere.clone()).collect();
             let (fetched, failed) = (those(true), [those(false), elsewhere].concat());
             services.events.fire(&tag, || data.with("fetched", &fetched[..]).with("failed", &failed[..]));
-            (fetched, failed)
+            (fetched, failed, errors)
         };
         let running = tokio::spawn(async move {
             let outcome = server.runner_lane.run(owner, bytes, fetch).await;
@@ -59,10 +61,12 @@ impl Exchange {
         let Ok(outcome) = tokio::time::timeout(REPLY_PATIENCE, running).await else {
             return self.reply(StatusCode::ACCEPTED, Map::new().with("success", true).finish()).await;
         };
-        let (fetched, failed) = outcome.map_err(Failure::internal)??;
-        let status = if failed.is_empty() { StatusCode::OK } else { StatusCode::BAD_GATEWAY };
+        let (fetched, failed, errors) = outcome.map_err(Failure::internal)??;
         let result = Map::new().with("success", failed.is_empty()).with("fetched", &fetched[..]);
-        self.reply(status, result.with("failed", &failed[..]).finish()).await
+        let result =
+            result.with("failed", &failed[..]).with_some("errors", (!errors.is_empty()).then_some(&errors[..]));
+        // GitLab switches off a hook that answers with an error a few times.
+        self.reply(StatusCode::OK, result.finish()).await
     }
 }
 

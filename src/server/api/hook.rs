@@ -21,9 +21,13 @@ const MAX_TAG_BYTES: usize = 4096;
 const WITHHELD: [&str; 4] = ["x-auth-token", "cookie", "authorization", "proxy-authorization"];
 
 impl Exchange {
+    pub fn guard_of(&self, segments: &[String]) -> Option<Webhook> {
+        Webhook::guarding(&self.services().config.webhooks, &segments.join("/")).cloned()
+    }
+
     pub async fn fire_hook(&self, segments: Vec<String>, body: Bytes) -> Outcome {
         let services = self.services();
-        let guard = Webhook::guarding(&services.config.webhooks, &segments.join("/")).cloned();
+        let guard = self.guard_of(&segments);
         let (is_guarded, fetches) = (guard.is_some(), guard.as_ref().is_some_and(|hook| hook.fetch));
         match guard {
             Some(hook) => self.check_forge_secret(hook, body.clone()).await?,

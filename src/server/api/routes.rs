@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use hyper::body::Incoming;
-use hyper::header::{ACCEPT, ALLOW, CACHE_CONTROL, CONNECTION, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use hyper::header::{ACCEPT, ALLOW, CACHE_CONTROL, CONNECTION, SERVER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use tracing::{debug, info, warn};
@@ -51,7 +51,8 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
     let (label, methods) = route.as_ref().map_or(("other", ""), Route::outline);
     let mut charge = exchange.api().bodies.charge();
     // Even a body that will be refused is read, so that the connection can carry the next request.
-    let body = exchange.receive(incoming, &mut charge).await;
+    let is_push = matches!(&route, Ok(Route::Hook(tag)) if exchange.guard_of(tag).is_some());
+    let body = exchange.receive(incoming, is_push, &mut charge).await;
     let is_read = body.is_ok();
     let outcome = match (body, route) {
         (Ok(body), Ok(route)) => {
@@ -72,6 +73,9 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
         set(&mut response, CACHE_CONTROL, "private");
     }
     set(&mut response, X_CONTENT_TYPE_OPTIONS, "nosniff");
+    // Jenkins's plugin tells by this which of the two shapes of `/jobs` to expect.
+    let is_tornado = exchange.endpoint.module == Module::Tornado;
+    set(&mut response, SERVER, if is_tornado { "saltern (like TornadoServer)" } else { "saltern" });
     exchange.allow_origin(&mut response);
     let status = response.status().as_u16();
     // The path itself may hold a token.

@@ -81,13 +81,20 @@ impl Exchange {
 
     pub async fn check_password(&self, login: &Login) -> Outcome<Principal> {
         let Login { eauth, username, password, .. } = login;
+        self.check_api_acl(username)?;
+        let principal = self.server().log_in(eauth, username, password, self.address()).await?;
+        // The configuration may spell the name otherwise.
+        self.check_api_acl(&principal.name)?;
+        self.prove();
+        Ok(principal)
+    }
+
+    fn check_api_acl(&self, username: &str) -> Outcome<()> {
         if !self.endpoint.may_log_in(username, self.address()) {
             warn!("Refused the login of {} from {}: api_acl does not allow it", brief(username), self.address());
             return Err(Refusal::BadLogin.into());
         }
-        let principal = self.server().log_in(eauth, username, password, self.address()).await?;
-        self.prove();
-        Ok(principal)
+        Ok(())
     }
 
     pub async fn ask_to_log_in(&self) -> Outcome {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tracing::warn;
 
 use super::backends::{self, Admission, Denial};
-use super::{Access, Refusal, Token};
+use super::{Access, Refusal, Token, spelling};
 use crate::config::external_auth::rights::GivenRights;
 use crate::model::Secret;
 use crate::model::metrics::LOGINS;
@@ -35,9 +35,9 @@ impl Access {
         let admission = self.check_password(eauth, username, password);
         self.throttle.conclude(attempt, admission.is_ok(), Instant::now(), self.config.limits.login_records);
         let (result, reason) = match admission {
-            Ok(Admission { groups, given }) => {
+            Ok((name, Admission { groups, given })) => {
                 LOGINS.count("ok");
-                return Ok(Principal { name: username.into(), eauth: eauth.into(), groups, given });
+                return Ok(Principal { name, eauth: eauth.into(), groups, given });
             }
             Err(Denial::Wrong(reason)) => ("denied", reason),
             Err(Denial::Broken(reason)) => ("error", reason),
@@ -87,7 +87,8 @@ impl Access {
         self.tokens.sweep()
     }
 
-    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<Admission, Denial> {
+    /// Also gives the name as the configuration spells it.
+    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<(String, Admission), Denial> {
         let backend = self.config.external_auth.backend(eauth);
         let backend = backend.ok_or_else(|| Denial::wrong("external_auth has no supported back end of that name"))?;
         // A back end might drop the spaces, and take it for a name that the rights treat otherwise.
@@ -98,12 +99,13 @@ impl Access {
         let password = std::str::from_utf8(password.expose()).ok();
         let password = password.filter(|text| (1..=PASSWORD_BYTES).contains(&text.len()) && !text.contains('\0'));
         let password = password.ok_or_else(|| Denial::wrong("the password is empty, too long or not text"))?;
-        backends::check(
-            backend,
-            &self.python,
-            username,
-            password,
-            Duration::from_secs(self.config.limits.login_seconds as u64),
-        )
+        let name = spelling::as_configured(&self.config, backend, username)?;
+        let time = Duration::from_secs(self.config.limits.login_seconds as u64);
+        match backends::check(backend, &self.python, &name, password, time) {
+            Err(Denial::Wrong(reason)) if name != username => {
+                Err(Denial::Wrong(format!("{reason}; the name was taken for '{}' of the configuration", brief(&name))))
+            }
+            checked => checked.map(|admission| (name, admission)),
+        }
     }
 }

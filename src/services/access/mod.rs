@@ -6,6 +6,7 @@ mod doors;
 mod grants;
 mod logins;
 mod rights;
+mod spelling;
 mod throttle;
 mod tokens;
 

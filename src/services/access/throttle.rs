@@ -38,8 +38,8 @@ pub(super) struct Attempt([u64; 3]);
 impl Throttle {
     /// The error is how long to wait before asking again.
     pub fn admit(&self, user: &str, from: IpAddr, now: Instant) -> Result<Attempt, Duration> {
-        // Directories ignore case, and one machine has a whole /64.
-        let user = user.to_lowercase();
+        // Directories take many spellings of a name, and one machine has a whole /64.
+        let user = super::spelling::folded(user);
         let from = match from.to_canonical() {
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             address => address,

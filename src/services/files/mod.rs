@@ -18,6 +18,7 @@ pub use self::download::Asker;
 use self::content::{Contents, Found, Source, Version};
 use self::gitfs::Gitfs;
 use self::roots::Roots;
+use super::root_watch::RootWatch;
 use crate::config::Config;
 use crate::config::gitfs::Backend;
 use crate::model::cache::Cache;
@@ -132,14 +133,14 @@ impl Query {
 }
 
 impl Files {
-    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
+    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>, watch: Arc<RootWatch>) -> Self {
         let downloads = Cache::new("file_download", config.limits.file_download_cache_bytes);
-        Files::sharing(Arc::new(Contents::new(config.clone())), Arc::new(downloads), config, mirrors)
+        Files::sharing(Arc::new(Contents::new(config.clone())), Arc::new(downloads), config, mirrors, watch)
     }
 
     /// Downloads that are under way go on.
     pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
-        Files::sharing(self.contents.clone(), self.downloads.clone(), config, mirrors)
+        Files::sharing(self.contents.clone(), self.downloads.clone(), config, mirrors, self.roots.watch.clone())
     }
 
     fn sharing(
@@ -147,11 +148,12 @@ impl Files {
         downloads: Arc<Cache<Version>>,
         config: Arc<Config>,
         mirrors: Arc<Mirrors>,
+        watch: Arc<RootWatch>,
     ) -> Self {
         let opts = config.opts();
         Files {
             state_options: STATE_OPTIONS.map(|name| (name, opts.get(name).packed())).into(),
-            roots: Roots::new(config.clone()),
+            roots: Roots::new(config.clone(), watch),
             gitfs: Gitfs::new(config.clone(), mirrors),
             contents,
             downloads,

@@ -6,23 +6,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::content::{Found, Source};
-use super::{Halt, Listing, Pace, Paths, Wanted, sorted};
+use super::{ATTEMPTS, Halt, Listing, Pace, Paths, Wanted, sorted};
 use crate::config::Config;
 use crate::model::SaltEnv;
 use crate::model::cache::Cache;
 use crate::model::text::{harmless, normalize_path};
+use crate::services::root_watch::RootWatch;
 use crate::source::{Directory, Entry, Snapshot, Witnesses};
 
 const MAX_LINKS: usize = 40;
 
 pub struct Roots {
     config: Arc<Config>,
+    pub watch: Arc<RootWatch>,
     lists: Cache<(Paths, Arc<Witnesses>)>,
 }
 
 impl Roots {
-    pub fn new(config: Arc<Config>) -> Self {
-        Roots { lists: Cache::new("file_list", config.limits.file_list_cache_bytes), config }
+    pub fn new(config: Arc<Config>, watch: Arc<RootWatch>) -> Self {
+        Roots { lists: Cache::new("file_list", config.limits.file_list_cache_bytes), config, watch }
     }
 
     pub fn clear(&self) {
@@ -30,7 +32,37 @@ impl Roots {
     }
 
     /// The file of the first root that has it.
-    pub fn find(&self, Wanted { env, path, index }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+    pub fn find(&self, wanted: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        if pace == Pace::Patient {
+            return self.watching(&wanted.env, || self.search(wanted, pace));
+        }
+        let found = self.search(wanted, pace)?;
+        let supplier = found.as_ref().map(|found| found.location.as_str());
+        let is_sure = self.watch.is_unchanged(&self.config.file_roots, wanted.env.as_str(), supplier);
+        if is_sure { Ok(found) } else { Err(Halt::WouldWait) }
+    }
+
+    pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
+        self.watching(env, || self.make_list(listing, env, prefix))
+    }
+
+    pub fn symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
+        self.watching(env, || self.find_symlinks(env, prefix))
+    }
+
+    /// Fails if a root is gone, and reads again if one was replaced meanwhile.
+    fn watching<T, E: From<String>>(&self, env: &SaltEnv, read: impl Fn() -> Result<T, E>) -> Result<T, E> {
+        let look = || self.watch.look(&self.config.file_roots, Some(env.as_str()));
+        for _ in 0..ATTEMPTS {
+            let (before, found) = (look()?, read());
+            if look()? == before {
+                return found;
+            }
+        }
+        Err(format!("a root of the environment '{env}' was replaced each time that it was read").into())
+    }
+
+    fn search(&self, Wanted { env, path, index }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
         for (_, root) in self.of(env).enumerate().filter(|(number, _)| index.is_none_or(|index| index == *number)) {
             let location = root.location(path.as_str());
             // Salt matches the patterns against the absolute path here, but the relative one in lists.
@@ -49,7 +81,7 @@ impl Roots {
     }
 
     /// A list is used again only while none of the directories behind it has changed.
-    pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
+    fn make_list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
         let key = [&[listing as u8], env.as_str().as_bytes(), b"\0", prefix.as_bytes()].concat();
         if let Some((paths, _)) = self.lists.get(&key).filter(|(_, witnesses)| witnesses.still_hold()) {
             return Ok(paths);
@@ -72,7 +104,7 @@ impl Roots {
     }
 
     /// The links that a minion should make as links. One that we follow out of the root is a plain file to it.
-    pub fn symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
+    fn find_symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
         let mut links = BTreeMap::new();
         self.each(env, prefix, |root, entry| {
             if entry.is_link {

@@ -13,8 +13,9 @@ fn server(options: &str) -> (TempDir, Files) {
     let master = format!("file_roots: {{base: ['@ROOT@/one', '@ROOT@/two'], 2024: ['@ROOT@/two']}}\n{options}");
     let files = [("master", &*master), ("one/a", "abc"), ("two/a", "other"), ("two/dir/b", ""), ("marker", "m")];
     let config = load(folder.path(), &files).unwrap();
-    let mirrors = Mirrors::new(&config.cachedir, Vec::new(), &config.limits).unwrap();
-    (folder, Files::new(Arc::new(config), Arc::new(mirrors)))
+    let mirrors = Mirrors::new(&config).unwrap();
+    let watch = RootWatch::of_command(&config);
+    (folder, Files::new(Arc::new(config), Arc::new(mirrors), Arc::new(watch)))
 }
 
 fn file(path: &str) -> Map {

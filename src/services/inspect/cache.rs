@@ -222,7 +222,7 @@ impl<'c> Comparer<'c> {
                 let files = Directory::new(root.clone(), true, &config.limits).files().ok()?;
                 files.iter().filter_map(|file| root.join(file.as_str()).metadata().ok()?.modified().ok()).max()
             };
-            config.pillar.roots.0.iter().flat_map(|(_, roots)| roots).filter_map(newest).max()
+            config.pillar.roots.all().filter_map(newest).max()
         });
         commits.chain(*in_roots).max()
     }

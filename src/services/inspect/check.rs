@@ -6,6 +6,7 @@ use super::{Inspector, Progress, Sharing, mentions};
 use crate::config::roots::ANY_ENV;
 use crate::config::{Config, places};
 use crate::model::MinionId;
+use crate::services::git_settings::{Lack, lacks_of_gitfs, lacks_of_pillar};
 use crate::services::pillar::trace::Trace;
 use crate::services::pillar::{Lens, Views, place_of};
 use crate::services::{cluster, keys};
@@ -26,7 +27,7 @@ pub struct Findings {
 }
 
 pub struct Finding {
-    /// `config`, `remote`, `master_key`, `store`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
+    /// `config`, `remote`, `root`, `master_key`, `store`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
     pub area: &'static str,
     pub report: Report,
     pub minions: Vec<MinionId>,
@@ -59,6 +60,9 @@ impl Inspector {
         findings.warnings.extend(self.pillars.renderers.warnings.iter().map(Finding::of_config));
         let mut mentioned = self.mentioned_on_disk();
         let views = self.check_remotes(findings, &mut mentioned);
+        let (config, watch) = (&self.pillars.config, &self.pillars.root_watch);
+        findings.errors.extend(watch.losses(config).into_iter().map(|loss| Finding::new("root", loss)));
+        findings.warnings.extend(watch.doubts(config).into_iter().map(|doubt| Finding::new("root", doubt)));
         findings.errors.extend(
             keys::existing_master_key(&self.pillars.config)
                 .err()
@@ -77,8 +81,7 @@ impl Inspector {
 
     fn mentioned_on_disk(&self) -> Vec<Report> {
         let config = &self.pillars.config;
-        let roots = config.pillar.roots.0.iter().flat_map(|(_, paths)| paths);
-        let trees = roots.map(|path| Directory::new(path.to_owned(), true, &config.limits));
+        let trees = config.pillar.roots.all().map(|path| Directory::new(path.to_owned(), true, &config.limits));
         trees.flat_map(|tree| mentions::in_tree(&self.pillars, &tree)).collect()
     }
 
@@ -89,7 +92,10 @@ impl Inspector {
         let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
         for (remote, view) in &mut views {
             match if is_served { mirrors.fetch_now(remote) } else { mirrors.fill(remote) } {
-                Ok(fetched) => *view = Ok(fetched),
+                Ok(fetched) => {
+                    mirrors.assume(remote, &fetched);
+                    *view = Ok(fetched);
+                }
                 Err(cause) => {
                     let found = if remote.optional { &mut findings.warnings } else { &mut findings.errors };
                     found.push(Finding::new("remote", &cause));
@@ -97,7 +103,10 @@ impl Inspector {
                 }
             }
         }
-        for entry in self.pillars.config.pillar.git_entries() {
+        let (config, finding) = (&self.pillars.config, |lack: Lack| Finding::new("remote", lack.cause));
+        findings.errors.extend(lacks_of_pillar(config, mirrors).into_iter().map(finding));
+        findings.warnings.extend(lacks_of_gitfs(config, mirrors).into_iter().map(finding));
+        for entry in config.pillar.git_entries() {
             let reference = if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) };
             let view =
                 views.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
@@ -105,10 +114,7 @@ impl Inspector {
             let snapshot = entry
                 .commit_in(|name| view.commit(name), reference)
                 .and_then(|commit| view.snapshot(commit, entry.root.as_ref()));
-            match snapshot {
-                Ok(tree) => mentioned.extend(mentions::in_tree(&self.pillars, &*tree)),
-                Err(cause) => findings.errors.push(Finding::new("remote", cause)),
-            }
+            mentioned.extend(snapshot.iter().flat_map(|tree| mentions::in_tree(&self.pillars, &**tree)));
         }
         views
     }
@@ -143,7 +149,9 @@ impl Inspector {
         }
         for (found, shared) in [(&mut findings.errors, errors), (&mut findings.warnings, warnings)] {
             for (report, minions) in shared.finish() {
-                match found.iter_mut().find(|known| known.area == "remote" && known.report.cause == report.cause) {
+                let is_same =
+                    |known: &Finding| ["remote", "root"].contains(&known.area) && known.report.cause == report.cause;
+                match found.iter_mut().find(|known| is_same(known)) {
                     Some(known) => known.minions = minions,
                     None => found.push(Finding { area: "pillar", report, minions }),
                 }

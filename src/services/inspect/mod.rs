@@ -19,6 +19,7 @@ pub use self::swap::Proposal;
 use super::files::Files;
 use super::pillar::{Pillars, Request, Views};
 use super::python::Python;
+use super::root_watch::RootWatch;
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::model::budget::STACK_BYTES;
@@ -67,11 +68,13 @@ pub type Progress<'p> = &'p (dyn Fn(usize, usize) + Sync);
 
 impl Inspector {
     pub fn new(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Self, String> {
-        let mirrors = Arc::new(Mirrors::new(&config.cachedir, config.git_remotes(), &config.limits)?);
-        let python = Arc::new(Python::new(config.clone(), Arc::new(Files::new(config.clone(), mirrors.clone()))));
+        let mirrors = Arc::new(Mirrors::new(&config)?);
+        let root_watch = Arc::new(RootWatch::of_command(&config));
+        let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
+        let python = Arc::new(Python::new(config.clone(), files));
         Ok(Inspector {
             records: Records::new(&config),
-            pillars: Pillars::new(config, mirrors, python)?,
+            pillars: Pillars::new(config, mirrors, root_watch, python)?,
             show_secrets,
             given,
         })
@@ -107,11 +110,11 @@ impl Inspector {
     /// A remote that cannot be fetched is read as it was last served, and `stale` is told why.
     pub fn current_views(&self, stale: impl Fn(&str)) -> Views {
         let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
-        let mut views = self.served_views();
+        let mut views = self.served_views_of(self.pillars.config.git_remotes());
         for (remote, view) in views.iter_mut().filter(|(_, view)| !is_served || view.is_err()) {
             match mirrors.fetch_now(remote) {
                 Err(cause) if view.is_ok() => stale(&format!("{cause}; using the commits that were last served")),
-                fetched => *view = fetched,
+                fetched => *view = fetched.inspect(|fetched| mirrors.assume(remote, fetched)),
             }
         }
         views

@@ -99,7 +99,7 @@ impl Inspector {
     /// The root that `chosen` names by its path, or where there is no remote, the only one.
     fn root(&self, chosen: Option<&str>) -> Result<Option<&Path>, String> {
         let options = &self.pillars.config.pillar;
-        let mut roots: Vec<_> = options.roots.0.iter().flat_map(|(_, paths)| paths).map(PathBuf::as_path).collect();
+        let mut roots: Vec<_> = options.roots.all().map(PathBuf::as_path).collect();
         roots.sort();
         roots.dedup();
         let named = roots.iter().copied().find(|root| chosen.is_some_and(|chosen| Path::new(chosen) == *root));

@@ -83,7 +83,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
     pub fn opts(&self) -> &'a Dict<'a> {
         self.opts.get_or_init(|| {
             let (arena, id) = (self.run.arena, self.run.request.id.as_str());
-            let opts = self.run.config.opts().to_value(arena).as_dict().unwrap_or_else(|| arena.empty_dict());
+            let opts = self.run.config.usable_opts(arena);
             let roots = self.environments.iter().map(|environment| {
                 (arena.str(&environment.name), arena.strs(environment.roots.iter().map(|root| &root.path)))
             });
@@ -123,6 +123,10 @@ impl<'r, 'a> Compilation<'r, 'a> {
 
     pub fn add_master_options(&self, pillar: &'a Dict<'a>) {
         if self.run.config.pillar.pillar_opts {
+            if let Some(value) = self.run.config.unresolved.first() {
+                let cause = format!("pillar_opts is on, and the option {} {}", value.option, value.problem);
+                return self.run.fail(Fault::new(Kind::Stopped, Failure::new("config", cause)));
+            }
             let options = merge::shallow_copy(self.run.arena, self.opts());
             options.remove("grains");
             pillar.insert("master", merge::copy_dict(self.run.arena, options).into());

@@ -60,7 +60,7 @@ impl Environment {
             let snapshot = Arc::new(Directory::new(path.to_owned(), true, &run.config.limits));
             Root { snapshot, mountpoint: None, path: path.to_string_lossy().into_owned() }
         };
-        let named = roots.0.iter().filter(|(name, _)| name != ANY_ENV).map(|(name, paths)| (name.as_str(), paths));
+        let named = roots.by_env.iter().filter(|(name, _)| name != ANY_ENV).map(|(name, paths)| (name.as_str(), paths));
         let dynamic =
             SaltEnv::new(wanted).ok().filter(|_| roots.named(wanted).is_none()).and_then(|env| roots.serving(&env));
         let all = named.chain(dynamic.iter().map(|paths| (wanted, paths)));

@@ -228,6 +228,7 @@ impl Environment {
         for backend in &config.fileserver_backend {
             match backend {
                 Backend::Roots => {
+                    run.watch(&config.file_roots, Some(name))?;
                     let paths = config.file_roots.serving(&env);
                     let paths = paths.iter().flatten().map(|path| path.as_path());
                     roots.extend(Environment::of_directories(run, name, paths, config.fileserver_followsymlinks).roots);

@@ -35,12 +35,17 @@ use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId, Packed};
 use crate::render::{Failure, Renderers, Secrets};
 use crate::services::python::Python;
+use crate::services::root_watch::RootWatch;
 use crate::source::git::{Commit, Mirrors, View};
 use crate::store::pillar_errors::Report;
+
+/// For a render during which a deployment puts another directory in the place of a root.
+const ATTEMPTS: usize = 3;
 
 pub struct Pillars {
     pub config: Arc<Config>,
     pub mirrors: Arc<Mirrors>,
+    pub root_watch: Arc<RootWatch>,
     pub python: Arc<Python>,
     pub gpg_home: GpgHome,
     pub renderers: Renderers,
@@ -111,10 +116,16 @@ impl Request<'_> {
 }
 
 impl Pillars {
-    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>, python: Arc<Python>) -> Result<Self, String> {
+    pub fn new(
+        config: Arc<Config>,
+        mirrors: Arc<Mirrors>,
+        root_watch: Arc<RootWatch>,
+        python: Arc<Python>,
+    ) -> Result<Self, String> {
         let renderers = Renderers::new(config.clone())?;
         Ok(Pillars {
             mirrors,
+            root_watch,
             python,
             remotes: config.pillar.git_remotes(),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
@@ -125,8 +136,9 @@ impl Pillars {
         })
     }
 
-    /// Logs what is wrong with the renderers and the key ring. Blocks while it reads the keys.
+    /// Logs what is wrong with the roots, the renderers and the key ring. Blocks while it reads the keys.
     pub fn report_problems(&self) {
+        self.root_watch.doubts(&self.config).iter().for_each(|doubt| tracing::warn!("{doubt}"));
         self.renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
     }
@@ -151,9 +163,15 @@ impl Pillars {
     }
 
     pub fn render<'a>(&'a self, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Rendered<'a> {
-        let run = Run::new(self, arena, request, lens);
-        let outcome = self.config.limits.render_budget().run(|| run.compile());
-        run.finish(outcome)
+        let mut attempts_left = ATTEMPTS;
+        loop {
+            let run = Run::new(self, arena, request, lens);
+            let outcome = self.config.limits.render_budget().run(|| run.compile());
+            attempts_left -= 1;
+            if run.roots_stayed() || attempts_left == 0 {
+                return run.finish(outcome);
+            }
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use super::sources::Sources;
 use super::trace::{Layer, Trace};
 use super::{Lens, Pillars, Rendered, Request, only_errors};
 use crate::config::Config;
+use crate::config::roots::Roots;
 use crate::model::budget::{self, Abort};
 use crate::model::pack::Pack;
 use crate::model::text::{brief, suggestion};
@@ -21,6 +22,7 @@ use crate::model::{Arena, Dict, Packed, Secret, Value, merge};
 use crate::render::gpg::{self, KeyRing};
 use crate::render::{Document, Failure, Secrets, Spot, Surroundings, Undecrypted};
 use crate::services::python::{Purpose, SiteModules};
+use crate::services::root_watch::Sighting;
 use crate::store::pillar_errors::Report;
 
 /// Of errors and of warnings, each.
@@ -45,6 +47,8 @@ pub struct Run<'a> {
     unopened: RefCell<Vec<Rc<Document<'a>>>>,
     /// Messages whose failure to decrypt has been reported.
     undecrypted: RefCell<Vec<&'a str>>,
+    /// What was at the roots when the render began to read them.
+    sightings: RefCell<Vec<(&'a Roots, Option<&'a str>, Sighting)>>,
     trace: RefCell<Trace<'a>>,
 }
 
@@ -66,6 +70,7 @@ impl<'a> Run<'a> {
             origins: RefCell::default(),
             unopened: RefCell::default(),
             undecrypted: RefCell::default(),
+            sightings: RefCell::default(),
             trace: RefCell::default(),
         }
     }
@@ -82,6 +87,10 @@ impl<'a> Run<'a> {
         let fallback = if options.pillarenv_from_saltenv { &request.saltenv } else { &options.pillarenv };
         let pillarenv = named(request.pillarenv.as_ref().or(fallback.as_ref())).filter(|env| !env.is_empty());
         let wanted = pillarenv.or(saltenv).filter(|env| !env.is_empty()).unwrap_or("base");
+        match self.watch(&options.roots, pillarenv) {
+            Ok(()) => self.warn_of_absent_roots(pillarenv),
+            Err(loss) => self.report_loss(loss),
+        }
         let compilation = Compilation::new(self, Environment::configured(self, wanted), saltenv, pillarenv);
         let overrides = request.overrides.and_then(|overrides| overrides.to_value(self.arena).as_dict());
         let overrides = overrides.unwrap_or_else(|| self.arena.empty_dict());
@@ -106,6 +115,33 @@ impl<'a> Run<'a> {
         compilation.decrypt_paths(pillar);
         self.warn_of_ciphertext(pillar);
         pillar
+    }
+
+    /// Call before reading the roots of `env`, or with `None` of any environment. An error if one is gone.
+    pub fn watch(&self, roots: &'a Roots, env: Option<&str>) -> Result<(), String> {
+        let mut sightings = self.sightings.borrow_mut();
+        if !sightings.iter().any(|(known, of, _)| std::ptr::eq(*known, roots) && *of == env) {
+            sightings.push((roots, env.map(|env| self.arena.text(env)), self.pillars.root_watch.look(roots, env)?));
+        }
+        Ok(())
+    }
+
+    /// Whether the roots are the directories that the render began with. One that is gone by now is an error.
+    pub fn roots_stayed(&self) -> bool {
+        self.sightings.take().into_iter().all(|(roots, env, before)| {
+            self.pillars.root_watch.look(roots, env).map_err(|loss| self.report_loss(loss)) == Ok(before)
+        })
+    }
+
+    fn report_loss(&self, loss: String) {
+        self.fail(Fault::new(Kind::Stopped, Failure::new("root", loss)));
+    }
+
+    fn warn_of_absent_roots(&self, env: Option<&str>) {
+        if self.sightings.borrow().iter().any(|(.., found)| found.contains(&None)) {
+            let doubts = self.pillars.root_watch.doubts_about(self.config, &self.config.pillar.roots, env);
+            doubts.into_iter().for_each(|doubt| self.caution(Failure::new("root", doubt)));
+        }
     }
 
     /// Runs outside the render's budget, which may be spent.

@@ -72,6 +72,12 @@ impl Checkouts {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder).map_err(failed)?;
         let mut checkout = Checkout { key, folder: tempfile::tempdir_in(&self.folder).map_err(failed)?, bytes: 0 };
         for file in snapshot.files()?.iter() {
+            let path = checkout.path().join(mountpoint).join(file.as_str());
+            if snapshot.is_encoded(file) {
+                // Python that opens it gets an error, and Python that does not is unharmed.
+                fs::create_dir_all(&path).map_err(failed)?;
+                continue;
+            }
             let Some(content) = snapshot.read(file, self.limit_bytes)? else { continue };
             checkout.bytes += content.len().max(4096);
             if checkout.bytes > self.limit_bytes {
@@ -81,7 +87,6 @@ impl Checkouts {
                     "a checkout of {origin} takes more than {limit} bytes (saltern: python_checkout_bytes)"
                 ));
             }
-            let path = checkout.path().join(mountpoint).join(file.as_str());
             path.parent()
                 .map_or(Ok(()), fs::create_dir_all)
                 .and_then(|()| fs::write(&path, &*content))

@@ -20,8 +20,9 @@ pub use self::site::{Kind, SiteModules};
 use super::files::{Asker, Files, Query};
 use crate::config::Config;
 use crate::config::python::PythonOptions;
+use crate::config::sdb::Unresolved;
 pub use crate::host::python::Fault;
-use crate::host::python::{Parent, Worker, probe, roster};
+use crate::host::python::{Fork, Parent, probe, roster};
 use crate::model::cache::Cache;
 use crate::model::live::Live;
 use crate::model::pack::{Map, Verbatim};
@@ -61,8 +62,7 @@ pub struct Python {
 
 struct Running {
     parent: Arc<Parent>,
-    /// Workers that a render has left clean.
-    idle: Vec<Worker>,
+    spare: Option<Fork>,
     last_use: Instant,
 }
 
@@ -113,10 +113,10 @@ impl Python {
             self.site.replace(Arc::new(found));
         }
         let mut running = self.running.lock();
-        let Some(Running { parent, idle, last_use }) = &mut *running else { return };
+        let Some(Running { parent, spare, last_use }) = &mut *running else { return };
         let is_idle = last_use.elapsed().as_secs() >= limits.python_idle_seconds as u64;
         if is_idle {
-            idle.clear();
+            *spare = None;
         }
         if has_changed {
             roster::count_restart(Parent::NAME);
@@ -149,11 +149,15 @@ impl Python {
         }
         let settings =
             Map::new().with("opts", Verbatim(options.written.expose())).with("runners", &RUNNERS_OF_DAEMON[..]);
+        let cause = |value: &Unresolved| format!("the option {} {}", value.option, value.problem);
+        let unresolved =
+            self.config.unresolved.iter().fold(Map::new(), |map, value| map.with(&value.uri, cause(value)));
+        let settings = settings.with("unresolved", unresolved);
         let started = Parent::start(&options.interpreter, &settings.with("log_level", log_level()).finish());
         let started = started.map(Arc::new).map_err(|problem| self.unusable(options, &problem));
         *last_failure = started.as_ref().err().map(|problem| (Instant::now(), problem.clone()));
         let parent = started?;
-        *self.running.lock() = Some(Running { parent: parent.clone(), idle: Vec::new(), last_use: Instant::now() });
+        *self.running.lock() = Some(Running { parent: parent.clone(), spare: None, last_use: Instant::now() });
         Ok(parent)
     }
 

@@ -1,4 +1,5 @@
-//! A run of calls that share a worker, which is replaced between two of them when it is spent.
+//! A run of calls that share a worker, which is replaced between two of them when it is spent. No worker outlasts its
+//! session, so a process that has seen one minion's data never serves another.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +10,13 @@ use super::{Fault, Python};
 use crate::host::python::{Parent, Terms, Worker, roster};
 use crate::model::metrics::{LIMIT_HITS, PYTHON_CALLS};
 use crate::model::pack::{Map, Verbatim};
-use crate::model::{Fields, Packed, budget};
+use crate::model::{Fields, budget};
 
 type Answer<'a> = &'a dyn Fn(&Fields<'_>) -> Result<Vec<u8>, String>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose<'n> {
-    /// A render or `master_tops`. Its worker serves the next one too, if it is left clean.
+    /// A render or `master_tops`.
     Minion,
     Login,
     Runner,
@@ -108,20 +109,15 @@ impl Session<'_> {
         let mut may_retry = true;
         loop {
             let parent = self.python.parent()?;
-            let take_idle = |running: &mut Option<super::Running>| running.as_mut()?.idle.pop();
-            while let Some(worker) = (self.purpose == Purpose::Minion)
-                .then(|| self.python.with_running(&parent, take_idle))
-                .flatten()
-                .flatten()
-            {
-                if !worker.has_ended() {
-                    return Ok((worker, parent));
-                }
-            }
+            // The next session finds its worker waiting.
+            let swap = |running: &mut Option<super::Running>| {
+                std::mem::replace(&mut running.as_mut()?.spare, parent.fork().ok())
+            };
+            let spare = self.python.with_running(&parent, swap).flatten();
             let seconds = Duration::from_secs(self.python.config.limits.python_seconds as u64);
             let terms = Terms { time: (seconds, "python_seconds"), ..self.terms(&|_| Ok(Vec::new()), &|| true) };
             let started = Instant::now();
-            match Worker::fork(&parent, self.purpose.name(), &terms) {
+            match Worker::new(&parent, spare, self.purpose.name(), &terms) {
                 Ok(worker) => return Ok((worker, parent)),
                 Err(problem) => {
                     self.python.with_running(&parent, |running| {
@@ -180,37 +176,5 @@ impl Session<'_> {
         if !matches!(self.purpose, Purpose::Engine(_)) {
             roster::count_restart(self.purpose.name());
         }
-    }
-
-    /// Gives what the render has left in the worker for good, if anything.
-    fn wipe(&mut self) -> Option<String> {
-        let terms =
-            Terms { time: (Duration::from_secs(5), "python_seconds"), ..self.terms(&|_| Ok(Vec::new()), &|| true) };
-        let (worker, _) = self.worker.as_mut()?;
-        worker.calls -= 1;
-        match worker.call(&call("wipe").finish(), &terms) {
-            Ok(reply) => Packed::parse(&reply).ok()?.get("result")?.str().map(str::to_owned),
-            Err(fault) => Some(fault.to_string()),
-        }
-    }
-}
-
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        if self.purpose != Purpose::Minion || std::thread::panicking() {
-            return;
-        }
-        // Reading a fault is charged to the budget, and the render's may be spent.
-        match budget::Budget::UNLIMITED.run(|| self.wipe()) {
-            Ok(None) => {}
-            Ok(Some(trace)) => return self.retire(&trace),
-            Err(_) => return,
-        }
-        let Some((worker, parent)) = self.worker.take() else { return };
-        self.python.with_running(&parent, |running| {
-            let running =
-                running.as_mut().filter(|running| running.idle.len() < self.python.config.limits.python_slots);
-            running.map(|running| running.idle.push(worker))
-        });
     }
 }

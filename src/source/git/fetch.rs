@@ -1,8 +1,11 @@
 //! Talking to a remote: transports, credentials and time limits.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::CStr;
-use std::path::PathBuf;
+use std::ffi::{CStr, CString, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
@@ -11,6 +14,7 @@ use git2::{
     ProxyOptions, RemoteCallbacks, RemoteHead, RemoteRedirect, Repository, opts,
 };
 
+use super::known_hosts::{self, HostKeys};
 use super::refs::Offer;
 use crate::config::Limits;
 use crate::config::git::Remote;
@@ -21,6 +25,8 @@ const MIB: usize = 1 << 20;
 /// Resolving a delta counts as this many bytes received.
 const WORK_PER_DELTA: usize = 1024;
 const BUSY_WORK: usize = MIB / 4;
+
+static STAND_IN_HOME: OnceLock<PathBuf> = OnceLock::new();
 
 /// One fetch's deadline, and how far it has come.
 pub struct Progress {
@@ -54,8 +60,10 @@ impl Progress {
 
 /// libgit2's defaults are no time-outs, 256 MiB of objects and 8 GiB of mapped packs.
 #[allow(unsafe_code)]
-pub fn configure_libgit2(limits: &Limits) -> Result<(), Error> {
-    static CONFIGURED: std::sync::OnceLock<Result<(), String>> = std::sync::OnceLock::new();
+pub fn configure_libgit2(cachedir: &Path, limits: &Limits) -> Result<(), Error> {
+    static CONFIGURED: OnceLock<Result<(), String>> = OnceLock::new();
+    let home = STAND_IN_HOME.get_or_init(|| cachedir.join(known_hosts::STAND_IN_HOME));
+    let home = CString::new(home.as_os_str().as_bytes())?;
     let silence = i32::try_from(limits.git_silence_seconds.saturating_mul(1000)).unwrap_or(i32::MAX);
     // SAFETY: these set globals without a lock. They run once, and every use of libgit2 comes after this call.
     let configure = || unsafe {
@@ -65,6 +73,9 @@ pub fn configure_libgit2(limits: &Limits) -> Result<(), Error> {
         opts::set_mwindow_size(MIB)?;
         opts::set_mwindow_mapped_limit(16 * MIB)?;
         opts::set_mwindow_file_limit(64)?;
+        if libgit2_sys::git_libgit2_opts(libgit2_sys::GIT_OPT_SET_HOMEDIR as c_int, home.as_ptr()) < 0 {
+            return Err(Error::last_error(-1));
+        }
         // The operator named the repository, and libgit2 runs no hook or program from it, whoever owns it.
         opts::set_verify_owner_validation(false)
     };
@@ -81,8 +92,20 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
         Some(url) => proxy.url(url),
         None => proxy.auto(),
     };
+    // `insteadOf` in git's configuration may have changed the URL.
+    let host_keys = HostKeys::for_url(&String::from_utf8_lossy(connection.url_bytes()));
+    let (host_keys, refusal) = (host_keys.transpose().map_err(Fault::Remote)?, Cell::new(None));
+    let mut callbacks = callbacks(remote, progress);
+    if let Some((keys, home)) = host_keys.as_ref().zip(STAND_IN_HOME.get()) {
+        keys.hint(home).map_err(|error| Fault::Remote(format!("cannot write in {}: {error}", home.display())))?;
+        callbacks.certificate_check(|certificate, _| {
+            let shown = certificate.as_hostkey().and_then(|key| key.hostkey()).unwrap_or_default();
+            let verdict = keys.judge(shown).inspect_err(|cause| refusal.set(Some(cause.clone())));
+            verdict.map(|()| CertificateCheckStatus::CertificateOk).map_err(|cause| Error::from_str(&cause))
+        });
+    }
     let mut options = FetchOptions::new();
-    options.remote_callbacks(callbacks(remote, progress)).proxy_options(proxy).download_tags(AutotagOption::None);
+    options.remote_callbacks(callbacks).proxy_options(proxy).download_tags(AutotagOption::None);
     if remote.credentials.password.is_some() {
         // libgit2 would offer the password to whichever host it is sent on to.
         options.follow_redirects(RemoteRedirect::None);
@@ -92,6 +115,9 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
     let had_answered = connection.connected();
     // It may still use the callbacks in `options`.
     drop(connection);
+    if let Some(cause) = refusal.take() {
+        return Err(Fault::Remote(cause));
+    }
     offer.map_err(|error| {
         let is_network = [ErrorClass::Net, ErrorClass::Http, ErrorClass::Ssh, ErrorClass::Ssl].contains(&error.class());
         match had_answered && !is_network && progress.is_in_time() {
@@ -130,7 +156,6 @@ fn name_of<'h>(head: &'h RemoteHead<'_>) -> Option<&'h str> {
 fn describe(error: &Error, remote: &Remote) -> String {
     let message = without_secrets(error.message().trim(), remote);
     match (error.class(), error.code()) {
-        (ErrorClass::Ssh, ErrorCode::Certificate) => message + "; the host's key must be in ~/.ssh/known_hosts",
         // libgit2 says only that it is invalid.
         (_, ErrorCode::Certificate) => "its certificate is not trusted, has expired, or is for another host".into(),
         // It also says this, with a stale errno, if a certificate has only names and the URL an address, or vice versa.

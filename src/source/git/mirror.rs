@@ -52,6 +52,8 @@ struct State {
     recorded: Option<Arc<View>>,
     /// Of this process's last fetch.
     failure: Option<String>,
+    /// Whether this process has fetched what is served.
+    is_fetched: bool,
     no_repack_before: Option<Instant>,
 }
 
@@ -90,6 +92,16 @@ impl Mirror {
 
     pub fn is_sound(&self) -> bool {
         self.state.read().served.as_ref().is_some_and(|view| view.store().is_sound())
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        let is_fetched = self.state.read().is_fetched;
+        is_fetched && self.is_sound()
+    }
+
+    pub fn assume(&self, view: Arc<View>) {
+        self.state.write().served = Some(view);
+        self.shared.generation.fetch_add(1, Ordering::Release);
     }
 
     /// Whether a request would gain nothing by waiting.
@@ -177,6 +189,7 @@ impl Mirror {
         self.save(&view);
         let mut state = self.state.write();
         state.served = Some(view);
+        state.is_fetched = true;
         let recovered = state.failure.take().is_some();
         drop(state);
         self.shared.generation.fetch_add((changed || was_damaged).into(), Ordering::Release);

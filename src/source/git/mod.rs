@@ -1,14 +1,17 @@
 //! Bare mirrors of git remotes, and the poller that keeps them fresh. `docs/git.md` has the layout on disk.
 
+mod attributes;
 mod export;
 mod fetch;
 mod folder;
+mod known_hosts;
 mod mirror;
 mod objects;
 mod packs;
 mod poller;
 mod refs;
 mod repack;
+mod salt_cache;
 mod store;
 mod tree;
 mod writer;
@@ -30,15 +33,20 @@ use self::folder::Folder;
 use self::mirror::{Mirror, Shared, in_background};
 use self::objects::Caches;
 use self::poller::Poller;
-use crate::config::Limits;
+use self::salt_cache::SaltCache;
 use crate::config::git::Remote;
+use crate::config::{Config, Limits};
 use crate::model::metrics::LIMIT_HITS;
+
+/// How soon a cache that one of Salt's tools has just made is filled.
+const SALT_CACHE_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Mirrors {
     home: PathBuf,
     mirrors: Vec<Arc<Mirror>>,
     /// How often each mirror is fetched.
     intervals: Vec<Duration>,
+    salt_caches: Vec<SaltCache>,
     shared: Arc<Shared>,
     fetches: usize,
     first_fetch_wait: Duration,
@@ -55,7 +63,12 @@ pub struct RemoteStatus {
 
 impl Mirrors {
     /// Reads what was last served. Writes nothing and reaches no remote.
-    pub fn new(cachedir: &Path, remotes: Vec<Remote>, limits: &Limits) -> Result<Mirrors, String> {
+    pub fn new(config: &Config) -> Result<Mirrors, String> {
+        let salt_caches = SaltCache::all(config);
+        Ok(Mirrors { salt_caches, ..Mirrors::of(&config.cachedir, &config.git_remotes(), &config.limits)? })
+    }
+
+    pub(super) fn of(cachedir: &Path, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
         let shared = Arc::new(Shared {
             caches: Arc::new(Caches::new(limits)),
             patience: Duration::from_secs(limits.git_fetch_seconds as u64),
@@ -63,12 +76,13 @@ impl Mirrors {
             generation: AtomicU64::new(0),
             repacking: parking_lot::Mutex::default(),
         });
-        Mirrors::open(cachedir.join(folder::HOME), shared, &remotes, limits)
+        Mirrors::open(cachedir, shared, remotes, limits)
     }
 
     /// For a changed configuration. A remote that stays keeps its mirror, so what is served never goes back.
-    pub fn successor(&self, remotes: Vec<Remote>, limits: &Limits) -> Result<Mirrors, String> {
-        let mut next = Mirrors::open(self.home.clone(), self.shared.clone(), &remotes, limits)?;
+    pub fn successor(&self, config: &Config) -> Result<Mirrors, String> {
+        let mut next = Mirrors::open(&config.cachedir, self.shared.clone(), &config.git_remotes(), &config.limits)?;
+        next.salt_caches = SaltCache::all(config);
         for mirror in &mut next.mirrors {
             if let Some(known) = self.mirror(&mirror.remote).ok().filter(|known| known.folder.0 == mirror.folder.0) {
                 *mirror = known.clone();
@@ -77,9 +91,11 @@ impl Mirrors {
         Ok(next)
     }
 
-    fn open(home: PathBuf, shared: Arc<Shared>, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
+    fn open(cachedir: &Path, shared: Arc<Shared>, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
+        let home = cachedir.join(folder::HOME);
         if !remotes.is_empty() {
-            fetch::configure_libgit2(limits).map_err(|error| format!("cannot set up libgit2: {}", error.message()))?;
+            fetch::configure_libgit2(cachedir, limits)
+                .map_err(|error| format!("cannot set up libgit2: {}", error.message()))?;
         }
         let (mut mirrors, mut intervals) = (Vec::<Arc<Mirror>>::new(), Vec::new());
         for remote in remotes {
@@ -93,18 +109,43 @@ impl Mirrors {
             }
         }
         let first_fetch_wait = Duration::from_secs(limits.git_first_fetch_seconds as u64);
-        Ok(Mirrors { home, mirrors, intervals, shared, fetches: limits.git_fetches, first_fetch_wait })
+        Ok(Mirrors {
+            home,
+            mirrors,
+            intervals,
+            salt_caches: Vec::new(),
+            shared,
+            fetches: limits.git_fetches,
+            first_fetch_wait,
+        })
     }
 
     /// Fetches each remote now and then at its interval, until dropped, and deletes the mirrors of other remotes.
-    /// Only the daemon may call it.
-    pub async fn poll(self: Arc<Self>) {
+    /// Keeps Salt's caches at what is served. Only the daemon may call it.
+    pub async fn poll(self: Arc<Self>, installed_salt: Option<String>) {
         let (poller, mut loops) = (Arc::new(Poller::new(self.fetches)), JoinSet::new());
         for (mirror, every) in self.mirrors.iter().zip(&self.intervals) {
             loops.spawn(poller.clone().keep_fresh(mirror.clone(), *every));
         }
-        loops.spawn_blocking(move || self.delete_others());
+        let own = self.clone();
+        loops.spawn_blocking(move || {
+            own.delete_others();
+            installed_salt.inspect(|release| own.salt_caches.iter().for_each(|cache| cache.found(release)));
+        });
+        while !self.salt_caches.is_empty() {
+            let (news, own) = (self.shared.news.notified(), self.clone());
+            _ = tokio::task::spawn_blocking(move || own.update_salt_caches(|_| true)).await;
+            _ = timeout(SALT_CACHE_PERIOD, news).await;
+        }
         std::future::pending().await
+    }
+
+    fn update_salt_caches(&self, is_chosen: impl Fn(&Remote) -> bool) {
+        for cache in self.salt_caches.iter().filter(|cache| is_chosen(&cache.remote)) {
+            // What an earlier process left may be older than what Salt has fetched since.
+            let mirror = self.mirror(&cache.remote).ok().filter(|mirror| mirror.is_fresh());
+            mirror.and_then(|mirror| mirror.view().ok()).inspect(|view| cache.follow(view));
+        }
     }
 
     /// Waits, for a bounded time, while one of these has neither a sound mirror nor a failed attempt.
@@ -143,6 +184,11 @@ impl Mirrors {
         self.await_fetch(remote, |mirror, answer| _ = answer.send(mirror.fill(&mirror.begin())))
     }
 
+    /// For a command: makes all that reads these mirrors, `salt://` included, read `view`. Nothing is recorded.
+    pub fn assume(&self, remote: &Remote, view: &Arc<View>) {
+        _ = self.mirror(remote).inspect(|mirror| mirror.assume(view.clone()));
+    }
+
     /// Whether no daemon has ever fetched it.
     pub fn is_new(&self, remote: &Remote) -> bool {
         self.status(remote).last_success.is_none()
@@ -150,7 +196,10 @@ impl Mirrors {
 
     /// Blocks while it fetches, serves the result, and says whether a ref changed. Only the daemon may call it.
     pub fn update(&self, remote: &Remote) -> Result<bool, String> {
-        self.await_fetch(remote, |mirror, answer| mirror.update(&mirror.begin(), |changed| _ = answer.send(changed)))
+        let changed = self
+            .await_fetch(remote, |mirror, answer| mirror.update(&mirror.begin(), |changed| _ = answer.send(changed)));
+        self.update_salt_caches(|other| other == remote);
+        changed
     }
 
     /// [`Mirrors::update`] for each, a few at a time.

@@ -9,23 +9,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use git2::{FileMode, Oid, Repository};
 use parking_lot::Mutex;
 
+use super::attributes::{self, Rules};
 use super::packs;
 use super::store::Store;
 use crate::config::Limits;
 use crate::model::RelPath;
 use crate::model::cache::Cache;
 use crate::model::text::harmless;
+use crate::source::too_large;
 
 /// An open repository holds pack indexes and delta bases that no option of libgit2 bounds in total.
 const OPEN_REPOSITORIES: usize = 4;
 const REPOSITORY_WEIGHT: usize = 1 << 20;
 const BYTES_PER_NAME: usize = 80;
 pub const MAX_LINK_BYTES: usize = 4096;
+const MAX_RULES_BYTES: usize = 16 << 20;
+/// How much larger a `.gitattributes` is once it is parsed.
+const RULES_GROWTH: usize = 8;
 /// A file up to this size is not worth streaming.
 const SMALL_BYTES: u64 = 256 << 10;
 
 /// Shared by all mirrors.
 pub struct Caches {
+    attributes: Cache<Arc<Rules>>,
     blobs: Cache<Arc<Vec<u8>>>,
     folders: Cache<Arc<Folder>>,
     listings: Cache<Arc<Vec<RelPath>>>,
@@ -44,7 +50,7 @@ pub struct Objects {
 
 pub struct Folder {
     pub id: Oid,
-    pub names: HashMap<Box<str>, Node, foldhash::fast::RandomState>,
+    pub names: HashMap<Arc<str>, Node, foldhash::fast::RandomState>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,7 +64,8 @@ impl Caches {
     pub fn new(limits: &Limits) -> Self {
         let quarter = limits.git_cache_bytes / 4;
         Caches {
-            blobs: Cache::new("git_blobs", 2 * quarter),
+            attributes: Cache::new("git_attributes", quarter / 4),
+            blobs: Cache::new("git_blobs", 2 * quarter - quarter / 4),
             folders: Cache::new("git_trees", quarter),
             listings: Cache::new("git_listings", quarter),
             repositories: Cache::new("git_repositories", OPEN_REPOSITORIES * REPOSITORY_WEIGHT + REPOSITORY_WEIGHT / 2),
@@ -93,6 +100,17 @@ impl Objects {
             Ok((Arc::new(Folder { id, names }), bytes))
         };
         self.caches.folders.get_or_make(id.as_bytes(), || self.with_repository(read))
+    }
+
+    /// The folder's `.gitattributes`. git follows no link of that name.
+    pub fn rules(&self, folder: &Folder) -> Result<Option<Arc<Rules>>, String> {
+        let Some(&Node::File { id, .. }) = folder.names.get(attributes::FILE_NAME) else { return Ok(None) };
+        let read = || {
+            let too_large = || too_large(&format!("{} in {}", attributes::FILE_NAME, self.remote), MAX_RULES_BYTES);
+            let text = self.blob(id, MAX_RULES_BYTES)?.ok_or_else(too_large)?;
+            Ok((Arc::new(Rules::parse(&String::from_utf8_lossy(&text))), text.len() * RULES_GROWTH))
+        };
+        self.caches.attributes.get_or_make(id.as_bytes(), read).map(Some)
     }
 
     /// `None` if it is over `max_bytes`, in which case it is not loaded.
@@ -148,7 +166,7 @@ impl Objects {
     }
 }
 
-fn named(entry: &git2::TreeEntry<'_>) -> Option<(Box<str>, Node)> {
+fn named(entry: &git2::TreeEntry<'_>) -> Option<(Arc<str>, Node)> {
     let is_name = |name: &&str| !["", ".", ".."].contains(name) && !name.contains('/');
     let name = std::str::from_utf8(entry.name_bytes()).ok().filter(is_name)?;
     let node = match entry.filemode() {

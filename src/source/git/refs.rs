@@ -24,7 +24,7 @@ pub struct View {
 /// Prints as its full id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Commit {
-    id: Oid,
+    pub(super) id: Oid,
     pub(super) tree: Oid,
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use git2::{OdbLookupFlags, Repository};
+use git2::{Odb, OdbLookupFlags, PackBuilder, Repository};
 
 use super::store::{self, PACKS, PackFile};
 
@@ -67,6 +67,10 @@ pub fn merge(old: &Repository, kept: &[PackFile], new: &Repository) -> Result<()
     }
     let mut builder = old.packbuilder()?;
     lacking.into_iter().try_for_each(|id| builder.insert_object(id, None))?;
+    write_pack(&mut builder, &objects)
+}
+
+pub fn write_pack(builder: &mut PackBuilder<'_>, objects: &Odb<'_>) -> Result<(), Box<dyn Error>> {
     let (mut writer, mut written) = (objects.packwriter()?, Ok(()));
     let built = builder.foreach(|bytes| {
         written = writer.write_all(bytes);

@@ -64,8 +64,15 @@ impl Store {
         if seen.at.elapsed() < LOOK_EVERY {
             return Ok(());
         }
-        for known in &seen.files {
+        for known in &mut seen.files {
             let now = PackFile::at(known.path.clone()).ok();
+            // git touches the packs that Salt's caches share with this store.
+            let is_touched = |now: &&PackFile| now.bytes == known.bytes && now.modified != known.modified;
+            if let Some(now) = now.as_ref().filter(is_touched).filter(|_| self.damage().is_none())
+                && check_sum(&now.path).is_ok()
+            {
+                known.modified = now.modified;
+            }
             if now.as_ref() != Some(known) {
                 let cause = format!("{} was changed or deleted", known.path.display());
                 self.report_damage(&cause);

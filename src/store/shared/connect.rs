@@ -40,7 +40,12 @@ fn tls(options: &StoreOptions) -> Result<MakeTlsConnector, openssl::error::Error
     if let Some(path) = &options.sslrootcert {
         builder.set_cert_store(openssl::x509::store::X509StoreBuilder::new()?.build());
         builder.set_ca_file(path)?;
-    } else if !options.sslmode.starts_with("verify") {
+    } else if options.sslmode.starts_with("verify") {
+        // The binary is static, so its OpenSSL does not know where this system keeps them.
+        let system = openssl_probe::probe();
+        system.cert_file.iter().try_for_each(|bundle| builder.set_ca_file(bundle))?;
+        system.cert_dir.iter().try_for_each(|folder| builder.load_verify_locations(None, Some(folder)))?;
+    } else {
         builder.set_verify(SslVerifyMode::NONE);
     }
     options.sslcert.iter().try_for_each(|path| builder.set_certificate_chain_file(path))?;

@@ -8,6 +8,7 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
@@ -28,6 +29,30 @@ class Stray(Exception):
     def __init__(self, text: str, frames: list[tuple[str, int]]) -> None:
         super().__init__(f"stray output, which belongs in the log: {text.strip()[:200]!r}")
         self.frames = frames
+
+
+class Unresolved:
+    """Stands in the options for an sdb:// value that could not be had. It can only be copied."""
+
+    def __init__(self, cause: str) -> None:
+        self._cause = cause
+
+    def fail(self, *_: object) -> Any:
+        raise Barred(self._cause)
+
+    __str__ = __repr__ = __format__ = __bool__ = __eq__ = __hash__ = __len__ = __iter__ = __getitem__ = fail
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else self.fail()
+
+
+def spoiled(value: Any, causes: dict[str, str]) -> Any:
+    """`causes` has one for each URI that is unresolved."""
+    if isinstance(value, dict):
+        return {key: spoiled(item, causes) for key, item in value.items()}
+    if isinstance(value, list):
+        return [spoiled(item, causes) for item in value]
+    return Unresolved(causes[value]) if isinstance(value, str) and value in causes else value
 
 
 def is_library(path: str) -> bool:

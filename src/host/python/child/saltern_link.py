@@ -18,6 +18,8 @@ from typing import Any
 
 import msgpack
 
+from saltern_faults import Unresolved
+
 TUPLE, SET, BIG_INTEGER, BYTES, ORDERED = range(1, 6)
 LISTED = (collections.abc.Sequence, collections.abc.Set, collections.abc.ValuesView, collections.abc.Iterator)
 AS_TEXT = (
@@ -59,6 +61,8 @@ def _exact(value: object) -> object:
         return str(value)
     if isinstance(value, LISTED) and not isinstance(value, io.IOBase):
         return [_exact(item) for item in value]
+    if isinstance(value, Unresolved):
+        value.fail()
     raise TypeError(f"{type(value).__name__} values cannot be sent as data")
 
 

@@ -21,7 +21,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from saltern_faults import fault, frames_in, is_installed, is_library
+from saltern_faults import fault, frames_in, is_library
 from saltern_link import Link
 from saltern_salt import Site
 from saltern_worker import INTERRUPT, Worker, drain, leave
@@ -61,7 +61,6 @@ class Parent:
         self.control, self.site, self.end_with_parent = control, site, end_with_parent
         self.forks: dict[int, Fork] = {}
         self.imports, self.signals = (os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC) for _ in range(2))
-        self.libraries: set[str] = set()
         self.is_ending = False
 
     def serve(self) -> None:
@@ -116,7 +115,7 @@ class Parent:
             others = [descriptor for fork in self.forks.values() for descriptor in (fork.leash, fork.last_words)]
             for descriptor in (self.control.detach(), leash, self.imports[0], *self.signals, *others):
                 os.close(descriptor)
-            Worker(self.site, Link(talk), last_words, self.imports[1], self.libraries).serve()
+            Worker(self.site, Link(talk), last_words, self.imports[1]).serve()
         except BaseException:
             traceback.print_exc()
         finally:
@@ -131,15 +130,11 @@ class Parent:
 
     def keep_imports(self) -> None:
         """A library that one worker needed, the next ones find imported."""
-        before = set(sys.modules)
         for name in drain(self.imports[0]).decode(errors="replace").split():
             if name not in sys.modules:
                 # The worker that needs it will meet the fault itself, and report it.
                 with contextlib.suppress(Exception, SystemExit):
                     importlib.import_module(name)
-        for name in sys.modules.keys() - before:
-            if is_installed(getattr(sys.modules[name], "__file__", None) or "") and not name.startswith("salt."):
-                self.libraries.add(name.partition(".")[0])
         gc.freeze()
 
 

@@ -36,7 +36,6 @@ class Site:
         if salt.version.__saltstack_version__.major not in RELEASES:
             raise Missing(f"it has Salt {self.version}, and only 3006 to 3008 are supported")
         self.opts = salt.config.apply_master_config(written, salt.config.DEFAULT_MASTER_OPTS.copy())
-        salt.config.apply_sdb(self.opts)
         self.opts.update({"file_client": "local", "__cli": "salt-master"})
         self.release = salt.version.__saltstack_version__.major
         # The options of the render under way, and what of it the site's code may change.
@@ -53,7 +52,7 @@ class Site:
         self.tops = salt.loader.tops(self.opts)._dict
         self._take_pillar_from_daemon()
         self._keep_loaders_fresh()
-        # The first use changes their classes, which in a worker would count as a trace of its render.
+        # The first use is slow, and would be in every worker.
         salt.utils.yaml.safe_dump(salt.utils.yaml.safe_load("a: 1"))
 
     def become(self, minion: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from saltern_faults import describe, log_to_daemon
+from saltern_faults import describe, log_to_daemon, spoiled
 
 PR_SET_PDEATHSIG = 1
 
@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
         settings = unpack(packed)
         log_to_daemon(settings["log_level"])
-        site = Site(settings["opts"], settings["runners"])
+        site = Site(spoiled(settings["opts"], settings["unresolved"]), settings["runners"])
     except BaseException as error:
         control.sendall(json.dumps({"fault": describe(error, [])}).encode() + b"\n")
         os._exit(1)

@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import inspect
 import io
+import itertools
 import os
 import signal
 import sys
@@ -16,7 +17,6 @@ from saltern_calls import Calls
 from saltern_faults import Missing, Stray, describe, is_library
 from saltern_link import Link, pack, unpack
 from saltern_salt import Site
-from saltern_slate import Slate
 
 # Makes a fork write where it is, and end.
 INTERRUPT = signal.SIGUSR2
@@ -54,14 +54,14 @@ class Output(io.TextIOBase):
 
 
 class Worker:
-    def __init__(self, site: Site, link: Link, last_words: tuple[int, int], imports: int, libraries: set[str]) -> None:
+    def __init__(self, site: Site, link: Link, last_words: tuple[int, int], imports: int) -> None:
         """The parent reads `last_words`, a pipe, when this process has ended; and `imports` for modules to keep."""
         self.site, self.link, self.last_words, self.imports = site, link, last_words, imports
         self.calls = Calls(site, self.note_entry)
         self.entry: list[tuple[str, int]] = []
         self.printed, self.printing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.libraries, self.known_modules = libraries, set(sys.modules)
-        self.slate: Slate | None = None
+        # Modules are listed in the order of their import, so those of the parent need not be touched.
+        self.known_modules = len(sys.modules)
         site.link = link
         faulthandler.enable(last_words[1], all_threads=False)
         faulthandler.register(INTERRUPT, last_words[1], all_threads=False, chain=True)
@@ -82,11 +82,6 @@ class Worker:
 
     def answer(self, request: dict[str, Any]) -> bytes:
         kind, minion, output = request.pop("call"), request.pop("minion", None), Output()
-        if kind == "wipe":
-            self.site.render = None
-            return pack({"result": self.slate.wipe() if self.slate else "it has served no minion"})
-        if minion:
-            self.slate = self.slate or Slate(self.libraries)
         given = [*request["args"], request.get("kwargs")] if kind in ("function", "source") else []
         before = pack(given)
         self.note_entry(None)
@@ -123,8 +118,8 @@ class Worker:
         leave(status)
 
     def report_imports(self) -> None:
-        names = [name for name in list(sys.modules) if name not in self.known_modules]
-        self.known_modules.update(names)
+        names = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - self.known_modules, 0)))
+        self.known_modules = len(sys.modules)
         with contextlib.suppress(BlockingIOError):
             for name in names:
                 path = getattr(sys.modules.get(name), "__file__", None) or ""

@@ -98,7 +98,10 @@ impl<'a> Engine<'a, '_> {
             _ => return self.undefined(owner, name.into()),
         };
         let hint = Some(self.arena.text(&hint));
-        self.missing(Missing { owner: Some(owner), name: name.into(), hint, strict: self.options.strict }, None)
+        self.missing(
+            Missing { owner: Some(owner), name: name.into(), hint, strict: self.options.strict, is_fault: false },
+            None,
+        )
     }
 
     /// For suggestions.

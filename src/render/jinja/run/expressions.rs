@@ -29,7 +29,7 @@ impl<'a> Engine<'a, '_> {
             budget::spend(items.len());
             items.iter().map(eval).collect::<Outcome<Vec<_>>>()
         };
-        Ok(match &expr.kind {
+        let value = match &expr.kind {
             Kind::Literal(literal) => constant(literal),
             Kind::Variable(variable) => self.read(variable, frame),
             Kind::List(items) => self.arena.list(eval_all(items)?),
@@ -74,10 +74,20 @@ impl<'a> Engine<'a, '_> {
                 (false, Some(otherwise)) => eval(otherwise)?,
                 (false, None) => {
                     let hint = Some("an inline 'if' was false and has no 'else'");
-                    Value::Undefined(self.arena.alloc(Missing { owner: None, name: Value::None, hint, strict: false }))
+                    Value::Undefined(self.arena.alloc(Missing {
+                        owner: None,
+                        name: Value::None,
+                        hint,
+                        strict: false,
+                        is_fault: false,
+                    }))
                 }
             },
-        })
+        };
+        match value {
+            Value::Undefined(missing) if missing.is_fault => Err(missing.message()),
+            _ => Ok(value),
+        }
     }
 
     fn eval_call(

@@ -168,11 +168,17 @@ impl<'a, 'e> Engine<'a, 'e> {
     }
 
     pub fn undefined(&self, owner: Value<'a>, name: Value<'a>) -> Value<'a> {
-        self.missing(Missing { owner: Some(owner), name, hint: None, strict: self.options.strict }, None)
+        self.missing(
+            Missing { owner: Some(owner), name, hint: None, strict: self.options.strict, is_fault: false },
+            None,
+        )
     }
 
     pub fn undefined_because(&self, hint: &'a str) -> Value<'a> {
-        self.missing(Missing { owner: None, name: Value::None, hint: Some(hint), strict: self.options.strict }, None)
+        self.missing(
+            Missing { owner: None, name: Value::None, hint: Some(hint), strict: self.options.strict, is_fault: false },
+            None,
+        )
     }
 
     fn missing(&self, missing: Missing<'a>, frame: Option<&'a Frame<'a>>) -> Value<'a> {
@@ -269,7 +275,10 @@ impl<'a, 'e> Engine<'a, 'e> {
     fn read(&self, variable: &'a Variable, frame: &'a Frame<'a>) -> Value<'a> {
         self.find(variable, frame).unwrap_or_else(|| {
             let name = Value::Str(&variable.name);
-            self.missing(Missing { owner: None, name, hint: None, strict: self.options.strict }, Some(frame))
+            self.missing(
+                Missing { owner: None, name, hint: None, strict: self.options.strict, is_fault: false },
+                Some(frame),
+            )
         })
     }
 

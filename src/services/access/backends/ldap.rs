@@ -41,7 +41,11 @@ pub fn check(settings: &Ldap, username: &str, password: &str, time: Duration) ->
         other => broken("bind as the user", &other),
     })?;
     directory.bind_for_search()?;
-    let groups = directory.groups(username)?;
+    let groups = match directory.groups(username) {
+        // A site that binds directly and gives rights only by name needs no place to search in.
+        Err(_) if settings.basedn.is_empty() && !matches!(settings.groups, Groups::FreeIpa { .. }) => Vec::new(),
+        groups => groups?,
+    };
     _ = directory.link.with_timeout(time).unbind();
     Ok(groups)
 }

@@ -3,9 +3,10 @@
 use super::arguments::{delimiter, flag, given, text};
 use super::lookup::find;
 use super::{Function, Outcome};
+use crate::config::sdb;
 use crate::model::merge::Strategy;
 use crate::model::text::WITHOUT_PYTHON;
-use crate::model::{Dict, Value, budget, glob, json};
+use crate::model::{Dict, Value, glob, json};
 use crate::render::jinja::Args;
 use crate::services::pillar::scope::Scope;
 
@@ -14,8 +15,8 @@ const MODULE_DEFAULTS: &str = include_str!("module_defaults.json");
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
     ("config.get", |scope, args| without_sdb(get(scope, args)?)),
-    ("config.option", |scope, args| without_sdb(option(scope, args)?)),
-    ("config.merge", |scope, args| without_sdb(merge(scope, args)?)),
+    ("config.option", option),
+    ("config.merge", merge),
     ("config.items", |scope, args| {
         args.exactly("config.items", [])?;
         Ok(scope.compilation.opts().into())
@@ -66,18 +67,13 @@ fn get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     Ok(found.or(default).unwrap_or("".into()))
 }
 
-/// Salt resolves such URIs at any depth of its options.
+/// Only `config.get` looks up a URI that it finds in the grains or the pillar.
 fn without_sdb(value: Value<'_>) -> Outcome<'_> {
-    let _level = budget::descend();
-    match value {
-        Value::Str(text) if text.starts_with("sdb://") => {
-            return Err(format!("the key takes its value from sdb, which {WITHOUT_PYTHON}"));
-        }
-        Value::Dict(dict) => dict.iter().try_for_each(|(_, inner)| without_sdb(inner).map(drop))?,
-        Value::List(list) => list.iter().try_for_each(|inner| without_sdb(inner).map(drop))?,
-        _ => {}
+    if sdb::is_uri(value) {
+        Err(format!("the key takes its value from sdb, which {WITHOUT_PYTHON}"))
+    } else {
+        Ok(value)
     }
-    Ok(value)
 }
 
 fn option<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
