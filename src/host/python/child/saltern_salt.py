@@ -52,6 +52,7 @@ class Site:
         self.tops = salt.loader.tops(self.opts)._dict
         self._take_pillar_from_daemon()
         self._keep_loaders_fresh()
+        self._renew_loaders()
         # The first use is slow, and would be in every worker.
         salt.utils.yaml.safe_dump(salt.utils.yaml.safe_load("a: 1"))
 
@@ -59,8 +60,10 @@ class Site:
         """Takes a render's grains, pillar and options. The loaders are as new, unless they serve it already."""
         self.packed_data = minion["data"]
         if self.render != minion["opts"]:
+            if self.render is not None:
+                self._renew_loaders()
             self.render, self.data = minion["opts"], self._data_as_sent()
-            self._renew_loaders({**minion["opts"], "grains": self.data["grains"]})
+            self._point_loaders_at({**minion["opts"], "grains": self.data["grains"]})
         else:
             for name, content in self._data_as_sent().items():
                 self.data[name].clear()
@@ -77,24 +80,29 @@ class Site:
     def _data_as_sent(self) -> Any:
         return unpack(self.packed_data)
 
-    def _renew_loaders(self, changes: dict[str, Any]) -> None:
-        if self.release >= 3008:
-            # Or pillar.get would give asterisks.
-            importlib.import_module("salt.utils.secret").mask_pillar.set(False)
-        self.pillar.minion_id, pillar = changes["id"], self.data["pillar"]
-        self.pillar.client.opts = of_minion = {**pickle.loads(self.pickled_opts), **changes}
+    def _renew_loaders(self) -> None:
+        self.pillar.client.opts = of_minion = pickle.loads(self.pickled_opts)
         contexts: dict[int, dict[str, object]] = {}
         for loader, attributes, is_of_master in self.fresh_loaders:
-            # As in Salt, a source, a top and a utility still see the master's id.
-            opts = {**of_minion, "id": self.opts["id"]} if is_of_master else of_minion
+            opts = dict(of_minion) if is_of_master else of_minion
             vars(loader).clear()
             vars(loader).update(with_own_containers(attributes), opts=opts)
             # Loaders that share a context in Salt share the new one.
-            context = contexts.setdefault(id(loader.pack["__context__"]), {})
-            grains = self.data["template_grains" if loader is self.renderers else "grains"]
-            loader.pack.update(__opts__=opts, __grains__=grains, __pillar__=pillar, __context__=context)
+            loader.pack.update(__opts__=opts, __context__=contexts.setdefault(id(loader.pack["__context__"]), {}))
             if "__proxy__" in loader.pack:
                 loader.pack["__proxy__"] = {}
+
+    def _point_loaders_at(self, changes: dict[str, Any]) -> None:
+        """Touches little, since a worker must copy each page that it touches."""
+        if self.release >= 3008:
+            # Or pillar.get would give asterisks.
+            importlib.import_module("salt.utils.secret").mask_pillar.set(False)
+        self.pillar.minion_id = changes["id"]
+        for loader, _, is_of_master in self.fresh_loaders:
+            # As in Salt, a source, a top and a utility still see the master's id.
+            loader.opts.update(changes, id=self.opts["id"] if is_of_master else changes["id"])
+            grains = self.data["template_grains" if loader is self.renderers else "grains"]
+            loader.pack.update(__grains__=grains, __pillar__=self.data["pillar"])
 
     @functools.lru_cache(maxsize=None)  # noqa: B019 - there is one site
     def loader(self, kind: str) -> Any:
