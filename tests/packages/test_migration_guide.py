@@ -29,12 +29,16 @@ def follow(machine, heading):
     return said
 
 
-def test_the_way_there_and_the_way_back(machine):
+def start_salt(machine):
     machine.write(SALT_HOST)
     machine.sh("useradd --system salt && mkdir /var/log/salt && install -o salt -m 640 /dev/null /var/log/salt/master")
     machine.sh("systemctl daemon-reload && systemctl enable --now salt-master")
     machine.start_minion(key="salt-key")
     until(lambda: machine.ask("pillar.items", client="salt"), PILLAR)
+
+
+def test_the_way_there_and_the_way_back(machine):
+    start_salt(machine)
     salt, minion = machine.unit("salt-master", "MainPID"), machine.unit("salt-minion", "MainPID")
 
     follow(machine, "1. Install")

@@ -5,7 +5,6 @@ import copy
 import json
 import signal
 import socket
-import subprocess
 from pathlib import Path
 
 import keypool
@@ -19,10 +18,6 @@ BALANCER = "127.0.0.1"
 
 
 class Node(Site):
-    def command(self, *args):
-        argv = [self.master_kind, "-c", str(self.conf_dir), *args]
-        return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, check=False)
-
     def start(self):
         self.start_master()
         until(lambda: self.readiness()[0], 200)

@@ -33,9 +33,9 @@ def frame_head(length, flags=0):
 class Link(contextlib.AbstractContextManager):
     """One ZeroMQ connection: REQ to the request port, or SUB to the publisher."""
 
-    def __init__(self, site, kind=b"REQ"):
+    def __init__(self, site, kind=b"REQ", source="127.0.0.1"):
         port = site.config["ret_port" if kind == b"REQ" else "publish_port"]
-        self.socket = socket.create_connection((site.address, port), PATIENCE)
+        self.socket = socket.create_connection((site.address, port), PATIENCE, (source, 0))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._stream = self.socket.makefile("rb")
         self.socket.sendall(GREETING)

@@ -1,7 +1,6 @@
 """An estate with `saltern: python`, for scenarios in which peers play the minions."""
 
 import json
-import subprocess
 from pathlib import Path
 
 from conftest import PATIENCE, Site, text
@@ -23,10 +22,6 @@ class PythonSite(Site):
         """Each minion gets the SLS files that its grain `sls` lists."""
         top = "base:\n  '*': {{ grains.get('sls', []) | json }}\n"
         write_files(self.pillar, {"top.sls": top, **{name: text(source) for name, source in files.items()}})
-
-    def command(self, *args):
-        argv = [self.master_kind, "-c", str(self.conf_dir), *args]
-        return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, check=False)
 
     def children(self):
         return json.loads(self.master_command("status", "--out", "json"))["python"]

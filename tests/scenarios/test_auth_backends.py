@@ -54,10 +54,30 @@ def with_file(site, content, **settings):
     site.start_master(external_auth={"file": settings})
 
 
-def with_ldap(site, directory, saltern=None, **options):
+def with_ldap(site, directory, saltern=None, holders=None, **options):
     options = {"server": "127.0.0.1", "port": directory.port, "basedn": BASE, **options}
     options = {f"auth.ldap.{name}": value for name, value in options.items()}
-    site.start_master(external_auth={"ldap": {"ops%": [".*"]}}, saltern=saltern or {}, **options)
+    site.start_master(external_auth={"ldap": holders or {"ops%": [".*"]}}, saltern=saltern or {}, **options)
+
+
+@pytest.mark.parametrize("lookup", [SEARCH, DIRECT, {**DIRECT, "basedn": ""}], ids=["search", "direct", "no basedn"])
+def test_no_spelling_of_a_name_escapes_its_limits(site, directory, lookup):
+    site.configure_api()
+    with_ldap(site, directory, holders={"omar": ["test.ping"], "le*": ["test.echo"], "*": [".*"]}, **lookup)
+    for spelling in ("omar", "OMAR", "\uff4fmar", "om\u00adar"):
+        session = site.api.login(spelling, PASSWORDS["omar"], "ldap")
+        assert (session["user"], session["perms"]) == ("omar", ["test.ping"])
+    assert site.api.login("LENA", PASSWORDS["lena"], "ldap")["perms"] == ["test.echo"]
+    assert site.api.login("o(x),*", PASSWORDS["o(x),*"], "ldap")["perms"] == [".*"]
+
+
+def test_no_spelling_of_a_name_escapes_the_blacklist_or_the_api_acl(site, directory):
+    site.configure_api(api_acl={"users": {"lena": ["192.0.2.1"], "*": ["*"]}})
+    site.config["publisher_acl_blacklist"] = {"users": ["omar"]}
+    with_ldap(site, directory, holders={"*": [".*"]}, **SEARCH)
+    login = {"username": "LENA", "password": PASSWORDS["lena"], "eauth": "ldap"}
+    assert site.api.request("POST", "/login", login)[0] == 401
+    assert site.api.login("OMAR", PASSWORDS["omar"], "ldap")["user"] == "omar"
 
 
 def test_a_text_file_reads_like_a_clean_one_and_is_read_for_each_login(site):

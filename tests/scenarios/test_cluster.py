@@ -1,6 +1,7 @@
 """Three nodes act as one. Peers play the minions."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -178,3 +179,20 @@ def test_a_token_is_good_on_every_node(cluster):
     first, second, _ = cluster.nodes
     token = in_clear(first, cmd="mk_token", eauth="sharedsecret", username="mara", password="slack water")["token"]
     assert "jid" in in_clear(second, cmd="runner", fun="test.arg", token=token)
+
+
+def test_copies_of_an_event_get_one_reaction_and_a_recurrence_gets_another():
+    with Cluster(2) as cluster:
+        (first, second), log = cluster.nodes, cluster.nodes[0].root / "reactions"
+        command = f"'echo ' ~ data.get('data', data).state ~ ' >> {log}'"
+        write_files(first.root, {"note.sls": f"{{% do salt['cmd.run']({command}, python_shell=True) %}}", log.name: ""})
+        cluster.start(auto_accept=True, reactor=[{"app/*": [str(first.root / "note.sls")]}])
+        here = Peer(first, "web").enrolled()
+        there, now, expected = moved(here, second), int(time.time()), ["deploy"]
+        for peer, sent in ((here, now), (there, now + 1)):
+            peer.ask("_minion_event", tag="app/deploy", data={"state": "deploy"}, pretag=None, ts=sent)
+        for peer, state in ((here, "down"), (here, "up"), (there, "down"), (there, "up")):
+            until(lambda: log.read_text().split(), expected)
+            peer.ask("_minion_event", events=[{"tag": "app/health", "data": {"state": state}}], pretag=None)
+            expected.append(state)
+        until(lambda: log.read_text().split(), expected)

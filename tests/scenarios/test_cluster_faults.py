@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import msgpack
 import pytest
 
 from cluster import Cluster, moved
-from conftest import saltern_only, until
+from conftest import PATIENCE, saltern_only, until
 from estate import write_files
 from peer import Bus, Link, Peer, Refused, job_return, publish
 from postgres import PASSWORD
@@ -148,6 +149,26 @@ def test_a_node_that_was_down_catches_up_and_another_takes_the_lead():
         assert "aes" in Peer(second, "late").sign_in()
         first.key("-y", "-d", "late")
         until(lambda: second.key_states("late"), [])
+
+
+def test_the_systems_authorities_are_found_without_a_git_remote(monkeypatch):
+    """The system's bundle is replaced only in a mount namespace of the command's own."""
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    with Cluster(1, tls=True) as cluster:
+        (node,), postgres = cluster.nodes, cluster.postgres
+        node.write_config()
+
+        def imports(parameters, bundle):
+            node.use_store(f"{postgres.url}?{parameters}")
+            script = 'mount --bind "$0" /etc/ssl/certs/ca-certificates.crt && exec "$@"'
+            command = ["unshare", "-rm", "sh", "-c", script, bundle, *node.master_argv("", "store", "import")]
+            return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False).stderr
+
+        for parameters in ("sslmode=verify-full", "sslrootcert=system"):
+            assert "certificate verify failed" in imports(parameters, "/etc/ssl/certs/ca-certificates.crt")
+            assert imports(parameters, postgres.certificate) == ""
+        assert "sslmode=verify-full" in imports("sslrootcert=system&sslmode=require", postgres.certificate)
 
 
 def test_tls_a_password_file_and_what_is_refused():

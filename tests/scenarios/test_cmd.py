@@ -13,6 +13,7 @@ import salt.config
 import salt.output
 
 from conftest import PATIENCE, Site, saltern_only, until
+from estate import write_files
 from peer import Bus, Link, Peer, job_return
 
 pytestmark = saltern_only
@@ -153,7 +154,7 @@ def test_batches_subsets_and_static(site, tmp_path):
 
 
 def test_silent_minions_and_the_summary(site):
-    with Link(site, b"SUB"), Link(site) as line:
+    with Link(site, b"SUB", "127.0.0.9"), Link(site, source="127.0.0.9") as line:
         site.peers["bob"].ask_on(line, "_mine_flush")
         until(lambda: "1 connected" in subprocess.check_output(site.master_argv("", "status"), text=True), True)
         done = play(site, "*", "a.b", "-t1", "-v", "--summary", answer=lambda _, name: {} if name == "ann" else None)
@@ -161,6 +162,27 @@ def test_silent_minions_and_the_summary(site):
     assert "bob:\n    Minion did not return. [No response]\n" in done.out
     assert "cy:\n    Minion did not return. [Not connected]\n" in done.out
     assert "did not return: 2\n# of minions with errors: 0\nMinions not connected: cy\n" in done.out
+
+
+def test_a_batch_summary_counts_those_that_miss_the_ping(site):
+    done = play(site, "*", "a.b", "-b1", "-t1", "--summary", answer=lambda _, name: None if name == "cy" else {})
+    assert [job["tgt"] for job in done.jobs if job["fun"] == "a.b"] == [["ann"], ["bob"]]
+    assert "targeted: 3\n# of minions returned: 2\n# of minions that did not return: 1\n" in done.out
+
+
+def test_a_target_of_too_many_runs_in_batches(site):
+    def targets(*flags):
+        return [job["tgt"] for job in play(site, "*", "a.b", *flags).jobs if job["fun"] == "a.b"]
+
+    one_by_one = [["ann"], ["bob"], ["cy"]]
+    assert targets("--batch-safe-limit", "3", "--batch-safe-size", "1") == one_by_one
+    assert targets("--batch-safe-limit", "4", "--batch-safe-size", "1") == ["*"]
+    option = site.conf_dir / "master.d/safe.conf"
+    write_files(option.parent, {option.name: "{batch_safe_limit: 2, batch_safe_size: 1}"})
+    try:
+        assert targets() == targets("--async") == one_by_one
+    finally:
+        option.unlink()
 
 
 def test_ctrl_c_tells_how_to_find_the_job(site):

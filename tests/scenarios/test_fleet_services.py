@@ -104,6 +104,8 @@ def test_rule_21_grants_match_whole_names_and_the_arguments_that_run(site):
 def test_presence_and_the_last_highstate_show_in_events_and_status(site):
     states = {"a": {"result": False, "changes": {}}, "b": {"result": True, "changes": {"x": 1}}}
     site.peers[0].ask("_return", **job_return(JID, states) | {"fun": "state.apply", "retcode": 2})
+    busy = ['The function "state.apply" is running as PID 7 and was started at 2024, Jan 01 with jid 2024']
+    site.peers[0].ask("_return", **job_return(str(int(JID) + 1), busy) | {"fun": "state.apply", "retcode": 1})
     with Bus(site) as bus:
         heard = []
 
@@ -111,10 +113,9 @@ def test_presence_and_the_last_highstate_show_in_events_and_status(site):
             heard.extend((data["new"], data["lost"]) for tag, data in bus.events() if tag == "salt/presence/change")
             return heard
 
-        with Link(site) as line:
+        with Link(site, source="127.0.0.9") as line:
             site.peers[0].ask_on(line, "_mine_flush")
-            site.peers[1].ask("_mine_flush")  # heard later from the same address, but it keeps no connection
-            with Link(site, b"SUB"):
+            with Link(site, b"SUB", "127.0.0.9"):
                 until(changes, [(["web1"], [])])
                 until(lambda: [minion["id"] for minion in status(site)["minions"] if minion["connected"]], ["web1"])
             until(changes, [(["web1"], []), ([], ["web1"])])

@@ -76,10 +76,25 @@ def test_a_push_as_a_form_and_a_fetch_that_fails(site):
     body = urllib.parse.urlencode({"payload": json.dumps({"repository": {"url": repo.url}})}).encode()
     away = repo.path.rename(repo.path.with_name("away"))
     try:
-        status, _ = call(site, "/hook/git", body, headers={"Content-Type": "application/x-www-form-urlencoded"})
-        assert status in (502, 202) and next_hook(events)[1]["failed"] == [repo.url]
+        status, reply = call(site, "/hook/git", body, headers={"Content-Type": "application/x-www-form-urlencoded"})
+        assert status in (200, 202) and next_hook(events)[1]["failed"] == [repo.url]
+        assert status == 202 or (not reply["success"] and f"cannot fetch {repo.url}" in reply["errors"][0])
     finally:
         away.rename(repo.path)
+
+
+def test_a_push_may_have_25_megabytes_and_nothing_else_may(site):
+    repo, events = site.repos["states"], site.api.events(site.token)
+    repo.commit({"vendored": ""})
+    added = [f"formulas/vendor/a/long/way/down/file-{number:07}.sls" for number in range(480_000)]
+    push = json.dumps({"ref": "master", "repository": {"clone_url": repo.url}, "commits": [{"added": added}]})
+    assert 24e6 < len(push) < 25e6
+    assert call(site, "/hook/git/large", push.encode())[0] in (200, 202)
+    tag, data = next_hook(events)
+    assert (tag, data["post"]["ref"], data["fetched"]) == ("salt/netapi/hook/git/large", "master", [repo.url])
+    assert "vendored" in site.runner("fileserver.file_list")
+    for path, length in (("/hook/git", 27e6), ("/hook/other", 2e6)):
+        assert site.api.request("POST", path, b"", site.token, {"Content-Length": str(int(length))})[0] == 413
 
 
 def test_a_secret_opens_only_its_own_path(site):

@@ -11,7 +11,7 @@ import pytest
 
 from conftest import Site, saltern_only, until
 from estate import write_files
-from peer import Bus, Link, Peer, job_return, publish
+from peer import Bus, Link, Peer, Refused, job_return, publish
 
 pytestmark = saltern_only
 
@@ -30,13 +30,19 @@ def site():
         yield site
 
 
-def test_a_full_render_lane_says_so_in_the_pillar_and_holds_up_no_file(site):
+def test_a_full_render_lane_fails_the_request_and_holds_up_no_file(site):
     with ThreadPoolExecutor(6) as pool:
         pillars = [pool.submit(site.ann.pillar) for _ in range(6)]
-        site.await_logged("Did not render", "render_queue_bytes")
+        site.await_logged("ann", "render_queue_bytes")
         assert site.ann.fetch("motd") == "calm seas"
-    assert all(list(pillar.result()) == ["_errors"] for pillar in pillars)
-    assert any("render_queue_bytes" in pillar.result()["_errors"][0] for pillar in pillars)
+    assert any(isinstance(pillar.exception(), Refused) for pillar in pillars)
+    assert all("render_seconds" in pillar.result()["_errors"][-1] for pillar in pillars if not pillar.exception())
+
+
+def test_a_source_on_demand_fails_the_request(site):
+    with pytest.raises(Refused):
+        site.ann.pillar(ext={"libvirt": "_"})
+    site.await_logged("on_demand_ext_pillar is not supported")
 
 
 def test_readers_that_fall_behind_are_cut_off_and_jobs_go_on(site):

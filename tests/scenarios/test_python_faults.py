@@ -74,6 +74,9 @@ def hoards():
         from salt.exceptions import SaltException
         SaltException.first_seen = getattr(SaltException, "first_seen", __grains__["id"])
         return SaltException.first_seen
+    if __grains__["place"] == "logger":
+        import logging
+        place["logger"] = vars(logging.getLogger("salt"))
     if __grains__["place"] == "library":
         from keeper import KEPT
         place["library"] = KEPT
@@ -146,16 +149,19 @@ def test_what_does_not_load_or_does_not_exist_is_named(site):
     assert "script.sls:4: ZeroDivisionError: division by zero" in pillar_of(site.ann, "script")["_errors"][0]
 
 
-@pytest.mark.parametrize("place", ["builtins", "environment", "opts", "salt", "library"])
+@pytest.mark.parametrize("place", ["builtins", "environment", "opts", "salt", "library", "logger"])
 def test_nothing_that_a_render_keeps_reaches_the_next(site, place):
     for peer in [site.ann, site.bob] * 3:
         assert call(peer, "odd.hoards", place=place)["result"] == peer.id
 
 
-def test_a_clean_worker_is_used_again_until_it_has_leaked_too_much(site):
-    until(lambda: call(site.ann, "odd.pid") == call(site.bob, "odd.pid"), True)
-    megabytes = [call(site.ann, "odd.leaks")["result"] for _ in range(100)]
-    assert 5 < max(megabytes) < 40
+def test_no_process_serves_two_renders(site):
+    assert len({call(peer, "odd.pid")["result"] for peer in [site.ann, site.bob] * 5}) == 10
+
+
+def test_a_worker_that_has_leaked_too_much_is_replaced_within_its_render(site):
+    site.serve({"leaky.sls": "megabytes: [{% for _ in range(100) %}{{ salt['odd.leaks']() }}, {% endfor %}]"})
+    assert 5 < max(pillar_of(site.ann, "leaky")["megabytes"]) < 40
 
     def restarts():
         return max((child["restarts"] for child in site.children() if child["name"] == "pillar"), default=0)

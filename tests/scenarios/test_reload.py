@@ -111,6 +111,40 @@ def test_a_new_remote_or_branch_is_fetched_before_it_is_served(site):
     assert ann.pillar()["git"] == "three"
 
 
+def test_a_branch_or_root_that_does_not_exist_is_refused(site):
+    repo = site.git_repo("both")
+    repo.commit({"top.sls": "base: {'*': [era]}", "era.sls": "era: git"})
+    good = {"ext_pillar": git_pillar(repo.url), "fileserver_backend": ["gitfs"], "gitfs_remotes": [repo.url]}
+    site.start_master(**good)
+    ann = Peer(site, "ann").enrolled()
+    for change, lack in [
+        ({"ext_pillar": git_pillar(repo.url, "mastr")}, "no branch or tag 'mastr'"),
+        ({"ext_pillar": [{"git": [{f"master {repo.url}": [{"root": "pilar"}]}]}]}, "no directory 'pilar'"),
+        ({"ext_pillar": [{"git": [{f"__env__ {repo.url}": [{"root": "pilar"}]}]}]}, "no directory 'pilar'"),
+        ({"gitfs_remotes": [{repo.url: [{"base": "mian"}]}]}, "no branch or tag 'mian'"),
+        ({"gitfs_remotes": [{repo.url: [{"saltenv": [{"dev": [{"ref": "v9"}]}]}]}]}, "no branch or tag 'v9'"),
+        ({"gitfs_remotes": [{repo.url: [{"root": "satl"}]}]}, "no directory 'satl'"),
+    ]:
+        configure(site, **good | change)
+        done = reload(site)
+        assert done.returncode == 1 and lack in done.stderr
+        assert lack in site.command("check").stdout
+        assert (ann.pillar(), ann.fetch("era.sls")) == ({"era": "git"}, "era: git")
+
+
+def test_check_reads_salt_urls_from_the_commit_that_it_has_fetched(site):
+    repo = site.git_repo("states")
+    repo.commit({"react.sls": "{}"})
+    site.config.update(fileserver_backend=["gitfs"], gitfs_remotes=[repo.url], gitfs_update_interval=3600)
+    site.start_master(reactor=[{"a/b": ["salt://react.sls"]}])
+    site.runner("fileserver.update")
+    assert site.command("check").returncode == 0
+    repo.commit({"react.sls": "{% if %}"})
+    assert site.command("check").returncode == 1
+    site.stop_master()
+    assert site.command("check").returncode == 1
+
+
 def test_sighup_reopens_the_log_and_applies_its_level(site):
     site.start_master()
     log = Path(site.config["log_file"])

@@ -112,6 +112,35 @@ def test_ssh_tries_each_default_key(site, sshd):
     assert start(site, sshd.url, []).pillar() == {"one": 1}
 
 
+def test_known_hosts_is_read_as_openssh_reads_it(site, sshd):
+    sshd.authorize(ssh_key(site.ssh / "id_ed25519", "ed25519"))
+    site.config["ext_pillar"] = [{"git": [f"master {sshd.url}"]}]
+    site.write_config()
+    key, other, port = sshd.host_keys["ed25519"], sshd.host_keys["rsa"], sshd.port
+    known = sshd.known_as(key)
+    ssh = f"ssh -F none -o BatchMode=yes -o UpdateHostKeys=no -o UserKnownHostsFile={site.ssh}/known_hosts"
+    ssh += f" -i {site.ssh}/id_ed25519 -p {port} 127.0.0.1 true"
+    verdicts = set()
+    for text in (
+        f"@revoked * {key}{known}",
+        f"{known}@revoked [127.0.0.?]:{port} {key}",
+        f"@revoked elsewhere {key}@revoked * {other}{known}",
+        f"oldhost ssh-rsa\nx\n|1|broken {key}a ssh-ed25519 !!!\n{known}",
+        f"[127.0.0.*]:{port} {key}",
+        f"elsewhere,*:{port} {key}".replace("\n", "\r\n"),
+        f"*,![127.0.0.1]:{port},!127.0.0.1 {key}",
+        f"[127.0.0.1]:1 {key}",
+        f"127.0.0.1 {key}",
+    ):
+        write_files(site.ssh, {"known_hosts": text})
+        connects = subprocess.run(ssh.split(), capture_output=True, check=False).returncode == 0
+        said = site.command("check").stdout
+        assert ("cannot fetch" not in said) == connects, text
+        assert ("is marked @revoked" in said) == (not connects and "@revoked" in text)
+        verdicts.add(connects)
+    assert verdicts == {True, False}
+
+
 @pytest.mark.parametrize("kind", ["ecdsa", "rsa"])
 def test_ssh_needs_the_host_in_known_hosts(site, sshd, kind):
     sshd.authorize(ssh_key(site.ssh / "id_ed25519", "ed25519"))

@@ -73,9 +73,8 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
         set(&mut response, CACHE_CONTROL, "private");
     }
     set(&mut response, X_CONTENT_TYPE_OPTIONS, "nosniff");
-    // Jenkins's plugin tells by this which of the two shapes of `/jobs` to expect.
-    let is_tornado = exchange.endpoint.module == Module::Tornado;
-    set(&mut response, SERVER, if is_tornado { "saltern (like TornadoServer)" } else { "saltern" });
+    // Jenkins's plugin needs one, and would expect another shape of `/jobs` from one that names Tornado.
+    set(&mut response, SERVER, "saltern");
     exchange.allow_origin(&mut response);
     let status = response.status().as_u16();
     // The path itself may hold a token.

@@ -1,0 +1,52 @@
+"""What the daemon does on SIGTERM, SIGUSR1 and SIGUSR2, and under a flood of warnings."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import msgpack
+import pytest
+
+from conftest import Site, saltern_only, until
+from estate import write_files
+from peer import Link, Peer
+
+pytestmark = saltern_only
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        site.mark = site.root / "rendering"
+        slow = f"a: x{{{{ salt['cmd.run']('touch {site.mark}; sleep 1', python_shell=True) }}}}"
+        write_files(site.pillar, {"top.sls": "base: {'*': [a]}", "a.sls": slow})
+        site.start_master()
+        yield site
+
+
+def test_a_request_that_was_taken_is_answered_before_the_end(site):
+    with ThreadPoolExecutor(1) as pool:
+        pillar = pool.submit(Peer(site, "ann").enrolled().pillar)
+        until(site.mark.exists, True)
+        site.stop_master()
+    assert pillar.result() == {"a": "x"}
+
+
+def test_the_user_signals_report_and_end_nothing(site):
+    ann = Peer(site, "ann").enrolled()
+    site.master.process.send_signal(signal.SIGUSR1)
+    site.master.process.send_signal(signal.SIGUSR2)
+    site.await_logged("The work under way", "'render'", "'healer'", "SIGUSR2 has no effect")
+    assert ann.pillar() == {"a": "x"}
+
+
+def test_a_flood_of_refusals_hides_no_other_senders_and_is_counted(site):
+    def refused(source, ids):
+        with Link(site, source=source) as link:
+            for name in ids:
+                link.send(msgpack.packb({"enc": "clear", "load": {"cmd": "_auth", "id": name, "pub": "no key"}}))
+                link.receive()
+
+    refused("127.0.0.2", [f"flood{number}" for number in range(1000)])
+    refused("127.0.0.3", ["honest"])
+    site.await_logged("honest", "were left out")
+    assert site.log().count("flood") < 500
