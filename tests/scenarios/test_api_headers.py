@@ -1,6 +1,5 @@
 """The status and headers of every route, beside those of a real `salt-api`."""
 
-import pytest
 
 from api import file_users
 from conftest import Site, saltern_only
@@ -11,14 +10,18 @@ pytestmark = saltern_only
 
 LOGIN = {"username": "mara", "password": "neap", "eauth": "file"}
 RUNNER = [{"client": "runner", "fun": "test.arg"}]
+# Salt answers OPTIONS and `GET /logout` with 500, and has websockets only with a further library.
 REQUESTS = [
-    *(("GET", path, None) for path in ("/", "/login", "/jobs", "/jobs/1", "/keys", "/keys/ann", "/keys/nobody")),
-    *(("GET", path, None) for path in ("/minions/nobody", "/events", "/stats", "/run", "/hook", "/token", "/nothing")),
-    *(("GET", path, None) for path in ("/app", "/static/a.css", "/static/none.css", "/ws")),
+    *(
+        ("GET", path, None)
+        for path in ("/", "/login", "/jobs", "/jobs/" + "1" * 20, "/keys", "/keys/ann", "/keys/nobody")
+    ),
+    *(("GET", path, None) for path in ("/minions/nobody", "/events", "/stats", "/run", "/token", "/nothing")),
+    *(("GET", path, None) for path in ("/app", "/static/a.css", "/static/none.css")),
     ("HEAD", "/", None),
-    ("OPTIONS", "/login", None),
     ("PUT", "/", RUNNER),
     ("POST", "/", RUNNER),
+    ("POST", "/jobs", RUNNER),
     ("POST", "/", "{"),
     ("POST", "/login", LOGIN),
     ("POST", "/login", LOGIN | {"password": "spring"}),
@@ -26,10 +29,14 @@ REQUESTS = [
     ("POST", "/run", [RUNNER[0] | LOGIN]),
     ("POST", "/run", RUNNER),
     ("POST", "/minions", [{"tgt": "ann", "fun": "test.ping"}]),
-    ("POST", "/keys", {"mid": "new", **LOGIN}),
+    ("POST", "/keys", {"mid": "new", "force": True, **LOGIN}),
     ("POST", "/hook/a", {"b": 1}),
     ("POST", "/logout", {}),
 ]
+
+# A cookie is set only where it changes, files have no ranges, and the rest is how the body is sent.
+MAY_LACK = {"set-cookie", "accept-ranges", "connection", "transfer-encoding", "content-length"}
+SAME = ["allow", "content-disposition", "www-authenticate", "access-control-allow-credentials"]
 
 
 def answers(site):
@@ -51,6 +58,13 @@ def test_every_route_has_salts_status_and_headers():
     with Site(f"stock:{DEFAULT_SALT}") as stock, Site() as site:
         theirs, ours = answers(stock), answers(site)
     for request, (status, headers) in theirs.items():
-        st, h = ours[request]
-        print(request, status, st, "missing", sorted(set(map(str.lower, headers)) - set(map(str.lower, h))), {k: (v[:40], h[k][:40]) for k, v in headers.items() if k in h and h[k] != v and k.lower() not in ("date", "content-length", "server", "vary", "x-auth-token", "access-control-expose-headers")})
-    assert 0
+        our_status, our_headers = ours[request]
+        assert our_status == status, request
+        assert "TornadoServer" not in our_headers["server"]
+        needed = {name.lower() for name in headers} - MAY_LACK
+        assert needed <= {name.lower() for name in our_headers}, request
+        same = [name for name in SAME if name in headers and (name, request[1]) != ("allow", "/logout")]
+        assert [our_headers[name] for name in same] == [headers[name] for name in same], request
+        # Errors are data here, and HTML in Salt.
+        if status < 400:
+            assert our_headers.get_content_type() == headers.get_content_type(), request

@@ -1,6 +1,5 @@
 """Salt 3008's `salt --async --batch` publishes the first batch, and leaves the rest to the master."""
 
-
 import pytest
 
 from conftest import Site, until

@@ -232,7 +232,9 @@ def test_truncated_cache_files_of_every_kind(site):
     assert "aes" in site.ann.sign_in()
     fill_the_cache()
     sick = site.peer("sick")
-    assert sick.pillar() == {"sea": "calm"} and "_errors" in sick.pillar(grains=None)
+    assert sick.pillar() == {"sea": "calm"}
+    with pytest.raises(Refused):
+        sick.pillar(grains=None)
     until((site.cachedir / "saltern/pillar_errors/sick").exists, True)
     root_key = site.cachedir / f".{site.config['user']}_key"
     whole = root_key.read_bytes()

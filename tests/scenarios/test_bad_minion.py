@@ -9,7 +9,7 @@ import pytest
 from bad_day import MIB, REAL, CappedSite, allow_many_sockets, flood
 from conftest import PATIENCE, saltern_only, until
 from estate import write_files
-from peer import PILLAR_REQUEST, Bus, Link, job_return, publish
+from peer import PILLAR_REQUEST, Bus, Link, Refused, job_return, publish
 
 pytestmark = saltern_only
 
@@ -121,8 +121,8 @@ def test_100_mb_of_grains(site):
         pillars = [pool.submit(ask) for _ in range(3)]
         site.assert_served()
         for pillar in pillars:
-            assert "saltern: grains_bytes" in pillar.result(PATIENCE)["_errors"][0]
-    site.await_line("pillar request of grainy", "saltern: grains_bytes")
+            assert isinstance(pillar.exception(PATIENCE), Refused)
+    site.await_line("of grainy", "saltern: grains_bytes")
     assert not list(site.cachedir.glob("*/grainy/data.p")) + list(site.cachedir.glob("grains/grainy.p"))
     assert site.hits("grains_bytes") == 3
     assert grainy.pillar() == {"sea": "calm"}

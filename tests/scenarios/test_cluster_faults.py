@@ -317,7 +317,7 @@ def test_a_reload_and_presence_stay_on_their_node_and_a_webhook_names_each_faile
             until(lambda: at_first.update(here.events()) or own - at_first.keys(), set())
             repo.path.rename(repo.path.with_name("away"))
             push, secret = {"repository": {"url": repo.url}}, {"X-Gitlab-Token": "spring tide"}
-            assert first.api.request("POST", "/hook/git", push, headers=secret)[0] in (502, 202)
+            assert first.api.request("POST", "/hook/git", push, headers=secret)[0] in (200, 202)
             # Events travel in order, so the earlier ones would have come before this one.
             until(lambda: at_second.update(there.events()) or "salt/netapi/hook/git" in at_second, True)
         assert not own & at_second.keys()

@@ -1,7 +1,7 @@
 """A control proxy sends its sub-proxies' events over its own connection."""
 
 from conftest import Site, saltern_only, until
-from estate import DEFAULT_SALT, Daemon, salt_program, write_files
+from estate import Daemon, salt_program, write_files
 from peer import Bus, Peer
 
 PILLAR = {
@@ -16,11 +16,12 @@ def test_the_beacons_of_a_real_sub_proxy_reach_the_bus():
     with Site() as site:
         write_files(site.pillar, PILLAR)
         write_files(site.root, {"beacons/probe.py": BEACON})
-        site.start_master(auto_accept=True)
+        # The proxies of later releases wait a minute for themselves when they start.
+        site.start_master(auto_accept=True, minimum_auth_version=2)
         home = site.configure_minion("control", metaproxy="deltaproxy", beacons_dirs=[str(site.root / "beacons")])
-        (home / "minion").rename(home / "proxy")
+        (home / "proxy").write_text((home / "minion").read_text())
         with Bus(site) as bus:
-            argv = [salt_program(DEFAULT_SALT, "salt-proxy"), "-c", str(home), "--proxyid", "control"]
+            argv = [salt_program("3006.9", "salt-proxy"), "-c", str(home), "--proxyid", "control"]
             site.minions["control"] = Daemon(argv, home / "minion.out")
             until(lambda: any(tag.startswith("salt/beacon/switch/probe") for tag, _ in bus.events()), True)
 

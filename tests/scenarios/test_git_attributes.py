@@ -27,7 +27,11 @@ my[[:space:]]file eol=crlf
 """
 NAMES = ["a.txt", "a.ps1", "sub/a.ps1", "sub/b.ps1", "sub/c.ps1", "a.auto", "a.bin", "top.bat", "sub/top.bat", "a.id"]
 NAMES += ["deep/a.ini", "deep/x/y/a.ini", "a.ini", "all/x/y", "all/but", "dir/a", "my file", "quoted é", "z?.x", "za.x"]
-FILES = dict.fromkeys(NAMES, "one $Id$\ntwo\n") | {"mixed.ps1": "a\r\nb\n", "mixed.auto": "a\r\nb\n", "nul.auto": "\0\n"}
+FILES = dict.fromkeys(NAMES, "one $Id$\ntwo\n") | {
+    "mixed.ps1": "a\r\nb\n",
+    "mixed.auto": "a\r\nb\n",
+    "nul.auto": "\0\n",
+}
 READER = """\
 {%- set here = tplpath.rsplit('/', 1)[0] %}
 {%- for name in grains.names %}
@@ -56,14 +60,21 @@ def test_line_ends_are_those_of_a_checkout_and_gitfs_serves_what_is_stored():
         repo, ann = serve(site, {"first.ps1": "a\n", **FILES}, rules)
         repo.git("clone", "-q", ".", site.root / "clone")
         names = [*FILES, "link"]
-        served = {name: base64.b64decode(text) for name, text in ann.pillar(grains={"sls": "read", "names": names}).items()}
+        served = {
+            name: base64.b64decode(text) for name, text in ann.pillar(grains={"sls": "read", "names": names}).items()
+        }
         assert served == {name: (site.root / "clone/pillar" / name).read_bytes() for name in names}
         assert (served["link"], ann.fetch("pillar/first.ps1")) == (b"a\r\n", "a\n")
 
 
 def test_a_file_with_a_filter_fails_only_those_that_read_it():
     with PythonSite() as site:
-        files = {"tls.key": "encoded", "open.key": "plain", "vault.sls": "a: 1", "calm.sls": "#!py\ndef run(): return {'a': 1}"}
+        files = {
+            "tls.key": "encoded",
+            "open.key": "plain",
+            "vault.sls": "a: 1",
+            "calm.sls": "#!py\ndef run(): return {'a': 1}",
+        }
         files["nosy.sls"] = "#!py\ndef run(): return {'a': open(__file__.replace('nosy.sls', 'tls.key')).read()}"
         rules = "*.key filter=lfs -text\nopen.key !filter\nvault.sls filter=git-crypt\n"
         _, ann = serve(site, files, {".gitattributes": rules})

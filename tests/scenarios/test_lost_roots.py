@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
+from api import Api
 from conftest import Site, saltern_only, until
 from estate import free_port, write_files
-from api import Api
 from peer import Peer, Refused
 
 pytestmark = saltern_only
@@ -72,7 +72,10 @@ def test_a_root_may_be_emptied_replaced_or_taken_out(site):
 def test_patterns_and_dynamic_environments_depend_on_the_folder_that_holds_them(site):
     formulas, branches = site.root / "formulas", site.root / "branches"
     write_files(formulas, {"ntp/ntp.sls": "{}"})
-    write_files(branches, {f"{env}/{name}": text.replace("base", env) for env in ("base", "dev") for name, text in RULES.items()})
+    write_files(
+        branches,
+        {f"{env}/{name}": text.replace("base", env) for env in ("base", "dev") for name, text in RULES.items()},
+    )
     ann = start(site, file_roots={"base": [f"{formulas}/*"]}, pillar_roots={"__env__": [f"{branches}/__env__"]})
     assert (ann.pillar(pillarenv="dev"), ann.fetch("ntp.sls")) == ({"allow": ["ssh"]}, "{}")
     shutil.rmtree(branches / "dev")
@@ -87,11 +90,12 @@ def test_patterns_and_dynamic_environments_depend_on_the_folder_that_holds_them(
 
 
 def test_a_template_that_reads_a_lost_file_root_fails(site):
-    write_files(site.pillar, {"rules.sls": "files: {{ salt['cp.list_master']() }}"})
+    write_files(site.pillar, {"rules.sls": "motd: {{ salt['slsutil.file_exists']('motd') }}"})
     ann = start(site)
-    assert ann.pillar() == {"files": ["motd"]}
+    assert ann.pillar() == {"motd": True}
     shutil.rmtree(site.states)
     assert "_errors" in ann.pillar()
+    site.await_logged(f"slsutil.file_exists: {site.states} has served files")
 
 
 def test_a_root_that_has_never_existed_draws_a_warning_unless_it_is_salts_default(site):

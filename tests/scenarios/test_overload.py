@@ -39,12 +39,6 @@ def test_a_full_render_lane_fails_the_request_and_holds_up_no_file(site):
     assert all("render_seconds" in pillar.result()["_errors"][-1] for pillar in pillars if not pillar.exception())
 
 
-def test_a_source_on_demand_fails_the_request(site):
-    with pytest.raises(Refused):
-        site.ann.pillar(ext={"libvirt": "_"})
-    site.await_logged("on_demand_ext_pillar is not supported")
-
-
 def test_readers_that_fall_behind_are_cut_off_and_jobs_go_on(site):
     def is_logged_after_a_job(option):
         assert publish(site, "ann", arg=[MEGABYTE])["load"]["minions"] == ["ann"]

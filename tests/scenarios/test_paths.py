@@ -179,8 +179,9 @@ def test_rule_15_a_minion_cannot_name_a_source(site):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/other.git"
         start = len(site.log())
-        assert site.ann.pillar(ext={"git": [f"master {url}"]})["_errors"]
-        site.await_logged("ann", since=start)
+        with pytest.raises(Refused):
+            site.ann.pillar(ext={"git": [f"master {url}"]})
+        site.await_logged("ann", "on_demand_ext_pillar is not supported", since=start)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

@@ -207,7 +207,7 @@ def test_children_and_theirs_end_with_a_daemon_that_is_killed():
         wait_for((site.root / "gate.ann").exists, "the call", PATIENCE)
         family = site.descendants()
         site.master.process.send_signal(signal.SIGKILL)
-        assert len(family) == 3
+        assert len(family) == 4  # the parent, the worker and its program, and the next worker
         until(lambda: [pid for pid in family if is_running(pid)], [])
 
 

@@ -148,7 +148,8 @@ def test_an_orchestration_with_other_states_runs_in_python_on_our_files_and_pill
     steps = orchestrate(site, "mixed", "pillar=" + json.dumps({"path": str(site.out / "motd"), "given": "low"}))
     assert [steps[name]["result"] for name in ("write", "update")] == [True, True]
     assert (site.out / "motd").read_text() == "tide low\n"
-    assert not (site.root / "master/cache/gitfs").exists()
+    # Salt's own gitfs would have made it.
+    assert not (site.root / "master/cache/gitfs/work").exists()
 
 
 def test_our_orchestration_hands_over_only_the_sites_runner(site):

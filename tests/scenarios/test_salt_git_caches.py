@@ -30,7 +30,7 @@ def prepare(site, release, provider):
 
 def publish(site, number):
     site.pillars.commit({"top.sls": TOP, "a.sls": f"edition: {number}"})
-    site.files.commit({f"edition-{number}": "", f"edition-{number - 1}": None})
+    site.files.commit({old.name: None for old in site.files.path.glob("edition-*")} | {f"edition-{number}": ""})
 
 
 def fetch(site):
@@ -50,13 +50,16 @@ def assert_tools_see(site, number):
 
 
 @pytest.mark.parametrize(
-    ("release", "provider"), [("3006.9", "pygit2"), ("3006.29", "gitpython"), ("3007.16", "pygit2"), ("3008.4", "gitpython")]
+    ("release", "provider"),
+    [("3006.9", "pygit2"), ("3006.29", "gitpython"), ("3007.16", "pygit2"), ("3008.4", "gitpython")],
 )
 def test_salts_tools_read_what_is_served_and_salt_fetches_again_afterwards(release, provider):
     with Site() as site:
         prepare(site, release, provider)
         site.files.git("branch", "old")
         site.write_config()
+        # Salt's master would have made it.
+        Path(site.config["cachedir"], "proc").mkdir(parents=True)
         tool(site, "fileserver.update")
         assert tool(site, "pillar.show_pillar", "web") == {"edition": 1}
 

@@ -78,7 +78,9 @@ def test_a_value_that_is_not_resolved_fails_only_what_uses_it(uri, cause):
         site.master_command("reload")
         assert cause in pillar_of(ann, "other")["_errors"][0]
 
-        site.config["ext_pillar"] = [{"git": [{"master https://127.0.0.1/p": [{"user": "u"}, {"password": f"sdb://{uri}"}]}]}]
+        site.config["ext_pillar"] = [
+            {"git": [{"master https://127.0.0.1/p": [{"user": "u"}, {"password": f"sdb://{uri}"}]}]}
+        ]
         site.write_config()
         refusal = site.command("reload")
         assert refusal.returncode == 1 and "ext_pillar" in refusal.stderr and cause in refusal.stderr

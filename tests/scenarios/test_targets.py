@@ -17,7 +17,9 @@ def site():
         yield site
 
 
-@pytest.mark.parametrize(("target", "kind"), [("listed", "nodegroup"), ("nested", "nodegroup"), ("N@listed", "compound")])
+@pytest.mark.parametrize(
+    ("target", "kind"), [("listed", "nodegroup"), ("nested", "nodegroup"), ("N@listed", "compound")]
+)
 def test_only_the_keys_of_silent_minions_are_removed(site, target, kind):
     Peer(site, "gone").file_key()
     assert site.runner("manage.down", "removekeys=True", f"tgt={target}", f"tgt_type={kind}", "timeout=5") == ["gone"]
@@ -40,7 +42,9 @@ def test_salts_own_command_hears_of_unknown_ids_and_of_no_match(site):
 
 
 @saltern_only
-@pytest.mark.parametrize("words", [["web", "cmd.run", "true"], ["--jid", "no-jid", "web", "test.ping"], ["-E", "(", "a.b"]])
+@pytest.mark.parametrize(
+    "words", [["web", "cmd.run", "true"], ["--jid", "no-jid", "web", "test.ping"], ["-E", "(", "a.b"]]
+)
 def test_each_refusal_fails_salts_own_command(site, words):
     assert site.stock("salt", *words).returncode != 0
 

@@ -218,3 +218,34 @@ fn decrypt_ocb(open_chunk: OpenOcb, key: &[u8], header: [u8; 4], body: &[u8]) ->
 fn malformed(cause: impl Display) -> Error {
     Error::Malformed(brief(&cause.to_string()))
 }
+
+#[cfg(test)]
+mod tests {
+    use sequoia_openpgp::fmt::hex::decode;
+
+    use super::*;
+
+    /// Each is the session key and the packet's body that GnuPG 2.5.18 made of "hello". GnuPG 2.2 cannot write them.
+    const TWOFISH: [&str; 2] = [
+        "E41448036DF48D600DF3B6F22707BB2F122450F6C58417BCC484B6DB7151CFE1",
+        "010a0210a04b1a360465131764d99dab0519a3dedfe8284a90949b22235ffc39\
+         40d17ac70ea24fe21be5949616d8767d444ef1ebed44f432484cc7e2dee3bc50",
+    ];
+    const CAMELLIA: [&str; 2] = [
+        "2FAD98E8B71AEABC22BEB158BA379A18B6DCBDD91E667BBE4E21E959FF41B354",
+        "010d0210c0f02635cf2f0c01f2f6589fe51c7ca549785b419e3e585a8515271c\
+         83521ff561a92d1038d15b1853b694e8a27ae42dbe5c753d5454cdcc8847694a",
+    ];
+
+    #[test]
+    fn ocb_opens_with_other_ciphers_than_aes_unless_a_bit_is_changed() {
+        for sample in [TWOFISH, CAMELLIA] {
+            let [key, mut packet] = sample.map(|hex| decode(hex).unwrap());
+            let header = *packet.first_chunk().unwrap();
+            let open = ciphers::in_ocb_mode(packet[1].into()).unwrap();
+            assert!(decrypt_ocb(open, &key, header, &packet[4..]).unwrap().ends_with(b"hello"));
+            packet[25] ^= 1;
+            assert!(decrypt_ocb(open, &key, header, &packet[4..]).is_none());
+        }
+    }
+}

@@ -64,8 +64,11 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
     };
     let mut response = match outcome {
         Ok(response) => response,
-        Err(failure) => exchange.refuse(label, methods, failure).await,
+        Err(failure) => exchange.refuse(label, failure).await,
     };
+    if !methods.is_empty() {
+        set(&mut response, ALLOW, methods);
+    }
     if !is_read {
         set(&mut response, CONNECTION, "close");
     }
@@ -124,7 +127,7 @@ impl Exchange {
     }
 
     async fn serve(self: &Arc<Self>, route: Route, methods: &str, body: Bytes) -> Outcome {
-        let method = if self.head.method == Method::HEAD { "GET" } else { self.head.method.as_str() };
+        let method = self.head.method.as_str();
         if method == "OPTIONS" {
             return Ok(self.preflight());
         }
@@ -142,11 +145,10 @@ impl Exchange {
             Route::Keys(_) if is_post => self.make_keys(body).await,
             // The rest answer with data, and nothing is run whose result could not be sent.
             _ if let Err(failure) = self.output() => Err(failure),
-            Route::Root if is_post => self.run_in_session(body).await,
-            Route::Root => {
-                let welcome = Map::new().with("return", "Welcome").with("clients", &Client::ALL.map(Client::name)[..]);
-                self.reply(StatusCode::OK, welcome.finish()).await
-            }
+            // In salt-api, these paths inherit the method that they do not define from `/`.
+            Route::Root | Route::Jobs(_) if is_post => self.run_in_session(body).await,
+            Route::Root => self.welcome().await,
+            Route::Run | Route::Token if !is_post => self.welcome().await,
             Route::Login if is_post => self.log_in(body).await,
             Route::Login => self.ask_to_log_in().await,
             Route::Logout => self.log_out().await,
@@ -161,7 +163,12 @@ impl Exchange {
         }
     }
 
-    async fn refuse(&self, label: &str, methods: &str, Failure { status, reason }: Failure) -> Response {
+    async fn welcome(&self) -> Outcome {
+        let welcome = Map::new().with("return", "Welcome").with("clients", &Client::ALL.map(Client::name)[..]);
+        self.reply(StatusCode::OK, welcome.finish()).await
+    }
+
+    async fn refuse(&self, label: &str, Failure { status, reason }: Failure) -> Response {
         match status.as_u16() {
             // The reason may quote a malformed body, and so a password.
             400 | 404..=406 => info!("Refused a request from {} to the API's {label}: {status}", self.visit.peer),
@@ -169,10 +176,8 @@ impl Exchange {
         }
         let document = Map::new().with("status", i64::from(status.as_u16())).with("return", reason);
         let mut response = self.reply(status, document.finish()).await.unwrap_or_else(|_| empty(status));
-        match status {
-            StatusCode::METHOD_NOT_ALLOWED => set(&mut response, ALLOW, methods),
-            StatusCode::UNAUTHORIZED => set(&mut response, WWW_AUTHENTICATE, "Session"),
-            _ => {}
+        if status == StatusCode::UNAUTHORIZED {
+            set(&mut response, WWW_AUTHENTICATE, "Session");
         }
         response
     }
@@ -210,20 +215,22 @@ impl Route {
 
     /// Its label in metrics and the log, and its methods.
     fn outline(&self) -> (&'static str, &'static str) {
+        const READ: &str = "GET, HEAD";
+        const BOTH: &str = "GET, HEAD, POST";
         match self {
-            Route::Root => ("/", "GET, POST"),
-            Route::Login => ("/login", "GET, POST"),
+            Route::Root => ("/", BOTH),
+            Route::Login => ("/login", BOTH),
             Route::Logout => ("/logout", "POST"),
-            Route::Token => ("/token", "POST"),
-            Route::Run => ("/run", "POST"),
-            Route::Minions(_) => ("/minions", "GET, POST"),
-            Route::Jobs(_) => ("/jobs", "GET"),
-            Route::Keys(_) => ("/keys", "GET, POST"),
-            Route::Events => ("/events", "GET"),
-            Route::Websocket(_) | Route::FormattedEvents => ("/ws", "GET"),
+            Route::Token => ("/token", BOTH),
+            Route::Run => ("/run", BOTH),
+            Route::Minions(_) => ("/minions", BOTH),
+            Route::Jobs(_) => ("/jobs", BOTH),
+            Route::Keys(_) => ("/keys", BOTH),
+            Route::Events => ("/events", READ),
+            Route::Websocket(_) | Route::FormattedEvents => ("/ws", READ),
             Route::Hook(_) => ("/hook", "POST"),
-            Route::Stats => ("/stats", "GET"),
-            Route::App | Route::Favicon | Route::Static(_) => ("files", "GET"),
+            Route::Stats => ("/stats", READ),
+            Route::App | Route::Favicon | Route::Static(_) => ("files", READ),
         }
     }
 }

@@ -25,6 +25,9 @@ pub struct BatchRuns {
     events: Arc<Events>,
 }
 
+/// A run's id, with its state or the reason that it cannot be read.
+pub type ListedRun = (Jid, Result<BatchState, Error>);
+
 /// What a local program says of a run.
 pub enum Notice {
     /// It has written the run's state.
@@ -65,7 +68,7 @@ impl BatchRuns {
     }
 
     /// In the order of their ids. Those that are over or have left the job cache are taken off the list.
-    pub fn unfinished(&self) -> Result<Vec<(Jid, Result<BatchState, Error>)>, Error> {
+    pub fn unfinished(&self) -> Result<Vec<ListedRun>, Error> {
         let files = self.files.lock();
         let mut runs = Vec::new();
         for jid in files.unfinished()? {
