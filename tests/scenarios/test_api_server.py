@@ -112,7 +112,7 @@ def test_paths_methods_and_formats_that_are_not_served(site):
     def status(method, path, **headers):
         return site.api.request(method, path, token=site.token, headers=headers)[0]
 
-    assert [status("GET", "/nowhere"), status("GET", "/run"), status("DELETE", "/")] == [404, 405, 405]
+    assert [status("GET", "/nowhere"), status("GET", "/hook"), status("DELETE", "/")] == [404, 405, 405]
     assert [status("GET", "/", Accept="text/csv"), status("GET", "/jobs/1"), status("GET", "/ws")] == [406, 400, 400]
     assert [status("POST", "/hook/a%0A%0Ab"), status("GET", f"/events?token={site.token}")] == [400, 400]
     assert [site.api.request(*asked)[0] for asked in (("POST", "/hook"), ("GET", "/stats"))] == [401, 401]

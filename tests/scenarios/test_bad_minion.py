@@ -122,7 +122,7 @@ def test_100_mb_of_grains(site):
         site.assert_served()
         for pillar in pillars:
             assert isinstance(pillar.exception(PATIENCE), Refused)
-    site.await_line("of grainy", "saltern: grains_bytes")
+    site.await_line("_pillar from grainy", "saltern: grains_bytes")
     assert not list(site.cachedir.glob("*/grainy/data.p")) + list(site.cachedir.glob("grains/grainy.p"))
     assert site.hits("grains_bytes") == 3
     assert grainy.pillar() == {"sea": "calm"}

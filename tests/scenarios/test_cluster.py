@@ -188,6 +188,7 @@ def test_copies_of_an_event_get_one_reaction_and_a_recurrence_gets_another():
         write_files(first.root, {"note.sls": f"{{% do salt['cmd.run']({command}, python_shell=True) %}}", log.name: ""})
         cluster.start(auto_accept=True, reactor=[{"app/*": [str(first.root / "note.sls")]}])
         here = Peer(first, "web").enrolled()
+        until(lambda: second.key_states("web"), ["minions"])
         there, now, expected = moved(here, second), int(time.time()), ["deploy"]
         for peer, sent in ((here, now), (there, now + 1)):
             peer.ask("_minion_event", tag="app/deploy", data={"state": "deploy"}, pretag=None, ts=sent)

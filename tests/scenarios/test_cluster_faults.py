@@ -158,6 +158,7 @@ def test_the_systems_authorities_are_found_without_a_git_remote(monkeypatch):
     with Cluster(1, tls=True) as cluster:
         (node,), postgres = cluster.nodes, cluster.postgres
         node.write_config()
+        trusting = shutil.copy(postgres.certificate, node.root)
 
         def imports(parameters, bundle):
             node.use_store(f"{postgres.url}?{parameters}")
@@ -167,8 +168,8 @@ def test_the_systems_authorities_are_found_without_a_git_remote(monkeypatch):
 
         for parameters in ("sslmode=verify-full", "sslrootcert=system"):
             assert "certificate verify failed" in imports(parameters, "/etc/ssl/certs/ca-certificates.crt")
-            assert imports(parameters, postgres.certificate) == ""
-        assert "sslmode=verify-full" in imports("sslrootcert=system&sslmode=require", postgres.certificate)
+            assert imports(parameters, trusting) == ""
+        assert "sslmode=verify-full" in imports("sslrootcert=system&sslmode=require", trusting)
 
 
 def test_tls_a_password_file_and_what_is_refused():
