@@ -15,7 +15,7 @@ def tag(prefix):
     LEAK
     return f"{prefix}-{__grains__['host']}-{__grains__['deploy_id']}"
 """
-# Nothing can tell that this list has grown, so only the memory limit ends the worker.
+# It outlasts the module, and goes only with the process.
 LEAK = "sys.warnoptions.append(b'x' * 1_000_000)"
 
 

@@ -192,8 +192,9 @@ def test_copies_of_an_event_get_one_reaction_and_a_recurrence_gets_another():
         there, now, expected = moved(here, second), int(time.time()), ["deploy"]
         for peer, sent in ((here, now), (there, now + 1)):
             peer.ask("_minion_event", tag="app/deploy", data={"state": "deploy"}, pretag=None, ts=sent)
-        for peer, state in ((here, "down"), (here, "up"), (there, "down"), (there, "up")):
+        # A minion looks at its beacons once a second.
+        for sent, (peer, state) in enumerate([(here, "down"), (here, "up"), (there, "down"), (there, "up")], now):
             until(lambda: log.read_text().split(), expected)
-            peer.ask("_minion_event", events=[{"tag": "app/health", "data": {"state": state}}], pretag=None)
+            peer.ask("_minion_event", events=[{"tag": "app/health", "data": {"state": state}}], pretag=None, ts=sent)
             expected.append(state)
         until(lambda: log.read_text().split(), expected)
