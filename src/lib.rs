@@ -2,23 +2,39 @@
 
 #![deny(unsafe_code)]
 
+mod access;
 mod automation;
 mod cli;
 mod client;
+mod cluster;
 mod config;
 mod daemon;
+mod events;
+mod exec;
+mod fileserver;
 #[cfg(fuzzing)]
 pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzz;
 mod host;
+mod inspect;
+mod jobs;
+mod keys;
+mod master;
+mod mine;
 mod model;
 mod output;
+mod pillar;
+mod python;
+mod remotes;
 mod render;
 mod server;
-mod services;
+mod simulator;
+mod sls;
 mod source;
 mod store;
+mod targeting;
+mod util;
 mod wire;
 mod yaml;
 

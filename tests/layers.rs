@@ -5,15 +5,24 @@ use std::path::{Path, PathBuf};
 
 const ROWS: &[&[&str]] = &[
     &["cli", "fuzz"],
-    &["daemon"],
+    &["daemon", "simulator"],
     &["server", "client", "output"],
     &["automation"],
-    &["services"],
-    &["source", "store", "host"],
+    &["inspect"],
+    &["cluster"],
+    &["master"],
+    &["pillar", "access"],
+    &["sls", "jobs"],
+    &["python", "mine", "remotes"],
+    &["fileserver", "targeting"],
+    &["keys"],
+    &["events"],
+    &["source", "store", "host", "exec"],
     &["wire", "render"],
     &["config"],
     &["yaml"],
     &["model"],
+    &["util"],
 ];
 
 #[test]

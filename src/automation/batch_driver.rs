@@ -10,15 +10,15 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::error;
 
+use crate::jobs::batch_runs::now;
+use crate::jobs::follow::{Plan, block_on, exit_status};
+use crate::master::Services;
 use crate::model::budget::STACK_BYTES;
-use crate::model::live::Live;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid};
-use crate::services::Services;
-use crate::services::jobs::batch_runs::now;
-use crate::services::jobs::follow::{Plan, block_on, exit_status};
 use crate::store::batch_runs::BatchState;
 use crate::store::job_history::JobHistory;
+use crate::util::live::Live;
 
 /// A run's state is saved at least this often, which shows that somebody drives it.
 const HEARTBEAT: Duration = Duration::from_secs(5);

@@ -4,6 +4,7 @@ pub mod batch_driver;
 mod failure;
 pub mod orchestration;
 pub mod reactor;
+pub mod returners;
 pub mod runners;
 pub mod schedule;
 pub mod supervisor;

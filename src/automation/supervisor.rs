@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 
 use tracing::{error, info};
 
+use super::returners::Route;
 use super::runners;
 use crate::config::Config;
 use crate::config::python::Engine;
 use crate::host::python::roster;
+use crate::master::Services;
 use crate::model::budget::STACK_BYTES;
-use crate::model::live::Live;
 use crate::model::pack::Verbatim;
 use crate::model::{Fields, Secret};
-use crate::services::Services;
-use crate::services::python::returners::Route;
-use crate::services::python::{Purpose, call};
+use crate::python::{Purpose, call};
+use crate::util::live::Live;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// An engine that has run for this long starts again after the first pause.

@@ -1,11 +1,11 @@
 //! Renders the master's own SLS files, whose templates may call any runner.
 
 use super::runners::{self, Call};
+use crate::master::Services;
 use crate::model::pack::Map;
 use crate::model::{Arena, Fields, Packed, Value, budget};
-use crate::services::Services;
-use crate::services::pillar::own_sls::RunnerCall;
-pub use crate::services::pillar::own_sls::{OwnSls, RenderedSls, Source};
+use crate::sls::own_sls::RunnerCall;
+pub use crate::sls::own_sls::{OwnSls, RenderedSls, Source};
 use crate::store::pillar_errors::Report;
 
 /// `None` if there is no such file. The runners that the template calls run on this thread, as `user`.

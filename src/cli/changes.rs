@@ -1,10 +1,10 @@
 //! Prints the changes between two pillars.
 
 use super::inspecting::{naming, one_line};
+use crate::inspect::changes::{Change, Group};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::text::harmless;
 use crate::model::{Arena, Packed, Value};
-use crate::services::inspect::changes::{Change, Group};
 
 pub fn as_text(groups: &[Group]) -> String {
     let section = |group: &Group| {

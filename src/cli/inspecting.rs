@@ -8,12 +8,13 @@ use chrono::{DateTime, Utc};
 
 use crate::config::Config;
 use crate::host::user::User;
+use crate::inspect::{Given, Inspector};
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::{harmless, suggestion, without_bom};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv, Value, json};
 use crate::output;
-use crate::services::inspect::{Given, Inspector, Minion};
+use crate::pillar::records::Minion;
 use crate::store::disk;
 use crate::store::pillar_errors::Report;
 use crate::yaml::{self, Dialect};

@@ -9,10 +9,11 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::inspecting::{Out, counted};
 use super::{block_on, fail};
-use crate::client::simulator::{self, News, Plan, Stage};
 use crate::model::Value;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
+use crate::simulator;
+use crate::simulator::{News, Plan, Stage};
 
 const REDRAW: Duration = Duration::from_millis(100);
 const HEADING: &str =

@@ -4,12 +4,13 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::inspecting::{Out, counted, labelled, utc};
+use crate::cluster::Node;
 use crate::config::Config;
+use crate::inspect::status::{FleetStatus, MinionLine, Status};
 use crate::model::Packed;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
-use crate::services::cluster::Node;
-use crate::services::status::{FleetStatus, MinionLine, RemoteLine, Status};
+use crate::remotes::status::RemoteLine;
 
 #[derive(clap::Args)]
 pub struct Arguments {

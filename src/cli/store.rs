@@ -4,10 +4,11 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use super::{fail, print};
+use crate::cluster;
+use crate::cluster::Role;
 use crate::config::Config;
 use crate::daemon::SaltRelease;
 use crate::host::user::User;
-use crate::services::cluster::{self, Role};
 use crate::store::lock;
 
 #[derive(clap::Subcommand)]

@@ -9,8 +9,8 @@ use tokio::net::UnixStream;
 use tokio::time::timeout_at;
 
 use crate::config::Config;
+use crate::events::stamped;
 use crate::model::pack::Map;
-use crate::services::events::stamped;
 use crate::wire::event::{Event, Framing, LISTEN_SOCKET, SEND_SOCKET};
 
 const READ_BYTES: usize = 64 << 10;

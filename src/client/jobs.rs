@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use super::events::Listener;
 use super::{PATIENCE, Proof, ask, refusal, require_master};
 use crate::config::Config;
+use crate::jobs::follow::exit_status;
+use crate::jobs::gather::Gathering;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::Expanded;
 use crate::model::text::harmless;
 use crate::model::{Fields, MinionId, Packed};
-use crate::services::jobs::follow::exit_status;
-use crate::services::jobs::gather::Gathering;
-use crate::services::selection::Selector;
 use crate::store::activity::{ActivityFile, Record};
 use crate::store::minion_data::Part;
+use crate::targeting::Selector;
 
 /// The bytes are packed, and hold what Salt's client would send.
 #[derive(Clone)]
@@ -53,11 +53,11 @@ pub struct Answer<'a> {
     pub is_disconnected: bool,
 }
 
-pub(super) struct Published {
-    jid: String,
+pub struct Published {
+    pub jid: String,
     pub minions: Vec<String>,
-    missing: Vec<String>,
-    reply: Vec<u8>,
+    pub missing: Vec<String>,
+    pub reply: Vec<u8>,
 }
 
 impl Job {
@@ -188,7 +188,7 @@ async fn enquire(config: &Config, proof: &Proof, job: &mut Gathering) -> Result<
 }
 
 /// With `wait`, the master answers once the job has ended.
-pub(super) async fn publish(
+pub async fn publish(
     config: &Config,
     proof: &Proof,
     job: &Job,

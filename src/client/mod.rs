@@ -1,9 +1,8 @@
 //! Connecting to a running master, as Salt's own tools do: the root key, the request port and the event sockets.
 
 pub mod events;
-mod jobs;
+pub mod jobs;
 mod proof;
-pub mod simulator;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -14,9 +13,9 @@ use self::events::Listener;
 pub use self::jobs::{Answer, Client, Job, Started};
 pub use self::proof::Proof;
 use crate::config::Config;
+use crate::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::model::Packed;
 use crate::model::pack::{Map, Verbatim};
-use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::store::lock;
 use crate::wire::envelope::Envelope;
 

@@ -13,11 +13,13 @@ use crate::automation::batch_driver::BatchDriver;
 use crate::automation::supervisor::Supervisor;
 use crate::config::Config;
 use crate::host::heap;
+use crate::jobs::presence::PresenceEvents;
+use crate::keys;
+use crate::master::Services;
 use crate::model::budget::STACK_BYTES;
-use crate::model::live::Live;
-use crate::services::healing::Vigil;
-use crate::services::{Services, keys};
+use crate::pillar::healing::Vigil;
 use crate::store::leftovers;
+use crate::util::live::Live;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -45,7 +47,12 @@ pub fn start(live: &Arc<Live<Services>>) -> Result<(), String> {
     );
     let (supervised, supervisor) = (live.clone(), Mutex::new(Supervisor::default()));
     repeat(live, |_| SECOND, move |_| supervisor.lock().review(&supervised));
-    repeat(live, |config| config.presence_interval.unwrap_or(60 * SECOND), announce_presence);
+    let presence_events = Mutex::new(PresenceEvents::default());
+    repeat(
+        live,
+        |config| config.presence_interval.unwrap_or(60 * SECOND),
+        move |services| announce_presence(services, &mut presence_events.lock()),
+    );
     let driver = Arc::new(BatchDriver::new(live.clone()));
     repeat(live, |_| SECOND, move |_| driver.adopt_new_runs());
     repeat(live, |_| SECOND, release_memory);
@@ -88,11 +95,11 @@ fn report_left_out_warnings(_: &Services) -> Result<(), Infallible> {
     Ok(())
 }
 
-fn announce_presence(services: &Services) -> Result<(), String> {
+fn announce_presence(services: &Services, events: &mut PresenceEvents) -> Result<(), String> {
     if services.config.presence_interval.is_none() {
         return Ok(());
     }
-    let announced = services.presence.announce(&services.events, &services.jobs);
+    let announced = events.fire(&services.presence, &services.jobs);
     announced.map_err(|problem| format!("Fired no presence events: {problem}"))
 }
 

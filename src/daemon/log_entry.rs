@@ -5,8 +5,8 @@ use std::fmt::{Debug, Write};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
 
+use crate::events::audit;
 use crate::model::text::harmless;
-use crate::services::audit;
 
 pub struct Entry {
     level: &'static str,

@@ -17,8 +17,8 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use super::log_entry::Entry;
 use super::throttle::{PERIOD, Tally};
 use crate::config::Config;
+use crate::events::audit;
 use crate::server::SENDER;
-use crate::services::audit;
 
 /// By the place in the code that warns.
 static WARNINGS: LazyLock<Mutex<HashMap<Identifier, Tally>>> = LazyLock::new(Mutex::default);

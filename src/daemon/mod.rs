@@ -22,15 +22,16 @@ pub use self::reload::Invocation;
 pub use self::salt_release::SaltRelease;
 use crate::automation::orchestration::Orchestration;
 use crate::automation::reactor::Reactor;
+use crate::automation::returners::Route;
+use crate::cluster;
 use crate::config::Config;
 use crate::host::service_manager::ServiceManager;
 use crate::host::usage;
 use crate::host::user::User;
+use crate::master::Services;
 use crate::model::budget::STACK_BYTES;
-use crate::model::live::Live;
 use crate::server::{Ports, Server};
-use crate::services::python::returners::Route;
-use crate::services::{Services, cluster};
+use crate::util::live::Live;
 
 /// They only move bytes and open envelopes; the lanes do the work.
 const MAX_RUNTIME_WORKERS: usize = 4;
@@ -109,7 +110,7 @@ async fn serve(
     Orchestration::report_unfinished();
     let services = live.get();
     Route::ALL.into_iter().for_each(|route| route.drain(&services));
-    cluster::catch_up();
+    crate::store::shared::catch_up();
     services.python.checkouts.remove_all();
     _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
     _ = services.fleet.sync().inspect_err(|error| error!("{error}"));

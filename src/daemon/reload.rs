@@ -8,13 +8,13 @@ use tracing::{error, info, warn};
 use super::logging;
 use super::salt_release::SaltRelease;
 use crate::config::Config;
+use crate::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::host::python::sdb;
-use crate::model::live::Live;
-use crate::model::metrics::{AWAITING_RESTART, RELOAD_FAILED, RELOADS};
+use crate::master::Services;
 use crate::model::pack::Map;
 use crate::server::Server;
-use crate::services::Services;
-use crate::services::events::{RELOAD_BEGUN, RELOAD_ENDED};
+use crate::util::live::Live;
+use crate::util::metrics::{AWAITING_RESTART, RELOAD_FAILED, RELOADS};
 
 /// What the command line said at the start, which outlasts a reload.
 #[derive(Clone, Copy)]

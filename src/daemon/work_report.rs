@@ -5,8 +5,8 @@ use std::path::Path;
 
 use crate::automation::reactor::Reactor;
 use crate::host::python::roster;
-use crate::model::metrics::ORCHESTRATIONS;
 use crate::server::Server;
+use crate::util::metrics::ORCHESTRATIONS;
 
 /// Takes no lock that work holds for long, so it also answers while the daemon is stuck.
 pub fn of(server: &Server) -> String {

@@ -7,7 +7,7 @@ use super::{BUDGET, seed};
 use crate::model::pack::Pack;
 use crate::model::target::{Error, Kind, Nodegroups, Subject};
 use crate::model::{Arena, Packed, Value};
-use crate::services::selection::{Needs, Target, excerpt};
+use crate::targeting::{Needs, Target, excerpt};
 use crate::yaml::{self, Dialect};
 
 const KINDS: [(&str, &str); 12] = [

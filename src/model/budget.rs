@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 
-use super::metrics::LIMIT_HITS;
+use crate::util::metrics::LIMIT_HITS;
 
 /// Threads that evaluate templates need this much stack for [`MAX_DEPTH`] levels.
 pub const STACK_BYTES: usize = 64 << 20;

@@ -1,18 +1,15 @@
-//! Values, their encodings, validated names and target expressions. Depends on no other folder.
+//! Values, their encodings, validated names and target expressions.
 
 pub mod arena;
 pub mod batch;
 pub mod budget;
-pub mod cache;
 mod compare;
 mod containers;
 pub mod exact;
 pub mod glob;
 pub mod json;
-pub mod live;
 pub mod lookup;
 pub mod merge;
-pub mod metrics;
 pub mod msgpack;
 mod names;
 pub mod net;
@@ -22,7 +19,6 @@ pub mod regex;
 mod secret;
 pub mod target;
 pub mod text;
-pub mod turns;
 mod value;
 
 pub use arena::Arena;
@@ -31,4 +27,4 @@ pub use containers::{Dict, Flavor, List};
 pub use msgpack::{Fields, Packed};
 pub use names::{Jid, MinionId, NameError, RelPath, SaltEnv};
 pub use secret::{CREDENTIALS, Secret};
-pub use value::{Missing, Object, Range, Value, View, ViewKind};
+pub use value::{Missing, Object, Range, Value, View, ViewKind, wrong_type};

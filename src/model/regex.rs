@@ -5,8 +5,8 @@ use std::sync::{Arc, LazyLock};
 use fancy_regex::{Captures, RegexBuilder};
 
 use super::budget;
-use super::cache::Cache;
 use super::text::brief;
+use crate::util::cache::Cache;
 
 const CACHE_BYTES: usize = 16 << 20;
 /// The crate does not tell a compiled pattern's size; this is typical with its search caches.

@@ -68,6 +68,14 @@ pub struct Object<'a> {
     pub text: Option<&'a str>,
 }
 
+/// The error for an argument of the wrong type. `wanted` reads on from "must be".
+pub fn wrong_type(name: &str, wanted: &str, value: Value<'_>) -> String {
+    match value {
+        Value::Undefined(missing) => missing.message(),
+        _ => format!("'{name}' must be {wanted}, not {}", value.type_name()),
+    }
+}
+
 impl<'a> Value<'a> {
     pub fn type_name(self) -> &'static str {
         match self {

@@ -5,11 +5,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::Server;
-use super::lane::Owner;
 use crate::automation::reactor::Reactor;
 use crate::automation::runners;
 use crate::automation::schedule::{self, Now, Timetable};
-use crate::services::cluster;
+use crate::exec::lane::Owner;
 
 /// No request comes from this address, so the master's own work has a turn to itself.
 const MASTER: Owner = Owner::Address(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
@@ -36,11 +35,9 @@ impl Server {
                 schedule::faults(&services.config).for_each(|fault| tracing::error!("{fault}"));
                 timetable.configure(&services.config.schedule, now, services.is_like_3008());
             }
-            for run in timetable
-                .due(now)
-                .into_iter()
-                .filter(|run| cluster::is_leader() && runners::find(&services.config, &run.job.function).is_ok())
-            {
+            for run in timetable.due(now).into_iter().filter(|run| {
+                crate::store::shared::is_leader() && runners::find(&services.config, &run.job.function).is_ok()
+            }) {
                 let running = self.clone().run_runner(run.load(&services.config), services.jobs.new_jid(), MASTER);
                 let server = self.clone();
                 tokio::spawn(async move {

@@ -7,19 +7,20 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::Server;
-use super::lane::Owner;
 use super::pool::{Charge, STEP_BYTES};
 use super::{operators, salt_command};
-use crate::model::metrics::{FAILED_REQUESTS, LIMIT_HITS};
+use crate::access;
+use crate::access::Principal;
+use crate::exec::lane::Owner;
+use crate::fileserver::{Asker, Query};
+use crate::jobs::{Order, Pending, PublishError, Receipt};
+use crate::keys::{Refusal, Sender, Verified, VerifiedMinion};
+use crate::master::Services;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Fields, MinionId, Packed, msgpack};
-use crate::services::Services;
-use crate::services::access::{self, Principal};
-use crate::services::files::{Asker, Query};
-use crate::services::jobs::{Order, Pending, PublishError, Receipt};
-use crate::services::keys::{Refusal, Sender, Verified, VerifiedMinion};
 use crate::store::shared;
+use crate::util::metrics::{FAILED_REQUESTS, LIMIT_HITS};
 use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
 

@@ -9,10 +9,10 @@ use tokio::net::UnixStream;
 use super::Server;
 use super::admission::Seat;
 use super::link::Fault;
+use crate::events::audit;
+use crate::jobs::batch_runs::Notice;
 use crate::model::text::brief;
-use crate::services::audit;
-use crate::services::feed::Reader;
-use crate::services::jobs::batch_runs::Notice;
+use crate::util::broadcast::Reader;
 use crate::wire::event::Event;
 
 const READ_BYTES: usize = 16 << 10;

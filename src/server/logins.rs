@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::Server;
-use super::lane::{Lane, Owner, Priority};
+use crate::access::{Access, Principal, Refusal, Token};
+use crate::exec::lane::{Lane, Owner, Priority};
 use crate::model::Secret;
-use crate::model::metrics::{LIMIT_HITS, LOGINS};
 use crate::model::text::brief;
-use crate::services::access::{Access, Principal, Refusal, Token};
+use crate::util::metrics::{LIMIT_HITS, LOGINS};
 
 /// A refusal takes at least this long, as in Salt, so that its speed does not tell which users exist.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);

@@ -6,7 +6,6 @@ mod automation;
 mod dispatch;
 mod drain;
 mod event_sockets;
-mod lane;
 mod link;
 mod logins;
 mod monitor;
@@ -35,16 +34,16 @@ use tracing::warn;
 use self::admission::{Admission, Port, Seat};
 pub use self::api::check_api;
 use self::drain::Drain;
-use self::lane::{Lane, Priority};
-pub use self::lane::{Owner, SENDER};
 pub use self::link::Fault;
 #[cfg(any(test, fuzzing))]
 pub use self::link::Link;
 pub use self::pool::Pool;
 pub use self::sockets::{Ports, SocketFiles};
-use crate::model::live::Live;
-use crate::model::metrics::{CONNECTIONS, LIMIT_HITS};
-use crate::services::Services;
+use crate::exec::lane::{Lane, Priority};
+pub use crate::exec::lane::{Owner, SENDER};
+use crate::master::Services;
+use crate::util::live::Live;
+use crate::util::metrics::{CONNECTIONS, LIMIT_HITS};
 use crate::wire::event::Framing;
 
 /// After a failed `accept`, which mostly means that descriptors or memory have run out.

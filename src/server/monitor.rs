@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 use tracing::warn;
 
 use super::{ACCEPT_PAUSE, Server};
-use crate::model::metrics::LIMIT_HITS;
+use crate::util::metrics::LIMIT_HITS;
 
 /// They are not among `saltern: connections`, so the port answers when those are used up.
 const MAX_CONNECTIONS: usize = 32;

@@ -9,13 +9,13 @@ use tracing::warn;
 
 use super::Server;
 use super::dispatch::Admitted;
-use super::lane::Owner;
+use crate::access::{CREDENTIALS, Principal, Refusal};
 use crate::automation::wheel;
+use crate::exec::lane::Owner;
+use crate::jobs::follow::{Gathered, Plan};
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::brief;
 use crate::model::{Arena, Fields, Packed, Secret};
-use crate::services::access::{CREDENTIALS, Principal, Refusal};
-use crate::services::jobs::follow::{Gathered, Plan};
 use crate::store::shared;
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
 use crate::wire::reply;

@@ -8,7 +8,7 @@ use tokio::sync::{Semaphore, oneshot};
 use crate::config::Limits;
 use crate::model::Arena;
 use crate::model::budget::{self, STACK_BYTES};
-use crate::model::metrics::{LIMIT_HITS, ORCHESTRATIONS};
+use crate::util::metrics::{LIMIT_HITS, ORCHESTRATIONS};
 
 /// What a waiting orchestration costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 1024;

@@ -6,9 +6,9 @@ use tracing::warn;
 
 use super::dispatch::Admitted;
 use crate::config::Limits;
-use crate::model::metrics::{FAILED_REQUESTS, LIMIT_HITS};
-use crate::services::keys::{Sender, VerifiedMinion};
-use crate::services::pace::Stream;
+use crate::events::pace::Stream;
+use crate::keys::{Sender, VerifiedMinion};
+use crate::util::metrics::{FAILED_REQUESTS, LIMIT_HITS};
 use crate::wire::envelope::MinionCommand;
 use crate::wire::reply;
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::Server;
-use super::lane::Owner;
+use crate::exec::lane::Owner;
+use crate::keys::{Verified, VerifiedMinion};
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Packed};
-use crate::services::keys::{Verified, VerifiedMinion};
 use crate::wire::reply;
 
 impl Server {

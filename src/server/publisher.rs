@@ -9,7 +9,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use super::Server;
 use super::admission::Seat;
 use super::link::{Fault, Link};
-use crate::services::jobs::Publication;
+use crate::jobs::Publication;
 use crate::store::shared;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 

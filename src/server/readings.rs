@@ -6,17 +6,19 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::Server;
-use super::lane::Load;
+use crate::cluster;
 use crate::config::Limits;
+use crate::exec::lane::Load;
 use crate::host::python::roster::{self, Post};
 use crate::host::usage::{self, Usage};
-use crate::model::metrics::{
-    self, AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED,
-    RELOADS, RENDERS, RETURNS, SIGN_INS,
-};
-use crate::services::{Services, cluster};
+use crate::master::Services;
 use crate::source::git::RemoteStatus;
 use crate::store::shared::{self, Link};
+use crate::util::metrics;
+use crate::util::metrics::{
+    AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED, RELOADS,
+    RENDERS, RETURNS, SIGN_INS,
+};
 
 /// Those that are counted, though they are not options.
 const FIXED_LIMITS: [&str; 11] = [

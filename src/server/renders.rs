@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Server;
-use super::lane::{Lane, Owner, Priority};
+use crate::exec::lane::{Lane, Owner, Priority};
+use crate::keys::{Verified, VerifiedMinion};
 use crate::model::Arena;
-use crate::services::keys::{Verified, VerifiedMinion};
-use crate::services::pillar::Compiled;
+use crate::sls::Compiled;
 use crate::wire::reply;
 
 type Reply = Result<Vec<u8>, String>;

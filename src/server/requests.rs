@@ -10,13 +10,13 @@ use tokio::time::timeout;
 use super::Server;
 use super::admission::Seat;
 use super::dispatch::Admitted;
-use super::lane::SENDER;
 use super::link::{Fault, Link};
 use super::pacing::Turn;
 use super::pool::STEP_BYTES;
 use super::salt_command::SaltCommand;
-use crate::model::metrics;
-use crate::services::presence::{Line, Presence};
+use crate::exec::lane::SENDER;
+use crate::keys::presence::{Line, Presence};
+use crate::util::metrics;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// Room for the delimiter, and for the names that a chain of proxies puts before it.

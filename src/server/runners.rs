@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Server;
-use super::lane::Owner;
 use crate::automation::runners::deploy::Deploy;
 use crate::automation::runners::{self, Call};
+use crate::exec::lane::Owner;
 use crate::model::pack::Map;
 use crate::model::{Arena, Fields, Jid};
 use crate::wire::event::Event;

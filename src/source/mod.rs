@@ -15,8 +15,8 @@ pub use identity::Identity;
 pub use stamp::{Stamp, Witnesses};
 
 use crate::model::RelPath;
-use crate::model::metrics::LIMIT_HITS;
 use crate::model::text::harmless;
+use crate::util::metrics::LIMIT_HITS;
 
 /// A tree of files that pillar is read from.
 pub trait Snapshot: Send + Sync {

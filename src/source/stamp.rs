@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use crate::model::cache::Cache;
+use crate::util::cache::Cache;
 
 /// What changed this lately could change again without its times showing it.
 const SETTLED_AFTER_SECONDS: u64 = 2;

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use crate::config::Limits;
 use crate::model::budget::STACK_BYTES;
-use crate::model::metrics::LIMIT_HITS;
+use crate::util::metrics::LIMIT_HITS;
 
 thread_local! {
     static CURRENT: RefCell<Option<Lineage>> = const { RefCell::new(None) };

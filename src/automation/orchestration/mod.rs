@@ -22,12 +22,12 @@ use parking_lot::Mutex;
 
 use self::lineage::Lineage;
 use self::tree::Tree;
-use crate::model::metrics::ORCHESTRATIONS;
+use crate::master::Services;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Dict, Jid, Packed, Value, budget};
 use crate::render::Secrets;
-use crate::services::Services;
-use crate::services::pillar::{Lens, Request};
+use crate::sls::{Lens, Request};
+use crate::util::metrics::ORCHESTRATIONS;
 
 /// What to orchestrate.
 pub struct Order<'o> {

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use super::response::{files_named, missing, source_of};
 use crate::automation::runners;
+use crate::inspect::check::{Finding, Findings};
+use crate::inspect::mentions;
+use crate::master::reactor_map::ReactorMap;
 use crate::model::Arena;
 use crate::render::jinja::SourceFile;
-use crate::services::inspect::check::{Finding, Findings};
-use crate::services::inspect::mentions;
-use crate::services::pillar::Pillars;
-use crate::services::reactor_map::ReactorMap;
+use crate::sls::Pillars;
 
 /// Reads the map, and each file as far as its Jinja syntax. Runs no template.
 pub fn check(pillars: &Pillars, findings: &mut Findings) {

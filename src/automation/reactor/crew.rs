@@ -10,9 +10,9 @@ use prometheus::IntGauge;
 use tracing::error;
 
 use crate::model::budget::{self, STACK_BYTES};
-use crate::model::metrics::{REACTOR_DROPS, REACTOR_WAITING, REACTOR_WAITING_BYTES};
-use crate::model::turns::Turns;
 use crate::model::{Arena, MinionId};
+use crate::util::fair_queue::Turns;
+use crate::util::metrics::{REACTOR_DROPS, REACTOR_WAITING, REACTOR_WAITING_BYTES};
 
 /// What waiting work costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 512;

@@ -16,17 +16,17 @@ pub use self::reaction::Action;
 use self::reaction::{Request, fields};
 use self::response::{Response, about};
 use super::{failure, runners, wheel};
+use crate::cluster::copies::Copies;
 use crate::config::reactor::Rule;
-use crate::model::live::Live;
-use crate::model::metrics::{LIMIT_HITS, REACTIONS, REACTOR_WAITING};
+use crate::events::{Sending, Source, Tap};
+use crate::master::Services;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::brief;
 use crate::model::{Arena, Packed};
-use crate::services::Services;
-use crate::services::cluster::copies::Copies;
-use crate::services::events::{Sending, Source, Tap};
-use crate::services::pillar::FaultLog;
+use crate::sls::FaultLog;
 use crate::store::pillar_errors::Report;
+use crate::util::live::Live;
+use crate::util::metrics::{LIMIT_HITS, REACTIONS, REACTOR_WAITING};
 use crate::wire::event::Event;
 
 /// The user of the runners and wheel functions that reactions start.

@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::USER;
 use crate::automation::{runners, wheel};
 use crate::config::Config;
+use crate::jobs::follow::Plan;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
 use crate::model::target::{Expanded, Kind as TargetKind};
 use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Dict, Fields, Jid, Value};
-use crate::services::jobs::follow::Plan;
 
 /// What a `local` reaction hands on to the minions.
 const JOB_OPTIONS: [&str; 7] =

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::reaction::{Request, Written};
 use super::{USER, spill};
 use crate::automation::templates::{self, OwnSls, RenderedSls, Source};
+use crate::master::Services;
 use crate::model::budget::Budget;
 use crate::model::text::brief;
 use crate::model::{Arena, Packed, Value, glob};
-use crate::services::Services;
-use crate::services::pillar::Pillars;
+use crate::sls::Pillars;
 use crate::store::pillar_errors::{Place, Report};
 
 const STAGE: &str = "reaction";

@@ -1,10 +1,10 @@
 //! `batch.*`, for the batch runs of Salt 3008's `salt`.
 
 use super::{Context, Outcome, Runner, flag};
+use crate::jobs::batch_runs::summary;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Jid, Value};
 use crate::render::jinja::Args;
-use crate::services::jobs::batch_runs::summary;
 
 pub const RUNNERS: &[Runner] = &[
     Runner { usage: "batch.list_active", summary: "The batch runs that are under way", run: list_active },

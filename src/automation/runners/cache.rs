@@ -4,8 +4,8 @@ use super::{Context, Outcome, Runner, word, words};
 use crate::model::Value;
 use crate::model::target::Kind;
 use crate::render::jinja::Args;
-use crate::services::selection::{Selector, Target};
 use crate::store::minion_data::Part;
+use crate::targeting::{Selector, Target};
 
 const WHOM: [&str; 2] = ["tgt", "tgt_type"];
 

@@ -1,7 +1,7 @@
 //! Deploy hooks that call Python's `salt-run`, which fetches only into Python's own cache.
 
-use crate::services::Services;
-use crate::services::cluster::fetches::update_everywhere;
+use crate::cluster::fetches::update_everywhere;
+use crate::master::Services;
 use crate::wire::event::Event;
 
 #[derive(Clone, Copy)]

@@ -1,8 +1,8 @@
 //! Fetching several remotes at once, for the runners that update.
 
 use super::Context;
+use crate::cluster::fetches::update_everywhere;
 use crate::config::git::Remote;
-use crate::services::cluster::fetches::update_everywhere;
 
 /// For each remote, whether it changed. `None` is a failure, of which the caller is warned once.
 pub(super) fn update_all(context: &Context<'_>, remotes: &[&Remote]) -> Vec<Option<bool>> {

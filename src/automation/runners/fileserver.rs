@@ -3,10 +3,10 @@
 use super::fetching::update_all;
 use super::{Context, Outcome, Runner, word, words};
 use crate::config::gitfs::Backend;
+use crate::fileserver::Files;
 use crate::model::Value;
 use crate::model::text::brief;
 use crate::render::jinja::Args;
-use crate::services::files::Files;
 
 pub const RUNNERS: &[Runner] = &[
     Runner {

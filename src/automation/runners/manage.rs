@@ -6,16 +6,16 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 
 use super::{Context, Outcome, Runner, flag, seconds, word, words};
+use crate::events::audit;
+use crate::jobs::follow::{Answers, Plan};
+use crate::jobs::forecast;
+use crate::keys::admin::{Action, KeyAdmin};
 use crate::model::pack::Pack;
 use crate::model::target::Expanded;
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
-use crate::services::audit;
-use crate::services::jobs::follow::{Answers, Plan};
-use crate::services::jobs::forecast;
-use crate::services::keys::admin::{Action, KeyAdmin};
-use crate::services::selection::Selector;
 use crate::store::keys::Status;
+use crate::targeting::Selector;
 
 const LIKE_PRESENT: &str = "The same as manage.present";
 
@@ -122,7 +122,7 @@ fn connected(
     let mut census = context.services.presence.census();
     census.present.retain(|id, _| is_in(subset, id.as_str()));
     census.uncertain.retain(|id, _| is_in(subset, id.as_str()));
-    census.settle(&context.services.jobs, context.user, &context.plan())
+    context.services.jobs.present(census, context.user, &context.plan())
 }
 
 fn is_in(subset: Option<&Vec<String>>, id: &str) -> bool {

@@ -20,15 +20,16 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use crate::config::Config;
+use crate::events::audit;
+use crate::jobs::follow::{Answers, Plan};
+use crate::master::Services;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{self, Expanded};
 use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
+use crate::python::{Kind, Purpose};
 use crate::render::jinja::Args;
-use crate::services::jobs::follow::{Answers, Plan};
-use crate::services::python::{Kind, Purpose};
-use crate::services::{Services, audit, cluster};
 
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
@@ -166,7 +167,7 @@ impl<'c> Call<'c> {
         audit::ran(self.user, self.name, jid);
         services.events.fire(&format!("{}/new", tag(jid)), outline);
 
-        cluster::catch_up();
+        crate::store::shared::catch_up();
         let memory_bytes = config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let arguments = || Args::unpacked(arena, self.positional, self.named);
@@ -190,7 +191,7 @@ impl<'c> Call<'c> {
             _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
         }
         services.events.fire(&format!("{}/ret", tag(jid)), ending);
-        cluster::catch_up();
+        crate::store::shared::catch_up();
         ending().with("warnings", &context.warnings.take()[..])
     }
 }

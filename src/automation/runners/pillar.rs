@@ -4,7 +4,7 @@ use super::{Context, Outcome, Runner, flag, word};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Dict, MinionId, Packed, SaltEnv, Value};
 use crate::render::jinja::Args;
-use crate::services::pillar::{Lens, Request};
+use crate::sls::{Lens, Request};
 use crate::store::minion_data::Part;
 
 /// Stands in for the id when Salt would have none.

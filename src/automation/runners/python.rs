@@ -1,13 +1,14 @@
 //! The runners that only the site's Salt has, and what its code may ask of the daemon in its turn.
 
 use super::{Call, Context, Outcome, Runner};
+use crate::master::Services;
 use crate::model::exact::{self, Exact};
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Fields, MinionId, Packed, Value};
+use crate::pillar::requests;
+use crate::python::{Purpose, call};
 use crate::render::jinja::Args;
-use crate::services::pillar::Lens;
-use crate::services::python::{Purpose, call};
-use crate::services::{Services, pillar_requests};
+use crate::sls::Lens;
 
 /// Stands for each runner that is not built in.
 pub static ANY: Runner = Runner { usage: "", summary: "", run: |context, args| run(context, Purpose::Runner, args) };
@@ -46,7 +47,7 @@ pub fn answer(services: &Services, user: &str, question: &Fields<'_>) -> Result<
         }
         Some("pillar") => {
             let id = MinionId::new(question.str("id").unwrap_or_default()).map_err(|error| error.to_string())?;
-            let (request, _) = pillar_requests::read(&id, question)?;
+            let (request, _) = requests::read(&id, question)?;
             Ok(services.pillar.pillars.render(&arena, &request, &Lens::default()).packed)
         }
         _ => services.python.answer(question),

@@ -4,11 +4,11 @@ use super::{Context, Outcome, Runner};
 use crate::automation::reactor::response::{Reaction, Response};
 use crate::automation::reactor::{self, Action};
 use crate::config::reactor::Rule;
+use crate::events;
+use crate::master::reactor_map::ReactorMap;
 use crate::model::pack::Pack;
 use crate::model::{Fields, Value};
 use crate::render::jinja::Args;
-use crate::services::events;
-use crate::services::reactor_map::ReactorMap;
 use crate::store::pillar_errors::Report;
 
 pub const RUNNERS: &[Runner] = &[

@@ -5,8 +5,8 @@ use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succee
 use crate::model::pack::Map;
 use crate::model::text::WITHOUT_PYTHON;
 use crate::model::{Jid, Packed, SaltEnv, Value};
+use crate::python::Purpose;
 use crate::render::jinja::Args;
-use crate::services::python::Purpose;
 
 pub const ORCHESTRATING: [&str; 3] = ["state.orchestrate", "state.orch", "state.sls"];
 

@@ -5,10 +5,10 @@ mod timetable;
 pub use self::timetable::{Now, Run, Timetable};
 use super::{failure, runners};
 use crate::config::Config;
+use crate::master::Services;
 use crate::model::pack::{Map, Verbatim};
 use crate::model::text::brief;
 use crate::model::{Fields, Packed};
-use crate::services::Services;
 
 /// Salt's status for a scheduled job that raised an exception.
 const FAILED: i64 = 254;

@@ -4,12 +4,13 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use super::{Context, Function, Outcome, PRIVATE_KEY};
+use crate::events::audit;
+use crate::keys::admin::{Action, KeyAdmin, Listing, Sections, Status};
+use crate::keys::signing;
+use crate::keys::signing::SignatureOrder;
 use crate::model::text::brief;
 use crate::model::{MinionId, Value};
 use crate::render::jinja::Args;
-use crate::services::audit;
-use crate::services::keys::admin::{Action, KeyAdmin, Listing, Sections, Status};
-use crate::services::keys::signing::{self, SignatureOrder};
 use crate::store::keys::KeyStore;
 use crate::wire::crypto::MasterKey;
 

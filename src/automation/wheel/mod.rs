@@ -3,14 +3,15 @@
 mod config;
 mod key;
 
+use crate::access::CREDENTIALS;
+use crate::events::audit;
+use crate::jobs::follow::Plan;
+use crate::master::Services;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
-use crate::services::access::CREDENTIALS;
-use crate::services::jobs::follow::Plan;
-use crate::services::{Services, audit};
 
 /// The fields of a request that are not the function's arguments.
 const ENVELOPE: [&str; 9] = ["cmd", "client", "fun", "arg", "kwarg", "user", "timeout", "full_return", "print_event"];
@@ -132,6 +133,6 @@ fn check_salt_key(name: &str, positional: Packed<'_>) -> Result<(), String> {
 fn connected<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly(context.name, [])?;
     let Services { presence, jobs, config, .. } = context.services;
-    let connected = presence.census().settle(jobs, context.user, &Plan::new(config))?;
+    let connected = jobs.present(presence.census(), context.user, &Plan::new(config))?;
     Ok(context.arena.strs(connected.keys().map(|id| id.as_str())))
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::cli::changes;
 use crate::cli::inspecting::{counted, naming, utc};
+use crate::inspect::cache::{Comparison, Outcome, Remark};
 use crate::model::MinionId;
 use crate::model::pack::Map;
 use crate::model::text::{brief, harmless};
-use crate::services::inspect::cache::{Comparison, Outcome, Remark};
 
 const MOST_IDS_IN_A_COMMAND: usize = 20;
 

@@ -7,12 +7,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use super::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
+use crate::access;
 use crate::automation::{reactor, schedule};
 use crate::config::Config;
+use crate::inspect::check::{Finding, Findings};
 use crate::model::pack::Map;
 use crate::model::text::harmless;
-use crate::services::access;
-use crate::services::inspect::check::{Finding, Findings};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -12,13 +12,13 @@ use self::target::Target;
 use super::{USAGE, fail, print};
 use crate::client::{Answer, Client, Job};
 use crate::config::Config;
+use crate::jobs::follow::some_of;
+use crate::jobs::gather::LOOK_UP;
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Pack;
 use crate::model::text::harmless;
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
-use crate::services::jobs::follow::some_of;
-use crate::services::jobs::gather::LOOK_UP;
 
 /// Salt's words, which scripts match.
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";

@@ -8,11 +8,11 @@ use crate::cli::function_docs::FunctionDocs;
 use crate::cli::print;
 use crate::client::{Answer, Started};
 use crate::config::Config;
+use crate::jobs::gather::no_response;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::harmless;
 use crate::model::{Arena, Packed, budget};
 use crate::output::Format;
-use crate::services::jobs::gather::no_response;
 
 const RULE: &str = "-------------------------------------------\n";
 const BAR_WIDTH: usize = 40;

@@ -1,10 +1,10 @@
 //! The target on the command line.
 
 use crate::config::Config;
+use crate::jobs::forecast;
 use crate::model::target::{self, Expanded, Kind, Subject};
 use crate::model::text::brief;
 use crate::model::{MinionId, Value};
-use crate::services::jobs::forecast;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -4,10 +4,10 @@ use super::super::inspecting::warn;
 use crate::client::events::Sender;
 use crate::config::Config;
 use crate::daemon::logging;
+use crate::events::audit;
+use crate::keys::admin::Action;
 use crate::model::MinionId;
 use crate::model::pack::Map;
-use crate::services::audit;
-use crate::services::keys::admin::Action;
 use crate::store::lock;
 
 pub struct Herald<'h> {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use crate::cli::changes;
 use crate::cli::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
 use crate::config::Config;
+use crate::inspect::diff::Diff;
+use crate::inspect::{Proposal, Shared};
 use crate::model::MinionId;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
-use crate::services::inspect::diff::Diff;
-use crate::services::inspect::{Proposal, Shared};
 
 pub fn run(proposal: &Proposal, remote: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let diff = options.inspector(config)?.diff(proposal, remote, &show_progress)?;

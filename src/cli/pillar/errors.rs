@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::cli::inspecting::{Reporting, counted, labelled, naming, show_progress, utc, warn};
 use crate::config::Config;
+use crate::inspect::errors::Failed;
 use crate::model::MinionId;
 use crate::model::pack::Map;
-use crate::services::inspect::errors::Failed;
 
 pub fn run(only: Option<&MinionId>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let failed = options.inspector(config)?.failed(only, warn, &show_progress)?;

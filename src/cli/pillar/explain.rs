@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use crate::cli::inspecting::{Reporting, labelled, minion, one_line, warn};
 use crate::config::Config;
+use crate::inspect::explain::{Effect, Key};
 use crate::model::pack::Map;
 use crate::model::text::{brief, harmless};
 use crate::model::{Arena, MinionId, Value};
-use crate::services::inspect::Minion;
-use crate::services::inspect::explain::{Effect, Key};
-use crate::services::pillar::{Lens, Rendered, place_of};
+use crate::pillar::records::Minion;
+use crate::sls::{Lens, Rendered, place_of};
 
 pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let inspector = options.inspector(config)?;

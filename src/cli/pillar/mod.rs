@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use super::inspecting::{AsMinion, Reporting, labelled, minion, warn};
 use crate::config::Config;
+use crate::inspect::Proposal;
 use crate::model::{Arena, MinionId};
 use crate::output::{self, Format};
-use crate::services::inspect::Proposal;
-use crate::services::pillar::Lens;
+use crate::sls::Lens;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

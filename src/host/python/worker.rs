@@ -9,9 +9,9 @@ use rustix::net::{RecvFlags, recv};
 use super::roster::Listed;
 use super::{Fault, Fork, Parent};
 use crate::host::usage;
-use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Arena, Fields, Packed};
+use crate::util::metrics::LIMIT_HITS;
 
 /// How often a worker that says nothing is looked at.
 const TICK: Duration = Duration::from_millis(100);

@@ -17,8 +17,8 @@ use zeroize::Zeroizing;
 
 pub use self::key_ring::{KeyFile, KeyFormat, KeyRing, Obstacle};
 use crate::model::Secret;
-use crate::model::cache::Cache;
-use crate::model::metrics::LIMIT_HITS;
+use crate::util::cache::Cache;
+use crate::util::metrics::LIMIT_HITS;
 
 const BEGIN: &[u8] = b"-----BEGIN PGP MESSAGE-----";
 const END: &[u8] = b"-----END PGP MESSAGE-----";

@@ -25,8 +25,8 @@ use run::Engine;
 use syntax::Header;
 
 use crate::model::budget::{self, Abort};
-use crate::model::cache::Cache;
 use crate::model::{Arena, Dict, RelPath, Value, json};
+use crate::util::cache::Cache;
 
 /// A failure is only its cause: the engine knows where it was.
 type Outcome<T> = Result<T, String>;

@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::model::budget::Budget;
-use crate::model::metrics::{CACHE_HITS, CACHE_MISSES};
+use crate::util::metrics::{CACHE_HITS, CACHE_MISSES};
 
 const BUDGET: Budget = Budget { steps: 500_000, memory_bytes: 16 << 20, output_bytes: 1 << 20, ..Budget::UNLIMITED };
 const FILES: [(&str, &str); 5] = [

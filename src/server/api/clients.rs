@@ -12,17 +12,17 @@ use super::exchange::Exchange;
 use super::lowstate::{Chunk, mappings};
 use super::reply::{Failure, Outcome};
 use super::sessions::{Credentials, Login};
+use crate::access::Principal;
 use crate::automation::{runners, wheel};
 use crate::config::api::{Client, Module};
-use crate::model::metrics::LIMIT_HITS;
+use crate::events::stamp;
+use crate::jobs::Published;
+use crate::jobs::follow::Gathered;
+use crate::jobs::gather::no_response;
+use crate::master::Services;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Dict, Fields, Jid, Packed};
-use crate::services::Services;
-use crate::services::access::Principal;
-use crate::services::events::stamp;
-use crate::services::jobs::Published;
-use crate::services::jobs::follow::Gathered;
-use crate::services::jobs::gather::no_response;
+use crate::util::metrics::LIMIT_HITS;
 
 /// Packed: one for each chunk, but for a batch one for each minion.
 #[derive(Default)]

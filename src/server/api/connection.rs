@@ -17,9 +17,9 @@ use super::pacing::Paced;
 use super::tls::Tls;
 use super::{Api, routes};
 use crate::config::api::Module;
-use crate::model::metrics::{CONNECTIONS, Counted, LIMIT_HITS};
 use crate::server::admission::{Port, Seat};
 use crate::server::{ACCEPT_PAUSE, Owner, SENDER, Server};
+use crate::util::metrics::{CONNECTIONS, Counted, LIMIT_HITS};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 

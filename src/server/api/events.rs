@@ -13,14 +13,14 @@ use super::Place;
 use super::exchange::Exchange;
 use super::formats::Output;
 use super::reply::{Body, Failure, Outcome, response, set};
-use crate::model::metrics::LIMIT_HITS;
+use crate::access::Principal;
+use crate::master::Services;
 use crate::model::pack::Map;
 use crate::model::text::harmless;
 use crate::model::{Fields, Jid};
-use crate::services::Services;
-use crate::services::access::Principal;
-use crate::services::feed::Reader;
 use crate::store::job_history::JobHistory;
+use crate::util::broadcast::Reader;
+use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::Event;
 
 /// How soon a quiet stream notices that its token has ended.

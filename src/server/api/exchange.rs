@@ -17,13 +17,13 @@ use super::connection::Visit;
 use super::formats::{Input, Output};
 use super::reply::{Body, Failure, Outcome, response};
 use crate::config::api::Endpoint;
-use crate::model::metrics::LIMIT_HITS;
+use crate::exec::lane::Owner;
+use crate::master::Services;
 use crate::model::{Arena, Value};
 use crate::server::Server;
-use crate::server::lane::Owner;
 use crate::server::link::Fault;
 use crate::server::pool::{Charge, STEP_BYTES};
-use crate::services::Services;
+use crate::util::metrics::LIMIT_HITS;
 
 pub struct Exchange {
     pub visit: Arc<Visit>,

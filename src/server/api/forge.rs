@@ -8,13 +8,14 @@ use tracing::{error, warn};
 
 use super::exchange::Exchange;
 use super::reply::{Failure, Outcome};
+use crate::cluster::fetches::update_everywhere;
 use crate::config::git::Remote;
 use crate::config::webhooks::Webhook;
+use crate::master::Services;
 use crate::model::pack::Map;
 use crate::model::{Arena, Value, json};
-use crate::services::Services;
-use crate::services::cluster::fetches::update_everywhere;
-use crate::services::forges::{self, Refusal};
+use crate::remotes::forges;
+use crate::remotes::forges::Refusal;
 
 /// Git hosts count a hook as failed after five seconds or more.
 const REPLY_PATIENCE: Duration = Duration::from_secs(4);

@@ -13,7 +13,7 @@ use crate::config::api::Module;
 use crate::config::webhooks::Webhook;
 use crate::model::Value;
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::services::forges::PLAIN_SECRET_HEADER;
+use crate::remotes::forges::PLAIN_SECRET_HEADER;
 
 const TAG: &str = "salt/netapi/hook";
 const MAX_TAG_BYTES: usize = 4096;

@@ -6,12 +6,12 @@ use super::reply::{Failure, Outcome};
 use super::sessions::Credentials;
 use crate::config::Config;
 use crate::config::api::Client;
+use crate::jobs::follow::Plan;
 use crate::model::batch::Size;
 use crate::model::pack::{Map, Pack};
 use crate::model::target::Expanded;
 use crate::model::text::{brief, suggestion};
 use crate::model::{Arena, Dict, Jid, Packed, Value};
-use crate::services::jobs::follow::Plan;
 use crate::yaml;
 
 /// Never an argument: a call runs as the user who has logged in.

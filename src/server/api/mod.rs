@@ -32,13 +32,13 @@ use self::reply::Failure;
 use self::tls::Tls;
 use super::Server;
 use super::admission::Admission;
-use super::lane::{Lane, Priority};
 use super::pool::Pool;
 use super::sockets::Port;
 use crate::config::Config;
 use crate::config::api::{Endpoint, Module};
+use crate::exec::lane::{Lane, Priority};
 use crate::host::resolver::{self, Family};
-use crate::model::metrics::{API_BUSY, Counted, LIMIT_HITS};
+use crate::util::metrics::{API_BUSY, Counted, LIMIT_HITS};
 
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(20);
 

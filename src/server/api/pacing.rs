@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 use tracing::warn;
 
-use crate::model::metrics::LIMIT_HITS;
+use crate::util::metrics::LIMIT_HITS;
 
 /// Closing over unread bytes resets a connection, and a client that is still sending would never see its 413.
 const LINGER: Duration = Duration::from_secs(5);

@@ -10,7 +10,7 @@ use hyper::body::{Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue, IntoHeaderName};
 use tokio::sync::mpsc;
 
-use crate::server::lane;
+use crate::exec::lane;
 
 pub type Response = hyper::Response<Body>;
 pub type Outcome<T = Response> = Result<T, Failure>;

@@ -15,9 +15,9 @@ use super::exchange::Exchange;
 use super::lowstate::{self, Chunk};
 use super::reply::{Body, Failure, Outcome, response, set};
 use crate::automation::runners;
-use crate::model::metrics::{API_BUSY, CONNECTIONS};
 use crate::model::pack::Map;
 use crate::model::{Arena, Jid, Packed, Value};
+use crate::util::metrics::{API_BUSY, CONNECTIONS};
 
 const IN_FILE_NAMES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
 

@@ -15,9 +15,9 @@ use super::exchange::Exchange;
 use super::formats::media_type;
 use super::reply::{Failure, Outcome, Response, empty, set};
 use crate::config::api::{Client, Endpoint, Module};
-use crate::model::metrics::API_REQUESTS;
 use crate::model::pack::Map;
 use crate::store::shared;
+use crate::util::metrics::API_REQUESTS;
 
 enum Route {
     Root,

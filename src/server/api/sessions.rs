@@ -10,11 +10,11 @@ use tracing::warn;
 use super::exchange::Exchange;
 use super::lowstate::mappings;
 use super::reply::{Failure, Outcome, Response, set};
+use crate::access::{Access, Principal, Refusal, Token};
 use crate::config::api::Module;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::brief;
 use crate::model::{Dict, Secret, Value};
-use crate::services::access::{Access, Principal, Refusal, Token};
 
 const HEADER: &str = "x-auth-token";
 const COOKIE_NAME: &str = "session_id";

@@ -18,8 +18,8 @@ use super::repack;
 use super::store::Store;
 use super::writer::Writer;
 use crate::config::git::Remote;
-use crate::model::metrics::{FETCHES, LIMIT_HITS};
 use crate::model::text::{harmless, hex};
+use crate::util::metrics::{FETCHES, LIMIT_HITS};
 
 const PAUSE_AFTER_FAILED_REPACK: Duration = Duration::from_secs(600);
 

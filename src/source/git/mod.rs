@@ -36,7 +36,7 @@ use self::poller::Poller;
 use self::salt_cache::SaltCache;
 use crate::config::git::Remote;
 use crate::config::{Config, Limits};
-use crate::model::metrics::LIMIT_HITS;
+use crate::util::metrics::LIMIT_HITS;
 
 /// How soon a cache that one of Salt's tools has just made is filled.
 const SALT_CACHE_PERIOD: Duration = Duration::from_secs(1);

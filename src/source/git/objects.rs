@@ -14,9 +14,9 @@ use super::packs;
 use super::store::Store;
 use crate::config::Limits;
 use crate::model::RelPath;
-use crate::model::cache::Cache;
 use crate::model::text::harmless;
 use crate::source::too_large;
+use crate::util::cache::Cache;
 
 /// An open repository holds pack indexes and delta bases that no option of libgit2 bounds in total.
 const OPEN_REPOSITORIES: usize = 4;

@@ -27,7 +27,7 @@ pub use self::position::PositionFile;
 pub use self::record::{Kind, Record, Secrets};
 use super::keys::Status;
 use crate::config::Config;
-use crate::model::metrics::LIMIT_HITS;
+use crate::util::metrics::LIMIT_HITS;
 use crate::wire::crypto::{MasterKey, SharedKey, sha256};
 
 static LINK: OnceLock<Link> = OnceLock::new();
@@ -44,6 +44,16 @@ const LEADER_LEASE: Duration = Duration::from_secs(6);
 /// The process's way to the store, if it has one. What the carrier writes to disk came from there, so it has none.
 pub fn link() -> Option<&'static Link> {
     LINK.get().filter(|_| !IS_CARRIER.get())
+}
+
+/// Whether it falls to this node to do what must be done once.
+pub fn is_leader() -> bool {
+    link().is_none_or(|link| link.is_leader())
+}
+
+/// Blocks, to read what other nodes have just written. While the store is away, this node's copy must do.
+pub fn catch_up() {
+    _ = link().map(|link| link.catch_up());
 }
 
 pub struct Link {

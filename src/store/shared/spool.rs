@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::record::Record;
 use crate::model::Packed;
-use crate::model::metrics::LIMIT_HITS;
 use crate::model::pack::Map;
 use crate::store::disk::{self, Error, Survives};
+use crate::util::metrics::LIMIT_HITS;
 
 const FORMAT: i64 = 1;
 const BLOCK_BYTES: usize = 4096;

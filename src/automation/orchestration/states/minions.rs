@@ -2,10 +2,10 @@
 
 use super::{Outcome, State, Task, screen_function};
 use crate::automation::orchestration::{has_succeeded, listed, unpack};
+use crate::jobs::follow::Plan;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
 use crate::model::{Dict, Value, merge};
-use crate::services::jobs::follow::Plan;
 
 #[rustfmt::skip]
 pub const STATES: &[State] = &[

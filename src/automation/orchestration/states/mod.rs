@@ -13,7 +13,7 @@ use super::steps::Step;
 use crate::model::pack::Pack;
 use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
 use crate::model::{Arena, Dict, Packed, Value};
-use crate::services::pillar::function_names;
+use crate::sls::function_names;
 
 /// Among `parameters`, says that any other argument is passed on, or is there to be ignored.
 const ANY: &str = "**";

@@ -5,9 +5,9 @@ use crate::automation::orchestration::lineage::Work;
 use crate::automation::orchestration::steps::is_global;
 use crate::automation::orchestration::{Orchestration, listed, read, unpack};
 use crate::automation::{runners, wheel};
+use crate::jobs::peers::Invocation;
 use crate::model::pack::Map;
 use crate::model::{Arena, Dict, Fields, Value, budget};
-use crate::services::peers::Invocation;
 
 pub const STATES: &[State] = &[
     State {

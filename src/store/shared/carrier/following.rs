@@ -6,10 +6,10 @@ use tracing::warn;
 
 use super::{Carrier, Role};
 use crate::model::MinionId;
-use crate::model::metrics::STORE_RECORDS;
 use crate::store::shared::database::{Database, Trouble};
 use crate::store::shared::position::{Position, PositionFile};
 use crate::store::shared::{Kind, Stored};
+use crate::util::metrics::STORE_RECORDS;
 
 /// Whoever sent an older job has been told that this node's minions did not return.
 const PUBLICATION_LIFE: Duration = Duration::from_secs(10);

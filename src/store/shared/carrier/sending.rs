@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use tracing::warn;
 
 use super::{Carrier, Role};
-use crate::model::metrics::STORE_RECORDS;
 use crate::store::keys::Status;
 use crate::store::shared::database::{Database, Trouble};
 use crate::store::shared::file_copy::FileCopy;
 use crate::store::shared::postponed::Postponed;
 use crate::store::shared::{Condition, Entry, Kind, Record};
+use crate::util::metrics::STORE_RECORDS;
 
 pub const BATCH_BYTES: usize = 4 << 20;
 

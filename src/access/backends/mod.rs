@@ -1,0 +1,87 @@
+//! The ways to check a password.
+
+mod file;
+mod htpasswd;
+mod ldap;
+mod pam;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::Config;
+use crate::config::external_auth::rights::GivenRights;
+use crate::config::external_auth::{Backend, Method};
+use crate::model::Packed;
+use crate::python::{Purpose, Python, call};
+use crate::wire::crypto::{same_secret, sha256};
+
+/// The reason is for the log alone, and never holds a password.
+#[derive(Debug, PartialEq)]
+pub enum Denial {
+    Wrong(String),
+    /// The back end could not tell.
+    Broken(String),
+}
+
+impl Denial {
+    pub fn wrong(reason: &str) -> Denial {
+        Denial::Wrong(reason.into())
+    }
+}
+
+pub struct Admission {
+    pub groups: Vec<String>,
+    pub given: Option<Arc<GivenRights>>,
+}
+
+/// Blocks.
+pub fn check(
+    backend: &Backend,
+    python: &Python,
+    username: &str,
+    password: &str,
+    time: Duration,
+) -> Result<Admission, Denial> {
+    let groups = match &backend.method {
+        Method::Python => return in_python(python, &backend.name, username, password),
+        Method::Pam { helper, service } => pam::check(helper, service, username, password, time),
+        Method::File(path, format) => file::check(path, format, username, password).map(|()| Vec::new()),
+        Method::SharedSecret(secret) => verdict(same(secret.expose(), password.as_bytes())).map(|()| Vec::new()),
+        Method::Ldap(settings) => ldap::check(settings, username, password, time),
+    };
+    Ok(Admission { groups: groups?, given: None })
+}
+
+fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Admission, Denial> {
+    let request = call("login").with("name", name).with("username", username).with("password", password);
+    let reply = python.session(Purpose::Login).call(request);
+    let reply = reply.map_err(|fault| Denial::Broken(fault.to_string().replace(password, crate::render::MASK)))?;
+    let result = Packed::parse(&reply).ok().and_then(|reply| reply.get("result")).filter(|result| result.is_map());
+    let result = result.ok_or_else(|| Denial::wrong("the back end refused it"))?;
+    let groups = result.get("groups").into_iter().flat_map(Packed::items).filter_map(Packed::str);
+    let given = result.get("rights").map(GivenRights::read).transpose().map_err(Denial::Broken)?;
+    Ok(Admission { groups: groups.map(str::to_owned).collect(), given: given.map(Arc::new) })
+}
+
+/// What would make every login through a back end fail, as far as this machine can tell.
+pub fn obstacles(config: &Config) -> Vec<String> {
+    let obstacles = config.external_auth.backends.iter().filter_map(|backend| {
+        let obstacle = match &backend.method {
+            Method::Pam { helper, .. } => pam::obstacle(helper),
+            Method::File(path, _) => file::read(path).err(),
+            Method::SharedSecret(_) | Method::Python => None,
+            Method::Ldap(settings) => ldap::obstacle(settings),
+        };
+        Some(format!("Nobody can log in through external_auth: {}: {}", backend.name, obstacle?))
+    });
+    obstacles.collect()
+}
+
+/// Takes as long whatever the lengths are.
+fn same(one: &[u8], other: &[u8]) -> bool {
+    same_secret(&sha256(one), &sha256(other))
+}
+
+fn verdict(is_right: bool) -> Result<(), Denial> {
+    if is_right { Ok(()) } else { Err(Denial::wrong("the password is wrong")) }
+}

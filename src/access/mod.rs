@@ -1,0 +1,259 @@
+//! Who may publish and call runners. The key in a request, read from a file in `cachedir`, tells who sent it;
+//! so does a password or a token of `external_auth`.
+
+mod backends;
+mod doors;
+mod grants;
+mod logins;
+mod rights;
+mod spelling;
+mod throttle;
+mod tokens;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::warn;
+
+pub use self::backends::obstacles;
+pub use self::logins::Principal;
+use self::throttle::Throttle;
+pub use self::tokens::Token;
+use self::tokens::Tokens;
+use super::keys::Error;
+use super::python::Python;
+use crate::config::Config;
+use crate::config::acl::Grant;
+use crate::host::user;
+pub use crate::model::CREDENTIALS;
+use crate::model::glob::matches_glob_or_regex;
+use crate::model::pack::{Bin, Map, Pack};
+use crate::model::text::brief;
+use crate::model::{Fields, Jid, MinionId, Packed, Secret};
+use crate::store;
+use crate::store::job_history::JobHistory;
+use crate::store::operator::RootKeyFile;
+use crate::targeting;
+use crate::wire::crypto::{SharedKey, same_secret};
+
+pub struct Access {
+    config: Arc<Config>,
+    root_key: Secret,
+    accounts: Vec<Account>,
+    tokens: Arc<Tokens>,
+    throttle: Arc<Throttle>,
+    python: Arc<Python>,
+}
+
+/// A user of this machine whom `publisher_acl` names.
+#[derive(Clone)]
+struct Account {
+    name: String,
+    uid: u32,
+    key: Secret,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    /// The log has the reason, which a caller must not learn.
+    #[error("the login was not accepted")]
+    BadLogin,
+    #[error("too many logins of this user or from this address have failed; try again in {} s", .0.as_secs() + 1)]
+    TooSoon(Duration),
+    #[error("the token is unknown, revoked or expired")]
+    BadToken,
+    /// The master's fault, not the caller's.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("it lacks the root key, or the key of the user that it names")]
+    WrongKey,
+    #[error("{0} is under publisher_acl, which gives no right to runners or the wheel")]
+    Runner(String),
+    #[error("'{0}' is on the publisher_acl_blacklist")]
+    Blacklisted(String),
+    #[error("{option} does not let {user} run {function} with these arguments on this target")]
+    NotGranted { option: &'static str, user: String, function: String },
+    #[error("job {0} exists, and only the root key may replace it")]
+    JidTaken(Jid),
+    #[error("its target matches no minion")]
+    NoMinions,
+    #[error("its '{0}' is missing or malformed")]
+    Field(&'static str),
+    #[error("a target cannot be matched: {0}")]
+    Target(String),
+}
+
+impl From<targeting::Error> for Refusal {
+    fn from(error: targeting::Error) -> Self {
+        Refusal::Target(error.to_string())
+    }
+}
+
+impl Access {
+    /// Writes new keys; Salt's tools read their file again when they are refused.
+    pub fn open(config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
+        let (mut root_key, file) = (SharedKey::random()?.text(), RootKeyFile::new(&config.cachedir, &config.user));
+        if let Err(error) = file.write(&root_key) {
+            match file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some()) {
+                Some(old) => {
+                    warn!("The root key of the last start stays in use: {error}");
+                    root_key = old;
+                }
+                None => warn!("No job can be published until the root key is written: {error}"),
+            }
+        }
+        let (tokens, throttle) = (Arc::new(Tokens::open(&config.cachedir)), Arc::default());
+        if !config.external_auth.backends.is_empty() {
+            tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
+        }
+        Access { config: config.clone(), root_key, accounts: Vec::new(), tokens, throttle, python: python.clone() }
+            .successor(config, python)
+    }
+
+    /// Writes the root key again if its file is missing, cut short or from an earlier start.
+    pub fn mend_root_key(&self) -> Result<(), store::Error> {
+        let file = RootKeyFile::new(&self.config.cachedir, &self.config.user);
+        let is_sound = file.read()?.is_some_and(|key| same_secret(key.expose(), self.root_key.expose()));
+        if is_sound { Ok(()) } else { file.write(&self.root_key) }
+    }
+
+    /// Keys stay good, but for those of users whom `config` no longer names.
+    pub fn successor(&self, config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
+        obstacles(config).iter().for_each(|obstacle| warn!("{obstacle}"));
+        let mut accounts = Vec::new();
+        for (name, uid) in named_users(config) {
+            if let Some(account) = self.accounts.iter().find(|account| (&account.name, account.uid) == (&name, uid)) {
+                accounts.push(account.clone());
+                continue;
+            }
+            let key = SharedKey::random()?.text();
+            match RootKeyFile::new(&config.cachedir, &name).write_for(uid, &key) {
+                Ok(()) => accounts.push(Account { name, uid, key }),
+                Err(error) => warn!("{name} cannot use publisher_acl, which needs a master that runs as root: {error}"),
+            }
+        }
+        let (tokens, throttle) = (self.tokens.clone(), self.throttle.clone());
+        Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle, python })
+    }
+
+    /// Does no I/O.
+    pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), Refusal> {
+        match self.restricted_user(load)? {
+            Some(user) if is_for_runner => Err(Refusal::Runner(brief(user))),
+            _ => Ok(()),
+        }
+    }
+
+    /// For a request with a key. `Some` is a packed request to publish instead: without credentials, and to the list
+    /// of the minions that were checked.
+    pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, Refusal> {
+        let (user, sender) = (self.restricted_user(load)?, load.str("user"));
+        self.check_blacklists(sender, load)?;
+        let minions = user.map(|user| {
+            let entries = self.config.publisher_acl.users.iter().filter(|(name, _)| matches_glob_or_regex(name, user));
+            self.check_grants("publisher_acl", user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
+        });
+        let minions = minions.transpose()?.flatten();
+        let in_options = |name| load.get("kwargs").is_some_and(|options| options.get(name).is_some());
+        let is_stray = |name| in_options(name) || name != "key" && load.get(name).is_some();
+        let differs = minions.is_some() || CREDENTIALS.into_iter().any(is_stray);
+        Ok(sender.filter(|_| differs).map(|sender| without_credentials(load, sender, minions)))
+    }
+
+    /// For a later batch of a job whose first was published with the root key or a login, by a command that can read
+    /// that key. Gives the packed request to publish.
+    pub fn authorize_next_batch(&self, load: Map) -> Result<Vec<u8>, Refusal> {
+        let load = load.with("key", Bin(self.root_key.expose())).finish();
+        let narrowed = self.authorize(&Fields::parse(&load).map_err(|_| Refusal::Field("load"))?)?;
+        Ok(narrowed.unwrap_or(load))
+    }
+
+    fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), Refusal> {
+        let acl = &self.config.publisher_acl;
+        check_blacklist(&acl.blacklisted_users, user.into_iter())?;
+        let functions = load.get("fun").into_iter().flat_map(|names| names.items().chain([names]));
+        check_blacklist(&acl.blacklisted_functions, functions.filter_map(Packed::str))
+    }
+
+    fn check_grants(
+        &self,
+        option: &'static str,
+        user: &str,
+        granted: &[&Grant],
+        load: &Fields<'_>,
+    ) -> Result<Option<Vec<MinionId>>, Refusal> {
+        self.check_jid_is_free(user, load)?;
+        let minions =
+            self.config.limits.render_budget().run(|| grants::check(&self.config, option, user, granted, load));
+        minions.map_err(|abort| Refusal::Target(abort.to_string()))?
+    }
+
+    /// Publishing under an old job's id would rewrite its record and open its folder to the sender. Salt 3008 sends
+    /// each batch of a run under the same id, so a user may repeat a job of their own.
+    fn check_jid_is_free(&self, user: &str, load: &Fields<'_>) -> Result<(), Refusal> {
+        let Some(jid) = load.str("jid").and_then(|jid| Jid::new(jid).ok()) else { return Ok(()) };
+        let is_repeated = |old: &Fields<'_>| {
+            let part = |job: &Fields<'_>, name| job.get(name).packed();
+            old.str("user") == Some(user) && ["fun", "arg"].into_iter().all(|name| part(old, name) == part(load, name))
+        };
+        match JobHistory::new(&self.config.cachedir, self.config.hash_type).job(&jid).and_then(|job| job.load()) {
+            Ok(None) => Ok(()),
+            Ok(Some(old)) if Fields::parse(&old).is_ok_and(|old| is_repeated(&old)) => Ok(()),
+            _ => Err(Refusal::JidTaken(jid)),
+        }
+    }
+
+    /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
+    fn restricted_user<'l>(&self, load: &Fields<'l>) -> Result<Option<&'l str>, Refusal> {
+        let (acl, user) = (&self.config.publisher_acl, load.str("user"));
+        if offers(load, &self.root_key) {
+            return Ok(user
+                .and_then(|user| user.strip_prefix("sudo_"))
+                .filter(|_| acl.sudo_acl && !acl.users.is_empty()));
+        }
+        self.account(load).map(|_| user).ok_or(Refusal::WrongKey)
+    }
+
+    fn account(&self, load: &Fields<'_>) -> Option<&Account> {
+        self.accounts.iter().find(|account| load.str("user") == Some(&account.name) && offers(load, &account.key))
+    }
+}
+
+/// Such a request asks for the rights of a user of `external_auth`, whatever key comes with it.
+pub fn is_external(load: &Fields<'_>) -> bool {
+    let in_options = |name| load.get("kwargs").and_then(|options| options.get(name)).is_some_and(Packed::is_truthy);
+    ["eauth", "token"].into_iter().any(|name| load.flag(name) || in_options(name))
+}
+
+/// `minions` replace the target.
+fn without_credentials(load: &Fields<'_>, user: &str, minions: Option<Vec<MinionId>>) -> Vec<u8> {
+    let replaced: &[&str] = if minions.is_some() { &["tgt", "tgt_type"] } else { &[] };
+    let job =
+        Map::copy_of(load, &[&CREDENTIALS[..], &["user", "kwargs", "wait"], replaced].concat()).with("user", user);
+    let job = match load.get("kwargs").map(|options| Fields::parse(options.raw())) {
+        Some(Ok(options)) => job.with("kwargs", Map::copy_of(&options, &CREDENTIALS)),
+        // Publishing refuses it.
+        _ => job.with_some("kwargs", load.get("kwargs")),
+    };
+    job.with_some("tgt", minions.as_deref()).with_some("tgt_type", minions.as_ref().map(|_| "list")).finish()
+}
+
+fn offers(load: &Fields<'_>, key: &Secret) -> bool {
+    same_secret(load.bytes("key").unwrap_or_default(), key.expose())
+}
+
+fn check_blacklist<'n>(patterns: &[String], mut names: impl Iterator<Item = &'n str>) -> Result<(), Refusal> {
+    let listed = names.find(|name| patterns.iter().any(|pattern| matches_glob_or_regex(pattern, name)));
+    listed.map_or(Ok(()), |name| Err(Refusal::Blacklisted(brief(name))))
+}
+
+/// Root and the master's own user have the root key.
+fn named_users(config: &Config) -> Vec<(String, u32)> {
+    let patterns: Vec<_> = config.publisher_acl.users.iter().map(|(pattern, _)| pattern.as_str()).collect();
+    if patterns.is_empty() {
+        return Vec::new();
+    }
+    let known = user::accounts(&patterns).inspect_err(|error| warn!("No user can use publisher_acl: {error}"));
+    let is_named = |name: &str| patterns.iter().any(|pattern| matches_glob_or_regex(pattern, name));
+    known.into_iter().flatten().filter(|(name, uid)| *uid != 0 && *name != config.user && is_named(name)).collect()
+}

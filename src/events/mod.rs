@@ -1,0 +1,294 @@
+//! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
+
+pub mod audit;
+pub mod pace;
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::RwLock;
+use tracing::{error, warn};
+
+use self::pace::{Pace, TooFast};
+use crate::config::Config;
+use crate::config::python::EventReturn;
+use crate::exec::outbox::Outbox;
+use crate::model::pack::Map;
+use crate::model::text::brief;
+use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::store::shared::{self, Kind, Record};
+use crate::util::broadcast::{Feed, Reader};
+use crate::util::metrics::LIMIT_HITS;
+use crate::wire::event::Event;
+
+pub const RELOAD_BEGUN: &str = "saltern/reload/new";
+pub const RELOAD_ENDED: &str = "saltern/reload/ret";
+const MAX_TAG_BYTES: usize = 4096;
+/// The master's own tags start with these. Listeners match by prefix, so `salt/authx` counts too.
+const RESERVED: [&str; 15] = [
+    "salt/batch/",
+    "saltern/",
+    "salt/auth",
+    "salt/key",
+    "salt/run",
+    "salt/wheel",
+    "salt/netapi",
+    "salt/presence",
+    "salt/cloud",
+    "salt/cluster",
+    "salt/job",
+    "salt/minion",
+    "salt/beacon",
+    "salt/state_result",
+    "minion/refresh",
+];
+/// Fields that a minion's message does not take onto the bus: its credentials, what the master stamps, and
+/// those by which Salt's client knows a refusal or widens a job.
+pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "missing", "error"];
+
+/// When and how a minion sent an event, by which a cluster tells a copy from a repetition.
+#[derive(Clone, Copy)]
+pub struct Sending {
+    /// Unix seconds, by the minion's clock if it says.
+    pub time: i64,
+    pub connection: SocketAddr,
+}
+
+/// What the bus needs to know of a minion whose id has been verified.
+pub trait ProvenMinion: Sync {
+    fn id(&self) -> &MinionId;
+    fn pace(&self) -> &Pace;
+}
+
+/// The minion that an event comes from.
+#[derive(Clone, Copy)]
+pub struct Source<'s> {
+    pub minion: &'s dyn ProvenMinion,
+    /// `None` for an event that the master makes of a return.
+    pub sending: Option<Sending>,
+}
+
+/// Is handed the events that it wants by whoever fires them, so it cannot fall behind. It must not wait.
+pub trait Tap: Send + Sync {
+    fn wants(&self, tag: &str) -> bool;
+    fn take(&self, event: &Arc<Event>, source: Option<Source<'_>>);
+}
+
+pub struct Events {
+    feed: Feed<Event>,
+    tap: OnceLock<Box<dyn Tap>>,
+    /// What waits for `event_return`.
+    pub outbox: Outbox,
+    /// Its options and the outbox's limit, if it is on.
+    returned: RwLock<Option<(EventReturn, usize)>>,
+    max_event_size: AtomicUsize,
+    minion_bytes_per_second: AtomicUsize,
+}
+
+impl Events {
+    pub fn new(config: &Config) -> Self {
+        Events {
+            feed: Feed::new(config.limits.listener_backlog_bytes),
+            tap: OnceLock::new(),
+            outbox: Outbox::default(),
+            returned: returned(config).into(),
+            max_event_size: config.max_event_size.into(),
+            minion_bytes_per_second: config.limits.minion_bytes_per_second.into(),
+        }
+    }
+
+    pub fn configure(&self, config: &Config) {
+        *self.returned.write() = returned(config);
+        self.max_event_size.store(config.max_event_size, Relaxed);
+        self.minion_bytes_per_second.store(config.limits.minion_bytes_per_second, Relaxed);
+    }
+
+    pub fn listen(&self) -> Reader<Event> {
+        self.feed.reader()
+    }
+
+    /// There is one for the life of the daemon: the reactor.
+    pub fn tap(&self, tap: Box<dyn Tap>) {
+        self.tap.get_or_init(|| tap);
+    }
+
+    /// `data` is built only if anyone listens.
+    pub fn fire(&self, tag: &str, data: impl FnOnce() -> Map) {
+        if let Some(event) = self.for_listeners(tag, data) {
+            self.relay(event);
+        }
+    }
+
+    pub fn relay(&self, event: Event) {
+        self.relay_from(None, event);
+    }
+
+    fn relay_from(&self, source: Option<Source<'_>>, event: Event) {
+        if let Some(link) = shared::link() {
+            link.post(Record::unnamed(Kind::Event, event.body().into()), None);
+        }
+        self.relay_here(source, event);
+    }
+
+    /// For an event that is about this node alone, or that the others learn of in another way.
+    pub fn fire_here(&self, tag: &str, data: Map) {
+        stamped(tag, data, self.max_event_size.load(Relaxed))
+            .into_iter()
+            .for_each(|event| self.relay_here(None, event));
+    }
+
+    /// Gives listeners an event of another node, which has the reactions and the returners for it.
+    pub fn show(&self, event: &Arc<Event>) {
+        self.feed.send(event, event.body().len());
+    }
+
+    /// The same, from its parts.
+    pub fn show_new(&self, tag: &str, data: impl FnOnce() -> Map) {
+        let event = self.feed.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
+        event.into_iter().for_each(|event| self.show(&Arc::new(event)));
+    }
+
+    fn relay_here(&self, source: Option<Source<'_>>, event: Event) {
+        let event = Arc::new(event);
+        self.show(&event);
+        let tag = String::from_utf8_lossy(event.tag());
+        if let Some(limit) = self.room_in_outbox(&tag) {
+            self.outbox.post("events", Map::new().with("tag", &*tag).with("data", event.packed_data()).finish(), limit);
+        }
+        if let Some(tap) = self.tap.get().filter(|tap| tap.wants(&tag)) {
+            tap.take(&event, source);
+        }
+    }
+
+    /// Like [`Events::fire`], for an event of which a minion can cause any number.
+    pub fn fire_at_pace_of(&self, source: Source<'_>, tag: &str, data: impl FnOnce() -> Map) -> Result<(), TooFast> {
+        if let Some(event) = self.for_listeners(tag, data) {
+            source.minion.pace().charge_event(event.body().len(), self.minion_bytes_per_second.load(Relaxed))?;
+            self.relay_from(Some(source), event);
+        }
+        Ok(())
+    }
+
+    /// Fires `data` under the minion's verified id, unless the tag is not the minion's to use.
+    pub fn fire_for(&self, source: Source<'_>, tag: &str, data: impl FnOnce() -> Map) -> Result<(), TooFast> {
+        match speaker(source.minion.id(), tag, &|_| false) {
+            Some(id) => self.fire_at_pace_of(source, tag, || data().with("id", id)),
+            None => Ok(()),
+        }
+    }
+
+    /// Takes a `_minion_event`: one event, or a batch of them. After an `Err` the rest of the batch is dropped.
+    /// `is_sub_proxy` tells the other ids whose tags the minion may use.
+    pub fn take_from(
+        &self,
+        minion: &dyn ProvenMinion,
+        connection: SocketAddr,
+        load: &Fields<'_>,
+        is_sub_proxy: &dyn Fn(&str) -> bool,
+    ) -> Result<(), TooFast> {
+        let time = load.int("ts").unwrap_or_else(|| chrono::Utc::now().timestamp());
+        let source = Source { minion, sending: Some(Sending { time, connection }) };
+        let Some(batch) = load.get("events") else {
+            let Some(tag) = load.str("tag") else {
+                warn!("Dropped an event from {}: no tag", minion.id());
+                return Ok(());
+            };
+            if tag == "_salt_error" {
+                let message = load.get("data").and_then(|data| data.get("message")?.str());
+                warn!("{} reports an error: {}", minion.id(), brief(message.unwrap_or_default()));
+            }
+            if speaker(minion.id(), tag, is_sub_proxy).is_some() {
+                self.fire_at_pace_of(source, tag, || Map::copy_of(load, &WITHHELD).with("id", minion.id()))?;
+            }
+            return Ok(());
+        };
+        for event in batch.items() {
+            let data = Fields::parse(event.get("data").unwrap_or(event).raw());
+            let (Some(tag), Ok(data)) = (event.get("tag").and_then(Packed::str), data) else {
+                warn!("Dropped an event from {}: it needs a tag, and data that is a map of text keys", minion.id());
+                continue;
+            };
+            let joined = load.str("pretag").filter(|pretag| !pretag.is_empty()).map(|pretag| format!("{pretag}/{tag}"));
+            for tag in [Some(tag), joined.as_deref()].into_iter().flatten() {
+                let Some(id) = speaker(minion.id(), tag, is_sub_proxy) else { continue };
+                let withheld = if tag.starts_with("salt/job") { &WITHHELD[..] } else { &["id", "_stamp"] };
+                self.fire_at_pace_of(source, tag, || Map::copy_of(&data, withheld).with("id", id))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn room_in_outbox(&self, tag: &str) -> Option<usize> {
+        self.returned.read().as_ref().filter(|(options, _)| options.wants(tag)).map(|(_, limit)| *limit)
+    }
+
+    fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
+        let is_wanted = self.feed.has_readers()
+            || self.tap.get().is_some_and(|tap| tap.wants(tag))
+            || self.room_in_outbox(tag).is_some()
+            || shared::link().is_some();
+        is_wanted.then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
+    }
+}
+
+fn returned(config: &Config) -> Option<(EventReturn, usize)> {
+    Some((config.python.as_ref()?.event_return.clone()?, config.limits.returner_backlog_bytes))
+}
+
+/// An event with the time at which it was fired.
+pub fn stamped(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
+    let event = Event::new(tag, data.with("_stamp", stamp()), max_bytes);
+    if event.is_none() {
+        error!("Dropped the event '{}': its tag holds an empty line", brief(tag));
+    }
+    event
+}
+
+/// The time now, as `_stamp` has it.
+pub fn stamp() -> String {
+    chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string()
+}
+
+/// The id that an event of the minion `id` stands for: its own, or that of the sub-proxy in the tag. `None`, with a
+/// warning, if the tag is not the minion's to use.
+fn speaker<'t>(id: &'t MinionId, tag: &'t str, is_sub_proxy: &dyn Fn(&str) -> bool) -> Option<&'t str> {
+    if tag.len() > MAX_TAG_BYTES {
+        LIMIT_HITS.count("event_tag_bytes");
+        warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", brief(tag));
+        return None;
+    }
+    let is_jid = |text: &str| Jid::new(text).is_ok();
+    let owner = match tag.split('/').collect::<Vec<_>>()[..] {
+        _ if tag.contains('\n') => None,
+        ["salt", "minion" | "beacon", owner, ..] => Some(owner),
+        ["salt", "job", jid, "prog", owner, ..]
+        | ["salt", "job", jid, "start", owner]
+        | ["salt", "state_result", jid, owner, ..] => (is_jid(jid) || jid == "req").then_some(owner),
+        _ if tag == "key" || is_jid(tag) || RESERVED.iter().any(|reserved| tag.starts_with(reserved)) => None,
+        _ => Some(id.as_str()),
+    };
+    let speaker = owner.filter(|owner| *owner == id.as_str() || is_sub_proxy(owner));
+    if speaker.is_none() {
+        warn!("Dropped an event from {id}: a minion may not use the tag '{}'", brief(tag));
+    }
+    speaker
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_minion_has_only_its_own_corner_of_the_masters_tags() {
+        let web = MinionId::new("web").unwrap();
+        let allowed = |tag: &str| speaker(&web, &tag.replace('J', "20260101120000123456"), &|id| id == "sw").is_some();
+        let own = "salt/minion/web/start salt/beacon/web/load/ salt/job/J/prog/web/3 salt/job/J/start/web \
+            salt/state_result/J/web/x my/app minion_start keys salt/beacon/sw/load/ salt/job/J/prog/sw/3";
+        own.split(' ').for_each(|tag| assert!(allowed(tag), "{tag}"));
+        let foreign = "salt/minion/web2/start salt/beacon/db/load salt/job/J/ret/web salt/job/J/new salt/job/J/prog/db/1 \
+            salt/job/J/start/web/x salt/job/x/prog/web/1 saltern/reload/ret salt/auth salt/authx salt/key salt/run/J/ret \
+            salt/job/J/ret/sw salt/batch/J/stop minion/refresh/web key J x\n\ny";
+        foreign.split(' ').for_each(|tag| assert!(!allowed(tag), "{tag}"));
+    }
+}

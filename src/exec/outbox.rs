@@ -1,0 +1,109 @@
+//! What waits for a returner, so that one which is slow or down holds up no minion.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::util::metrics::LIMIT_HITS;
+
+/// What a letter costs beside its own bytes.
+const OVERHEAD_BYTES: usize = 96;
+
+#[derive(Default)]
+pub struct Outbox {
+    queue: Mutex<Queue>,
+    has_changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// A letter stays until its delivery has ended.
+    letters: VecDeque<Arc<Letter>>,
+    bytes: usize,
+    delivered: u64,
+    dropped: u64,
+    is_urgent: bool,
+}
+
+pub struct Letter {
+    /// The kind of call that delivers it.
+    pub kind: &'static str,
+    pub packed: Vec<u8>,
+    posted: Instant,
+}
+
+impl Outbox {
+    /// Never waits. A letter for which there is no room is dropped, and counted.
+    pub fn post(&self, kind: &'static str, packed: Vec<u8>, limit_bytes: usize) {
+        let (mut queue, bytes) = (self.queue.lock(), packed.len() + OVERHEAD_BYTES);
+        if queue.bytes + bytes > limit_bytes && !queue.letters.is_empty() {
+            LIMIT_HITS.count("returner_backlog_bytes");
+            (queue.dropped, queue.is_urgent) = (queue.dropped + 1, true);
+        } else {
+            queue.bytes += bytes;
+            queue.letters.push_back(Arc::new(Letter { kind, packed, posted: Instant::now() }));
+        }
+        self.has_changed.notify_all();
+    }
+
+    /// Waits for what has been posted so far, until the oldest letter is `patience` old. Gives how many are left.
+    pub fn flush(&self, patience: Duration) -> usize {
+        let mut queue = self.queue.lock();
+        let goal = queue.delivered + queue.letters.len() as u64;
+        queue.is_urgent |= !queue.letters.is_empty();
+        self.has_changed.notify_all();
+        if let Some(deadline) = queue.letters.front().map(|oldest| oldest.posted + patience) {
+            self.has_changed.wait_while_until(&mut queue, |queue| queue.delivered < goal, deadline);
+        }
+        goal.saturating_sub(queue.delivered) as usize
+    }
+
+    /// As `flush`, for the daemon's end: `patience` counts from now.
+    pub fn drain(&self, patience: Duration) -> usize {
+        let age = self.queue.lock().letters.front().map(|oldest| oldest.posted.elapsed());
+        self.flush(age.unwrap_or_default() + patience)
+    }
+
+    /// The next `count` letters, or fewer once the first has waited for `patience`. Gives none after `timeout`.
+    pub fn next(&self, count: usize, patience: Duration, timeout: Duration) -> Vec<Arc<Letter>> {
+        let is_due = |queue: &Queue| {
+            let is_late = |oldest: &Arc<Letter>| queue.is_urgent || oldest.posted.elapsed() >= patience;
+            queue.letters.len() >= count || queue.letters.front().is_some_and(is_late)
+        };
+        let mut queue = self.queue.lock();
+        self.has_changed.wait_while_for(&mut queue, |queue| !is_due(queue), timeout);
+        queue.letters.iter().take(if is_due(&queue) { count } else { 0 }).cloned().collect()
+    }
+
+    /// Removes the letters that `next` gave. Gives how many were dropped since the last time.
+    pub fn finish(&self, count: usize) -> u64 {
+        let mut queue = self.queue.lock();
+        let bytes: usize = queue.letters.drain(..count).map(|letter| letter.packed.len() + OVERHEAD_BYTES).sum();
+        (queue.bytes, queue.delivered) = (queue.bytes - bytes, queue.delivered + count as u64);
+        if queue.letters.is_empty() {
+            queue.is_urgent = false;
+            queue.letters.shrink_to(64);
+        }
+        self.has_changed.notify_all();
+        std::mem::take(&mut queue.dropped)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_waits_until_it_is_full_or_the_outbox_is() {
+        let (outbox, limit) = (Outbox::default(), 2 * (OVERHEAD_BYTES + 1));
+        let next =
+            |count| outbox.next(count, Duration::MAX, Duration::ZERO).iter().map(|it| it.packed[0]).collect::<Vec<_>>();
+        (1..=2).for_each(|number| outbox.post("events", vec![number], limit));
+        assert_eq!((next(3), next(2)), (vec![], vec![1, 2]));
+        outbox.post("events", vec![3], limit);
+        assert_eq!(next(3), [1, 2]);
+        assert_eq!((outbox.flush(Duration::ZERO), outbox.finish(2), outbox.flush(Duration::ZERO)), (2, 1, 0));
+    }
+}

@@ -1,0 +1,186 @@
+//! The bytes and digests of served files. Each version of a file has a key, under which a copy of it may be kept:
+//! a small one in memory, a large one in the spool.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use openssl::hash::{Hasher, MessageDigest};
+
+use super::gitfs::GitFile;
+use super::spool::Spool;
+use super::{Halt, Pace};
+use crate::config::Config;
+use crate::model::RelPath;
+use crate::model::text::{harmless, hex};
+use crate::source::Stamp;
+use crate::util::cache::Cache;
+
+const SMALL_BYTES: u64 = 64 << 10;
+
+pub struct Found {
+    pub path: RelPath,
+    /// For git, where Salt would keep its copy.
+    pub location: String,
+    pub source: Source,
+}
+
+pub enum Source {
+    /// A regular file, which is open unless it was only glanced at.
+    Disk(Option<File>, Metadata),
+    Git(GitFile),
+}
+
+#[derive(Clone)]
+pub struct Version {
+    /// The id of the blob, or the file's stamp.
+    identity: Arc<[u8]>,
+    /// Tells apart readings of a file that has changed too lately for its stamp to be trusted. Otherwise 0.
+    reading: u64,
+    pub size: u64,
+}
+
+pub enum Body {
+    Memory(Arc<Vec<u8>>),
+    Spooled(File),
+}
+
+pub struct Contents {
+    config: Arc<Config>,
+    small: Cache<Arc<Vec<u8>>>,
+    digests: Cache<Arc<str>>,
+    spool: Spool,
+}
+
+impl Found {
+    pub fn version(&self) -> Version {
+        static READINGS: AtomicU64 = AtomicU64::new(1);
+        match &self.source {
+            Source::Git(GitFile { blob, .. }) => Version { identity: blob.id().into(), reading: 0, size: blob.size },
+            Source::Disk(_, metadata) => Version {
+                identity: Stamp::of(metadata).as_bytes().into(),
+                reading: if Stamp::is_settled(metadata) { 0 } else { READINGS.fetch_add(1, Relaxed) },
+                size: metadata.len(),
+            },
+        }
+    }
+
+    pub fn failed(&self, error: io::Error) -> Halt {
+        format!("cannot read {}: {error}", harmless(&self.location)).into()
+    }
+
+    pub fn changed(&self) -> Halt {
+        Halt::Changed(harmless(&self.location).into_owned())
+    }
+
+    /// Reads a file on disk, and makes sure that it stayed as it was found.
+    fn read<T>(&self, read: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Halt> {
+        let Source::Disk(Some(file), before) = &self.source else { return Err(Halt::WouldWait) };
+        let outcome = read(file);
+        match file.metadata() {
+            Ok(after) if Stamp::of(&after) != Stamp::of(before) => Err(self.changed()),
+            after => after.and(outcome).map_err(|error| self.failed(error)),
+        }
+    }
+
+    fn copy(&self, out: &mut impl Write) -> Result<(), Halt> {
+        match &self.source {
+            Source::Git(GitFile { export, blob }) => Ok(export.copy(*blob, out)?),
+            Source::Disk(_, metadata) => self
+                .read(|mut file| file.rewind().and_then(|()| io::copy(&mut file.take(metadata.len()), out).map(drop))),
+        }
+    }
+}
+
+impl Version {
+    pub fn looks_like(&self, other: &Version) -> bool {
+        self.identity == other.identity
+    }
+
+    fn key(&self) -> Vec<u8> {
+        [&*self.identity, &self.reading.to_le_bytes()].concat()
+    }
+}
+
+impl Body {
+    pub fn chunk(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        match self {
+            Body::Memory(bytes) => Ok(bytes.iter().skip(offset as usize).take(length).copied().collect()),
+            Body::Spooled(file) => chunk_of(file, offset, length),
+        }
+    }
+}
+
+impl Contents {
+    pub fn new(config: Arc<Config>) -> Self {
+        Contents {
+            small: Cache::new("file", config.limits.file_cache_bytes),
+            digests: Cache::new("file_hash", config.limits.file_hash_cache_bytes),
+            spool: Spool::new(&config),
+            config,
+        }
+    }
+
+    pub fn clear(&self) {
+        self.small.clear();
+        self.digests.clear();
+        self.spool.clear();
+    }
+
+    /// In hex, of the kind that `hash_type` names.
+    pub fn digest(&self, found: &Found, pace: Pace) -> Result<Arc<str>, Halt> {
+        let version = found.version();
+        if let Some(digest) = self.digests.get(&version.key()) {
+            return Ok(digest);
+        }
+        pace.may_wait()?;
+        let kind = MessageDigest::from_name(self.config.hash_type).ok_or("OpenSSL lacks the hash_type".to_owned())?;
+        let mut hasher = Hasher::new(kind).map_err(|error| found.failed(error.into()))?;
+        found.copy(&mut hasher)?;
+        let digest: Arc<str> = hex(&hasher.finish().map_err(|error| found.failed(error.into()))?).into();
+        if version.reading == 0 {
+            self.digests.insert(&version.key(), digest.clone(), digest.len());
+        }
+        Ok(digest)
+    }
+
+    /// The copy of that version, if there still is one.
+    pub fn kept(&self, version: &Version, pace: Pace) -> Result<Option<Body>, Halt> {
+        if version.size <= SMALL_BYTES {
+            return Ok(self.small.get(&version.key()).map(Body::Memory));
+        }
+        pace.may_wait()?;
+        Ok(self.spool.open(&version.key()).map(Body::Spooled))
+    }
+
+    /// Reads from the file itself. It keeps a copy if that is small, or if later chunks will need it.
+    pub fn chunk(&self, found: &Found, version: &Version, offset: u64, length: usize) -> Result<Vec<u8>, Halt> {
+        let (key, size) = (version.key(), version.size);
+        let spooled = || self.spool.keep(&key, size, |file| found.copy(file)).map(Body::Spooled);
+        let body = if size <= SMALL_BYTES {
+            let mut bytes = Vec::with_capacity(size as usize);
+            found.copy(&mut bytes)?;
+            let bytes = Arc::new(bytes);
+            self.small.insert(&key, bytes.clone(), bytes.len());
+            Body::Memory(bytes)
+        } else if matches!(found.source, Source::Git(_)) {
+            spooled().map_err(|halt| found.failed(io::Error::other(halt.to_string())))?
+        } else {
+            // A copy only lets a download outlive an edit, so one that cannot be made is done without.
+            let is_worth_a_copy = offset == 0 && size > length as u64 && self.spool.has_room_to_spare(size);
+            let warn = |halt: &Halt| tracing::warn!("Serving {} without a copy: {halt}", harmless(&found.location));
+            match is_worth_a_copy.then(spooled).and_then(|body| body.inspect_err(warn).ok()) {
+                Some(body) => body,
+                None => return found.read(|file| chunk_of(file, offset, length)),
+            }
+        };
+        body.chunk(offset, length).map_err(|error| found.failed(error))
+    }
+}
+
+fn chunk_of(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let mut chunk = vec![0; length];
+    file.read_exact_at(&mut chunk, offset).map(|()| chunk)
+}

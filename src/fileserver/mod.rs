@@ -1,0 +1,432 @@
+//! The file server: Salt's replies to a minion's questions about the state tree.
+
+mod content;
+mod download;
+pub mod gitfs;
+pub mod root_watch;
+mod roots;
+mod spool;
+#[cfg(test)]
+mod tests;
+mod upload;
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+pub use self::download::Asker;
+
+use self::content::{Contents, Found, Source, Version};
+use self::gitfs::Gitfs;
+use self::root_watch::RootWatch;
+use self::roots::Roots;
+use crate::config::Config;
+use crate::config::gitfs::Backend;
+use crate::model::pack::{Map, Pack, Verbatim, array_header};
+use crate::model::{Arena, Fields, NameError, Packed, RelPath, SaltEnv};
+use crate::source::git::Mirrors;
+use crate::store::disk;
+use crate::util::cache::Cache;
+
+/// For a file that changes while it is read.
+const ATTEMPTS: usize = 3;
+
+/// What `_master_opts` gives beside `file_roots`: the first three always, the rest unless `env_only`.
+const STATE_OPTIONS: [&str; 15] = [
+    "top_file_merging_strategy",
+    "env_order",
+    "default_top",
+    "renderer",
+    "failhard",
+    "state_top",
+    "state_top_saltenv",
+    "nodegroups",
+    "state_auto_order",
+    "state_events",
+    "state_aggregate",
+    "jinja_env",
+    "jinja_sls_env",
+    "jinja_lstrip_blocks",
+    "jinja_trim_blocks",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Query {
+    Envs,
+    FileList,
+    DirList,
+    EmptyDirs,
+    SymlinkList,
+    Hash,
+    HashAndStat,
+    Find,
+    Serve,
+    MasterOpts,
+}
+
+pub struct Files {
+    config: Arc<Config>,
+    roots: Roots,
+    gitfs: Gitfs,
+    contents: Arc<Contents>,
+    /// The version that each download began with.
+    downloads: Arc<Cache<Version>>,
+    state_options: Vec<(&'static str, Vec<u8>)>,
+}
+
+#[derive(Clone, Copy)]
+enum Listing {
+    Files,
+    Dirs,
+    EmptyDirs,
+}
+
+/// Sorted, and without repeats.
+type Paths = Arc<[String]>;
+
+/// Whether an answer may wait for the disk.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    AtOnce,
+    Patient,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Halt {
+    #[error("it cannot be answered at once")]
+    WouldWait,
+    #[error("{0} changed while it was being sent")]
+    Changed(String),
+    #[error(transparent)]
+    Disk(#[from] disk::Error),
+    #[error("{0}")]
+    Failed(String),
+}
+
+struct Wanted {
+    env: SaltEnv,
+    path: RelPath,
+    /// Only the root of this number may supply it.
+    index: Option<usize>,
+}
+
+impl Query {
+    const NAMES: [(&str, Query); 10] = [
+        ("_file_envs", Query::Envs),
+        ("_file_list", Query::FileList),
+        ("_dir_list", Query::DirList),
+        ("_file_list_emptydirs", Query::EmptyDirs),
+        ("_symlink_list", Query::SymlinkList),
+        ("_file_hash", Query::Hash),
+        ("_file_hash_and_stat", Query::HashAndStat),
+        ("_file_find", Query::Find),
+        ("_serve_file", Query::Serve),
+        ("_master_opts", Query::MasterOpts),
+    ];
+
+    pub fn named(cmd: &str) -> Option<Query> {
+        Query::NAMES.iter().find(|(name, _)| *name == cmd).map(|(_, query)| *query)
+    }
+
+    pub fn name(self) -> &'static str {
+        Query::NAMES.iter().find(|(_, query)| *query == self).map_or("", |(name, _)| name)
+    }
+}
+
+impl Files {
+    pub fn new(config: Arc<Config>, mirrors: Arc<Mirrors>, watch: Arc<RootWatch>) -> Self {
+        let downloads = Cache::new("file_download", config.limits.file_download_cache_bytes);
+        Files::sharing(Arc::new(Contents::new(config.clone())), Arc::new(downloads), config, mirrors, watch)
+    }
+
+    /// Downloads that are under way go on.
+    pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
+        Files::sharing(self.contents.clone(), self.downloads.clone(), config, mirrors, self.roots.watch.clone())
+    }
+
+    fn sharing(
+        contents: Arc<Contents>,
+        downloads: Arc<Cache<Version>>,
+        config: Arc<Config>,
+        mirrors: Arc<Mirrors>,
+        watch: Arc<RootWatch>,
+    ) -> Self {
+        let opts = config.opts();
+        Files {
+            state_options: STATE_OPTIONS.map(|name| (name, opts.get(name).packed())).into(),
+            roots: Roots::new(config.clone(), watch),
+            gitfs: Gitfs::new(config.clone(), mirrors),
+            contents,
+            downloads,
+            config,
+        }
+    }
+
+    /// Waits, for a bounded time, until each gitfs remote has a mirror or has failed.
+    pub async fn ready(&self) {
+        self.gitfs.ready().await;
+    }
+
+    /// The reply, if it is short and what is in memory gives it. Never blocks and never logs.
+    pub fn answer_at_once(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Option<Vec<u8>> {
+        self.reply(query, load, asker, Pace::AtOnce).ok()
+    }
+
+    /// Blocks on the disk. An error must make the minion raise: it takes any ordinary reply for the whole truth,
+    /// and deletes what a list lacks.
+    pub fn answer(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Result<Vec<u8>, String> {
+        let attempt = || self.reply(query, load, asker, Pace::Patient);
+        let early =
+            std::iter::repeat_with(attempt).take(ATTEMPTS - 1).find(|reply| !matches!(reply, Err(Halt::Changed(_))));
+        early.unwrap_or_else(attempt).map_err(|halt| halt.to_string())
+    }
+
+    /// `backends` is Salt's `backend` argument: those to ask, or each with a `-` those to leave out. Empty means all.
+    pub fn envs(&self, backends: &[String]) -> Result<Vec<String>, String> {
+        let mut envs = Vec::new();
+        for backend in self.backends(backends) {
+            match backend {
+                Backend::Roots => envs.extend(self.config.file_roots.envs().map(str::to_owned)),
+                Backend::Gitfs => envs.extend_from_slice(&self.gitfs.envs()?),
+            }
+        }
+        envs.sort();
+        envs.dedup();
+        Ok(envs)
+    }
+
+    pub fn file_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
+        self.list(Listing::Files, saltenv, "", backends, owned)
+    }
+
+    pub fn dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
+        self.list(Listing::Dirs, saltenv, "", backends, owned)
+    }
+
+    pub fn empty_dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
+        self.list(Listing::EmptyDirs, saltenv, "", backends, owned)
+    }
+
+    /// Each link's target. As in Salt, only the last backend is asked.
+    pub fn symlink_list(&self, saltenv: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
+        self.symlinks(saltenv, "", backends)
+    }
+
+    /// A download under way goes on, unless its file has changed since it began.
+    pub fn clear_caches(&self) {
+        self.roots.clear();
+        self.gitfs.clear();
+        self.contents.clear();
+    }
+
+    /// Names that `fileserver_backend` lacks are passed over, as in Salt.
+    pub fn backends(&self, names: &[String]) -> Vec<Backend> {
+        let configured = &self.config.fileserver_backend;
+        match names.iter().map(|name| name.strip_prefix('-').map(Backend::named)).collect::<Option<Vec<_>>>() {
+            Some(left_out) => configured.iter().copied().filter(|one| !left_out.contains(&Some(*one))).collect(),
+            None => {
+                names.iter().filter_map(|name| Backend::named(name)).filter(|one| configured.contains(one)).collect()
+            }
+        }
+    }
+
+    fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, pace: Pace) -> Result<Vec<u8>, Halt> {
+        let find = |env| Wanted::read(load, env, pace)?.map_or(Ok(None), |wanted| self.find(&wanted, pace));
+        let env = || pace.may_wait().map(|()| saltenv(load).unwrap_or_default());
+        let list = |listing| Ok(self.list(listing, &env()?, prefix(load), &[], |paths| paths.packed())?);
+        let envs = || -> Result<_, Halt> {
+            if !self.config.gitfs.remotes.is_empty() {
+                pace.may_wait()?;
+            }
+            Ok(self.envs(&[])?)
+        };
+        match query {
+            Query::Envs => Ok(envs()?.packed()),
+            Query::FileList => list(Listing::Files),
+            Query::DirList => list(Listing::Dirs),
+            Query::EmptyDirs => list(Listing::EmptyDirs),
+            Query::SymlinkList => {
+                let links = self.symlinks(&env()?, prefix(load), &[])?;
+                Ok(links.iter().fold(Map::new(), |map, (path, target)| map.with(path, target)).finish())
+            }
+            Query::Hash => self.hash(find(saltenv(load))?.as_ref(), pace),
+            Query::HashAndStat => {
+                let found = find(saltenv(load))?;
+                let stat = found.as_ref().map(|found| Stat(&found.source)).packed();
+                Ok([Verbatim(&self.hash(found.as_ref(), pace)?), Verbatim(&stat)].packed())
+            }
+            Query::Find => Ok(match find(saltenv(load).or_else(|| Some("base".into())))? {
+                Some(Found { path, location, source }) => {
+                    let backend = if matches!(source, Source::Git(_)) { Backend::Gitfs } else { Backend::Roots };
+                    let place = Map::new().with("path", location).with("rel", path);
+                    place.with("stat", Stat(&source)).with("back", backend.name())
+                }
+                None => Map::new().with("path", "").with("rel", ""),
+            }
+            .finish()),
+            Query::Serve => self.serve(load, asker, pace),
+            Query::MasterOpts => Ok(self.master_opts(load, &envs()?)),
+        }
+    }
+
+    fn list<T>(
+        &self,
+        listing: Listing,
+        env: &str,
+        prefix: &str,
+        backends: &[String],
+        then: impl FnOnce(&[&str]) -> T,
+    ) -> Result<T, String> {
+        let Some(env) = listed_env(env) else { return Ok(then(&[])) };
+        let of_backend = |backend| match backend {
+            Backend::Roots => self.roots.list(listing, &env, prefix),
+            Backend::Gitfs => self.gitfs.list(listing, &env),
+        };
+        let lists = self.backends(backends).into_iter().map(of_backend).collect::<Result<Vec<_>, _>>()?;
+        let mut paths = Vec::new();
+        for list in &lists {
+            let from_prefix = &list[list.partition_point(|path| path.as_str() < prefix)..];
+            paths.extend(from_prefix.iter().map(String::as_str).take_while(|path| path.starts_with(prefix)));
+        }
+        // This sort merges runs that are already in order.
+        paths.sort();
+        paths.dedup();
+        Ok(then(&paths))
+    }
+
+    fn symlinks(&self, env: &str, prefix: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
+        match listed_env(env).zip(self.backends(backends).pop()) {
+            Some((env, Backend::Roots)) => self.roots.symlinks(&env, prefix),
+            Some((env, Backend::Gitfs)) => {
+                let links = self.gitfs.symlinks(&env)?;
+                let wanted = links.iter().filter(|(path, _)| path.starts_with(prefix));
+                Ok(wanted.map(|(path, target)| (path.clone(), target.clone())).collect())
+            }
+            None => Ok(BTreeMap::new()),
+        }
+    }
+
+    /// The file of the first backend that has it.
+    fn find(&self, wanted: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        let in_backend = |backend: &Backend| match backend {
+            Backend::Roots => self.roots.find(wanted, pace),
+            Backend::Gitfs => self.find_in_git(wanted, pace),
+        };
+        self.config.fileserver_backend.iter().find_map(|backend| in_backend(backend).transpose()).transpose()
+    }
+
+    fn find_in_git(&self, Wanted { env, path, .. }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        let file = match pace {
+            Pace::AtOnce => self.gitfs.recall(env, path).ok_or(Halt::WouldWait)?,
+            Pace::Patient => self.gitfs.find(env, path)?,
+        };
+        Ok(file.map(|file| Found {
+            path: path.clone(),
+            location: format!("{}/{path}", gitfs::place(&self.config, env.as_str())),
+            source: Source::Git(file),
+        }))
+    }
+
+    fn hash(&self, found: Option<&Found>, pace: Pace) -> Result<Vec<u8>, Halt> {
+        let Some(found) = found else { return Ok("".packed()) };
+        let digest = self.contents.digest(found, pace)?;
+        Ok(Map::new().with("hash_type", self.config.hash_type).with("hsum", &*digest).finish())
+    }
+
+    fn master_opts(&self, load: &Fields<'_>, envs: &[String]) -> Vec<u8> {
+        let envs = envs.iter().fold(Map::new(), |map, env| map.with(env, Packed::EMPTY_ARRAY));
+        let options = self.state_options.iter().take(if load.flag("env_only") { 3 } else { STATE_OPTIONS.len() });
+        options.fold(Map::new().with("file_roots", envs), |map, (name, value)| map.with(name, Verbatim(value))).finish()
+    }
+}
+
+impl Pace {
+    fn may_wait(self) -> Result<(), Halt> {
+        if self == Pace::Patient { Ok(()) } else { Err(Halt::WouldWait) }
+    }
+}
+
+impl From<String> for Halt {
+    fn from(problem: String) -> Self {
+        Halt::Failed(problem)
+    }
+}
+
+impl Wanted {
+    /// The path may end in `?saltenv=ENV&index=ROOT`, unless it starts with `|`.
+    fn read(load: &Fields<'_>, env: Option<String>, pace: Pace) -> Result<Option<Wanted>, Halt> {
+        let (Some(text), Some(env)) = (load.str("path"), env) else { return Ok(None) };
+        let mut parts = text.split('?');
+        let (path, query) = match text.starts_with('|') {
+            true => (text.trim_start_matches('|'), ""),
+            false => (parts.next().unwrap_or_default(), parts.next().unwrap_or_default()),
+        };
+        let argument = |name: &str| query.rsplit('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        let index = argument("index").map(|index| index.parse().unwrap_or(usize::MAX));
+        // Minions ask after `salt://` and `salt://.` in earnest, so those are not worth a warning.
+        if ["", ".", "./"].contains(&path) {
+            return Ok(None);
+        }
+        let env = SaltEnv::new(argument("saltenv").unwrap_or(&env));
+        let wanted = env.and_then(|env| Ok(Wanted { env, path: RelPath::new(path)?, index }));
+        if wanted.is_err() {
+            pace.may_wait()?;
+        }
+        Ok(valid(wanted))
+    }
+}
+
+/// The ten numbers of Python's `os.stat`. From git there is only the first.
+struct Stat<'a>(&'a Source);
+
+impl Pack for Stat<'_> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        let file = match self.0 {
+            Source::Disk(_, metadata) => metadata,
+            Source::Git(file) => return [if file.blob.is_executable { 0o100_755_u64 } else { 0o100_644 }].pack(out),
+        };
+        let (mode, user, group) = (file.mode().into(), file.uid().into(), file.gid().into());
+        array_header(out, 10);
+        [mode, file.ino(), file.dev(), file.nlink(), user, group, file.size()].iter().for_each(|field| field.pack(out));
+        [file.atime(), file.mtime(), file.ctime()].iter().for_each(|time| time.pack(out));
+    }
+}
+
+/// `saltenv=2024` on a command line arrives as a number, which Salt turns back into text.
+fn saltenv(load: &Fields<'_>) -> Option<String> {
+    let env = load.raw("saltenv").filter(|env| !env.is_map() && !env.is_array())?;
+    match env.bytes() {
+        Some(_) => env.str().map(str::to_owned),
+        None => Some(env.to_value(&Arena::default()).to_string()),
+    }
+}
+
+/// A request for a list may name none.
+fn listed_env(name: &str) -> Option<SaltEnv> {
+    if name.is_empty() { None } else { valid(SaltEnv::new(name)) }
+}
+
+fn prefix<'a>(load: &Fields<'a>) -> &'a str {
+    load.str("prefix").unwrap_or_default().trim_matches('/')
+}
+
+/// Salt answers a bad name as it does an unknown one.
+fn valid<T>(name: Result<T, NameError>) -> Option<T> {
+    name.inspect_err(|error| tracing::warn!("refused a file request: {error}")).ok()
+}
+
+fn owned(paths: &[&str]) -> Vec<String> {
+    paths.iter().map(|&path| path.to_owned()).collect()
+}
+
+/// With what it weighs in a cache.
+fn sorted(mut paths: Vec<String>) -> (Paths, usize) {
+    paths.sort_unstable();
+    paths.dedup();
+    let bytes = weight(paths.iter());
+    (paths.into(), bytes)
+}
+
+fn weight<'t>(texts: impl Iterator<Item = &'t String>) -> usize {
+    texts.map(|text| text.capacity() + 2 * size_of::<String>()).sum()
+}

@@ -1,0 +1,175 @@
+//! Salt's `roots` backend: which directory supplies a file, and what each list holds.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::content::{Found, Source};
+use super::root_watch::RootWatch;
+use super::{ATTEMPTS, Halt, Listing, Pace, Paths, Wanted, sorted};
+use crate::config::Config;
+use crate::model::SaltEnv;
+use crate::model::text::{harmless, normalize_path};
+use crate::source::{Directory, Entry, Snapshot, Witnesses};
+use crate::util::cache::Cache;
+
+const MAX_LINKS: usize = 40;
+
+pub struct Roots {
+    config: Arc<Config>,
+    pub watch: Arc<RootWatch>,
+    lists: Cache<(Paths, Arc<Witnesses>)>,
+}
+
+impl Roots {
+    pub fn new(config: Arc<Config>, watch: Arc<RootWatch>) -> Self {
+        Roots { lists: Cache::new("file_list", config.limits.file_list_cache_bytes), config, watch }
+    }
+
+    pub fn clear(&self) {
+        self.lists.clear();
+    }
+
+    /// The file of the first root that has it.
+    pub fn find(&self, wanted: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        if pace == Pace::Patient {
+            return self.watching(&wanted.env, || self.search(wanted, pace));
+        }
+        let found = self.search(wanted, pace)?;
+        let supplier = found.as_ref().map(|found| found.location.as_str());
+        let is_sure = self.watch.is_unchanged(&self.config.file_roots, wanted.env.as_str(), supplier);
+        if is_sure { Ok(found) } else { Err(Halt::WouldWait) }
+    }
+
+    pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
+        self.watching(env, || self.make_list(listing, env, prefix))
+    }
+
+    pub fn symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
+        self.watching(env, || self.find_symlinks(env, prefix))
+    }
+
+    /// Fails if a root is gone, and reads again if one was replaced meanwhile.
+    fn watching<T, E: From<String>>(&self, env: &SaltEnv, read: impl Fn() -> Result<T, E>) -> Result<T, E> {
+        let look = || self.watch.look(&self.config.file_roots, Some(env.as_str()));
+        for _ in 0..ATTEMPTS {
+            let (before, found) = (look()?, read());
+            if look()? == before {
+                return found;
+            }
+        }
+        Err(format!("a root of the environment '{env}' was replaced each time that it was read").into())
+    }
+
+    fn search(&self, Wanted { env, path, index }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+        for (_, root) in self.of(env).enumerate().filter(|(number, _)| index.is_none_or(|index| index == *number)) {
+            let location = root.location(path.as_str());
+            // Salt matches the patterns against the absolute path here, but the relative one in lists.
+            if self.config.file_ignore.matches(&location) {
+                continue;
+            }
+            let source = match pace {
+                Pace::AtOnce => root.glance(path).ok_or(Halt::WouldWait)?.map(|metadata| Source::Disk(None, metadata)),
+                Pace::Patient => root.open(path)?.map(|(file, metadata)| Source::Disk(Some(file), metadata)),
+            };
+            if let Some(source) = source {
+                return Ok(Some(Found { path: path.clone(), location, source }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A list is used again only while none of the directories behind it has changed.
+    fn make_list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
+        let key = [&[listing as u8], env.as_str().as_bytes(), b"\0", prefix.as_bytes()].concat();
+        if let Some((paths, _)) = self.lists.get(&key).filter(|(_, witnesses)| witnesses.still_hold()) {
+            return Ok(paths);
+        }
+        let is_empty = |folder: PathBuf| fs::read_dir(folder).is_ok_and(|mut names| names.next().is_none());
+        let mut paths = Vec::new();
+        let witnesses = self.each(env, prefix, |root, entry| {
+            let belongs = match listing {
+                Listing::Files => !entry.is_dir,
+                Listing::Dirs => entry.is_dir,
+                Listing::EmptyDirs => entry.is_dir && is_empty(root.join(entry.path)),
+            };
+            paths.extend(belongs.then(|| entry.path.to_owned()));
+            Ok(())
+        })?;
+        let (paths, bytes) = sorted(paths);
+        let bytes = bytes + witnesses.bytes();
+        self.lists.insert(&key, (paths.clone(), Arc::new(witnesses)), bytes);
+        Ok(paths)
+    }
+
+    /// The links that a minion should make as links. One that we follow out of the root is a plain file to it.
+    fn find_symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
+        let mut links = BTreeMap::new();
+        self.each(env, prefix, |root, entry| {
+            if entry.is_link {
+                let link = root.join(entry.path);
+                let unreadable = |error| format!("cannot read {}: {error}", harmless(&link.to_string_lossy()));
+                let target = fs::read_link(&link).map_err(unreadable)?.to_string_lossy().into_owned();
+                if !self.config.fileserver_followsymlinks || counts_as_inside(root, &link, &target) {
+                    links.insert(entry.path.to_owned(), target);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(links)
+    }
+
+    fn of(&self, env: &SaltEnv) -> impl Iterator<Item = Directory> {
+        let paths = self.config.file_roots.serving(env).unwrap_or_default();
+        paths.into_iter().map(|path| Directory::new(path, self.config.fileserver_followsymlinks, &self.config.limits))
+    }
+
+    /// Visits what lists may show. As in Salt, leaving a directory out does not leave out what is in it.
+    fn each(
+        &self,
+        env: &SaltEnv,
+        prefix: &str,
+        mut visit: impl FnMut(&Path, &Entry<'_>) -> Result<(), String>,
+    ) -> Result<Witnesses, String> {
+        let (config, mut witnesses) = (&self.config, Witnesses::default());
+        for root in self.of(env) {
+            root.walk_noting(Some(&mut witnesses), |entry| {
+                let may_enter = entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link);
+                if !entry.path.starts_with(prefix) {
+                    return Ok(may_enter && prefix.strip_prefix(entry.path).is_some_and(|rest| rest.starts_with('/')));
+                }
+                let ignored = config.file_ignore.matches(entry.path);
+                if !(ignored || entry.is_link && config.fileserver_ignoresymlinks) {
+                    visit(root.path(), entry)?;
+                }
+                // Ignoring a directory such as `lost+found` is how an operator says that it need not be readable.
+                let excused = || ignored && fs::read_dir(root.path().join(entry.path)).is_err();
+                Ok(may_enter && !excused())
+            })?;
+        }
+        Ok(witnesses)
+    }
+}
+
+/// Salt starts a target that begins with `..` from the link itself, one level too deep. States rely on the outcome.
+fn counts_as_inside(root: &Path, link: &Path, target: &str) -> bool {
+    let start = if target.starts_with("..") { link } else { link.parent().unwrap_or(link) };
+    let end = normalize_path(&start.join(target).to_string_lossy());
+    real_path(Path::new(&end), &mut 0).starts_with(real_path(root, &mut 0))
+}
+
+/// Resolves links as far as they lead, even to what does not exist.
+fn real_path(path: &Path, links: &mut usize) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return path.to_owned() };
+        let parent = real_path(parent, links);
+        match fs::read_link(parent.join(name)) {
+            Ok(target) if *links < MAX_LINKS => {
+                *links += 1;
+                real_path(&parent.join(target), links)
+            }
+            _ => parent.join(name),
+        }
+    })
+}

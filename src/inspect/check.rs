@@ -1,0 +1,224 @@
+//! Tests the remotes, the key ring and every known minion's pillar, and gathers all that is wrong.
+
+use super::cache::{Comparer, Comparison, Outcome, Remark};
+use super::releases::TooOld;
+use super::{Inspector, Progress, Sharing, mentions};
+use crate::config::roots::ANY_ENV;
+use crate::config::{Config, places};
+use crate::model::MinionId;
+use crate::remotes::settings::{Lack, lacks_of_gitfs, lacks_of_pillar};
+use crate::sls::trace::Trace;
+use crate::sls::{Lens, Views, place_of};
+use crate::source::Directory;
+use crate::store::pillar_errors::{Place, Report};
+use crate::{cluster, keys};
+
+#[derive(Default)]
+pub struct Findings {
+    pub errors: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+    /// Options that are treated differently, though nothing is wrong.
+    pub notes: Vec<Finding>,
+    /// What runs in Python, and where.
+    pub python: Vec<Finding>,
+    pub remotes: usize,
+    pub minions: usize,
+    pub comparison: Option<Comparison>,
+}
+
+pub struct Finding {
+    /// `config`, `remote`, `root`, `master_key`, `store`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
+    pub area: &'static str,
+    pub report: Report,
+    pub minions: Vec<MinionId>,
+}
+
+impl Findings {
+    pub fn is_ok(&self) -> bool {
+        self.errors.is_empty() && self.comparison.as_ref().is_none_or(|compared| compared.count(Outcome::Differs) == 0)
+    }
+}
+
+impl Finding {
+    pub fn of_config(message: impl AsRef<str>) -> Self {
+        let mut finding = Finding::new("config", message.as_ref());
+        let (path, line) = places::at_start_of(message.as_ref()).unzip();
+        finding.report.place = Place { path: path.map(str::to_owned), line, source: None };
+        finding
+    }
+
+    pub fn new(area: &'static str, cause: impl Into<String>) -> Self {
+        let cause = cause.into();
+        let report =
+            Report { kind: area.into(), stage: area.into(), message: cause.clone(), cause, ..Report::default() };
+        Finding { area, report, minions: Vec::new() }
+    }
+}
+
+impl Inspector {
+    pub fn check(&self, findings: &mut Findings, against_cache: bool, progress: Progress<'_>) {
+        findings.warnings.extend(self.pillars.renderers.warnings.iter().map(Finding::of_config));
+        let mut mentioned = self.mentioned_on_disk();
+        let views = self.check_remotes(findings, &mut mentioned);
+        let (config, watch) = (&self.pillars.config, &self.pillars.root_watch);
+        findings.errors.extend(watch.losses(config).into_iter().map(|loss| Finding::new("root", loss)));
+        findings.warnings.extend(watch.doubts(config).into_iter().map(|doubt| Finding::new("root", doubt)));
+        findings.errors.extend(
+            keys::existing_master_key(&self.pillars.config)
+                .err()
+                .map(|error| Finding::new("master_key", error.to_string())),
+        );
+        findings
+            .errors
+            .extend(cluster::nodes(&self.pillars.config).err().map(|problem| Finding::new("store", problem)));
+        let ring = self.pillars.gpg_home.key_ring();
+        findings.errors.extend(ring.problems().iter().map(|problem| Finding::new("key_ring", problem)));
+        if let Err(problem) = self.check_minions(views, against_cache, findings, progress) {
+            findings.errors.push(Finding::new("minions", problem));
+        }
+        mentions::add(findings, mentioned);
+    }
+
+    fn mentioned_on_disk(&self) -> Vec<Report> {
+        let config = &self.pillars.config;
+        let trees = config.pillar.roots.all().map(|path| Directory::new(path.to_owned(), true, &config.limits));
+        trees.flat_map(|tree| mentions::in_tree(&self.pillars, &tree)).collect()
+    }
+
+    /// Gives each remote's newest refs, which are what the next poll will serve.
+    fn check_remotes(&self, findings: &mut Findings, mentioned: &mut Vec<Report>) -> Views {
+        let mut views = self.served_views_of(self.pillars.config.git_remotes());
+        findings.remotes = views.len();
+        let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
+        for (remote, view) in &mut views {
+            match if is_served { mirrors.fetch_now(remote) } else { mirrors.fill(remote) } {
+                Ok(fetched) => {
+                    mirrors.assume(remote, &fetched);
+                    *view = Ok(fetched);
+                }
+                Err(cause) => {
+                    let found = if remote.optional { &mut findings.warnings } else { &mut findings.errors };
+                    found.push(Finding::new("remote", &cause));
+                    *view = view.clone().or(Err(cause));
+                }
+            }
+        }
+        let (config, finding) = (&self.pillars.config, |lack: Lack| Finding::new("remote", lack.cause));
+        findings.errors.extend(lacks_of_pillar(config, mirrors).into_iter().map(finding));
+        findings.warnings.extend(lacks_of_gitfs(config, mirrors).into_iter().map(finding));
+        for entry in config.pillar.git_entries() {
+            let reference = if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) };
+            let view =
+                views.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
+            let Some((reference, view)) = reference.zip(view) else { continue };
+            let snapshot = entry
+                .commit_in(|name| view.commit(name), reference)
+                .and_then(|commit| view.snapshot(commit, entry.root.as_ref()));
+            mentioned.extend(snapshot.iter().flat_map(|tree| mentions::in_tree(&self.pillars, &**tree)));
+        }
+        views
+    }
+
+    fn check_minions(
+        &self,
+        views: Views,
+        against_cache: bool,
+        findings: &mut Findings,
+        progress: Progress<'_>,
+    ) -> Result<(), String> {
+        let lens = Lens { traced: true, show_secrets: self.show_secrets, views, ..Lens::default() };
+        let (ids, errors, warnings) = (self.known()?, Sharing::default(), Sharing::default());
+        let in_python = Sharing::default();
+        let too_old = TooOld::new(self.pillars.config.minimum_auth_version);
+        let comparer = against_cache.then(|| Comparer::new(self, &lens)).transpose().unwrap_or_else(|problem| {
+            findings.errors.push(Finding::new("cache", problem));
+            None
+        });
+        let skipped = self.for_each(&ids, progress, |arena, request| {
+            let rendered = self.pillars.render(arena, request, &lens);
+            too_old.note(request);
+            comparer.iter().for_each(|comparer| comparer.compare(request, &rendered));
+            in_python.add(&request.id, uses_of_python(&self.pillars.config, &rendered.trace));
+            errors.add(&request.id, rendered.errors);
+            warnings.add(&request.id, rendered.warnings);
+        })?;
+        findings.minions = ids.len() - skipped.len();
+        findings.warnings.extend(too_old.findings());
+        if let Some(comparer) = comparer {
+            self.review_comparison(comparer.finish(&skipped), &skipped, findings);
+        }
+        for (found, shared) in [(&mut findings.errors, errors), (&mut findings.warnings, warnings)] {
+            for (report, minions) in shared.finish() {
+                let is_same =
+                    |known: &Finding| ["remote", "root"].contains(&known.area) && known.report.cause == report.cause;
+                match found.iter_mut().find(|known| is_same(known)) {
+                    Some(known) => known.minions = minions,
+                    None => found.push(Finding { area: "pillar", report, minions }),
+                }
+            }
+        }
+        findings.python.extend(in_python.finish().into_iter().map(|(report, minions)| Finding {
+            area: "python",
+            report,
+            minions,
+        }));
+        let mut unknown = Finding::new("minions", "no grains are cached, so the pillar was not tested");
+        for (id, problem) in skipped {
+            match problem {
+                Some(problem) => {
+                    findings.errors.push(Finding { minions: vec![id], ..Finding::new("minions", problem) })
+                }
+                None => unknown.minions.push(id),
+            }
+        }
+        if ids.is_empty() {
+            findings.warnings.push(Finding::new(
+                "minions",
+                "no minion is accepted, so no pillar was tested; give --grains a file with an id",
+            ));
+        }
+        findings.warnings.extend((!unknown.minions.is_empty()).then_some(unknown));
+        Ok(())
+    }
+
+    /// Adds whatever keeps the comparison from being proof. Those `skipped` are reported already.
+    fn review_comparison(
+        &self,
+        comparison: Comparison,
+        skipped: &[(MinionId, Option<String>)],
+        findings: &mut Findings,
+    ) {
+        for (id, verdict) in comparison.minions.iter().filter(|(id, _)| skipped.iter().all(|(other, _)| other != *id)) {
+            if let [Remark::Unreadable(cause)] = &verdict.remarks[..] {
+                findings.errors.push(Finding { minions: vec![id.clone()], ..Finding::new("cache", cause) });
+            }
+        }
+        if comparison.count(Outcome::NotCompared) == comparison.minions.len() {
+            findings.errors.push(Finding::new("cache", "no minion's pillar could be compared with Salt's"));
+        }
+        if self.daemon_is_running() {
+            let cause = "saltern is running on this cachedir, so the cached pillars may be its own and not Salt's";
+            findings.warnings.push(Finding::new("cache", cause));
+        }
+        findings.comparison = Some(comparison);
+    }
+}
+
+/// Sources are left to the check of the configuration.
+fn uses_of_python(config: &Config, trace: &Trace<'_>) -> Vec<Report> {
+    let mut uses = Vec::new();
+    for call in trace.python.iter().filter(|call| !call.what.starts_with("ext_pillar")) {
+        let looked_up = call.what.strip_prefix("look-up of ");
+        let is_called = |name| {
+            trace
+                .python
+                .iter()
+                .any(|other| other.what.strip_prefix("function ").is_some_and(|called| called.starts_with(name)))
+        };
+        let report = mentions::report(config, place_of(call.spot.clone()), &call.what);
+        if !looked_up.is_some_and(is_called) && !uses.contains(&report) {
+            uses.push(report);
+        }
+    }
+    uses
+}

@@ -1,0 +1,293 @@
+//! Publishing a job from inside the daemon and waiting for its returns: at once, in batches or on a subset.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use super::gather::Gathering;
+use super::{Jobs, Order, Published};
+use crate::config::Config;
+use crate::model::batch::{Batch, Size};
+use crate::model::pack::Map;
+use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::util::broadcast::Reader;
+use crate::util::metrics::LIMIT_HITS;
+use crate::wire::event::Event;
+
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub timeout: Duration,
+    pub gather_job_timeout: Duration,
+    /// With how long a minion's place stays empty after it has returned.
+    pub batch: Option<(Size, Duration)>,
+    /// Ends a batch run at the first minion that fails or stays silent.
+    pub failhard: bool,
+    pub subset: Option<usize>,
+}
+
+/// Each minion's return event, packed; `None` for one that stayed silent.
+pub type Answers = BTreeMap<String, Option<Vec<u8>>>;
+
+#[derive(Default)]
+pub struct Gathered {
+    /// The last one, if there were batches; `None` if no minion was there to be sent one.
+    pub jid: Option<Jid>,
+    /// A minion that did not answer the ping before a batch run counts as silent.
+    pub answers: Answers,
+    /// The minions that were sent the job, in the order in which they finished.
+    pub finished: Vec<String>,
+    /// The minions that `failhard` kept from being sent the job or waited for.
+    pub abandoned: Vec<String>,
+    /// Listed names that have no key.
+    pub missing: Vec<String>,
+    bytes: usize,
+}
+
+/// Publishes with `P`, and waits for the returns of all that it has published.
+pub struct Follower<'f, P> {
+    load: Fields<'f>,
+    plan: &'f Plan,
+    publish: P,
+    events: Reader<Event>,
+    running: Vec<Gathering>,
+    most_bytes: usize,
+}
+
+impl Plan {
+    /// All minions at once, with the configured patience.
+    pub fn new(config: &Config) -> Self {
+        let Config { timeout, gather_job_timeout, .. } = *config;
+        Plan { timeout, gather_job_timeout, batch: None, failhard: false, subset: None }
+    }
+}
+
+impl Jobs {
+    /// Publishes a packed `publish` request whose sender has the right to. `None` if no minion matches.
+    pub fn publish_packed(&self, load: &[u8]) -> Result<Option<Published>, String> {
+        let load = Fields::parse(load).map_err(|error| error.to_string())?;
+        Order::read(&load, &self.config).and_then(|order| self.publish(&order)).map_err(|error| error.to_string())
+    }
+
+    /// [`Jobs::follow`] for a thread that may block.
+    pub fn run(&self, load: &[u8], plan: &Plan) -> Result<Option<Gathered>, String> {
+        block_on(self.follow(load, plan, |load| std::future::ready(self.publish_packed(&load))))
+    }
+
+    /// Waits as long as `salt` would, and holds no thread. `publish` has [`Jobs::publish_packed`] called where it may
+    /// block. `None` if no minion matches.
+    pub fn follow<'f, P, F>(
+        &self,
+        load: &'f [u8],
+        plan: &'f Plan,
+        publish: P,
+    ) -> impl Future<Output = Result<Option<Gathered>, String>> + use<'f, P, F>
+    where
+        P: Fn(Vec<u8>) -> F,
+        F: Future<Output = Result<Option<Published>, String>>,
+    {
+        let follower = self.follower(load, plan, publish);
+        async move { follower?.follow().await }
+    }
+
+    /// Listens from now on, and has published nothing yet.
+    pub fn follower<'f, P>(&self, load: &'f [u8], plan: &'f Plan, publish: P) -> Result<Follower<'f, P>, String> {
+        let load = Fields::parse(load).map_err(|error| error.to_string())?;
+        let most_bytes = self.config.limits.runner_memory_bytes;
+        Ok(Follower { load, plan, publish, events: self.events.listen(), running: Vec::new(), most_bytes })
+    }
+}
+
+impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>> Follower<'_, P> {
+    async fn follow(mut self) -> Result<Option<Gathered>, String> {
+        let mut chosen = None;
+        if let Some(count) = self.plan.subset {
+            chosen = Some(self.subset(count).await?);
+        }
+        if let Some((size, rest)) = self.plan.batch {
+            return self.in_batches(chosen.as_deref(), size, rest).await;
+        }
+        let Some(job) = self.start(self.job(chosen.as_deref())).await? else { return Ok(None) };
+        let mut gathered = Gathered { jid: Some(job.jid), missing: job.missing, ..Gathered::default() };
+        let most_bytes = self.most_bytes;
+        self.gather(|id, data| gathered.add(id, data, most_bytes)).await?;
+        Ok(Some(gathered))
+    }
+
+    /// As in Salt, only minions that answer and have the function are picked.
+    async fn subset(&mut self, count: usize) -> Result<Vec<String>, String> {
+        let functions = self.load.get("fun").unwrap_or(Packed::NIL);
+        let wanted: Vec<_> = functions.items().chain([functions]).filter_map(Packed::str).collect();
+        let mut able = Vec::new();
+        self.start(self.question(None, "sys.list_functions", &[])).await?;
+        let note = |id: &str, data: Option<&Fields<'_>>| {
+            let known = data.and_then(|data| data.get("return")).unwrap_or(Packed::NIL);
+            let has = |name: &&str| known.items().any(|function| function.str() == Some(name));
+            able.extend(wanted.iter().all(has).then(|| id.to_owned()));
+            Ok(())
+        };
+        self.gather(note).await?;
+        Ok(some_of(able, count))
+    }
+
+    async fn in_batches(
+        &mut self,
+        chosen: Option<&[String]>,
+        size: Size,
+        rest: Duration,
+    ) -> Result<Option<Gathered>, String> {
+        let Some(ping) = self.start(self.question(chosen, "test.ping", &[])).await? else { return Ok(None) };
+        let (mut gathered, mut up) = (Gathered { missing: ping.missing, ..Gathered::default() }, Vec::new());
+        let note = |id: &str, data: Option<&Fields<'_>>| {
+            match data {
+                Some(_) => up.push(id.to_owned()),
+                None => _ = gathered.answers.insert(id.to_owned(), None),
+            }
+            Ok(())
+        };
+        self.gather(note).await?;
+        let (mut batch, most_bytes, mut has_failed) = (Batch::new(up.clone(), size, rest), self.most_bytes, false);
+        while !(batch.is_done() || has_failed && self.plan.failhard) {
+            let next = batch.due(Instant::now());
+            if !next.is_empty() {
+                let load = Map::copy_of(&self.load, &["jid", "tgt", "tgt_type"]);
+                let job = self.start(aimed_at(load, &next)).await?;
+                gathered.jid = Some(job.ok_or_else(|| format!("the keys of {} are gone", next.join(", ")))?.jid);
+            }
+            let wake = batch.next_opening();
+            let note = |id: &str, data: Option<&Fields<'_>>| {
+                batch.finished(id, Instant::now());
+                has_failed |= data.is_none_or(|data| exit_status(data) != 0);
+                gathered.add(id, data, most_bytes)
+            };
+            self.step(wake, note).await?;
+        }
+        up.retain(|id| !gathered.answers.contains_key(id));
+        gathered.abandoned = up;
+        Ok(Some(gathered))
+    }
+
+    fn job(&self, only: Option<&[String]>) -> Vec<u8> {
+        match only {
+            Some(minions) => aimed_at(Map::copy_of(&self.load, &["tgt", "tgt_type"]), minions),
+            None => Map::copy_of(&self.load, &[]).finish(),
+        }
+    }
+
+    /// Another function for the job's minions, or some of them, whose results go nowhere else.
+    fn question(&self, only: Option<&[String]>, function: &str, arguments: &[&str]) -> Vec<u8> {
+        let load = Map::new().with("cmd", "publish").with("fun", function).with("arg", arguments).with("ret", "");
+        let load = load.with_some("user", self.load.get("user"));
+        if let Some(minions) = only {
+            return aimed_at(load, minions);
+        }
+        let delimiter = self.load.get("kwargs").and_then(|options| options.get("delimiter"));
+        let load = load.with_some("tgt", self.load.get("tgt")).with_some("tgt_type", self.load.get("tgt_type"));
+        load.with("kwargs", Map::new().with_some("delimiter", delimiter)).finish()
+    }
+
+    async fn start(&mut self, load: Vec<u8>) -> Result<Option<Published>, String> {
+        let Some(job) = (self.publish)(load).await? else { return Ok(None) };
+        self.expect(&job.jid, job.minions.iter().map(MinionId::to_string).collect());
+        Ok(Some(job))
+    }
+
+    /// Waits for a job that has been published.
+    pub fn expect(&mut self, jid: &Jid, minions: Vec<String>) {
+        self.running.push(Gathering::new(jid.to_string(), minions, Vec::new(), Instant::now(), self.plan.timeout));
+    }
+
+    async fn gather(
+        &mut self,
+        mut tell: impl FnMut(&str, Option<&Fields<'_>>) -> Result<(), String>,
+    ) -> Result<(), String> {
+        while !self.running.is_empty() {
+            self.step(None, &mut tell).await?;
+        }
+        Ok(())
+    }
+
+    /// Handles one event or deadline, and is back by `wake` at the latest.
+    pub async fn step(
+        &mut self,
+        wake: Option<Instant>,
+        mut tell: impl FnMut(&str, Option<&Fields<'_>>) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let Some(deadline) = self.running.iter().map(Gathering::deadline).chain(wake).min() else { return Ok(()) };
+        let event = match tokio::time::timeout_at(deadline.into(), self.events.next()).await {
+            Ok(None) => return Err("events came faster than they were read (saltern: listener_backlog_bytes)".into()),
+            Ok(event) => event,
+            Err(_) => None,
+        };
+        for index in (0..self.running.len()).rev() {
+            if let Some((id, data)) = event.as_ref().and_then(|event| self.running[index].take(event, Instant::now())) {
+                tell(id, Some(&data))?;
+            }
+            // On a busy bus there is always another event, so the clock decides, once those before it are read.
+            let is_late = self.running[index].deadline() <= Instant::now() && self.events.is_up_to_date();
+            if self.running[index].is_complete() || is_late && !self.enquire(index).await? {
+                self.running.remove(index).silent().iter().try_for_each(|id| tell(id, None))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks who is still at work. False if it is time to give up.
+    async fn enquire(&mut self, index: usize) -> Result<bool, String> {
+        let job = &self.running[index];
+        let Some(silent) = job.worth_asking() else { return Ok(false) };
+        let silent: Vec<_> = silent.into_iter().cloned().collect();
+        let enquiry = (self.publish)(self.question(Some(&silent), "saltutil.find_job", &[job.jid()])).await?;
+        let enquiry = enquiry.map(|enquiry| enquiry.jid.to_string());
+        self.running[index].asked(enquiry, Instant::now(), self.plan.gather_job_timeout);
+        Ok(true)
+    }
+}
+
+impl Gathered {
+    fn add(&mut self, id: &str, data: Option<&Fields<'_>>, most_bytes: usize) -> Result<(), String> {
+        if self.answers.contains_key(id) {
+            return Ok(());
+        }
+        let data = data.map(|data| Map::copy_of(data, &[]).finish());
+        self.bytes += data.as_ref().map_or(0, Vec::len);
+        if self.bytes > most_bytes {
+            LIMIT_HITS.count("runner_memory_bytes");
+            return Err(format!(
+                "the job's returns take more than {most_bytes} bytes (saltern: runner_memory_bytes); \
+                 they are in the job cache"
+            ));
+        }
+        self.finished.push(id.to_owned());
+        self.answers.insert(id.to_owned(), data);
+        Ok(())
+    }
+}
+
+/// Runs a [`Follower`] on a thread that may block.
+pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    let clock = tokio::runtime::Builder::new_current_thread().enable_time().build();
+    clock.map_err(|error| format!("cannot start a timer: {error}"))?.block_on(work)
+}
+
+fn aimed_at(load: Map, minions: &[String]) -> Vec<u8> {
+    load.with("tgt", minions).with("tgt_type", "list").finish()
+}
+
+/// Picked at random.
+pub fn some_of(mut minions: Vec<String>, count: usize) -> Vec<String> {
+    let shuffle = RandomState::new();
+    minions.sort_by_cached_key(|id| shuffle.hash_one(id));
+    minions.dedup();
+    minions.truncate(count);
+    minions
+}
+
+/// A return's `retcode`. Of several functions, the highest counts.
+pub fn exit_status(data: &Fields<'_>) -> u8 {
+    let status = |code: Packed<'_>| code.int().and_then(|code| code.try_into().ok()).unwrap_or(code.is_truthy().into());
+    match data.get("retcode").unwrap_or(Packed::NIL) {
+        codes if codes.is_map() => codes.entries().map(|(_, code)| status(code)).max().unwrap_or(0),
+        codes if codes.is_array() => codes.items().map(status).max().unwrap_or(0),
+        code => status(code),
+    }
+}

@@ -1,0 +1,137 @@
+//! Jobs: publishing them, taking their returns, and knowing when to stop waiting.
+
+pub mod batch_runs;
+mod commits;
+mod copies;
+mod excerpts;
+pub mod follow;
+pub mod forecast;
+pub mod gather;
+pub mod peers;
+pub mod presence;
+mod publish;
+mod returns;
+pub mod runs;
+mod shared;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+
+use self::batch_runs::BatchRuns;
+use self::excerpts::Excerpts;
+pub use self::publish::{Error as PublishError, Order, Publication, Published};
+pub use self::returns::Receipt;
+pub use self::shared::Pending;
+use super::events::Events;
+use super::keys::Fleet;
+use crate::config::Config;
+use crate::exec::outbox::Outbox;
+use crate::keys::activity::Activity;
+use crate::model::Jid;
+use crate::source::git::Mirrors;
+use crate::store;
+use crate::store::jobs::JobCache;
+use crate::store::minion_data::MinionData;
+use crate::util::broadcast::{Feed, Reader};
+use crate::util::cache::Cache;
+use crate::util::metrics::LIMIT_HITS;
+
+#[derive(Clone)]
+pub struct Jobs {
+    config: Arc<Config>,
+    fleet: Arc<Fleet>,
+    events: Arc<Events>,
+    excerpts: Arc<Excerpts>,
+    mirrors: Arc<Mirrors>,
+    activity: Arc<Activity>,
+    pub cache: Arc<JobCache>,
+    pub batch_runs: Arc<BatchRuns>,
+    publications: Arc<Feed<Publication>>,
+    /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
+    in_order: Arc<Mutex<()>>,
+    /// Microseconds.
+    last_jid_time: Arc<Mutex<i64>>,
+    /// The jids given to minions' own jobs, by the request that asked, so that a repeat is not a second job.
+    assigned: Arc<Cache<Jid>>,
+    /// What waits for `master_job_cache`.
+    pub outbox: Arc<Outbox>,
+}
+
+impl Jobs {
+    pub fn new(
+        config: Arc<Config>,
+        fleet: Arc<Fleet>,
+        events: Arc<Events>,
+        minion_data: Arc<MinionData>,
+        mirrors: Arc<Mirrors>,
+        activity: Arc<Activity>,
+    ) -> Self {
+        let cache = Arc::new(JobCache::new(&config.cachedir, config.hash_type));
+        Jobs {
+            batch_runs: BatchRuns::new(&config.cachedir, cache.clone(), events.clone()).into(),
+            cache,
+            publications: Feed::new(config.limits.subscriber_backlog_bytes).into(),
+            assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
+            excerpts: Excerpts::new(minion_data, config.limits.target_cache_bytes).into(),
+            outbox: Arc::default(),
+            in_order: Arc::default(),
+            last_jid_time: Arc::default(),
+            config,
+            fleet,
+            events,
+            mirrors,
+            activity,
+        }
+    }
+
+    pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
+        Jobs { config, mirrors, ..self.clone() }
+    }
+
+    /// Publications from now on.
+    pub fn subscribe(&self) -> Reader<Publication> {
+        self.publications.reader()
+    }
+
+    pub fn returns_so_far(&self, jid: &Jid) -> Result<Vec<u8>, store::Error> {
+        self.cache.job(jid)?.returns_for_peer(self.config.limits.frame_bytes as u64)
+    }
+
+    pub fn expire(&self) -> Result<(), store::Error> {
+        let keep = self.config.keep_jobs_seconds;
+        if keep.is_zero() { Ok(()) } else { self.cache.expire(keep, SystemTime::now()) }
+    }
+
+    pub fn keep_within_limit(&self) -> Result<(), store::Error> {
+        let limit = self.config.limits.job_cache_bytes;
+        let (removed, trimmed) = self.cache.shrink(limit as u64)?;
+        LIMIT_HITS.of(&["job_cache_bytes"]).inc_by((removed > 0 || !trimmed.is_empty()).into());
+        for (id, count) in trimmed {
+            tracing::warn!(
+                "Removed the {count} oldest returns of {id}: it held over a quarter of a full job cache \
+                 (saltern: job_cache_bytes)"
+            );
+        }
+        if removed > 0 {
+            tracing::warn!(
+                "Removed the {removed} oldest jobs: they took over {limit} bytes (saltern: job_cache_bytes)"
+            );
+        }
+        Ok(())
+    }
+
+    /// The time in UTC, but never the same twice.
+    pub fn new_jid(&self) -> Jid {
+        let now = chrono::Utc::now().timestamp_micros();
+        let time = {
+            let mut last = self.last_jid_time.lock();
+            let earliest = now.max(*last + 1);
+            *last = store::shared::link().map_or(earliest, |link| link.own_microsecond(earliest));
+            *last
+        };
+        let time = chrono::DateTime::from_timestamp_micros(time).unwrap_or_default();
+        Jid::new(&time.format("%Y%m%d%H%M%S%6f").to_string()).expect("a time before the year 10000 has twenty digits")
+    }
+}

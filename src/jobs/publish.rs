@@ -1,0 +1,187 @@
+//! Publishing a job. The caller has already proved its right to.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tracing::warn;
+
+use super::forecast::Forecast;
+use super::{Jobs, commits};
+use crate::config::Config;
+use crate::events::audit;
+use crate::keys;
+use crate::model::budget::Abort;
+use crate::model::pack::Map;
+use crate::model::pack::Verbatim;
+use crate::model::target::{self, Expanded, Kind};
+use crate::model::{Fields, Jid, MinionId, NameError, Packed};
+use crate::store::{self, shared};
+use crate::util::metrics::JOBS;
+use crate::wire::crypto::{self, Hash};
+use crate::wire::reply;
+
+/// The options of a request that travel on to the minions.
+const PASSED_ON: [&str; 7] =
+    ["master_id", "id", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the job's '{0}' is missing or malformed")]
+    Field(&'static str),
+    #[error(transparent)]
+    Name(#[from] NameError),
+    #[error(transparent)]
+    Target(#[from] target::Error),
+    #[error("the target cannot be matched: {0}")]
+    Costly(Abort),
+    #[error(transparent)]
+    Keys(#[from] keys::Error),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Crypto(#[from] crypto::Error),
+}
+
+/// A `publish` request, checked for form.
+pub struct Order<'a> {
+    pub(super) target: Expanded,
+    function: Packed<'a>,
+    arguments: Packed<'a>,
+    user: &'a str,
+    jid: Option<Jid>,
+    options: Fields<'a>,
+    load: &'a Fields<'a>,
+}
+
+pub struct Published {
+    pub jid: Jid,
+    pub minions: Vec<MinionId>,
+    pub missing: Vec<String>,
+    /// Says that the job could not be stored.
+    pub warning: Option<String>,
+}
+
+pub struct Publication {
+    /// Sealed and packed.
+    pub message: Vec<u8>,
+    /// With `zmq_filtering`, the sorted SHA-1 digests of the ids that it is for. `None` is for all.
+    pub audience: Option<Vec<[u8; 20]>>,
+    /// When it went into the store of several nodes.
+    pub shared: Option<Instant>,
+}
+
+impl<'a> Order<'a> {
+    pub fn read(load: &'a Fields<'a>, config: &Config) -> Result<Self, Error> {
+        let field = |name, is_sound: fn(&Packed<'a>) -> bool| load.get(name).filter(is_sound).ok_or(Error::Field(name));
+        let jid = load.get("jid").filter(|jid| jid.is_truthy()).map(|jid| jid.str().ok_or(Error::Field("jid")));
+        let options = load.get("kwargs").unwrap_or(Packed::EMPTY_MAP);
+        let target_type = load.str("tgt_type").unwrap_or("glob");
+        Ok(Order {
+            target: Expanded::read(target_type, field("tgt", |_| true)?, &config.nodegroups)?,
+            function: field("fun", |function| function.str().is_some() || function.is_array())?,
+            arguments: field("arg", |arguments| arguments.is_array())?,
+            user: load.str("user").ok_or(Error::Field("user"))?,
+            jid: jid.transpose()?.map(Jid::new).transpose()?,
+            options: Fields::parse(options.raw()).map_err(|_| Error::Field("kwargs"))?,
+            load,
+        })
+    }
+
+    pub(super) fn delimiter(&self) -> &'a str {
+        self.options.str("delimiter").filter(|delimiter| !delimiter.is_empty()).unwrap_or(":")
+    }
+
+    /// A peer's job is published under the master's user, with the minion's id as an option.
+    fn author(&self) -> String {
+        self.options.str("id").map_or_else(|| self.user.into(), |id| format!("{} for minion {id}", self.user))
+    }
+
+    /// What the job and its announcement have in common.
+    fn outline(&self, jid: &Jid) -> Map {
+        let target = Map::new().with("jid", jid).with("tgt_type", self.target.type_name()).with("tgt", &self.target);
+        target.with("user", self.user).with("fun", self.function).with("arg", self.arguments)
+    }
+
+    fn for_minions(&self, jid: &Jid) -> Map {
+        let job = self.outline(jid).with_some("to", self.load.get("to"));
+        let job = job.with_some("delimiter", Some(self.delimiter()).filter(|delimiter| *delimiter != ":"));
+        let job = match self.load.get("ret") {
+            Some(returners) => job.with("ret", returners),
+            None => job.with("ret", ""),
+        };
+        let job = job.with_some("start_event", self.options.flag("start_event").then_some(true));
+        PASSED_ON.iter().fold(job, |job, name| job.with_some(name, self.options.get(name)))
+    }
+}
+
+impl Jobs {
+    /// `None` if the target matches no minion. The job is in the cache before any minion hears of it.
+    pub fn publish(&self, order: &Order<'_>) -> Result<Option<Published>, Error> {
+        shared::link().map(|link| link.catch_up_on_keys()).transpose().map_err(keys::Error::Shared)?;
+        self.fleet.rotate_if_due()?;
+        let Forecast { minions, missing } = self.forecast(order)?;
+        if minions.is_empty() {
+            return Ok(None);
+        }
+        let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
+        let record = Map::copy_of(order.load, &[commits::FIELD, "key", "jid", "tgt", "tgt_type"]).with("jid", &jid);
+        let record = record.with("tgt", &order.target).with("tgt_type", order.target.type_name());
+        let record = record.with(commits::FIELD, self.commits(Some(order.arguments))).finish();
+        let stored = self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"));
+        let warning = stored.err().map(|error| {
+            warn!("Job {jid} is not stored: {error}");
+            self.activity.count(|faults| &mut faults.jobs_not_stored);
+            format!("the job was sent, but its history is not being kept: {error}")
+        });
+        self.share_job(&jid, &record, &minions, !order.options.flag("nocache"), false);
+        self.copy_job(Verbatim(&record), &minions);
+        self.await_returner();
+        self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
+        let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
+        self.events.fire(&format!("salt/job/{jid}/new"), announcement);
+        // For other targets the forecast may be wrong.
+        let is_filtered =
+            self.config.zmq_filtering && matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
+        let (job, only_to) = (order.for_minions(&jid), is_filtered.then_some(&minions[..]));
+        match shared::link() {
+            Some(link) => self.send_through(link, job, only_to)?,
+            None => self.send(job, only_to, None)?,
+        }
+        JOBS.count(if warning.is_none() { "ok" } else { "not_stored" });
+        audit::published(
+            &order.author(),
+            &in_words(order.function),
+            order.target.expression(),
+            order.target.type_name(),
+            minions.len(),
+            &jid,
+        );
+        Ok(Some(Published { jid, minions, missing, warning }))
+    }
+
+    pub(super) fn send(
+        &self,
+        job: Map,
+        only_to: Option<&[MinionId]>,
+        stored: Option<&shared::Stored>,
+    ) -> Result<(), Error> {
+        let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
+        let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
+        audience.iter_mut().for_each(|digests| digests.sort_unstable());
+        let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);
+        let _in_order = self.in_order.lock();
+        let (key, own_serial) = self.fleet.next_publication();
+        let (serial, shared) = stored.map_or((own_serial, None), |stored| (stored.seq as u64, Some(stored.written)));
+        let message =
+            reply::publication(&key, hash.map(|hash| (self.fleet.master(), hash)), job.with("serial", serial))?;
+        let bytes = message.len() + audience.as_deref().map_or(0, size_of_val);
+        self.publications.send(&Arc::new(Publication { message, audience, shared }), bytes);
+        Ok(())
+    }
+}
+
+/// A text, or the first few of a list of them.
+fn in_words(value: Packed<'_>) -> String {
+    const ENOUGH: usize = 100;
+    value.items().take(ENOUGH).chain([value]).filter_map(Packed::str).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,114 @@
+//! The master under one configuration: all its parts, wired together. A reload builds the next one beside it.
+
+pub mod reactor_map;
+pub mod reload;
+
+use std::sync::Arc;
+
+use self::reactor_map::ReactorMap;
+use crate::access::Access;
+use crate::config::Config;
+use crate::events::Events;
+use crate::fileserver::Files;
+use crate::fileserver::root_watch::RootWatch;
+use crate::jobs::Jobs;
+use crate::jobs::peers::Peers;
+use crate::keys::activity::Activity;
+use crate::keys::presence::Presence;
+use crate::keys::{Fleet, SignIns, VerifiedMinion};
+use crate::mine::Mine;
+use crate::pillar::healing::Healer;
+use crate::pillar::requests::PillarRequests;
+use crate::python::Python;
+use crate::sls::Pillars;
+use crate::source::git::Mirrors;
+use crate::store::minion_data::{Layout, MinionData};
+
+/// All that the daemon serves, under one configuration.
+pub struct Services {
+    pub access: Access,
+    pub activity: Arc<Activity>,
+    pub config: Arc<Config>,
+    pub events: Arc<Events>,
+    pub files: Arc<Files>,
+    pub fleet: Arc<Fleet>,
+    pub jobs: Jobs,
+    pub mine: Mine,
+    pub mirrors: Arc<Mirrors>,
+    pub peers: Peers,
+    pub pillar: PillarRequests,
+    pub presence: Arc<Presence>,
+    pub python: Arc<Python>,
+    pub reactor: ReactorMap,
+    /// The release of Salt that the master stands in for, such as `3007.16`.
+    pub salt_release: String,
+    pub sign_ins: Arc<SignIns>,
+}
+
+impl Services {
+    /// That release changed requisites and the schedule.
+    pub fn is_like_3008(&self) -> bool {
+        self.salt_release.as_str() >= "3008"
+    }
+
+    /// Only the holder of `cachedir` may call this: it writes keys and state.
+    pub fn open(config: &Arc<Config>, layout: Layout, salt_release: String) -> Result<Self, String> {
+        let events = Arc::new(Events::new(config));
+        let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
+        let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
+        if config.keeps_mine {
+            minion_data.adopt_all(&fleet.accepted());
+        }
+        let mirrors = Arc::new(Mirrors::new(config)?);
+        let root_watch = Arc::new(RootWatch::of_daemon(config));
+        let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
+        let python = Arc::new(Python::new(config.clone(), files.clone()));
+        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
+        let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
+        let activity = Arc::new(Activity::open(&config.cachedir));
+        let presence = Arc::new(Presence::new(fleet.clone(), activity.whereabouts()));
+        let reactor = ReactorMap::new(config.clone());
+        // The daemon reads it again each second, and logs the fault then.
+        _ = reactor.refresh();
+        Ok(Services {
+            access: Access::open(config, python.clone()).map_err(|error| error.to_string())?,
+            config: config.clone(),
+            files,
+            jobs: Jobs::new(
+                config.clone(),
+                fleet.clone(),
+                events.clone(),
+                minion_data.clone(),
+                mirrors.clone(),
+                activity.clone(),
+            ),
+            mine: Mine::new(config.clone(), minion_data.clone()),
+            peers: Peers::new(config.clone()),
+            pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
+            sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
+            presence,
+            python,
+            reactor,
+            activity,
+            salt_release,
+            mirrors,
+            events,
+            fleet,
+        })
+    }
+
+    /// Whether the connection of `minion` may carry events under the tags of `other`. Reads the disk.
+    pub fn is_control_proxy_of(&self, minion: &VerifiedMinion, other: &str) -> bool {
+        self.fleet.shares_key(minion, other)
+            || self.fleet.is_accepted(other) && self.pillar.lists_sub_proxy(minion.id(), other)
+    }
+
+    /// What minions or operators would be refused for want of. Does no I/O.
+    pub fn lacks(&self) -> Vec<String> {
+        let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
+        let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
+        let store = crate::store::shared::link().and_then(|link| link.standing().trouble);
+        let unfetched = missing.map(|remote| format!("{remote} has not been fetched yet"));
+        unfetched.chain(store).chain(self.pillar.pillars.root_watch.last_losses()).collect()
+    }
+}

@@ -1,0 +1,224 @@
+//! Marks each minion that is sent a failed pillar, and has it refresh once its pillar renders clean.
+//!
+//! A minion's daemon keeps the pillar it has until it is told to refresh. `pillar.items` and state
+//! runs fetch their own, so only a clean answer to a refresh shows that the minion is mended.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use super::records::Records;
+use crate::config::roots::ANY_ENV;
+use crate::jobs::Jobs;
+use crate::keys::Fleet;
+use crate::model::pack::{Map, Pack};
+use crate::model::{Arena, MinionId};
+use crate::sls::{Lens, Pillars, Request};
+use crate::source::Directory;
+use crate::store::pillar_errors::{Mark, Report};
+use crate::util::metrics::LIMIT_HITS;
+
+const ROUND: Duration = Duration::from_secs(1);
+/// Without a change to go by, such as where a command failed, tries come at doubling intervals.
+const FIRST_RETRY: Duration = Duration::from_secs(15);
+const LAST_RETRY: Duration = Duration::from_secs(3600);
+
+pub struct Healer {
+    pillars: Arc<Pillars>,
+    records: Records,
+    marked: Arc<Mutex<HashMap<MinionId, Patient>>>,
+    reloads: u64,
+}
+
+/// What one round leaves for the next.
+#[derive(Default)]
+pub struct Vigil {
+    arena: Arena,
+    sources: Option<u64>,
+}
+
+struct Patient {
+    due: Instant,
+    wait: Duration,
+    /// The errors of a refusal, which comes where nothing may wait for the disk.
+    unsaved: Option<Vec<Report>>,
+}
+
+impl Healer {
+    /// All that were marked before are due at once: the configuration may have changed.
+    pub fn new(pillars: Arc<Pillars>) -> Result<Self, crate::store::Error> {
+        let records = Records::new(&pillars.config);
+        let patient = |id| (id, Patient { due: Instant::now(), wait: FIRST_RETRY, unsaved: None });
+        let marked = Mutex::new(records.marks.list()?.into_iter().map(patient).collect());
+        Ok(Healer { pillars, records, marked: marked.into(), reloads: 0 })
+    }
+
+    pub fn successor(&self, pillars: Arc<Pillars>) -> Self {
+        Healer {
+            records: Records::new(&pillars.config),
+            pillars,
+            marked: self.marked.clone(),
+            reloads: self.reloads + 1,
+        }
+    }
+
+    /// Call before the reply is sent, so that the mark is on disk by the time the minion holds the pillar.
+    pub fn note_answer(&self, request: &Request<'_>, errors: &[Report], is_refresh: bool) {
+        let (id, mut marked) = (&request.id, self.marked.lock());
+        let stored = if !errors.is_empty() {
+            marked.entry(id.clone()).or_insert_with(Patient::new).unsaved = None;
+            drop(marked);
+            let mut mark = Mark { time: chrono::Utc::now().timestamp(), errors: errors.to_vec(), ..Mark::default() };
+            if !self.pillars.config.minion_data_cache {
+                (mark.saltenv, mark.pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
+                mark.grains = Some(request.grains.packed());
+            }
+            self.records.marks.write(id, &mark)
+        } else if is_refresh && marked.remove(id).is_some() {
+            info!("{id} has a clean pillar again");
+            self.records.marks.remove(id)
+        } else {
+            // It is there and its pillar renders, so it need not wait out a long interval.
+            if let Some(patient) = marked.get_mut(id) {
+                patient.due = patient.due.min(Instant::now() + FIRST_RETRY);
+            }
+            Ok(())
+        };
+        stored.unwrap_or_else(|error| warn!("The pillar error mark of {id} is out of date: {error}"));
+    }
+
+    /// For a request that was turned away unread. Does not block.
+    pub fn note_refusal(&self, id: &MinionId, errors: &[Report]) {
+        self.marked.lock().entry(id.clone()).or_insert_with(Patient::new).unsaved = Some(errors.to_vec());
+    }
+
+    /// For a mark that another node has made or removed.
+    pub fn adopt(&self, id: MinionId, is_marked: bool) {
+        match is_marked {
+            true => _ = self.marked.lock().entry(id).or_insert_with(Patient::new),
+            false => _ = self.marked.lock().remove(&id),
+        }
+    }
+
+    /// Gives the pause before the next round. Blocks, and needs a render thread's stack.
+    pub fn round(&self, fleet: &Fleet, jobs: &Jobs, vigil: &mut Vigil) -> Duration {
+        let started = Instant::now();
+        self.bring_marks_up_to_date(fleet);
+        if self.pillars.config.heal_pillar && crate::store::shared::is_leader() && !self.marked.lock().is_empty() {
+            // With none to compare with, a change may have come since the first mark.
+            let now = Some(self.state_of_sources());
+            if std::mem::replace(&mut vigil.sources, now) != now {
+                self.marked
+                    .lock()
+                    .values_mut()
+                    .for_each(|patient| (patient.due, patient.wait) = (started, FIRST_RETRY));
+            }
+            self.refresh(jobs, &self.take_curable(&mut vigil.arena));
+        } else {
+            vigil.sources = None;
+        }
+        // At most a fifth of one core, however slow the renders or large the roots.
+        ROUND.max(started.elapsed() * 4)
+    }
+
+    pub fn patients(&self) -> usize {
+        self.marked.lock().len()
+    }
+
+    fn bring_marks_up_to_date(&self, fleet: &Fleet) {
+        let ids: Vec<_> = self.marked.lock().keys().cloned().collect();
+        for id in ids {
+            let mut marked = self.marked.lock();
+            let stored = if !fleet.is_accepted(id.as_str()) {
+                marked.remove(&id);
+                self.records.marks.remove(&id)
+            } else if let Some(errors) = marked.get_mut(&id).and_then(|patient| patient.unsaved.take()) {
+                let earlier = self.records.marks.read(&id).ok().flatten().unwrap_or_default();
+                self.records.marks.write(&id, &Mark { time: chrono::Utc::now().timestamp(), errors, ..earlier })
+            } else {
+                continue;
+            };
+            stored.unwrap_or_else(|error| warn!("The pillar error mark of {id} is out of date: {error}"));
+        }
+    }
+
+    /// Differs whenever the configuration, a commit, the key ring or a file in the roots does.
+    fn state_of_sources(&self) -> u64 {
+        let (config, mut state) = (&self.pillars.config, DefaultHasher::new());
+        (self.reloads, self.pillars.mirrors.generation(), self.pillars.gpg_home.key_ring().generation())
+            .hash(&mut state);
+        for root in config.pillar.roots.all() {
+            let root: std::path::PathBuf =
+                root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect();
+            let walked = Directory::new(root.clone(), true, &config.limits).walk(|entry| {
+                let stamp =
+                    root.join(entry.path).metadata().ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()));
+                let is_pillar = Path::new(entry.path).file_name().is_none_or(|name| name != ".git");
+                (entry.path, stamp.filter(|_| is_pillar && !entry.is_dir)).hash(&mut state);
+                Ok(is_pillar)
+            });
+            walked.is_ok().hash(&mut state);
+        }
+        state.finish()
+    }
+
+    /// Renders those that are due, for about one round's time, and gives the ones that came out clean.
+    fn take_curable(&self, arena: &mut Arena) -> Vec<MinionId> {
+        let (started, lens) = (Instant::now(), Lens::default());
+        let mut due: Vec<_> = self.marked.lock().iter().map(|(id, patient)| (patient.due, id.clone())).collect();
+        due.retain(|(time, _)| *time <= started);
+        due.sort();
+        let mut curable = Vec::new();
+        for (_, id) in due {
+            if curable.len() >= self.pillars.config.limits.heal_per_second {
+                LIMIT_HITS.count("heal_per_second");
+                break;
+            }
+            if started.elapsed() > ROUND / 4 {
+                break;
+            }
+            if let Some(patient) = self.marked.lock().get_mut(&id) {
+                (patient.due, patient.wait) = (started + patient.wait, (patient.wait * 2).min(LAST_RETRY));
+            }
+            match self.records.minion(&id) {
+                // Only its next request mends its cached data.
+                Err(error) => {
+                    warn!("Cannot tell whether the pillar of {id} renders, so it is told to refresh: {error}");
+                    curable.push(id);
+                }
+                // Without grains it has never had a pillar, so a refresh can cost it nothing.
+                Ok(minion) if minion.grains.is_none() => curable.push(id),
+                Ok(minion) if self.pillars.render(arena, &minion.request(), &lens).errors.is_empty() => {
+                    curable.push(id)
+                }
+                Ok(_) => {}
+            }
+            arena.reset();
+        }
+        curable
+    }
+
+    fn refresh(&self, jobs: &Jobs, ids: &[MinionId]) {
+        if ids.is_empty() {
+            return;
+        }
+        let load = Map::new().with("fun", "saltutil.refresh_pillar").with("arg", &ids[..0]).with("user", "saltern");
+        let load = load.with("tgt", ids).with("tgt_type", "list").finish();
+        match jobs.publish_packed(&load) {
+            Ok(_) => info!("The pillar of {} minion(s) renders again; sent saltutil.refresh_pillar", ids.len()),
+            Err(error) => warn!("Cannot send saltutil.refresh_pillar: {error}"),
+        }
+    }
+}
+
+impl Patient {
+    fn new() -> Self {
+        Patient { due: Instant::now() + FIRST_RETRY, wait: FIRST_RETRY, unsaved: None }
+    }
+}

@@ -1,0 +1,62 @@
+//! What is on disk about a minion's pillar requests, from which its pillar can be rendered while it is away.
+
+use crate::config::Config;
+use crate::model::{MinionId, Packed};
+use crate::sls::Request;
+use crate::store::minion_data::{Layout, MinionData, Part};
+use crate::store::pillar_errors::PillarErrors;
+
+/// What a minion's daemon sends when it asks for its pillar.
+pub struct Minion {
+    pub id: MinionId,
+    /// A packed map; `None` if the minion has never asked.
+    pub grains: Option<Vec<u8>>,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+}
+
+/// What is on disk about minions.
+pub struct Records {
+    pub data: MinionData,
+    pub marks: PillarErrors,
+}
+
+impl Records {
+    pub fn new(config: &Config) -> Self {
+        // Both layouts are read, whichever is named.
+        Records {
+            data: MinionData::new(&config.cachedir, Layout::PerMinion),
+            marks: PillarErrors::new(&config.cachedir),
+        }
+    }
+
+    pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {
+        let read = || {
+            if let Some(mark) = self.marks.read(id).ok().flatten().filter(|mark| mark.grains.is_some()) {
+                return Ok(Minion {
+                    id: id.clone(),
+                    grains: mark.grains,
+                    saltenv: mark.saltenv,
+                    pillarenv: mark.pillarenv,
+                });
+            }
+            let (grains, usual) = (self.data.read(id, Part::Grains)?, self.data.read_usual(id)?);
+            Ok(Minion { id: id.clone(), grains, saltenv: usual.saltenv, pillarenv: usual.pillarenv })
+        };
+        read().map_err(|error: crate::store::Error| error.to_string())
+    }
+}
+
+impl Minion {
+    pub fn request(&self) -> Request<'_> {
+        let grains = self.grains.as_deref().and_then(|grains| Packed::parse(grains).ok());
+        Request {
+            id: self.id.clone(),
+            grains: grains.unwrap_or(Packed::EMPTY_MAP),
+            saltenv: self.saltenv.clone(),
+            pillarenv: self.pillarenv.clone(),
+            overrides: None,
+            extra: None,
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A minion's `_pillar`: reading the request, and recording what it sent and got.
+
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::healing::Healer;
+use crate::config::Config;
+use crate::events::Events;
+use crate::keys::VerifiedMinion;
+use crate::model::pack::{Map, Pack, map_header};
+use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv};
+use crate::sls::{Compiled, Pillars, Request, untried};
+use crate::store::minion_data::{MinionData, Usual};
+use crate::util::metrics::LIMIT_HITS;
+
+pub struct PillarRequests {
+    pub config: Arc<Config>,
+    pub pillars: Arc<Pillars>,
+    pub healer: Healer,
+    pub minion_data: Arc<MinionData>,
+    pub events: Arc<Events>,
+}
+
+impl PillarRequests {
+    /// Blocks, and needs a render thread's stack. `None` if it needs Python, and `defers_python` forbids it to wait.
+    /// An `Err` says why no render was tried.
+    pub fn answer(
+        &self,
+        arena: &Arena,
+        minion: &VerifiedMinion,
+        load: &Fields<'_>,
+        defers_python: bool,
+    ) -> Result<Option<Compiled>, String> {
+        let id = minion.id();
+        if load.flag("ext") {
+            return Err("it names a source of its own, and on_demand_ext_pillar is not supported".into());
+        }
+        let (request, pillarenv) = read(id, load).map_err(|problem| self.turn_away(id, problem))?;
+        let limit = self.config.limits.grains_bytes;
+        let bytes = request.grains.raw().len() + request.extra.map_or(0, |extra| extra.raw().len());
+        if bytes > limit {
+            LIMIT_HITS.count("grains_bytes");
+            let problem = format!("its grains take {bytes} bytes, and the limit is {limit} (saltern: grains_bytes)");
+            return Err(self.turn_away(id, problem));
+        }
+        let Some(compiled) = self.pillars.compile(arena, &request, defers_python) else { return Ok(None) };
+        if self.config.minion_data_cache {
+            // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
+            let is_usual = minion.take_start() || load.flag("clean_cache");
+            let grains = with_id(request.grains, id);
+            let stored = match request.overrides {
+                Some(_) => self.minion_data.write_overridden(id, &grains, &compiled.packed),
+                None => self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref()),
+            };
+            let stored = stored.and_then(|()| match is_usual {
+                true => self.minion_data.write_usual(id, &self.usual(&request, &compiled)),
+                false => Ok(()),
+            });
+            match stored {
+                Err(error) => warn!("The data of {id} is not cached: {error}"),
+                Ok(()) if self.config.minion_data_cache_events => {
+                    self.events
+                        .fire(&format!("minion/refresh/{id}"), || Map::new().with("Minion data cache refresh", id));
+                }
+                Ok(()) => {}
+            }
+        }
+        self.healer.note_answer(&request, &compiled.errors, load.flag("clean_cache"));
+        Ok(Some(compiled))
+    }
+
+    /// Marks a minion whose request gets no render, so that it is told to refresh later. Gives `reason` back.
+    pub fn turn_away(&self, id: &MinionId, reason: String) -> String {
+        self.healer.note_refusal(id, &[untried(&reason)]);
+        reason
+    }
+
+    /// Whether `other` is a sub-proxy of the control proxy `id`, whose connection then carries its events. Reads the disk.
+    pub fn lists_sub_proxy(&self, id: &MinionId, other: &str) -> bool {
+        self.minion_data.read_usual(id).is_ok_and(|usual| usual.sub_proxies.iter().any(|listed| listed == other))
+    }
+
+    fn usual(&self, request: &Request<'_>, compiled: &Compiled) -> Usual {
+        // A minion writes its own `pillar_override`, so that pillar grants nothing.
+        let sub_proxies = match request.overrides.is_none() && compiled.errors.is_empty() {
+            true => sub_proxies(&compiled.packed),
+            false => self.minion_data.read_usual(&request.id).unwrap_or_default().sub_proxies,
+        };
+        let (saltenv, pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
+        Usual { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies }
+    }
+}
+
+pub fn read<'a>(id: &MinionId, load: &Fields<'a>) -> Result<(Request<'a>, Option<SaltEnv>), String> {
+    let given = |name| load.get(name).filter(|value| value.is_truthy());
+    let map = |name| match given(name) {
+        Some(value) if !value.is_map() => Err(format!("its '{name}' is not a map")),
+        other => Ok(other),
+    };
+    let environment = |name| {
+        let Some(value) = given(name) else { return Ok(None) };
+        // YAML makes a number of a branch such as `2024`.
+        let text = value.str().map(str::to_owned).or(value.int().map(|number| number.to_string()));
+        let text = text.ok_or_else(|| format!("its '{name}' is not text"))?;
+        SaltEnv::new(&text).map(Some).map_err(|error| error.to_string())
+    };
+    let pillarenv = environment("pillarenv")?;
+    let request = Request {
+        id: id.clone(),
+        grains: load.get("grains").filter(|grains| grains.is_map()).ok_or("its 'grains' is not a map")?,
+        saltenv: environment("saltenv")?.as_ref().map(SaltEnv::to_string),
+        pillarenv: pillarenv.as_ref().map(SaltEnv::to_string),
+        overrides: map("pillar_override")?,
+        extra: map("extra_minion_data")?,
+    };
+    Ok((request, pillarenv))
+}
+
+/// Those that Salt's `metaproxy.deltaproxy` starts for this pillar.
+fn sub_proxies(mut pillar: &[u8]) -> Vec<String> {
+    let proxy = Packed::split_any_depth(&mut pillar).and_then(|pillar| pillar.get("proxy"));
+    let ids = proxy.and_then(|proxy| proxy.get("ids")).into_iter().flat_map(Packed::items);
+    ids.filter_map(Packed::str).map(String::from).collect()
+}
+
+/// The grains as Salt caches them, with the verified id in place of the minion's own word.
+fn with_id(grains: Packed<'_>, id: &MinionId) -> Vec<u8> {
+    let (mut entries, mut count) = (Vec::with_capacity(grains.raw().len() + 256), 1);
+    "id".pack(&mut entries);
+    id.pack(&mut entries);
+    for (key, value) in grains.entries().filter(|(key, _)| key.bytes() != Some(b"id")) {
+        key.pack(&mut entries);
+        value.pack(&mut entries);
+        count += 1;
+    }
+    let mut header = Vec::new();
+    map_header(&mut header, count);
+    entries.splice(..0, header);
+    entries
+}

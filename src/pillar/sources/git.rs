@@ -1,0 +1,139 @@
+//! `ext_pillar: git`: each remote is a compilation of its own.
+
+use std::sync::Arc;
+
+use super::Sources;
+use crate::config::git::{PillarRemote, Remote};
+use crate::config::roots::ANY_ENV;
+use crate::model::Dict;
+use crate::render::Failure;
+use crate::sls::compilation::Compilation;
+use crate::sls::environment::{Environment, Root};
+use crate::sls::fault::{Fault, Kind};
+use crate::sls::location::checkouts;
+use crate::sls::{Replaced, Replacement};
+use crate::source::git::View;
+use crate::source::{Directory, Snapshot};
+
+fn is_pinned(remote: &PillarRemote) -> bool {
+    remote.branch == ANY_ENV && remote.all_saltenvs.is_some()
+}
+
+impl<'a> Sources<'_, '_, 'a> {
+    pub(super) fn git(&mut self, remotes: &'a [PillarRemote]) -> &'a Dict<'a> {
+        let (run, mut pillarenv) = (self.run, self.compilation.pillarenv);
+        let mut roots = Vec::new();
+        for (index, remote) in remotes.iter().enumerate() {
+            let (reference, env) = self.choice(remote);
+            if pillarenv.is_some_and(|pillarenv| pillarenv != env) {
+                continue;
+            }
+            if let Some(cause) = self.excuse(remote) {
+                let failure = Failure::new("git", format!("{cause}; it is left out (saltern: optional_remotes)"));
+                run.fail(Fault::new(Kind::Warning, failure).about(env, None));
+                self.served |= env == self.wanted;
+                continue;
+            }
+            let snapshot = self.snapshot(remote, reference).transpose();
+            self.served |= snapshot.is_some() && env == self.wanted;
+            match snapshot {
+                None => {}
+                Some(Err(cause)) => {
+                    run.fail(Fault::new(Kind::Source("git".into()), Failure::new("git", cause)).about(env, None))
+                }
+                Some(Ok(snapshot)) => {
+                    let path = format!("{}{index}", checkouts(run.config));
+                    // Salt compares a remote's `env` as written, so `__env__` stands behind no other remote.
+                    let lends = remote.env.as_deref() != Some(ANY_ENV) || is_pinned(remote);
+                    roots.push((env, lends, Root { snapshot, mountpoint: remote.mountpoint.clone(), path }));
+                }
+            }
+        }
+
+        let mut merged: Option<&'a Dict<'a>> = None;
+        for (position, (env, _, own)) in roots.iter().enumerate().filter(|(_, (.., root))| root.mountpoint.is_none()) {
+            // Salt's compilation of the first remote settles the pillarenv for those after it.
+            if run.config.pillar.pillarenv_from_saltenv && *pillarenv.get_or_insert(env) != *env {
+                continue;
+            }
+            let others =
+                roots.iter().enumerate().filter(|&(other, (of, lends, _))| other != position && of == env && *lends);
+            let others = others.filter(|_| run.config.pillar.git_includes).map(|(_, (.., root))| root);
+            let environment =
+                Environment { name: env.to_string(), roots: [own].into_iter().chain(others).cloned().collect() };
+            let compilation = Compilation::for_remote(run, environment, pillarenv);
+            let data = run.arena.empty_dict();
+            compilation.merge_matching(&compilation.top(), data);
+            compilation.add_master_options(data);
+            compilation.decrypt_paths(data);
+            match merged {
+                Some(merged) => run.merge(merged, data),
+                None => merged = Some(data),
+            }
+        }
+        merged.unwrap_or_else(|| run.arena.empty_dict())
+    }
+
+    /// The branch or tag to read, and the environment that it stands for.
+    fn choice(&self, remote: &'a PillarRemote) -> (&'a str, &'a str) {
+        let reference = match (remote.branch.as_str(), &remote.all_saltenvs) {
+            (ANY_ENV, Some(pinned)) => return (pinned, self.wanted),
+            (ANY_ENV, None) if self.wanted == "base" => &remote.base,
+            (ANY_ENV, None) => self.wanted,
+            (branch, _) => branch,
+        };
+        match remote.env.as_deref().filter(|env| !env.is_empty()) {
+            Some(ANY_ENV) if self.compilation.pillarenv.or(self.compilation.saltenv).is_none() => {
+                (reference, &remote.base)
+            }
+            Some(ANY_ENV) => (reference, self.wanted),
+            Some(env) => (reference, env),
+            None => (reference, if reference == remote.base { "base" } else { reference }),
+        }
+    }
+
+    /// Why an optional remote has nothing to serve, if so.
+    fn excuse(&mut self, entry: &'a PillarRemote) -> Option<String> {
+        (entry.remote.optional && self.replacement(entry).is_none()).then(|| self.view(&entry.remote).err())?
+    }
+
+    fn replacement(&self, entry: &PillarRemote) -> Option<&'a Replacement> {
+        match &self.run.lens.swap {
+            Some((Replaced::Remote { url, branch }, with)) if (url, branch) == (&entry.remote.url, &entry.branch) => {
+                Some(with)
+            }
+            _ => None,
+        }
+    }
+
+    fn view(&mut self, remote: &'a Remote) -> Result<Arc<View>, String> {
+        let position = self.views.iter().position(|(other, _)| *other == remote).unwrap_or_else(|| {
+            self.views.push((remote, self.run.pillars.mirrors.view(remote)));
+            self.views.len() - 1
+        });
+        self.views[position].1.clone()
+    }
+
+    /// `None` for an `__env__` remote that lacks the branch, which is normal.
+    fn snapshot(&mut self, entry: &'a PillarRemote, reference: &str) -> Result<Option<Arc<dyn Snapshot>>, String> {
+        let (remote, root) = (&entry.remote, entry.root.as_ref());
+        if let Some(replacement) = self.replacement(entry) {
+            return match replacement {
+                Replacement::Commit(view, commit) => view.snapshot(*commit, root).map(Some),
+                Replacement::Directory(path) => match root.map_or(path.clone(), |root| path.join(root.as_str())) {
+                    path if path.is_dir() => Ok(Some(Arc::new(Directory::new(path, true, &self.run.config.limits)))),
+                    path => Err(format!("there is no directory {}", path.display())),
+                },
+            };
+        }
+        let view = self.view(remote)?;
+        match entry.commit_in(|name| view.commit(name), reference) {
+            Ok(commit) => view.snapshot(commit, root).map(Some),
+            Err(lack) if entry.branch != ANY_ENV || is_pinned(entry) => Err(lack),
+            Err(lack) => {
+                self.lacking = Some(lack);
+                Ok(None)
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! What the git remotes serve, whether the configuration fits them, and the webhooks of their hosts.
+
+pub mod forges;
+pub mod settings;
+pub mod status;

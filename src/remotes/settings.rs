@@ -1,0 +1,62 @@
+//! The branches and directories that the configuration names and its git remotes lack.
+
+use crate::config::Config;
+use crate::config::gitfs::GitfsRemote;
+use crate::config::roots::ANY_ENV;
+use crate::fileserver::gitfs::served_commit;
+use crate::model::text::brief;
+use crate::source::git::{Mirrors, View};
+
+/// A remote without a mirror is passed over.
+pub fn lacks_of_pillar(config: &Config, mirrors: &Mirrors) -> Vec<Lack> {
+    let lacks = config.pillar.git_entries().filter_map(|entry| {
+        let view = mirrors.view(&entry.remote).ok()?;
+        let has_root = |commit| view.snapshot(commit, entry.root.as_ref()).map(drop);
+        let cause = match if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) } {
+            Some(reference) => entry.commit_in(|name| view.commit(name), reference).and_then(has_root).err()?,
+            // Some environments may well do without the root, but not all.
+            None if view.branches().chain(view.tags()).any(|(_, commit)| has_root(commit).is_ok()) => return None,
+            None => has_root(view.branches().next()?.1).err()?,
+        };
+        Some(Lack {
+            setting: format!("{} {} {:?}", entry.remote, entry.branch, (&entry.all_saltenvs, &entry.root)),
+            cause,
+        })
+    });
+    lacks.collect()
+}
+
+/// Salt serves no files for these, and says nothing.
+pub fn lacks_of_gitfs(config: &Config, mirrors: &Mirrors) -> Vec<Lack> {
+    let fetched = config.gitfs.remotes.iter().filter_map(|entry| Some((entry, mirrors.view(&entry.remote).ok()?)));
+    let causes = fetched.flat_map(|(entry, view)| lacks_of(entry, &view));
+    causes.map(|cause| Lack { setting: cause.clone(), cause }).collect()
+}
+
+pub struct Lack {
+    /// The same under any configuration that has this setting, whatever the commit.
+    pub setting: String,
+    pub cause: String,
+}
+
+fn lacks_of(entry: &GitfsRemote, view: &View) -> Vec<String> {
+    let (remote, mut causes) = (&entry.remote, Vec::new());
+    let commit_for = |env: &str| served_commit(entry, view, entry.reference(env)?).ok().flatten();
+    // A remote may serve only other environments than `base`, unless its branch has been chosen.
+    let base = (entry.base != "master" || entry.all_saltenvs.is_some()).then_some("base");
+    for env in base.into_iter().chain(entry.configured_envs()).filter(|env| entry.exposes(env)) {
+        let reference = entry.reference(env).filter(|_| commit_for(env).is_none());
+        causes.extend(reference.map(|name| format!("{remote} has no branch or tag '{}'", brief(name))));
+    }
+    let of_refs = view.branches().chain(view.tags()).filter_map(|(name, _)| entry.env_of(name));
+    let envs = ["base"].into_iter().chain(entry.configured_envs()).chain(of_refs).filter(|env| entry.exposes(env));
+    let mut roots = std::collections::BTreeMap::new();
+    for (root, commit) in envs.filter_map(|env| entry.layout(env).root.as_ref().zip(commit_for(env))) {
+        let is_found = roots.entry(root.as_str()).or_insert(false);
+        *is_found = *is_found || view.snapshot(commit, Some(root)).is_ok();
+    }
+    let missing = roots.into_iter().filter(|(_, is_found)| !is_found);
+    causes.extend(missing.map(|(root, _)| format!("{remote} has no directory '{}' in any environment", brief(root))));
+    causes.dedup();
+    causes
+}

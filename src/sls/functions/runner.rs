@@ -1,0 +1,145 @@
+//! `saltutil.runner`, which in a pillar reaches only the runners that read the mine and the minion data cache.
+
+use super::arguments::{dict, given, text, text_or};
+use super::{Function, Outcome};
+use crate::mine;
+use crate::model::target::Kind;
+use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::wrong_type;
+use crate::model::{MinionId, Packed, Value};
+use crate::render::jinja::Args;
+use crate::sls::own_sls::RunnerCall;
+use crate::sls::scope::Scope;
+use crate::store::minion_data::Part;
+use crate::targeting::target_text;
+use crate::targeting::{Selector, Target};
+use crate::yaml;
+
+const PARTS: [(&str, Part); 3] = [("grains", Part::Grains), ("pillar", Part::Pillar), ("mine", Part::Mine)];
+
+pub const FUNCTIONS: &[(&str, Function)] = &[("saltutil.runner", run)];
+
+const RUNNERS: &[(&str, Function)] = &[
+    ("mine.get", mine_get),
+    ("cache.grains", |scope, args| each_minion(scope, "cache.grains", Part::Grains, args)),
+    ("cache.pillar", |scope, args| each_minion(scope, "cache.pillar", Part::Pillar, args)),
+    ("cache.mine", |scope, args| each_minion(scope, "cache.mine", Part::Mine, args)),
+    ("cache.list", list),
+    ("cache.fetch", fetch),
+];
+
+fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
+    const OWN: [&str; 5] = ["name", "arg", "kwarg", "full_return", "saltenv"];
+    let mut inner =
+        Args { named: args.named.extract_if(.., |(name, _)| !OWN.contains(name)).collect(), ..Args::default() };
+    let [name, listed, named, full_return, saltenv] = args.bind("saltutil.runner", OWN, 1)?;
+    let (name, full_return) = (text("name", name.into())?, full_return.is_some_and(Value::is_truthy));
+    let listed = given(listed).map(|listed| listed.as_items().ok_or_else(|| wrong_type("arg", "a list", listed)));
+    // They are read as on the command line.
+    for item in listed.transpose()?.unwrap_or_default() {
+        let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
+        match item.as_str().map(|word| (word, word.split_once('='))) {
+            Some((_, Some((name, word)))) if is_name(name) => {
+                inner.named.push((name, yaml::argument(scope.arena, word)))
+            }
+            Some((word, _)) => inner.positional.push(yaml::argument(scope.arena, word)),
+            None => inner.positional.push(item),
+        }
+    }
+    for (name, value) in
+        given(named).map(|named| dict("kwarg", named)).transpose()?.iter().flat_map(|named| named.iter())
+    {
+        if !inner.named.iter().any(|&(other, _)| name == other.into()) {
+            inner.named.push((text("each key of kwarg", name)?, value));
+        }
+    }
+    if let Some(runners) = scope.compilation.runners {
+        return runners(RunnerCall { name, args: inner, saltenv, full_return });
+    }
+    // None of these runners takes the saltenv.
+    let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
+        let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
+        return Err(format!("the runner '{}' {WITHOUT_PYTHON}{near}", brief(name)));
+    };
+    if full_return {
+        return Err(format!("the parameter 'full_return' {WITHOUT_PYTHON}"));
+    }
+    runner(scope, inner)
+}
+
+fn kind(name: Option<Value<'_>>) -> Result<Kind, String> {
+    Kind::named(text_or("tgt_type", name, "glob")?).map_err(|error| error.to_string())
+}
+
+fn select(selector: &Selector<'_>, kind: Kind, target: Value<'_>) -> Result<Vec<MinionId>, String> {
+    let text = target_text(kind, target)?;
+    selector.select(Target { kind, text: &text, delimiter: ":" }).map_err(|error| format!("{}: {error}", brief(&text)))
+}
+
+/// The whole of a part, unpacked.
+fn cached<'a>(
+    scope: &Scope<'_, 'a>,
+    selector: &Selector<'_>,
+    id: &MinionId,
+    part: Part,
+) -> Result<Option<Value<'a>>, String> {
+    let bytes = selector.cached(id, part).map_err(|error| error.to_string())?;
+    Ok(bytes.and_then(|bytes| Packed::parse(scope.arena.slice(&bytes)).ok()).map(|packed| packed.to_value(scope.arena)))
+}
+
+fn each_minion<'a>(scope: &Scope<'_, 'a>, runner: &str, part: Part, args: Args<'a>) -> Outcome<'a> {
+    let [target, tgt_type] = args.bind(runner, ["tgt", "tgt_type"], usize::from(runner == "cache.grains"))?;
+    let (selector, found) = (Selector::new(scope.run.config), scope.arena.empty_dict());
+    let target = target.filter(|target| target.is_truthy() || runner == "cache.grains");
+    let ids = match target {
+        Some(target) => select(&selector, kind(tgt_type)?, target)?,
+        None => selector.accepted().map_err(|error| error.to_string())?,
+    };
+    for id in ids {
+        let if_none = target.map(|_| scope.arena.empty_dict().into());
+        if let Some(data) = cached(scope, &selector, &id, part)?.or(if_none) {
+            found.push_new(scope.arena.str(id.as_str()), data);
+        }
+    }
+    Ok(found.into())
+}
+
+fn part_named(name: &str) -> Option<Part> {
+    PARTS.iter().find(|(known, _)| *known == name).map(|&(_, part)| part)
+}
+
+fn list<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
+    let bank = text("bank", args.exactly("cache.list", ["bank"])?[0])?;
+    let part = part_named(if bank == "minions" { "grains" } else { bank }).ok_or_else(|| unsupported_bank(bank))?;
+    let (selector, found) = (Selector::new(scope.run.config), scope.arena.new_list());
+    for id in selector.accepted().map_err(|error| error.to_string())? {
+        found.extend(
+            selector.cached(&id, part).map_err(|error| error.to_string())?.map(|_| scope.arena.str(id.as_str())),
+        );
+    }
+    Ok(Value::List(found))
+}
+
+/// The banks of either layout are answered from whichever is on disk.
+fn fetch<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
+    let [bank, key] = args.exactly("cache.fetch", ["bank", "key"])?;
+    let (bank, key, selector) = (text("bank", bank)?, text("key", key)?, Selector::new(scope.run.config));
+    let (id, wanted) = bank.strip_prefix("minions/").map_or((key, bank), |id| (id, key));
+    let id = MinionId::new(id).map_err(|error| error.to_string())?;
+    let is_accepted = selector.is_accepted(&id).map_err(|error| error.to_string())?;
+    let read = |part| if is_accepted { cached(scope, &selector, &id, part) } else { Ok(None) };
+    if wanted == "data" {
+        let both = [("grains", read(Part::Grains)?), ("pillar", read(Part::Pillar)?)];
+        return Ok(scope.arena.dict(both.into_iter().filter_map(|(name, data)| Some((name, data?)))).into());
+    }
+    Ok(read(part_named(wanted).ok_or_else(|| unsupported_bank(bank))?)?.unwrap_or(scope.arena.empty_dict().into()))
+}
+
+fn unsupported_bank(bank: &str) -> String {
+    format!("of the bank '{}', only minions' grains, pillar and mine can be read", brief(bank))
+}
+
+fn mine_get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
+    let ([target, wanted], [tgt_type]) = args.split("mine.get", ["tgt", "fun"], ["tgt_type"])?;
+    mine::read(scope.run.config, scope.arena, &scope.run.request.id, kind(tgt_type)?, target, wanted)
+}

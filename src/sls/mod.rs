@@ -1,0 +1,154 @@
+//! Evaluates SLS files, for pillar, reactions and orchestrations alike: their variables, `salt[...]` functions and errors.
+
+pub mod compilation;
+mod direct;
+pub mod environment;
+pub mod fault;
+mod fault_log;
+pub mod functions;
+pub mod location;
+mod own_grains;
+pub mod own_sls;
+pub mod program;
+mod python;
+pub mod run;
+pub mod scope;
+pub mod trace;
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+pub use self::fault::place_of;
+use self::fault::{Fault, Kind};
+pub use self::fault_log::FaultLog;
+pub use self::functions::names as function_names;
+use self::trace::Trace;
+use crate::config::Config;
+use crate::config::git::Remote;
+use crate::fileserver::root_watch::RootWatch;
+use crate::host::gpg_home::GpgHome;
+use crate::model::pack::{Map, Pack};
+use crate::model::{MinionId, Packed};
+use crate::python::Python;
+use crate::render::{Failure, Renderers, Secrets};
+use crate::source::git::{Commit, Mirrors, View};
+use crate::store::pillar_errors::Report;
+use crate::util::metrics::RENDERS;
+
+pub struct Pillars {
+    pub config: Arc<Config>,
+    pub mirrors: Arc<Mirrors>,
+    pub root_watch: Arc<RootWatch>,
+    pub python: Arc<Python>,
+    pub gpg_home: GpgHome,
+    pub renderers: Renderers,
+    remotes: Vec<Remote>,
+    pub log: FaultLog,
+    /// Packed, from their first use on.
+    own_grains: OnceLock<Vec<u8>>,
+}
+
+#[derive(Clone)]
+pub struct Request<'r> {
+    pub id: MinionId,
+    pub grains: Packed<'r>,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+    pub overrides: Option<Packed<'r>>,
+    /// `extra_minion_data`, which none of the built-in sources reads.
+    pub extra: Option<Packed<'r>>,
+}
+
+pub struct Compiled {
+    pub packed: Vec<u8>,
+    pub errors: Vec<Report>,
+}
+
+/// How a command wants a render to differ from a minion's.
+#[derive(Default)]
+pub struct Lens {
+    pub traced: bool,
+    /// Leave plaintexts in the errors.
+    pub show_secrets: bool,
+    /// Refs to read in place of those that the daemon serves.
+    pub views: Views,
+    pub swap: Option<(Replaced, Replacement)>,
+    /// End the render, whose result is then of no use, rather than wait for Python.
+    pub defers_python: bool,
+}
+
+pub type Views = Vec<(Remote, Result<Arc<View>, String>)>;
+
+pub enum Replaced {
+    Remote { url: String, branch: String },
+    Root(PathBuf),
+}
+
+pub enum Replacement {
+    Commit(Arc<View>, Commit),
+    Directory(PathBuf),
+}
+
+pub struct Rendered<'a> {
+    /// The pillar as the minion is sent it.
+    pub packed: Vec<u8>,
+    pub errors: Vec<Report>,
+    pub warnings: Vec<Report>,
+    pub wanted_python: bool,
+    pub secrets: Secrets,
+    /// Empty unless the lens asks for it.
+    pub trace: Trace<'a>,
+}
+
+impl Request<'_> {
+    /// Of a minion without grains.
+    pub fn bare(id: MinionId) -> Self {
+        let grains = Packed::EMPTY_MAP;
+        Request { id, grains, saltenv: None, pillarenv: None, overrides: None, extra: None }
+    }
+}
+
+impl Pillars {
+    pub fn new(
+        config: Arc<Config>,
+        mirrors: Arc<Mirrors>,
+        root_watch: Arc<RootWatch>,
+        python: Arc<Python>,
+    ) -> Result<Self, String> {
+        let renderers = Renderers::new(config.clone())?;
+        Ok(Pillars {
+            mirrors,
+            root_watch,
+            python,
+            remotes: config.pillar.git_remotes(),
+            gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
+            log: FaultLog::new(config.limits.error_log_cache_bytes),
+            own_grains: OnceLock::new(),
+            renderers,
+            config,
+        })
+    }
+
+    /// Logs what is wrong with the roots, the renderers and the key ring. Blocks while it reads the keys.
+    pub fn report_problems(&self) {
+        self.root_watch.doubts(&self.config).iter().for_each(|doubt| tracing::warn!("{doubt}"));
+        self.renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        self.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
+    }
+
+    /// Waits, for a bounded time, until each remote has a mirror or has failed.
+    pub async fn ready(&self) {
+        self.mirrors.first_fetch_of(&self.remotes).await;
+    }
+}
+
+/// The error of a request that got no render.
+pub fn untried(reason: &str) -> Report {
+    RENDERS.count("failed");
+    let report = Fault::new(Kind::Stopped, Failure::new("request", reason)).report(true);
+    Report { message: reason.into(), ..report }
+}
+
+fn only_errors(messages: &[impl Pack]) -> Vec<u8> {
+    Map::new().with("_errors", messages).finish()
+}

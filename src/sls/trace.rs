@@ -1,0 +1,110 @@
+//! What a render did, kept only when a command asks: targets, files, and who set each key.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::model::{Arena, Dict, Value, lookup};
+use crate::render::{Document, Spot};
+
+#[derive(Default)]
+pub struct Trace<'a> {
+    pub targets: Vec<TargetSeen>,
+    pub files: Vec<FileRead>,
+    /// All data that went into the pillar, in the order in which later wins.
+    pub layers: Vec<Layer<'a>>,
+    pub python: Vec<PythonCall>,
+}
+
+pub struct PythonCall {
+    /// Such as `function vault.read_secret`.
+    pub what: String,
+    pub spot: Spot,
+    pub time: Duration,
+}
+
+pub struct TargetSeen {
+    pub env: String,
+    pub target: String,
+    pub matcher: String,
+    pub names: Vec<String>,
+    pub matched: bool,
+    pub spot: Spot,
+}
+
+pub struct FileRead {
+    pub spot: Spot,
+    /// `None` for an import, whose time counts towards the file that imports it.
+    pub render: Option<Render>,
+}
+
+pub struct Render {
+    pub env: String,
+    /// Empty for a top file.
+    pub sls: String,
+    pub time: Duration,
+}
+
+pub struct Layer<'a> {
+    /// The keys that includes have nested the data under.
+    prefix: Vec<&'a str>,
+    data: Value<'a>,
+    document: Option<Rc<Document<'a>>>,
+    spot: Spot,
+}
+
+/// What one layer says about a key.
+pub struct Setting<'a> {
+    pub spot: Spot,
+    pub value: Value<'a>,
+    /// How many parts of the key lead to `value`. Fewer than all, if it replaces a mapping above the key.
+    pub depth: usize,
+}
+
+impl Trace<'_> {
+    pub fn note_read(&mut self, path: &str, origin: Option<&str>) {
+        let spot = Spot { path: path.to_owned(), origin: origin.map(str::to_owned), ..Spot::default() };
+        self.files.push(FileRead { spot, render: None });
+    }
+
+    pub fn note_render(&mut self, path: &str, env: &str, sls: &str, time: Duration) {
+        if let Some(file) = self.files.iter_mut().rfind(|file| file.spot.path == path && file.render.is_none()) {
+            file.render = Some(Render { env: env.to_owned(), sls: sls.to_owned(), time });
+        }
+    }
+}
+
+impl<'a> Layer<'a> {
+    pub fn of(document: &Rc<Document<'a>>, origin: Option<String>) -> Self {
+        let spot = Spot { path: document.file.name.to_owned(), origin, ..Spot::default() };
+        Layer { prefix: Vec::new(), data: document.value, document: Some(document.clone()), spot }
+    }
+
+    pub fn named(data: &'a Dict<'a>, source: &str) -> Self {
+        let spot = Spot { path: source.to_owned(), ..Spot::default() };
+        Layer { prefix: Vec::new(), data: data.into(), document: None, spot }
+    }
+
+    pub fn nest(&mut self, keys: impl Iterator<Item = &'a str>) {
+        self.prefix.splice(..0, keys);
+    }
+
+    /// The deepest value that this layer has on the way to `key`, if it has the key's first part.
+    pub fn setting(&self, arena: &'a Arena, key: &[&str]) -> Option<Setting<'a>> {
+        let mut value = self.prefix.iter().rfold(self.data, |inner, &part| arena.dict([(part, inner)]).into());
+        let (mut spot, mut depth) = (self.spot.clone(), 0);
+        while let Some(inner) = key.get(depth).and_then(|part| lookup::step(value, part)) {
+            let written =
+                value.as_dict().and_then(|dict| Some((dict, dict.keys().find(|other| names(*other, key[depth]))?)));
+            let place = self.document.as_ref().filter(|_| depth >= self.prefix.len()).zip(written);
+            if let Some(place) = place.and_then(|(document, (dict, key))| document.place_of_key(dict, key)) {
+                spot = Spot { origin: spot.origin, ..place.into() };
+            }
+            (value, depth) = (inner, depth + 1);
+        }
+        (depth > 0).then_some(Setting { spot, value, depth })
+    }
+}
+
+fn names(key: Value<'_>, part: &str) -> bool {
+    key.as_str().map_or_else(|| key.to_string().eq_ignore_ascii_case(part), |key| key == part)
+}
