@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::Refusal;
+use super::AccessError;
 use crate::config::Config;
 use crate::config::acl::{Condition, Grant, Pattern};
 use crate::model::regex::Regex;
 use crate::model::target::Kind;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Fields, MinionId, Packed, Value};
 use crate::targeting;
 use crate::targeting::{Selector, Target};
@@ -32,7 +32,7 @@ pub fn check(
     user: &str,
     grants: &[&Grant],
     job: &Fields<'_>,
-) -> Result<Option<Vec<MinionId>>, Refusal> {
+) -> Result<Option<Vec<MinionId>>, AccessError> {
     let (selector, mut targeted) = (Selector::new(config), None);
     for (function, arguments) in calls(job)? {
         let bound = Bound::of(arguments);
@@ -44,7 +44,7 @@ pub fn check(
         }
         let minions = targeted.take().map_or_else(|| minions_of(&selector, job), Ok)?;
         if !minions.iter().all(|id| covered.contains(id)) {
-            return Err(Refusal::NotGranted { option, user: brief(user), function: brief(function) });
+            return Err(AccessError::NotGranted { option, user: shorten(user), function: shorten(function) });
         }
         targeted = Some(minions);
     }
@@ -52,24 +52,24 @@ pub fn check(
 }
 
 /// At least one.
-fn calls<'j>(job: &Fields<'j>) -> Result<Vec<(&'j str, Packed<'j>)>, Refusal> {
-    let functions = job.get("fun").ok_or(Refusal::Field("fun"))?;
-    let arguments = job.get("arg").ok_or(Refusal::Field("arg"))?;
+fn calls<'j>(job: &Fields<'j>) -> Result<Vec<(&'j str, Packed<'j>)>, AccessError> {
+    let functions = job.get("fun").ok_or(AccessError::Field("fun"))?;
+    let arguments = job.get("arg").ok_or(AccessError::Field("arg"))?;
     if let Some(function) = functions.str() {
         return Ok(vec![(function, arguments)]);
     }
     let names = functions.items().map(Packed::str).collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
     let arguments = arguments.items().chain(std::iter::repeat(Packed::EMPTY_ARRAY));
-    Ok(names.ok_or(Refusal::Field("fun"))?.into_iter().zip(arguments).collect())
+    Ok(names.ok_or(AccessError::Field("fun"))?.into_iter().zip(arguments).collect())
 }
 
-fn minions_of(selector: &Selector<'_>, job: &Fields<'_>) -> Result<Vec<MinionId>, Refusal> {
-    let (kind, target) = (job.str("tgt_type").unwrap_or("glob"), job.get("tgt").ok_or(Refusal::Field("tgt"))?);
+fn minions_of(selector: &Selector<'_>, job: &Fields<'_>) -> Result<Vec<MinionId>, AccessError> {
+    let (kind, target) = (job.str("tgt_type").unwrap_or("glob"), job.get("tgt").ok_or(AccessError::Field("tgt"))?);
     let words = target.str().map(|text| vec![text]).or_else(|| target.items().map(Packed::str).collect());
-    let text = words.ok_or(Refusal::Field("tgt"))?.join(if kind == "list" { "," } else { " " });
+    let text = words.ok_or(AccessError::Field("tgt"))?.join(if kind == "list" { "," } else { " " });
     let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter")?.str());
     let minions = select(selector, kind, &text, delimiter.filter(|given| !given.is_empty()).unwrap_or(":"))?;
-    if minions.is_empty() { Err(Refusal::NoMinions) } else { Ok(minions) }
+    if minions.is_empty() { Err(AccessError::NoMinions) } else { Ok(minions) }
 }
 
 fn select(selector: &Selector<'_>, kind: &str, text: &str, delimiter: &str) -> Result<Vec<MinionId>, targeting::Error> {

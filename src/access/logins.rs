@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use tracing::warn;
 
-use super::backends::{self, Admission, Denial};
-use super::{Access, Refusal, Token, spelling};
+use super::backends::{self, Identity, LoginError};
+use super::{Access, AccessError, Token, spelling};
 use crate::config::external_auth::rights::GivenRights;
 use crate::events::audit;
 use crate::model::Secret;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::store;
 use crate::util::metrics::LOGINS;
 
@@ -29,30 +29,37 @@ pub struct Principal {
 }
 
 impl Access {
-    /// Blocks. After [`Refusal::TooSoon`] the caller may wait and try again, as `Server::log_in` does.
-    pub fn log_in(&self, eauth: &str, username: &str, password: &Secret, from: IpAddr) -> Result<Principal, Refusal> {
-        let attempt = self.throttle.admit(username, from, Instant::now()).map_err(Refusal::TooSoon)?;
+    /// Blocks. After [`AccessError::TooSoon`] the caller may wait and try again, as `Server::log_in` does.
+    pub fn log_in(
+        &self,
+        eauth: &str,
+        username: &str,
+        password: &Secret,
+        from: IpAddr,
+    ) -> Result<Principal, AccessError> {
+        let attempt = self.throttle.admit(username, from, Instant::now()).map_err(AccessError::TooSoon)?;
         let admission = self.check_password(eauth, username, password);
         self.throttle.conclude(attempt, admission.is_ok(), Instant::now(), self.config.limits.login_records);
         let (result, reason) = match admission {
-            Ok((name, Admission { groups, given })) => {
+            Ok((name, Identity { groups, given })) => {
                 LOGINS.count("ok");
                 return Ok(Principal { name, eauth: eauth.into(), groups, given });
             }
-            Err(Denial::Wrong(reason)) => ("denied", reason),
-            Err(Denial::Broken(reason)) => ("error", reason),
+            Err(LoginError::Wrong(reason)) => ("denied", reason),
+            Err(LoginError::Broken(reason)) => ("error", reason),
         };
         LOGINS.count(result);
-        warn!("Refused the login of '{}' from {from} through '{}': {reason}", brief(username), brief(eauth));
-        Err(Refusal::BadLogin)
+        warn!("Refused the login of '{}' from {from} through '{}': {reason}", shorten(username), shorten(eauth));
+        Err(AccessError::BadLogin)
     }
 
     /// Writes a file. `token_expire` is in seconds, and counts only under `token_expire_user_override`.
-    pub fn issue_token(&self, principal: &Principal, token_expire: Option<f64>) -> Result<Token, Refusal> {
+    pub fn issue_token(&self, principal: &Principal, token_expire: Option<f64>) -> Result<Token, AccessError> {
         let settings = &self.config.external_auth;
         let chosen =
             token_expire.filter(|_| settings.token_expire_user_override.include(&principal.eauth, &principal.name));
-        let chosen = chosen.map(Duration::try_from_secs_f64).transpose().map_err(|_| Refusal::Field("token_expire"))?;
+        let chosen =
+            chosen.map(Duration::try_from_secs_f64).transpose().map_err(|_| AccessError::Field("token_expire"))?;
         let given = principal.given.clone().filter(|_| settings.keep_acl_in_token);
         let principal = &Principal { given, ..principal.clone() };
         let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
@@ -62,12 +69,12 @@ impl Access {
     }
 
     /// Does no I/O. A token is no good while its back end is not configured.
-    pub fn redeem(&self, token: &str) -> Result<Token, Refusal> {
+    pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
         let mut token = self.tokens.redeem(token)?;
         if token.principal.given.is_some() && !self.config.external_auth.keep_acl_in_token {
             Arc::make_mut(&mut token.principal).given = None;
         }
-        self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(Refusal::BadToken)
+        self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(AccessError::BadToken)
     }
 
     /// Removes a file.
@@ -88,23 +95,25 @@ impl Access {
     }
 
     /// Also gives the name as the configuration spells it.
-    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<(String, Admission), Denial> {
+    fn check_password(&self, eauth: &str, username: &str, password: &Secret) -> Result<(String, Identity), LoginError> {
         let backend = self.config.external_auth.backend(eauth);
-        let backend = backend.ok_or_else(|| Denial::wrong("external_auth has no supported back end of that name"))?;
+        let backend =
+            backend.ok_or_else(|| LoginError::wrong("external_auth has no supported back end of that name"))?;
         // A back end might drop the spaces, and take it for a name that the rights treat otherwise.
         let is_plain = username.trim() == username && !username.contains(char::is_control);
         if !is_plain || !(1..=NAME_BYTES).contains(&username.len()) {
-            return Err(Denial::wrong("the name is empty, too long, or has control characters or outer spaces"));
+            return Err(LoginError::wrong("the name is empty, too long, or has control characters or outer spaces"));
         }
         let password = std::str::from_utf8(password.expose()).ok();
         let password = password.filter(|text| (1..=PASSWORD_BYTES).contains(&text.len()) && !text.contains('\0'));
-        let password = password.ok_or_else(|| Denial::wrong("the password is empty, too long or not text"))?;
+        let password = password.ok_or_else(|| LoginError::wrong("the password is empty, too long or not text"))?;
         let name = spelling::as_configured(&self.config, backend, username)?;
         let time = Duration::from_secs(self.config.limits.login_seconds as u64);
         match backends::check(backend, &self.python, &name, password, time) {
-            Err(Denial::Wrong(reason)) if name != username => {
-                Err(Denial::Wrong(format!("{reason}; the name was taken for '{}' of the configuration", brief(&name))))
-            }
+            Err(LoginError::Wrong(reason)) if name != username => Err(LoginError::Wrong(format!(
+                "{reason}; the name was taken for '{}' of the configuration",
+                shorten(&name)
+            ))),
             checked => checked.map(|admission| (name, admission)),
         }
     }

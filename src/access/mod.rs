@@ -2,10 +2,10 @@
 //! so does a password or a token of `external_auth`.
 
 mod backends;
-mod doors;
 mod grants;
 mod logins;
 mod rights;
+mod socket_acls;
 mod spelling;
 mod throttle;
 mod tokens;
@@ -28,7 +28,7 @@ use crate::host::user;
 pub use crate::model::CREDENTIALS;
 use crate::model::glob::matches_glob_or_regex;
 use crate::model::pack::{Bin, Map, Pack};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, Jid, MinionId, Packed, Secret};
 use crate::store;
 use crate::store::job_history::JobHistory;
@@ -54,7 +54,7 @@ struct Account {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum AccessError {
     /// The log has the reason, which a caller must not learn.
     #[error("the login was not accepted")]
     BadLogin,
@@ -83,9 +83,9 @@ pub enum Refusal {
     Target(String),
 }
 
-impl From<targeting::Error> for Refusal {
+impl From<targeting::Error> for AccessError {
     fn from(error: targeting::Error) -> Self {
-        Refusal::Target(error.to_string())
+        AccessError::Target(error.to_string())
     }
 }
 
@@ -137,16 +137,16 @@ impl Access {
     }
 
     /// Does no I/O.
-    pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), Refusal> {
+    pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), AccessError> {
         match self.restricted_user(load)? {
-            Some(user) if is_for_runner => Err(Refusal::Runner(brief(user))),
+            Some(user) if is_for_runner => Err(AccessError::Runner(shorten(user))),
             _ => Ok(()),
         }
     }
 
     /// For a request with a key. `Some` is a packed request to publish instead: without credentials, and to the list
     /// of the minions that were checked.
-    pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, Refusal> {
+    pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, AccessError> {
         let (user, sender) = (self.restricted_user(load)?, load.str("user"));
         self.check_blacklists(sender, load)?;
         let minions = user.map(|user| {
@@ -162,13 +162,13 @@ impl Access {
 
     /// For a later batch of a job whose first was published with the root key or a login, by a command that can read
     /// that key. Gives the packed request to publish.
-    pub fn authorize_next_batch(&self, load: Map) -> Result<Vec<u8>, Refusal> {
+    pub fn authorize_next_batch(&self, load: Map) -> Result<Vec<u8>, AccessError> {
         let load = load.with("key", Bin(self.root_key.expose())).finish();
-        let narrowed = self.authorize(&Fields::parse(&load).map_err(|_| Refusal::Field("load"))?)?;
+        let narrowed = self.authorize(&Fields::parse(&load).map_err(|_| AccessError::Field("load"))?)?;
         Ok(narrowed.unwrap_or(load))
     }
 
-    fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), Refusal> {
+    fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), AccessError> {
         let acl = &self.config.publisher_acl;
         check_blacklist(&acl.blacklisted_users, user.into_iter())?;
         let functions = load.get("fun").into_iter().flat_map(|names| names.items().chain([names]));
@@ -181,16 +181,16 @@ impl Access {
         user: &str,
         granted: &[&Grant],
         load: &Fields<'_>,
-    ) -> Result<Option<Vec<MinionId>>, Refusal> {
+    ) -> Result<Option<Vec<MinionId>>, AccessError> {
         self.check_jid_is_free(user, load)?;
         let minions =
             self.config.limits.render_budget().run(|| grants::check(&self.config, option, user, granted, load));
-        minions.map_err(|abort| Refusal::Target(abort.to_string()))?
+        minions.map_err(|abort| AccessError::Target(abort.to_string()))?
     }
 
     /// Publishing under an old job's id would rewrite its record and open its folder to the sender. Salt 3008 sends
     /// each batch of a run under the same id, so a user may repeat a job of their own.
-    fn check_jid_is_free(&self, user: &str, load: &Fields<'_>) -> Result<(), Refusal> {
+    fn check_jid_is_free(&self, user: &str, load: &Fields<'_>) -> Result<(), AccessError> {
         let Some(jid) = load.str("jid").and_then(|jid| Jid::new(jid).ok()) else { return Ok(()) };
         let is_repeated = |old: &Fields<'_>| {
             let part = |job: &Fields<'_>, name| job.get(name).packed();
@@ -199,19 +199,19 @@ impl Access {
         match JobHistory::new(&self.config.cachedir, self.config.hash_type).job(&jid).and_then(|job| job.load()) {
             Ok(None) => Ok(()),
             Ok(Some(old)) if Fields::parse(&old).is_ok_and(|old| is_repeated(&old)) => Ok(()),
-            _ => Err(Refusal::JidTaken(jid)),
+            _ => Err(AccessError::JidTaken(jid)),
         }
     }
 
     /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
-    fn restricted_user<'l>(&self, load: &Fields<'l>) -> Result<Option<&'l str>, Refusal> {
+    fn restricted_user<'l>(&self, load: &Fields<'l>) -> Result<Option<&'l str>, AccessError> {
         let (acl, user) = (&self.config.publisher_acl, load.str("user"));
         if offers(load, &self.root_key) {
             return Ok(user
                 .and_then(|user| user.strip_prefix("sudo_"))
                 .filter(|_| acl.sudo_acl && !acl.users.is_empty()));
         }
-        self.account(load).map(|_| user).ok_or(Refusal::WrongKey)
+        self.account(load).map(|_| user).ok_or(AccessError::WrongKey)
     }
 
     fn account(&self, load: &Fields<'_>) -> Option<&Account> {
@@ -242,9 +242,9 @@ fn offers(load: &Fields<'_>, key: &Secret) -> bool {
     same_secret(load.bytes("key").unwrap_or_default(), key.expose())
 }
 
-fn check_blacklist<'n>(patterns: &[String], mut names: impl Iterator<Item = &'n str>) -> Result<(), Refusal> {
+fn check_blacklist<'n>(patterns: &[String], mut names: impl Iterator<Item = &'n str>) -> Result<(), AccessError> {
     let listed = names.find(|name| patterns.iter().any(|pattern| matches_glob_or_regex(pattern, name)));
-    listed.map_or(Ok(()), |name| Err(Refusal::Blacklisted(brief(name))))
+    listed.map_or(Ok(()), |name| Err(AccessError::Blacklisted(shorten(name))))
 }
 
 /// Root and the master's own user have the root key.

@@ -1,11 +1,11 @@
 //! What a user of `external_auth` may do.
 
 use super::grants::{self, Bound};
-use super::{Access, Principal, Refusal, without_credentials};
+use super::{Access, AccessError, Principal, without_credentials};
 use crate::config::acl::Grant;
 use crate::config::external_auth::rights::{Reach, Right};
 use crate::model::pack::{Pack, Verbatim};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Fields, Packed, glob};
 
 const OPTION: &str = "external_auth";
@@ -33,7 +33,7 @@ impl Access {
 
     /// Reads the disk. Gives the packed request to publish instead: in the user's name, without credentials, and
     /// to a list of the minions that were checked unless the right covers all.
-    pub fn authorize_job(&self, principal: &Principal, load: &Fields<'_>) -> Result<Vec<u8>, Refusal> {
+    pub fn authorize_job(&self, principal: &Principal, load: &Fields<'_>) -> Result<Vec<u8>, AccessError> {
         self.check_blacklists(Some(&principal.name), load)?;
         let granted: Vec<_> = self.rights(principal).into_iter().flat_map(Right::on_minions).collect();
         let minions = self.check_grants(OPTION, &principal.name, &granted, load)?;
@@ -47,7 +47,7 @@ impl Access {
         fun: &str,
         arg: Packed<'_>,
         kwarg: Packed<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AccessError> {
         self.authorize_on_master("runner", principal, fun, (arg, kwarg))
     }
 
@@ -58,7 +58,7 @@ impl Access {
         fun: &str,
         arg: Packed<'_>,
         kwarg: Packed<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), AccessError> {
         self.authorize_on_master("wheel", principal, fun, (arg, kwarg))
     }
 
@@ -68,8 +68,8 @@ impl Access {
         principal: &Principal,
         fun: &str,
         (arg, kwarg): (Packed<'_>, Packed<'_>),
-    ) -> Result<(), Refusal> {
-        let (module, function) = fun.split_once('.').ok_or(Refusal::Field("fun"))?;
+    ) -> Result<(), AccessError> {
+        let (module, function) = fun.split_once('.').ok_or(AccessError::Field("fun"))?;
         let rights = self.rights(principal);
         let check = || {
             let bound = std::cell::LazyCell::new(|| Bound::with_keywords(arg, kwarg));
@@ -86,10 +86,10 @@ impl Access {
         };
         match self.config.limits.render_budget().run(check) {
             Ok(true) => Ok(()),
-            _ => Err(Refusal::NotGranted {
+            _ => Err(AccessError::NotGranted {
                 option: OPTION,
-                user: brief(&principal.name),
-                function: format!("{kind} {}", brief(fun)),
+                user: shorten(&principal.name),
+                function: format!("{kind} {}", shorten(fun)),
             }),
         }
     }

@@ -3,11 +3,11 @@
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
-use super::backends::Denial;
+use super::backends::LoginError;
 use crate::config::Config;
 use crate::config::external_auth::{Backend, Method};
 use crate::model::glob;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 /// Names or patterns in one option. A user whom none matches is treated otherwise, and perhaps better.
 struct Rule<'c> {
@@ -16,7 +16,7 @@ struct Rule<'c> {
 }
 
 /// The name whose password to check and whose rights to give: `typed`, unless the configuration spells it otherwise.
-pub fn as_configured(config: &Config, backend: &Backend, typed: &str) -> Result<String, Denial> {
+pub fn as_configured(config: &Config, backend: &Backend, typed: &str) -> Result<String, LoginError> {
     if matches!(backend.method, Method::File(..) | Method::SharedSecret(_)) {
         return Ok(typed.to_owned());
     }
@@ -31,8 +31,10 @@ pub fn as_configured(config: &Config, backend: &Backend, typed: &str) -> Result<
     match [typed].into_iter().chain(written).chain([plain.as_str()]).find(|name| evaded(name).is_none()) {
         Some(name) => Ok(name.to_owned()),
         None => {
-            let pattern = brief(evaded(typed).unwrap_or_default());
-            Err(Denial::Wrong(format!("the name must be spelled so that it matches '{pattern}' in the configuration")))
+            let pattern = shorten(evaded(typed).unwrap_or_default());
+            Err(LoginError::Wrong(format!(
+                "the name must be spelled so that it matches '{pattern}' in the configuration"
+            )))
         }
     }
 }

@@ -8,10 +8,10 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
 use tracing::{info, warn};
 
-use super::{Principal, Refusal};
+use super::{AccessError, Principal};
 use crate::config::external_auth::rights::GivenRights;
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::{brief, hex};
+use crate::model::text::{hex, shorten};
 use crate::model::{Arena, Packed, Value};
 use crate::store;
 use crate::store::tokens::TokenFiles;
@@ -65,7 +65,7 @@ impl Tokens {
             match packed.and_then(Record::read) {
                 Some(record) => _ = held.insert(name, record),
                 None => {
-                    warn!("Dropped the token record {}, which cannot be read", brief(&name));
+                    warn!("Dropped the token record {}, which cannot be read", shorten(&name));
                     _ = files.remove(&name);
                 }
             }
@@ -91,24 +91,24 @@ impl Tokens {
         }
     }
 
-    pub fn issue(&self, principal: &Principal, lifetime: Duration, limit: usize) -> Result<Token, Refusal> {
+    pub fn issue(&self, principal: &Principal, lifetime: Duration, limit: usize) -> Result<Token, AccessError> {
         let (mut random, start) = ([0; 32], now());
-        openssl::rand::rand_bytes(&mut random).map_err(|error| Refusal::Unavailable(error.to_string()))?;
+        openssl::rand::rand_bytes(&mut random).map_err(|error| AccessError::Unavailable(error.to_string()))?;
         let (token, expire) = (hex(&random), start + lifetime.as_secs_f64());
         let principal = self.keep(&token, Record { principal: principal.clone().into(), start, expire }, limit);
         Ok(Token {
-            principal: principal.map_err(|error| Refusal::Unavailable(error.to_string()))?,
+            principal: principal.map_err(|error| AccessError::Unavailable(error.to_string()))?,
             token,
             start,
             expire,
         })
     }
 
-    pub fn redeem(&self, token: &str) -> Result<Token, Refusal> {
+    pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
         let (digest, held) = (digest(token), self.held.read());
-        let Record { principal, start, expire } = held.by_digest.get(&digest).ok_or(Refusal::BadToken)?;
+        let Record { principal, start, expire } = held.by_digest.get(&digest).ok_or(AccessError::BadToken)?;
         let token = Token { token: token.into(), principal: principal.clone(), start: *start, expire: *expire };
-        if now() < *expire { Ok(token) } else { Err(Refusal::BadToken) }
+        if now() < *expire { Ok(token) } else { Err(AccessError::BadToken) }
     }
 
     pub fn revoke(&self, token: &str) -> Result<(), store::Error> {
@@ -148,7 +148,7 @@ impl Tokens {
         while is_full() {
             let Some((digest, user)) = self.held.read().oldest_of_greediest() else { break };
             LIMIT_HITS.count("tokens");
-            warn!("Ended the oldest token of {}, who holds the most (saltern: tokens)", brief(&user));
+            warn!("Ended the oldest token of {}, who holds the most (saltern: tokens)", shorten(&user));
             self.discard(&digest)?;
         }
         Ok(())

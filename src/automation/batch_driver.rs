@@ -12,7 +12,7 @@ use tracing::error;
 
 use crate::jobs::batch_runs::now;
 use crate::jobs::follow::{Plan, block_on, exit_status};
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid};
@@ -29,12 +29,12 @@ const STALE: Duration = Duration::from_secs(600);
 type Endings = BTreeMap<String, Option<u8>>;
 
 pub struct BatchDriver {
-    live: Arc<Live<Services>>,
+    live: Arc<Live<Master>>,
     driven: Mutex<BTreeSet<Jid>>,
 }
 
 impl BatchDriver {
-    pub fn new(live: Arc<Live<Services>>) -> Self {
+    pub fn new(live: Arc<Live<Master>>) -> Self {
         BatchDriver { live, driven: Mutex::default() }
     }
 
@@ -71,9 +71,9 @@ impl BatchDriver {
         if now() - state.last_progress > STALE.as_secs_f64() {
             return Err(format!("no master has driven it for over {} minutes", STALE.as_secs() / 60));
         }
-        let services = self.live.get();
-        let (config, jobs) = (services.config.clone(), services.jobs.clone());
-        drop(services);
+        let master = self.live.get();
+        let (config, jobs) = (master.config.clone(), master.jobs.clone());
+        drop(master);
         // Each batch repeats the request that was authorized for the first.
         let history = JobHistory::new(&config.cachedir, config.hash_type).job(jid).map_err(text)?;
         let load = history.load().map_err(text)?.ok_or("its first batch is not in the job cache")?;
@@ -113,10 +113,10 @@ impl BatchDriver {
 
     /// Gives those of `minions` that still have a key.
     fn publish(&self, first_batch: &[u8], minions: &[String]) -> Result<BTreeSet<String>, String> {
-        let services = self.live.get();
+        let master = self.live.get();
         let load = Map::copy_of(&Fields::parse(first_batch).map_err(text)?, &["tgt", "tgt_type"]);
-        let load = services.access.authorize_next_batch(load.with("tgt", minions).with("tgt_type", "list"));
-        let published = services.jobs.publish_packed(&load.map_err(text)?)?;
+        let load = master.access.authorize_next_batch(load.with("tgt", minions).with("tgt_type", "list"));
+        let published = master.jobs.publish_packed(&load.map_err(text)?)?;
         Ok(published.iter().flat_map(|job| &job.minions).map(ToString::to_string).collect())
     }
 }

@@ -1,7 +1,7 @@
 //! Why a runner or wheel function failed, for the log: no caller sees the result of one that the master starts itself.
 
 use crate::model::pack::Pack;
-use crate::model::text::{brief, harmless};
+use crate::model::text::{sanitize, shorten};
 use crate::model::{Fields, Packed};
 
 const MOST_STEPS: usize = 5;
@@ -12,7 +12,7 @@ pub fn cause(ending: &Fields<'_>) -> Option<String> {
         return None;
     }
     let result = ending.get("return").unwrap_or(Packed::NIL);
-    let said = result.str().map(|said| harmless(said).into_owned()).or_else(|| of_orchestration(result));
+    let said = result.str().map(|said| sanitize(said).into_owned()).or_else(|| of_orchestration(result));
     let job = ending.str("jid").map(|jid| format!(" (job {jid})")).unwrap_or_default();
     Some(format!("{}{job}", said.as_deref().unwrap_or("see the job cache")))
 }
@@ -21,12 +21,12 @@ pub fn cause(ending: &Fields<'_>) -> Option<String> {
 fn of_orchestration(result: Packed<'_>) -> Option<String> {
     let (_, steps) = result.get("data")?.entries().next()?;
     if let Some(refusal) = steps.items().find_map(Packed::str) {
-        return Some(harmless(refusal.lines().next()?).into_owned());
+        return Some(sanitize(refusal.lines().next()?).into_owned());
     }
     let has_failed = |step: &Packed<'_>| step.get("result").is_some_and(|result| result.raw() == false.packed());
     let failed = steps.entries().map(|(_, step)| step).filter(has_failed);
     let ids: Vec<_> =
-        failed.filter_map(|step| step.get("__id__")?.str()).map(|id| format!("'{}'", brief(id))).collect();
+        failed.filter_map(|step| step.get("__id__")?.str()).map(|id| format!("'{}'", shorten(id))).collect();
     Some(match ids.len() {
         0 => "the orchestration has no steps".into(),
         1..=MOST_STEPS => format!("the orchestration failed at {}", ids.join(", ")),

@@ -7,7 +7,7 @@ use tracing::{error, warn};
 
 use crate::config::Config;
 use crate::exec::outbox::Outbox;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::{Bin, Map};
 use crate::python::{Purpose, Session, call};
 use crate::sls::FaultLog;
@@ -40,31 +40,32 @@ impl Route {
         }
     }
 
-    fn outbox(self, services: &Services) -> &Outbox {
-        if self == Route::Events { &services.events.outbox } else { &services.jobs.outbox }
+    fn outbox(self, master: &Master) -> &Outbox {
+        if self == Route::Events { &master.events.outbox } else { &master.jobs.outbox }
     }
 
     /// Blocks for the life of the daemon.
-    pub fn deliver(self, live: &Live<Services>) {
+    pub fn deliver(self, live: &Live<Master>) {
         let (log, mut last_cleaning) = (FaultLog::new(64 << 10), Instant::now());
         loop {
-            let services = live.get();
-            let mut session = services.python.session(Purpose::Returner(self.option()));
-            let (outbox, config, mut last_use) = (self.outbox(&services), &services.config, Instant::now());
+            let master = live.get();
+            let mut session = master.python.session(Purpose::Returner(self.option()));
+            let (outbox, config, mut last_use) = (self.outbox(&master), &master.config, Instant::now());
             let batching = config
                 .python
                 .as_ref()
                 .and_then(|python| python.event_return.as_ref())
                 .filter(|_| self == Route::Events);
-            let (count, patience) = batching.map_or((1, Duration::ZERO), |options| (options.queue, options.patience));
-            while Arc::ptr_eq(&services, &live.get())
+            let (count, time_limit) =
+                batching.map_or((1, Duration::ZERO), |options| (options.queue, options.time_limit));
+            while Arc::ptr_eq(&master, &live.get())
                 && last_use.elapsed().as_secs() < config.limits.python_idle_seconds as u64
             {
-                let letters = outbox.next(count, patience, TICK);
-                let Some(first) = letters.first() else { continue };
-                let packed: Vec<_> = letters.iter().map(|letter| Bin(&letter.packed)).collect();
+                let records = outbox.next(count, time_limit, TICK);
+                let Some(first) = records.first() else { continue };
+                let packed: Vec<_> = records.iter().map(|record| Bin(&record.packed)).collect();
                 self.hand_over(config, &mut session, &log, &|| call(first.kind).with("packed", &packed[..]));
-                match outbox.finish(letters.len()) {
+                match outbox.finish(records.len()) {
                     0 => {}
                     dropped => error!(
                         "{} is too slow, and lost {dropped} records (saltern: returner_backlog_bytes)",
@@ -92,8 +93,8 @@ impl Route {
     }
 
     /// For the daemon's end.
-    pub fn drain(self, services: &Services) {
-        match self.outbox(services).drain(LAST_CALL) {
+    pub fn drain(self, master: &Master) {
+        match self.outbox(master).drain(LAST_CALL) {
             0 => {}
             left => warn!("{} does not get the {left} records that still wait", self.option()),
         }

@@ -11,7 +11,7 @@ use super::runners;
 use crate::config::Config;
 use crate::config::python::Engine;
 use crate::host::python::roster;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::Verbatim;
 use crate::model::{Fields, Secret};
@@ -30,7 +30,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// Starts what the configuration in force calls for. An engine ends by itself when any option changes.
-    pub fn review(&mut self, live: &Arc<Live<Services>>) -> Result<(), String> {
+    pub fn review(&mut self, live: &Arc<Live<Master>>) -> Result<(), String> {
         let config = live.get().config.clone();
         for route in Route::ALL.into_iter().filter(|route| !route.returners(&config).is_empty()) {
             if !self.routes.contains(&route) {
@@ -57,14 +57,14 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
     thread.map_err(|error| format!("cannot start a thread: {error}"))
 }
 
-fn keep_running(live: &Live<Services>, engine: &Engine, options: &Secret) {
+fn keep_running(live: &Live<Master>, engine: &Engine, options: &Secret) {
     let (name, mut pause) = (format!("engine {}", engine.name), FIRST_PAUSE);
     let is_same =
         |config: &Config| config.python.as_ref().is_some_and(|python| python.written.expose() == options.expose());
     let is_wanted = || is_same(&live.get().config);
     let ask = |question: &Fields<'_>| {
-        let services = live.get();
-        runners::python::answer(&services, &services.config.user, question)
+        let master = live.get();
+        runners::python::answer(&master, &master.config.user, question)
     };
     while is_wanted() {
         let (python, started) = (live.get().python.clone(), Instant::now());

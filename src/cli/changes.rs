@@ -3,7 +3,7 @@
 use super::inspecting::{naming, one_line};
 use crate::inspect::changes::{Change, Group};
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Arena, Packed, Value};
 
 pub fn as_text(groups: &[Group]) -> String {
@@ -35,7 +35,7 @@ pub fn as_json(groups: &[Group]) -> Vec<Map> {
 
 fn lines(change: &Change) -> String {
     let (arena, key) = (Arena::default(), change.key.join(":"));
-    let key = harmless(if key.is_empty() { "(top level)" } else { &key });
+    let key = sanitize(if key.is_empty() { "(top level)" } else { &key });
     let sides =
         [&change.before, &change.after].map(|side| Some(Packed::parse(side.as_deref()?).ok()?.to_value(&arena)));
     match sides {

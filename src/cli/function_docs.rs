@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::config::Config;
-use crate::model::text::{brief, harmless};
+use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Packed};
 use crate::output::{self, Format};
 
@@ -16,8 +16,8 @@ impl FunctionDocs {
         if !result.is_map() {
             return tracing::warn!(
                 "{} gave no documentation: {}",
-                harmless(id),
-                brief(result.str().unwrap_or_default())
+                sanitize(id),
+                shorten(result.str().unwrap_or_default())
             );
         }
         for (name, text) in result.entries().filter_map(|(name, text)| name.str().zip(text.str())) {

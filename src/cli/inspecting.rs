@@ -11,7 +11,7 @@ use crate::host::user::User;
 use crate::inspect::{Given, Inspector};
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack};
-use crate::model::text::{harmless, suggestion, without_bom};
+use crate::model::text::{sanitize, suggestion, without_bom};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv, Value, json};
 use crate::output;
 use crate::pillar::records::Minion;
@@ -114,7 +114,7 @@ pub fn minion(inspector: &Inspector, id: &MinionId) -> Result<Minion, String> {
 }
 
 pub fn warn(message: &str) {
-    let lines: Vec<_> = message.split('\n').map(harmless).collect();
+    let lines: Vec<_> = message.split('\n').map(sanitize).collect();
     // With stderr closed there is nowhere to say so.
     _ = writeln!(std::io::stderr(), "warning: {}", lines.join("\n    "));
 }
@@ -136,7 +136,7 @@ pub fn labelled(label: &str, report: &Report) -> String {
 
 /// Such as `3 minions: a, b, c`.
 pub fn naming(ids: &[MinionId]) -> String {
-    let shown: Vec<_> = ids.iter().take(MOST_NAMES_SHOWN).map(|id| harmless(id.as_str())).collect();
+    let shown: Vec<_> = ids.iter().take(MOST_NAMES_SHOWN).map(|id| sanitize(id.as_str())).collect();
     let more = if ids.len() > shown.len() { format!(" and {} more", ids.len() - shown.len()) } else { String::new() };
     format!("{}: {}{more}", counted(ids.len(), "minion"), shown.join(", "))
 }
@@ -152,7 +152,7 @@ pub fn counted(count: usize, noun: &str) -> String {
 /// A value on one line, as JSON.
 pub fn one_line(value: Value<'_>) -> String {
     let text = json::dump(value, json::Style { lenient: true, ..json::Style::default() });
-    harmless(&text.unwrap_or_else(|_| format!("{value:?}"))).into_owned()
+    sanitize(&text.unwrap_or_else(|_| format!("{value:?}"))).into_owned()
 }
 
 /// A report's fields, and the minions that it is about.

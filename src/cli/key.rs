@@ -1,12 +1,12 @@
 //! `master key`: what `salt-key` does.
 
-mod herald;
+mod events;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use self::herald::Herald;
+use self::events::KeyEventPublisher;
 use super::{fail, print};
 use crate::cli::inspecting::warn;
 use crate::client;
@@ -17,7 +17,7 @@ use crate::host::user::User;
 use crate::keys::admin::{Action, KeyAdmin, Listing, Status};
 use crate::keys::signing;
 use crate::keys::signing::SignatureOrder;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Arena, Value};
 use crate::output::{self, Format};
 use crate::store::lock;
@@ -218,7 +218,7 @@ impl Arguments {
         if listing.is_empty() {
             // Salt's words, which for a delete name fewer keys than it looks at.
             let kinds = in_words(if action == Action::Delete { &[] } else { &scope });
-            print(&format!("The key glob '{}' does not match any {kinds} keys.\n", harmless(globs)))?;
+            print(&format!("The key glob '{}' does not match any {kinds} keys.\n", sanitize(globs)))?;
             return Ok(ExitCode::SUCCESS);
         }
         let done = format!("{}ed", action.name().trim_end_matches('e'));
@@ -229,13 +229,14 @@ impl Arguments {
         if !self.yes && !confirm(action != Action::Delete)? {
             return Ok(ExitCode::SUCCESS);
         }
-        let (mut herald, mut exit_code, mut report) = (Herald::new(config, operator), ExitCode::SUCCESS, String::new());
+        let (mut herald, mut exit_code, mut report) =
+            (KeyEventPublisher::new(config, operator), ExitCode::SUCCESS, String::new());
         for (status, id) in listing.iter().flat_map(|(status, ids)| ids.iter().map(move |id| (*status, id))) {
             if let Err(error) = admin.apply(action, status, id) {
                 exit_code = fail(format!("the key of {id} was not {done}: {error}"), 1);
                 continue;
             }
-            report += &format!("Key for minion {} {done}.\n", harmless(id.as_str()));
+            report += &format!("Key for minion {} {done}.\n", sanitize(id.as_str()));
             herald.announce(action, id);
         }
         // Printing comes last, so that a closed pipe cannot leave the work half done.

@@ -29,7 +29,7 @@ use crate::config::{Config, LOG_LEVELS};
 use crate::daemon::{self, Invocation, logging};
 use crate::host::python::sdb;
 use crate::model::budget::STACK_BYTES;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 /// The exit status for a bad command line or configuration.
 const USAGE: u8 = 2;
@@ -166,6 +166,6 @@ fn print(text: &str) -> Result<(), String> {
 }
 
 fn fail(problem: impl ToString, status: u8) -> ExitCode {
-    problem.to_string().lines().for_each(|line| eprintln!("master: {}", harmless(line)));
+    problem.to_string().lines().for_each(|line| eprintln!("master: {}", sanitize(line)));
     ExitCode::from(status)
 }

@@ -11,7 +11,7 @@ use super::inspecting::{Out, counted};
 use super::{block_on, fail};
 use crate::model::Value;
 use crate::model::pack::Map;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::simulator;
 use crate::simulator::{News, Plan, Stage};
 
@@ -57,7 +57,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
         master: arguments.master,
         restarts: !arguments.no_restarts,
         linger: Duration::from_secs(arguments.idle.into()),
-        patience: Duration::from_secs(arguments.patience.into()),
+        time_limit: Duration::from_secs(arguments.patience.into()),
     };
     let mut teller = Teller { is_terminal: std::io::stderr().is_terminal(), drawn: Instant::now(), stages: Vec::new() };
     let outcome = block_on(async {
@@ -124,7 +124,7 @@ fn as_text(stages: &[Stage], minions: usize, has_passed: bool) -> String {
             notes.extend((count > 0).then(|| format!("{name}: {} missing\n", counted(count, what))));
         }
         notes
-            .extend(counts.faults.iter().map(|(cause, count)| format!("{name}: {count} times: {}\n", harmless(cause))));
+            .extend(counts.faults.iter().map(|(cause, count)| format!("{name}: {count} times: {}\n", sanitize(cause))));
     }
     let verdict = has_passed.then(|| format!("{} served, and every answer was right.\n", counted(minions, "minion")));
     table + &notes + &verdict.unwrap_or_default()

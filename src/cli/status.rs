@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::inspect::status::{FleetStatus, MinionLine, Status};
 use crate::model::Packed;
 use crate::model::pack::Map;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::remotes::status::RemoteLine;
 
 #[derive(clap::Args)]
@@ -36,9 +36,9 @@ fn as_text(status: &Status) -> String {
     for remote in &status.remotes {
         let commit = remote.commit.as_ref().map_or("-", |commit| &commit[..8]);
         let fetched = age(remote).map_or("never fetched".into(), |seconds| format!("fetched {} ago", span(seconds)));
-        let (role, reference, url) = (remote.role, harmless(&remote.reference), harmless(&remote.url));
+        let (role, reference, url) = (remote.role, sanitize(&remote.reference), sanitize(&remote.url));
         out += &format!("  {role:<10}  {commit:<8}  {fetched:<19}  {reference} {url}\n");
-        out.extend(remote.error.iter().map(|error| format!("      error: {}\n", harmless(error))));
+        out.extend(remote.error.iter().map(|error| format!("      error: {}\n", sanitize(error))));
     }
     out += &nodes_as_text(&status.nodes);
     if status.nodes.as_ref().is_ok_and(|nodes| nodes.len() > 1) {
@@ -51,7 +51,7 @@ fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {
     let mut out = match nodes {
         Ok(nodes) if nodes.is_empty() => return String::new(),
         Ok(_) => "\nNodes\n".to_owned(),
-        Err(problem) => format!("\nNodes\n  error: {}\n", harmless(problem)),
+        Err(problem) => format!("\nNodes\n  error: {}\n", sanitize(problem)),
     };
     for node in nodes.iter().flatten() {
         let state = match (node.is_up, node.is_leader) {
@@ -59,10 +59,10 @@ fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {
             (true, false) => "up".into(),
             (false, _) => format!("DOWN for {}", span(node.silence.as_secs())),
         };
-        out += &format!("  {}  {state}\n", harmless(&node.name));
+        out += &format!("  {}  {state}\n", sanitize(&node.name));
         for remote in fact(node, "remotes").into_iter().flat_map(Packed::items) {
             let [role, commit, reference, url, error] = ["role", "commit", "ref", "url", "error"]
-                .map(|name| remote.get(name).and_then(Packed::str).map(harmless));
+                .map(|name| remote.get(name).and_then(Packed::str).map(sanitize));
             let [role, commit, reference, url] = [role, commit, reference, url].map(|text| text.unwrap_or("-".into()));
             out += &format!("    {role:<10}  {commit:<8.8}  {reference} {url}\n");
             out.extend(error.map(|error| format!("        error: {error}\n")));
@@ -96,7 +96,7 @@ fn fleet_as_text(fleet: &FleetStatus) -> String {
     let ago = |seconds| span(at(seconds).elapsed().unwrap_or_default().as_secs());
     let width = fleet.minions.iter().map(|minion| minion.id.as_str().chars().count()).max().unwrap_or_default();
     for minion in &fleet.minions {
-        let id = harmless(minion.id.as_str());
+        let id = sanitize(minion.id.as_str());
         let link = match minion.is_connected {
             Some(true) => "connected",
             Some(false) => "away",
@@ -119,13 +119,13 @@ fn fleet_as_text(fleet: &FleetStatus) -> String {
         let state =
             child.process.map_or("not running".into(), |(pid, bytes)| format!("{:>4} MiB, process {pid}", bytes >> 20));
         out +=
-            &format!("  {:<20}  {state:<26}  {}\n", harmless(&child.name), counted(child.restarts as usize, "restart"));
+            &format!("  {:<20}  {state:<26}  {}\n", sanitize(&child.name), counted(child.restarts as usize, "restart"));
     }
     if !fleet.reactions.is_empty() {
         out += "\nReactions that failed at their latest event\n";
     }
     for (file, failed) in &fleet.reactions {
-        out += &format!("  {}, {} ago, on '{}'\n", harmless(file), ago(failed.time), harmless(&failed.tag));
+        out += &format!("  {}, {} ago, on '{}'\n", sanitize(file), ago(failed.time), sanitize(&failed.tag));
         out += &labelled("    error", &failed.error);
     }
     let faults = faults(fleet).into_iter().filter(|(_, count)| *count > 0);

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::events::Listener;
-use super::{PATIENCE, Proof, ask, refusal, require_master};
+use super::{Proof, TIMEOUT, ask, refusal, require_master};
 use crate::config::Config;
 use crate::jobs::follow::exit_status;
 use crate::jobs::gather::Gathering;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::Expanded;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store::activity::{ActivityFile, Record};
 use crate::store::minion_data::Part;
@@ -205,11 +205,11 @@ pub async fn publish(
         .with_some("wait", wait.map(|timeout| timeout.as_secs().max(1)))
         .with("ret", &job.returners)
         .with("jid", "");
-    let packed = ask(config, load, wait.map_or(PATIENCE, |_| Duration::MAX)).await?;
+    let packed = ask(config, load, wait.map_or(TIMEOUT, |_| Duration::MAX)).await?;
     let reply = Packed::parse(&packed).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     let load = reply.get("load").ok_or_else(|| refusal(reply))?;
     if let Some(warning) = load.get("warning").and_then(Packed::str) {
-        eprintln!("warning: {}", harmless(warning));
+        eprintln!("warning: {}", sanitize(warning));
     }
     let names =
         |field| load.get(field).into_iter().flat_map(Packed::items).filter_map(Packed::str).map(String::from).collect();

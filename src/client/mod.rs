@@ -20,7 +20,7 @@ use crate::store::lock;
 use crate::wire::envelope::Envelope;
 
 /// Longer than a request may wait in the master's queue by default.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -111,7 +111,7 @@ fn request_port(config: &Config) -> SocketAddr {
     SocketAddr::new(host, config.ret_port)
 }
 
-async fn ask(config: &Config, load: Map, patience: Duration) -> Result<Vec<u8>, String> {
+async fn ask(config: &Config, load: Map, time_limit: Duration) -> Result<Vec<u8>, String> {
     let address = request_port(config);
     let exchange = async {
         let mut socket = ReqSocket::new();
@@ -119,8 +119,8 @@ async fn ask(config: &Config, load: Map, patience: Duration) -> Result<Vec<u8>, 
         socket.send(Envelope::clear(load).into()).await?;
         Ok::<_, ZmqError>(socket.recv().await?.into_vec().concat())
     };
-    match tokio::time::timeout(patience, exchange).await {
+    match tokio::time::timeout(time_limit, exchange).await {
         Ok(reply) => reply.map_err(|error| format!("cannot talk to the master at {address}: {error}")),
-        Err(_) => Err(format!("the master at {address} did not answer in {} s", patience.as_secs())),
+        Err(_) => Err(format!("the master at {address} did not answer in {} s", time_limit.as_secs())),
     }
 }

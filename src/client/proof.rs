@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{PATIENCE, ask, sudo_user};
+use super::{TIMEOUT, ask, sudo_user};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::{Packed, Secret};
@@ -32,14 +32,14 @@ impl Proof {
     /// The token in `token_file`, if the master knows it as one of that back end.
     pub async fn saved(config: &Config, eauth: &str) -> Result<Option<Proof>, String> {
         let Some(token) = saved_token(config).map(Proof::Token) else { return Ok(None) };
-        let record = ask(config, token.request(config, "get_token")?, PATIENCE).await?;
+        let record = ask(config, token.request(config, "get_token")?, TIMEOUT).await?;
         Ok((field(&record, "eauth") == Some(eauth)).then_some(token))
     }
 
     /// Trades a password for a token, and saves that in `token_file`.
     pub async fn made_token(&self, config: &Config) -> Result<Proof, String> {
         let path = token_file(config).ok_or("HOME is not set, so token_file must be a full path")?;
-        let record = Secret::new(ask(config, self.request(config, "mk_token")?, PATIENCE).await?);
+        let record = Secret::new(ask(config, self.request(config, "mk_token")?, TIMEOUT).await?);
         let token = field(record.expose(), "token").ok_or("the master did not accept the login; its log says why")?;
         disk::replace(&path, token.as_bytes(), PRIVATE, Survives::Kill).map_err(|error| error.to_string())?;
         Ok(Proof::Token(Secret::new(token)))

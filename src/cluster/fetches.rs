@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use tracing::warn;
 
 use crate::config::git::Remote;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::Map;
 use crate::model::{Fields, Packed};
@@ -26,17 +26,17 @@ static HAS_ANSWER: Condvar = Condvar::new();
 pub(super) struct Fetcher(SyncSender<(String, Vec<String>)>);
 
 /// Blocks. Gives this node's outcomes, and what went wrong on the others.
-pub fn update_everywhere(services: &Services, remotes: &[&Remote]) -> (Vec<Result<bool, String>>, Vec<String>) {
+pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bool, String>>, Vec<String>) {
     let Some(link) = shared::link().filter(|_| !remotes.is_empty()) else {
-        return (services.mirrors.update_all(remotes), Vec::new());
+        return (master.mirrors.update_all(remotes), Vec::new());
     };
-    let id = format!("{} {}", link.instance, services.jobs.new_jid());
+    let id = format!("{} {}", link.instance, master.jobs.new_jid());
     let urls: Vec<_> = remotes.iter().map(ToString::to_string).collect();
     ANSWERS.lock().insert(id.clone(), BTreeMap::new());
     let asked = link.roll_call();
     link.post(Record::unnamed(Kind::Fetch, Map::new().with("id", &id).with("remotes", &urls[..]).finish()), None);
-    let outcomes = services.mirrors.update_all(remotes);
-    let deadline = Instant::now() + Duration::from_secs(services.config.limits.git_fetch_seconds as u64);
+    let outcomes = master.mirrors.update_all(remotes);
+    let deadline = Instant::now() + Duration::from_secs(master.config.limits.git_fetch_seconds as u64);
     let problems = match asked {
         Ok(nodes) => nodes
             .iter()
@@ -82,16 +82,16 @@ fn texts(list: Option<Packed<'_>>) -> Vec<String> {
 }
 
 impl Fetcher {
-    pub fn start(live: Arc<Live<Services>>) -> Result<Self, String> {
+    pub fn start(live: Arc<Live<Master>>) -> Result<Self, String> {
         let (sender, requests) = sync_channel::<(String, Vec<String>)>(MOST_WAITING);
         let work = move || {
             while let Ok(first) = requests.recv() {
                 // One fetch stands for all that were asked for before it began.
                 let asked: Vec<_> = [first].into_iter().chain(requests.try_iter().take(MOST_WAITING)).collect();
-                let (services, Some(link)) = (live.get(), shared::link()) else { continue };
-                let mut remotes = services.config.git_remotes();
+                let (master, Some(link)) = (live.get(), shared::link()) else { continue };
+                let mut remotes = master.config.git_remotes();
                 remotes.retain(|remote| asked.iter().any(|(_, urls)| urls.contains(&remote.to_string())));
-                let outcomes = services.mirrors.update_all(&Vec::from_iter(&remotes));
+                let outcomes = master.mirrors.update_all(&Vec::from_iter(&remotes));
                 for (id, urls) in &asked {
                     let own = remotes.iter().zip(&outcomes).filter(|(remote, _)| urls.contains(&remote.to_string()));
                     let problems: Vec<_> = own.filter_map(|(_, outcome)| outcome.as_ref().err()).collect();

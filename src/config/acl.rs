@@ -3,7 +3,7 @@
 use super::reader::{Reader, as_entries};
 use crate::model::Value;
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 const OPTION: &str = "publisher_acl";
 
@@ -46,7 +46,7 @@ impl PublisherAcl {
             for entry in one_or_many(entries) {
                 match Grant::read(entry) {
                     Ok(read) => grants.extend(read),
-                    Err(flaw) => reader.refuse(OPTION, format!("has a faulty entry for '{}': {flaw}", brief(&user))),
+                    Err(flaw) => reader.refuse(OPTION, format!("has a faulty entry for '{}': {flaw}", shorten(&user))),
                 }
             }
             users.push((user, grants));

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use super::places::{Lines, Places};
 use super::reader::as_entries;
-use crate::model::text::{brief, harmless};
+use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Dict, Value, merge};
 use crate::yaml::{self, Dialect, KeyOffsets};
 
@@ -102,7 +102,7 @@ impl<'a> Family<'a> {
         if found.is_none() && path != Path::new(SALTS_FILE) {
             let main = self.main.display();
             self.warnings
-                .push(format!("{about} names '{}', which is not there, so {main} is the main file", brief(name)));
+                .push(format!("{about} names '{}', which is not there, so {main} is the main file", shorten(name)));
         }
         Ok(found)
     }
@@ -121,7 +121,7 @@ impl<'a> Family<'a> {
         self.members.retain(|member| !salts.has(&member.path));
         for member in &self.members {
             faults.extend(member.salt_options.iter().map(|name| {
-                let (place, name) = (member.place_of(name), brief(name));
+                let (place, name) = (member.place_of(name), shorten(name));
                 format!("{place}: {name} must be in {main} or its master.d, where Salt's own tools see it; with {SALT_CONFIG}, only {OURS}: is read here")
             }));
         }
@@ -160,7 +160,7 @@ impl<'a> Family<'a> {
                 Vec::new()
             });
             if paths.is_empty() && is_expected {
-                self.warnings.push(format!("{place}: include '{}' matches no file", harmless(pattern)));
+                self.warnings.push(format!("{place}: include '{}' matches no file", sanitize(pattern)));
             }
             for path in paths {
                 if includers.iter().any(|outer| is_same_file(outer, &path)) {
@@ -276,7 +276,7 @@ pub fn expand_glob(pattern: &str) -> Result<Vec<PathBuf>, String> {
         single_stars = single_stars.replace("**", "*");
     }
     let paths =
-        glob::glob_with(&single_stars, options).map_err(|error| format!("'{}': {}", harmless(pattern), error.msg))?;
+        glob::glob_with(&single_stars, options).map_err(|error| format!("'{}': {}", sanitize(pattern), error.msg))?;
     paths
         .map(|path| path.map_err(|error| format!("cannot read {}: {}", error.path().display(), error.error())))
         .collect()

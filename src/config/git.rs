@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::gitfs::folder;
 use super::reader::{Reader, as_entries, as_texts};
 use super::refspec::Refspecs;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, RelPath, Secret, Value};
 
 /// Each has a `git_pillar_` default.
@@ -80,7 +80,7 @@ impl PillarRemote {
     /// The commit of `reference`, or else of the fallback.
     pub fn commit_in<C>(&self, look_up: impl Fn(&str) -> Option<C>, reference: &str) -> Result<C, String> {
         let commit = look_up(reference).or_else(|| look_up(self.fallback.as_deref()?));
-        commit.ok_or_else(|| format!("{} has no branch or tag '{}'", self.remote, brief(reference)))
+        commit.ok_or_else(|| format!("{} has no branch or tag '{}'", self.remote, shorten(reference)))
     }
 
     /// One item of a `git` entry: `BRANCH URL`, alone or as the key of its options.

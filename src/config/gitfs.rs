@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::git::{Remote, Role, without_credentials};
 use super::reader::{Reader, as_entries};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, RelPath, Value, glob};
 
 /// Each has a `gitfs_` default.
@@ -94,7 +94,7 @@ impl Backend {
                 Some(backend) => backends.push(backend),
                 None => reader.refuse(
                     "fileserver_backend",
-                    format!("has '{}', but only roots and gitfs are supported", brief(&name)),
+                    format!("has '{}', but only roots and gitfs are supported", shorten(&name)),
                 ),
             }
         }

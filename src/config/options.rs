@@ -2,7 +2,7 @@
 
 use super::reader::Reader;
 use super::sdb::{self, Unresolved};
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, Value};
 use crate::yaml::{self, Dialect};
 
@@ -118,7 +118,7 @@ impl<'a> Group<'a> {
         match self.class {
             _ if is_off => {}
             Class::Refused if default.is_truthy() => {
-                let default = brief(&default.to_string());
+                let default = shorten(&default.to_string());
                 reader.refuse(name, tell(&format!("is supported only with its default, {default}")));
             }
             Class::Refused => reader.refuse(name, tell(verdict)),

@@ -37,7 +37,7 @@ pub struct EventReturn {
     /// How many events make a batch.
     pub queue: usize,
     /// How long the first of them may wait for the others.
-    pub patience: Duration,
+    pub time_limit: Duration,
     whitelist: Vec<String>,
     blacklist: Vec<String>,
 }
@@ -85,11 +85,11 @@ impl Engine {
 impl EventReturn {
     fn read(reader: &Reader<'_, '_>) -> Option<Self> {
         let returners = reader.value("event_return").is_truthy().then(|| reader.texts("event_return"))?;
-        let patience = reader.value("event_return_queue_max_seconds").is_truthy();
+        let time_limit = reader.value("event_return_queue_max_seconds").is_truthy();
         Some(EventReturn {
             returners,
             queue: reader.number("event_return_queue", 0..=1 << 30).max(1),
-            patience: if patience { reader.seconds("event_return_queue_max_seconds") } else { Duration::MAX },
+            time_limit: if time_limit { reader.seconds("event_return_queue_max_seconds") } else { Duration::MAX },
             whitelist: reader.texts("event_return_whitelist"),
             blacklist: reader.texts("event_return_blacklist"),
         })

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::reader::{Reader, as_entries, as_texts};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Value};
 
 pub struct ReactorOptions {
@@ -60,9 +60,9 @@ impl Rule {
             Some(((tag, files), 1)) => as_texts(files)
                 .filter(|files| !files.is_empty())
                 .map(|files| Rule { tag: tag.to_string(), files })
-                .ok_or_else(|| format!("'{}' needs an SLS file or a list of them", brief(&tag.to_string()))),
+                .ok_or_else(|| format!("'{}' needs an SLS file or a list of them", shorten(&tag.to_string()))),
             Some(((tag, _), _)) => {
-                Err(format!("'{}' shares it with another tag; each needs a '- ' of its own", brief(&tag.to_string())))
+                Err(format!("'{}' shares it with another tag; each needs a '- ' of its own", shorten(&tag.to_string())))
             }
             None => Err("it must be a tag with its SLS files".into()),
         };

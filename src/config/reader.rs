@@ -8,7 +8,7 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::places::Places;
-use crate::model::text::{harmless, suggestion};
+use crate::model::text::{sanitize, suggestion};
 use crate::model::{Dict, Value};
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl<'a, 'r> Reader<'a, 'r> {
     }
 
     fn sentence(&self, name: &str, problem: impl Display) -> String {
-        harmless(&format!("{} {problem}", self.places.naming(&format!("{}{name}", self.prefix)))).into_owned()
+        sanitize(&format!("{} {problem}", self.places.naming(&format!("{}{name}", self.prefix)))).into_owned()
     }
 
     pub fn refuse(&self, name: &str, problem: impl Display) {

@@ -1,6 +1,6 @@
 //! Values of the form `sdb://PROFILE/KEY`, at any depth of the options. Salt looks them up when it reads its files.
 
-use crate::model::text::{WITHOUT_PYTHON, brief};
+use crate::model::text::{WITHOUT_PYTHON, shorten};
 use crate::model::{Arena, Dict, Missing, Packed, Value, budget};
 
 /// Looks up every URI in the options of a configuration that has Python. Gives a packed map from each URI to a map
@@ -50,7 +50,7 @@ pub(super) fn fill_in<'a>(
             }
         };
         // A URI may carry a password among its parameters.
-        let problem = format!("has the value {}, which {problem}", brief(uri.split('?').next().unwrap_or(uri)));
+        let problem = format!("has the value {}, which {problem}", shorten(uri.split('?').next().unwrap_or(uri)));
         unresolved.push(Unresolved { option: option.to_string(), uri: uri.to_owned(), problem });
         uri.into()
     });

@@ -6,7 +6,7 @@ use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
 
 use crate::events::audit;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 pub struct Entry {
     level: &'static str,
@@ -38,8 +38,8 @@ impl Entry {
     /// Further lines are indented, so that none can pass for an entry of its own.
     pub fn as_text(&self) -> String {
         let message = match self.level {
-            "AUDIT" => harmless(&self.message).into_owned(),
-            _ => self.message.split('\n').map(harmless).collect::<Vec<_>>().join("\n    "),
+            "AUDIT" => sanitize(&self.message).into_owned(),
+            _ => self.message.split('\n').map(sanitize).collect::<Vec<_>>().join("\n    "),
         };
         format!("{} [{:<8}] {message}\n", chrono::Local::now().format("%F %T,%3f"), self.level)
     }

@@ -28,7 +28,7 @@ use crate::config::Config;
 use crate::host::service_manager::ServiceManager;
 use crate::host::usage;
 use crate::host::user::User;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::server::{Ports, Server};
 use crate::util::live::Live;
@@ -71,7 +71,7 @@ async fn serve(
     let (mut report, mut profile) = (catch(SignalKind::user_defined1())?, catch(SignalKind::user_defined2())?);
     let no_thread = |error| format!("cannot start a thread: {error}");
     let release = SaltRelease::detect(config);
-    let live = Arc::new(Live::new(Arc::new(Services::open(config, release.layout(), release.to_string())?)));
+    let live = Arc::new(Live::new(Arc::new(Master::open(config, release.layout(), release.to_string())?)));
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors).map_err(no_thread)?);
     cluster::join(&live)?;
     live.get().python.checkouts.remove_all();
@@ -86,8 +86,8 @@ async fn serve(
     let status = format!("listening on {address}, ports {} and {}", config.publish_port, config.ret_port);
     info!("saltern {version} is {status}");
 
-    let pillars = live.get().pillar.pillars.clone();
-    tokio::task::spawn_blocking(move || pillars.report_problems());
+    let evaluator = live.get().pillar.evaluator.clone();
+    tokio::task::spawn_blocking(move || evaluator.report_problems());
     chores::start(&live)?;
     manager.ready(&status);
     let reloads = start_reloader(live.clone(), server.clone(), invocation, manager.clone(), status, release)
@@ -108,19 +108,19 @@ async fn serve(
     server.stop().await;
     Reactor::report_unfinished();
     Orchestration::report_unfinished();
-    let services = live.get();
-    Route::ALL.into_iter().for_each(|route| route.drain(&services));
+    let master = live.get();
+    Route::ALL.into_iter().for_each(|route| route.drain(&master));
     crate::store::shared::catch_up();
-    services.python.checkouts.remove_all();
-    _ = services.activity.save(&services.fleet, &services.presence).inspect_err(|error| error!("{error}"));
-    _ = services.fleet.sync().inspect_err(|error| error!("{error}"));
+    master.python.checkouts.remove_all();
+    _ = master.activity.save(&master.fleet, &master.presence).inspect_err(|error| error!("{error}"));
+    _ = master.fleet.sync().inspect_err(|error| error!("{error}"));
     logging::report_left_out(Duration::ZERO);
     Ok(())
 }
 
 /// The thread also owns the poller, which starts anew with each configuration.
 fn start_reloader(
-    live: Arc<Live<Services>>,
+    live: Arc<Live<Master>>,
     server: Arc<Server>,
     invocation: Invocation<'_>,
     manager: Arc<ServiceManager>,

@@ -10,7 +10,7 @@ use super::salt_release::SaltRelease;
 use crate::config::Config;
 use crate::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::host::python::sdb;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::Map;
 use crate::server::Server;
 use crate::util::live::Live;
@@ -24,18 +24,18 @@ pub struct Invocation<'i> {
 }
 
 /// Blocks while it fetches, and needs a render thread's stack. An `Err` has one fault on each line.
-pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>) -> Result<(), String> {
+pub fn reload(live: &Live<Master>, server: &Server, invocation: Invocation<'_>) -> Result<(), String> {
     let running = live.get();
     running.events.fire_here(RELOAD_BEGUN, Map::new());
     logging::reopen(&running.config);
     let outcome = prepare(&running, invocation).map(|(next, restart)| {
         let next = Arc::new(next);
-        next.take_office(&running);
+        next.activate(&running);
         live.replace(next.clone());
         logging::configure(&next.config, invocation.log_level);
         logging::reopen(&next.config);
         super::report_configuration(&next.config);
-        next.pillar.pillars.report_problems();
+        next.pillar.evaluator.report_problems();
         if !restart.is_empty() {
             warn!("These options keep their old values until a restart: {}", restart.join(", "));
         }
@@ -59,7 +59,7 @@ pub fn reload(live: &Live<Services>, server: &Server, invocation: Invocation<'_>
     outcome.map(drop)
 }
 
-fn prepare(running: &Services, invocation: Invocation<'_>) -> Result<(Services, Vec<String>), String> {
+fn prepare(running: &Master, invocation: Invocation<'_>) -> Result<(Master, Vec<String>), String> {
     let mut config = Config::load_with(invocation.config_path, sdb::resolve).map_err(|faults| faults.to_string())?;
     // A file that root read at the start may be out of `user`'s reach, and would then seem to have been removed.
     for file in running.config.files_read.iter().filter(|file| !config.files_read.contains(file)) {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::model::Jid;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::wire::event::Event;
 
 /// The log shows entries with this target at every level but `quiet`.
@@ -13,7 +13,7 @@ pub const INTRODUCTION: &str = "saltern/operator";
 
 /// Arguments may hold secrets, so they are left to the job cache.
 pub fn published(user: &str, function: &str, target: &str, target_type: &str, minions: usize, jid: &Jid) {
-    let [user, function, target, target_type] = [user, function, target, target_type].map(brief);
+    let [user, function, target, target_type] = [user, function, target, target_type].map(shorten);
     tracing::info!(
         target: TARGET,
         action = "publish", user, function, tgt = target, tgt_type = target_type, minions, jid = jid.as_str(),
@@ -22,7 +22,7 @@ pub fn published(user: &str, function: &str, target: &str, target_type: &str, mi
 }
 
 pub fn ran(user: &str, function: &str, jid: &Jid) {
-    let user = brief(user);
+    let user = shorten(user);
     tracing::info!(
         target: TARGET,
         action = "runner", user, function, jid = jid.as_str(),
@@ -32,17 +32,17 @@ pub fn ran(user: &str, function: &str, jid: &Jid) {
 
 /// A page that shows keys calls the wheel all the time, so changes alone are audited, by [`changed_key`].
 pub fn ran_wheel(user: &str, function: &str, jid: &Jid) {
-    tracing::info!("{} started the wheel function {function} as job {jid}", brief(user));
+    tracing::info!("{} started the wheel function {function} as job {jid}", shorten(user));
 }
 
 pub fn logged_in(user: &str, eauth: &str) {
-    let user = brief(user);
+    let user = shorten(user);
     tracing::info!(target: TARGET, action = "login", user, eauth, "{user} logged in through {eauth} and got a token");
 }
 
 /// `action` is `accept`, `reject` or `delete`.
 pub fn changed_key(user: &str, action: &str, minion: impl Display) {
-    let (user, minion, done) = (brief(user), minion.to_string(), action.trim_end_matches('e'));
+    let (user, minion, done) = (shorten(user), minion.to_string(), action.trim_end_matches('e'));
     tracing::info!(target: TARGET, action, user, minion, "{user} {done}ed the key of {minion}");
 }
 

@@ -15,10 +15,10 @@ use crate::config::Config;
 use crate::config::python::EventReturn;
 use crate::exec::outbox::Outbox;
 use crate::model::pack::Map;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::shared::{self, Kind, Record};
-use crate::util::broadcast::{Feed, Reader};
+use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::Event;
 
@@ -76,7 +76,7 @@ pub trait Tap: Send + Sync {
 }
 
 pub struct Events {
-    feed: Feed<Event>,
+    broadcast: Broadcast<Event>,
     tap: OnceLock<Box<dyn Tap>>,
     /// What waits for `event_return`.
     pub outbox: Outbox,
@@ -89,7 +89,7 @@ pub struct Events {
 impl Events {
     pub fn new(config: &Config) -> Self {
         Events {
-            feed: Feed::new(config.limits.listener_backlog_bytes),
+            broadcast: Broadcast::new(config.limits.listener_backlog_bytes),
             tap: OnceLock::new(),
             outbox: Outbox::default(),
             returned: returned(config).into(),
@@ -105,7 +105,7 @@ impl Events {
     }
 
     pub fn listen(&self) -> Reader<Event> {
-        self.feed.reader()
+        self.broadcast.reader()
     }
 
     /// There is one for the life of the daemon: the reactor.
@@ -140,12 +140,13 @@ impl Events {
 
     /// Gives listeners an event of another node, which has the reactions and the returners for it.
     pub fn show(&self, event: &Arc<Event>) {
-        self.feed.send(event, event.body().len());
+        self.broadcast.send(event, event.body().len());
     }
 
     /// The same, from its parts.
     pub fn show_new(&self, tag: &str, data: impl FnOnce() -> Map) {
-        let event = self.feed.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
+        let event =
+            self.broadcast.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
         event.into_iter().for_each(|event| self.show(&Arc::new(event)));
     }
 
@@ -196,7 +197,7 @@ impl Events {
             };
             if tag == "_salt_error" {
                 let message = load.get("data").and_then(|data| data.get("message")?.str());
-                warn!("{} reports an error: {}", minion.id(), brief(message.unwrap_or_default()));
+                warn!("{} reports an error: {}", minion.id(), shorten(message.unwrap_or_default()));
             }
             if speaker(minion.id(), tag, is_sub_proxy).is_some() {
                 self.fire_at_pace_of(source, tag, || Map::copy_of(load, &WITHHELD).with("id", minion.id()))?;
@@ -224,7 +225,7 @@ impl Events {
     }
 
     fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
-        let is_wanted = self.feed.has_readers()
+        let is_wanted = self.broadcast.has_readers()
             || self.tap.get().is_some_and(|tap| tap.wants(tag))
             || self.room_in_outbox(tag).is_some()
             || shared::link().is_some();
@@ -240,7 +241,7 @@ fn returned(config: &Config) -> Option<(EventReturn, usize)> {
 pub fn stamped(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
     let event = Event::new(tag, data.with("_stamp", stamp()), max_bytes);
     if event.is_none() {
-        error!("Dropped the event '{}': its tag holds an empty line", brief(tag));
+        error!("Dropped the event '{}': its tag holds an empty line", shorten(tag));
     }
     event
 }
@@ -255,7 +256,7 @@ pub fn stamp() -> String {
 fn speaker<'t>(id: &'t MinionId, tag: &'t str, is_sub_proxy: &dyn Fn(&str) -> bool) -> Option<&'t str> {
     if tag.len() > MAX_TAG_BYTES {
         LIMIT_HITS.count("event_tag_bytes");
-        warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", brief(tag));
+        warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", shorten(tag));
         return None;
     }
     let is_jid = |text: &str| Jid::new(text).is_ok();
@@ -270,7 +271,7 @@ fn speaker<'t>(id: &'t MinionId, tag: &'t str, is_sub_proxy: &dyn Fn(&str) -> bo
     };
     let speaker = owner.filter(|owner| *owner == id.as_str() || is_sub_proxy(owner));
     if speaker.is_none() {
-        warn!("Dropped an event from {id}: a minion may not use the tag '{}'", brief(tag));
+        warn!("Dropped an event from {id}: a minion may not use the tag '{}'", shorten(tag));
     }
     speaker
 }

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use crate::model::budget::{self, Abort, STACK_BYTES};
 use crate::model::{Arena, MinionId};
-use crate::util::fair_queue::Turns;
+use crate::util::fair_queue::FairQueue;
 use crate::util::metrics::LANE_REFUSALS;
 
 /// What a waiting request costs beside its own bytes.
@@ -21,7 +21,7 @@ const LOW_PRIORITY_NICENESS: i32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
-    Usual,
+    Normal,
     /// For work that can fill every core, so that pings and returns still get their turn.
     Low,
 }
@@ -41,7 +41,7 @@ tokio::task_local! {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum LaneError {
     #[error("the master is overloaded: too many requests are waiting (saltern: {0}_queue_bytes)")]
     Full(&'static str),
     #[error("the master is overloaded: the request waited too long (saltern: queue_seconds, {0}_slots)")]
@@ -55,7 +55,7 @@ pub struct Lane {
     pub name: &'static str,
     slots: usize,
     queue_bytes: usize,
-    patience: Duration,
+    time_limit: Duration,
     shared: Arc<Shared>,
 }
 
@@ -74,7 +74,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
-    jobs: Turns<Owner, (Owner, Job)>,
+    jobs: FairQueue<Owner, (Owner, Job)>,
     is_closed: bool,
     /// For each thread, whose work it does and since when.
     threads: Vec<Option<(Owner, Instant)>>,
@@ -88,10 +88,10 @@ impl Lane {
         name: &'static str,
         slots: usize,
         queue_bytes: usize,
-        patience: Duration,
+        time_limit: Duration,
         priority: Priority,
     ) -> io::Result<Self> {
-        let lane = Lane { name, slots, queue_bytes, patience, shared: Arc::default() };
+        let lane = Lane { name, slots, queue_bytes, time_limit, shared: Arc::default() };
         for _ in 0..slots {
             let shared = lane.shared.clone();
             let work = move || {
@@ -112,23 +112,23 @@ impl Lane {
         owner: Owner,
         bytes: usize,
         work: impl FnOnce(&Arena) -> T + Send + 'static,
-    ) -> impl Future<Output = Result<T, Refusal>> {
+    ) -> impl Future<Output = Result<T, LaneError>> {
         let (sender, receiver) = oneshot::channel();
-        let (name, deadline) = (self.name, Instant::now() + self.patience);
+        let (name, deadline) = (self.name, Instant::now() + self.time_limit);
         let work = Box::new(move |arena: &Arena| {
             if Instant::now() > deadline {
-                _ = sender.send(Err(Refusal::Expired(name)));
+                _ = sender.send(Err(LaneError::Expired(name)));
             } else if !sender.is_closed() {
-                _ = sender.send(budget::catch(|| work(arena)).map_err(Refusal::Failed));
+                _ = sender.send(budget::catch(|| work(arena)).map_err(LaneError::Failed));
             }
         });
         self.shared.queue.lock().jobs.push(owner.clone(), (owner, work), bytes + OVERHEAD_BYTES, self.queue_bytes);
         self.shared.has_work.notify_one();
         async move {
-            let outcome = receiver.await.unwrap_or(Err(Refusal::Full(name)));
+            let outcome = receiver.await.unwrap_or(Err(LaneError::Full(name)));
             match outcome {
-                Err(Refusal::Full(_)) => LANE_REFUSALS.of(&[name, "full"]).inc(),
-                Err(Refusal::Expired(_)) => LANE_REFUSALS.of(&[name, "expired"]).inc(),
+                Err(LaneError::Full(_)) => LANE_REFUSALS.of(&[name, "full"]).inc(),
+                Err(LaneError::Expired(_)) => LANE_REFUSALS.of(&[name, "expired"]).inc(),
                 _ => {}
             }
             outcome
@@ -215,8 +215,8 @@ mod tests {
     }
 
     /// A lane whose work waits until the test calls `drain`.
-    fn held(jobs: usize, patience: Duration) -> Lane {
-        Lane::start("test", 0, jobs * OVERHEAD_BYTES, patience, Priority::Usual).unwrap()
+    fn held(jobs: usize, time_limit: Duration) -> Lane {
+        Lane::start("test", 0, jobs * OVERHEAD_BYTES, time_limit, Priority::Normal).unwrap()
     }
 
     fn drain(lane: &Lane) {
@@ -249,7 +249,7 @@ mod tests {
         drop(lane.run(minion("a"), 0, move |_| *flag.lock() = true));
         let (broken, sound) = (lane.run(minion("a"), 0, |_| panic!("fault")), lane.run(minion("a"), 0, |_| 7));
         drain(&lane);
-        assert_eq!(broken.await, Err::<(), _>(Refusal::Failed(Abort::Panic("fault".into()))));
+        assert_eq!(broken.await, Err::<(), _>(LaneError::Failed(Abort::Panic("fault".into()))));
         assert_eq!((sound.await, *has_run.lock()), (Ok(7), false));
     }
 
@@ -259,6 +259,6 @@ mod tests {
         let late = lane.run(minion("a"), 0, |_| ());
         tokio::time::sleep(Duration::from_millis(1)).await;
         drain(&lane);
-        assert_eq!(late.await, Err(Refusal::Expired("test")));
+        assert_eq!(late.await, Err(LaneError::Expired("test")));
     }
 }

@@ -20,14 +20,14 @@ pub struct Outbox {
 #[derive(Default)]
 struct Queue {
     /// A letter stays until its delivery has ended.
-    letters: VecDeque<Arc<Letter>>,
+    records: VecDeque<Arc<Record>>,
     bytes: usize,
     delivered: u64,
     dropped: u64,
     is_urgent: bool,
 }
 
-pub struct Letter {
+pub struct Record {
     /// The kind of call that delivers it.
     pub kind: &'static str,
     pub packed: Vec<u8>,
@@ -38,53 +38,53 @@ impl Outbox {
     /// Never waits. A letter for which there is no room is dropped, and counted.
     pub fn post(&self, kind: &'static str, packed: Vec<u8>, limit_bytes: usize) {
         let (mut queue, bytes) = (self.queue.lock(), packed.len() + OVERHEAD_BYTES);
-        if queue.bytes + bytes > limit_bytes && !queue.letters.is_empty() {
+        if queue.bytes + bytes > limit_bytes && !queue.records.is_empty() {
             LIMIT_HITS.count("returner_backlog_bytes");
             (queue.dropped, queue.is_urgent) = (queue.dropped + 1, true);
         } else {
             queue.bytes += bytes;
-            queue.letters.push_back(Arc::new(Letter { kind, packed, posted: Instant::now() }));
+            queue.records.push_back(Arc::new(Record { kind, packed, posted: Instant::now() }));
         }
         self.has_changed.notify_all();
     }
 
-    /// Waits for what has been posted so far, until the oldest letter is `patience` old. Gives how many are left.
-    pub fn flush(&self, patience: Duration) -> usize {
+    /// Waits for what has been posted so far, until the oldest letter is `time_limit` old. Gives how many are left.
+    pub fn flush(&self, time_limit: Duration) -> usize {
         let mut queue = self.queue.lock();
-        let goal = queue.delivered + queue.letters.len() as u64;
-        queue.is_urgent |= !queue.letters.is_empty();
+        let goal = queue.delivered + queue.records.len() as u64;
+        queue.is_urgent |= !queue.records.is_empty();
         self.has_changed.notify_all();
-        if let Some(deadline) = queue.letters.front().map(|oldest| oldest.posted + patience) {
+        if let Some(deadline) = queue.records.front().map(|oldest| oldest.posted + time_limit) {
             self.has_changed.wait_while_until(&mut queue, |queue| queue.delivered < goal, deadline);
         }
         goal.saturating_sub(queue.delivered) as usize
     }
 
-    /// As `flush`, for the daemon's end: `patience` counts from now.
-    pub fn drain(&self, patience: Duration) -> usize {
-        let age = self.queue.lock().letters.front().map(|oldest| oldest.posted.elapsed());
-        self.flush(age.unwrap_or_default() + patience)
+    /// As `flush`, for the daemon's end: `time_limit` counts from now.
+    pub fn drain(&self, time_limit: Duration) -> usize {
+        let age = self.queue.lock().records.front().map(|oldest| oldest.posted.elapsed());
+        self.flush(age.unwrap_or_default() + time_limit)
     }
 
-    /// The next `count` letters, or fewer once the first has waited for `patience`. Gives none after `timeout`.
-    pub fn next(&self, count: usize, patience: Duration, timeout: Duration) -> Vec<Arc<Letter>> {
+    /// The next `count` letters, or fewer once the first has waited for `time_limit`. Gives none after `timeout`.
+    pub fn next(&self, count: usize, time_limit: Duration, timeout: Duration) -> Vec<Arc<Record>> {
         let is_due = |queue: &Queue| {
-            let is_late = |oldest: &Arc<Letter>| queue.is_urgent || oldest.posted.elapsed() >= patience;
-            queue.letters.len() >= count || queue.letters.front().is_some_and(is_late)
+            let is_late = |oldest: &Arc<Record>| queue.is_urgent || oldest.posted.elapsed() >= time_limit;
+            queue.records.len() >= count || queue.records.front().is_some_and(is_late)
         };
         let mut queue = self.queue.lock();
         self.has_changed.wait_while_for(&mut queue, |queue| !is_due(queue), timeout);
-        queue.letters.iter().take(if is_due(&queue) { count } else { 0 }).cloned().collect()
+        queue.records.iter().take(if is_due(&queue) { count } else { 0 }).cloned().collect()
     }
 
     /// Removes the letters that `next` gave. Gives how many were dropped since the last time.
     pub fn finish(&self, count: usize) -> u64 {
         let mut queue = self.queue.lock();
-        let bytes: usize = queue.letters.drain(..count).map(|letter| letter.packed.len() + OVERHEAD_BYTES).sum();
+        let bytes: usize = queue.records.drain(..count).map(|record| record.packed.len() + OVERHEAD_BYTES).sum();
         (queue.bytes, queue.delivered) = (queue.bytes - bytes, queue.delivered + count as u64);
-        if queue.letters.is_empty() {
+        if queue.records.is_empty() {
             queue.is_urgent = false;
-            queue.letters.shrink_to(64);
+            queue.records.shrink_to(64);
         }
         self.has_changed.notify_all();
         std::mem::take(&mut queue.dropped)

@@ -11,10 +11,10 @@ use openssl::hash::{Hasher, MessageDigest};
 
 use super::gitfs::GitFile;
 use super::spool::Spool;
-use super::{Halt, Pace};
+use super::{FileError, IoMode};
 use crate::config::Config;
 use crate::model::RelPath;
-use crate::model::text::{harmless, hex};
+use crate::model::text::{hex, sanitize};
 use crate::source::Stamp;
 use crate::util::cache::Cache;
 
@@ -67,17 +67,17 @@ impl Found {
         }
     }
 
-    pub fn failed(&self, error: io::Error) -> Halt {
-        format!("cannot read {}: {error}", harmless(&self.location)).into()
+    pub fn failed(&self, error: io::Error) -> FileError {
+        format!("cannot read {}: {error}", sanitize(&self.location)).into()
     }
 
-    pub fn changed(&self) -> Halt {
-        Halt::Changed(harmless(&self.location).into_owned())
+    pub fn changed(&self) -> FileError {
+        FileError::Changed(sanitize(&self.location).into_owned())
     }
 
     /// Reads a file on disk, and makes sure that it stayed as it was found.
-    fn read<T>(&self, read: impl FnOnce(&File) -> io::Result<T>) -> Result<T, Halt> {
-        let Source::Disk(Some(file), before) = &self.source else { return Err(Halt::WouldWait) };
+    fn read<T>(&self, read: impl FnOnce(&File) -> io::Result<T>) -> Result<T, FileError> {
+        let Source::Disk(Some(file), before) = &self.source else { return Err(FileError::WouldWait) };
         let outcome = read(file);
         match file.metadata() {
             Ok(after) if Stamp::of(&after) != Stamp::of(before) => Err(self.changed()),
@@ -85,7 +85,7 @@ impl Found {
         }
     }
 
-    fn copy(&self, out: &mut impl Write) -> Result<(), Halt> {
+    fn copy(&self, out: &mut impl Write) -> Result<(), FileError> {
         match &self.source {
             Source::Git(GitFile { export, blob }) => Ok(export.copy(*blob, out)?),
             Source::Disk(_, metadata) => self
@@ -130,12 +130,12 @@ impl Contents {
     }
 
     /// In hex, of the kind that `hash_type` names.
-    pub fn digest(&self, found: &Found, pace: Pace) -> Result<Arc<str>, Halt> {
+    pub fn digest(&self, found: &Found, io_mode: IoMode) -> Result<Arc<str>, FileError> {
         let version = found.version();
         if let Some(digest) = self.digests.get(&version.key()) {
             return Ok(digest);
         }
-        pace.may_wait()?;
+        io_mode.may_wait()?;
         let kind = MessageDigest::from_name(self.config.hash_type).ok_or("OpenSSL lacks the hash_type".to_owned())?;
         let mut hasher = Hasher::new(kind).map_err(|error| found.failed(error.into()))?;
         found.copy(&mut hasher)?;
@@ -147,16 +147,16 @@ impl Contents {
     }
 
     /// The copy of that version, if there still is one.
-    pub fn kept(&self, version: &Version, pace: Pace) -> Result<Option<Body>, Halt> {
+    pub fn kept(&self, version: &Version, io_mode: IoMode) -> Result<Option<Body>, FileError> {
         if version.size <= SMALL_BYTES {
             return Ok(self.small.get(&version.key()).map(Body::Memory));
         }
-        pace.may_wait()?;
+        io_mode.may_wait()?;
         Ok(self.spool.open(&version.key()).map(Body::Spooled))
     }
 
     /// Reads from the file itself. It keeps a copy if that is small, or if later chunks will need it.
-    pub fn chunk(&self, found: &Found, version: &Version, offset: u64, length: usize) -> Result<Vec<u8>, Halt> {
+    pub fn chunk(&self, found: &Found, version: &Version, offset: u64, length: usize) -> Result<Vec<u8>, FileError> {
         let (key, size) = (version.key(), version.size);
         let spooled = || self.spool.keep(&key, size, |file| found.copy(file)).map(Body::Spooled);
         let body = if size <= SMALL_BYTES {
@@ -170,7 +170,8 @@ impl Contents {
         } else {
             // A copy only lets a download outlive an edit, so one that cannot be made is done without.
             let is_worth_a_copy = offset == 0 && size > length as u64 && self.spool.has_room_to_spare(size);
-            let warn = |halt: &Halt| tracing::warn!("Serving {} without a copy: {halt}", harmless(&found.location));
+            let warn =
+                |halt: &FileError| tracing::warn!("Serving {} without a copy: {halt}", sanitize(&found.location));
             match is_worth_a_copy.then(spooled).and_then(|body| body.inspect_err(warn).ok()) {
                 Some(body) => body,
                 None => return found.read(|file| chunk_of(file, offset, length)),

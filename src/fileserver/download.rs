@@ -8,9 +8,9 @@ use flate2::Compression;
 use flate2::read::GzEncoder;
 
 use super::content::Version;
-use super::{Files, Halt, Pace, Wanted, saltenv};
+use super::{FileError, Files, IoMode, Wanted, saltenv};
 use crate::model::pack::{Bin, Map, Pack};
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Fields, MinionId, Packed};
 
 #[derive(Clone, Copy)]
@@ -34,19 +34,19 @@ impl Asker<'_> {
 }
 
 impl Files {
-    pub(super) fn serve(&self, load: &Fields<'_>, asker: Asker<'_>, pace: Pace) -> Result<Vec<u8>, Halt> {
+    pub(super) fn serve(&self, load: &Fields<'_>, asker: Asker<'_>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
         let missing = || Ok(Map::new().with("data", "").with("dest", "").finish());
-        let (Some(offset), Some(wanted)) = (load.raw("loc"), Wanted::read(load, saltenv(load), pace)?) else {
+        let (Some(offset), Some(wanted)) = (load.raw("loc"), Wanted::read(load, saltenv(load), io_mode)?) else {
             return missing();
         };
         let offset = offset.int().and_then(|offset| u64::try_from(offset).ok());
         let offset = offset.ok_or_else(|| format!("the offset asked of {} is not a whole number", wanted.name()))?;
         let gzip = load.get("gzip").filter(|level| level.is_truthy());
-        let level = gzip.map(|level| pace.may_wait().and_then(|()| gzip_level(level))).transpose()?;
+        let level = gzip.map(|level| io_mode.may_wait().and_then(|()| gzip_level(level))).transpose()?;
         let keys = asker.keys(&wanted);
         let begun = keys.iter().filter(|_| offset > 0).find_map(|key| self.downloads.get(key));
         let is_new = begun.is_none();
-        let Some((version, mut chunk)) = self.chunk(&wanted, begun, offset, pace)? else { return missing() };
+        let Some((version, mut chunk)) = self.chunk(&wanted, begun, offset, io_mode)? else { return missing() };
         if chunk.is_empty() {
             self.downloads.remove(&keys[0]);
         } else if is_new {
@@ -66,11 +66,11 @@ impl Files {
         wanted: &Wanted,
         begun: Option<Version>,
         offset: u64,
-        pace: Pace,
-    ) -> Result<Option<(Version, Vec<u8>)>, Halt> {
+        io_mode: IoMode,
+    ) -> Result<Option<(Version, Vec<u8>)>, FileError> {
         let (version, found) = match begun {
             Some(version) => (version, None),
-            None => match self.find(wanted, pace)? {
+            None => match self.find(wanted, io_mode)? {
                 Some(found) => (found.version(), Some(found)),
                 None => return Ok(None),
             },
@@ -78,13 +78,13 @@ impl Files {
         let length = version.size.saturating_sub(offset).min(self.config.file_buffer_size as u64) as usize;
         let chunk = if length == 0 {
             Vec::new()
-        } else if let Some(body) = self.contents.kept(&version, pace)? {
+        } else if let Some(body) = self.contents.kept(&version, io_mode)? {
             body.chunk(offset, length).map_err(|error| format!("cannot read the copy of {}: {error}", wanted.name()))?
         } else {
-            pace.may_wait()?;
-            let found = found.map_or_else(|| self.find(wanted, pace), |found| Ok(Some(found)))?;
+            io_mode.may_wait()?;
+            let found = found.map_or_else(|| self.find(wanted, io_mode), |found| Ok(Some(found)))?;
             let found = found.filter(|found| found.version().looks_like(&version));
-            let found = found.ok_or_else(|| Halt::Changed(wanted.name()))?;
+            let found = found.ok_or_else(|| FileError::Changed(wanted.name()))?;
             self.contents.chunk(&found, &version, offset, length)?
         };
         Ok(Some((version, chunk)))
@@ -93,11 +93,11 @@ impl Files {
 
 impl Wanted {
     fn name(&self) -> String {
-        harmless(&format!("{} in {}", self.path, self.env)).into_owned()
+        sanitize(&format!("{} in {}", self.path, self.env)).into_owned()
     }
 }
 
-fn gzip_level(level: Packed<'_>) -> Result<Compression, Halt> {
+fn gzip_level(level: Packed<'_>) -> Result<Compression, FileError> {
     match level.int() {
         Some(level @ 1..=9) => Ok(Compression::new(level as u32)),
         Some(-1) => Ok(Compression::default()),

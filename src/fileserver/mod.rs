@@ -86,13 +86,13 @@ type Paths = Arc<[String]>;
 
 /// Whether an answer may wait for the disk.
 #[derive(Clone, Copy, PartialEq)]
-enum Pace {
-    AtOnce,
-    Patient,
+enum IoMode {
+    NonBlocking,
+    Blocking,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Halt {
+enum FileError {
     #[error("it cannot be answered at once")]
     WouldWait,
     #[error("{0} changed while it was being sent")]
@@ -169,15 +169,16 @@ impl Files {
 
     /// The reply, if it is short and what is in memory gives it. Never blocks and never logs.
     pub fn answer_at_once(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Option<Vec<u8>> {
-        self.reply(query, load, asker, Pace::AtOnce).ok()
+        self.reply(query, load, asker, IoMode::NonBlocking).ok()
     }
 
     /// Blocks on the disk. An error must make the minion raise: it takes any ordinary reply for the whole truth,
     /// and deletes what a list lacks.
     pub fn answer(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Result<Vec<u8>, String> {
-        let attempt = || self.reply(query, load, asker, Pace::Patient);
-        let early =
-            std::iter::repeat_with(attempt).take(ATTEMPTS - 1).find(|reply| !matches!(reply, Err(Halt::Changed(_))));
+        let attempt = || self.reply(query, load, asker, IoMode::Blocking);
+        let early = std::iter::repeat_with(attempt)
+            .take(ATTEMPTS - 1)
+            .find(|reply| !matches!(reply, Err(FileError::Changed(_))));
         early.unwrap_or_else(attempt).map_err(|halt| halt.to_string())
     }
 
@@ -230,13 +231,13 @@ impl Files {
         }
     }
 
-    fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, pace: Pace) -> Result<Vec<u8>, Halt> {
-        let find = |env| Wanted::read(load, env, pace)?.map_or(Ok(None), |wanted| self.find(&wanted, pace));
-        let env = || pace.may_wait().map(|()| saltenv(load).unwrap_or_default());
+    fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
+        let find = |env| Wanted::read(load, env, io_mode)?.map_or(Ok(None), |wanted| self.find(&wanted, io_mode));
+        let env = || io_mode.may_wait().map(|()| saltenv(load).unwrap_or_default());
         let list = |listing| Ok(self.list(listing, &env()?, prefix(load), &[], |paths| paths.packed())?);
-        let envs = || -> Result<_, Halt> {
+        let envs = || -> Result<_, FileError> {
             if !self.config.gitfs.remotes.is_empty() {
-                pace.may_wait()?;
+                io_mode.may_wait()?;
             }
             Ok(self.envs(&[])?)
         };
@@ -249,11 +250,11 @@ impl Files {
                 let links = self.symlinks(&env()?, prefix(load), &[])?;
                 Ok(links.iter().fold(Map::new(), |map, (path, target)| map.with(path, target)).finish())
             }
-            Query::Hash => self.hash(find(saltenv(load))?.as_ref(), pace),
+            Query::Hash => self.hash(find(saltenv(load))?.as_ref(), io_mode),
             Query::HashAndStat => {
                 let found = find(saltenv(load))?;
                 let stat = found.as_ref().map(|found| Stat(&found.source)).packed();
-                Ok([Verbatim(&self.hash(found.as_ref(), pace)?), Verbatim(&stat)].packed())
+                Ok([Verbatim(&self.hash(found.as_ref(), io_mode)?), Verbatim(&stat)].packed())
             }
             Query::Find => Ok(match find(saltenv(load).or_else(|| Some("base".into())))? {
                 Some(Found { path, location, source }) => {
@@ -264,7 +265,7 @@ impl Files {
                 None => Map::new().with("path", "").with("rel", ""),
             }
             .finish()),
-            Query::Serve => self.serve(load, asker, pace),
+            Query::Serve => self.serve(load, asker, io_mode),
             Query::MasterOpts => Ok(self.master_opts(load, &envs()?)),
         }
     }
@@ -307,18 +308,18 @@ impl Files {
     }
 
     /// The file of the first backend that has it.
-    fn find(&self, wanted: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+    fn find(&self, wanted: &Wanted, io_mode: IoMode) -> Result<Option<Found>, FileError> {
         let in_backend = |backend: &Backend| match backend {
-            Backend::Roots => self.roots.find(wanted, pace),
-            Backend::Gitfs => self.find_in_git(wanted, pace),
+            Backend::Roots => self.roots.find(wanted, io_mode),
+            Backend::Gitfs => self.find_in_git(wanted, io_mode),
         };
         self.config.fileserver_backend.iter().find_map(|backend| in_backend(backend).transpose()).transpose()
     }
 
-    fn find_in_git(&self, Wanted { env, path, .. }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
-        let file = match pace {
-            Pace::AtOnce => self.gitfs.recall(env, path).ok_or(Halt::WouldWait)?,
-            Pace::Patient => self.gitfs.find(env, path)?,
+    fn find_in_git(&self, Wanted { env, path, .. }: &Wanted, io_mode: IoMode) -> Result<Option<Found>, FileError> {
+        let file = match io_mode {
+            IoMode::NonBlocking => self.gitfs.recall(env, path).ok_or(FileError::WouldWait)?,
+            IoMode::Blocking => self.gitfs.find(env, path)?,
         };
         Ok(file.map(|file| Found {
             path: path.clone(),
@@ -327,9 +328,9 @@ impl Files {
         }))
     }
 
-    fn hash(&self, found: Option<&Found>, pace: Pace) -> Result<Vec<u8>, Halt> {
+    fn hash(&self, found: Option<&Found>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
         let Some(found) = found else { return Ok("".packed()) };
-        let digest = self.contents.digest(found, pace)?;
+        let digest = self.contents.digest(found, io_mode)?;
         Ok(Map::new().with("hash_type", self.config.hash_type).with("hsum", &*digest).finish())
     }
 
@@ -340,21 +341,21 @@ impl Files {
     }
 }
 
-impl Pace {
-    fn may_wait(self) -> Result<(), Halt> {
-        if self == Pace::Patient { Ok(()) } else { Err(Halt::WouldWait) }
+impl IoMode {
+    fn may_wait(self) -> Result<(), FileError> {
+        if self == IoMode::Blocking { Ok(()) } else { Err(FileError::WouldWait) }
     }
 }
 
-impl From<String> for Halt {
+impl From<String> for FileError {
     fn from(problem: String) -> Self {
-        Halt::Failed(problem)
+        FileError::Failed(problem)
     }
 }
 
 impl Wanted {
     /// The path may end in `?saltenv=ENV&index=ROOT`, unless it starts with `|`.
-    fn read(load: &Fields<'_>, env: Option<String>, pace: Pace) -> Result<Option<Wanted>, Halt> {
+    fn read(load: &Fields<'_>, env: Option<String>, io_mode: IoMode) -> Result<Option<Wanted>, FileError> {
         let (Some(text), Some(env)) = (load.str("path"), env) else { return Ok(None) };
         let mut parts = text.split('?');
         let (path, query) = match text.starts_with('|') {
@@ -370,7 +371,7 @@ impl Wanted {
         let env = SaltEnv::new(argument("saltenv").unwrap_or(&env));
         let wanted = env.and_then(|env| Ok(Wanted { env, path: RelPath::new(path)?, index }));
         if wanted.is_err() {
-            pace.may_wait()?;
+            io_mode.may_wait()?;
         }
         Ok(valid(wanted))
     }

@@ -8,7 +8,7 @@ use tracing::error;
 use crate::config::Config;
 use crate::config::gitfs::Backend;
 use crate::config::roots::Roots;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::source::Identity;
 use crate::store::roots::{Record, RootsFile};
 
@@ -17,20 +17,23 @@ const DEFAULTS: [&str; 4] = ["/srv/pillar", "/srv/spm/pillar", "/srv/salt", "/sr
 
 pub struct RootWatch {
     known: RwLock<Record>,
-    losses: Mutex<Vec<String>>,
+    lost_roots: Mutex<Vec<String>>,
     /// `None` for a command, which leaves the record to the daemon.
     file: Option<Mutex<RootsFile>>,
 }
 
 /// What was found at each of some roots. It differs once one has been replaced.
-pub type Sighting = Vec<Option<Identity>>;
+pub type RootIdentities = Vec<Option<Identity>>;
 
 impl RootWatch {
     pub fn of_daemon(config: &Config) -> Self {
         let file = RootsFile::new(&config.cachedir);
         let known = file.read().inspect_err(|error| error!("{error}; a root that is gone will pass for empty"));
-        let watch =
-            RootWatch { known: known.unwrap_or_default().into(), losses: Mutex::default(), file: Some(file.into()) };
+        let watch = RootWatch {
+            known: known.unwrap_or_default().into(),
+            lost_roots: Mutex::default(),
+            file: Some(file.into()),
+        };
         watch.forget_others(config);
         watch
     }
@@ -38,7 +41,7 @@ impl RootWatch {
     /// A user who may not read the record gets the warning about a root that does not exist.
     pub fn of_command(config: &Config) -> Self {
         let known = RootsFile::new(&config.cachedir).read().unwrap_or_default();
-        RootWatch { known: known.into(), losses: Mutex::default(), file: None }
+        RootWatch { known: known.into(), lost_roots: Mutex::default(), file: None }
     }
 
     /// Keeps only the roots that `config` has.
@@ -52,7 +55,7 @@ impl RootWatch {
     }
 
     /// An error if a root of `env`, or with `None` of any environment, is gone.
-    pub fn look(&self, roots: &Roots, env: Option<&str>) -> Result<Sighting, String> {
+    pub fn look(&self, roots: &Roots, env: Option<&str>) -> Result<RootIdentities, String> {
         roots.watched(env).map(|path| self.look_at(roots, path)).collect()
     }
 
@@ -67,25 +70,25 @@ impl RootWatch {
     }
 
     /// One line for each root that is gone.
-    pub fn losses(&self, config: &Config) -> Vec<String> {
+    pub fn lost_roots(&self, config: &Config) -> Vec<String> {
         let of = |roots| Roots::watched(roots, None).filter_map(move |path| self.look_at(roots, path).err());
-        let mut losses: Vec<_> = in_use(config).flat_map(of).collect();
-        losses.dedup();
-        self.losses.lock().clone_from(&losses);
-        losses
+        let mut lost_roots: Vec<_> = in_use(config).flat_map(of).collect();
+        lost_roots.dedup();
+        self.lost_roots.lock().clone_from(&lost_roots);
+        lost_roots
     }
 
-    /// What [`RootWatch::losses`] last gave.
-    pub fn last_losses(&self) -> Vec<String> {
-        self.losses.lock().clone()
+    /// What [`RootWatch::lost_roots`] last gave.
+    pub fn last_lost_roots(&self) -> Vec<String> {
+        self.lost_roots.lock().clone()
     }
 
     /// One line for each root that has never existed.
-    pub fn doubts(&self, config: &Config) -> Vec<String> {
-        in_use(config).flat_map(|roots| self.doubts_about(config, roots, None)).collect()
+    pub fn absent_roots(&self, config: &Config) -> Vec<String> {
+        in_use(config).flat_map(|roots| self.absent_in(config, roots, None)).collect()
     }
 
-    pub fn doubts_about(&self, config: &Config, roots: &Roots, env: Option<&str>) -> Vec<String> {
+    pub fn absent_in(&self, config: &Config, roots: &Roots, env: Option<&str>) -> Vec<String> {
         let has_git = match std::ptr::eq(roots, &config.file_roots) {
             true => !config.gitfs.remotes.is_empty(),
             false => config.pillar.git_entries().next().is_some(),
@@ -95,13 +98,13 @@ impl RootWatch {
         let doubtful = roots.written(env).filter(|path| !is_excused(path) && is_absent(path));
         let option = roots.option;
         doubtful
-            .map(|path| format!("{option} has {}, which is no directory, so it counts as empty", harmless(path)))
+            .map(|path| format!("{option} has {}, which is no directory, so it counts as empty", sanitize(path)))
             .collect()
     }
 
     fn look_at(&self, roots: &Roots, path: &str) -> Result<Option<Identity>, String> {
         let known = self.known.read().get(path).copied().map(Identity);
-        let (option, shown) = (roots.option, harmless(path));
+        let (option, shown) = (roots.option, sanitize(path));
         let failed = |error| format!("cannot read {shown}, which is in {option}: {error}");
         let found = match Identity::of(Path::new(path)) {
             // Whoever reads it meets the fault too, and knows better what to say.

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use super::content::{Found, Source};
 use super::root_watch::RootWatch;
-use super::{ATTEMPTS, Halt, Listing, Pace, Paths, Wanted, sorted};
+use super::{ATTEMPTS, FileError, IoMode, Listing, Paths, Wanted, sorted};
 use crate::config::Config;
 use crate::model::SaltEnv;
-use crate::model::text::{harmless, normalize_path};
+use crate::model::text::{normalize_path, sanitize};
 use crate::source::{Directory, Entry, Snapshot, Witnesses};
 use crate::util::cache::Cache;
 
@@ -32,14 +32,14 @@ impl Roots {
     }
 
     /// The file of the first root that has it.
-    pub fn find(&self, wanted: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
-        if pace == Pace::Patient {
-            return self.watching(&wanted.env, || self.search(wanted, pace));
+    pub fn find(&self, wanted: &Wanted, io_mode: IoMode) -> Result<Option<Found>, FileError> {
+        if io_mode == IoMode::Blocking {
+            return self.watching(&wanted.env, || self.search(wanted, io_mode));
         }
-        let found = self.search(wanted, pace)?;
+        let found = self.search(wanted, io_mode)?;
         let supplier = found.as_ref().map(|found| found.location.as_str());
         let is_sure = self.watch.is_unchanged(&self.config.file_roots, wanted.env.as_str(), supplier);
-        if is_sure { Ok(found) } else { Err(Halt::WouldWait) }
+        if is_sure { Ok(found) } else { Err(FileError::WouldWait) }
     }
 
     pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
@@ -62,16 +62,18 @@ impl Roots {
         Err(format!("a root of the environment '{env}' was replaced each time that it was read").into())
     }
 
-    fn search(&self, Wanted { env, path, index }: &Wanted, pace: Pace) -> Result<Option<Found>, Halt> {
+    fn search(&self, Wanted { env, path, index }: &Wanted, io_mode: IoMode) -> Result<Option<Found>, FileError> {
         for (_, root) in self.of(env).enumerate().filter(|(number, _)| index.is_none_or(|index| index == *number)) {
             let location = root.location(path.as_str());
             // Salt matches the patterns against the absolute path here, but the relative one in lists.
             if self.config.file_ignore.matches(&location) {
                 continue;
             }
-            let source = match pace {
-                Pace::AtOnce => root.glance(path).ok_or(Halt::WouldWait)?.map(|metadata| Source::Disk(None, metadata)),
-                Pace::Patient => root.open(path)?.map(|(file, metadata)| Source::Disk(Some(file), metadata)),
+            let source = match io_mode {
+                IoMode::NonBlocking => {
+                    root.glance(path).ok_or(FileError::WouldWait)?.map(|metadata| Source::Disk(None, metadata))
+                }
+                IoMode::Blocking => root.open(path)?.map(|(file, metadata)| Source::Disk(Some(file), metadata)),
             };
             if let Some(source) = source {
                 return Ok(Some(Found { path: path.clone(), location, source }));
@@ -109,7 +111,7 @@ impl Roots {
         self.each(env, prefix, |root, entry| {
             if entry.is_link {
                 let link = root.join(entry.path);
-                let unreadable = |error| format!("cannot read {}: {error}", harmless(&link.to_string_lossy()));
+                let unreadable = |error| format!("cannot read {}: {error}", sanitize(&link.to_string_lossy()));
                 let target = fs::read_link(&link).map_err(unreadable)?.to_string_lossy().into_owned();
                 if !self.config.fileserver_followsymlinks || counts_as_inside(root, &link, &target) {
                     links.insert(entry.path.to_owned(), target);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Halt;
+use super::FileError;
 use crate::config::Config;
 use crate::store::disk;
 use crate::util::cache::Cache;
@@ -47,7 +47,12 @@ impl Spool {
         File::open(&self.copies.get(key)?.0).ok()
     }
 
-    pub fn keep(&self, key: &[u8], size: u64, fill: impl FnOnce(&mut File) -> Result<(), Halt>) -> Result<File, Halt> {
+    pub fn keep(
+        &self,
+        key: &[u8],
+        size: u64,
+        fill: impl FnOnce(&mut File) -> Result<(), FileError>,
+    ) -> Result<File, FileError> {
         if size + SLACK_BYTES > self.limit {
             LIMIT_HITS.count("file_spool_bytes");
             return Err(format!("it does not fit in {} bytes (saltern: file_spool_bytes)", self.limit).into());

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use super::Files;
 use crate::keys::VerifiedMinion;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, Packed, RelPath};
 use crate::store::disk;
 
@@ -21,7 +21,7 @@ impl Files {
         let (offset, data) = offset.zip(load.bytes("data")).ok_or("it lacks an offset or data")?;
         let announced = load.int("size").and_then(|size| u64::try_from(size).ok()).unwrap_or(0);
         if announced.max(offset + data.len() as u64) > limit {
-            return Err(format!("{} is larger than {limit} bytes (file_recv_max_size)", brief(path.as_str())));
+            return Err(format!("{} is larger than {limit} bytes (file_recv_max_size)", shorten(path.as_str())));
         }
         let place = self.config.cachedir.join("minions").join(minion.id().as_str()).join("files").join(path.as_str());
         if let Some(folder) = place.parent().filter(|_| offset == 0) {

@@ -13,7 +13,7 @@ use sequoia_openpgp::{Packet, PacketPile};
 
 use super::{FOLDER, cases, files_in, seed};
 use crate::model::Secret;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::render::gpg::{self, Decrypted, KeyFile, KeyFormat, KeyRing, Plaintexts};
 
 /// The words of the files that `tests/fuzz/gpg-seeds` makes, in the order of the choices.
@@ -63,7 +63,7 @@ fn ring(files: &[(KeyFormat, &[u8])]) -> KeyRing {
 
 fn opens(files: &[(KeyFormat, &[u8])]) -> bool {
     let ring = ring(files);
-    ring.problems().iter().for_each(|problem| assert_eq!(harmless(problem), **problem));
+    ring.problems().iter().for_each(|problem| assert_eq!(sanitize(problem), **problem));
     let decrypted = decrypt(&ring, MESSAGE);
     assert_eq!(decrypted.failures.is_empty(), *decrypted.text == PLAINTEXT);
     decrypted.failures.is_empty()
@@ -74,7 +74,7 @@ fn decrypt(ring: &KeyRing, text: &[u8]) -> Decrypted {
     assert_eq!(decrypted.secrets.len() + decrypted.failures.len(), gpg::messages(text).count());
     assert!(decrypted.secrets.iter().all(|secret| (1..=SECRET_BYTES).contains(&secret.expose().len())));
     for error in decrypted.failures.iter().map(|failure| failure.error.to_string()) {
-        assert_eq!(harmless(&error), error);
+        assert_eq!(sanitize(&error), error);
     }
     decrypted
 }

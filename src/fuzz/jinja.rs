@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::{BUDGET, cases, seed};
 use crate::model::text::split_lines;
 use crate::model::{Arena, Dict, RelPath, Value};
-use crate::render::jinja::{self, Args, Options, Outside, Place, SourceFile, Syntax, Templates};
+use crate::render::jinja::{self, Args, Options, Place, SourceFile, Syntax, TemplateHost, Templates};
 
 const TEXTS: [&str; 10] = [
     "",
@@ -38,7 +38,7 @@ static SYNTAXES: LazyLock<[Syntax; 2]> = LazyLock::new(|| {
 
 struct Library<'a>(Option<SourceFile<'a>>);
 
-impl<'a> Outside<'a> for Library<'a> {
+impl<'a> TemplateHost<'a> for Library<'a> {
     fn load(&self, _: &RelPath) -> Result<Option<SourceFile<'a>>, String> {
         Ok(self.0)
     }

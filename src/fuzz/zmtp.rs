@@ -9,11 +9,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 
 use super::seed;
-use crate::server::{Fault, Link, Pool};
+use crate::server::{BytePool, ConnectionError, Link};
 use crate::wire::zmtp::{self, Command, Error, GREETING_BYTES, Greeting, Header, Kind, Role, SMALL_FRAME_BYTES};
 
 const LONGEST_FRAME: u64 = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(86_400);
+const TIMEOUT: Duration = Duration::from_secs(86_400);
 
 type Frames = Vec<(Kind, Vec<u8>)>;
 
@@ -31,8 +31,8 @@ pub fn check(choice: usize, stream: &[u8]) {
     // Each piece costs system calls, so there are only so many.
     let pieces = stream.chunks((1 + choice / 2).max(stream.len() / 100));
     match PORT.with(|port| port.1.block_on(send(&port.0, role, pieces, &mut in_pieces))) {
-        Fault::Zmtp(error) => assert_eq!(Some(error), fault),
-        Fault::NotSmall(_) => assert_eq!(Some(Error::Malformed), fault),
+        ConnectionError::Zmtp(error) => assert_eq!(Some(error), fault),
+        ConnectionError::NotSmall(_) => assert_eq!(Some(Error::Malformed), fault),
         _ => assert_eq!(None, fault),
     }
     assert_eq!(whole, in_pieces);
@@ -70,7 +70,12 @@ fn read_whole(role: Role, stream: &[u8], frames: &mut Frames) -> Result<(), Erro
 }
 
 /// Why the connection ended.
-async fn send(port: &TcpListener, role: Role, pieces: impl Iterator<Item = &[u8]>, frames: &mut Frames) -> Fault {
+async fn send(
+    port: &TcpListener,
+    role: Role,
+    pieces: impl Iterator<Item = &[u8]>,
+    frames: &mut Frames,
+) -> ConnectionError {
     let mut peer = TcpStream::connect(port.local_addr().unwrap()).await.unwrap();
     peer.set_nodelay(true).unwrap();
     let stream = port.accept().await.unwrap().0;
@@ -89,15 +94,17 @@ async fn send(port: &TcpListener, role: Role, pieces: impl Iterator<Item = &[u8]
     }
 }
 
-async fn receive(stream: TcpStream, role: Role, frames: &mut Frames) -> Result<(), Fault> {
-    let pool = Pool::new("frames", LONGEST_FRAME as usize, PATIENCE);
-    let (mut link, _) = Link::open(stream, role, PATIENCE).await?;
+async fn receive(stream: TcpStream, role: Role, frames: &mut Frames) -> Result<(), ConnectionError> {
+    let pool = BytePool::new("frames", LONGEST_FRAME as usize, TIMEOUT);
+    let (mut link, _) = Link::open(stream, role, TIMEOUT).await?;
     loop {
         frames.push(match link.peek().await? {
             (Header { kind: Kind::Last, length: length @ ..=LONGEST_FRAME }, start) => {
                 (Kind::Last, link.body(start, length as usize, &mut pool.charge()).await?)
             }
-            (Header { kind: Kind::Last, length }, _) => return Err(Fault::TooLong(length, LONGEST_FRAME as usize)),
+            (Header { kind: Kind::Last, length }, _) => {
+                return Err(ConnectionError::TooLong(length, LONGEST_FRAME as usize));
+            }
             _ => link.small_frame().await?,
         });
     }

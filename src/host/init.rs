@@ -37,12 +37,12 @@ fn keep_to_built_in_name_services() {
     use std::ffi::{c_char, c_int};
 
     unsafe extern "C" {
-        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        fn __nss_configure_lookup(database: *const c_char, master: *const c_char) -> c_int;
     }
     let local = [c"passwd", c"group", c"initgroups", c"services", c"protocols"].map(|database| (database, c"files"));
-    for (database, services) in local.into_iter().chain([(c"hosts", c"files dns")]) {
+    for (database, master) in local.into_iter().chain([(c"hosts", c"files dns")]) {
         // SAFETY: both are static C strings. The call fails only for a database that this glibc never consults.
-        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        unsafe { __nss_configure_lookup(database.as_ptr(), master.as_ptr()) };
     }
 }
 

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use rustix::fs::{Gid, Uid};
 
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 pub struct User {
     name: String,
@@ -25,7 +25,7 @@ impl User {
         if name == "root" {
             return Ok(None);
         }
-        let failed = |problem: &str| format!("cannot become the user '{}': {problem}", brief(name));
+        let failed = |problem: &str| format!("cannot become the user '{}': {problem}", shorten(name));
         let user = User::look_up(name).map_err(|problem| failed(&problem))?;
         match rustix::process::geteuid().as_raw() {
             uid if uid == user.uid => Ok(None),
@@ -51,7 +51,7 @@ impl User {
     pub fn assume(&self) -> Result<(), String> {
         // SAFETY: no other thread is at work yet.
         unsafe { std::env::set_var("HOME", &self.home) };
-        self.take_ids().map_err(|error| format!("cannot become the user '{}': {error}", brief(&self.name)))
+        self.take_ids().map_err(|error| format!("cannot become the user '{}': {error}", shorten(&self.name)))
     }
 
     /// Has `command` run as this user.

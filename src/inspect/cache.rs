@@ -12,7 +12,7 @@ use crate::config::roots::ANY_ENV;
 use crate::model::pack::Pack;
 use crate::model::{Arena, MinionId, Packed, SaltEnv, Value};
 use crate::render::MASK;
-use crate::sls::{Lens, Rendered, Request};
+use crate::sls::{RenderOptions, Rendered, Request};
 use crate::source::{Directory, Snapshot};
 use crate::store::cached_pillars::{CachedPillar, CachedPillars, Pillarenv};
 
@@ -60,7 +60,7 @@ pub enum Remark {
 
 pub(super) struct Comparer<'c> {
     inspector: &'c Inspector,
-    lens: &'c Lens,
+    render_options: &'c RenderOptions,
     cache: CachedPillars,
     environments: Vec<String>,
     roots_changed: OnceLock<Option<SystemTime>>,
@@ -69,8 +69,8 @@ pub(super) struct Comparer<'c> {
 }
 
 impl<'c> Comparer<'c> {
-    pub fn new(inspector: &'c Inspector, lens: &'c Lens) -> Result<Self, String> {
-        let config = &inspector.pillars.config;
+    pub fn new(inspector: &'c Inspector, render_options: &'c RenderOptions) -> Result<Self, String> {
+        let config = &inspector.evaluator.config;
         let is_async = config.opts().get("master_async_mworker").is_some_and(Packed::is_truthy);
         let causes =
             [(!config.minion_data_cache, "minion_data_cache is off"), (is_async, "master_async_mworker is on")];
@@ -81,12 +81,12 @@ impl<'c> Comparer<'c> {
         }
         Ok(Comparer {
             cache: CachedPillars::open(&config.cachedir).map_err(|error| error.to_string())?,
-            environments: known_environments(inspector, lens),
+            environments: known_environments(inspector, render_options),
             roots_changed: OnceLock::new(),
             verdicts: Mutex::default(),
             changes: Changes::default(),
             inspector,
-            lens,
+            render_options,
         })
     }
 
@@ -107,7 +107,7 @@ impl<'c> Comparer<'c> {
             minions
                 .insert(id.clone(), Verdict::not_compared(problem.clone().map_or(Remark::NoEntry, Remark::Unreadable)));
         }
-        let entries = || self.inspector.pillars.config.pillar.git_entries();
+        let entries = || self.inspector.evaluator.config.pillar.git_entries();
         let (reads_git, has_dynamic_remote) =
             (entries().next().is_some(), entries().any(|entry| entry.branch == ANY_ENV));
         Comparison { minions, groups: self.changes.grouped(), reads_git, has_dynamic_remote }
@@ -118,7 +118,8 @@ impl<'c> Comparer<'c> {
             return self.verdict(usual, rendered, cached);
         };
         let arena = Arena::default();
-        let mut verdict = self.verdict(&request, &self.inspector.pillars.render(&arena, &request, self.lens), cached);
+        let mut verdict =
+            self.verdict(&request, &self.inspector.evaluator.render(&arena, &request, self.render_options), cached);
         verdict.remarks.insert(0, environment);
         verdict
     }
@@ -173,7 +174,8 @@ impl<'c> Comparer<'c> {
             && let Some((remark, request)) = others.next()
         {
             arena.reset();
-            let distance = self.distance(&arena, cached, &self.inspector.pillars.render(&arena, &request, self.lens));
+            let distance =
+                self.distance(&arena, cached, &self.inspector.evaluator.render(&arena, &request, self.render_options));
             if let Some(distance) = distance.filter(|&distance| distance < least) {
                 (closest, least) = (Some((remark, request)), distance);
             }
@@ -193,7 +195,7 @@ impl<'c> Comparer<'c> {
     fn sides<'a>(&self, arena: &'a Arena, cached: &'a CachedPillar, rendered: &Rendered<'_>) -> [Value<'a>; 2] {
         let old = Packed::parse(&cached.packed).map_or(Value::None, |packed| packed.to_value(arena));
         let new = rendered.pillar(arena);
-        if self.inspector.pillars.config.pillar.pillar_opts {
+        if self.inspector.evaluator.config.pillar.pillar_opts {
             [old, new].into_iter().filter_map(Value::as_dict).for_each(|pillar| _ = pillar.remove("master"));
         }
         [old, new]
@@ -210,10 +212,10 @@ impl<'c> Comparer<'c> {
 
     /// When a branch or directory that this request may read was last changed.
     fn last_change(&self, request: &Request<'_>) -> Option<SystemTime> {
-        let config = &self.inspector.pillars.config;
+        let config = &self.inspector.evaluator.config;
         let wanted = request.pillarenv.as_deref().or(request.saltenv.as_deref()).filter(|env| *env != "base");
         let commits = config.pillar.git_entries().filter_map(|entry| {
-            let view = self.lens.views.iter().find(|(remote, _)| *remote == entry.remote)?.1.as_ref().ok()?;
+            let view = self.render_options.views.iter().find(|(remote, _)| *remote == entry.remote)?.1.as_ref().ok()?;
             let fixed = if entry.branch == ANY_ENV { entry.all_saltenvs.as_deref() } else { Some(&*entry.branch) };
             view.time_of(entry.commit_in(|name| view.commit(name), fixed.or(wanted).unwrap_or(&entry.base)).ok()?)
         });
@@ -241,8 +243,8 @@ impl Verdict {
 }
 
 /// Those that the configuration names, then those that a directory, branch or tag makes through `__env__`.
-fn known_environments(inspector: &Inspector, lens: &Lens) -> Vec<String> {
-    let options = &inspector.pillars.config.pillar;
+fn known_environments(inspector: &Inspector, render_options: &RenderOptions) -> Vec<String> {
+    let options = &inspector.evaluator.config.pillar;
     let mut names: Vec<String> = ["base"].into_iter().chain(options.roots.envs()).map(str::to_owned).collect();
     names.extend(options.git_entries().map(|entry| entry.env.as_ref().unwrap_or(&entry.branch).clone()));
     for root in options.roots.named(ANY_ENV).unwrap_or_default() {
@@ -251,8 +253,8 @@ fn known_environments(inspector: &Inspector, lens: &Lens) -> Vec<String> {
         names.extend(listed.into_iter().collect::<BTreeSet<_>>());
     }
     let dynamic = options.git_entries().filter(|entry| entry.branch == ANY_ENV);
-    let views =
-        dynamic.filter_map(|entry| lens.views.iter().find(|(remote, _)| *remote == entry.remote)?.1.as_ref().ok());
+    let views = dynamic
+        .filter_map(|entry| render_options.views.iter().find(|(remote, _)| *remote == entry.remote)?.1.as_ref().ok());
     for view in views {
         let mut refs: Vec<_> = view.branches().chain(view.tags()).collect();
         refs.sort_by_cached_key(|(_, commit)| std::cmp::Reverse(view.time_of(*commit)));

@@ -6,9 +6,9 @@ use super::{Inspector, Progress, Sharing, mentions};
 use crate::config::roots::ANY_ENV;
 use crate::config::{Config, places};
 use crate::model::MinionId;
-use crate::remotes::settings::{Lack, lacks_of_gitfs, lacks_of_pillar};
+use crate::remotes::settings::{Missing, missing_in_gitfs_remotes, missing_in_pillar_remotes};
 use crate::sls::trace::Trace;
-use crate::sls::{Lens, Views, place_of};
+use crate::sls::{RenderOptions, Views, place_of};
 use crate::source::Directory;
 use crate::store::pillar_errors::{Place, Report};
 use crate::{cluster, keys};
@@ -57,21 +57,21 @@ impl Finding {
 
 impl Inspector {
     pub fn check(&self, findings: &mut Findings, against_cache: bool, progress: Progress<'_>) {
-        findings.warnings.extend(self.pillars.renderers.warnings.iter().map(Finding::of_config));
+        findings.warnings.extend(self.evaluator.renderers.warnings.iter().map(Finding::of_config));
         let mut mentioned = self.mentioned_on_disk();
         let views = self.check_remotes(findings, &mut mentioned);
-        let (config, watch) = (&self.pillars.config, &self.pillars.root_watch);
-        findings.errors.extend(watch.losses(config).into_iter().map(|loss| Finding::new("root", loss)));
-        findings.warnings.extend(watch.doubts(config).into_iter().map(|doubt| Finding::new("root", doubt)));
+        let (config, watch) = (&self.evaluator.config, &self.evaluator.root_watch);
+        findings.errors.extend(watch.lost_roots(config).into_iter().map(|loss| Finding::new("root", loss)));
+        findings.warnings.extend(watch.absent_roots(config).into_iter().map(|doubt| Finding::new("root", doubt)));
         findings.errors.extend(
-            keys::existing_master_key(&self.pillars.config)
+            keys::existing_master_key(&self.evaluator.config)
                 .err()
                 .map(|error| Finding::new("master_key", error.to_string())),
         );
         findings
             .errors
-            .extend(cluster::nodes(&self.pillars.config).err().map(|problem| Finding::new("store", problem)));
-        let ring = self.pillars.gpg_home.key_ring();
+            .extend(cluster::nodes(&self.evaluator.config).err().map(|problem| Finding::new("store", problem)));
+        let ring = self.evaluator.gpg_home.key_ring();
         findings.errors.extend(ring.problems().iter().map(|problem| Finding::new("key_ring", problem)));
         if let Err(problem) = self.check_minions(views, against_cache, findings, progress) {
             findings.errors.push(Finding::new("minions", problem));
@@ -80,16 +80,16 @@ impl Inspector {
     }
 
     fn mentioned_on_disk(&self) -> Vec<Report> {
-        let config = &self.pillars.config;
+        let config = &self.evaluator.config;
         let trees = config.pillar.roots.all().map(|path| Directory::new(path.to_owned(), true, &config.limits));
-        trees.flat_map(|tree| mentions::in_tree(&self.pillars, &tree)).collect()
+        trees.flat_map(|tree| mentions::in_tree(&self.evaluator, &tree)).collect()
     }
 
     /// Gives each remote's newest refs, which are what the next poll will serve.
     fn check_remotes(&self, findings: &mut Findings, mentioned: &mut Vec<Report>) -> Views {
-        let mut views = self.served_views_of(self.pillars.config.git_remotes());
+        let mut views = self.served_views_of(self.evaluator.config.git_remotes());
         findings.remotes = views.len();
-        let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
+        let (mirrors, is_served) = (&self.evaluator.mirrors, self.daemon_is_running());
         for (remote, view) in &mut views {
             match if is_served { mirrors.fetch_now(remote) } else { mirrors.fill(remote) } {
                 Ok(fetched) => {
@@ -103,9 +103,9 @@ impl Inspector {
                 }
             }
         }
-        let (config, finding) = (&self.pillars.config, |lack: Lack| Finding::new("remote", lack.cause));
-        findings.errors.extend(lacks_of_pillar(config, mirrors).into_iter().map(finding));
-        findings.warnings.extend(lacks_of_gitfs(config, mirrors).into_iter().map(finding));
+        let (config, finding) = (&self.evaluator.config, |lack: Missing| Finding::new("remote", lack.cause));
+        findings.errors.extend(missing_in_pillar_remotes(config, mirrors).into_iter().map(finding));
+        findings.warnings.extend(missing_in_gitfs_remotes(config, mirrors).into_iter().map(finding));
         for entry in config.pillar.git_entries() {
             let reference = if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) };
             let view =
@@ -114,7 +114,7 @@ impl Inspector {
             let snapshot = entry
                 .commit_in(|name| view.commit(name), reference)
                 .and_then(|commit| view.snapshot(commit, entry.root.as_ref()));
-            mentioned.extend(snapshot.iter().flat_map(|tree| mentions::in_tree(&self.pillars, &**tree)));
+            mentioned.extend(snapshot.iter().flat_map(|tree| mentions::in_tree(&self.evaluator, &**tree)));
         }
         views
     }
@@ -126,19 +126,21 @@ impl Inspector {
         findings: &mut Findings,
         progress: Progress<'_>,
     ) -> Result<(), String> {
-        let lens = Lens { traced: true, show_secrets: self.show_secrets, views, ..Lens::default() };
+        let render_options =
+            RenderOptions { traced: true, show_secrets: self.show_secrets, views, ..RenderOptions::default() };
         let (ids, errors, warnings) = (self.known()?, Sharing::default(), Sharing::default());
         let in_python = Sharing::default();
-        let too_old = TooOld::new(self.pillars.config.minimum_auth_version);
-        let comparer = against_cache.then(|| Comparer::new(self, &lens)).transpose().unwrap_or_else(|problem| {
-            findings.errors.push(Finding::new("cache", problem));
-            None
-        });
+        let too_old = TooOld::new(self.evaluator.config.minimum_auth_version);
+        let comparer =
+            against_cache.then(|| Comparer::new(self, &render_options)).transpose().unwrap_or_else(|problem| {
+                findings.errors.push(Finding::new("cache", problem));
+                None
+            });
         let skipped = self.for_each(&ids, progress, |arena, request| {
-            let rendered = self.pillars.render(arena, request, &lens);
+            let rendered = self.evaluator.render(arena, request, &render_options);
             too_old.note(request);
             comparer.iter().for_each(|comparer| comparer.compare(request, &rendered));
-            in_python.add(&request.id, uses_of_python(&self.pillars.config, &rendered.trace));
+            in_python.add(&request.id, uses_of_python(&self.evaluator.config, &rendered.trace));
             errors.add(&request.id, rendered.errors);
             warnings.add(&request.id, rendered.warnings);
         })?;

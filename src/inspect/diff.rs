@@ -3,7 +3,7 @@
 use super::changes::{Changes, Found, Group};
 use super::{Inspector, Progress, Proposal, Shared, Sharing};
 use crate::model::MinionId;
-use crate::sls::Lens;
+use crate::sls::RenderOptions;
 
 pub struct Diff {
     /// What is served, and what stands in for it.
@@ -21,25 +21,26 @@ pub struct Diff {
 impl Inspector {
     pub fn diff(&self, proposal: &Proposal, remote: Option<&str>, progress: Progress<'_>) -> Result<Diff, String> {
         let mut views = self.served_views();
-        let mirrors = &self.pillars.mirrors;
+        let mirrors = &self.evaluator.mirrors;
         // What `check` has left for a first start was never served.
         for (remote, view) in views.iter_mut().filter(|(remote, view)| view.is_err() || mirrors.is_new(remote)) {
             *view = Ok(mirrors.fetch_now(remote)?);
         }
         let swap = self.swap(proposal, remote, &views)?;
         // Tracing finds the values that templates derive from secrets.
-        let lens = |swap| Lens {
+        let render_options = |swap| RenderOptions {
             traced: !self.show_secrets,
             show_secrets: self.show_secrets,
             views: views.clone(),
             swap,
-            ..Lens::default()
+            ..RenderOptions::default()
         };
-        let lenses = [lens(None), lens(Some((swap.replaced, swap.replacement)))];
+        let lenses = [render_options(None), render_options(Some((swap.replaced, swap.replacement)))];
         let (changes, errors, warnings) = (Changes::default(), Sharing::default(), Sharing::default());
         let ids = self.known()?;
         let skipped = self.for_each(&ids, progress, |arena, request| {
-            let [old, mut new] = lenses.each_ref().map(|lens| self.pillars.render(arena, request, lens));
+            let [old, mut new] =
+                lenses.each_ref().map(|render_options| self.evaluator.render(arena, request, render_options));
             new.warnings.retain(|warning| old.warnings.iter().all(|known| known.cause != warning.cause));
             warnings.add(&request.id, std::mem::take(&mut new.warnings));
             if !new.errors.is_empty() {

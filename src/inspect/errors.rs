@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::{Inspector, Progress};
 use crate::model::MinionId;
-use crate::sls::Lens;
+use crate::sls::RenderOptions;
 use crate::store::pillar_errors::Mark;
 use crate::store::pillar_errors::Report;
 
@@ -30,10 +30,14 @@ impl Inspector {
         if ids.is_empty() {
             return Ok(Vec::new());
         }
-        let lens = Lens { views: self.current_views(stale), show_secrets: self.show_secrets, ..Lens::default() };
+        let render_options = RenderOptions {
+            views: self.current_views(stale),
+            show_secrets: self.show_secrets,
+            ..RenderOptions::default()
+        };
         let now = Mutex::new(BTreeMap::new());
         self.for_each(&ids, progress, |arena, request| {
-            let errors = self.pillars.render(arena, request, &lens).errors;
+            let errors = self.evaluator.render(arena, request, &render_options).errors;
             now.lock().insert(request.id.clone(), errors);
         })?;
         let mut failed = Vec::new();

@@ -37,7 +37,7 @@ impl Inspector {
     pub fn explain_key<'a>(&self, arena: &'a Arena, rendered: &Rendered<'a>, key: &str) -> Key<'a> {
         let parts: Vec<_> = key.split(':').collect();
         let shown = |value| if self.show_secrets { value } else { rendered.secrets.mask_value(arena, value) };
-        let strategy = self.pillars.config.pillar.strategy;
+        let strategy = self.evaluator.config.pillar.strategy;
         let mut origins: Vec<Origin<'a>> = Vec::new();
         for Setting { spot, value, depth } in
             rendered.trace.layers.iter().filter_map(|layer| layer.setting(arena, &parts))

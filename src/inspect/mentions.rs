@@ -6,7 +6,7 @@ use crate::model::text::without_bom;
 use crate::python::Kind;
 use crate::render::jinja::{FILTERS_OF_PYTHON, SourceFile};
 use crate::render::{built_in_renderer, renderers_named, shebang};
-use crate::sls::{Pillars, function_names};
+use crate::sls::{Evaluator, function_names};
 use crate::source::Snapshot;
 use crate::store::pillar_errors::{Place, Report};
 
@@ -31,25 +31,25 @@ pub fn add(findings: &mut Findings, reports: Vec<Report>) {
 }
 
 /// A file that cannot be read is reported by the render that wants it.
-pub fn in_tree(pillars: &Pillars, tree: &dyn Snapshot) -> Vec<Report> {
+pub fn in_tree(evaluator: &Evaluator, tree: &dyn Snapshot) -> Vec<Report> {
     let mut reports = Vec::new();
     let files = tree.files().unwrap_or_default();
     for path in files.iter().filter(|path| TEMPLATES.iter().any(|end| path.as_str().ends_with(end))) {
-        let Ok(Some(content)) = tree.read(path, pillars.config.limits.pillar_file_bytes) else { continue };
+        let Ok(Some(content)) = tree.read(path, evaluator.config.limits.pillar_file_bytes) else { continue };
         let (name, text) = (tree.location(path.as_str()), String::from_utf8_lossy(&content));
-        reports.extend(in_file(pillars, SourceFile { name: &name, text: &text }, tree.origin(), None));
+        reports.extend(in_file(evaluator, SourceFile { name: &name, text: &text }, tree.origin(), None));
     }
     reports
 }
 
 /// `has_runner` is given for a reaction, and tells whether a runner is built in.
 pub fn in_file(
-    pillars: &Pillars,
+    evaluator: &Evaluator,
     file: SourceFile<'_>,
     origin: Option<&str>,
     has_runner: Option<&dyn Fn(&str) -> bool>,
 ) -> Vec<Report> {
-    let (config, site, text) = (&*pillars.config, pillars.python.site(), without_bom(file.text));
+    let (config, site, text) = (&*evaluator.config, evaluator.python.site(), without_bom(file.text));
     let is_foreign = |kind, name: &str, is_built_in: bool| !is_built_in || site.file_of(kind, name).is_some();
     let renderers: Vec<_> = renderers_named(shebang(text).unwrap_or(&config.pillar.renderer)).collect();
     let mut found = Vec::new();

@@ -26,13 +26,13 @@ use crate::fileserver::root_watch::RootWatch;
 use crate::model::budget::STACK_BYTES;
 use crate::model::{Arena, MinionId, Packed};
 use crate::pillar::records::{Minion, Records};
-use crate::sls::{Pillars, Request, Views};
+use crate::sls::{Evaluator, Request, Views};
 use crate::source::git::Mirrors;
 use crate::store::keys::{KeyStore, Status};
 use crate::store::pillar_errors::Report;
 
 pub struct Inspector {
-    pub pillars: Pillars,
+    pub evaluator: Evaluator,
     pub show_secrets: bool,
     records: Records,
     given: Given,
@@ -61,7 +61,7 @@ impl Inspector {
         let python = Arc::new(Python::new(config.clone(), files));
         Ok(Inspector {
             records: Records::new(&config),
-            pillars: Pillars::new(config, mirrors, root_watch, python)?,
+            evaluator: Evaluator::new(config, mirrors, root_watch, python)?,
             show_secrets,
             given,
         })
@@ -79,7 +79,7 @@ impl Inspector {
 
     pub fn accepted(&self) -> Result<Vec<MinionId>, String> {
         let mut ids =
-            KeyStore::new(&self.pillars.config.pki_dir).list(Status::Accepted).map_err(|error| error.to_string())?;
+            KeyStore::new(&self.evaluator.config.pki_dir).list(Status::Accepted).map_err(|error| error.to_string())?;
         ids.sort();
         Ok(ids)
     }
@@ -96,8 +96,8 @@ impl Inspector {
     /// What a minion would be served now: the daemon's commits, or with no daemon the newest.
     /// A remote that cannot be fetched is read as it was last served, and `stale` is told why.
     pub fn current_views(&self, stale: impl Fn(&str)) -> Views {
-        let (mirrors, is_served) = (&self.pillars.mirrors, self.daemon_is_running());
-        let mut views = self.served_views_of(self.pillars.config.git_remotes());
+        let (mirrors, is_served) = (&self.evaluator.mirrors, self.daemon_is_running());
+        let mut views = self.served_views_of(self.evaluator.config.git_remotes());
         for (remote, view) in views.iter_mut().filter(|(_, view)| !is_served || view.is_err()) {
             match mirrors.fetch_now(remote) {
                 Err(cause) if view.is_ok() => stale(&format!("{cause}; using the commits that were last served")),
@@ -108,14 +108,14 @@ impl Inspector {
     }
 
     fn served_views(&self) -> Views {
-        self.served_views_of(self.pillars.config.pillar.git_remotes())
+        self.served_views_of(self.evaluator.config.pillar.git_remotes())
     }
 
     fn served_views_of(&self, remotes: Vec<Remote>) -> Views {
         let mut views = Views::new();
         for remote in remotes {
             if views.iter().all(|(other, _)| *other != remote) {
-                let view = self.pillars.mirrors.view(&remote);
+                let view = self.evaluator.mirrors.view(&remote);
                 views.push((remote, view));
             }
         }
@@ -123,7 +123,7 @@ impl Inspector {
     }
 
     fn daemon_is_running(&self) -> bool {
-        crate::store::lock::is_held(&self.pillars.config.cachedir)
+        crate::store::lock::is_held(&self.evaluator.config.cachedir)
     }
 
     /// Runs `work` for each minion whose grains are known, on all cores. Gives the others, each with the reason.

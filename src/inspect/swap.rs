@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Inspector;
 use crate::config::git::PillarRemote;
 use crate::config::roots::ANY_ENV;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::sls::{Replaced, Replacement, Views};
 
 pub enum Proposal {
@@ -35,10 +35,10 @@ impl Inspector {
         match proposal {
             Proposal::Reference(reference) => {
                 let entry = self.remote(chosen)?;
-                let view = self.pillars.mirrors.fetch_now(&entry.remote)?;
+                let view = self.evaluator.mirrors.fetch_now(&entry.remote)?;
                 let commit = view.revision(reference);
                 let commit = commit
-                    .ok_or_else(|| format!("{} has no branch, tag or commit '{}'", entry.remote, brief(reference)))?;
+                    .ok_or_else(|| format!("{} has no branch, tag or commit '{}'", entry.remote, shorten(reference)))?;
                 let (replaced, old) = old_side(entry);
                 let names = [old, format!("{reference} at {}", commit.short())];
                 Ok(Swap { replaced, replacement: Replacement::Commit(view, commit), names })
@@ -62,7 +62,7 @@ impl Inspector {
     }
 
     fn remote(&self, chosen: Option<&str>) -> Result<&PillarRemote, String> {
-        let all: Vec<_> = self.pillars.config.pillar.git_entries().collect();
+        let all: Vec<_> = self.evaluator.config.pillar.git_entries().collect();
         if all.is_empty() {
             return Err("ext_pillar has no git remote; --dir compares a directory with one of pillar_roots".into());
         }
@@ -98,7 +98,7 @@ impl Inspector {
 
     /// The root that `chosen` names by its path, or where there is no remote, the only one.
     fn root(&self, chosen: Option<&str>) -> Result<Option<&Path>, String> {
-        let options = &self.pillars.config.pillar;
+        let options = &self.evaluator.config.pillar;
         let mut roots: Vec<_> = options.roots.all().map(PathBuf::as_path).collect();
         roots.sort();
         roots.dedup();

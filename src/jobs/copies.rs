@@ -7,7 +7,7 @@ use crate::model::MinionId;
 use crate::model::pack::{Map, Pack};
 
 /// A returner that is further behind is not waited for.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Jobs {
     pub fn has_returner(&self) -> bool {
@@ -17,7 +17,7 @@ impl Jobs {
     /// Blocks until the returner has what was copied so far. Salt's own `salt` looks for its job there at once.
     pub fn await_returner(&self) {
         if self.has_returner() {
-            self.outbox.flush(PATIENCE);
+            self.outbox.flush(TIMEOUT);
         }
     }
 

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use super::gather::Gathering;
-use super::{Jobs, Order, Published};
+use super::{Jobs, PublishRequest, Published};
 use crate::config::Config;
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Map;
@@ -65,7 +65,9 @@ impl Jobs {
     /// Publishes a packed `publish` request whose sender has the right to. `None` if no minion matches.
     pub fn publish_packed(&self, load: &[u8]) -> Result<Option<Published>, String> {
         let load = Fields::parse(load).map_err(|error| error.to_string())?;
-        Order::read(&load, &self.config).and_then(|order| self.publish(&order)).map_err(|error| error.to_string())
+        PublishRequest::read(&load, &self.config)
+            .and_then(|order| self.publish(&order))
+            .map_err(|error| error.to_string())
     }
 
     /// [`Jobs::follow`] for a thread that may block.

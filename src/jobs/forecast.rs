@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Jobs;
-use super::publish::{Error, Order};
+use super::publish::{Error, PublishRequest};
 use crate::config::Config;
 use crate::model::target::{Expanded, Kind, Nodegroups, Subject};
 use crate::model::{Arena, Fields, MinionId, Packed, Value, glob};
@@ -29,11 +29,11 @@ pub struct Forecast {
 impl Jobs {
     /// The minions that a `publish` request would be sent to.
     pub fn expected(&self, load: &Fields<'_>) -> Result<Vec<MinionId>, String> {
-        let forecast = Order::read(load, &self.config).and_then(|order| self.forecast(&order));
+        let forecast = PublishRequest::read(load, &self.config).and_then(|order| self.forecast(&order));
         forecast.map(|forecast| forecast.minions).map_err(|error| error.to_string())
     }
 
-    pub(super) fn forecast(&self, order: &Order<'_>) -> Result<Forecast, Error> {
+    pub(super) fn forecast(&self, order: &PublishRequest<'_>) -> Result<Forecast, Error> {
         let target = &order.target;
         match target.kind() {
             Kind::List => Ok(self.forecast_list(target.listed())),

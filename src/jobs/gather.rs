@@ -57,8 +57,8 @@ impl Gathering {
     }
 
     /// `enquiry` is `None` if none of the minions has a key any more.
-    pub fn asked(&mut self, enquiry: Option<String>, now: Instant, patience: Duration) {
-        self.deadline = if enquiry.is_some() { now + patience } else { now };
+    pub fn asked(&mut self, enquiry: Option<String>, now: Instant, time_limit: Duration) {
+        self.deadline = if enquiry.is_some() { now + time_limit } else { now };
         (self.enquiry, self.any_at_work) = (enquiry, false);
     }
 

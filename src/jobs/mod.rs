@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use self::batch_runs::BatchRuns;
 use self::excerpts::Excerpts;
-pub use self::publish::{Error as PublishError, Order, Publication, Published};
+pub use self::publish::{Error as PublishError, Publication, PublishRequest, Published};
 pub use self::returns::Receipt;
 pub use self::shared::Pending;
 use super::events::Events;
@@ -34,7 +34,7 @@ use crate::source::git::Mirrors;
 use crate::store;
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::MinionData;
-use crate::util::broadcast::{Feed, Reader};
+use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::cache::Cache;
 use crate::util::metrics::LIMIT_HITS;
 
@@ -48,7 +48,7 @@ pub struct Jobs {
     activity: Arc<Activity>,
     pub cache: Arc<JobCache>,
     pub batch_runs: Arc<BatchRuns>,
-    publications: Arc<Feed<Publication>>,
+    publications: Arc<Broadcast<Publication>>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
     in_order: Arc<Mutex<()>>,
     /// Microseconds.
@@ -72,7 +72,7 @@ impl Jobs {
         Jobs {
             batch_runs: BatchRuns::new(&config.cachedir, cache.clone(), events.clone()).into(),
             cache,
-            publications: Feed::new(config.limits.subscriber_backlog_bytes).into(),
+            publications: Broadcast::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
             excerpts: Excerpts::new(minion_data, config.limits.target_cache_bytes).into(),
             outbox: Arc::default(),

@@ -43,7 +43,7 @@ pub enum Error {
 }
 
 /// A `publish` request, checked for form.
-pub struct Order<'a> {
+pub struct PublishRequest<'a> {
     pub(super) target: Expanded,
     function: Packed<'a>,
     arguments: Packed<'a>,
@@ -70,13 +70,13 @@ pub struct Publication {
     pub shared: Option<Instant>,
 }
 
-impl<'a> Order<'a> {
+impl<'a> PublishRequest<'a> {
     pub fn read(load: &'a Fields<'a>, config: &Config) -> Result<Self, Error> {
         let field = |name, is_sound: fn(&Packed<'a>) -> bool| load.get(name).filter(is_sound).ok_or(Error::Field(name));
         let jid = load.get("jid").filter(|jid| jid.is_truthy()).map(|jid| jid.str().ok_or(Error::Field("jid")));
         let options = load.get("kwargs").unwrap_or(Packed::EMPTY_MAP);
         let target_type = load.str("tgt_type").unwrap_or("glob");
-        Ok(Order {
+        Ok(PublishRequest {
             target: Expanded::read(target_type, field("tgt", |_| true)?, &config.nodegroups)?,
             function: field("fun", |function| function.str().is_some() || function.is_array())?,
             arguments: field("arg", |arguments| arguments.is_array())?,
@@ -116,7 +116,7 @@ impl<'a> Order<'a> {
 
 impl Jobs {
     /// `None` if the target matches no minion. The job is in the cache before any minion hears of it.
-    pub fn publish(&self, order: &Order<'_>) -> Result<Option<Published>, Error> {
+    pub fn publish(&self, order: &PublishRequest<'_>) -> Result<Option<Published>, Error> {
         shared::link().map(|link| link.catch_up_on_keys()).transpose().map_err(keys::Error::Shared)?;
         self.fleet.rotate_if_due()?;
         let Forecast { minions, missing } = self.forecast(order)?;

@@ -11,7 +11,7 @@ use tracing::warn;
 use super::Fleet;
 use super::presence::Presence;
 use crate::host::python::roster::{self, Post};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store;
 use crate::store::activity::{ActivityFile, Children, FailedReaction, Faults, Highstate, Record, Seen};
@@ -37,7 +37,7 @@ impl Activity {
     }
 
     /// Where and when each minion was last heard.
-    pub fn whereabouts(&self) -> Vec<(MinionId, IpAddr, SystemTime)> {
+    pub fn last_seen(&self) -> Vec<(MinionId, IpAddr, SystemTime)> {
         let read = |(id, seen): (&String, &Seen)| {
             let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seen.last_contact))?;
             Some((MinionId::new(id).ok()?, seen.last_address.parse().ok()?, time))
@@ -73,7 +73,9 @@ impl Activity {
         let Some((tag, error)) = failure else { return };
         record.faults.reactions_failed += 1;
         if record.reactions.len() < MOST_FAILED_REACTIONS {
-            record.reactions.insert(file.into(), FailedReaction { tag: brief(tag), time: now(), error: error.clone() });
+            record
+                .reactions
+                .insert(file.into(), FailedReaction { tag: shorten(tag), time: now(), error: error.clone() });
         }
     }
 

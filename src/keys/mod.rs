@@ -15,7 +15,7 @@ mod verify;
 pub use self::fleet::Fleet;
 pub use self::master::existing_master_key;
 pub use self::sign_in::SignIns;
-pub use self::verify::{Refusal, Sender, Verified, VerifiedMinion};
+pub use self::verify::{Sender, Verified, VerifiedMinion, VerifyError};
 
 use crate::store;
 use crate::wire::crypto;

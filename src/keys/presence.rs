@@ -31,30 +31,31 @@ pub struct Census {
 struct State {
     /// How many there are at each address.
     subscribers: BTreeMap<IpAddr, usize>,
-    minions: BTreeMap<MinionId, Whereabouts>,
+    minions: BTreeMap<MinionId, LastSeen>,
     has_changed: bool,
     /// How often a subscriber has come or gone.
     subscriber_changes: u64,
 }
 
-struct Whereabouts {
+struct LastSeen {
     address: IpAddr,
     last_heard: SystemTime,
     /// Connections to the request port on which it has proved itself. A running minion keeps one.
-    open_lines: usize,
+    open_connections: usize,
 }
 
 /// Counts a subscriber until it is dropped.
 pub struct Subscriber<'p>(&'p Presence, IpAddr);
 
 /// Counts a minion's connection to the request port until it is dropped.
-pub struct Line<'p>(&'p Presence, MinionId);
+pub struct ConnectionGuard<'p>(&'p Presence, MinionId);
 
 impl Presence {
     /// `known` is where and when minions were last heard before this start.
     pub fn new(fleet: Arc<Fleet>, known: Vec<(MinionId, IpAddr, SystemTime)>) -> Self {
-        let minions =
-            known.into_iter().map(|(id, address, last_heard)| (id, Whereabouts { address, last_heard, open_lines: 0 }));
+        let minions = known
+            .into_iter()
+            .map(|(id, address, last_heard)| (id, LastSeen { address, last_heard, open_connections: 0 }));
         let state = Mutex::new(State { minions: minions.collect(), ..State::default() });
         Presence { fleet, state }
     }
@@ -68,13 +69,14 @@ impl Presence {
     }
 
     /// Notes a verified request. `line` belongs to the connection that it came on. Gives the minion's open lines.
-    pub fn hear<'p>(&'p self, id: &MinionId, address: IpAddr, line: &mut Option<Line<'p>>) -> usize {
+    pub fn hear<'p>(&'p self, id: &MinionId, address: IpAddr, line: &mut Option<ConnectionGuard<'p>>) -> usize {
         line.take_if(|line| line.1 != *id);
         let (mut state, address, last_heard) = (self.state.lock(), address.to_canonical(), SystemTime::now());
-        let place = state.minions.entry(id.clone()).or_insert(Whereabouts { address, last_heard, open_lines: 0 });
-        *place = Whereabouts { address, last_heard, open_lines: place.open_lines + usize::from(line.is_none()) };
-        line.get_or_insert_with(|| Line(self, id.clone()));
-        place.open_lines
+        let place = state.minions.entry(id.clone()).or_insert(LastSeen { address, last_heard, open_connections: 0 });
+        *place =
+            LastSeen { address, last_heard, open_connections: place.open_connections + usize::from(line.is_none()) };
+        line.get_or_insert_with(|| ConnectionGuard(self, id.clone()));
+        place.open_connections
     }
 
     /// Whether a connection has come or gone since the last call.
@@ -97,20 +99,21 @@ impl Presence {
 
     pub fn census(&self) -> Census {
         let mut state = self.state.lock();
-        state.minions.retain(|id, place| place.open_lines > 0 || self.fleet.is_accepted(id.as_str()));
-        let mut by_address: BTreeMap<IpAddr, Vec<(&MinionId, &Whereabouts)>> = BTreeMap::new();
+        state.minions.retain(|id, place| place.open_connections > 0 || self.fleet.is_accepted(id.as_str()));
+        let mut by_address: BTreeMap<IpAddr, Vec<(&MinionId, &LastSeen)>> = BTreeMap::new();
         for (id, place) in &state.minions {
             by_address.entry(place.address).or_default().push((id, place));
         }
         let mut census = Census::default();
         for (&address, minions) in &by_address {
             let subscribers = state.subscribers.get(&address).copied().unwrap_or(0);
-            let is_one_each = subscribers == minions.len() && minions.iter().all(|(_, place)| place.open_lines > 0);
+            let is_one_each =
+                subscribers == minions.len() && minions.iter().all(|(_, place)| place.open_connections > 0);
             for (id, place) in minions.iter().filter(|(id, _)| self.fleet.is_accepted(id.as_str())) {
                 if is_one_each || minions.len() == 1 && subscribers > 0 {
                     census.present.insert((*id).clone(), address);
                 // One that still talks to us may subscribe from another address, or at another node.
-                } else if subscribers > 0 || place.open_lines > 0 {
+                } else if subscribers > 0 || place.open_connections > 0 {
                     census.uncertain.insert((*id).clone(), Some(address));
                 }
             }
@@ -129,8 +132,8 @@ impl Presence {
         let state = self.state.lock();
         let mut unclaimed = state.subscribers.clone();
         let mut minions = Vec::from_iter(&state.minions);
-        minions.retain(|(id, place)| place.open_lines > 0 || self.fleet.is_accepted(id.as_str()));
-        minions.sort_by_key(|(_, place)| Reverse((place.open_lines > 0, place.last_heard)));
+        minions.retain(|(id, place)| place.open_connections > 0 || self.fleet.is_accepted(id.as_str()));
+        minions.sort_by_key(|(_, place)| Reverse((place.open_connections > 0, place.last_heard)));
         let mut connected = Vec::new();
         for (id, place) in minions {
             if let Some(count @ 1..) = unclaimed.get_mut(&place.address) {
@@ -154,11 +157,11 @@ impl Drop for Subscriber<'_> {
     }
 }
 
-impl Drop for Line<'_> {
+impl Drop for ConnectionGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         if let Some(place) = state.minions.get_mut(&self.1) {
-            place.open_lines -= 1;
+            place.open_connections -= 1;
         }
         state.has_changed = true;
     }

@@ -9,11 +9,11 @@ use tracing::{info, warn};
 
 use super::autosign::Autosign;
 use super::presence::Presence;
-use super::verify::Refusal;
+use super::verify::VerifyError;
 use super::{Error, Fleet, unix_time};
 use crate::events::audit;
 use crate::model::pack::{Bin, Map};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store::keys::Status;
 use crate::util::metrics::{LIMIT_HITS, SIGN_INS};
@@ -77,7 +77,7 @@ impl SignIns {
         let claimed = load.str("id").unwrap_or_default();
         let refuse = |cause: &dyn std::fmt::Display| {
             SIGN_INS.count("refused");
-            warn!("Refused the sign-in of '{}': {cause}", brief(claimed));
+            warn!("Refused the sign-in of '{}': {cause}", shorten(claimed));
         };
         let nonce = match self.allow(version, claimed).and_then(|()| Ok(envelope::nonce(load)?)) {
             Ok(nonce) => nonce,
@@ -112,11 +112,11 @@ impl SignIns {
         (member.digest == sha256(tidy_pem(load.bytes("pub")?).as_bytes())).then(|| member.id.clone())
     }
 
-    fn allow(&self, version: i64, id: &str) -> Result<(), Refusal> {
+    fn allow(&self, version: i64, id: &str) -> Result<(), VerifyError> {
         self.fleet.allow_version(version)?;
         match self.fleet.member(id) {
             Some(member) if version < VERSION && member.on_version_3.load(Relaxed) => {
-                Err(Refusal::Downgraded(member.id.clone()))
+                Err(VerifyError::Downgraded(member.id.clone()))
             }
             _ => Ok(()),
         }

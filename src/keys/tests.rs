@@ -66,7 +66,7 @@ impl Site {
     }
 
     /// Sends `load` as `web`, `later` seconds after it signed in.
-    fn ask(&self, version: i64, later: u64, load: Map) -> Result<(), Refusal> {
+    fn ask(&self, version: i64, later: u64, load: Map) -> Result<(), VerifyError> {
         let key = if version == 2 { self.fleet.publish_key().key.clone() } else { self.session() };
         let load = key.seal(b"", &load.with("nonce", "n").with("ts", NOW).finish()).unwrap();
         let algorithms = Algorithms { encryption: Hash::Sha1, signing: Hash::Sha1 };
@@ -85,18 +85,18 @@ fn request(command: &str, name: &str, token_of: Option<usize>) -> Map {
 fn version_3_needs_the_session_key_the_id_and_the_token_of_one_minion() {
     let site = Site::new("request_server_ttl: 60");
     assert_eq!(site.ask(3, 60, request("_pillar", "web", Some(0))), Ok(()));
-    assert_eq!(site.ask(3, 0, request("_pillar", "db", Some(1))), Err(Refusal::WrongId(id("web"))));
-    assert_eq!(site.ask(3, 0, request("_pillar", "web", Some(1))), Err(Refusal::WrongToken(id("web"))));
-    assert_eq!(site.ask(3, 0, request("_pillar", "web", None)), Err(Refusal::WrongToken(id("web"))));
-    assert_eq!(site.ask(3, 61, request("_pillar", "web", Some(0))), Err(Refusal::Expired(id("web"))));
-    assert_eq!(site.ask(2, 0, request("_pillar", "db", None)), Err(Refusal::TooOld(2, 3)));
+    assert_eq!(site.ask(3, 0, request("_pillar", "db", Some(1))), Err(VerifyError::WrongId(id("web"))));
+    assert_eq!(site.ask(3, 0, request("_pillar", "web", Some(1))), Err(VerifyError::WrongToken(id("web"))));
+    assert_eq!(site.ask(3, 0, request("_pillar", "web", None)), Err(VerifyError::WrongToken(id("web"))));
+    assert_eq!(site.ask(3, 61, request("_pillar", "web", Some(0))), Err(VerifyError::Expired(id("web"))));
+    assert_eq!(site.ask(2, 0, request("_pillar", "db", None)), Err(VerifyError::TooOld(2, 3)));
 }
 
 #[test]
 fn a_session_key_lasts_at_least_half_of_publish_session_and_at_most_all_of_it() {
     let site = Site::new("publish_session: 1000");
     assert_eq!(site.ask(3, 500, request("_pillar", "web", Some(0))), Ok(()));
-    assert_eq!(site.ask(3, 1000, request("_pillar", "web", Some(0))), Err(Refusal::WrongKey));
+    assert_eq!(site.ask(3, 1000, request("_pillar", "web", Some(0))), Err(VerifyError::WrongKey));
 }
 
 #[test]
@@ -104,14 +104,14 @@ fn version_2_is_closed_to_an_id_seen_on_3_until_its_key_is_deleted() {
     let mut site = Site::new("minimum_auth_version: 2");
     let old = |site: &Site| site.ask(2, 0, request("_return", "web", None));
     assert_eq!((old(&site), site.ask(2, 0, Map::new().with("cmd", "_file_envs"))), (Ok(()), Ok(())));
-    assert_eq!(site.ask(2, 0, request("_minion_event", "web", None)), Err(Refusal::WrongToken(id("web"))));
+    assert_eq!(site.ask(2, 0, request("_minion_event", "web", None)), Err(VerifyError::WrongToken(id("web"))));
     site.ask(3, 0, request("_return", "web", Some(0))).unwrap();
     site.fleet = open(&site.config);
-    assert_eq!(old(&site), Err(Refusal::Downgraded(id("web"))));
+    assert_eq!(old(&site), Err(VerifyError::Downgraded(id("web"))));
 
     site.fleet.store.remove(Status::Accepted, &id("web")).unwrap();
     site.fleet.refresh().unwrap();
-    assert_eq!(old(&site), Err(Refusal::NotAccepted("web".into())));
+    assert_eq!(old(&site), Err(VerifyError::NotAccepted("web".into())));
     site.fleet.store.write(Status::Accepted, &id("web"), &pem(0)).unwrap();
     site.fleet = open(&site.config);
     assert_eq!(old(&site), Ok(()));

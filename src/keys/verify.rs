@@ -10,7 +10,7 @@ use super::{Fleet, unix_time};
 use crate::events::ProvenMinion;
 use crate::events::pace::Pace;
 use crate::model::pack::Map;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, MinionId};
 use crate::wire::crypto::{MinionKey, SharedKey, same_secret, sha256};
 use crate::wire::envelope::{self, Algorithms, MinionCommand, Sealed, VERSION};
@@ -50,7 +50,7 @@ pub struct Verified {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum VerifyError {
     #[error("it uses protocol version {0}, and the lowest allowed is {1} (minimum_auth_version)")]
     TooOld(i64, i64),
     #[error("it uses protocol version 2 for {0}, which has used version 3; delete its key to allow that")]
@@ -115,13 +115,13 @@ impl Verified {
 }
 
 impl Fleet {
-    pub fn allow_version(&self, version: i64) -> Result<(), Refusal> {
+    pub fn allow_version(&self, version: i64) -> Result<(), VerifyError> {
         let lowest = i64::from(self.config().minimum_auth_version).max(OLDEST_VERSION);
-        if version < lowest { Err(Refusal::TooOld(version, lowest)) } else { Ok(()) }
+        if version < lowest { Err(VerifyError::TooOld(version, lowest)) } else { Ok(()) }
     }
 
     /// Never waits for the disk, so the caller first makes sure that the fleet is current.
-    pub fn verify(&self, version: i64, sealed: &Sealed<'_>) -> Result<Verified, Refusal> {
+    pub fn verify(&self, version: i64, sealed: &Sealed<'_>) -> Result<Verified, VerifyError> {
         self.verify_at(unix_time().as_secs(), version, sealed)
     }
 
@@ -141,10 +141,10 @@ impl Fleet {
     }
 
     /// For returns, the only requests whose `sig` Salt looks at.
-    pub fn check_signature(&self, minion: &VerifiedMinion, request: &Verified) -> Result<(), Refusal> {
+    pub fn check_signature(&self, minion: &VerifiedMinion, request: &Verified) -> Result<(), VerifyError> {
         let (options, load) = (&self.config().keys, request.load());
         let Some(signature) = load.bytes("sig") else {
-            return if options.require_minion_sign_messages { Err(Refusal::Unsigned) } else { Ok(()) };
+            return if options.require_minion_sign_messages { Err(VerifyError::Unsigned) } else { Ok(()) };
         };
         // Salt 3006.9, which sends no `ts`, signs before its own event bus stamps the return.
         let stamp = load.get("ts").is_none().then_some("_stamp");
@@ -152,14 +152,14 @@ impl Fleet {
         let signed = Map::copy_of(&load, &added_later).finish();
         if !minion.key().signed(request.algorithms.signing, &signed, signature) {
             if options.drop_messages_signature_fail {
-                return Err(Refusal::WrongSignature);
+                return Err(VerifyError::WrongSignature);
             }
             info!("Took a return of {} whose signature is wrong: drop_messages_signature_fail is off", minion.id());
         }
         Ok(())
     }
 
-    pub(super) fn verify_at(&self, now: u64, version: i64, sealed: &Sealed<'_>) -> Result<Verified, Refusal> {
+    pub(super) fn verify_at(&self, now: u64, version: i64, sealed: &Sealed<'_>) -> Result<Verified, VerifyError> {
         self.allow_version(version)?;
         let claimed = if version >= VERSION { Some(self.named(sealed.id)?) } else { None };
         let open = |key: SharedKey| Some((key.open(sealed.load)?, key));
@@ -167,39 +167,39 @@ impl Fleet {
             Some(member) => (0..=1).find_map(|age| open(self.session_key(member, now, age))),
             None => open(self.publish_key().key.clone()),
         };
-        let (plain, key) = opened.ok_or(Refusal::WrongKey)?;
+        let (plain, key) = opened.ok_or(VerifyError::WrongKey)?;
         let load = Fields::parse(&plain).map_err(envelope::Error::from)?;
         let nonce = envelope::nonce(&load)?.to_owned();
         let sender = match claimed {
             Some(member) => self.prove_version_3(member, &load, now)?,
             None => self.prove_version_2(&load)?,
         };
-        let command = brief(load.str("cmd").unwrap_or_default());
+        let command = shorten(load.str("cmd").unwrap_or_default());
         Ok(Verified { sender, command, nonce, algorithms: sealed.algorithms, key, load: plain })
     }
 
-    fn prove_version_3(&self, member: Arc<Member>, load: &Fields<'_>, now: u64) -> Result<Sender, Refusal> {
+    fn prove_version_3(&self, member: Arc<Member>, load: &Fields<'_>, now: u64) -> Result<Sender, VerifyError> {
         if load.str("id") != Some(member.id.as_str()) {
-            return Err(Refusal::WrongId(member.id.clone()));
+            return Err(VerifyError::WrongId(member.id.clone()));
         }
         check_token(&member, load)?;
         let ttl = self.config().request_server_ttl.as_secs_f64();
         if ttl > 0.0 && load.int("ts").is_none_or(|sent| now as f64 - sent as f64 > ttl) {
-            return Err(Refusal::Expired(member.id.clone()));
+            return Err(VerifyError::Expired(member.id.clone()));
         }
         // A sign-in would not do: anyone who has seen a minion's public key can send one in its name.
         member.on_version_3.store(true, Relaxed);
         Ok(Sender::Minion(VerifiedMinion(member), MinionCommand::of(load)))
     }
 
-    fn prove_version_2(&self, load: &Fields<'_>) -> Result<Sender, Refusal> {
+    fn prove_version_2(&self, load: &Fields<'_>) -> Result<Sender, VerifyError> {
         let command = MinionCommand::of(load);
         if command.is_none() && load.get("id").is_none() {
             return Ok(Sender::Anonymous);
         }
         let member = self.named(load.str("id"))?;
         if member.on_version_3.load(Relaxed) {
-            return Err(Refusal::Downgraded(member.id.clone()));
+            return Err(VerifyError::Downgraded(member.id.clone()));
         }
         let comes_without_token = matches!(command, None | Some(MinionCommand::Pillar | MinionCommand::Return));
         if !comes_without_token || load.get("tok").is_some() {
@@ -208,18 +208,18 @@ impl Fleet {
         Ok(Sender::Minion(VerifiedMinion(member), command))
     }
 
-    fn named(&self, id: Option<&str>) -> Result<Arc<Member>, Refusal> {
+    fn named(&self, id: Option<&str>) -> Result<Arc<Member>, VerifyError> {
         let id = id.ok_or(envelope::Error::Field("id"))?;
-        self.member(id).ok_or_else(|| Refusal::NotAccepted(brief(id)))
+        self.member(id).ok_or_else(|| VerifyError::NotAccepted(shorten(id)))
     }
 }
 
-fn check_token(member: &Member, load: &Fields<'_>) -> Result<(), Refusal> {
+fn check_token(member: &Member, load: &Fields<'_>) -> Result<(), VerifyError> {
     let token = load.bytes("tok").unwrap_or_default();
     let digest = sha256(token);
     if member.token.get().is_some_and(|known| same_secret(known, &digest)) || member.key.made_token(token) {
         _ = member.token.set(digest);
         return Ok(());
     }
-    Err(Refusal::WrongToken(member.id.clone()))
+    Err(VerifyError::WrongToken(member.id.clone()))
 }

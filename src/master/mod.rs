@@ -20,12 +20,12 @@ use crate::mine::Mine;
 use crate::pillar::healing::Healer;
 use crate::pillar::requests::PillarRequests;
 use crate::python::Python;
-use crate::sls::Pillars;
+use crate::sls::Evaluator;
 use crate::source::git::Mirrors;
 use crate::store::minion_data::{Layout, MinionData};
 
 /// All that the daemon serves, under one configuration.
-pub struct Services {
+pub struct Master {
     pub access: Access,
     pub activity: Arc<Activity>,
     pub config: Arc<Config>,
@@ -45,7 +45,7 @@ pub struct Services {
     pub sign_ins: Arc<SignIns>,
 }
 
-impl Services {
+impl Master {
     /// That release changed requisites and the schedule.
     pub fn is_like_3008(&self) -> bool {
         self.salt_release.as_str() >= "3008"
@@ -63,14 +63,14 @@ impl Services {
         let root_watch = Arc::new(RootWatch::of_daemon(config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
-        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
-        let healer = Healer::new(pillars.clone()).map_err(|error| error.to_string())?;
+        let evaluator = Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
+        let healer = Healer::new(evaluator.clone()).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
-        let presence = Arc::new(Presence::new(fleet.clone(), activity.whereabouts()));
+        let presence = Arc::new(Presence::new(fleet.clone(), activity.last_seen()));
         let reactor = ReactorMap::new(config.clone());
         // The daemon reads it again each second, and logs the fault then.
         _ = reactor.refresh();
-        Ok(Services {
+        Ok(Master {
             access: Access::open(config, python.clone()).map_err(|error| error.to_string())?,
             config: config.clone(),
             files,
@@ -84,7 +84,7 @@ impl Services {
             ),
             mine: Mine::new(config.clone(), minion_data.clone()),
             peers: Peers::new(config.clone()),
-            pillar: PillarRequests { config: config.clone(), pillars, healer, minion_data, events: events.clone() },
+            pillar: PillarRequests { config: config.clone(), evaluator, healer, minion_data, events: events.clone() },
             sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
             presence,
             python,
@@ -104,11 +104,11 @@ impl Services {
     }
 
     /// What minions or operators would be refused for want of. Does no I/O.
-    pub fn lacks(&self) -> Vec<String> {
+    pub fn readiness_problems(&self) -> Vec<String> {
         let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
         let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
         let store = crate::store::shared::link().and_then(|link| link.standing().trouble);
         let unfetched = missing.map(|remote| format!("{remote} has not been fetched yet"));
-        unfetched.chain(store).chain(self.pillar.pillars.root_watch.last_losses()).collect()
+        unfetched.chain(store).chain(self.pillar.evaluator.root_watch.last_lost_roots()).collect()
     }
 }

@@ -2,28 +2,28 @@
 
 use std::sync::Arc;
 
-use super::{Mirrors, Python, ReactorMap, Services};
+use super::{Master, Mirrors, Python, ReactorMap};
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::pillar::requests::PillarRequests;
-use crate::remotes::settings::{lacks_of_gitfs, lacks_of_pillar};
-use crate::sls::Pillars;
+use crate::remotes::settings::{missing_in_gitfs_remotes, missing_in_pillar_remotes};
+use crate::sls::Evaluator;
 
-impl Services {
-    /// Blocks while it fetches the remotes. Nothing that is served depends on `config` before [`Services::take_office`].
-    pub fn successor(&self, config: Arc<Config>) -> Result<Services, String> {
+impl Master {
+    /// Blocks while it fetches the remotes. Nothing that is served depends on `config` before [`Master::activate`].
+    pub fn successor(&self, config: Arc<Config>) -> Result<Master, String> {
         let mirrors = Arc::new(self.mirrors.successor(&config)?);
         let files = Arc::new(self.files.successor(config.clone(), mirrors.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
-        let root_watch = self.pillar.pillars.root_watch.clone();
-        let pillars = Arc::new(Pillars::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
+        let root_watch = self.pillar.evaluator.root_watch.clone();
+        let evaluator = Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {
             self.fetch_for(&config, &mirrors)?;
-            self.refuse_new_lacks(&config, &mirrors)?;
+            self.refuse_newly_missing(&config, &mirrors)?;
         }
-        Ok(Services {
+        Ok(Master {
             access: self.access.successor(&config, python.clone()).map_err(|error| error.to_string())?,
             activity: self.activity.clone(),
             events: self.events.clone(),
@@ -34,8 +34,8 @@ impl Services {
             peers: self.peers.successor(config.clone()),
             pillar: PillarRequests {
                 config: config.clone(),
-                healer: self.pillar.healer.successor(pillars.clone()),
-                pillars,
+                healer: self.pillar.healer.successor(evaluator.clone()),
+                evaluator,
                 minion_data: self.pillar.minion_data.clone(),
                 events: self.events.clone(),
             },
@@ -50,22 +50,23 @@ impl Services {
     }
 
     /// Hands the configuration to the parts that all generations share.
-    pub fn take_office(&self, predecessor: &Services) {
+    pub fn activate(&self, predecessor: &Master) {
         self.fleet.configure(self.config.clone());
         self.events.configure(&self.config);
-        self.access.close_doors_behind(&predecessor.access);
-        self.access.open_doors();
+        self.access.revoke_socket_acls(&predecessor.access);
+        self.access.grant_socket_acls();
         self.activity.forget_reactions();
-        self.pillar.pillars.root_watch.forget_others(&self.config);
+        self.pillar.evaluator.root_watch.forget_others(&self.config);
         predecessor.python.dismiss();
     }
 
     /// What the running configuration lacks as well must not hold up another change.
-    fn refuse_new_lacks(&self, config: &Config, mirrors: &Mirrors) -> Result<(), String> {
-        let lacks =
-            |config, mirrors| lacks_of_pillar(config, mirrors).into_iter().chain(lacks_of_gitfs(config, mirrors));
-        let known: Vec<_> = lacks(&self.config, &self.mirrors).map(|lack| lack.setting).collect();
-        let new = lacks(config, mirrors).filter(|lack| !known.contains(&lack.setting));
+    fn refuse_newly_missing(&self, config: &Config, mirrors: &Mirrors) -> Result<(), String> {
+        let readiness_problems = |config, mirrors| {
+            missing_in_pillar_remotes(config, mirrors).into_iter().chain(missing_in_gitfs_remotes(config, mirrors))
+        };
+        let known: Vec<_> = readiness_problems(&self.config, &self.mirrors).map(|lack| lack.setting).collect();
+        let new = readiness_problems(config, mirrors).filter(|lack| !known.contains(&lack.setting));
         let faults: Vec<_> = new.map(|lack| lack.cause).collect();
         if faults.is_empty() { Ok(()) } else { Err(faults.join("\n")) }
     }

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::model::pack::{Pack, map_header};
 use crate::model::regex::Regex;
 use crate::model::target::Kind;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Fields, MinionId, Packed, Value};
 use crate::store::minion_data::{MinionData, Part};
 use crate::targeting;
@@ -120,7 +120,7 @@ pub fn read<'a>(
     let (functions, selector) = (permitted(config, asker, functions)?, Selector::new(config));
     let (found, text) = (arena.empty_dict(), target_text(kind, target)?);
     let owners = selector.select(Target { kind: targeting::exact(kind), text: &text, delimiter: ":" });
-    for id in owners.map_err(|error| format!("{}: {error}", brief(&text)))? {
+    for id in owners.map_err(|error| format!("{}: {error}", shorten(&text)))? {
         let Some(mine) = selector.cached(&id, Part::Mine).map_err(|error| error.to_string())? else { continue };
         let Ok(mine) = Packed::parse(&mine) else { continue };
         for &function in &functions {

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 
-use super::text::brief;
+use super::text::shorten;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("'{name}' is not a valid {kind}")]
@@ -57,7 +57,7 @@ name!(
 );
 
 fn checked(kind: &'static str, name: &str, valid: bool) -> Result<Arc<str>, NameError> {
-    if valid { Ok(name.into()) } else { Err(NameError { kind, name: brief(name) }) }
+    if valid { Ok(name.into()) } else { Err(NameError { kind, name: shorten(name) }) }
 }
 
 impl MinionId {

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use fancy_regex::{Captures, RegexBuilder};
 
 use super::budget;
-use super::text::brief;
+use super::text::shorten;
 use crate::util::cache::Cache;
 
 const CACHE_BYTES: usize = 16 << 20;
@@ -29,7 +29,7 @@ pub struct Regex(Arc<fancy_regex::Regex>);
 impl Regex {
     pub fn new(pattern: &str, flags: Flags) -> Result<Self, String> {
         let invalid =
-            |cause: &dyn std::fmt::Display| format!("invalid regular expression '{}': {cause}", brief(pattern));
+            |cause: &dyn std::fmt::Display| format!("invalid regular expression '{}': {cause}", shorten(pattern));
         if pattern.len() > MAX_PATTERN_BYTES {
             return Err(invalid(&format!("longer than {MAX_PATTERN_BYTES} bytes")));
         }

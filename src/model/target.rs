@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::lookup::Pattern;
 use super::pack::Pack;
 use super::regex::Regex;
-use super::text::{brief, suggestion};
+use super::text::{shorten, suggestion};
 use super::{Packed, Value, budget, glob, net};
 
 const OPERATORS: [&str; 5] = ["and", "or", "not", "(", ")"];
@@ -74,7 +74,7 @@ impl Kind {
         known.ok_or_else(|| {
             Error::Invalid(format!(
                 "there is no matcher '{}'{}",
-                brief(name),
+                shorten(name),
                 suggestion(name, KINDS.map(|kind| kind.0))
             ))
         })
@@ -99,7 +99,7 @@ impl Expanded {
     pub fn new(kind: Kind, text: &str, nodegroups: &Nodegroups) -> Result<Self, Error> {
         let group = |name: &str| match nodegroups.contains_key(name) {
             true => Ok(expand(nodegroups, name, &mut Vec::new()).join(" ")),
-            false => Err(Error::Malformed(format!("there is no nodegroup '{}'", brief(name)))),
+            false => Err(Error::Malformed(format!("there is no nodegroup '{}'", shorten(name)))),
         };
         let (kind, expression) = match kind {
             Kind::Nodegroup => (Kind::Compound(Pattern::Glob), group(text)?),
@@ -169,7 +169,7 @@ impl Subject<'_, '_> {
             Kind::Pillar(pattern) => Ok(pattern.finds(self.pillar, target, delimiter)),
             Kind::Subnet => Ok(self.in_subnet(target)),
             Kind::Nodegroup if !self.nodegroups.contains_key(target) => {
-                Err(Error::Malformed(format!("there is no nodegroup '{}'", brief(target))))
+                Err(Error::Malformed(format!("there is no nodegroup '{}'", shorten(target))))
             }
             Kind::Nodegroup => self.compound(expand(self.nodegroups, target, &mut Vec::new()), Pattern::Glob),
             Kind::Compound(pattern) => {
@@ -194,7 +194,7 @@ impl Subject<'_, '_> {
         let outcome = expression.any_of()?;
         match expression.words.first() {
             None => Ok(outcome),
-            Some(word) => Err(Error::Malformed(format!("expected 'and' or 'or' before '{}'", brief(word)))),
+            Some(word) => Err(Error::Malformed(format!("expected 'and' or 'or' before '{}'", shorten(word)))),
         }
     }
 }

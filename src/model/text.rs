@@ -100,7 +100,7 @@ pub fn normalize_path(path: &str) -> String {
 }
 
 /// Escapes whatever could drive a terminal or forge a log line. Tabs stay.
-pub fn harmless(text: &str) -> Cow<'_, str> {
+pub fn sanitize(text: &str) -> Cow<'_, str> {
     let is_harmful =
         |c: char| c.is_control() && c != '\t' || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(is_harmful) {
@@ -114,10 +114,10 @@ pub fn harmless(text: &str) -> Cow<'_, str> {
 }
 
 /// Outside text made fit for one line of a message: harmless, and cut short.
-pub fn brief(text: &str) -> String {
+pub fn shorten(text: &str) -> String {
     const MOST: usize = 200;
     let end = text.floor_char_boundary(MOST);
-    format!("{}{}", harmless(&text[..end]), if end < text.len() { "..." } else { "" })
+    format!("{}{}", sanitize(&text[..end]), if end < text.len() { "..." } else { "" })
 }
 
 pub fn hex(bytes: &[u8]) -> String {

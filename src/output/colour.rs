@@ -1,6 +1,6 @@
 //! Salt's palette.
 
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 #[derive(Clone, Copy)]
 pub enum Colour {
@@ -24,7 +24,7 @@ pub struct Painter {
 impl Painter {
     /// One line of outside text, made harmless.
     pub fn line(self, colour: Colour, text: &str) -> String {
-        self.wrap(colour, &harmless(text))
+        self.wrap(colour, &sanitize(text))
     }
 
     /// For text that is harmless already.

@@ -3,7 +3,7 @@
 use super::colour::{Colour, Painter};
 use super::{harmless_lines, nested};
 use crate::config::display::States;
-use crate::model::text::{harmless, split_lines};
+use crate::model::text::{sanitize, split_lines};
 use crate::model::{Dict, Value, print};
 
 /// Where the values of a state's block start.
@@ -191,7 +191,7 @@ impl Highstate<'_> {
         let notes = if notes.is_empty() { String::new() } else { format!(" ({})", notes.join(", ")) };
         let failure_colour = if failed > 0 { Colour::Red } else { Colour::Cyan };
 
-        lines.push(self.paint(Colour::Cyan, &format!("\nSummary for {}\n{rule}", harmless(host))));
+        lines.push(self.paint(Colour::Cyan, &format!("\nSummary for {}\n{rule}", sanitize(host))));
         lines.push(count(Colour::Green, "Succeeded", (total - failed).to_string()) + &notes);
         lines.push(count(failure_colour, "Failed", failed.to_string()));
         if self.style.percentages && total > 0 {

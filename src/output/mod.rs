@@ -18,7 +18,7 @@ use self::highstate::Highstate;
 use crate::config::Config;
 use crate::config::display::{Indent, STATE_OUTPUTS, States};
 use crate::model::Value;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 pub use self::plain::json;
 
@@ -142,7 +142,7 @@ fn holds_only_dicts(value: Value<'_>) -> bool {
     value.as_dict().is_some_and(|dict| dict.values().all(|value| value.as_dict().is_some()))
 }
 
-/// Like [`harmless`], but line ends stay.
+/// Like [`sanitize`], but line ends stay.
 pub fn harmless_lines(text: &str) -> String {
-    text.split('\n').map(harmless).collect::<Vec<_>>().join("\n")
+    text.split('\n').map(sanitize).collect::<Vec<_>>().join("\n")
 }

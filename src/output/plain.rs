@@ -2,7 +2,7 @@
 
 use super::colour::{Colour, Painter};
 use crate::config::display::Indent;
-use crate::model::text::{harmless, split_lines};
+use crate::model::text::{sanitize, split_lines};
 use crate::model::{Value, json};
 use crate::yaml;
 
@@ -21,7 +21,7 @@ pub fn json(value: Value<'_>, indent: Option<Indent>) -> Result<String, String> 
 pub fn json_for_terminal(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for c in text.chars() {
-        if c > '~' && harmless(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
+        if c > '~' && sanitize(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
             out += &format!("\\u{:04x}", u32::from(c));
         } else {
             out.push(c);
@@ -41,10 +41,10 @@ pub fn yaml(value: Value<'_>, indent: Option<Indent>) -> Result<String, String> 
 
 pub fn txt(value: Value<'_>) -> String {
     let lines = |prefix: &str, value: Value<'_>| -> String {
-        split_lines(&value.to_string(), false).map(|line| format!("{prefix}{}\n", harmless(line))).collect()
+        split_lines(&value.to_string(), false).map(|line| format!("{prefix}{}\n", sanitize(line))).collect()
     };
     match value {
-        Value::Dict(dict) => dict.iter().map(|(key, value)| lines(&harmless(&format!("{key}: ")), value)).collect(),
+        Value::Dict(dict) => dict.iter().map(|(key, value)| lines(&sanitize(&format!("{key}: ")), value)).collect(),
         other => lines("", other),
     }
 }
@@ -71,7 +71,7 @@ pub fn keys(sections: Value<'_>, painter: Painter) -> Option<String> {
         entries.sort();
         out += &(painter.line(title_colour, &format!("{title} Keys:")) + "\n");
         for (id, key) in entries {
-            out += &(painter.wrap(colour, &format!("{}{}", harmless(&id), super::harmless_lines(&key))) + "\n");
+            out += &(painter.wrap(colour, &format!("{}{}", sanitize(&id), super::harmless_lines(&key))) + "\n");
         }
     }
     Some(out)

@@ -4,25 +4,25 @@
 use std::rc::Rc;
 
 use super::sources::Sources;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Dict, Value, budget, merge};
-use crate::render::{Document, Failure, Surroundings, gpg};
+use crate::render::{Document, Failure, RenderContext, gpg};
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::Environment;
-use crate::sls::fault::{Fault, Kind};
+use crate::sls::fault::{Kind, SlsError};
 use crate::sls::run::Run;
-use crate::sls::{Compiled, Lens, Pillars, Rendered, Request};
+use crate::sls::{Compiled, Evaluator, RenderOptions, Rendered, Request};
 use crate::util::metrics::RENDERS;
 
 /// For a render during which a deployment puts another directory in the place of a root.
 const ATTEMPTS: usize = 3;
 
-impl Pillars {
+impl Evaluator {
     /// Renders for a minion, and logs what went wrong.
     /// `None` if the render needs Python, and `defers_python` forbids it to wait.
     pub fn compile(&self, arena: &Arena, request: &Request<'_>, defers_python: bool) -> Option<Compiled> {
-        let lens = Lens { defers_python, ..Lens::default() };
-        let rendered = self.render(arena, request, &lens);
+        let render_options = RenderOptions { defers_python, ..RenderOptions::default() };
+        let rendered = self.render(arena, request, &render_options);
         self.python.note_render(&request.id, rendered.wanted_python);
         if rendered.wanted_python && defers_python {
             return None;
@@ -32,10 +32,15 @@ impl Pillars {
         Some(Compiled { packed: rendered.packed, errors: rendered.errors })
     }
 
-    pub fn render<'a>(&'a self, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Rendered<'a> {
+    pub fn render<'a>(
+        &'a self,
+        arena: &'a Arena,
+        request: &'a Request<'a>,
+        render_options: &'a RenderOptions,
+    ) -> Rendered<'a> {
         let mut attempts_left = ATTEMPTS;
         loop {
-            let run = Run::new(self, arena, request, lens);
+            let run = Run::new(self, arena, request, render_options);
             let outcome = self.config.limits.render_budget().run(|| run.compile());
             attempts_left -= 1;
             if run.roots_stayed() || attempts_left == 0 {
@@ -84,9 +89,9 @@ impl<'a> Run<'a> {
     }
 
     fn warn_of_absent_roots(&self, env: Option<&str>) {
-        if self.sightings.borrow().iter().any(|(.., found)| found.contains(&None)) {
-            let doubts = self.pillars.root_watch.doubts_about(self.config, &self.config.pillar.roots, env);
-            doubts.into_iter().for_each(|doubt| self.caution(Failure::new("root", doubt)));
+        if self.root_identities.borrow().iter().any(|(.., found)| found.contains(&None)) {
+            let absent_roots = self.evaluator.root_watch.absent_in(self.config, &self.config.pillar.roots, env);
+            absent_roots.into_iter().for_each(|doubt| self.caution(Failure::new("root", doubt)));
         }
     }
 
@@ -102,18 +107,18 @@ impl<'a> Run<'a> {
                 let remotes =
                     self.config.pillar.git_entries().map(|remote| remote.env.as_ref().unwrap_or(&remote.branch));
                 let near = suggestion(env, self.config.pillar.roots.envs().chain(remotes.map(String::as_str)));
-                format!("neither pillar_roots nor a git remote has the pillarenv '{}'{near}", brief(env))
+                format!("neither pillar_roots nor a git remote has the pillarenv '{}'{near}", shorten(env))
             }
             _ => return,
         };
-        self.fail(Fault::new(Kind::Environment, Failure::new("environment", cause)).about(env, None));
+        self.fail(SlsError::new(Kind::Environment, Failure::new("environment", cause)).about(env, None));
     }
 
     fn warn_of_ciphertext(&self, pillar: &'a Dict<'a>) {
         let documents = self.unopened.take();
         // A failure leaves the messages after it closed too, and has its own error.
         let was_cut_short = self.config.pillar.gpg_decrypt_must_succeed && !self.undecrypted.borrow().is_empty();
-        if (!documents.is_empty() || self.lens.traced) && !was_cut_short {
+        if (!documents.is_empty() || self.render_options.traced) && !was_cut_short {
             self.find_ciphertext(pillar.into(), &mut Vec::new(), &documents);
         }
     }
@@ -130,7 +135,7 @@ impl<'a> Run<'a> {
             }
             Value::List(list) => list.iter().for_each(|item| self.find_ciphertext(item, path, documents)),
             Value::Str(text) => {
-                let key = || brief(&path.iter().map(Value::to_string).collect::<Vec<_>>().join(":")).to_string();
+                let key = || shorten(&path.iter().map(Value::to_string).collect::<Vec<_>>().join(":")).to_string();
                 let Some(message) = gpg::messages(text.as_bytes()).next() else {
                     if text.contains("-----BEGIN PGP MESSAGE-----") {
                         let cause =

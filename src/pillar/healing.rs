@@ -19,7 +19,7 @@ use crate::jobs::Jobs;
 use crate::keys::Fleet;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId};
-use crate::sls::{Lens, Pillars, Request};
+use crate::sls::{Evaluator, RenderOptions, Request};
 use crate::source::Directory;
 use crate::store::pillar_errors::{Mark, Report};
 use crate::util::metrics::LIMIT_HITS;
@@ -30,20 +30,20 @@ const FIRST_RETRY: Duration = Duration::from_secs(15);
 const LAST_RETRY: Duration = Duration::from_secs(3600);
 
 pub struct Healer {
-    pillars: Arc<Pillars>,
+    evaluator: Arc<Evaluator>,
     records: Records,
-    marked: Arc<Mutex<HashMap<MinionId, Patient>>>,
+    marked: Arc<Mutex<HashMap<MinionId, RetryState>>>,
     reloads: u64,
 }
 
 /// What one round leaves for the next.
 #[derive(Default)]
-pub struct Vigil {
+pub struct HealerState {
     arena: Arena,
     sources: Option<u64>,
 }
 
-struct Patient {
+struct RetryState {
     due: Instant,
     wait: Duration,
     /// The errors of a refusal, which comes where nothing may wait for the disk.
@@ -52,17 +52,17 @@ struct Patient {
 
 impl Healer {
     /// All that were marked before are due at once: the configuration may have changed.
-    pub fn new(pillars: Arc<Pillars>) -> Result<Self, crate::store::Error> {
-        let records = Records::new(&pillars.config);
-        let patient = |id| (id, Patient { due: Instant::now(), wait: FIRST_RETRY, unsaved: None });
-        let marked = Mutex::new(records.marks.list()?.into_iter().map(patient).collect());
-        Ok(Healer { pillars, records, marked: marked.into(), reloads: 0 })
+    pub fn new(evaluator: Arc<Evaluator>) -> Result<Self, crate::store::Error> {
+        let records = Records::new(&evaluator.config);
+        let retry = |id| (id, RetryState { due: Instant::now(), wait: FIRST_RETRY, unsaved: None });
+        let marked = Mutex::new(records.marks.list()?.into_iter().map(retry).collect());
+        Ok(Healer { evaluator, records, marked: marked.into(), reloads: 0 })
     }
 
-    pub fn successor(&self, pillars: Arc<Pillars>) -> Self {
+    pub fn successor(&self, evaluator: Arc<Evaluator>) -> Self {
         Healer {
-            records: Records::new(&pillars.config),
-            pillars,
+            records: Records::new(&evaluator.config),
+            evaluator,
             marked: self.marked.clone(),
             reloads: self.reloads + 1,
         }
@@ -72,10 +72,10 @@ impl Healer {
     pub fn note_answer(&self, request: &Request<'_>, errors: &[Report], is_refresh: bool) {
         let (id, mut marked) = (&request.id, self.marked.lock());
         let stored = if !errors.is_empty() {
-            marked.entry(id.clone()).or_insert_with(Patient::new).unsaved = None;
+            marked.entry(id.clone()).or_insert_with(RetryState::new).unsaved = None;
             drop(marked);
             let mut mark = Mark { time: chrono::Utc::now().timestamp(), errors: errors.to_vec(), ..Mark::default() };
-            if !self.pillars.config.minion_data_cache {
+            if !self.evaluator.config.minion_data_cache {
                 (mark.saltenv, mark.pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
                 mark.grains = Some(request.grains.packed());
             }
@@ -85,8 +85,8 @@ impl Healer {
             self.records.marks.remove(id)
         } else {
             // It is there and its pillar renders, so it need not wait out a long interval.
-            if let Some(patient) = marked.get_mut(id) {
-                patient.due = patient.due.min(Instant::now() + FIRST_RETRY);
+            if let Some(retry) = marked.get_mut(id) {
+                retry.due = retry.due.min(Instant::now() + FIRST_RETRY);
             }
             Ok(())
         };
@@ -95,33 +95,30 @@ impl Healer {
 
     /// For a request that was turned away unread. Does not block.
     pub fn note_refusal(&self, id: &MinionId, errors: &[Report]) {
-        self.marked.lock().entry(id.clone()).or_insert_with(Patient::new).unsaved = Some(errors.to_vec());
+        self.marked.lock().entry(id.clone()).or_insert_with(RetryState::new).unsaved = Some(errors.to_vec());
     }
 
     /// For a mark that another node has made or removed.
     pub fn adopt(&self, id: MinionId, is_marked: bool) {
         match is_marked {
-            true => _ = self.marked.lock().entry(id).or_insert_with(Patient::new),
+            true => _ = self.marked.lock().entry(id).or_insert_with(RetryState::new),
             false => _ = self.marked.lock().remove(&id),
         }
     }
 
     /// Gives the pause before the next round. Blocks, and needs a render thread's stack.
-    pub fn round(&self, fleet: &Fleet, jobs: &Jobs, vigil: &mut Vigil) -> Duration {
+    pub fn round(&self, fleet: &Fleet, jobs: &Jobs, healer_state: &mut HealerState) -> Duration {
         let started = Instant::now();
         self.bring_marks_up_to_date(fleet);
-        if self.pillars.config.heal_pillar && crate::store::shared::is_leader() && !self.marked.lock().is_empty() {
+        if self.evaluator.config.heal_pillar && crate::store::shared::is_leader() && !self.marked.lock().is_empty() {
             // With none to compare with, a change may have come since the first mark.
             let now = Some(self.state_of_sources());
-            if std::mem::replace(&mut vigil.sources, now) != now {
-                self.marked
-                    .lock()
-                    .values_mut()
-                    .for_each(|patient| (patient.due, patient.wait) = (started, FIRST_RETRY));
+            if std::mem::replace(&mut healer_state.sources, now) != now {
+                self.marked.lock().values_mut().for_each(|retry| (retry.due, retry.wait) = (started, FIRST_RETRY));
             }
-            self.refresh(jobs, &self.take_curable(&mut vigil.arena));
+            self.refresh(jobs, &self.take_curable(&mut healer_state.arena));
         } else {
-            vigil.sources = None;
+            healer_state.sources = None;
         }
         // At most a fifth of one core, however slow the renders or large the roots.
         ROUND.max(started.elapsed() * 4)
@@ -138,7 +135,7 @@ impl Healer {
             let stored = if !fleet.is_accepted(id.as_str()) {
                 marked.remove(&id);
                 self.records.marks.remove(&id)
-            } else if let Some(errors) = marked.get_mut(&id).and_then(|patient| patient.unsaved.take()) {
+            } else if let Some(errors) = marked.get_mut(&id).and_then(|retry| retry.unsaved.take()) {
                 let earlier = self.records.marks.read(&id).ok().flatten().unwrap_or_default();
                 self.records.marks.write(&id, &Mark { time: chrono::Utc::now().timestamp(), errors, ..earlier })
             } else {
@@ -150,8 +147,8 @@ impl Healer {
 
     /// Differs whenever the configuration, a commit, the key ring or a file in the roots does.
     fn state_of_sources(&self) -> u64 {
-        let (config, mut state) = (&self.pillars.config, DefaultHasher::new());
-        (self.reloads, self.pillars.mirrors.generation(), self.pillars.gpg_home.key_ring().generation())
+        let (config, mut state) = (&self.evaluator.config, DefaultHasher::new());
+        (self.reloads, self.evaluator.mirrors.generation(), self.evaluator.gpg_home.key_ring().generation())
             .hash(&mut state);
         for root in config.pillar.roots.all() {
             let root: std::path::PathBuf =
@@ -170,21 +167,21 @@ impl Healer {
 
     /// Renders those that are due, for about one round's time, and gives the ones that came out clean.
     fn take_curable(&self, arena: &mut Arena) -> Vec<MinionId> {
-        let (started, lens) = (Instant::now(), Lens::default());
-        let mut due: Vec<_> = self.marked.lock().iter().map(|(id, patient)| (patient.due, id.clone())).collect();
+        let (started, render_options) = (Instant::now(), RenderOptions::default());
+        let mut due: Vec<_> = self.marked.lock().iter().map(|(id, retry)| (retry.due, id.clone())).collect();
         due.retain(|(time, _)| *time <= started);
         due.sort();
         let mut curable = Vec::new();
         for (_, id) in due {
-            if curable.len() >= self.pillars.config.limits.heal_per_second {
+            if curable.len() >= self.evaluator.config.limits.heal_per_second {
                 LIMIT_HITS.count("heal_per_second");
                 break;
             }
             if started.elapsed() > ROUND / 4 {
                 break;
             }
-            if let Some(patient) = self.marked.lock().get_mut(&id) {
-                (patient.due, patient.wait) = (started + patient.wait, (patient.wait * 2).min(LAST_RETRY));
+            if let Some(retry) = self.marked.lock().get_mut(&id) {
+                (retry.due, retry.wait) = (started + retry.wait, (retry.wait * 2).min(LAST_RETRY));
             }
             match self.records.minion(&id) {
                 // Only its next request mends its cached data.
@@ -194,7 +191,7 @@ impl Healer {
                 }
                 // Without grains it has never had a pillar, so a refresh can cost it nothing.
                 Ok(minion) if minion.grains.is_none() => curable.push(id),
-                Ok(minion) if self.pillars.render(arena, &minion.request(), &lens).errors.is_empty() => {
+                Ok(minion) if self.evaluator.render(arena, &minion.request(), &render_options).errors.is_empty() => {
                     curable.push(id)
                 }
                 Ok(_) => {}
@@ -217,8 +214,8 @@ impl Healer {
     }
 }
 
-impl Patient {
+impl RetryState {
     fn new() -> Self {
-        Patient { due: Instant::now() + FIRST_RETRY, wait: FIRST_RETRY, unsaved: None }
+        RetryState { due: Instant::now() + FIRST_RETRY, wait: FIRST_RETRY, unsaved: None }
     }
 }

@@ -5,12 +5,12 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 
 use super::top::{Section, Target, Top};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Dict, Value, budget, glob, merge};
 use crate::render::{Document, Failure, Spot};
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::{Environment, File};
-use crate::sls::fault::{Fault, Kind};
+use crate::sls::fault::{Kind, SlsError};
 use crate::sls::run::Run;
 use crate::sls::trace::Layer;
 
@@ -66,16 +66,16 @@ impl<'a> Compilation<'_, 'a> {
     fn report_no_roots(&self, env: &str, target: &Target<'a>) {
         let cause = match (self.is_git, self.saltenv) {
             (true, Some(own)) => {
-                format!("the target is for the environment '{}', but this remote is '{own}'", brief(env))
+                format!("the target is for the environment '{}', but this remote is '{own}'", shorten(env))
             }
             _ => {
                 let near = suggestion(env, self.environments.iter().map(|environment| &environment.name));
-                format!("the target is for the environment '{}', which has no pillar_roots{near}", brief(env))
+                format!("the target is for the environment '{}', which has no pillar_roots{near}", shorten(env))
             }
         };
         // Salt counts `base` as known even where it has no roots.
         let kind = if env == "base" || self.environment(env).is_some() { Kind::Warning } else { Kind::Environment };
-        self.run.fail(Fault::new(kind, target.blame(cause)).about(env, None));
+        self.run.fail(SlsError::new(kind, target.blame(cause)).about(env, None));
     }
 }
 
@@ -154,7 +154,7 @@ impl<'a> Walk<'_, 'a> {
             let Some(include) = Include::read(entry, &mut defaults) else {
                 let cause = format!(
                     "an include must be NAME or NAME: {{defaults: ..., key: ...}}, not {}",
-                    brief(&format!("{entry:?}"))
+                    shorten(&format!("{entry:?}"))
                 );
                 let failure = document.blame(Failure::new("include", cause), document.place_of_word("include"));
                 self.fail(Kind::IncludeNotList, sls, failure);
@@ -189,7 +189,7 @@ impl<'a> Walk<'_, 'a> {
                 let given =
                     |defaults: Option<&'a Dict<'a>>| defaults.filter(|given| !given.is_empty()).map(Value::Dict);
                 if given(defaults).is_some() && given(defaults) != given(own.defaults) {
-                    let cause = format!("'{}' is rendered only once, so these defaults have no effect", brief(sls));
+                    let cause = format!("'{}' is rendered only once, so these defaults have no effect", shorten(sls));
                     self.fail_at_name(Kind::Warning, sls, cause);
                 }
                 self.layer(&own.document)
@@ -211,7 +211,7 @@ impl<'a> Walk<'_, 'a> {
         };
         let mut names = self.matching(&from_root);
         if let Some(namesake) = names.first().filter(|_| written.starts_with('.') && from_root != resolved) {
-            let cause = format!("this relative include also takes '{}' from the root", brief(namesake));
+            let cause = format!("this relative include also takes '{}' from the root", shorten(namesake));
             self.fail_at_name(Kind::Warning, sls, cause);
         }
         names.extend(if from_root == resolved { names.clone() } else { self.matching(&resolved) });
@@ -234,11 +234,11 @@ impl<'a> Walk<'_, 'a> {
     fn report_missing<T>(&self, sls: &str) -> Option<T> {
         if !self.section.excused.contains(&sls) {
             let (stem, known) =
-                (brief(&sls.replace('.', "/")), self.environment.sls_names(self.run, "").unwrap_or_default());
+                (shorten(&sls.replace('.', "/")), self.environment.sls_names(self.run, "").unwrap_or_default());
             let cause = match glob::has_magic(sls) {
-                true => format!("no SLS matches '{}'", brief(sls)),
+                true => format!("no SLS matches '{}'", shorten(sls)),
                 false if known.contains(sls) => {
-                    format!("'{}' cannot be read: each dot in a name stands for a /", brief(sls))
+                    format!("'{}' cannot be read: each dot in a name stands for a /", shorten(sls))
                 }
                 false => format!("there is no {stem}.sls and no {stem}/init.sls{}", suggestion(sls, known)),
             };
@@ -252,11 +252,11 @@ impl<'a> Walk<'_, 'a> {
         let Some(((document, name), outer)) = self.chain.split_last() else { return };
         let stage = if outer.is_empty() { "top" } else { "include" };
         let failure = document.blame(Failure::new(stage, cause), document.place_of_word(name));
-        self.run.fail(Fault::new(kind, chained(failure, outer)).about(&self.section.env, Some(sls)));
+        self.run.fail(SlsError::new(kind, chained(failure, outer)).about(&self.section.env, Some(sls)));
     }
 
     fn fail(&self, kind: Kind, sls: &str, failure: Failure) {
-        self.run.fail(Fault::new(kind, chained(failure, &self.chain)).about(&self.section.env, Some(sls)));
+        self.run.fail(SlsError::new(kind, chained(failure, &self.chain)).about(&self.section.env, Some(sls)));
     }
 }
 

@@ -40,8 +40,8 @@ impl Records {
                     pillarenv: mark.pillarenv,
                 });
             }
-            let (grains, usual) = (self.data.read(id, Part::Grains)?, self.data.read_usual(id)?);
-            Ok(Minion { id: id.clone(), grains, saltenv: usual.saltenv, pillarenv: usual.pillarenv })
+            let (grains, last_request) = (self.data.read(id, Part::Grains)?, self.data.read_last_request(id)?);
+            Ok(Minion { id: id.clone(), grains, saltenv: last_request.saltenv, pillarenv: last_request.pillarenv })
         };
         read().map_err(|error: crate::store::Error| error.to_string())
     }

@@ -10,13 +10,13 @@ use crate::events::Events;
 use crate::keys::VerifiedMinion;
 use crate::model::pack::{Map, Pack, map_header};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv};
-use crate::sls::{Compiled, Pillars, Request, untried};
-use crate::store::minion_data::{MinionData, Usual};
+use crate::sls::{Compiled, Evaluator, Request, untried};
+use crate::store::minion_data::{LastRequest, MinionData};
 use crate::util::metrics::LIMIT_HITS;
 
 pub struct PillarRequests {
     pub config: Arc<Config>,
-    pub pillars: Arc<Pillars>,
+    pub evaluator: Arc<Evaluator>,
     pub healer: Healer,
     pub minion_data: Arc<MinionData>,
     pub events: Arc<Events>,
@@ -44,7 +44,7 @@ impl PillarRequests {
             let problem = format!("its grains take {bytes} bytes, and the limit is {limit} (saltern: grains_bytes)");
             return Err(self.turn_away(id, problem));
         }
-        let Some(compiled) = self.pillars.compile(arena, &request, defers_python) else { return Ok(None) };
+        let Some(compiled) = self.evaluator.compile(arena, &request, defers_python) else { return Ok(None) };
         if self.config.minion_data_cache {
             // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
             let is_usual = minion.take_start() || load.flag("clean_cache");
@@ -54,7 +54,7 @@ impl PillarRequests {
                 None => self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref()),
             };
             let stored = stored.and_then(|()| match is_usual {
-                true => self.minion_data.write_usual(id, &self.usual(&request, &compiled)),
+                true => self.minion_data.write_last_request(id, &self.last_request(&request, &compiled)),
                 false => Ok(()),
             });
             match stored {
@@ -78,17 +78,19 @@ impl PillarRequests {
 
     /// Whether `other` is a sub-proxy of the control proxy `id`, whose connection then carries its events. Reads the disk.
     pub fn lists_sub_proxy(&self, id: &MinionId, other: &str) -> bool {
-        self.minion_data.read_usual(id).is_ok_and(|usual| usual.sub_proxies.iter().any(|listed| listed == other))
+        self.minion_data
+            .read_last_request(id)
+            .is_ok_and(|last_request| last_request.sub_proxies.iter().any(|listed| listed == other))
     }
 
-    fn usual(&self, request: &Request<'_>, compiled: &Compiled) -> Usual {
+    fn last_request(&self, request: &Request<'_>, compiled: &Compiled) -> LastRequest {
         // A minion writes its own `pillar_override`, so that pillar grants nothing.
         let sub_proxies = match request.overrides.is_none() && compiled.errors.is_empty() {
             true => sub_proxies(&compiled.packed),
-            false => self.minion_data.read_usual(&request.id).unwrap_or_default().sub_proxies,
+            false => self.minion_data.read_last_request(&request.id).unwrap_or_default().sub_proxies,
         };
         let (saltenv, pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
-        Usual { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies }
+        LastRequest { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies }
     }
 }
 

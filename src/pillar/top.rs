@@ -3,12 +3,12 @@
 use std::rc::Rc;
 
 use crate::model::lookup::Pattern;
-use crate::model::text::{brief, parse_int, suggestion};
+use crate::model::text::{parse_int, shorten, suggestion};
 use crate::model::{Dict, RelPath, Value, budget, target};
 use crate::render::{Document, Failure};
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::Environment;
-use crate::sls::fault::{Fault, Kind};
+use crate::sls::fault::{Kind, SlsError};
 use crate::sls::trace::TargetSeen;
 
 /// Each environment's targets, in the order that they apply.
@@ -39,7 +39,7 @@ impl<'a> Compilation<'_, 'a> {
         let mut top = Top::default();
         for document in self.top_files() {
             if let Err(failure) = self.add_sections(&mut top, &document) {
-                self.run.fail(Fault::new(Kind::TopShape, failure));
+                self.run.fail(SlsError::new(Kind::TopShape, failure));
                 return Top::default();
             }
         }
@@ -61,7 +61,9 @@ impl<'a> Compilation<'_, 'a> {
             Err(error @ target::Error::Malformed(_)) => {
                 self.warn(env, None, target.blame(format!("{error}; it never matches")))
             }
-            Err(error) => self.run.fail(Fault::new(Kind::TopRender, target.blame(error.to_string())).about(env, None)),
+            Err(error) => {
+                self.run.fail(SlsError::new(Kind::TopRender, target.blame(error.to_string())).about(env, None))
+            }
             Ok(_) => {}
         }
         let matched = outcome == Ok(true);
@@ -100,7 +102,7 @@ impl<'a> Compilation<'_, 'a> {
                     documents.extend(self.included_tops(environment, &document));
                 }
                 Err(failure) => {
-                    self.run.fail(Fault::new(Kind::TopRender, failure).about(&environment.name, None));
+                    self.run.fail(SlsError::new(Kind::TopRender, failure).about(&environment.name, None));
                     return documents;
                 }
             }
@@ -121,7 +123,8 @@ impl<'a> Compilation<'_, 'a> {
     fn included_tops(&self, environment: &Environment, main: &Document<'a>) -> Vec<Rc<Document<'a>>> {
         let Some(included) = main.value.field("include") else { return Vec::new() };
         let at_word = |word: &str, cause: String| main.blame(Failure::new("top", cause), main.place_of_word(word));
-        let fail = |name, failure| self.run.fail(Fault::new(Kind::TopRender, failure).about(&environment.name, name));
+        let fail =
+            |name, failure| self.run.fail(SlsError::new(Kind::TopRender, failure).about(&environment.name, name));
         let Some(mut names) = members(self, included) else {
             fail(None, at_word("include", "include must be a list of top files".into()));
             return Vec::new();
@@ -132,7 +135,7 @@ impl<'a> Compilation<'_, 'a> {
         for name in names.iter().map(|name| self.run.arena.text(&name.to_string())) {
             let missing = || {
                 let near = suggestion(name, environment.sls_names(self.run, "").unwrap_or_default());
-                at_word(name, format!("there is no top file '{}'{near}", brief(name)))
+                at_word(name, format!("there is no top file '{}'{near}", shorten(name)))
             };
             let file = environment.read_sls(self.run, name).and_then(|file| file.ok_or_else(missing));
             match file.and_then(|file| self.render(environment, "", file, None)) {
@@ -208,7 +211,7 @@ impl<'a> Compilation<'_, 'a> {
                 other => {
                     let cause = format!(
                         "YAML reads {} as a {}, so it is skipped; quote it",
-                        brief(&other.to_string()),
+                        shorten(&other.to_string()),
                         other.type_name()
                     );
                     self.warn(&section.env, None, target.blame(cause));

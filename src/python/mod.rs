@@ -18,10 +18,10 @@ use crate::config::Config;
 use crate::config::python::PythonOptions;
 use crate::config::sdb::Unresolved;
 use crate::fileserver::{Asker, Files, Query};
-pub use crate::host::python::Fault;
+pub use crate::host::python::PythonError;
 use crate::host::python::{Fork, Parent, probe, roster};
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, MinionId};
 use crate::util::cache::Cache;
 use crate::util::live::Live;
@@ -178,12 +178,12 @@ impl Python {
             other => {
                 return Err(format!(
                     "a {} cannot be asked for from within this call",
-                    brief(other.unwrap_or_default())
+                    shorten(other.unwrap_or_default())
                 ));
             }
         };
         let command = load.str("cmd").unwrap_or_default();
-        let query = Query::named(command).ok_or_else(|| format!("the file server has no '{}'", brief(command)))?;
+        let query = Query::named(command).ok_or_else(|| format!("the file server has no '{}'", shorten(command)))?;
         // The port tells one worker's download from another's.
         let peer = SocketAddr::from((Ipv4Addr::UNSPECIFIED, question.int("pid").unwrap_or_default() as u16));
         self.files.answer(query, &load, Asker { peer, minion: None })

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, info};
 
-use super::{Fault, Python};
+use super::{Python, PythonError};
 use crate::host::python::{Parent, Terms, Worker, roster};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Fields, budget};
@@ -69,7 +69,7 @@ impl Session<'_> {
     }
 
     /// Blocks. Gives the packed reply, whose `result` is in the form of [`crate::model::exact`].
-    pub fn call(&mut self, request: Map) -> Result<Vec<u8>, Fault> {
+    pub fn call(&mut self, request: Map) -> Result<Vec<u8>, PythonError> {
         let python = self.python;
         self.call_with(request, &|question| python.answer(question), &|| true)
     }
@@ -79,7 +79,7 @@ impl Session<'_> {
         request: Map,
         answer: Answer<'_>,
         is_wanted: &dyn Fn() -> bool,
-    ) -> Result<Vec<u8>, Fault> {
+    ) -> Result<Vec<u8>, PythonError> {
         let outcome = self.attempt(request, answer, is_wanted);
         let is_answered = outcome.as_ref().err().is_none_or(|fault| fault.is_missing);
         PYTHON_CALLS.count(if is_answered { "ok" } else { "failed" });
@@ -89,7 +89,12 @@ impl Session<'_> {
         outcome
     }
 
-    fn attempt(&mut self, request: Map, answer: Answer<'_>, is_wanted: &dyn Fn() -> bool) -> Result<Vec<u8>, Fault> {
+    fn attempt(
+        &mut self,
+        request: Map,
+        answer: Answer<'_>,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Vec<u8>, PythonError> {
         if self.worker.as_ref().is_some_and(|(worker, _)| worker.has_ended()) {
             self.retire("it has ended");
         }

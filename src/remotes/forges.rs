@@ -18,7 +18,7 @@ const MAX_SECRET_BYTES: u64 = 4096;
 const URL_FIELDS: [&str; 7] = ["clone_url", "ssh_url", "git_url", "html_url", "git_http_url", "git_ssh_url", "url"];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum SignatureError {
     #[error("it has none of the headers X-Hub-Signature-256, X-Gitea-Signature and X-Gitlab-Token")]
     Unsigned,
     #[error("its {0} header does not fit the hook's secret")]
@@ -28,16 +28,21 @@ pub enum Refusal {
 }
 
 /// Reads the secret's file, so a new secret needs no reload. `header` takes a name in lower case.
-pub fn verify<'h>(hook: &Webhook, header: impl Fn(&str) -> Option<&'h [u8]>, body: &[u8]) -> Result<(), Refusal> {
-    let secret = read_secret(hook).map_err(|cause| Refusal::NoSecret(hook.secret_file.display().to_string(), cause))?;
+pub fn verify<'h>(
+    hook: &Webhook,
+    header: impl Fn(&str) -> Option<&'h [u8]>,
+    body: &[u8],
+) -> Result<(), SignatureError> {
+    let secret =
+        read_secret(hook).map_err(|cause| SignatureError::NoSecret(hook.secret_file.display().to_string(), cause))?;
     let signed = SIGNATURE_HEADERS.iter().find_map(|(name, prefix)| {
         let given = header(name)?;
         Some((*name, same_secret(given, format!("{prefix}{}", hex(&hmac(secret.expose(), body))).as_bytes())))
     });
     let plain = || Some((PLAIN_SECRET_HEADER, same_secret(header(PLAIN_SECRET_HEADER)?, secret.expose())));
     match signed.or_else(plain) {
-        None => Err(Refusal::Unsigned),
-        Some((name, fits)) => fits.then_some(()).ok_or(Refusal::Wrong(name)),
+        None => Err(SignatureError::Unsigned),
+        Some((name, fits)) => fits.then_some(()).ok_or(SignatureError::Wrong(name)),
     }
 }
 

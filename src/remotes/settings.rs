@@ -4,11 +4,11 @@ use crate::config::Config;
 use crate::config::gitfs::GitfsRemote;
 use crate::config::roots::ANY_ENV;
 use crate::fileserver::gitfs::served_commit;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::source::git::{Mirrors, View};
 
 /// A remote without a mirror is passed over.
-pub fn lacks_of_pillar(config: &Config, mirrors: &Mirrors) -> Vec<Lack> {
+pub fn missing_in_pillar_remotes(config: &Config, mirrors: &Mirrors) -> Vec<Missing> {
     let lacks = config.pillar.git_entries().filter_map(|entry| {
         let view = mirrors.view(&entry.remote).ok()?;
         let has_root = |commit| view.snapshot(commit, entry.root.as_ref()).map(drop);
@@ -18,7 +18,7 @@ pub fn lacks_of_pillar(config: &Config, mirrors: &Mirrors) -> Vec<Lack> {
             None if view.branches().chain(view.tags()).any(|(_, commit)| has_root(commit).is_ok()) => return None,
             None => has_root(view.branches().next()?.1).err()?,
         };
-        Some(Lack {
+        Some(Missing {
             setting: format!("{} {} {:?}", entry.remote, entry.branch, (&entry.all_saltenvs, &entry.root)),
             cause,
         })
@@ -27,13 +27,13 @@ pub fn lacks_of_pillar(config: &Config, mirrors: &Mirrors) -> Vec<Lack> {
 }
 
 /// Salt serves no files for these, and says nothing.
-pub fn lacks_of_gitfs(config: &Config, mirrors: &Mirrors) -> Vec<Lack> {
+pub fn missing_in_gitfs_remotes(config: &Config, mirrors: &Mirrors) -> Vec<Missing> {
     let fetched = config.gitfs.remotes.iter().filter_map(|entry| Some((entry, mirrors.view(&entry.remote).ok()?)));
     let causes = fetched.flat_map(|(entry, view)| lacks_of(entry, &view));
-    causes.map(|cause| Lack { setting: cause.clone(), cause }).collect()
+    causes.map(|cause| Missing { setting: cause.clone(), cause }).collect()
 }
 
-pub struct Lack {
+pub struct Missing {
     /// The same under any configuration that has this setting, whatever the commit.
     pub setting: String,
     pub cause: String,
@@ -46,7 +46,7 @@ fn lacks_of(entry: &GitfsRemote, view: &View) -> Vec<String> {
     let base = (entry.base != "master" || entry.all_saltenvs.is_some()).then_some("base");
     for env in base.into_iter().chain(entry.configured_envs()).filter(|env| entry.exposes(env)) {
         let reference = entry.reference(env).filter(|_| commit_for(env).is_none());
-        causes.extend(reference.map(|name| format!("{remote} has no branch or tag '{}'", brief(name))));
+        causes.extend(reference.map(|name| format!("{remote} has no branch or tag '{}'", shorten(name))));
     }
     let of_refs = view.branches().chain(view.tags()).filter_map(|(name, _)| entry.env_of(name));
     let envs = ["base"].into_iter().chain(entry.configured_envs()).chain(of_refs).filter(|env| entry.exposes(env));
@@ -56,7 +56,7 @@ fn lacks_of(entry: &GitfsRemote, view: &View) -> Vec<String> {
         *is_found = *is_found || view.snapshot(commit, Some(root)).is_ok();
     }
     let missing = roots.into_iter().filter(|(_, is_found)| !is_found);
-    causes.extend(missing.map(|(root, _)| format!("{remote} has no directory '{}' in any environment", brief(root))));
+    causes.extend(missing.map(|(root, _)| format!("{remote} has no directory '{}' in any environment", shorten(root))));
     causes.dedup();
     causes
 }

@@ -6,7 +6,7 @@ use crate::config::Config;
 use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
 use crate::fileserver::gitfs::{refuse_empty, served_commit};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::source::git::{Commit, Mirrors, View};
 
 pub struct RemoteLine {
@@ -58,7 +58,7 @@ impl RemoteLine {
                 .and_then(|()| served_commit(entry, view, reference))?
             {
                 None if entry.all_saltenvs.is_some() => {
-                    Err(format!("{} has no ref '{}', so it serves no files", entry.remote, brief(reference)))
+                    Err(format!("{} has no ref '{}', so it serves no files", entry.remote, shorten(reference)))
                 }
                 commit => Ok(commit),
             })

@@ -11,6 +11,6 @@ mod stages;
 
 pub use document::Document;
 pub use failure::{Failure, Spot};
-pub use pipeline::{ForeignRenderers, Job, Renderers, Surroundings, Undecrypted};
+pub use pipeline::{ForeignRenderers, Job, RenderContext, Renderers, Undecrypted};
 pub use secrets::{MASK, Secrets};
 pub use stages::{built_in_renderer, renderers_named, shebang};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::gpg::{self, KeyRing, Plaintexts};
-use super::jinja::{self, Outside, SourceFile, Syntax, Templates};
+use super::jinja::{self, SourceFile, Syntax, TemplateHost, Templates};
 use super::secrets::{Secrets, mask_quoted};
 use super::stages::{Stage, Stages, shebang};
 use super::{Document, Failure};
@@ -23,7 +23,7 @@ pub struct Renderers {
 }
 
 /// What a request gives the renderers.
-pub trait Surroundings<'a> {
+pub trait RenderContext<'a> {
     fn arena(&self) -> &'a Arena;
     fn key_ring(&self) -> &KeyRing;
     fn secrets(&self) -> &Secrets;
@@ -47,7 +47,7 @@ pub struct Job<'j, 'a> {
     pub file: SourceFile<'a>,
     /// The pipeline of a file without a `#!` line.
     pub default: &'j str,
-    pub outside: &'j dyn Outside<'a>,
+    pub outside: &'j dyn TemplateHost<'a>,
     pub foreign: &'j dyn ForeignRenderers<'a>,
     pub variables: &'a Dict<'a>,
     /// `jinja_sls_env` applies, and not `jinja_env`.
@@ -80,7 +80,7 @@ impl Renderers {
         })
     }
 
-    pub fn render<'a>(&self, around: &dyn Surroundings<'a>, job: &Job<'_, 'a>) -> Result<Document<'a>, Failure> {
+    pub fn render<'a>(&self, around: &dyn RenderContext<'a>, job: &Job<'_, 'a>) -> Result<Document<'a>, Failure> {
         let file = SourceFile { text: without_bom(job.file.text), ..job.file };
         let mut document = Document::unrendered(file);
         if file.text.chars().all(is_space) {
@@ -143,7 +143,7 @@ impl Renderers {
     /// Decrypts the texts in `value`, in place where it is a list or a dict.
     pub fn decrypt<'a>(
         &self,
-        around: &dyn Surroundings<'a>,
+        around: &dyn RenderContext<'a>,
         value: Value<'a>,
         failed: &mut Vec<Undecrypted<'a>>,
     ) -> Value<'a> {
@@ -183,7 +183,7 @@ impl Renderers {
 
     fn run<'a>(
         &self,
-        around: &dyn Surroundings<'a>,
+        around: &dyn RenderContext<'a>,
         job: &Job<'_, 'a>,
         stage: Stage<'_>,
         document: &mut Document<'a>,
@@ -239,7 +239,7 @@ impl Renderers {
         Ok(())
     }
 
-    fn run_gpg<'a>(&self, around: &dyn Surroundings<'a>, document: &mut Document<'a>) -> Result<(), Failure> {
+    fn run_gpg<'a>(&self, around: &dyn RenderContext<'a>, document: &mut Document<'a>) -> Result<(), Failure> {
         let (encrypted, mut failed) = (document.value, Vec::new());
         let secrets_before = around.secrets().count();
         document.decrypts = true;

@@ -1,6 +1,6 @@
 //! Plain Jinja and then YAML, without Salt's pipeline, as the `stack` source reads its files.
 
-use super::jinja::{self, Outside, SourceFile, Syntax};
+use super::jinja::{self, SourceFile, Syntax, TemplateHost};
 use super::{Document, Failure, Renderers};
 use crate::model::text::without_bom;
 use crate::model::{Arena, Dict};
@@ -11,7 +11,7 @@ impl Renderers {
     pub fn render_plain<'a>(
         &self,
         arena: &'a Arena,
-        outside: &dyn Outside<'a>,
+        outside: &dyn TemplateHost<'a>,
         file: SourceFile<'a>,
         variables: &'a Dict<'a>,
     ) -> Result<Document<'a>, Failure> {

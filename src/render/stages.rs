@@ -1,7 +1,7 @@
 //! Which renderers a file passes through: its `#!` line, or the default.
 
 use crate::config::pillar::PillarOptions;
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage<'t> {
@@ -89,17 +89,19 @@ impl<'t> Stages<'t> {
                 (_, argument) if is_replaced(name)? => Stage::Python { name, argument },
                 ("jinja", "") => Stage::Jinja { from_string: false },
                 ("jinja", "-s") => Stage::Jinja { from_string: true },
-                ("jinja", other) => return Err(format!("the jinja renderer has no option '{}'", brief(other))),
+                ("jinja", other) => return Err(format!("the jinja renderer has no option '{}'", shorten(other))),
                 ("yaml", _) => Stage::Yaml,
                 ("yamlex", _) => Stage::Yamlex,
                 ("json", _) => Stage::Json,
                 ("gpg", _) => Stage::Gpg,
                 (_, argument) if options.has_python && !name.is_empty() => Stage::Python { name, argument },
-                _ => return Err(format!("the renderer '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, NAMES))),
+                _ => {
+                    return Err(format!("the renderer '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, NAMES)));
+                }
             });
         }
         if parsed.stages.is_empty() {
-            return Err(format!("renderer_blacklist or renderer_whitelist bars all of '{}'", brief(pipeline)));
+            return Err(format!("renderer_blacklist or renderer_whitelist bars all of '{}'", shorten(pipeline)));
         }
         Ok(parsed)
     }

@@ -32,7 +32,7 @@ pub struct Admission {
 }
 
 /// A connection's place, until it is dropped.
-pub struct Seat {
+pub struct ConnectionPermit {
     admission: Arc<Admission>,
     /// `None` on the event sockets, which only the master's own user can reach.
     key: Option<Key>,
@@ -68,7 +68,7 @@ impl Admission {
     }
 
     /// `None` if there is no room and no stranger to make any.
-    pub async fn enter(self: &Arc<Self>, from: Option<(IpAddr, Port)>) -> Option<(Seat, Dismissal)> {
+    pub async fn enter(self: &Arc<Self>, from: Option<(IpAddr, Port)>) -> Option<(ConnectionPermit, Dismissal)> {
         self.make_room().await.then_some(())?;
         let (state, (dismiss, dismissal)) = (&mut *self.state.lock(), oneshot::channel());
         (state.open, state.admitted) = (state.open + 1, state.admitted + 1);
@@ -77,7 +77,7 @@ impl Admission {
             state.strangers.insert(key, dismiss);
             state.change(key.0, |origin| origin.strangers[key.1 as usize] += 1);
         }
-        Some((Seat { admission: self.clone(), key, is_proven: false }, dismissal))
+        Some((ConnectionPermit { admission: self.clone(), key, is_proven: false }, dismissal))
     }
 
     /// For when descriptors have run out below the limit, which would leave none for the disk.
@@ -108,7 +108,7 @@ impl Admission {
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     pub fn is_proven(&self) -> bool {
         self.is_proven
     }
@@ -124,7 +124,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         let state = &mut *self.admission.state.lock();
         state.open -= 1;

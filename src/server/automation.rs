@@ -17,7 +17,7 @@ impl Server {
     pub(super) fn start_automation(self: &Arc<Self>) {
         let (server, runtime) = (self.clone(), tokio::runtime::Handle::current());
         let orchestrate =
-            move |load| runtime.block_on(server.clone().run_runner(load, server.services().jobs.new_jid(), MASTER));
+            move |load| runtime.block_on(server.clone().run_runner(load, server.master().jobs.new_jid(), MASTER));
         Reactor::start(self.live.clone(), Box::new(orchestrate));
         tokio::spawn(self.clone().keep_schedule());
     }
@@ -28,21 +28,21 @@ impl Server {
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         loop {
             seconds.tick().await;
-            let services = self.services();
+            let master = self.master();
             let now = Now { steady: Instant::now(), local: chrono::Local::now().naive_local() };
-            if !configured.ptr_eq(&Arc::downgrade(&services.config)) {
-                configured = Arc::downgrade(&services.config);
-                schedule::faults(&services.config).for_each(|fault| tracing::error!("{fault}"));
-                timetable.configure(&services.config.schedule, now, services.is_like_3008());
+            if !configured.ptr_eq(&Arc::downgrade(&master.config)) {
+                configured = Arc::downgrade(&master.config);
+                schedule::faults(&master.config).for_each(|fault| tracing::error!("{fault}"));
+                timetable.configure(&master.config.schedule, now, master.is_like_3008());
             }
             for run in timetable.due(now).into_iter().filter(|run| {
-                crate::store::shared::is_leader() && runners::find(&services.config, &run.job.function).is_ok()
+                crate::store::shared::is_leader() && runners::find(&master.config, &run.job.function).is_ok()
             }) {
-                let running = self.clone().run_runner(run.load(&services.config), services.jobs.new_jid(), MASTER);
+                let running = self.clone().run_runner(run.load(&master.config), master.jobs.new_jid(), MASTER);
                 let server = self.clone();
                 tokio::spawn(async move {
                     let outcome = running.await;
-                    run.finish(&server.services(), outcome);
+                    run.finish(&server.master(), outcome);
                 });
             }
         }

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use tracing::{info, warn};
 
 use super::Server;
-use super::pool::{Charge, STEP_BYTES};
+use super::pool::{BytePermit, STEP_BYTES};
 use super::{operators, salt_command};
 use crate::access;
 use crate::access::Principal;
 use crate::exec::lane::Owner;
 use crate::fileserver::{Asker, Query};
-use crate::jobs::{Order, Pending, PublishError, Receipt};
-use crate::keys::{Refusal, Sender, Verified, VerifiedMinion};
-use crate::master::Services;
+use crate::jobs::{Pending, PublishError, PublishRequest, Receipt};
+use crate::keys::{Sender, Verified, VerifiedMinion, VerifyError};
+use crate::master::Master;
 use crate::model::pack::{Map, Pack};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, MinionId, Packed, msgpack};
 use crate::store::shared;
 use crate::util::metrics::{FAILED_REQUESTS, LIMIT_HITS};
@@ -83,10 +83,10 @@ impl Server {
 
     async fn check_keys(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
         let (server, bytes) = (self.clone(), frame.len());
-        if bytes <= STEP_BYTES && self.services().fleet.is_current() {
+        if bytes <= STEP_BYTES && self.master().fleet.is_current() {
             return self.admit(frame, peer);
         }
-        let admit = move |_: &_| server.services().fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
+        let admit = move |_: &_| server.master().fleet.refresh().map(|()| server.admit(frame, peer)).map_err(text);
         let admitted = self.request_lane.run(Owner::Address(peer.ip()), bytes, admit).await.map_err(text).flatten();
         admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, None, &problem)))
     }
@@ -96,7 +96,7 @@ impl Server {
         self: &Arc<Self>,
         admitted: Admitted,
         peer: SocketAddr,
-        leaving: &mut Charge<'_>,
+        leaving: &mut BytePermit<'_>,
     ) -> Vec<u8> {
         let label = admitted.label();
         let stranger = Owner::Address(peer.ip());
@@ -129,16 +129,16 @@ impl Server {
         let (version, load) = match Envelope::parse(&frame) {
             Ok(Envelope { version, content: Content::Clear(load) }) => (version, load),
             Ok(Envelope { version, content: Content::Sealed(sealed) }) => {
-                let verified = self.services().fleet.verify(version, &sealed);
+                let verified = self.master().fleet.verify(version, &sealed);
                 return verified.map_or_else(|refusal| refuse(peer, &refusal), Admitted::Sealed);
             }
             Err(error) => return refuse(peer, &error.into()),
         };
         let is_short = frame.len() <= STEP_BYTES;
-        let name = || brief(load.str("cmd").unwrap_or_default());
-        match (ClearCommand::of(&load), self.services().fleet.allow_version(version)) {
+        let name = || shorten(load.str("cmd").unwrap_or_default());
+        match (ClearCommand::of(&load), self.master().fleet.allow_version(version)) {
             (Some(ClearCommand::SignIn), _) if is_short => {
-                let known = self.services().sign_ins.recognise(&load);
+                let known = self.master().sign_ins.recognise(&load);
                 Admitted::SignIn(frame, known)
             }
             (_, Err(refusal)) => refuse(peer, &refusal),
@@ -148,9 +148,9 @@ impl Server {
                 if access::is_external(&load) {
                     return Admitted::Unproven(frame);
                 }
-                let services = self.services();
-                let user = load.str("user").unwrap_or(&services.config.user);
-                match services.access.authenticate(&load, !matches!(command, ClearCommand::Publish)) {
+                let master = self.master();
+                let user = load.str("user").unwrap_or(&master.config.user);
+                match master.access.authenticate(&load, !matches!(command, ClearCommand::Publish)) {
                     Ok(()) => match command {
                         ClearCommand::Runner => Admitted::Runner(operators::runner_load(&load, user)),
                         ClearCommand::Wheel => Admitted::Wheel(operators::wheel_load(&load, user)),
@@ -176,14 +176,14 @@ impl Server {
     }
 
     fn sign_in(&self, version: i64, load: &Fields<'_>) -> Reply {
-        self.services().sign_ins.answer(version, load).map_err(text)
+        self.master().sign_ins.answer(version, load).map_err(text)
     }
 
     fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
-        let narrowed = match self.services().access.authorize(load) {
+        let narrowed = match self.master().access.authorize(load) {
             Ok(narrowed) => narrowed,
             Err(refusal) => {
-                warn!("Refused a job of {}: {refusal}", brief(load.str("user").unwrap_or_default()));
+                warn!("Refused a job of {}: {refusal}", shorten(load.str("user").unwrap_or_default()));
                 return Ok(reply::error("AuthorizationError", "Authorization error occurred."));
             }
         };
@@ -193,10 +193,10 @@ impl Server {
 
     /// `load` is what `access` has made of the `request`.
     pub(super) fn publish_checked(&self, request: &Fields<'_>, load: &Fields<'_>) -> Vec<u8> {
-        let services = self.services();
-        let published = Order::read(load, &services.config).and_then(|order| services.jobs.publish(&order));
+        let master = self.master();
+        let published = PublishRequest::read(load, &master.config).and_then(|order| master.jobs.publish(&order));
         if let Ok(Some(job)) = &published {
-            self.services().access.show_job_to_sender(request, &job.jid);
+            self.master().access.show_job_to_sender(request, &job.jid);
         }
         match published {
             Ok(Some(job)) => reply::clear(
@@ -208,10 +208,10 @@ impl Server {
             ),
             Ok(None) => reply::no_minions(&format!(
                 "Master could not resolve minions for target {}",
-                brief(load.str("tgt").unwrap_or(""))
+                shorten(load.str("tgt").unwrap_or(""))
             )),
             Err(error) => {
-                let user = brief(load.str("user").unwrap_or_default());
+                let user = shorten(load.str("user").unwrap_or_default());
                 warn!("Did not publish a job of {user}: {error}");
                 let is_of_target = matches!(error, PublishError::Target(_));
                 reply::error(if is_of_target { salt_command::BAD_TARGET } else { "PublishError" }, &error.to_string())
@@ -219,23 +219,28 @@ impl Server {
         }
     }
 
-    async fn answer_sealed(self: &Arc<Self>, request: Verified, peer: SocketAddr, leaving: &mut Charge<'_>) -> Vec<u8> {
+    async fn answer_sealed(
+        self: &Arc<Self>,
+        request: Verified,
+        peer: SocketAddr,
+        leaving: &mut BytePermit<'_>,
+    ) -> Vec<u8> {
         if let Some(query) = Query::named(&request.command) {
             if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
                 return reply;
             }
-            self.services().files.ready().await;
+            self.master().files.ready().await;
         }
         let (request, server) = (Arc::new(request), self.clone());
         let outcome = match &request.sender {
             Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
-            Sender::Minion(minion, Some(MinionCommand::MasterTops)) if self.services().python.has_tops() => {
+            Sender::Minion(minion, Some(MinionCommand::MasterTops)) if self.master().python.has_tops() => {
                 self.find_tops(&request, minion).await
             }
             Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
             _ => {
                 if request.command == "_serve_file" {
-                    leaving.grow(self.services().config.file_buffer_size).await;
+                    leaving.grow(self.master().config.file_buffer_size).await;
                 }
                 let owner =
                     request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
@@ -267,19 +272,19 @@ impl Server {
         if request.size() > STEP_BYTES || request.minion().is_some_and(|minion| !minion.is_on_record()) {
             return None;
         }
-        let result = self.services().files.answer_at_once(query, &request.load(), asker(request, peer))?;
+        let result = self.master().files.answer_at_once(query, &request.load(), asker(request, peer))?;
         reply::sealed(&request.key, &request.nonce, &result).ok()
     }
 
     fn serve(&self, request: &Verified, peer: SocketAddr, pending: &mut Option<Pending>) -> Reply {
-        if request.minion().is_some_and(|minion| !self.services().fleet.confirm(minion)) {
+        if request.minion().is_some_and(|minion| !self.master().fleet.confirm(minion)) {
             return Ok(reply::sign_in_again());
         }
         let result = match (&request.sender, Query::named(&request.command)) {
             (Sender::Minion(minion, Some(command)), _) => {
                 self.serve_minion(minion, *command, request, peer, pending)?
             }
-            (_, Some(query)) => self.services().files.answer(query, &request.load(), asker(request, peer))?,
+            (_, Some(query)) => self.master().files.answer(query, &request.load(), asker(request, peer))?,
             (_, None) => {
                 let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
                 warn!("Refused '{}' from {sender}: there is no such command", request.command);
@@ -306,21 +311,21 @@ impl Server {
         };
         let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
         let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
-        let services = self.services();
-        let Services { mine, peers, jobs, events, .. } = &*services;
-        let is_sub_proxy = |other: &str| services.is_control_proxy_of(minion, other);
+        let master = self.master();
+        let Master { mine, peers, jobs, events, .. } = &*master;
+        let is_sub_proxy = |other: &str| master.is_control_proxy_of(minion, other);
         if matches!(command, MinionCommand::Return)
-            && let Err(refusal) = self.services().fleet.check_signature(minion, request)
+            && let Err(refusal) = self.master().fleet.check_signature(minion, request)
         {
             warn!("Refused a return from {}: {refusal}", minion.id());
             return Ok(false.packed());
         }
         Ok(match command {
             MinionCommand::RevokeAuth => {
-                self.services().fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
+                self.master().fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
                 true.packed()
             }
-            MinionCommand::Return => match self.services().jobs.take_return(minion, &request.load()) {
+            MinionCommand::Return => match self.master().jobs.take_return(minion, &request.load()) {
                 Ok(Receipt::Kept) => Packed::NIL.packed(),
                 Ok(Receipt::Pending(receipt)) => {
                     *pending = Some(receipt);
@@ -345,7 +350,7 @@ impl Server {
             MinionCommand::MineDelete => done(mine.delete(minion.id(), &request.load())),
             MinionCommand::MineFlush => done(mine.flush(minion.id())),
             MinionCommand::FileReceive => {
-                let received = self.services().files.receive(minion, &request.load());
+                let received = self.master().files.receive(minion, &request.load());
                 received.inspect_err(|reason| warn!("Refused a file from {}: {reason}", minion.id())).is_ok().packed()
             }
             MinionCommand::PeerPublish => or_empty(peers.publish(jobs, minion.id(), &request.load())),
@@ -367,15 +372,17 @@ fn asker(request: &Verified, peer: SocketAddr) -> Asker<'_> {
     Asker { peer, minion: request.minion().map(VerifiedMinion::id) }
 }
 
-fn refuse(peer: SocketAddr, refusal: &Refusal) -> Admitted {
+fn refuse(peer: SocketAddr, refusal: &VerifyError) -> Admitted {
     match refusal {
-        Refusal::Malformed(envelope::Error::Msgpack(msgpack::Error::TooDeep)) => LIMIT_HITS.count("msgpack_depth"),
-        Refusal::Malformed(envelope::Error::Msgpack(msgpack::Error::NotFields)) => LIMIT_HITS.count("request_fields"),
+        VerifyError::Malformed(envelope::Error::Msgpack(msgpack::Error::TooDeep)) => LIMIT_HITS.count("msgpack_depth"),
+        VerifyError::Malformed(envelope::Error::Msgpack(msgpack::Error::NotFields)) => {
+            LIMIT_HITS.count("request_fields")
+        }
         _ => {}
     }
     match refusal {
         // Every minion does this once after its key has changed.
-        Refusal::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),
+        VerifyError::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),
         _ => warn!("Refused a request from {peer}: {refusal}"),
     }
     Admitted::Answered(reply::sign_in_again())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 /// How long the requests that were taken may still run.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Drain {
@@ -35,7 +35,7 @@ impl Drain {
     /// Begins, and gives how many requests are still unanswered when it has waited enough.
     pub async fn finish(&self) -> usize {
         self.has_begun.send_replace(true);
-        _ = tokio::time::timeout(PATIENCE, self.requests.closed()).await;
+        _ = tokio::time::timeout(TIMEOUT, self.requests.closed()).await;
         self.requests.receiver_count()
     }
 }

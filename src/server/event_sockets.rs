@@ -7,11 +7,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::Server;
-use super::admission::Seat;
-use super::link::Fault;
+use super::admission::ConnectionPermit;
+use super::link::ConnectionError;
 use crate::events::audit;
 use crate::jobs::batch_runs::Notice;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::util::broadcast::Reader;
 use crate::wire::event::Event;
 
@@ -22,9 +22,9 @@ impl Server {
         self: Arc<Self>,
         mut stream: UnixStream,
         mut events: Reader<Event>,
-        _seat: Seat,
-    ) -> Result<(), Fault> {
-        let behind = Fault::Behind("listener_backlog_bytes");
+        _seat: ConnectionPermit,
+    ) -> Result<(), ConnectionError> {
+        let behind = ConnectionError::Behind("listener_backlog_bytes");
         let mut ignored = [0; 64];
         loop {
             let event = tokio::select! {
@@ -42,7 +42,11 @@ impl Server {
         }
     }
 
-    pub(super) async fn serve_sender(self: Arc<Self>, mut stream: UnixStream, _seat: Seat) -> Result<(), Fault> {
+    pub(super) async fn serve_sender(
+        self: Arc<Self>,
+        mut stream: UnixStream,
+        _seat: ConnectionPermit,
+    ) -> Result<(), ConnectionError> {
         let (mut unread, mut operator) = (Vec::new(), operator_behind(&stream));
         loop {
             unread.reserve(READ_BYTES);
@@ -50,21 +54,21 @@ impl Server {
                 return Ok(());
             }
             let mut rest = unread.as_slice();
-            while let Some(event) = Event::split_from(&mut rest, self.services().config.limits.frame_bytes)? {
+            while let Some(event) = Event::split_from(&mut rest, self.master().config.limits.frame_bytes)? {
                 if event.tag() == audit::INTRODUCTION.as_bytes() {
-                    operator = event.data().ok().and_then(|data| data.str("user").map(brief)).unwrap_or(operator);
+                    operator = event.data().ok().and_then(|data| data.str("user").map(shorten)).unwrap_or(operator);
                     continue;
                 }
                 audit::follow(&event, &operator);
                 self.follow_deploy(&event);
                 // The next event waits, so that a run's states are kept in their order.
                 if let Some(notice) = Notice::in_event(&event) {
-                    let runs = self.services().jobs.batch_runs.clone();
-                    self.services().events.relay(event);
+                    let runs = self.master().jobs.batch_runs.clone();
+                    self.master().events.relay(event);
                     _ = tokio::task::spawn_blocking(move || runs.take_notice(notice)).await;
                     continue;
                 }
-                self.services().events.relay(event);
+                self.master().events.relay(event);
             }
             unread.drain(..unread.len() - rest.len());
             if unread.is_empty() {

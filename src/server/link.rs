@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::pool::{Charge, STEP_BYTES};
+use super::pool::{BytePermit, STEP_BYTES};
 use crate::wire::event;
 use crate::wire::zmtp::{self, GREETING_BYTES, Greeting, Header, Kind, Role, SMALL_FRAME_BYTES};
 
@@ -20,7 +20,7 @@ const LAST_LOOK: Duration = Duration::from_secs(2);
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum ConnectionError {
     #[error("the other side has gone")]
     Gone,
     #[error(transparent)]
@@ -54,39 +54,41 @@ pub struct Peer {
     pub answers_ping: bool,
 }
 
-impl Fault {
+impl ConnectionError {
     pub fn limit(&self) -> Option<&'static str> {
         match self {
-            Fault::TooLong(..) | Fault::Event(event::Error::TooLong(_)) => Some("frame_bytes"),
-            Fault::Stalled => Some("frame_seconds"),
-            Fault::Silent => Some("subscriber_ping_seconds"),
-            Fault::Vanished => Some("keepalive_seconds"),
-            Fault::Dismissed => Some("connections"),
-            Fault::NotSmall(_) => Some("small_frame_bytes"),
-            Fault::Crowded(limit) | Fault::Behind(limit) => Some(limit),
-            Fault::Gone | Fault::Zmtp(_) | Fault::Event(_) => None,
+            ConnectionError::TooLong(..) | ConnectionError::Event(event::Error::TooLong(_)) => Some("frame_bytes"),
+            ConnectionError::Stalled => Some("frame_seconds"),
+            ConnectionError::Silent => Some("subscriber_ping_seconds"),
+            ConnectionError::Vanished => Some("keepalive_seconds"),
+            ConnectionError::Dismissed => Some("connections"),
+            ConnectionError::NotSmall(_) => Some("small_frame_bytes"),
+            ConnectionError::Crowded(limit) | ConnectionError::Behind(limit) => Some(limit),
+            ConnectionError::Gone | ConnectionError::Zmtp(_) | ConnectionError::Event(_) => None,
         }
     }
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for ConnectionError {
     fn from(error: io::Error) -> Self {
         // After a time-out the kernel reports the last trouble that it had with the route.
         match error.kind() {
-            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Fault::Vanished,
-            _ => Fault::Gone,
+            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+                ConnectionError::Vanished
+            }
+            _ => ConnectionError::Gone,
         }
     }
 }
 
 impl Link {
-    pub async fn open(stream: TcpStream, role: Role, patience: Duration) -> Result<(Link, Peer), Fault> {
+    pub async fn open(stream: TcpStream, role: Role, time_limit: Duration) -> Result<(Link, Peer), ConnectionError> {
         let mut link = Link { stream, unread: Vec::new() };
-        let peer = timeout(patience, link.shake_hands(role)).await.map_err(|_| Fault::Stalled)??;
+        let peer = timeout(time_limit, link.shake_hands(role)).await.map_err(|_| ConnectionError::Stalled)??;
         Ok((link, peer))
     }
 
-    async fn shake_hands(&mut self, role: Role) -> Result<Peer, Fault> {
+    async fn shake_hands(&mut self, role: Role) -> Result<Peer, ConnectionError> {
         self.write(&role.opening(), &[]).await?;
         let greeting = loop {
             match Greeting::parse(&self.unread)? {
@@ -101,12 +103,12 @@ impl Link {
     }
 
     /// Waits, for however long, until the next frame begins.
-    pub async fn wake(&mut self) -> Result<(), Fault> {
+    pub async fn wake(&mut self) -> Result<(), ConnectionError> {
         if self.unread.is_empty() { self.fill().await } else { Ok(()) }
     }
 
     /// The next frame's header and its size, which stay unread.
-    pub async fn peek(&mut self) -> Result<(Header, usize), Fault> {
+    pub async fn peek(&mut self) -> Result<(Header, usize), ConnectionError> {
         loop {
             match Header::parse(&self.unread)? {
                 Some(header) => return Ok(header),
@@ -116,10 +118,10 @@ impl Link {
     }
 
     /// A command, a routing frame or a subscription. Safe to cancel.
-    pub async fn small_frame(&mut self) -> Result<(Kind, Vec<u8>), Fault> {
+    pub async fn small_frame(&mut self) -> Result<(Kind, Vec<u8>), ConnectionError> {
         let (header, start) = self.peek().await?;
         if header.length > SMALL_FRAME_BYTES as u64 {
-            return Err(Fault::NotSmall(SMALL_FRAME_BYTES));
+            return Err(ConnectionError::NotSmall(SMALL_FRAME_BYTES));
         }
         let end = start + header.length as usize;
         while self.unread.len() < end {
@@ -131,7 +133,12 @@ impl Link {
     }
 
     /// The frame that [`Link::peek`] saw. Memory follows the bytes that arrive, not the length declared.
-    pub async fn body(&mut self, start: usize, length: usize, charge: &mut Charge<'_>) -> Result<Vec<u8>, Fault> {
+    pub async fn body(
+        &mut self,
+        start: usize,
+        length: usize,
+        charge: &mut BytePermit<'_>,
+    ) -> Result<Vec<u8>, ConnectionError> {
         let at_hand = self.unread.len().min(start + length);
         let mut body = self.unread[start..at_hand].to_vec();
         self.consume(at_hand);
@@ -152,7 +159,7 @@ impl Link {
             let read = async {
                 while part.limit() > 0 {
                     if part.read_buf(&mut body).await? == 0 {
-                        return Err(Fault::Gone);
+                        return Err(ConnectionError::Gone);
                     }
                 }
                 Ok(())
@@ -162,7 +169,7 @@ impl Link {
         Ok(body)
     }
 
-    pub async fn write(&mut self, head: &[u8], body: &[u8]) -> Result<(), Fault> {
+    pub async fn write(&mut self, head: &[u8], body: &[u8]) -> Result<(), ConnectionError> {
         Ok(self.stream.write_all_buf(&mut Buf::chain(head, body)).await?)
     }
 
@@ -185,14 +192,14 @@ impl Link {
         }
     }
 
-    async fn fill(&mut self) -> Result<(), Fault> {
+    async fn fill(&mut self) -> Result<(), ConnectionError> {
         // `try_read` never yields, so a peer that keeps sending would keep the worker to itself.
         tokio::task::coop::consume_budget().await;
         loop {
             self.stream.readable().await?;
             let mut chunk = [0; READ_AHEAD_BYTES];
             match self.stream.try_read(&mut chunk) {
-                Ok(0) => return Err(Fault::Gone),
+                Ok(0) => return Err(ConnectionError::Gone),
                 Ok(length) => {
                     self.unread.extend_from_slice(&chunk[..length]);
                     return Ok(());

@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::Server;
-use crate::access::{Access, Principal, Refusal, Token};
+use crate::access::{Access, AccessError, Principal, Token};
 use crate::exec::lane::{Lane, Owner, Priority};
 use crate::model::Secret;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::util::metrics::{LIMIT_HITS, LOGINS};
 
 /// A refusal takes at least this long, as in Salt, so that its speed does not tell which users exist.
@@ -42,7 +42,7 @@ impl Server {
         username: &str,
         password: &Secret,
         from: IpAddr,
-    ) -> Result<Principal, Refusal> {
+    ) -> Result<Principal, AccessError> {
         let started = Instant::now();
         let refusal = loop {
             let bytes = eauth.len() + username.len() + password.expose().len();
@@ -50,17 +50,17 @@ impl Server {
             match self.on_login_lane(from, bytes, move |access| access.log_in(&eauth, &username, &password, from)).await
             {
                 Ok(principal) => return Ok(principal),
-                Err(Refusal::TooSoon(wait)) if started.elapsed() + wait < TURN_PATIENCE => {
+                Err(AccessError::TooSoon(wait)) if started.elapsed() + wait < TURN_PATIENCE => {
                     if !self.pause_login(Instant::now() + wait).await {
-                        break Refusal::TooSoon(wait);
+                        break AccessError::TooSoon(wait);
                     }
                 }
                 Err(refusal) => break refusal,
             }
         };
-        if !matches!(refusal, Refusal::BadLogin) {
-            LOGINS.count(if matches!(refusal, Refusal::TooSoon(_)) { "slowed" } else { "error" });
-            warn!("Did not check the login of '{}' from {from}: {refusal}", brief(username));
+        if !matches!(refusal, AccessError::BadLogin) {
+            LOGINS.count(if matches!(refusal, AccessError::TooSoon(_)) { "slowed" } else { "error" });
+            warn!("Did not check the login of '{}' from {from}: {refusal}", shorten(username));
         }
         self.pause_login(started + REFUSAL_TIME).await;
         Err(refusal)
@@ -72,7 +72,7 @@ impl Server {
         principal: Principal,
         token_expire: Option<f64>,
         from: IpAddr,
-    ) -> Result<Token, Refusal> {
+    ) -> Result<Token, AccessError> {
         let token = self.on_login_lane(from, 0, move |access| access.issue_token(&principal, token_expire)).await;
         token.inspect_err(|refusal| warn!("Did not issue a token to {from}: {refusal}"))
     }
@@ -82,17 +82,17 @@ impl Server {
         self: &Arc<Self>,
         from: IpAddr,
         bytes: usize,
-        work: impl FnOnce(&Access) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(&Access) -> Result<T, AccessError> + Send + 'static,
+    ) -> Result<T, AccessError> {
         let (lane, server) = (self.login_lane()?, self.clone());
-        let outcome = lane.run(Owner::Address(from), bytes, move |_| work(&server.services().access)).await;
-        outcome.map_err(|refusal| Refusal::Unavailable(refusal.to_string()))?
+        let outcome = lane.run(Owner::Address(from), bytes, move |_| work(&server.master().access)).await;
+        outcome.map_err(|refusal| AccessError::Unavailable(refusal.to_string()))?
     }
 
     /// False if too many pause already.
     async fn pause_login(&self, end: Instant) -> bool {
         let place = self.login_lane.pausing.clone();
-        if Arc::strong_count(&place) - 1 > self.services().config.limits.login_waits {
+        if Arc::strong_count(&place) - 1 > self.master().config.limits.login_waits {
             LIMIT_HITS.count("login_waits");
             warn!("Answered a login without its pause: too many are waiting (saltern: login_waits)");
             return false;
@@ -101,15 +101,15 @@ impl Server {
         true
     }
 
-    fn login_lane(&self) -> Result<Arc<Lane>, Refusal> {
+    fn login_lane(&self) -> Result<Arc<Lane>, AccessError> {
         let mut slot = self.login_lane.lane.lock();
         if let Some(lane) = &*slot {
             return Ok(lane.clone());
         }
-        let limits = &self.services().config.limits;
-        let patience = Duration::from_secs(limits.queue_seconds as u64);
-        let lane = Lane::start("login", limits.login_slots, limits.login_queue_bytes, patience, Priority::Low);
-        let lane = lane.map_err(|error| Refusal::Unavailable(format!("cannot start a thread: {error}")))?;
+        let limits = &self.master().config.limits;
+        let time_limit = Duration::from_secs(limits.queue_seconds as u64);
+        let lane = Lane::start("login", limits.login_slots, limits.login_queue_bytes, time_limit, Priority::Low);
+        let lane = lane.map_err(|error| AccessError::Unavailable(format!("cannot start a thread: {error}")))?;
         Ok(slot.insert(lane.into()).clone())
     }
 }

@@ -31,17 +31,17 @@ use std::time::{Duration, SystemTime};
 use tokio::net::{TcpStream, UnixStream};
 use tracing::warn;
 
-use self::admission::{Admission, Port, Seat};
+use self::admission::{Admission, ConnectionPermit, Port};
 pub use self::api::check_api;
 use self::drain::Drain;
-pub use self::link::Fault;
+pub use self::link::ConnectionError;
 #[cfg(any(test, fuzzing))]
 pub use self::link::Link;
-pub use self::pool::Pool;
+pub use self::pool::BytePool;
 pub use self::sockets::{Ports, SocketFiles};
 use crate::exec::lane::{Lane, Priority};
 pub use crate::exec::lane::{Owner, SENDER};
-use crate::master::Services;
+use crate::master::Master;
 use crate::util::live::Live;
 use crate::util::metrics::{CONNECTIONS, LIMIT_HITS};
 use crate::wire::event::Framing;
@@ -50,16 +50,16 @@ use crate::wire::event::Framing;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Server {
-    live: Arc<Live<Services>>,
+    live: Arc<Live<Master>>,
     started: SystemTime,
     framing: Framing,
-    frame_patience: Duration,
+    frame_timeout: Duration,
     admission: Arc<Admission>,
     api: Option<Arc<api::Api>>,
     /// Short frames have a share of their own, so that long ones cannot keep sign-ins and pings out.
-    short_frames: Pool,
-    long_frames: Pool,
-    replies: Pool,
+    short_frames: BytePool,
+    long_frames: BytePool,
+    replies: BytePool,
     sign_in_lane: Lane,
     render_lane: Lane,
     request_lane: Lane,
@@ -82,33 +82,33 @@ enum Arrival {
 }
 
 impl Server {
-    pub fn new(live: Arc<Live<Services>>, framing: Framing, descriptors: usize) -> io::Result<Self> {
+    pub fn new(live: Arc<Live<Master>>, framing: Framing, descriptors: usize) -> io::Result<Self> {
         let limits = &live.get().config.limits;
-        let [frame_patience, queue_patience] =
+        let [frame_timeout, queue_timeout] =
             [limits.frame_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
-        let lane = |name, slots, queue_bytes, priority| Lane::start(name, slots, queue_bytes, queue_patience, priority);
-        let publish_lane = |_| lane("publish", limits.request_slots, limits.request_queue_bytes, Priority::Usual);
+        let lane = |name, slots, queue_bytes, priority| Lane::start(name, slots, queue_bytes, queue_timeout, priority);
+        let publish_lane = |_| lane("publish", limits.request_slots, limits.request_queue_bytes, Priority::Normal);
         let quarter = limits.unverified_bytes / 4;
         let api = api::Api::new(&live.get().config, descriptors)?;
         let descriptors = descriptors - api.as_ref().map_or(0, |api| api.admission.limit);
         Ok(Server {
             admission: Admission::new(limits.connections, descriptors),
             api,
-            short_frames: Pool::new("unverified_bytes", quarter, frame_patience),
-            long_frames: Pool::new("unverified_bytes", limits.unverified_bytes - 2 * quarter, frame_patience)
+            short_frames: BytePool::new("unverified_bytes", quarter, frame_timeout),
+            long_frames: BytePool::new("unverified_bytes", limits.unverified_bytes - 2 * quarter, frame_timeout)
                 .with_reserve(quarter),
-            replies: Pool::new("reply_bytes", limits.reply_bytes, frame_patience),
+            replies: BytePool::new("reply_bytes", limits.reply_bytes, frame_timeout),
             sign_in_lane: lane("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, Priority::Low)?,
             render_lane: lane("render", limits.render_slots, limits.render_queue_bytes, Priority::Low)?,
-            request_lane: lane("request", limits.request_slots, limits.request_queue_bytes, Priority::Usual)?,
+            request_lane: lane("request", limits.request_slots, limits.request_queue_bytes, Priority::Normal)?,
             publish_lane: live.get().config.store.as_ref().map(publish_lane).transpose()?,
-            runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Usual)?,
+            runner_lane: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Normal)?,
             orchestrations: orchestrations::Orchestrations::new(limits),
             deploys: Default::default(),
             drain: Drain::default(),
             login_lane: Default::default(),
             python_lane: OnceLock::new(),
-            frame_patience,
+            frame_timeout,
             framing,
             started: SystemTime::now(),
             live,
@@ -117,8 +117,8 @@ impl Server {
 
     /// Serves on the runtime from now on. The request port opens last, so whoever finds it open finds the rest.
     pub fn start(self: &Arc<Self>, ports: Ports) -> Result<SocketFiles, String> {
-        let (files, listeners, senders) = SocketFiles::create(&self.services().config.sock_dir)?;
-        self.services().access.open_doors();
+        let (files, listeners, senders) = SocketFiles::create(&self.master().config.sock_dir)?;
+        self.master().access.grant_socket_acls();
         readings::start_counters_at_zero(&self.lanes().map(|lane| lane.name));
         self.start_automation();
         if let Some(port) = ports.metrics {
@@ -191,7 +191,7 @@ impl Server {
     }
 
     fn stuck_lanes(&self) -> impl Iterator<Item = &'static str> {
-        let limits = &self.services().config.limits;
+        let limits = &self.master().config.limits;
         let [grace, render, fetch] = [limits.stuck_seconds, limits.render_seconds, limits.git_fetch_seconds];
         let allowances = [0, render, 0, fetch].map(|seconds| Duration::from_secs((seconds + grace) as u64));
         let stuck = self.lanes().into_iter().zip(allowances).filter(|(lane, allowance)| lane.is_stuck(*allowance));
@@ -213,7 +213,7 @@ impl Server {
     }
 
     /// Those of the configuration in force. Whatever waits for long must not keep them.
-    fn services(&self) -> Arc<Services> {
+    fn master(&self) -> Arc<Master> {
         self.live.get()
     }
 
@@ -221,56 +221,56 @@ impl Server {
         let server = self.clone();
         match arrival {
             Arrival::Listener(stream) => {
-                let events = self.services().events.listen();
-                let work = |seat| server.serve_listener(stream, events, seat);
+                let events = self.master().events.listen();
+                let work = |permit| server.serve_listener(stream, events, permit);
                 self.attend("listener", "an event listener", None, work).await;
             }
             Arrival::Sender(stream) => {
-                self.attend("sender", "an event sender", None, |seat| server.serve_sender(stream, seat)).await;
+                self.attend("sender", "an event sender", None, |permit| server.serve_sender(stream, permit)).await;
             }
             Arrival::Subscriber(stream, peer) => {
-                let work = |seat| server.serve_subscriber(stream, seat);
+                let work = |permit| server.serve_subscriber(stream, permit);
                 self.attend("subscriber", peer, Some((peer.ip(), Port::Publish)), work).await;
             }
             Arrival::Requester(stream, peer) => {
-                let work = |seat| server.serve_requests(stream, peer, seat);
+                let work = |permit| server.serve_requests(stream, peer, permit);
                 self.attend("request", peer, Some((peer.ip(), Port::Requests)), work).await;
             }
         }
     }
 
-    async fn attend<W: Future<Output = Result<(), Fault>> + Send + 'static>(
+    async fn attend<W: Future<Output = Result<(), ConnectionError>> + Send + 'static>(
         &self,
         kind: &'static str,
         peer: impl Display + Send + 'static,
         from: Option<(IpAddr, Port)>,
-        work: impl FnOnce(Seat) -> W,
+        work: impl FnOnce(ConnectionPermit) -> W,
     ) {
         let sender = Owner::Address(from.map_or(Ipv4Addr::LOCALHOST.into(), |(address, _)| address));
-        let Some((seat, dismissal)) = self.admission.enter(from).await else {
+        let Some((permit, dismissal)) = self.admission.enter(from).await else {
             LIMIT_HITS.count("connections");
             return SENDER.sync_scope(sender, || {
                 warn!("Turned away {peer}: too many connections (saltern: connections, and the limit on open files)");
             });
         };
         // Unboxed, the task would keep room for the future twice.
-        let (work, activity) = (Box::pin(work(seat)), self.services().activity.clone());
+        let (work, activity) = (Box::pin(work(permit)), self.master().activity.clone());
         let counted = CONNECTIONS.hold(kind);
         tokio::spawn(SENDER.scope(sender, async move {
             let outcome = tokio::select! {
                 biased;
-                Ok(()) = dismissal => Err(Fault::Dismissed),
+                Ok(()) = dismissal => Err(ConnectionError::Dismissed),
                 outcome = work => outcome,
             };
             match outcome {
-                Ok(()) | Err(Fault::Gone) => {}
+                Ok(()) | Err(ConnectionError::Gone) => {}
                 Err(fault) => {
                     fault.limit().inspect(|limit| LIMIT_HITS.count(limit));
                     match fault {
-                        Fault::Behind("listener_backlog_bytes") => {
+                        ConnectionError::Behind("listener_backlog_bytes") => {
                             activity.count(|faults| &mut faults.listeners_cut_off)
                         }
-                        Fault::Behind(_) => activity.count(|faults| &mut faults.subscribers_cut_off),
+                        ConnectionError::Behind(_) => activity.count(|faults| &mut faults.subscribers_cut_off),
                         _ => {}
                     }
                     warn!("Closed the connection of {peer}: {fault}");

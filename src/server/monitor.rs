@@ -23,7 +23,7 @@ use crate::util::metrics::LIMIT_HITS;
 /// They are not among `saltern: connections`, so the port answers when those are used up.
 const MAX_CONNECTIONS: usize = 32;
 /// For a connection, which carries one request.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const TEXT: &str = "text/plain; charset=utf-8";
 const EXPOSITION: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -54,9 +54,9 @@ impl Server {
         let service = service_fn(|request| self.answer_monitor(request, scraping.clone()));
         let mut http = http1::Builder::new();
         let connection = http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
-        let served = tokio::time::timeout(PATIENCE, connection.serve_connection(TokioIo::new(stream), service)).await;
+        let served = tokio::time::timeout(TIMEOUT, connection.serve_connection(TokioIo::new(stream), service)).await;
         let (limit, fault) = match served {
-            Err(_) => ("metrics_seconds", format!("it took over {} s", PATIENCE.as_secs())),
+            Err(_) => ("metrics_seconds", format!("it took over {} s", TIMEOUT.as_secs())),
             Ok(Err(error)) if error.is_parse_too_large() => {
                 ("metrics_head_bytes", format!("its request is longer than {MAX_HEAD_BYTES} bytes"))
             }
@@ -77,8 +77,8 @@ impl Server {
             return Ok(refusal);
         }
         Ok(match request.uri().path() {
-            "/healthz" => verdict(self.ailments()),
-            "/readyz" => verdict([self.ailments(), self.services().lacks()].concat()),
+            "/healthz" => verdict(self.health_problems()),
+            "/readyz" => verdict([self.health_problems(), self.master().readiness_problems()].concat()),
             "/metrics" => {
                 // Counting keys reads the disk. If that hangs, it holds one thread and not one for each scrape.
                 let (server, turn) = (self.clone(), scraping.acquire_owned().await);
@@ -92,7 +92,7 @@ impl Server {
         })
     }
 
-    fn ailments(&self) -> Vec<String> {
+    fn health_problems(&self) -> Vec<String> {
         self.stuck_lanes().map(|lane| format!("the {lane} lane is stuck (saltern: stuck_seconds)")).collect()
     }
 }

@@ -9,12 +9,12 @@ use tracing::warn;
 
 use super::Server;
 use super::dispatch::Admitted;
-use crate::access::{CREDENTIALS, Principal, Refusal};
+use crate::access::{AccessError, CREDENTIALS, Principal};
 use crate::automation::wheel;
 use crate::exec::lane::Owner;
 use crate::jobs::follow::{Gathered, Plan};
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Fields, Packed, Secret};
 use crate::store::shared;
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
@@ -49,7 +49,7 @@ impl Server {
 
     /// Does no I/O.
     pub(super) fn describe_token(&self, load: &Fields<'_>) -> Vec<u8> {
-        let token = self.services().access.redeem(load.str("token").unwrap_or_default());
+        let token = self.master().access.redeem(load.str("token").unwrap_or_default());
         token.map_or_else(|_| Map::new(), |token| token.record()).finish()
     }
 
@@ -60,10 +60,10 @@ impl Server {
         let (server, bytes) = (self.clone(), load.len());
         let work = move |_: &Arena| {
             let load = Fields::parse(&load).ok()?;
-            Some(match server.services().access.authorize_job(&principal, &load) {
+            Some(match server.master().access.authorize_job(&principal, &load) {
                 Ok(job) => server.publish_checked(&load, &Fields::parse(&job).ok()?),
                 Err(refusal) => {
-                    warn!("Refused a job of {}: {refusal}", brief(&principal.name));
+                    warn!("Refused a job of {}: {refusal}", shorten(&principal.name));
                     reply::error("AuthorizationError", NOT_AUTHORIZED)
                 }
             })
@@ -85,18 +85,18 @@ impl Server {
         let publish = |load: Vec<u8>| {
             let (server, principal, bytes) = (self.clone(), principal.clone(), load.len());
             let work = move |_: &Arena| {
-                let (services, load) = (server.services(), Fields::parse(&load).map_err(|error| error.to_string())?);
-                let job = services.access.authorize_job(&principal, &load).map_err(|refusal| {
-                    warn!("Refused a job of {}: {refusal}", brief(&principal.name));
+                let (master, load) = (server.master(), Fields::parse(&load).map_err(|error| error.to_string())?);
+                let job = master.access.authorize_job(&principal, &load).map_err(|refusal| {
+                    warn!("Refused a job of {}: {refusal}", shorten(&principal.name));
                     NOT_AUTHORIZED
                 });
-                services.jobs.publish_packed(&job?)
+                master.jobs.publish_packed(&job?)
             };
             let queued = self.publish_lane().run(Owner::Address(peer.ip()), bytes, work);
             async { queued.await.map_err(|refusal| refusal.to_string())? }
         };
-        let plan = Plan { timeout, ..Plan::new(&self.services().config) };
-        let following = self.services().jobs.follow(load, &plan, publish);
+        let plan = Plan { timeout, ..Plan::new(&self.master().config) };
+        let following = self.master().jobs.follow(load, &plan, publish);
         let Gathered { jid, answers, missing, .. } = match following.await {
             Ok(gathered) => gathered.unwrap_or_default(),
             Err(problem) => return reply::error("PublishError", &problem),
@@ -112,9 +112,9 @@ impl Server {
     pub(super) async fn answer_wheel(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
         let (server, bytes) = (self.clone(), load.len());
         let work = move |arena: &Arena| {
-            let (services, load) = (server.services(), Fields::parse(&load).map_err(|error| error.to_string())?);
-            let (call, jid) = (wheel::Call::read(&load)?, services.jobs.new_jid());
-            Ok(Map::new().with("tag", wheel::tag(&jid)).with("data", call.run(&services, arena, &jid)).finish())
+            let (master, load) = (server.master(), Fields::parse(&load).map_err(|error| error.to_string())?);
+            let (call, jid) = (wheel::Call::read(&load)?, master.jobs.new_jid());
+            Ok(Map::new().with("tag", wheel::tag(&jid)).with("data", call.run(&master, arena, &jid)).finish())
         };
         match self.runner_lane.run(Owner::Address(peer.ip()), bytes, work).await {
             Ok(outcome) => outcome.unwrap_or_else(|problem: String| reply::error("SaltInvocationError", &problem)),
@@ -123,16 +123,16 @@ impl Server {
     }
 
     /// A token counts before a password, as in Salt.
-    async fn identify(self: &Arc<Self>, holder: &Fields<'_>, peer: SocketAddr) -> Result<Principal, Refusal> {
+    async fn identify(self: &Arc<Self>, holder: &Fields<'_>, peer: SocketAddr) -> Result<Principal, AccessError> {
         if !has_token(holder) {
             return self.log_in_with(holder, peer).await;
         }
-        let token = self.services().access.redeem(holder.str("token").unwrap_or_default());
+        let token = self.master().access.redeem(holder.str("token").unwrap_or_default());
         let token = token.inspect_err(|refusal| warn!("Refused a request from {peer}: {refusal}"))?;
         Ok(Principal::clone(&token.principal))
     }
 
-    async fn log_in_with(self: &Arc<Self>, holder: &Fields<'_>, peer: SocketAddr) -> Result<Principal, Refusal> {
+    async fn log_in_with(self: &Arc<Self>, holder: &Fields<'_>, peer: SocketAddr) -> Result<Principal, AccessError> {
         let [eauth, username] = ["eauth", "username"].map(|name| holder.str(name).unwrap_or_default());
         self.log_in(eauth, username, &Secret::new(holder.bytes("password").unwrap_or_default()), peer.ip()).await
     }
@@ -145,24 +145,24 @@ impl Server {
 
     /// Checks the very arguments that will run.
     fn admit_call(&self, load: &Fields<'_>, is_for_wheel: bool, principal: &Principal) -> Admitted {
-        let (services, fun) = (self.services(), load.str("fun").unwrap_or_default());
+        let (master, fun) = (self.master(), load.str("fun").unwrap_or_default());
         let packed = if is_for_wheel { wheel_load(load, &principal.name) } else { runner_load(load, &principal.name) };
-        let verdict = Fields::parse(&packed).map_err(|_| Refusal::Field("kwarg")).and_then(|call| {
+        let verdict = Fields::parse(&packed).map_err(|_| AccessError::Field("kwarg")).and_then(|call| {
             let (arg, kwarg) = (call.get("arg"), call.get("kwarg"));
             let given = (arg.unwrap_or(Packed::EMPTY_ARRAY), kwarg.unwrap_or(Packed::EMPTY_MAP));
             if !is_for_wheel {
-                return services.access.authorize_runner(principal, fun, given.0, given.1);
+                return master.access.authorize_runner(principal, fun, given.0, given.1);
             }
             // A call that cannot be read will be refused by name, to those who would have had the right.
             let call = wheel::Call::read(&call).ok();
             let (arg, kwarg) = call.as_ref().map_or(given, wheel::Call::arguments);
-            services.access.authorize_wheel(principal, fun, arg, kwarg)
+            master.access.authorize_wheel(principal, fun, arg, kwarg)
         });
         match verdict {
             Ok(()) if is_for_wheel => Admitted::Wheel(packed),
             Ok(()) => Admitted::Runner(packed),
             Err(refusal) => {
-                warn!("Refused a call of {}: {refusal}", brief(&principal.name));
+                warn!("Refused a call of {}: {refusal}", shorten(&principal.name));
                 Admitted::Answered(denial(load, Some(&principal.name)))
             }
         }
@@ -209,6 +209,6 @@ fn has_token(holder: &Fields<'_>) -> bool {
 fn denial(load: &Fields<'_>, user: Option<&str>) -> Vec<u8> {
     let (name, kind) =
         if has_token(load) { ("TokenAuthenticationError", "token") } else { ("EauthAuthenticationError", "eauth") };
-    let whom = user.map(|user| format!(" for user {}", brief(user))).unwrap_or_default();
+    let whom = user.map(|user| format!(" for user {}", shorten(user))).unwrap_or_default();
     reply::error(name, &format!("Authentication failure of type \"{kind}\" occurred{whom}."))
 }

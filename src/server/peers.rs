@@ -19,14 +19,14 @@ impl Server {
     ) -> Result<Vec<u8>, String> {
         let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
         let permit = move |_: &Arena| {
-            let services = server.services();
-            services.fleet.confirm(&asker).then(|| services.peers.runner_request(asker.id(), &asked.load()))
+            let master = server.master();
+            master.fleet.confirm(&asker).then(|| master.peers.runner_request(asker.id(), &asked.load()))
         };
         let owner = Owner::Minion(minion.id().clone());
         let permitted = self.runner_lane.run(owner.clone(), request.size(), permit).await;
         let result = match permitted.map_err(|refusal| refusal.to_string())? {
             None => return Ok(reply::sign_in_again()),
-            Some(Ok(call)) => match self.clone().run_runner(call, self.services().jobs.new_jid(), owner).await {
+            Some(Ok(call)) => match self.clone().run_runner(call, self.master().jobs.new_jid(), owner).await {
                 Ok(ending) => Packed::parse(&ending).map_err(|error| error.to_string())?.get("return").packed(),
                 Err(problem) => problem.packed(),
             },

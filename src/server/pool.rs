@@ -7,14 +7,14 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
-use super::link::Fault;
+use super::link::ConnectionError;
 
 /// Frames are paid for, and timed, in steps of this size.
 pub const STEP_BYTES: usize = 64 << 10;
 /// How long a step may take while others wait for room.
-const CROWDED_PATIENCE: Duration = Duration::from_secs(2);
+const CROWDED_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Pool {
+pub struct BytePool {
     option: &'static str,
     size: usize,
     room: Semaphore,
@@ -23,11 +23,11 @@ pub struct Pool {
     /// Lets one connection finish past the budget, so that many half-read frames cannot block each other.
     overdraft: Semaphore,
     waiting: AtomicUsize,
-    patience: Duration,
+    time_limit: Duration,
 }
 
-pub struct Charge<'p> {
-    pool: &'p Pool,
+pub struct BytePermit<'p> {
+    pool: &'p BytePool,
     held: Option<SemaphorePermit<'p>>,
     /// `None` for a stranger.
     reserved: Option<SemaphorePermit<'p>>,
@@ -37,28 +37,28 @@ pub struct Charge<'p> {
 
 struct Waiter<'p>(&'p AtomicUsize);
 
-impl Pool {
-    pub fn new(option: &'static str, bytes: usize, patience: Duration) -> Self {
+impl BytePool {
+    pub fn new(option: &'static str, bytes: usize, time_limit: Duration) -> Self {
         let size = bytes.clamp(STEP_BYTES, u32::MAX as usize);
         let [room, reserve, overdraft] = [size, 0, 1].map(Semaphore::new);
-        Pool { option, size, room, reserve, overdraft, waiting: 0.into(), patience }
+        BytePool { option, size, room, reserve, overdraft, waiting: 0.into(), time_limit }
     }
 
     pub fn with_reserve(self, bytes: usize) -> Self {
-        Pool { reserve: Semaphore::new(bytes), ..self }
+        BytePool { reserve: Semaphore::new(bytes), ..self }
     }
 
     /// Such a charge may grow, but is never settled.
-    pub fn charge_proven(&self) -> Charge<'_> {
-        Charge { reserved: self.reserve.try_acquire_many(0).ok(), ..self.charge() }
+    pub fn charge_proven(&self) -> BytePermit<'_> {
+        BytePermit { reserved: self.reserve.try_acquire_many(0).ok(), ..self.charge() }
     }
 
-    pub fn charge(&self) -> Charge<'_> {
-        Charge { pool: self, held: None, reserved: None, overdraft: None, is_unpaid: false }
+    pub fn charge(&self) -> BytePermit<'_> {
+        BytePermit { pool: self, held: None, reserved: None, overdraft: None, is_unpaid: false }
     }
 }
 
-impl<'p> Charge<'p> {
+impl<'p> BytePermit<'p> {
     pub async fn grow(&mut self, bytes: usize) {
         if self.overdraft.is_some() || self.try_grow(bytes) {
             return;
@@ -87,14 +87,14 @@ impl<'p> Charge<'p> {
     }
 
     /// Runs one step of reading or writing.
-    pub async fn step(&self, step: impl Future<Output = Result<(), Fault>>) -> Result<(), Fault> {
+    pub async fn step(&self, step: impl Future<Output = Result<(), ConnectionError>>) -> Result<(), ConnectionError> {
         let (mut step, start) = (std::pin::pin!(step), Instant::now());
         loop {
-            match timeout(CROWDED_PATIENCE.min(self.pool.patience), &mut step).await {
+            match timeout(CROWDED_TIMEOUT.min(self.pool.time_limit), &mut step).await {
                 Ok(outcome) => return outcome,
-                Err(_) if start.elapsed() >= self.pool.patience => return Err(Fault::Stalled),
+                Err(_) if start.elapsed() >= self.pool.time_limit => return Err(ConnectionError::Stalled),
                 Err(_) if self.is_unpaid || self.pool.waiting.load(Relaxed) > 0 => {
-                    return Err(Fault::Crowded(self.pool.option));
+                    return Err(ConnectionError::Crowded(self.pool.option));
                 }
                 Err(_) => {}
             }
@@ -126,7 +126,7 @@ mod tests {
 
     #[tokio::test]
     async fn one_frame_may_pass_the_budget_and_a_stalled_holder_gives_way_to_the_next() {
-        let pool = Pool::new("test_bytes", STEP_BYTES, Duration::from_secs(3600));
+        let pool = BytePool::new("test_bytes", STEP_BYTES, Duration::from_secs(3600));
         let (mut stalled, mut long, mut next) = (pool.charge(), pool.charge(), pool.charge());
         stalled.grow(STEP_BYTES).await;
         for _ in 0..10 {
@@ -134,7 +134,7 @@ mod tests {
         }
         let stall = async move { stalled.step(std::future::pending()).await };
         let (outcome, ()) = tokio::join!(stall, next.grow(STEP_BYTES));
-        assert!(matches!(outcome, Err(Fault::Crowded("test_bytes"))));
+        assert!(matches!(outcome, Err(ConnectionError::Crowded("test_bytes"))));
         assert_eq!(pool.room.available_permits(), 0);
         next.settle(100);
         assert_eq!(pool.room.available_permits(), STEP_BYTES - 100);

@@ -7,8 +7,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 
 use super::Server;
-use super::admission::Seat;
-use super::link::{Fault, Link};
+use super::admission::ConnectionPermit;
+use super::link::{ConnectionError, Link};
 use crate::jobs::Publication;
 use crate::store::shared;
 use crate::wire::zmtp::{self, Command, Kind, Role};
@@ -26,18 +26,22 @@ struct Subscriptions {
 }
 
 impl Server {
-    pub(super) async fn serve_subscriber(self: Arc<Self>, stream: TcpStream, _seat: Seat) -> Result<(), Fault> {
+    pub(super) async fn serve_subscriber(
+        self: Arc<Self>,
+        stream: TcpStream,
+        _seat: ConnectionPermit,
+    ) -> Result<(), ConnectionError> {
         let address = stream.peer_addr()?.ip();
-        let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_patience)).await?;
+        let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_timeout)).await?;
         let not_before = shared::vet_subscriber().await;
-        let presence = self.services().presence.clone();
+        let presence = self.master().presence.clone();
         let _subscriber = presence.subscriber(address);
-        let mut publications = self.services().jobs.subscribe();
-        let period = Duration::from_secs(self.services().config.limits.subscriber_ping_seconds as u64);
+        let mut publications = self.master().jobs.subscribe();
+        let period = Duration::from_secs(self.master().config.limits.subscriber_ping_seconds as u64);
         let mut pings = interval_at(Instant::now() + period, period);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut subscriptions, mut unanswered) = (Subscriptions::default(), 0);
-        let behind = Fault::Behind("subscriber_backlog_bytes");
+        let behind = ConnectionError::Behind("subscriber_backlog_bytes");
         loop {
             let (head, body) = tokio::select! {
                 // A subscription that has arrived counts for the publications that wait.
@@ -54,17 +58,17 @@ impl Server {
                 _ = pings.tick(), if peer.answers_ping => {
                     unanswered += 1;
                     if unanswered > PINGS_TO_MISS {
-                        return Err(Fault::Silent);
+                        return Err(ConnectionError::Silent);
                     }
                     (Some(zmtp::ping()), None)
                 }
             };
             let Some(head) = head else { continue };
             let body = body.as_ref().map_or(&[][..], |publication| &publication.message);
-            let patience = self.frame_patience.saturating_mul(PINGS_TO_MISS + (body.len() >> 16) as u32);
+            let time_limit = self.frame_timeout.saturating_mul(PINGS_TO_MISS + (body.len() >> 16) as u32);
             tokio::select! {
                 biased;
-                written = timeout(patience, link.write(&head, body)) => written.map_err(|_| Fault::Stalled)??,
+                written = timeout(time_limit, link.write(&head, body)) => written.map_err(|_| ConnectionError::Stalled)??,
                 () = publications.cut_off() => return Err(behind),
             }
         }
@@ -73,7 +77,7 @@ impl Server {
 
 impl Subscriptions {
     /// Gives the answer, if the frame calls for one.
-    fn take(&mut self, (kind, body): (Kind, Vec<u8>)) -> Result<Option<Vec<u8>>, Fault> {
+    fn take(&mut self, (kind, body): (Kind, Vec<u8>)) -> Result<Option<Vec<u8>>, ConnectionError> {
         let command =
             if kind == Kind::Command { Command::parse(&body)? } else { Command::from_subscriber_message(&body) };
         let (topic, is_wanted) = match command {

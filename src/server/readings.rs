@@ -11,7 +11,7 @@ use crate::config::Limits;
 use crate::exec::lane::Load;
 use crate::host::python::roster::{self, Post};
 use crate::host::usage::{self, Usage};
-use crate::master::Services;
+use crate::master::Master;
 use crate::source::git::RemoteStatus;
 use crate::store::shared::{self, Link};
 use crate::util::metrics;
@@ -41,17 +41,17 @@ struct Readings(Vec<MetricFamily>);
 impl Server {
     /// All metrics, in Prometheus's text format. Blocks on the disk.
     pub(super) fn exposition(&self) -> prometheus::Result<String> {
-        let (mut readings, services) = (Readings::default(), self.services());
+        let (mut readings, master) = (Readings::default(), self.master());
         self.read_lanes(&mut readings);
-        read_fleet(&services, &mut readings);
-        read_remotes(&services, &mut readings);
+        read_fleet(&master, &mut readings);
+        read_remotes(&master, &mut readings);
         read_python(&mut readings);
         shared::link().inspect(|link| read_store(link, &mut readings));
         read_process(self.started, &mut readings);
         readings.one(
             "ready",
             "1 if /readyz passes.",
-            (services.lacks().is_empty() && self.stuck_lanes().count() == 0).into(),
+            (master.readiness_problems().is_empty() && self.stuck_lanes().count() == 0).into(),
         );
         readings.one("max_connections", "The most connections that are admitted.", self.admission.limit as f64);
         let mut families = [metrics::gather(), readings.0].concat();
@@ -103,20 +103,20 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
     [&RELOAD_FAILED, &AWAITING_RESTART].iter().for_each(|gauge| _ = gauge.of(&[]));
 }
 
-fn read_fleet(services: &Services, readings: &mut Readings) {
-    let keys = services.fleet.key_counts().into_iter().map(|(state, count)| (state, count as f64));
+fn read_fleet(master: &Master, readings: &mut Readings) {
+    let keys = master.fleet.key_counts().into_iter().map(|(state, count)| (state, count as f64));
     readings.each("keys", "Minions' keys.", "state", keys);
     readings.one(
         "minions_connected",
         "Accepted minions on the publish port.",
-        services.presence.likely_connected().len() as f64,
+        master.presence.likely_connected().len() as f64,
     );
     readings.one(
         "minions_away",
         "Accepted keys beyond the subscribers of all nodes together.",
-        services.fleet.accepted().len().saturating_sub(cluster::subscribers(services)) as f64,
+        master.fleet.accepted().len().saturating_sub(cluster::subscribers(master)) as f64,
     );
-    let failed = services.pillar.healer.patients();
+    let failed = master.pillar.healer.patients();
     readings.one(
         "minions_with_failed_pillar",
         "Minions that were sent _errors and have not refreshed since.",
@@ -124,11 +124,11 @@ fn read_fleet(services: &Services, readings: &mut Readings) {
     );
 }
 
-fn read_remotes(services: &Services, readings: &mut Readings) {
+fn read_remotes(master: &Master, readings: &mut Readings) {
     // Remotes that differ only in their settings share a label, so the worst of them stands for all.
     let mut remotes: BTreeMap<String, Vec<RemoteStatus>> = BTreeMap::new();
-    for remote in services.config.git_remotes() {
-        remotes.entry(remote.to_string()).or_default().push(services.mirrors.status(&remote));
+    for remote in master.config.git_remotes() {
+        remotes.entry(remote.to_string()).or_default().push(master.mirrors.status(&remote));
     }
     let mut each = |name, help, read: fn(&RemoteStatus) -> f64| {
         let worst = |statuses: &[RemoteStatus]| statuses.iter().map(read).fold(0.0, f64::max);

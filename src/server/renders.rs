@@ -15,17 +15,17 @@ type Reply = Result<Vec<u8>, String>;
 impl Server {
     /// If the render does not get to run, the request fails. The minion then keeps the pillar that it has.
     pub(super) async fn render(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
-        self.services().pillar.pillars.ready().await;
+        self.master().pillar.evaluator.ready().await;
         let owner = Owner::Minion(minion.id().clone());
         let work = |defers_python| {
             let (server, asked, asker) = (self.clone(), request.clone(), minion.clone());
             move |arena: &Arena| {
                 server.seal_pillar(&asked, &asker, || {
-                    server.services().pillar.answer(arena, &asker, &asked.load(), defers_python)
+                    server.master().pillar.answer(arena, &asker, &asked.load(), defers_python)
                 })
             }
         };
-        let mut rendered = match self.services().python.is_likely_needed_by(minion.id()) {
+        let mut rendered = match self.master().python.is_likely_needed_by(minion.id()) {
             true => Ok(None),
             false => self
                 .render_lane
@@ -36,17 +36,17 @@ impl Server {
         if let Ok(None) = rendered {
             rendered = Box::pin(self.on_python_lane(owner.clone(), request.size(), work(false))).await;
         }
-        let rendered = rendered.map_err(|refusal| self.services().pillar.turn_away(minion.id(), refusal))?;
+        let rendered = rendered.map_err(|refusal| self.master().pillar.turn_away(minion.id(), refusal))?;
         rendered.ok_or("the render gave nothing")?
     }
 
     pub(super) async fn find_tops(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
-        let (services, asked, asker) = (self.services(), request.clone(), minion.clone());
+        let (master, asked, asker) = (self.master(), request.clone(), minion.clone());
         let work = move |arena: &Arena| {
-            if !services.fleet.confirm(&asker) {
+            if !master.fleet.confirm(&asker) {
                 return Ok(reply::sign_in_again());
             }
-            let tops = services.python.tops(arena, asker.id(), &asked.load())?;
+            let tops = master.python.tops(arena, asker.id(), &asked.load())?;
             reply::sealed(&asked.key, &asked.nonce, &tops).map_err(|error| error.to_string())
         };
         Box::pin(self.on_python_lane(Owner::Minion(minion.id().clone()), request.size(), work)).await?
@@ -58,7 +58,7 @@ impl Server {
         minion: &VerifiedMinion,
         pillar: impl FnOnce() -> Result<Option<Compiled>, String>,
     ) -> Option<Reply> {
-        let fleet = &self.services().fleet;
+        let fleet = &self.master().fleet;
         if !fleet.confirm(minion) {
             return Some(Ok(reply::sign_in_again()));
         }
@@ -76,9 +76,9 @@ impl Server {
         work: impl FnOnce(&Arena) -> T + Send + 'static,
     ) -> Result<T, String> {
         let lane = self.python_lane.get_or_init(|| {
-            let limits = &self.services().config.limits;
-            let patience = Duration::from_secs(limits.queue_seconds as u64);
-            Lane::start("python", limits.python_slots, limits.python_queue_bytes, patience, Priority::Low)
+            let limits = &self.master().config.limits;
+            let time_limit = Duration::from_secs(limits.queue_seconds as u64);
+            Lane::start("python", limits.python_slots, limits.python_queue_bytes, time_limit, Priority::Low)
         });
         let lane = lane.as_ref().map_err(|error| format!("cannot start a thread: {error}"))?;
         lane.run(owner, bytes, work).await.map_err(|refusal| refusal.to_string())

@@ -8,14 +8,14 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::Server;
-use super::admission::Seat;
+use super::admission::ConnectionPermit;
 use super::dispatch::Admitted;
-use super::link::{Fault, Link};
+use super::link::{ConnectionError, Link};
 use super::pacing::Turn;
 use super::pool::STEP_BYTES;
 use super::salt_command::SaltCommand;
 use crate::exec::lane::SENDER;
-use crate::keys::presence::{Line, Presence};
+use crate::keys::presence::{ConnectionGuard, Presence};
 use crate::util::metrics;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
@@ -29,10 +29,10 @@ impl Server {
         self: Arc<Self>,
         stream: TcpStream,
         peer: SocketAddr,
-        mut seat: Seat,
-    ) -> Result<(), Fault> {
-        let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_patience)).await?;
-        let presence = self.services().presence.clone();
+        mut permit: ConnectionPermit,
+    ) -> Result<(), ConnectionError> {
+        let (mut link, _) = Box::pin(Link::open(stream, Role::Router, self.frame_timeout)).await?;
+        let presence = self.master().presence.clone();
         let mut line = None;
         while !self.drain.has_begun() {
             tokio::select! {
@@ -43,7 +43,7 @@ impl Server {
             }
             let _taken = self.drain.take_request();
             // Boxed, so that ten thousand idle connections do not each keep room for a request.
-            Box::pin(self.exchange(&mut link, peer, &presence, &mut line, &mut seat)).await?;
+            Box::pin(self.exchange(&mut link, peer, &presence, &mut line, &mut permit)).await?;
         }
         Ok(())
     }
@@ -53,20 +53,20 @@ impl Server {
         link: &mut Link,
         peer: SocketAddr,
         presence: &'p Presence,
-        line: &mut Option<Line<'p>>,
-        seat: &mut Seat,
-    ) -> Result<(), Fault> {
-        let route = timeout(self.frame_patience, read_route(link)).await.map_err(|_| Fault::Stalled)??;
+        line: &mut Option<ConnectionGuard<'p>>,
+        permit: &mut ConnectionPermit,
+    ) -> Result<(), ConnectionError> {
+        let route = timeout(self.frame_timeout, read_route(link)).await.map_err(|_| ConnectionError::Stalled)??;
         let Some(mut route) = route else { return Ok(()) };
         let (header, start) = link.peek().await?;
-        let limit = self.services().config.limits.frame_bytes;
+        let limit = self.master().config.limits.frame_bytes;
         if header.length > limit as u64 {
-            return Err(Fault::TooLong(header.length, limit));
+            return Err(ConnectionError::TooLong(header.length, limit));
         }
         let length = header.length as usize;
         let mut arriving = match length <= STEP_BYTES {
             true => self.short_frames.charge(),
-            false if seat.is_proven() => self.long_frames.charge_proven(),
+            false if permit.is_proven() => self.long_frames.charge_proven(),
             false => self.long_frames.charge(),
         };
         let frame = link.body(start, length, &mut arriving).await?;
@@ -80,17 +80,17 @@ impl Server {
             && let Some(minion) = request.minion()
         {
             if presence.hear(minion.id(), peer.ip(), line) <= PROVEN_PER_MINION {
-                seat.prove();
+                permit.prove();
             }
-            self.services().activity.note_contact(minion.id(), peer.ip());
+            self.master().activity.note_contact(minion.id(), peer.ip());
         }
         let (may_be_dropped, command) = (!admitted.outlives_its_sender(), admitted.label());
         let sender = admitted.sender(peer);
-        let turn = SENDER.sync_scope(sender.clone(), || Turn::take(&mut admitted, &self.services().config.limits));
+        let turn = SENDER.sync_scope(sender.clone(), || Turn::take(&mut admitted, &self.master().config.limits));
         let reply = tokio::select! {
             biased;
             reply = SENDER.scope(sender, self.answer(admitted, peer, &mut leaving)) => reply,
-            () = link.closed(), if may_be_dropped => return Err(Fault::Gone),
+            () = link.closed(), if may_be_dropped => return Err(ConnectionError::Gone),
         };
         let reply = salt_command.and_then(|command| command.restate(&reply)).unwrap_or(reply);
         drop(arriving);
@@ -109,11 +109,13 @@ impl Server {
 }
 
 /// The frames before the request, which go back before the reply. `None` if a command came instead.
-async fn read_route(link: &mut Link) -> Result<Option<Vec<u8>>, Fault> {
+async fn read_route(link: &mut Link) -> Result<Option<Vec<u8>>, ConnectionError> {
     let mut route = Vec::new();
     while link.peek().await?.0.kind != Kind::Last {
         match link.small_frame().await? {
-            (Kind::Leading, _) if route.len() >= MAX_ROUTE_BYTES => return Err(Fault::NotSmall(MAX_ROUTE_BYTES)),
+            (Kind::Leading, _) if route.len() >= MAX_ROUTE_BYTES => {
+                return Err(ConnectionError::NotSmall(MAX_ROUTE_BYTES));
+            }
             (Kind::Leading, part) => zmtp::write_frame(&mut route, Kind::Leading, &part),
             (Kind::Command, command) if route.is_empty() => {
                 if let Command::Ping { context } = Command::parse(&command)? {

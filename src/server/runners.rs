@@ -29,10 +29,10 @@ impl Server {
         }
         let server = self.clone();
         tokio::spawn(async move {
-            let (queue, services) = (&server.deploys[deploy as usize], server.services());
+            let (queue, master) = (&server.deploys[deploy as usize], server.master());
             let _turn = queue.turn.lock().await;
             queue.is_waiting.store(false, Ordering::SeqCst);
-            let fetch = move |_: &Arena| deploy.fetch(&services);
+            let fetch = move |_: &Arena| deploy.fetch(&master);
             if let Err(refusal) = server.runner_lane.run(Owner::Address(Ipv4Addr::LOCALHOST.into()), 0, fetch).await {
                 tracing::warn!("Did not fetch for salt-run: {refusal}");
             }
@@ -42,13 +42,12 @@ impl Server {
     /// `load` is a packed map whose sender has passed `access`. Salt answers at once with the tag of the events to
     /// come. With `wait` the answer is the result itself, which unlike an event is never trimmed.
     pub(super) async fn answer_runner(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
-        let waits = match fields(&load)
-            .and_then(|load| Call::read(&self.services().config, &load).map(|_| load.flag("wait")))
-        {
-            Ok(waits) => waits,
-            Err(problem) => return reply::error("SaltInvocationError", &problem),
-        };
-        let jid = self.services().jobs.new_jid();
+        let waits =
+            match fields(&load).and_then(|load| Call::read(&self.master().config, &load).map(|_| load.flag("wait"))) {
+                Ok(waits) => waits,
+                Err(problem) => return reply::error("SaltInvocationError", &problem),
+            };
+        let jid = self.master().jobs.new_jid();
         let announcement = Map::new().with("tag", runners::tag(&jid)).with("jid", &jid).finish();
         // Spawned, so that it goes on if the caller leaves.
         let running = self.clone().run_runner(load, jid, Owner::Address(peer.ip()));
@@ -69,11 +68,11 @@ impl Server {
     /// the runners' lane, or an orchestration on a thread of its own. Gives the packed result of [`Call::run`], or why
     /// it did not run. If the future is dropped before the runner starts, it never does.
     pub(super) async fn run_runner(self: Arc<Self>, load: Vec<u8>, jid: Jid, owner: Owner) -> Result<Vec<u8>, String> {
-        let is_orchestration = Call::read(&self.services().config, &fields(&load)?)?.is_orchestration();
+        let is_orchestration = Call::read(&self.master().config, &fields(&load)?)?.is_orchestration();
         let (server, bytes) = (self.clone(), load.len());
         let work = move |arena: &Arena| {
-            let services = server.services();
-            Ok(Call::read(&services.config, &fields(&load)?)?.run(&services, arena, &jid).finish())
+            let master = server.master();
+            Ok(Call::read(&master.config, &fields(&load)?)?.run(&master, arena, &jid).finish())
         };
         match is_orchestration {
             true => self.orchestrations.run(bytes, work).await?,

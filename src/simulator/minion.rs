@@ -10,7 +10,7 @@ use super::key::Key;
 use super::line::Line;
 use super::tally::{Fault, Tally};
 use crate::model::pack::{Bin, Map, Pack, Verbatim};
-use crate::model::text::{brief, hex};
+use crate::model::text::{hex, shorten};
 use crate::model::{Fields, Packed, Secret};
 use crate::wire::crypto::{Hash, MinionKey, SharedKey};
 use crate::wire::envelope::{Envelope, VERSION};
@@ -143,8 +143,8 @@ impl Minion {
         Ok(job)
     }
 
-    async fn tell(&mut self, command: &str, load: impl Fn() -> Map, patience: Patience) -> Result<(), Fault> {
-        let (reply, nonce) = self.send(command, load, patience).await?;
+    async fn tell(&mut self, command: &str, load: impl Fn() -> Map, time_limit: Patience) -> Result<(), Fault> {
+        let (reply, nonce) = self.send(command, load, time_limit).await?;
         let session_key = &self.grant()?.session_key;
         let opened = Packed::parse(&reply).ok().and_then(|sealed| session_key.open(sealed.bytes()?));
         let opened = opened.ok_or_else(|| unsealed(&reply))?;
@@ -158,14 +158,14 @@ impl Minion {
         &mut self,
         command: &str,
         load: impl Fn() -> Map,
-        patience: Patience,
+        time_limit: Patience,
     ) -> Result<(Vec<u8>, String), Fault> {
         for _ in 0..2 {
             let (nonce, now) = (nonce(), UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
             let load = load().with("cmd", command).with("id", &self.id).with("tok", Bin(&self.key.token));
             let sealed = self.grant()?.session_key.seal(b"", &load.with("ts", now).with("nonce", &nonce).finish())?;
             let envelope = Map::new().with("enc", "aes").with("load", Bin(&sealed)).with("version", VERSION);
-            let reply = self.exchange(&envelope.with("id", &self.id).finish(), patience).await?;
+            let reply = self.exchange(&envelope.with("id", &self.id).finish(), time_limit).await?;
             if reply != reply::sign_in_again() {
                 return Ok((reply, nonce));
             }
@@ -238,5 +238,5 @@ fn check(is_right: bool, what: &str) -> Result<(), Fault> {
 
 fn unsealed(reply: &[u8]) -> String {
     let words = Packed::parse(reply).ok().and_then(Packed::str);
-    words.map_or("a reply does not open".into(), |words| format!("the master said: {}", brief(words)))
+    words.map_or("a reply does not open".into(), |words| format!("the master said: {}", shorten(words)))
 }

@@ -26,7 +26,7 @@ pub struct Plan {
     /// How long the fleet stays connected at the end.
     pub linger: Duration,
     /// A stage ends when nothing has happened for this long.
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 pub struct Stage {

@@ -167,7 +167,7 @@ impl Simulation<'_> {
         publishing: Option<Duration>,
     ) -> Result<bool, String> {
         let (mut latest, mut moved, mut has_warned) = ((0, 0), Instant::now(), false);
-        while latest.0 < expected && moved.elapsed() < self.plan.patience {
+        while latest.0 < expected && moved.elapsed() < self.plan.time_limit {
             sleep(GLANCE).await;
             self.estate.as_mut().map(Estate::check_alive).transpose()?;
             let now = self.tally.note(|counts| (counts.served + counts.failed, counts.sign_ins));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::environment::{Environment, File};
-use super::fault::{Fault, Kind};
+use super::fault::{Kind, SlsError};
 use super::own_sls::Runners;
 use super::run::Run;
 use super::scope::Scope;
@@ -113,7 +113,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
     ) -> Result<Rc<Document<'a>>, Failure> {
         let scope = Scope::new(self, Some(environment), file.source);
         let variables = scope.variables(sls, Some(file.absolute), defaults)?;
-        let started = self.run.lens.traced.then(Instant::now);
+        let started = self.run.render_options.traced.then(Instant::now);
         let document = scope.render(&self.run.config.pillar.renderer, variables, !sls.is_empty());
         if let Some(started) = started {
             self.run.observe(|trace| trace.note_render(file.source.name, &environment.name, sls, started.elapsed()));
@@ -125,7 +125,7 @@ impl<'r, 'a> Compilation<'r, 'a> {
         if self.run.config.pillar.pillar_opts {
             if let Some(value) = self.run.config.unresolved.first() {
                 let cause = format!("pillar_opts is on, and the option {} {}", value.option, value.problem);
-                return self.run.fail(Fault::new(Kind::Stopped, Failure::new("config", cause)));
+                return self.run.fail(SlsError::new(Kind::Stopped, Failure::new("config", cause)));
             }
             let options = merge::shallow_copy(self.run.arena, self.opts());
             options.remove("grains");
@@ -141,12 +141,12 @@ impl<'r, 'a> Compilation<'r, 'a> {
             let Some(parent) = keys.try_fold(pillar, |dict, key| dict.field(key)?.as_dict()) else { continue };
             let Some(value) = parent.field(last) else { continue };
             let mut failed = Vec::new();
-            parent.insert(Value::Str(last), run.pillars.renderers.decrypt(run, value, &mut failed));
+            parent.insert(Value::Str(last), run.evaluator.renderers.decrypt(run, value, &mut failed));
             run.report_undecrypted(failed, || Kind::Decrypt(path.clone()));
         }
     }
 
     pub fn warn(&self, env: &str, sls: Option<&str>, failure: Failure) {
-        self.run.fail(Fault::new(Kind::Warning, failure).about(env, sls));
+        self.run.fail(SlsError::new(Kind::Warning, failure).about(env, sls));
     }
 }

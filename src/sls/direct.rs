@@ -4,16 +4,16 @@ use super::compilation::Compilation;
 use super::environment::Environment;
 use super::run::Run;
 use super::scope::Scope;
-use super::{Compiled, Lens, Pillars, Request, functions};
+use super::{Compiled, Evaluator, RenderOptions, Request, functions};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Packed, Value};
 use crate::render::jinja::{Args, SourceFile};
 
-impl Pillars {
+impl Evaluator {
     /// The top files of `pillar_roots`, as Salt's `get_top` merges them.
     pub fn merged_top(&self, request: &Request<'_>) -> Compiled {
-        let (arena, lens) = (Arena::default(), Lens::default());
-        let run = Run::new(self, &arena, request, &lens);
+        let (arena, render_options) = (Arena::default(), RenderOptions::default());
+        let run = Run::new(self, &arena, request, &render_options);
         let outcome = self.config.limits.render_budget().run(|| {
             let top = compilation(&run).top();
             arena.dict(top.0.iter().map(|section| {
@@ -33,8 +33,8 @@ impl Pillars {
         positional: Packed<'_>,
         named: Packed<'_>,
     ) -> Result<Vec<u8>, String> {
-        let (arena, lens) = (Arena::default(), Lens::default());
-        let run = Run::new(self, &arena, request, &lens);
+        let (arena, render_options) = (Arena::default(), RenderOptions::default());
+        let run = Run::new(self, &arena, request, &render_options);
         let compilation = compilation(&run);
         if let Some(Value::Dict(pillar)) = request.overrides.map(|pillar| pillar.to_value(&arena)) {
             compilation.pillar.set(pillar);

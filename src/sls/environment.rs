@@ -53,7 +53,7 @@ impl Environment {
     pub fn configured(run: &Run<'_>, wanted: &str) -> Vec<Environment> {
         let roots = &run.config.pillar.roots;
         let root = |path: &Path| {
-            let path = match &run.lens.swap {
+            let path = match &run.render_options.swap {
                 Some((Replaced::Root(old), Replacement::Directory(new))) if old == path => new,
                 _ => path,
             };

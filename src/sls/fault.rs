@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::render::{Failure, Spot};
 use crate::store::pillar_errors::{Place, Report};
 
 #[derive(Clone, Debug)]
-pub struct Fault {
+pub struct SlsError {
     pub kind: Kind,
     pub env: Option<String>,
     pub sls: Option<String>,
@@ -51,13 +51,13 @@ impl Kind {
     }
 }
 
-impl Fault {
+impl SlsError {
     pub fn new(kind: Kind, failure: Failure) -> Self {
-        Fault { kind, env: None, sls: None, failure }
+        SlsError { kind, env: None, sls: None, failure }
     }
 
     pub fn about(self, env: &str, sls: Option<&str>) -> Self {
-        Fault { env: Some(env.to_owned()), sls: sls.map(str::to_owned), ..self }
+        SlsError { env: Some(env.to_owned()), sls: sls.map(str::to_owned), ..self }
     }
 
     pub fn report(self, safe_render_error: bool) -> Report {
@@ -112,7 +112,7 @@ pub fn place_of(spot: Spot) -> Place {
 /// `path:line`.
 impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&harmless(self.path.as_deref().unwrap_or_default()))?;
+        out.write_str(&sanitize(self.path.as_deref().unwrap_or_default()))?;
         self.line.map_or(Ok(()), |line| write!(out, ":{line}"))
     }
 }
@@ -123,27 +123,27 @@ impl fmt::Display for Report {
         if self.place.path.is_some() {
             write!(out, "{}: ", self.place)?;
         }
-        out.write_str(&harmless(&self.cause))?;
+        out.write_str(&sanitize(&self.cause))?;
         if let (Some(excerpt), Some(line)) = (&self.excerpt, self.place.line) {
-            write!(out, "\n{line} | {}", harmless(excerpt))?;
+            write!(out, "\n{line} | {}", sanitize(excerpt))?;
             let before = self.column.and_then(|column| excerpt.char_indices().nth(column.checked_sub(1)? as usize));
             if let Some((end, _)) = before {
                 let indent: String =
-                    harmless(&excerpt[..end]).chars().map(|c| if c == '\t' { c } else { ' ' }).collect();
+                    sanitize(&excerpt[..end]).chars().map(|c| if c == '\t' { c } else { ' ' }).collect();
                 write!(out, "\n{} | {indent}^", " ".repeat(line.to_string().len()))?;
             }
         }
         if let Some(rendered) = &self.rendered {
-            write!(out, "\nrendered as: {}", harmless(rendered))?;
+            write!(out, "\nrendered as: {}", sanitize(rendered))?;
         }
-        write!(out, "\nstage: {}", harmless(&self.stage))?;
+        write!(out, "\nstage: {}", sanitize(&self.stage))?;
         for (label, text) in [("SLS", &self.sls), ("environment", &self.environment), ("source", &self.place.source)] {
-            text.as_ref().map_or(Ok(()), |text| write!(out, ", {label}: {}", harmless(text)))?;
+            text.as_ref().map_or(Ok(()), |text| write!(out, ", {label}: {}", sanitize(text)))?;
         }
         for link in self.chain.iter().rev() {
             write!(out, "\nreached from {link}")?;
             if let Some(source) = link.source.as_ref().filter(|_| link.source != self.place.source) {
-                write!(out, " ({})", harmless(source))?;
+                write!(out, " ({})", sanitize(source))?;
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::fault::Kind;
 use crate::model::MinionId;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::store::pillar_errors::Report;
 use crate::util::cache::Cache;
 
@@ -34,7 +34,7 @@ impl FaultLog {
             Some(1) if is_warning => tracing::warn!("Pillar for {id}: {fault}"),
             Some(1) => tracing::error!("Pillar for {id} failed: {fault}"),
             Some(count) if !is_warning => {
-                let place = if fault.place.path.is_some() { fault.place.to_string() } else { brief(&fault.cause) };
+                let place = if fault.place.path.is_some() { fault.place.to_string() } else { shorten(&fault.cause) };
                 tracing::error!("Pillar has failed {count} times with the same error, now for {id}: {place}");
             }
             _ => {}

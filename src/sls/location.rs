@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::config::gitfs::Backend;
 use crate::fileserver::gitfs;
 use crate::fileserver::gitfs::Remotes;
-use crate::model::text::{brief, normalize_path};
+use crate::model::text::{normalize_path, shorten};
 use crate::model::{RelPath, SaltEnv, budget, glob};
 use crate::render::Failure;
 use crate::render::jinja::SourceFile;
@@ -71,7 +71,7 @@ impl<'l, 'a> Location<'l, 'a> {
             Some((root, below.to_str()?.to_owned()))
         });
         if in_git.is_none() {
-            return Err(format!("{} leads outside the git remote's root, and remotes have no checkout", brief(path)));
+            return Err(format!("{} leads outside the git remote's root, and remotes have no checkout", shorten(path)));
         }
         Ok(Location { run, path: path.to_owned(), in_git })
     }
@@ -116,7 +116,7 @@ impl<'l, 'a> Location<'l, 'a> {
     pub fn on_disk(&self) -> Result<&Path, String> {
         match self.in_git {
             None => Ok(Path::new(&self.path)),
-            Some(_) => Err(format!("{} is in a git remote, and remotes have no checkout", brief(&self.path))),
+            Some(_) => Err(format!("{} is in a git remote, and remotes have no checkout", shorten(&self.path))),
         }
     }
 
@@ -162,7 +162,7 @@ impl<'l, 'a> Location<'l, 'a> {
             for entry in fs::read_dir(join(&self.path, ".")).map_err(|error| self.failed(error))? {
                 budget::spend(10);
                 let name = entry.map_err(|error| self.failed(error))?.file_name();
-                add(name.to_str().ok_or_else(|| format!("a name in {} is not UTF-8", brief(&self.path)))?);
+                add(name.to_str().ok_or_else(|| format!("a name in {} is not UTF-8", shorten(&self.path)))?);
             }
         }
         Ok(names)
@@ -193,7 +193,7 @@ impl<'l, 'a> Location<'l, 'a> {
                 bytes.transpose()?.flatten().map(|bytes| (self.path.clone(), bytes))
             }
         };
-        let (name, bytes) = found.ok_or_else(|| format!("there is no regular file {}", brief(&self.path)))?;
+        let (name, bytes) = found.ok_or_else(|| format!("there is no regular file {}", shorten(&self.path)))?;
         let name = run.arena.text(&name);
         run.note_read(name, self.in_git.as_ref().and_then(|(root, _)| root.snapshot.origin()));
         budget::take(bytes.len());
@@ -217,7 +217,7 @@ impl<'l, 'a> Location<'l, 'a> {
     }
 
     pub fn failed(&self, error: io::Error) -> String {
-        format!("cannot read {}: {error}", brief(&self.path))
+        format!("cannot read {}: {error}", shorten(&self.path))
     }
 }
 
@@ -234,13 +234,15 @@ impl Environment {
                     let paths = paths.iter().flatten().map(|path| path.as_path());
                     roots.extend(Environment::of_directories(run, name, paths, config.fileserver_followsymlinks).roots);
                 }
-                Backend::Gitfs => roots.extend(Remotes::new(config, &run.pillars.mirrors).mounts(name).map(|mount| {
-                    let path = gitfs::place(config, name);
-                    match mount {
-                        Ok(mount) => Root { snapshot: mount.export, mountpoint: mount.mountpoint.cloned(), path },
-                        Err(reason) => Root { snapshot: Arc::new(Unavailable(reason)), mountpoint: None, path },
-                    }
-                })),
+                Backend::Gitfs => {
+                    roots.extend(Remotes::new(config, &run.evaluator.mirrors).mounts(name).map(|mount| {
+                        let path = gitfs::place(config, name);
+                        match mount {
+                            Ok(mount) => Root { snapshot: mount.export, mountpoint: mount.mountpoint.cloned(), path },
+                            Err(reason) => Root { snapshot: Arc::new(Unavailable(reason)), mountpoint: None, path },
+                        }
+                    }))
+                }
             }
         }
         Ok(Environment { name: name.to_owned(), roots })

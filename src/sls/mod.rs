@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 pub use self::fault::place_of;
-use self::fault::{Fault, Kind};
+use self::fault::{Kind, SlsError};
 pub use self::fault_log::FaultLog;
 pub use self::functions::names as function_names;
 use self::trace::Trace;
@@ -35,7 +35,7 @@ use crate::source::git::{Commit, Mirrors, View};
 use crate::store::pillar_errors::Report;
 use crate::util::metrics::RENDERS;
 
-pub struct Pillars {
+pub struct Evaluator {
     pub config: Arc<Config>,
     pub mirrors: Arc<Mirrors>,
     pub root_watch: Arc<RootWatch>,
@@ -66,7 +66,7 @@ pub struct Compiled {
 
 /// How a command wants a render to differ from a minion's.
 #[derive(Default)]
-pub struct Lens {
+pub struct RenderOptions {
     pub traced: bool,
     /// Leave plaintexts in the errors.
     pub show_secrets: bool,
@@ -108,7 +108,7 @@ impl Request<'_> {
     }
 }
 
-impl Pillars {
+impl Evaluator {
     pub fn new(
         config: Arc<Config>,
         mirrors: Arc<Mirrors>,
@@ -116,7 +116,7 @@ impl Pillars {
         python: Arc<Python>,
     ) -> Result<Self, String> {
         let renderers = Renderers::new(config.clone())?;
-        Ok(Pillars {
+        Ok(Evaluator {
             mirrors,
             root_watch,
             python,
@@ -131,7 +131,7 @@ impl Pillars {
 
     /// Logs what is wrong with the roots, the renderers and the key ring. Blocks while it reads the keys.
     pub fn report_problems(&self) {
-        self.root_watch.doubts(&self.config).iter().for_each(|doubt| tracing::warn!("{doubt}"));
+        self.root_watch.absent_roots(&self.config).iter().for_each(|doubt| tracing::warn!("{doubt}"));
         self.renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
     }
@@ -145,7 +145,7 @@ impl Pillars {
 /// The error of a request that got no render.
 pub fn untried(reason: &str) -> Report {
     RENDERS.count("failed");
-    let report = Fault::new(Kind::Stopped, Failure::new("request", reason)).report(true);
+    let report = SlsError::new(Kind::Stopped, Failure::new("request", reason)).report(true);
     Report { message: reason.into(), ..report }
 }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::compilation::Compilation;
 use super::environment::{Environment, File};
-use super::fault::{Fault, Kind};
+use super::fault::{Kind, SlsError};
 use super::location::Location;
 use super::run::Run;
 use super::scope::Scope;
-use super::{Lens, Pillars, Request, own_grains};
+use super::{Evaluator, RenderOptions, Request, own_grains};
 use crate::model::{Arena, Dict, MinionId, Packed, RelPath, Value, merge};
 use crate::render::jinja::{Args, Place, SourceFile};
 use crate::render::{Document, Failure};
@@ -53,7 +53,7 @@ pub struct RenderedSls<'a> {
     origin: Option<String>,
 }
 
-impl Pillars {
+impl Evaluator {
     /// `None` if there is no such file. Has a render's budget of its own.
     pub fn render_own<'a>(
         &'a self,
@@ -62,7 +62,7 @@ impl Pillars {
         runners: &Runners<'_, 'a>,
     ) -> Result<Option<RenderedSls<'a>>, Box<Report>> {
         let name = if let Source::Sls(name) = sls.source { Some(name) } else { None };
-        let fault = |failure| Fault::new(Kind::Render, failure).about(sls.saltenv, name);
+        let fault = |failure| SlsError::new(Kind::Render, failure).about(sls.saltenv, name);
         let run = self.own_run(arena).map_err(|cause| fault(Failure::new("read", cause)).report(false))?;
         let outcome = self.config.limits.render_budget().run(|| render(&run, sls, runners));
         match outcome.unwrap_or_else(|abort| Err(Failure::new("compile", abort.to_string()))) {
@@ -84,7 +84,7 @@ impl Pillars {
         saltenv: &str,
         look: &mut dyn FnMut(SourceFile<'_>, Option<&str>),
     ) -> Result<bool, Box<Report>> {
-        let fault = |failure| Fault::new(Kind::Render, failure).about(saltenv, None);
+        let fault = |failure| SlsError::new(Kind::Render, failure).about(saltenv, None);
         let run = self.own_run(arena).map_err(|cause| fault(unreadable(cause)).report(false))?;
         let outcome = self.config.limits.render_budget().run(|| {
             let tree = Environment::of_file_roots(&run, saltenv).map_err(unreadable)?;
@@ -120,8 +120,8 @@ impl Pillars {
     fn own_run<'a>(&'a self, arena: &'a Arena) -> Result<Run<'a>, String> {
         // The arena can hold only what borrows nothing.
         let Request { id, grains, .. } = self.own_request()?;
-        let (request, lens) = arena.hold(Arc::new((Request::bare(id), Lens::default())));
-        Ok(Run::new(self, arena, request, lens).with_grains(grains))
+        let (request, render_options) = arena.hold(Arc::new((Request::bare(id), RenderOptions::default())));
+        Ok(Run::new(self, arena, request, render_options).with_grains(grains))
     }
 }
 
@@ -142,7 +142,7 @@ impl RenderedSls<'_> {
         for spot in failure.spot.iter_mut().filter(|spot| spot.path == self.document.file.name) {
             spot.origin.clone_from(&self.origin);
         }
-        Fault::new(Kind::Render, failure).report(false)
+        SlsError::new(Kind::Render, failure).report(false)
     }
 }
 

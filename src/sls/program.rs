@@ -11,7 +11,7 @@ use super::location::checkouts;
 use crate::config::Config;
 use crate::host::child::{self, Finished, Terms};
 use crate::model::budget::{self, Abort};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 const LOCALE_VARIABLES: &str = "LC_CTYPE LC_NUMERIC LC_TIME LC_COLLATE LC_MONETARY LC_MESSAGES LC_PAPER LC_NAME \
     LC_ADDRESS LC_TELEPHONE LC_MEASUREMENT LC_IDENTIFICATION LANGUAGE";
@@ -54,7 +54,7 @@ impl Program<'_> {
         let (time, output_bytes) = (own_timeout.unwrap_or_else(budget::time_left), config.limits.render_output_bytes);
         let terms = Terms { stdin: self.stdin, merge_stderr: self.merge_stderr, time, output_bytes };
         child::run(command, &terms).map_err(|error| match (error, own_timeout) {
-            (child::Error::Io(error), _) => format!("cannot run '{}': {error}", brief(name)),
+            (child::Error::Io(error), _) => format!("cannot run '{}': {error}", shorten(name)),
             (child::Error::Time, Some(timeout)) => format!("the command was killed after its timeout of {timeout:?}"),
             (child::Error::Time, None) => format!("the command was killed: {}", out_of_time(config)),
             (child::Error::Output, _) => format!("the command was killed: {}", Abort::Output(output_bytes)),
@@ -64,7 +64,7 @@ impl Program<'_> {
     fn directory(&self) -> Result<PathBuf, String> {
         match self.cwd {
             Some(cwd) if cwd.starts_with('/') && Path::new(cwd).is_dir() => Ok(cwd.into()),
-            Some(cwd) => Err(format!("the cwd '{}' is not the absolute path of a directory", brief(cwd))),
+            Some(cwd) => Err(format!("the cwd '{}' is not the absolute path of a directory", shorten(cwd))),
             None => {
                 let is_usable =
                     |home: &PathBuf| home.is_dir() && access(home, Access::READ_OK | Access::EXEC_OK).is_ok();

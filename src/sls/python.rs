@@ -12,7 +12,7 @@ use crate::model::budget::{self, Abort};
 use crate::model::exact::{self, Exact};
 use crate::model::pack::{Bin, Map};
 use crate::model::{Dict, Packed, Value};
-use crate::python::{Checkout, Fault, Kind, Session, call};
+use crate::python::{Checkout, Kind, PythonError, Session, call};
 use crate::render::jinja::{Args, Place};
 use crate::render::{Failure, ForeignRenderers, Spot};
 
@@ -35,7 +35,13 @@ impl<'a> Calls<'a> {
 
 impl<'a> Compilation<'_, 'a> {
     /// `what` and `spot` are for the trace. `given` are the arguments that the call may change in place.
-    pub fn call_python(&self, what: String, spot: Spot, request: Map, given: &[Value<'a>]) -> Result<Value<'a>, Fault> {
+    pub fn call_python(
+        &self,
+        what: String,
+        spot: Spot,
+        request: Map,
+        given: &[Value<'a>],
+    ) -> Result<Value<'a>, PythonError> {
         let (run, arena) = (self.run, self.run.arena);
         self.await_turn();
         let (minion, started) = (self.for_python()?, Instant::now());
@@ -59,7 +65,7 @@ impl<'a> Compilation<'_, 'a> {
     /// Ends a render that must not wait, so that it can be repeated where it may.
     fn await_turn(&self) {
         self.run.python.were_wanted.set(true);
-        if self.run.lens.defers_python {
+        if self.run.render_options.defers_python {
             budget::abort(Abort::NeedsPython);
         }
     }
@@ -95,7 +101,7 @@ impl<'a> Compilation<'_, 'a> {
         let place = match known.iter().position(|(_, other)| Arc::ptr_eq(&other.snapshot, &root.snapshot)) {
             Some(place) => place,
             None => {
-                let checkout = self.run.pillars.python.checkouts.of(&*root.snapshot, root.mountpoint.as_ref())?;
+                let checkout = self.run.evaluator.python.checkouts.of(&*root.snapshot, root.mountpoint.as_ref())?;
                 known.push((checkout, root.clone()));
                 known.len() - 1
             }
@@ -104,7 +110,7 @@ impl<'a> Compilation<'_, 'a> {
     }
 
     /// A checkout's name means nothing to an operator, and differs from one render to the next.
-    fn in_terms_of_git(&self, mut fault: Fault) -> Fault {
+    fn in_terms_of_git(&self, mut fault: PythonError) -> PythonError {
         for (checkout, root) in self.run.python.checkouts.borrow().iter() {
             let folder = checkout.path().join(root.mountpoint.as_ref().map_or("", |path| path.as_str()));
             let folder = format!("{}/", folder.to_string_lossy().trim_end_matches('/'));

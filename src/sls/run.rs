@@ -6,37 +6,37 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::fault::{Fault, Kind};
+use super::fault::{Kind, SlsError};
 use super::python::Calls;
 use super::trace::{Layer, Trace};
-use super::{Lens, Pillars, Rendered, Request, only_errors};
+use super::{Evaluator, RenderOptions, Rendered, Request, only_errors};
 use crate::config::Config;
 use crate::config::roots::Roots;
-use crate::fileserver::root_watch::Sighting;
+use crate::fileserver::root_watch::RootIdentities;
 use crate::model::budget::{self, Abort};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Dict, Packed, Secret, Value};
 use crate::python::{Purpose, SiteModules};
 use crate::render::gpg::{self, KeyRing};
-use crate::render::{Document, Failure, Secrets, Spot, Surroundings, Undecrypted};
+use crate::render::{Document, Failure, RenderContext, Secrets, Spot, Undecrypted};
 use crate::store::pillar_errors::Report;
 
 /// Of errors and of warnings, each.
 const MOST_FAULTS: usize = 500;
 
 pub struct Run<'a> {
-    pub pillars: &'a Pillars,
+    pub evaluator: &'a Evaluator,
     pub config: &'a Config,
     pub arena: &'a Arena,
     pub request: &'a Request<'a>,
-    pub lens: &'a Lens,
+    pub render_options: &'a RenderOptions,
     pub secrets: Secrets,
     packed_grains: Packed<'a>,
     pub python: Calls<'a>,
     pub site: Arc<SiteModules>,
     key_ring: OnceCell<Arc<KeyRing>>,
-    errors: RefCell<Vec<Fault>>,
-    warnings: RefCell<Vec<Fault>>,
+    errors: RefCell<Vec<SlsError>>,
+    warnings: RefCell<Vec<SlsError>>,
     /// The remote and commit of each file that came from git.
     origins: RefCell<Vec<(&'a str, &'a str)>>,
     /// Files that hold ciphertext and have no `gpg` stage.
@@ -44,29 +44,34 @@ pub struct Run<'a> {
     /// Messages whose failure to decrypt has been reported.
     pub undecrypted: RefCell<Vec<&'a str>>,
     /// What was at the roots when the render began to read them.
-    pub sightings: RefCell<Vec<(&'a Roots, Option<&'a str>, Sighting)>>,
+    pub root_identities: RefCell<Vec<(&'a Roots, Option<&'a str>, RootIdentities)>>,
     trace: RefCell<Trace<'a>>,
 }
 
 impl<'a> Run<'a> {
-    pub fn new(pillars: &'a Pillars, arena: &'a Arena, request: &'a Request<'a>, lens: &'a Lens) -> Self {
+    pub fn new(
+        evaluator: &'a Evaluator,
+        arena: &'a Arena,
+        request: &'a Request<'a>,
+        render_options: &'a RenderOptions,
+    ) -> Self {
         Run {
-            pillars,
-            config: &pillars.config,
+            evaluator,
+            config: &evaluator.config,
             arena,
             request,
-            lens,
+            render_options,
             secrets: Secrets::default(),
             packed_grains: request.grains,
-            python: Calls::new(pillars.python.session(Purpose::Minion)),
-            site: pillars.python.site(),
+            python: Calls::new(evaluator.python.session(Purpose::Minion)),
+            site: evaluator.python.site(),
             key_ring: OnceCell::new(),
             errors: RefCell::default(),
             warnings: RefCell::default(),
             origins: RefCell::default(),
             unopened: RefCell::default(),
             undecrypted: RefCell::default(),
-            sightings: RefCell::default(),
+            root_identities: RefCell::default(),
             trace: RefCell::default(),
         }
     }
@@ -78,22 +83,26 @@ impl<'a> Run<'a> {
 
     /// Call before reading the roots of `env`, or with `None` of any environment. An error if one is gone.
     pub fn watch(&self, roots: &'a Roots, env: Option<&str>) -> Result<(), String> {
-        let mut sightings = self.sightings.borrow_mut();
-        if !sightings.iter().any(|(known, of, _)| std::ptr::eq(*known, roots) && *of == env) {
-            sightings.push((roots, env.map(|env| self.arena.text(env)), self.pillars.root_watch.look(roots, env)?));
+        let mut root_identities = self.root_identities.borrow_mut();
+        if !root_identities.iter().any(|(known, of, _)| std::ptr::eq(*known, roots) && *of == env) {
+            root_identities.push((
+                roots,
+                env.map(|env| self.arena.text(env)),
+                self.evaluator.root_watch.look(roots, env)?,
+            ));
         }
         Ok(())
     }
 
     /// Whether the roots are the directories that the render began with. One that is gone by now is an error.
     pub fn roots_stayed(&self) -> bool {
-        self.sightings.take().into_iter().all(|(roots, env, before)| {
-            self.pillars.root_watch.look(roots, env).map_err(|loss| self.report_loss(loss)) == Ok(before)
+        self.root_identities.take().into_iter().all(|(roots, env, before)| {
+            self.evaluator.root_watch.look(roots, env).map_err(|loss| self.report_loss(loss)) == Ok(before)
         })
     }
 
     pub fn report_loss(&self, loss: String) {
-        self.fail(Fault::new(Kind::Stopped, Failure::new("root", loss)));
+        self.fail(SlsError::new(Kind::Stopped, Failure::new("root", loss)));
     }
 
     /// Runs outside the render's budget, which may be spent.
@@ -111,8 +120,8 @@ impl<'a> Run<'a> {
         });
         let packed = packed.unwrap_or_else(|abort| {
             let culprit = last.filter(|(cause, _)| cause.as_ref() == Some(&abort)).map(|(_, sls)| sls);
-            let stopped = Fault::new(Kind::Stopped, Failure::new("compile", abort.to_string()));
-            errors.extend(self.reports(vec![Fault { sls: culprit.clone().flatten(), ..stopped }]));
+            let stopped = SlsError::new(Kind::Stopped, Failure::new("compile", abort.to_string()));
+            errors.extend(self.reports(vec![SlsError { sls: culprit.clone().flatten(), ..stopped }]));
             let packed = only_errors(&messages(&errors));
             // The minion is told the limit; the operator has it already, with its place.
             errors.truncate(errors.len() - usize::from(culprit.is_some()));
@@ -149,12 +158,12 @@ impl<'a> Run<'a> {
     }
 
     /// Records an error. If it has spent the render's budget, the render ends here.
-    pub fn fail(&self, mut fault: Fault) {
+    pub fn fail(&self, mut fault: SlsError) {
         let abort = fault.failure.abort.clone().filter(Abort::is_final);
         self.add_origins(&mut fault.failure);
         let mut faults =
             if fault.kind == Kind::Warning { self.warnings.borrow_mut() } else { self.errors.borrow_mut() };
-        let repeats = |other: &Fault| {
+        let repeats = |other: &SlsError| {
             (&other.failure.cause, &other.failure.spot, &other.sls)
                 == (&fault.failure.cause, &fault.failure.spot, &fault.sls)
         };
@@ -189,13 +198,13 @@ impl<'a> Run<'a> {
             let place = self.unopened.borrow().iter().find_map(|document| document.place_of_message(armored));
             let failure = Failure::new("gpg", error.to_string());
             let kind = if self.config.pillar.gpg_decrypt_must_succeed { kind() } else { Kind::Warning };
-            self.fail(Fault::new(kind, failure.at_some(place)));
+            self.fail(SlsError::new(kind, failure.at_some(place)));
             self.undecrypted.borrow_mut().push(armored);
         }
     }
 
     pub fn observe(&self, note: impl FnOnce(&mut Trace<'a>)) {
-        if self.lens.traced {
+        if self.render_options.traced {
             note(&mut self.trace.borrow_mut());
         }
     }
@@ -212,9 +221,9 @@ impl<'a> Run<'a> {
     }
 
     /// For a render that is not a pillar's, whose first error ends it.
-    pub fn report(&self, mut fault: Fault) -> Report {
+    pub fn report(&self, mut fault: SlsError) -> Report {
         self.add_origins(&mut fault.failure);
-        Fault { failure: fault.failure.masked(|text| self.mask(text)), ..fault }.report(false)
+        SlsError { failure: fault.failure.masked(|text| self.mask(text)), ..fault }.report(false)
     }
 
     pub fn take_warnings(&self) -> Vec<Report> {
@@ -227,7 +236,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn reports(&self, faults: Vec<Fault>) -> Vec<Report> {
+    fn reports(&self, faults: Vec<SlsError>) -> Vec<Report> {
         if faults.is_empty() {
             return Vec::new();
         }
@@ -235,7 +244,7 @@ impl<'a> Run<'a> {
         faults
             .into_iter()
             .map(|fault| {
-                Fault { failure: fault.failure.masked(mask), ..fault }.report(self.config.pillar.safe_render_error)
+                SlsError { failure: fault.failure.masked(mask), ..fault }.report(self.config.pillar.safe_render_error)
             })
             .collect()
     }
@@ -245,17 +254,17 @@ impl<'a> Run<'a> {
         // Templates can read these in `opts`.
         let passwords = Secrets::default();
         passwords.add(self.config.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));
-        passwords.mask(&if self.lens.show_secrets { text.to_owned() } else { self.secrets.mask(text) })
+        passwords.mask(&if self.render_options.show_secrets { text.to_owned() } else { self.secrets.mask(text) })
     }
 }
 
-impl<'a> Surroundings<'a> for Run<'a> {
+impl<'a> RenderContext<'a> for Run<'a> {
     fn arena(&self) -> &'a Arena {
         self.arena
     }
 
     fn key_ring(&self) -> &KeyRing {
-        self.key_ring.get_or_init(|| self.pillars.gpg_home.key_ring())
+        self.key_ring.get_or_init(|| self.evaluator.gpg_home.key_ring())
     }
 
     fn secrets(&self) -> &Secrets {
@@ -263,7 +272,7 @@ impl<'a> Surroundings<'a> for Run<'a> {
     }
 
     fn caution(&self, failure: Failure) {
-        self.fail(Fault::new(Kind::Warning, failure));
+        self.fail(SlsError::new(Kind::Warning, failure));
     }
 }
 

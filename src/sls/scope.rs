@@ -11,10 +11,10 @@ use super::functions;
 use super::location::{Location, Node};
 use super::run::Run;
 use crate::model::budget::{self, Abort};
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, RelPath, Value};
-use crate::render::jinja::{Args, Outside, Place, SourceFile};
-use crate::render::{Document, Failure, Job, Surroundings};
+use crate::render::jinja::{Args, Place, SourceFile, TemplateHost};
+use crate::render::{Document, Failure, Job, RenderContext};
 
 /// Salt passes these itself, so `defaults` that name one make its call fail.
 const RESERVED: [&str; 6] = ["salt", "grains", "opts", "pillar", "saltenv", "sls"];
@@ -113,11 +113,11 @@ impl<'s, 'a> Scope<'s, 'a> {
     /// `default` is the pipeline of a file without a `#!` line.
     pub fn render(&self, default: &str, variables: &'a Dict<'a>, is_sls: bool) -> Result<Document<'a>, Failure> {
         let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
-        let traced = self.run.lens.traced;
+        let traced = self.run.render_options.traced;
         let job =
             Job { file: self.file, default, outside: self, foreign: self, variables, is_sls, sees_secrets, traced };
         self.run
-            .pillars
+            .evaluator
             .renderers
             .render(self.run, &job)
             .map_err(|failure| self.with_inner_abort(self.with_near_file(failure)))
@@ -138,7 +138,7 @@ impl<'s, 'a> Scope<'s, 'a> {
     }
 }
 
-impl<'a> Outside<'a> for Scope<'_, 'a> {
+impl<'a> TemplateHost<'a> for Scope<'_, 'a> {
     fn load(&self, path: &RelPath) -> Result<Option<SourceFile<'a>>, String> {
         let Some(environment) = self.environment else { return Ok(None) };
         let file = environment.read(self.run, path).map_err(|failure| failure.headline())?;
@@ -161,9 +161,9 @@ impl<'a> Outside<'a> for Scope<'_, 'a> {
     }
 
     fn lacks(&self, name: &str) -> Result<Option<String>, String> {
-        if !self.run.pillars.python.is_on() {
+        if !self.run.evaluator.python.is_on() {
             let kind = if name.contains('.') { "function" } else { "module" };
-            return Ok(Some(format!("the {kind} '{}' {WITHOUT_PYTHON}", brief(name))));
+            return Ok(Some(format!("the {kind} '{}' {WITHOUT_PYTHON}", shorten(name))));
         }
         if let Some(lack) = self.looked_up.borrow().get(name) {
             return Ok(lack.clone());
@@ -175,7 +175,7 @@ impl<'a> Outside<'a> for Scope<'_, 'a> {
     }
 
     fn filter(&self, name: &str, args: Args<'a>) -> Result<Value<'a>, String> {
-        match self.run.pillars.python.is_on() {
+        match self.run.evaluator.python.is_on() {
             true => self.call_python("filter", name, args),
             false => Err(format!("the filter '{name}' {WITHOUT_PYTHON}")),
         }

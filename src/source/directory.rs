@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::{Snapshot, Witnesses, stamp, too_large, too_many_entries, unless_absent};
 use crate::config::Limits;
 use crate::model::RelPath;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 /// Should a file become a FIFO between the look and the opening, these keep us from waiting on it.
 const FOR_READING: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
@@ -132,7 +132,7 @@ impl Directory {
             tracing::warn!(
                 "{} leads outside its root, so it is not served; only the file server follows such links, with \
                  fileserver_followsymlinks",
-                harmless(&full.to_string_lossy())
+                sanitize(&full.to_string_lossy())
             );
             return Ok(None);
         };
@@ -194,5 +194,5 @@ fn open_regular(folder: impl std::os::fd::AsFd, path: &Path, links: AtFlags) -> 
 }
 
 fn failed<'p>(action: &'static str, path: &'p Path) -> impl Fn(io::Error) -> String + Copy + 'p {
-    move |cause| format!("cannot {action} {}: {cause}", harmless(&path.to_string_lossy()))
+    move |cause| format!("cannot {action} {}: {cause}", sanitize(&path.to_string_lossy()))
 }

@@ -15,7 +15,7 @@ pub use identity::Identity;
 pub use stamp::{Stamp, Witnesses};
 
 use crate::model::RelPath;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::util::metrics::LIMIT_HITS;
 
 /// A tree of files that pillar is read from.
@@ -69,10 +69,10 @@ fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 fn too_large(location: &str, max_bytes: usize) -> String {
     LIMIT_HITS.count("pillar_file_bytes");
-    format!("{} is larger than {max_bytes} bytes (saltern: pillar_file_bytes)", harmless(location))
+    format!("{} is larger than {max_bytes} bytes (saltern: pillar_file_bytes)", sanitize(location))
 }
 
 fn too_many_entries(tree: &str, limit: usize) -> String {
     LIMIT_HITS.count("tree_entries");
-    format!("{} has more than {limit} files and directories (saltern: tree_entries)", harmless(tree))
+    format!("{} has more than {limit} files and directories (saltern: tree_entries)", sanitize(tree))
 }

@@ -9,12 +9,12 @@ use std::time::{Duration, SystemTime};
 
 use openssl::hash::MessageDigest;
 
-use crate::model::text::{brief, harmless, hex};
+use crate::model::text::{hex, sanitize, shorten};
 
 pub const PRIVATE: u32 = 0o600;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {}: {cause}", harmless(&path.to_string_lossy()))]
+#[error("cannot {action} {}: {cause}", sanitize(&path.to_string_lossy()))]
 pub struct Error {
     action: &'static str,
     path: PathBuf,
@@ -128,7 +128,7 @@ pub fn sync_parent(path: &Path) -> Result<(), Error> {
 
 /// The digest that Salt's `hash_type` names, in hex.
 pub fn hex_digest(hash_type: &str, bytes: &[u8]) -> io::Result<String> {
-    let unknown = || io::Error::other(format!("hash_type '{}' is not supported", brief(hash_type)));
+    let unknown = || io::Error::other(format!("hash_type '{}' is not supported", shorten(hash_type)));
     Ok(hex(&openssl::hash::hash(MessageDigest::from_name(hash_type).ok_or_else(unknown)?, bytes)?))
 }
 

@@ -14,7 +14,7 @@ use crate::model::{Fields, MinionId, Packed, SaltEnv};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const USUAL_DIRECTORY: &str = "saltern/minions";
-const USUAL_FORMAT: i64 = 1;
+const LAST_REQUEST_FORMAT: i64 = 1;
 /// The directories of [`Layout::Banks`], in the order of [`Part`].
 const BANKS: [&str; 3] = ["grains", "pillar", "mine"];
 
@@ -35,7 +35,7 @@ pub enum Part {
 
 /// What a minion sends with its pillar requests when no command says otherwise.
 #[derive(Debug, Default, PartialEq)]
-pub struct Usual {
+pub struct LastRequest {
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
     /// `extra_minion_data`, as a packed map.
@@ -109,31 +109,31 @@ impl MinionData {
         self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(shared_as(Kind::Mine, id)))
     }
 
-    pub fn write_usual(&self, id: &MinionId, usual: &Usual) -> Result<(), Error> {
+    pub fn write_last_request(&self, id: &MinionId, last_request: &LastRequest) -> Result<(), Error> {
         let path = self.usual_file(id.as_str());
-        if *usual == Usual::default() {
+        if *last_request == LastRequest::default() {
             return disk::remove(&path).map(shared_as(Kind::Data, id));
         }
-        let record = Map::new().with("format", USUAL_FORMAT).with("saltenv", &usual.saltenv);
-        let record = record.with("pillarenv", &usual.pillarenv);
-        let record = record.with_some("sub_proxies", Some(&usual.sub_proxies[..]).filter(|ids| !ids.is_empty()));
-        update(&path, &record.with("extra_minion_data", usual.extra.as_deref().map(Verbatim)).finish())
+        let record = Map::new().with("format", LAST_REQUEST_FORMAT).with("saltenv", &last_request.saltenv);
+        let record = record.with("pillarenv", &last_request.pillarenv);
+        let record = record.with_some("sub_proxies", Some(&last_request.sub_proxies[..]).filter(|ids| !ids.is_empty()));
+        update(&path, &record.with("extra_minion_data", last_request.extra.as_deref().map(Verbatim)).finish())
             .map(shared_as(Kind::Data, id))
     }
 
     /// The default, for a minion that sends none of these or has never asked.
-    pub fn read_usual(&self, id: &MinionId) -> Result<Usual, Error> {
+    pub fn read_last_request(&self, id: &MinionId) -> Result<LastRequest, Error> {
         let path = self.usual_file(id.as_str());
-        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(Usual::default()) };
+        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(LastRequest::default()) };
         let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
-        if record.int("format") != Some(USUAL_FORMAT) {
-            return Err(Error::unusable(&path, format!("its format is not {USUAL_FORMAT}")));
+        if record.int("format") != Some(LAST_REQUEST_FORMAT) {
+            return Err(Error::unusable(&path, format!("its format is not {LAST_REQUEST_FORMAT}")));
         }
         let text = |name| record.str(name).map(str::to_owned);
         let extra = record.get("extra_minion_data").map(|extra| extra.raw().to_vec());
         let sub_proxies = record.get("sub_proxies").into_iter().flat_map(Packed::items).filter_map(Packed::str);
         let sub_proxies = sub_proxies.map(String::from).collect();
-        Ok(Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies })
+        Ok(LastRequest { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies })
     }
 
     /// Removes all that is cached, in either layout, of minions for which `is_known` is false.
@@ -249,18 +249,18 @@ mod tests {
     fn what_a_minion_usually_sends_is_kept_in_format_1_until_it_sends_nothing() {
         let cachedir = tempfile::tempdir().unwrap();
         let (data, id) = (MinionData::new(cachedir.path(), Layout::PerMinion), MinionId::new("web").unwrap());
-        let usual = Usual {
+        let last_request = LastRequest {
             saltenv: None,
             pillarenv: Some("dev".into()),
             extra: Some(b"\x81\xa1k\x01".to_vec()),
             sub_proxies: Vec::new(),
         };
-        data.write_usual(&id, &usual).unwrap();
+        data.write_last_request(&id, &last_request).unwrap();
         let format_1 = b"\x84\xa6format\x01\xa7saltenv\xc0\xa9pillarenv\xa3dev\xb1extra_minion_data\x81\xa1k\x01";
         assert_eq!(std::fs::read(cachedir.path().join("saltern/minions/web")).unwrap(), format_1);
-        assert_eq!(data.read_usual(&id).unwrap(), usual);
-        data.write_usual(&id, &Usual::default()).unwrap();
-        assert_eq!(data.read_usual(&id).unwrap(), Usual::default());
+        assert_eq!(data.read_last_request(&id).unwrap(), last_request);
+        data.write_last_request(&id, &LastRequest::default()).unwrap();
+        assert_eq!(data.read_last_request(&id).unwrap(), LastRequest::default());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 /// What an item costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 64;
 
-pub struct Feed<T: ?Sized> {
+pub struct Broadcast<T: ?Sized> {
     backlog_bytes: usize,
     shared: Arc<Shared<T>>,
 }
@@ -42,11 +42,11 @@ struct Entry<T: ?Sized> {
     owed: usize,
 }
 
-impl<T: ?Sized> Feed<T> {
+impl<T: ?Sized> Broadcast<T> {
     pub fn new(backlog_bytes: usize) -> Self {
         let backlog = Mutex::new(Backlog { entries: VecDeque::new(), first: 0, bytes: 0, readers: 0 });
         let shared = Shared { backlog, has_grown: Notify::new(), has_overflowed: Notify::new() };
-        Feed { backlog_bytes, shared: Arc::new(shared) }
+        Broadcast { backlog_bytes, shared: Arc::new(shared) }
     }
 
     pub fn has_readers(&self) -> bool {
@@ -141,7 +141,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_reader_that_falls_behind_is_cut_off_and_leaves_nothing() {
-        let feed = Feed::new(1000);
+        let feed = Broadcast::new(1000);
         let (mut quick, mut slow) = (feed.reader(), feed.reader());
         let items: Vec<_> = (0..5).map(Arc::new).collect();
         for item in &items {

@@ -9,7 +9,7 @@ use hashlink::LinkedHashMap;
 /// Room for more senders than this is given back once the queue is empty.
 const USUAL_SENDERS: usize = 64;
 
-pub struct Turns<S, T> {
+pub struct FairQueue<S, T> {
     /// The sender whose turn is next comes first. None has an empty line.
     lines: LinkedHashMap<S, Line<T>>,
     length: usize,
@@ -21,13 +21,13 @@ struct Line<T> {
     bytes: usize,
 }
 
-impl<S, T> Default for Turns<S, T> {
+impl<S, T> Default for FairQueue<S, T> {
     fn default() -> Self {
-        Turns { lines: LinkedHashMap::new(), length: 0, bytes: 0 }
+        FairQueue { lines: LinkedHashMap::new(), length: 0, bytes: 0 }
     }
 }
 
-impl<S: Clone + Hash + Eq, T> Turns<S, T> {
+impl<S: Clone + Hash + Eq, T> FairQueue<S, T> {
     pub fn len(&self) -> usize {
         self.length
     }
@@ -90,7 +90,7 @@ mod tests {
 
     #[test]
     fn the_flooder_loses_its_latest_and_the_others_nothing() {
-        let mut turns = Turns::default();
+        let mut turns = FairQueue::default();
         let losers: Vec<_> = (0..6).flat_map(|number| turns.push("flood", number, 10, 40)).collect();
         assert_eq!(losers, ["flood", "flood"]);
         assert_eq!(turns.push("calm", 100, 15, 40), ["flood", "flood"]);

@@ -8,7 +8,7 @@ use libyaml_safer::{Encoding, Event, EventData, Parser, ScalarStyle};
 use super::quick;
 use super::scalar::{Kind, without_leading_zeros};
 use crate::model::budget::{self, Abort};
-use crate::model::text::{self, brief};
+use crate::model::text::{self, shorten};
 use crate::model::{Arena, Dict, Flavor, Value, merge};
 
 const MAX_DEPTH: usize = 200;
@@ -201,7 +201,7 @@ impl<'a> Loader<'a, '_> {
         if let Some(name) = &anchor
             && self.anchors.insert(name.clone(), None).is_some()
         {
-            return self.fail(format!("the anchor '{}' is defined twice", brief(name)));
+            return self.fail(format!("the anchor '{}' is defined twice", shorten(name)));
         }
         let size_before = self.expanded_bytes;
         self.expanded_bytes += size_of::<Value<'_>>();
@@ -220,10 +220,10 @@ impl<'a> Loader<'a, '_> {
                 self.expanded_bytes = self.expanded_bytes.saturating_add(bytes).min(usize::MAX / 2);
                 Ok(node)
             }
-            Some(None) => self.fail(format!("the alias '{}' is inside its own anchor", brief(name))),
+            Some(None) => self.fail(format!("the alias '{}' is inside its own anchor", shorten(name))),
             None => self.fail(format!(
                 "there is no anchor '{}'{}",
-                brief(name),
+                shorten(name),
                 text::suggestion(name, self.anchors.keys())
             )),
         }
@@ -242,7 +242,7 @@ impl<'a> Loader<'a, '_> {
             None => None,
             Some(tag) => match tag.strip_prefix(CORE_TAG) {
                 Some(name) => Some(name),
-                None => return self.fail(format!("unknown tag '{}'", brief(tag))),
+                None => return self.fail(format!("unknown tag '{}'", shorten(tag))),
             },
         };
         let data = |value| Node { value, role: Role::Data };
@@ -257,7 +257,7 @@ impl<'a> Loader<'a, '_> {
             (EventData::SequenceStart { .. }, Some("pairs")) => data(self.pairs(depth)?),
             (EventData::MappingStart { .. }, None | Some("map" | "omap")) => data(Value::Dict(self.mapping(depth)?)),
             (EventData::MappingStart { .. }, Some("set")) => data(self.arena.set(self.mapping(depth)?.keys())),
-            (_, name) => return self.fail(format!("the tag '!!{}' cannot be used here", brief(name.unwrap_or("")))),
+            (_, name) => return self.fail(format!("the tag '!!{}' cannot be used here", shorten(name.unwrap_or("")))),
         };
         Ok(match directive {
             Some("!reset") => Node { role: Role::Reset, ..node },
@@ -270,7 +270,7 @@ impl<'a> Loader<'a, '_> {
         self.expanded_bytes += text.len();
         let kind = match tag.map(|name| Kind::of_tag(name).ok_or(name)) {
             Some(Ok(kind)) => kind,
-            Some(Err(name)) => return self.fail(format!("the tag '!!{}' cannot be used here", brief(name))),
+            Some(Err(name)) => return self.fail(format!("the tag '!!{}' cannot be used here", shorten(name))),
             None if is_plain => Kind::of_plain(text),
             None => Kind::Text,
         };
@@ -285,7 +285,7 @@ impl<'a> Loader<'a, '_> {
         };
         match value {
             Some(value) => Ok(Node { value, role: Role::Data }),
-            None => self.fail(format!("'{}' is not a valid {}", brief(text), format!("{kind:?}").to_lowercase())),
+            None => self.fail(format!("'{}' is not a valid {}", shorten(text), format!("{kind:?}").to_lowercase())),
         }
     }
 
@@ -376,7 +376,7 @@ impl<'a> Loader<'a, '_> {
     ) -> Result<(), Error> {
         match dict.insert(key, value) {
             Some(_) if self.dialect != Dialect::Extended => {
-                return self.fail_at(at, format!("the key '{}' is set twice", brief(&key.to_string())));
+                return self.fail_at(at, format!("the key '{}' is set twice", shorten(&key.to_string())));
             }
             Some(old) if !reset => _ = dict.insert(key, merge::aggregate(self.arena, old, value)),
             _ => {}

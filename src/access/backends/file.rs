@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Denial, htpasswd, same, verdict};
+use super::{LoginError, htpasswd, same, verdict};
 use crate::config::external_auth::Format;
 use crate::model::Secret;
 use crate::model::text::without_bom;
@@ -11,15 +11,15 @@ use crate::store::disk::{self, hex_digest};
 const FILE_BYTES: u64 = 16 << 20;
 
 /// The user's first line counts.
-pub fn check(path: &Path, format: &Format, username: &str, password: &str) -> Result<(), Denial> {
-    let content = read(path).map_err(Denial::Broken)?;
+pub fn check(path: &Path, format: &Format, username: &str, password: &str) -> Result<(), LoginError> {
+    let content = read(path).map_err(LoginError::Broken)?;
     let lines = content.expose().split(|byte| *byte == b'\n').enumerate();
     let mut lines =
         lines.filter_map(|(index, line)| Some((index + 1, without_bom(std::str::from_utf8(line).ok()?).trim())));
     let found = lines.find_map(|(number, line)| Some((number, stored_for(username, line, format)?)));
     let (number, stored) =
-        found.ok_or_else(|| Denial::Wrong(format!("{} has no line for that user", path.display())))?;
-    let broken = |problem: String| Denial::Broken(format!("{}:{number}: {problem}", path.display()));
+        found.ok_or_else(|| LoginError::Wrong(format!("{} has no line for that user", path.display())))?;
+    let broken = |problem: String| LoginError::Broken(format!("{}:{number}: {problem}", path.display()));
     let digest_is_stored = |hash, text: &str| {
         let digest = hex_digest(hash, text.as_bytes()).map_err(|error| broken(error.to_string()))?;
         Ok(same(digest.as_bytes(), stored.to_ascii_lowercase().as_bytes()))

@@ -6,9 +6,9 @@ use std::time::Duration;
 use ldap3::{LdapConn, LdapConnSettings, LdapError, Scope, SearchEntry, dn_escape, ldap_escape};
 use native_tls::{Certificate, TlsConnector};
 
-use super::Denial;
+use super::LoginError;
 use crate::config::external_auth::ldap::{Groups, Ldap, Lookup};
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::util::metrics::LIMIT_HITS;
 
 const NO_SUCH_OBJECT: u32 = 32;
@@ -23,7 +23,7 @@ struct Directory<'d> {
 }
 
 /// `password` is not empty: a server would take that for an anonymous bind, and agree.
-pub fn check(settings: &Ldap, username: &str, password: &str, time: Duration) -> Result<Vec<String>, Denial> {
+pub fn check(settings: &Ldap, username: &str, password: &str, time: Duration) -> Result<Vec<String>, LoginError> {
     let mut directory = Directory::connect(settings, time)?;
     let dn = match &settings.lookup {
         Lookup::Direct(template) => template.filled(&dn_escape(username)),
@@ -32,12 +32,16 @@ pub fn check(settings: &Ldap, username: &str, password: &str, time: Duration) ->
             let scope = [Scope::Base, Scope::OneLevel, Scope::Subtree][usize::from(*scope)];
             match &directory.search(&settings.basedn, scope, &filter.filled(&ldap_escape(username)))?[..] {
                 [entry] if !entry.dn.is_empty() => entry.dn.clone(),
-                found => return Err(Denial::Wrong(format!("auth.ldap.filter finds {} entries, not one", found.len()))),
+                found => {
+                    return Err(LoginError::Wrong(format!("auth.ldap.filter finds {} entries, not one", found.len())));
+                }
             }
         }
     };
     directory.bind(&dn, password).map_err(|error| match error {
-        LdapError::LdapResult { result } if result.rc == INVALID_CREDENTIALS => Denial::wrong("the password is wrong"),
+        LdapError::LdapResult { result } if result.rc == INVALID_CREDENTIALS => {
+            LoginError::wrong("the password is wrong")
+        }
         other => broken("bind as the user", &other),
     })?;
     directory.bind_for_search()?;
@@ -55,12 +59,12 @@ pub fn obstacle(settings: &Ldap) -> Option<String> {
 }
 
 impl<'d> Directory<'d> {
-    fn connect(settings: &'d Ldap, time: Duration) -> Result<Self, Denial> {
+    fn connect(settings: &'d Ldap, time: Duration) -> Result<Self, LoginError> {
         let mut terms = LdapConnSettings::new().set_conn_timeout(time).set_starttls(settings.starttls);
-        if let Some(connector) = connector(settings).map_err(Denial::Broken)? {
+        if let Some(connector) = connector(settings).map_err(LoginError::Broken)? {
             terms = terms.set_connector(connector);
         }
-        let mut fault = Denial::Broken("auth.ldap.uri names no server".into());
+        let mut fault = LoginError::Broken("auth.ldap.uri names no server".into());
         for uri in &settings.uris {
             match LdapConn::with_settings(terms.clone(), uri) {
                 Ok(link) => return Ok(Directory { link, settings, time }),
@@ -75,14 +79,14 @@ impl<'d> Directory<'d> {
     }
 
     /// Without an account for searching, the connection keeps the rights that it has.
-    fn bind_for_search(&mut self) -> Result<(), Denial> {
+    fn bind_for_search(&mut self) -> Result<(), LoginError> {
         let Lookup::Search { account: Some((dn, password)), .. } = &self.settings.lookup else { return Ok(()) };
         let bound = self.bind(dn, &String::from_utf8_lossy(password.expose()));
         bound.map_err(|error| broken("bind as auth.ldap.binddn", &error))
     }
 
     /// Referrals are not followed. A base that does not exist holds nothing.
-    fn search(&mut self, base: &str, scope: Scope, filter: &str) -> Result<Vec<SearchEntry>, Denial> {
+    fn search(&mut self, base: &str, scope: Scope, filter: &str) -> Result<Vec<SearchEntry>, LoginError> {
         let wanted = ["cn", &self.settings.accountattributename, &self.settings.groupattribute];
         let found = self.link.with_timeout(self.time).search(base, scope, filter, wanted);
         match found.and_then(|found| found.success()) {
@@ -92,7 +96,7 @@ impl<'d> Directory<'d> {
         }
     }
 
-    fn groups(&mut self, username: &str) -> Result<Vec<String>, Denial> {
+    fn groups(&mut self, username: &str) -> Result<Vec<String>, LoginError> {
         let Ldap { basedn, accountattributename: account, groupattribute, groupclass, groups: way, .. } = self.settings;
         let both =
             |name: &str, value: &str, class: &str| format!("(&({name}={})(objectClass={class}))", ldap_escape(value));
@@ -165,10 +169,10 @@ fn ca_file_of_openldap() -> Option<PathBuf> {
     std::env::var_os("LDAPTLS_CACERT").map(PathBuf::from).or_else(|| CLIENT_CONFIGS.into_iter().find_map(in_file))
 }
 
-fn broken(step: &str, error: &LdapError) -> Denial {
+fn broken(step: &str, error: &LdapError) -> LoginError {
     if matches!(error, LdapError::Timeout { .. }) {
         LIMIT_HITS.count("login_seconds");
-        return Denial::Broken(format!("cannot {step}: the server took too long (saltern: login_seconds)"));
+        return LoginError::Broken(format!("cannot {step}: the server took too long (saltern: login_seconds)"));
     }
-    Denial::Broken(format!("cannot {step}: {}", harmless(&error.to_string())))
+    LoginError::Broken(format!("cannot {step}: {}", sanitize(&error.to_string())))
 }

@@ -17,19 +17,19 @@ use crate::wire::crypto::{same_secret, sha256};
 
 /// The reason is for the log alone, and never holds a password.
 #[derive(Debug, PartialEq)]
-pub enum Denial {
+pub enum LoginError {
     Wrong(String),
     /// The back end could not tell.
     Broken(String),
 }
 
-impl Denial {
-    pub fn wrong(reason: &str) -> Denial {
-        Denial::Wrong(reason.into())
+impl LoginError {
+    pub fn wrong(reason: &str) -> LoginError {
+        LoginError::Wrong(reason.into())
     }
 }
 
-pub struct Admission {
+pub struct Identity {
     pub groups: Vec<String>,
     pub given: Option<Arc<GivenRights>>,
 }
@@ -41,7 +41,7 @@ pub fn check(
     username: &str,
     password: &str,
     time: Duration,
-) -> Result<Admission, Denial> {
+) -> Result<Identity, LoginError> {
     let groups = match &backend.method {
         Method::Python => return in_python(python, &backend.name, username, password),
         Method::Pam { helper, service } => pam::check(helper, service, username, password, time),
@@ -49,18 +49,18 @@ pub fn check(
         Method::SharedSecret(secret) => verdict(same(secret.expose(), password.as_bytes())).map(|()| Vec::new()),
         Method::Ldap(settings) => ldap::check(settings, username, password, time),
     };
-    Ok(Admission { groups: groups?, given: None })
+    Ok(Identity { groups: groups?, given: None })
 }
 
-fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Admission, Denial> {
+fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Identity, LoginError> {
     let request = call("login").with("name", name).with("username", username).with("password", password);
     let reply = python.session(Purpose::Login).call(request);
-    let reply = reply.map_err(|fault| Denial::Broken(fault.to_string().replace(password, crate::render::MASK)))?;
+    let reply = reply.map_err(|fault| LoginError::Broken(fault.to_string().replace(password, crate::render::MASK)))?;
     let result = Packed::parse(&reply).ok().and_then(|reply| reply.get("result")).filter(|result| result.is_map());
-    let result = result.ok_or_else(|| Denial::wrong("the back end refused it"))?;
+    let result = result.ok_or_else(|| LoginError::wrong("the back end refused it"))?;
     let groups = result.get("groups").into_iter().flat_map(Packed::items).filter_map(Packed::str);
-    let given = result.get("rights").map(GivenRights::read).transpose().map_err(Denial::Broken)?;
-    Ok(Admission { groups: groups.map(str::to_owned).collect(), given: given.map(Arc::new) })
+    let given = result.get("rights").map(GivenRights::read).transpose().map_err(LoginError::Broken)?;
+    Ok(Identity { groups: groups.map(str::to_owned).collect(), given: given.map(Arc::new) })
 }
 
 /// What would make every login through a back end fail, as far as this machine can tell.
@@ -82,6 +82,6 @@ fn same(one: &[u8], other: &[u8]) -> bool {
     same_secret(&sha256(one), &sha256(other))
 }
 
-fn verdict(is_right: bool) -> Result<(), Denial> {
-    if is_right { Ok(()) } else { Err(Denial::wrong("the password is wrong")) }
+fn verdict(is_right: bool) -> Result<(), LoginError> {
+    if is_right { Ok(()) } else { Err(LoginError::wrong("the password is wrong")) }
 }

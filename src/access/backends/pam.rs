@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use super::Denial;
+use super::LoginError;
 use crate::host::child::{self, Finished, Terms};
 use crate::model::Secret;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::util::metrics::LIMIT_HITS;
 
 /// `acct_mgmt` turns away expired and disabled accounts. Without the flag, `nullok` would let any password open an
@@ -22,16 +22,16 @@ pub fn check(
     username: &str,
     password: &str,
     time: Duration,
-) -> Result<Vec<String>, Denial> {
+) -> Result<Vec<String>, LoginError> {
     if username.starts_with('-') || password.contains(['\n', '\r']) {
-        return Err(Denial::wrong("the name starts with a dash, or the password has a line break"));
+        return Err(LoginError::wrong("the name starts with a dash, or the password has a line break"));
     }
     let line = Secret::new([password, "\n"].concat());
     let done = run(helper, &[&[service, username][..], &STEPS].concat(), Some(line.expose()), time)?;
     if !done.status.success() {
         let said = String::from_utf8_lossy(&done.stderr).replace(password, "***");
-        let said = brief(said.lines().last().unwrap_or_default().trim_start_matches("Password: "));
-        return Err(Denial::Wrong(format!("PAM's service '{service}' turned it down ({said})")));
+        let said = shorten(said.lines().last().unwrap_or_default().trim_start_matches("Password: "));
+        return Err(LoginError::Wrong(format!("PAM's service '{service}' turned it down ({said})")));
     }
     // A directory's groups may have spaces in their names. A user whom only PAM knows has none.
     let groups = run("id", &["-Gnz", "--", username], None, time)?.stdout;
@@ -44,11 +44,11 @@ pub fn obstacle(helper: &str) -> Option<String> {
     (!is_found).then(|| missing(helper))
 }
 
-fn run(program: &str, arguments: &[&str], stdin: Option<&[u8]>, time: Duration) -> Result<Finished, Denial> {
+fn run(program: &str, arguments: &[&str], stdin: Option<&[u8]>, time: Duration) -> Result<Finished, LoginError> {
     let mut command = Command::new(program);
     command.args(arguments);
     child::run(command, &Terms { stdin, merge_stderr: false, time, output_bytes: OUTPUT_BYTES }).map_err(|error| {
-        Denial::Broken(match error {
+        LoginError::Broken(match error {
             child::Error::Io(error) if error.kind() == io::ErrorKind::NotFound => missing(program),
             child::Error::Io(error) => format!("cannot run {program}: {error}"),
             child::Error::Output => format!("{program} printed more than {OUTPUT_BYTES} bytes"),

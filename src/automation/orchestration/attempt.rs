@@ -9,7 +9,7 @@ use super::steps::Step;
 use super::{Orchestration, conditions, read, unpack};
 use crate::model::budget::{self, Budget};
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Value};
 
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ pub fn perform(orchestration: &Orchestration<'_>, step: &Step, pillar: &[u8], wa
 
 /// Has an arena and a budget of its own, so a fault or a flood of returns costs only this step.
 fn call(orchestration: &Orchestration<'_>, step: &Step, state: &State, pillar: &[u8], watched: &[String]) -> Outcome {
-    let (arena, memory_bytes) = (Arena::default(), orchestration.services.config.limits.runner_memory_bytes);
+    let (arena, memory_bytes) = (Arena::default(), orchestration.master.config.limits.runner_memory_bytes);
     let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
         let arguments = unpack(&arena, &step.arguments).as_dict().unwrap_or_else(|| arena.empty_dict());
         let task = Task { orchestration, step, arena: &arena, arguments, pillar, watched };
@@ -92,7 +92,7 @@ impl Retry {
                 ("until", _) => return Err("'until' of 'retry' must be True or False".into()),
                 (name, _) => {
                     let near = suggestion(name, ["attempts", "interval", "splay", "until"]);
-                    return Err(format!("'retry' has no option '{}'{near}", brief(name)));
+                    return Err(format!("'retry' has no option '{}'{near}", shorten(name)));
                 }
             }
         }

@@ -86,7 +86,7 @@ impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
             Progress::Started(work) => step.is_parallel && !work.is_done(),
             _ => false,
         };
-        self.orchestration.services.is_like_3008() && step.needed().any(holds_up)
+        self.orchestration.master.is_like_3008() && step.needed().any(holds_up)
     }
 
     /// Breaks for `failhard`.
@@ -142,7 +142,7 @@ impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
                     failed.map(|other| format!("{}.{}", steps[other].sls, steps[other].id)).collect();
                 let comment = format!("One or more requisite failed: {}", Vec::from_iter(names).join(", "));
                 let record =
-                    if self.orchestration.services.is_like_3008() { Record::skipped } else { Record::without_running };
+                    if self.orchestration.master.is_like_3008() { Record::skipped } else { Record::without_running };
                 self.record(place, record(Outcome::failure(comment)));
             }
             Verdict::NothingFailed => self.record(place, skipped("onfail req did not change")),

@@ -22,11 +22,11 @@ use parking_lot::Mutex;
 
 use self::lineage::Lineage;
 use self::tree::Tree;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Dict, Jid, Packed, Value, budget};
 use crate::render::Secrets;
-use crate::sls::{Lens, Request};
+use crate::sls::{RenderOptions, Request};
 use crate::util::metrics::ORCHESTRATIONS;
 
 /// What to orchestrate.
@@ -56,7 +56,7 @@ pub enum Refusal {
 
 /// One run, as its steps see it, on whichever thread.
 pub struct Orchestration<'o> {
-    services: &'o Services,
+    master: &'o Master,
     order: Order<'o>,
     warnings: Mutex<Vec<String>>,
     /// The plaintexts in the master's pillar, which no error or warning may quote.
@@ -64,13 +64,13 @@ pub struct Orchestration<'o> {
 }
 
 impl<'o> Orchestration<'o> {
-    pub fn new(services: &'o Services, order: Order<'o>) -> Self {
-        Orchestration { services, order, warnings: Mutex::default(), secrets: Mutex::default() }
+    pub fn new(master: &'o Master, order: Order<'o>) -> Self {
+        Orchestration { master, order, warnings: Mutex::default(), secrets: Mutex::default() }
     }
 
     /// Each step's result under Salt's key for it. Blocks until all have ended.
     pub fn run<'a>(&self, arena: &'a Arena) -> Result<Value<'a>, Refusal> {
-        let _inside = Lineage::enter(&self.services.config.limits).map_err(|problem| Refusal::Faulty(vec![problem]))?;
+        let _inside = Lineage::enter(&self.master.config.limits).map_err(|problem| Refusal::Faulty(vec![problem]))?;
         let pillar = self.pillar()?;
         let plan = budget::lend(|| {
             let arena = Arena::default();
@@ -110,9 +110,10 @@ impl<'o> Orchestration<'o> {
 
     /// The master's own, with the inline one merged in; packed.
     fn pillar(&self) -> Result<Vec<u8>, Refusal> {
-        let (arena, lens, pillars) = (Arena::default(), Lens::default(), &self.services.pillar.pillars);
+        let (arena, render_options, evaluator) =
+            (Arena::default(), RenderOptions::default(), &self.master.pillar.evaluator);
         let request = Request { overrides: self.order.pillar, ..self.request().map_err(|e| Refusal::Faulty(vec![e]))? };
-        let rendered = pillars.render(&arena, &request, &lens);
+        let rendered = evaluator.render(&arena, &request, &render_options);
         if !rendered.errors.is_empty() {
             let heading = "Pillar failed to render with the following messages:".to_owned();
             rendered.errors.iter().for_each(|error| self.warn(error.to_string()));
@@ -124,8 +125,8 @@ impl<'o> Orchestration<'o> {
     }
 
     fn request(&self) -> Result<Request<'o>, String> {
-        let request = self.services.pillar.pillars.own_request()?;
-        let configured = self.services.config.pillar.pillarenv.as_ref();
+        let request = self.master.pillar.evaluator.own_request()?;
+        let configured = self.master.config.pillar.pillarenv.as_ref();
         let pillarenv = self.order.pillarenv.as_ref().or(configured).cloned();
         Ok(Request { saltenv: Some(self.order.saltenv.clone()), pillarenv, ..request })
     }
@@ -140,15 +141,16 @@ impl<'o> Orchestration<'o> {
         named: &Dict<'_>,
     ) -> Result<Value<'a>, String> {
         let named = named.iter().fold(Map::new(), |map, (name, value)| map.with(&name.to_string(), value)).finish();
-        let (positional, pillars) = (positional.packed(), &self.services.pillar.pillars);
+        let (positional, evaluator) = (positional.packed(), &self.master.pillar.evaluator);
         let request = Request { overrides: Packed::parse(pillar).ok(), ..self.request()? };
         let (positional, named) = (read(&positional), read(&named));
-        let result = pillars.config.limits.render_budget().run(|| pillars.call(&request, function, positional, named));
+        let result =
+            evaluator.config.limits.render_budget().run(|| evaluator.call(&request, function, positional, named));
         Ok(unpack(arena, &result.map_err(|abort| abort.to_string())??))
     }
 
     fn announce(&self, step: impl FnOnce() -> Map) {
-        self.services.events.fire(&format!("salt/run/{}/args", self.order.jid), step);
+        self.master.events.fire(&format!("salt/run/{}/args", self.order.jid), step);
     }
 
     fn warn(&self, message: String) {

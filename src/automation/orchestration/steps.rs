@@ -8,7 +8,7 @@ use super::states::{self, State};
 use super::tree::Tree;
 use super::{Orchestration, Refusal, amend, conditions, listed};
 use crate::model::pack::Pack;
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, Value, budget, merge};
 
 /// The arguments that any state takes, beside requisites and their `_in` forms.
@@ -81,7 +81,7 @@ pub fn plan<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, tree: Tree<
         return Err(Refusal::Unsupported(unsupported));
     }
     let (mut steps, wishes): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
-    let (ranks, is_like_3008) = (ordering::ranks(&wishes), orchestration.services.is_like_3008());
+    let (ranks, is_like_3008) = (ordering::ranks(&wishes), orchestration.master.is_like_3008());
     if !is_like_3008 {
         steps = ordering::by_rank(steps, &ranks);
     }
@@ -167,7 +167,7 @@ impl<'a> Planner<'_, 'a> {
             arguments: packed,
             requisites: Kind::all().into_iter().filter_map(|kind| requisite(kind, arguments)).collect(),
             is_parallel: flag("parallel").unwrap_or(false),
-            fails_hard: flag("failhard").unwrap_or(self.orchestration.services.config.display.failhard),
+            fails_hard: flag("failhard").unwrap_or(self.orchestration.master.config.display.failhard),
         };
         self.steps.push((step, (arguments.field("order"), place)));
     }
@@ -176,18 +176,18 @@ impl<'a> Planner<'_, 'a> {
     fn screen(&mut self, declaration: &Declaration<'a>, state: &State, arguments: &'a Dict<'a>) {
         let mut unsupported = vec![(state.screen)(arguments).err(), conditions::screen(arguments).err()];
         // A runner or a function goes to Python by itself, without the rest of the orchestration.
-        let has_python = self.orchestration.services.python.is_on();
+        let has_python = self.orchestration.master.python.is_on();
         unsupported.retain(|cause| !(has_python && cause.as_ref().is_some_and(|cause| cause.contains(WITHOUT_PYTHON))));
         for (name, value) in arguments.iter() {
             let name = name.to_string();
             if UNSUPPORTED.contains(&name.as_str()) && value.is_truthy() {
                 unsupported.push(Some(format!("the argument '{name}' is not supported")));
             } else if has_slot(value, 2) {
-                unsupported.push(Some(format!("'{}' holds a __slot__, which is not supported", brief(&name))));
+                unsupported.push(Some(format!("'{}' holds a __slot__, which is not supported", shorten(&name))));
             } else if IDLE.contains(&name.as_str()) || !is_global(&name) && !state.takes(&name) {
                 let near = suggestion(&name, state.parameters.iter().chain(&GLOBAL));
                 let blame =
-                    |verb| declaration.blame(&format!("{} {verb} argument '{}'{near}", state.name, brief(&name)));
+                    |verb| declaration.blame(&format!("{} {verb} argument '{}'{near}", state.name, shorten(&name)));
                 match state.is_strict && !is_global(&name) {
                     true => self.faults.push(blame("has no")),
                     false => self.orchestration.warn(blame("ignores the")),

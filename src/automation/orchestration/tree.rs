@@ -36,7 +36,7 @@ struct Reader<'r, 'a> {
 
 impl<'a> Tree<'a> {
     pub fn render(orchestration: &Orchestration<'a>, arena: &'a Arena, pillar: &[u8]) -> Result<Self, Refusal> {
-        let is_ordered = orchestration.services.config.opts().get("state_auto_order").is_none_or(Packed::is_truthy);
+        let is_ordered = orchestration.master.config.opts().get("state_auto_order").is_none_or(Packed::is_truthy);
         let (pillar, next_order) = (unpack(arena, pillar).as_dict(), is_ordered.then_some(FIRST_ORDER));
         let mut reader = Reader { orchestration, arena, pillar, next_order, tree: Tree::default() };
         let (env, mut all) = (arena.text(&orchestration.order.saltenv), Declarations::new());
@@ -123,12 +123,12 @@ impl<'a> Reader<'_, 'a> {
 
     /// `None` also for an empty file.
     fn render(&mut self, env: &'a str, sls: &'a str, if_missing: &str) -> Option<Rc<File<'a>>> {
-        let (arena, Orchestration { services, order, .. }) = (self.arena, self.orchestration);
-        let pillarenv = order.pillarenv.as_ref().or(services.config.pillar.pillarenv.as_ref());
+        let (arena, Orchestration { master, order, .. }) = (self.arena, self.orchestration);
+        let pillarenv = order.pillarenv.as_ref().or(master.config.pillar.pillarenv.as_ref());
         let options = [("test", order.is_test.into()), ("pillarenv", pillarenv.map(|env| arena.str(env)).into())];
         let variables = Some(arena.dict([("opts", arena.dict(options).into())]));
         let own = OwnSls { source: Source::Sls(sls), saltenv: env, pillar: self.pillar, variables };
-        match templates::render(services, arena, order.user, &own) {
+        match templates::render(master, arena, order.user, &own) {
             Ok(Some(rendered)) => {
                 rendered.warnings.iter().for_each(|warning| self.orchestration.warn(warning.to_string()));
                 return rendered.document.value.is_truthy().then(|| Rc::new(File { sls, env, rendered }));
@@ -187,7 +187,7 @@ impl<'a> Reader<'_, 'a> {
     fn matching(&mut self, env: &str, pattern: &str) -> Vec<&'a str> {
         let mut names = Vec::new();
         if glob::has_magic(pattern) {
-            match self.orchestration.services.pillar.pillars.own_sls_matching(self.arena, env, pattern) {
+            match self.orchestration.master.pillar.evaluator.own_sls_matching(self.arena, env, pattern) {
                 Ok(found) => names.extend(found.iter().map(|name| self.arena.text(name))),
                 Err(problem) => self.fail(format!("Cannot list the SLS files that match '{pattern}': {problem}")),
             }
@@ -197,7 +197,7 @@ impl<'a> Reader<'_, 'a> {
 
     /// In doubt it has, and reading from it gives the reason.
     fn has_environment(&self, env: &str) -> bool {
-        let known = self.orchestration.services.files.envs(&[]);
+        let known = self.orchestration.master.files.envs(&[]);
         known.ok().is_none_or(|known| known.iter().any(|name| name == env || name == "__env__"))
     }
 

@@ -9,11 +9,11 @@ use crate::inspect::mentions;
 use crate::master::reactor_map::ReactorMap;
 use crate::model::Arena;
 use crate::render::jinja::SourceFile;
-use crate::sls::Pillars;
+use crate::sls::Evaluator;
 
 /// Reads the map, and each file as far as its Jinja syntax. Runs no template.
-pub fn check(pillars: &Pillars, findings: &mut Findings) {
-    let map = ReactorMap::new(pillars.config.clone());
+pub fn check(evaluator: &Evaluator, findings: &mut Findings) {
+    let map = ReactorMap::new(evaluator.config.clone());
     let read = map.read(|warning| findings.warnings.push(Finding::of_config(warning)));
     findings.errors.extend(read.err().map(Finding::of_config));
     for reference in BTreeSet::from_iter(map.rules().into_iter().flat_map(|rule| rule.files)) {
@@ -21,13 +21,18 @@ pub fn check(pillars: &Pillars, findings: &mut Findings) {
         let review = |name: String| {
             let (source, saltenv) = source_of(&name);
             let mut look = |file: SourceFile<'_>, origin: Option<&str>| {
-                mentioned.extend(mentions::in_file(pillars, file, origin, Some(&|name| runners::named(name).is_ok())));
+                mentioned.extend(mentions::in_file(
+                    evaluator,
+                    file,
+                    origin,
+                    Some(&|name| runners::named(name).is_ok()),
+                ));
             };
-            pillars
+            evaluator
                 .review_own(&arena, source, saltenv, &mut look)
                 .map_or_else(Some, |exists| (!exists).then(|| missing(&name)))
         };
-        let faults = match files_named(pillars, &arena, &reference) {
+        let faults = match files_named(evaluator, &arena, &reference) {
             Ok(names) => names.into_iter().filter_map(review).collect(),
             Err(fault) => vec![fault],
         };

@@ -11,7 +11,7 @@ use tracing::error;
 
 use crate::model::budget::{self, STACK_BYTES};
 use crate::model::{Arena, MinionId};
-use crate::util::fair_queue::Turns;
+use crate::util::fair_queue::FairQueue;
 use crate::util::metrics::{REACTOR_DROPS, REACTOR_WAITING, REACTOR_WAITING_BYTES};
 
 /// What waiting work costs beside its own bytes.
@@ -40,7 +40,7 @@ pub struct Crew {
 
 #[derive(Default)]
 struct State {
-    queue: Turns<Origin, Work>,
+    queue: FairQueue<Origin, Work>,
     threads: usize,
     busy: usize,
     most_threads: usize,

@@ -19,9 +19,9 @@ use super::{failure, runners, wheel};
 use crate::cluster::copies::Copies;
 use crate::config::reactor::Rule;
 use crate::events::{Sending, Source, Tap};
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::{Map, Pack};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Packed};
 use crate::sls::FaultLog;
 use crate::store::pillar_errors::Report;
@@ -40,7 +40,7 @@ const GIST_LETTERS: usize = 80;
 pub type Orchestrate = dyn Fn(Vec<u8>) -> Result<Vec<u8>, String> + Send + Sync;
 
 pub struct Reactor {
-    live: Arc<Live<Services>>,
+    live: Arc<Live<Master>>,
     orchestrate: Box<Orchestrate>,
     log: FaultLog,
     copies: Copies,
@@ -62,18 +62,18 @@ struct Cause {
 
 impl Reactor {
     /// Reacts from now on. Has no thread while there is nothing to do.
-    pub fn start(live: Arc<Live<Services>>, orchestrate: Box<Orchestrate>) {
-        let services = live.get();
+    pub fn start(live: Arc<Live<Master>>, orchestrate: Box<Orchestrate>) {
+        let master = live.get();
         for kind in ["local", "runner", "wheel"] {
             ["ok", "failed"].iter().for_each(|result| _ = REACTIONS.of(&[kind, result]));
         }
         REACTIONS.of(&["unread", "failed"]);
         LIMIT_HITS.of(&["reactor_queue_bytes"]);
         let [events, runners, wheel, long] = QUEUES.map(Crew::new);
-        let log = FaultLog::new(services.config.limits.error_log_cache_bytes);
-        let copies = Copies::new(&services.config.limits);
+        let log = FaultLog::new(master.config.limits.error_log_cache_bytes);
+        let copies = Copies::new(&master.config.limits);
         let reactor = Reactor { live, orchestrate, log, copies, events, runners, wheel, long };
-        services.events.tap(Box::new(Arc::new(reactor)));
+        master.events.tap(Box::new(Arc::new(reactor)));
     }
 
     /// How many events and reactions wait in each queue.
@@ -90,34 +90,34 @@ impl Reactor {
     }
 
     fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Origin, sending: Option<Sending>) {
-        let (services, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
+        let (master, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
         let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
-            return warn!("No reaction to '{}': its data is not a map", brief(&tag));
+            return warn!("No reaction to '{}': its data is not a map", shorten(&tag));
         };
         if matches!(origin, Origin::Minion(id) if self.copies.is_copy(id, sending, &tag, data)) {
-            return debug!("No reaction to '{}': another node has just had the same event", brief(&tag));
+            return debug!("No reaction to '{}': another node has just had the same event", shorten(&tag));
         }
-        let response = Response::to(&services, arena, &tag, data);
+        let response = Response::to(&master, arena, &tag, data);
         for file in &response.files {
             file.warnings.iter().for_each(|warning| self.note_warning(&tag, warning));
             for fault in &file.errors {
                 REACTIONS.of(&["unread", "failed"]).inc();
-                self.note_fault(&services, &tag, &file.name, fault);
+                self.note_fault(&master, &tag, &file.name, fault);
             }
             if file.errors.is_empty() {
-                services.activity.note_reaction(&file.name, None);
+                master.activity.note_reaction(&file.name, None);
             }
         }
         for reaction in response.reactions {
             let (file, request) = (&response.files[reaction.file], reaction.request);
-            debug!("Reacting to '{}' with {}.{}", brief(&tag), reaction.kind, brief(reaction.function));
+            debug!("Reacting to '{}' with {}.{}", shorten(&tag), reaction.kind, shorten(reaction.function));
             let cause = || {
                 let report = file.blame(reaction.id, "");
-                Cause { tag: brief(&tag), file: file.name.clone(), id: brief(reaction.id), report }
+                Cause { tag: shorten(&tag), file: file.name.clone(), id: shorten(reaction.id), report }
             };
             let crew = match request.action {
                 Action::Local(None) => {
-                    self.run(&services, arena, request, cause);
+                    self.run(&master, arena, request, cause);
                     continue;
                 }
                 Action::Local(Some(_)) | Action::Orchestration => &self.long,
@@ -126,49 +126,49 @@ impl Reactor {
             };
             let (reactor, cause, bytes) = (self.clone(), cause(), request.load.len() + 2 * size_of::<Cause>());
             let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, request, || cause);
-            self.queue(&services, crew, origin.clone(), bytes, work);
+            self.queue(&master, crew, origin.clone(), bytes, work);
         }
     }
 
-    fn run(&self, services: &Services, arena: &Arena, request: Request, cause: impl FnOnce() -> Cause) {
+    fn run(&self, master: &Master, arena: &Arena, request: Request, cause: impl FnOnce() -> Cause) {
         let kind = request.action.kind();
-        let outcome = self.carry_out(services, arena, request);
+        let outcome = self.carry_out(master, arena, request);
         REACTIONS.of(&[kind, if outcome.is_ok() { "ok" } else { "failed" }]).inc();
         if let Err(problem) = outcome {
             let Cause { tag, file, id, report } = cause();
             let report = Report { cause: about(&id, &problem), stage: kind.into(), ..report };
-            self.note_fault(services, &tag, &file, &report);
+            self.note_fault(master, &tag, &file, &report);
         }
     }
 
-    fn carry_out(&self, services: &Services, arena: &Arena, Request { action, load }: Request) -> Result<(), String> {
-        let jobs = &services.jobs;
+    fn carry_out(&self, master: &Master, arena: &Arena, Request { action, load }: Request) -> Result<(), String> {
+        let jobs = &master.jobs;
         let ending = match action {
             Action::Local(None) => return jobs.publish_packed(&load).map(drop),
             Action::Local(Some(plan)) => return jobs.run(&load, &plan).map(drop),
             Action::Orchestration => (self.orchestrate)(load)?,
             Action::Runner => {
-                runners::Call::read(&services.config, &fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish()
+                runners::Call::read(&master.config, &fields(&load)?)?.run(master, arena, &jobs.new_jid()).finish()
             }
-            Action::Wheel => wheel::Call::read(&fields(&load)?)?.run(services, arena, &jobs.new_jid()).finish(),
+            Action::Wheel => wheel::Call::read(&fields(&load)?)?.run(master, arena, &jobs.new_jid()).finish(),
         };
         failure::cause(&fields(&ending)?).map_or(Ok(()), Err)
     }
 
     fn queue(
         &self,
-        services: &Services,
+        master: &Master,
         crew: &Arc<Crew>,
         origin: Origin,
         bytes: usize,
         work: impl FnOnce(&Arena) + Send + 'static,
     ) {
         let is_event = Arc::ptr_eq(crew, &self.events);
-        let threads = if is_event { 1 } else { services.config.reactor.worker_threads };
-        let bounds = Bounds { threads, queue_bytes: services.config.limits.reactor_queue_bytes };
+        let threads = if is_event { 1 } else { master.config.reactor.worker_threads };
+        let bounds = Bounds { threads, queue_bytes: master.config.limits.reactor_queue_bytes };
         for loser in crew.push(origin, bytes, bounds, Box::new(work)) {
             LIMIT_HITS.count("reactor_queue_bytes");
-            services.activity.count(|faults| &mut faults.reactions_dropped);
+            master.activity.count(|faults| &mut faults.reactions_dropped);
             if let Some(count) = self.log.recurrence(crew.name) {
                 let what = if is_event { "an event" } else { "the reaction to an event" };
                 warn!(
@@ -189,16 +189,16 @@ impl Reactor {
 
     fn note_warning(&self, tag: &str, warning: &Report) {
         if self.recurrence(warning, true) == Some(1) {
-            warn!("Reacting to '{}': {warning}", brief(tag));
+            warn!("Reacting to '{}': {warning}", shorten(tag));
         }
     }
 
-    fn note_fault(&self, services: &Services, tag: &str, file: &str, fault: &Report) {
-        services.activity.note_reaction(file, Some((tag, fault)));
+    fn note_fault(&self, master: &Master, tag: &str, file: &str, fault: &Report) {
+        master.activity.note_reaction(file, Some((tag, fault)));
         match self.recurrence(fault, false) {
-            Some(1) => error!("Reacting to '{}' failed: {fault}", brief(tag)),
+            Some(1) => error!("Reacting to '{}' failed: {fault}", shorten(tag)),
             Some(count) => {
-                let (tag, cause) = (brief(tag), brief(&fault.cause));
+                let (tag, cause) = (shorten(tag), shorten(&fault.cause));
                 error!("Reacting has failed {count} times at {}, now to '{tag}': {cause}", fault.place);
             }
             None => {}
@@ -206,10 +206,10 @@ impl Reactor {
     }
 
     /// Answers Salt's own `salt-run reactor.list`.
-    fn manage(services: &Services, command: &str) {
+    fn manage(master: &Master, command: &str) {
         match command {
-            "list" => services.events.fire(&format!("{MANAGEMENT}list-results"), || {
-                Map::new().with("reactors", &services.reactor.rules()[..])
+            "list" => master.events.fire(&format!("{MANAGEMENT}list-results"), || {
+                Map::new().with("reactors", &master.reactor.rules()[..])
             }),
             "add" | "delete" | "is_leader" | "set_leader" => {
                 warn!("reactor.{command} is not supported from Salt's own salt-run; see 'master run --help'");
@@ -225,17 +225,17 @@ impl Tap for Arc<Reactor> {
     }
 
     fn take(&self, event: &Arc<Event>, source: Option<Source<'_>>) {
-        let (services, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
+        let (master, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
         if let Some((_, command)) = tag.split_once(MANAGEMENT) {
             if tag.starts_with("salt/run/") {
-                Reactor::manage(&services, command);
+                Reactor::manage(&master, command);
             }
         } else if !event.packed_data().is_some_and(|data| is_own(&tag, data)) {
             let origin = Origin::of(&tag, source.map(|source| source.minion.id()));
             let sending = source.and_then(|source| source.sending);
             let (reactor, event) = (self.clone(), event.clone());
             let (sender, bytes) = (origin.clone(), event.body().len());
-            self.queue(&services, &self.events, sender, bytes, move |arena| {
+            self.queue(&master, &self.events, sender, bytes, move |arena| {
                 reactor.react(arena, &event, &origin, sending)
             });
         }

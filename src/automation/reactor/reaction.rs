@@ -9,7 +9,7 @@ use crate::jobs::follow::Plan;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
 use crate::model::target::{Expanded, Kind as TargetKind};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Dict, Fields, Jid, Value};
 
 /// What a `local` reaction hands on to the minions.
@@ -62,7 +62,7 @@ impl<'a> Written<'a> {
             }
             _ => {
                 let near = suggestion(kind, ["local", "runner", "wheel"]);
-                Err(format!("'{}' is not a type of reaction, which are local, runner and wheel{near}", brief(kind)))
+                Err(format!("'{}' is not a type of reaction, which are local, runner and wheel{near}", shorten(kind)))
             }
         }
     }
@@ -75,7 +75,7 @@ impl<'a> Written<'a> {
                 format!("'{name}' has no effect: reactions do not wait for each other. Use an orchestration")
             }
             "expr_form" => "'expr_form' has no effect; it is now called 'tgt_type'".into(),
-            name => format!("'{}' has no effect; the function's arguments go under 'args'", brief(name)),
+            name => format!("'{}' has no effect; the function's arguments go under 'args'", shorten(name)),
         })
     }
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::reaction::{Request, Written};
 use super::{USER, spill};
 use crate::automation::templates::{self, OwnSls, RenderedSls, Source};
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::Budget;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Packed, Value, glob};
-use crate::sls::Pillars;
+use crate::sls::Evaluator;
 use crate::store::pillar_errors::{Place, Report};
 
 const STAGE: &str = "reaction";
@@ -44,18 +44,18 @@ pub struct Reaction<'a> {
 }
 
 impl<'a> Response<'a> {
-    pub fn to(services: &'a Services, arena: &'a Arena, tag: &'a str, data: Packed<'a>) -> Self {
+    pub fn to(master: &'a Master, arena: &'a Arena, tag: &'a str, data: Packed<'a>) -> Self {
         let mut response = Response::default();
         // Each render has its own clock.
-        let budget = Budget { time: Duration::MAX, ..services.config.limits.render_budget() };
-        for reference in services.reactor.files_for(tag) {
-            let names = files_named(&services.pillar.pillars, arena, &reference).unwrap_or_else(|report| {
+        let budget = Budget { time: Duration::MAX, ..master.config.limits.render_budget() };
+        for reference in master.reactor.files_for(tag) {
+            let names = files_named(&master.pillar.evaluator, arena, &reference).unwrap_or_else(|report| {
                 response.files.push(File { errors: vec![*report], ..File::new(reference) });
                 Vec::new()
             });
             for name in names {
                 let mut file = File::new(name);
-                let read = budget.run(|| response.read(services, arena, &mut file, tag, data));
+                let read = budget.run(|| response.read(master, arena, &mut file, tag, data));
                 let read = read.unwrap_or_else(|abort| Err(fault_of(&file.name, abort.to_string())));
                 file.errors.extend(read.err().map(|report| *report));
                 response.files.push(file);
@@ -67,7 +67,7 @@ impl<'a> Response<'a> {
 
     fn read(
         &mut self,
-        services: &'a Services,
+        master: &'a Master,
         arena: &'a Arena,
         file: &mut File<'a>,
         tag: &'a str,
@@ -76,7 +76,7 @@ impl<'a> Response<'a> {
         let (source, saltenv) = source_of(&file.name);
         let variables = arena.dict([("tag", tag.into()), ("data", data.to_value(arena))]);
         let sls = OwnSls { source, saltenv, pillar: None, variables: Some(variables) };
-        let mut rendered = templates::render(services, arena, USER, &sls)?.ok_or_else(|| missing(&file.name))?;
+        let mut rendered = templates::render(master, arena, USER, &sls)?.ok_or_else(|| missing(&file.name))?;
         file.warnings = std::mem::take(&mut rendered.warnings);
         let (ids, output) = (rendered.document.value, rendered.document.text);
         if let Some(offset) = variables.values().find_map(|value| spill::find(output, value)) {
@@ -89,14 +89,14 @@ impl<'a> Response<'a> {
         for (id, body) in ids.iter() {
             match id.as_str() {
                 Some(id) if id.starts_with("__") => {}
-                Some(id) => self.read_id(services, arena, file, id, body),
+                Some(id) => self.read_id(master, arena, file, id, body),
                 None => file.errors.push(file.blame(&id.to_string(), "the ID is not text; put it in quotes")),
             }
         }
         Ok(())
     }
 
-    fn read_id(&mut self, services: &Services, arena: &'a Arena, file: &mut File<'a>, id: &'a str, body: Value<'a>) {
+    fn read_id(&mut self, master: &Master, arena: &'a Arena, file: &mut File<'a>, id: &'a str, body: Value<'a>) {
         let index = self.files.len();
         // One file has each ID once, and most events have one file.
         let earlier = self.reactions.iter().take_while(|other| other.file < index).find(|other| other.id == id);
@@ -120,12 +120,12 @@ impl<'a> Response<'a> {
                 if self.reactions[first..].iter().any(|other| other.kind == kind) {
                     return Err(format!(
                         "'{}' needs an ID of its own: one ID has one reaction of each type",
-                        brief(&name)
+                        shorten(&name)
                     ));
                 }
                 let (function, order) = (written.function, written.keys.remove("order").into());
                 let label = format!("{kind}{}{function}", written.keys.field("name").unwrap_or(id.into()));
-                let request = written.request(kind, &services.config)?;
+                let request = written.request(kind, &master.config)?;
                 let unused = written.unused().collect::<Vec<_>>().join(". ");
                 if !unused.is_empty() {
                     file.warnings.push(file.blame(id, unused));
@@ -171,34 +171,34 @@ impl File<'_> {
 }
 
 pub fn about(id: &str, cause: &str) -> String {
-    format!("the reaction '{}': {cause}", brief(id))
+    format!("the reaction '{}': {cause}", shorten(id))
 }
 
 /// The type and the rest of `local.test.ping: [...]`, which may also be written `local: [test.ping, ...]`.
 fn declared<'a>(arena: &'a Arena, name: &'a str, items: Value<'a>) -> Result<(&'a str, Written<'a>), String> {
     let (kind, mut function) = name.split_once('.').map_or((name, None), |(kind, function)| (kind, Some(function)));
-    let not_a_list = || format!("'{}' must be followed by a list of arguments, or by [] for none", brief(name));
+    let not_a_list = || format!("'{}' must be followed by a list of arguments, or by [] for none", shorten(name));
     let keys = arena.empty_dict();
     for item in items.as_items().ok_or_else(not_a_list)? {
         match item {
             Value::Dict(item) => keys.update(item),
             Value::Str(word) if function.is_none() => function = Some(word),
-            _ => return Err(format!("each argument of '{}' must be 'name: value'; is a ':' missing?", brief(name))),
+            _ => return Err(format!("each argument of '{}' must be 'name: value'; is a ':' missing?", shorten(name))),
         }
     }
     let function = function.filter(|function| !function.is_empty());
     Ok((
         kind,
-        Written { arena, function: function.ok_or_else(|| format!("'{}' names no function", brief(name)))?, keys },
+        Written { arena, function: function.ok_or_else(|| format!("'{}' names no function", shorten(name)))?, keys },
     ))
 }
 
 /// The files that an entry of the map stands for. Only a path may be a glob, as in Salt.
-pub fn files_named(pillars: &Pillars, arena: &Arena, reference: &str) -> Result<Vec<String>, Box<Report>> {
+pub fn files_named(evaluator: &Evaluator, arena: &Arena, reference: &str) -> Result<Vec<String>, Box<Report>> {
     if reference.starts_with("salt://") || !glob::has_magic(reference) {
         return Ok(vec![reference.to_owned()]);
     }
-    let paths = pillars.own_paths_matching(arena, reference).map_err(|cause| fault_of(reference, cause))?;
+    let paths = evaluator.own_paths_matching(arena, reference).map_err(|cause| fault_of(reference, cause))?;
     if paths.is_empty() { Err(fault_of(reference, "no file matches".into())) } else { Ok(paths) }
 }
 

@@ -14,26 +14,26 @@ pub const RUNNERS: &[Runner] = &[
 
 fn list_active<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly("batch.list_active", [])?;
-    let runs = context.services.jobs.batch_runs.unfinished().map_err(|error| error.to_string())?;
+    let runs = context.master.jobs.batch_runs.unfinished().map_err(|error| error.to_string())?;
     let summaries: Result<Vec<_>, _> = runs.into_iter().map(|(_, state)| state.map(|state| summary(&state))).collect();
     context.unpack(&summaries.map_err(|error| error.to_string())?.packed())
 }
 
 fn status<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [jid] = args.bind("batch.status", ["jid"], 1)?;
-    let state = context.services.jobs.batch_runs.state(&job_id(jid)?).map_err(|error| error.to_string())?;
+    let state = context.master.jobs.batch_runs.state(&job_id(jid)?).map_err(|error| error.to_string())?;
     context.unpack(&state.as_ref().map(summary).packed())
 }
 
 fn stop<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [jid, kill] = args.bind("batch.stop", ["jid", "kill"], 1)?;
     let jid = job_id(jid)?;
-    let jobs = &context.services.jobs;
+    let jobs = &context.master.jobs;
     if jobs.batch_runs.state(&jid).map_err(|error| error.to_string())?.is_none_or(|state| state.is_over()) {
         return Ok(false.into());
     }
     context
-        .services
+        .master
         .events
         .fire(&format!("salt/batch/{jid}/stop"), || Map::new().with("jid", &jid).with("reason", "stop"));
     let halted = jobs.batch_runs.change(&jid, |state| {

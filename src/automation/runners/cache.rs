@@ -89,7 +89,7 @@ fn clear<'a>(context: &Context<'a>, whom: [Option<Value<'a>>; 2], parts: &[Part]
     let Some(text) = text else { return Ok(false.into()) };
     let ids = Selector::new(context.config).select(Target { kind, text: &text, delimiter: ":" });
     for id in ids.map_err(|error| error.to_string())? {
-        let data = &context.services.pillar.minion_data;
+        let data = &context.master.pillar.minion_data;
         parts.iter().try_for_each(|&part| data.clear(&id, part, entry)).map_err(|error| error.to_string())?;
     }
     Ok(true.into())

@@ -1,7 +1,7 @@
 //! Deploy hooks that call Python's `salt-run`, which fetches only into Python's own cache.
 
 use crate::cluster::fetches::update_everywhere;
-use crate::master::Services;
+use crate::master::Master;
 use crate::wire::event::Event;
 
 #[derive(Clone, Copy)]
@@ -22,8 +22,8 @@ impl Deploy {
     }
 
     /// Blocks. Takes every remote of the kind, so one fetch can stand for many runs. The mirrors log what fails.
-    pub fn fetch(self, services: &Services) {
-        let config = &services.config;
+    pub fn fetch(self, master: &Master) {
+        let config = &master.config;
         let all = config.git_remotes();
         let mut remotes: Vec<_> = match self {
             Deploy::Pillar => config.pillar.git_entries().map(|entry| &entry.remote).collect(),
@@ -31,6 +31,6 @@ impl Deploy {
         };
         // gitfs may be configured and not among the backends.
         remotes.retain(|remote| all.contains(remote));
-        update_everywhere(services, &remotes);
+        update_everywhere(master, &remotes);
     }
 }

@@ -6,7 +6,7 @@ use crate::config::git::Remote;
 
 /// For each remote, whether it changed. `None` is a failure, of which the caller is warned once.
 pub(super) fn update_all(context: &Context<'_>, remotes: &[&Remote]) -> Vec<Option<bool>> {
-    let (outcomes, elsewhere) = update_everywhere(context.services, remotes);
+    let (outcomes, elsewhere) = update_everywhere(context.master, remotes);
     elsewhere.into_iter().for_each(|problem| context.warn(problem));
     let is_first = |index: usize| !remotes[..index].contains(&remotes[index]);
     let distinct = outcomes.iter().enumerate().filter(|(index, _)| is_first(*index));

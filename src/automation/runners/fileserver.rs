@@ -5,7 +5,7 @@ use super::{Context, Outcome, Runner, word, words};
 use crate::config::gitfs::Backend;
 use crate::fileserver::Files;
 use crate::model::Value;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::render::jinja::Args;
 
 pub const RUNNERS: &[Runner] = &[
@@ -14,8 +14,8 @@ pub const RUNNERS: &[Runner] = &[
         summary: "Drops what is cached of served files; the mirrors stay",
         run: |context, args| {
             let backends = backends(context, args.bind("fileserver.clear_cache", ["backend"], 0)?[0]);
-            context.services.files.clear_caches();
-            Ok(match context.services.files.backends(&backends).contains(&Backend::Gitfs) {
+            context.master.files.clear_caches();
+            Ok(match context.master.files.backends(&backends).contains(&Backend::Gitfs) {
                 true => {
                     let cleared = context.arena.strs(["The gitfs fileserver cache was successfully cleared"]);
                     context.arena.dict([("cleared", cleared)]).into()
@@ -53,7 +53,7 @@ pub const RUNNERS: &[Runner] = &[
         summary: "The environments",
         run: |context, args| {
             let backends = backends(context, args.bind("fileserver.envs", ["backend"], 0)?[0]);
-            let mut envs = context.services.files.envs(&backends)?;
+            let mut envs = context.master.files.envs(&backends)?;
             envs.sort();
             Ok(context.arena.strs(envs))
         },
@@ -77,12 +77,12 @@ pub const RUNNERS: &[Runner] = &[
 
 fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [backend, chosen] = args.bind("fileserver.update", ["backend", "remotes"], 0)?;
-    if !context.services.files.backends(&backends(context, backend)).contains(&Backend::Gitfs) {
+    if !context.master.files.backends(&backends(context, backend)).contains(&Backend::Gitfs) {
         return Ok(true.into());
     }
     let (all, chosen) = (&context.config.gitfs.remotes, words(chosen).unwrap_or_default());
     if let Some(unknown) = chosen.iter().find(|name| !all.iter().any(|entry| entry.remote.is_called(name))) {
-        context.warn(format!("no gitfs remote is named '{}'", brief(unknown)));
+        context.warn(format!("no gitfs remote is named '{}'", shorten(unknown)));
     }
     let wanted = all.iter().filter(|entry| chosen.is_empty() || chosen.iter().any(|name| entry.remote.is_called(name)));
     update_all(context, &wanted.map(|entry| &entry.remote).collect::<Vec<_>>());
@@ -92,7 +92,7 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 /// Salt names the environments whose lists it had cached. We name all that were asked for.
 fn clear_lists<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [saltenv, backend] = args.bind("fileserver.clear_file_list_cache", ["saltenv", "backend"], 0)?;
-    let (files, wanted, cleared) = (&context.services.files, words(saltenv), context.arena.empty_dict());
+    let (files, wanted, cleared) = (&context.master.files, words(saltenv), context.arena.empty_dict());
     files.clear_caches();
     for backend in files.backends(&backends(context, backend)) {
         let mut envs = files.envs(&[backend.name().to_owned()])?;
@@ -112,7 +112,7 @@ fn listed<T>(
     list: fn(&Files, &str, &[String]) -> Result<T, String>,
 ) -> Result<T, String> {
     let [saltenv, backend] = args.bind(name, ["saltenv", "backend"], 0)?;
-    list(&context.services.files, word(saltenv).as_deref().unwrap_or("base"), &backends(context, backend))
+    list(&context.master.files, word(saltenv).as_deref().unwrap_or("base"), &backends(context, backend))
 }
 
 fn backends(context: &Context<'_>, argument: Option<Value<'_>>) -> Vec<String> {
@@ -120,7 +120,7 @@ fn backends(context: &Context<'_>, argument: Option<Value<'_>>) -> Vec<String> {
     for name in &names {
         let backend = Backend::named(name.strip_prefix('-').unwrap_or(name));
         if !backend.is_some_and(|backend| context.config.fileserver_backend.contains(&backend)) {
-            context.warn(format!("fileserver_backend does not list '{}'", brief(name)));
+            context.warn(format!("fileserver_backend does not list '{}'", shorten(name)));
         }
     }
     names

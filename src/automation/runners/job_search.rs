@@ -4,7 +4,7 @@ use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
 
 use super::{word, words};
 use crate::model::pack::Pack;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Jid, Packed, Value, glob};
 
 const DATES: [&str; 8] =
@@ -43,7 +43,7 @@ impl Search {
 
     pub fn between(self, start: Option<Value<'_>>, end: Option<Value<'_>>) -> Result<Self, String> {
         let read = |time: Option<Value<'_>>| {
-            let unreadable = |text| format!("cannot read the time '{}'; write it as 2026-01-31 18:00", brief(text));
+            let unreadable = |text| format!("cannot read the time '{}'; write it as 2026-01-31 18:00", shorten(text));
             let Some(text) = word(time).filter(|text| !text.is_empty()) else { return Ok(None) };
             parse_time(&text).map(Some).ok_or_else(|| unreadable(&text))
         };

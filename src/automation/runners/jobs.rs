@@ -2,7 +2,7 @@
 
 use super::job_search::{Search, start_time};
 use super::{Context, Outcome, Runner, flag, word};
-use crate::model::text::{WITHOUT_PYTHON, brief};
+use crate::model::text::{WITHOUT_PYTHON, shorten};
 use crate::model::{Dict, Jid, Packed, Value, budget};
 use crate::render::jinja::Args;
 use crate::store::job_history::{JobHistory, PastJob};
@@ -274,7 +274,7 @@ fn check_options(context: &Context<'_>, source: Option<Value<'_>>, progress: Opt
         context.warn("display_progress is not supported".into());
     }
     match word(source).filter(|source| !matches!(source.as_str(), "" | "local_cache")) {
-        Some(source) => Err(format!("the ext_source '{}' {WITHOUT_PYTHON}", brief(&source))),
+        Some(source) => Err(format!("the ext_source '{}' {WITHOUT_PYTHON}", shorten(&source))),
         None => Ok(()),
     }
 }

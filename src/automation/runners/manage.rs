@@ -64,11 +64,11 @@ fn target_and_plan(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Resul
     let target = target.map_or_else(|| "*".packed(), |target| target.packed());
     let target = Packed::parse(&target).map_err(|error| error.to_string())?;
     let target = Expanded::read(word(target_type).as_deref().unwrap_or("glob"), target, &context.config.nodegroups);
-    let patience =
+    let time_limit =
         |given: Option<Value<'_>>, default| given.filter(|given| given.is_truthy()).map_or(Ok(default), seconds);
     let plan = Plan {
-        timeout: patience(timeout, context.timeout)?,
-        gather_job_timeout: patience(gather, context.config.gather_job_timeout)?,
+        timeout: time_limit(timeout, context.timeout)?,
+        gather_job_timeout: time_limit(gather, context.config.gather_job_timeout)?,
         ..context.plan()
     };
     Ok((target.map_err(|error| error.to_string())?, plan))
@@ -76,7 +76,7 @@ fn target_and_plan(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Resul
 
 fn ping(context: &Context<'_>, whom: [Option<Value<'_>>; 4]) -> Result<[Vec<String>; 2], String> {
     let (target, plan) = target_and_plan(context, whom)?;
-    Ok(up_and_down(&context.services.jobs.ask(&target, "test.ping", context.user, &plan)?))
+    Ok(up_and_down(&context.master.jobs.ask(&target, "test.ping", context.user, &plan)?))
 }
 
 fn up_and_down(answers: &Answers) -> [Vec<String>; 2] {
@@ -95,8 +95,8 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let (target, plan) = target_and_plan(context, whom)?;
     let minions = forecast::preview(context.config, &target, ":")?;
     let asked = SystemTime::now();
-    let [_, mut down] = up_and_down(&context.services.jobs.ping(&minions, context.user, &plan)?);
-    for id in down.extract_if(.., |id| context.services.presence.has_heard_since(id, asked)) {
+    let [_, mut down] = up_and_down(&context.master.jobs.ping(&minions, context.user, &plan)?);
+    for id in down.extract_if(.., |id| context.master.presence.has_heard_since(id, asked)) {
         context.warn(format!("{id} did not answer the ping, but has made a request since, so its key stays"));
     }
     if !down.is_empty() {
@@ -105,7 +105,7 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
             keys.apply(Action::Delete, Status::Accepted, &id).map(|()| {
                 audit::changed_key(context.user, Action::Delete.name(), &id);
                 let (tag, data) = Action::Delete.event(&id);
-                context.services.events.fire(tag, || data);
+                context.master.events.fire(tag, || data);
             })
         });
         // Those that went before a failure need the rotation too.
@@ -119,10 +119,10 @@ fn connected(
     context: &Context<'_>,
     subset: Option<&Vec<String>>,
 ) -> Result<BTreeMap<MinionId, Option<IpAddr>>, String> {
-    let mut census = context.services.presence.census();
+    let mut census = context.master.presence.census();
     census.present.retain(|id, _| is_in(subset, id.as_str()));
     census.uncertain.retain(|id, _| is_in(subset, id.as_str()));
-    context.services.jobs.present(census, context.user, &context.plan())
+    context.master.jobs.present(census, context.user, &context.plan())
 }
 
 fn is_in(subset: Option<&Vec<String>>, id: &str) -> bool {
@@ -150,7 +150,7 @@ fn absent<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 
 fn versions<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly("manage.versions", [])?;
-    let (arena, own) = (context.arena, context.services.salt_release.as_str());
+    let (arena, own) = (context.arena, context.master.salt_release.as_str());
     let numbers = |version: &str| -> Vec<u64> {
         version.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok()).collect()
     };

@@ -22,11 +22,11 @@ use std::time::Duration;
 use crate::config::Config;
 use crate::events::audit;
 use crate::jobs::follow::{Answers, Plan};
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{self, Expanded};
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::python::{Kind, Purpose};
 use crate::render::jinja::Args;
@@ -59,7 +59,7 @@ const MODULES: &[&[Runner]] = &[
 
 /// What a runner works with.
 struct Context<'a> {
-    services: &'a Services,
+    master: &'a Master,
     config: &'a Config,
     arena: &'a Arena,
     name: &'a str,
@@ -89,7 +89,7 @@ pub fn all() -> impl Iterator<Item = &'static Runner> {
 
 pub fn named(name: &str) -> Result<&'static Runner, String> {
     let unknown =
-        || format!("the runner '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, all().map(Runner::name)));
+        || format!("the runner '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, all().map(Runner::name)));
     all().find(|runner| runner.name() == name).ok_or_else(unknown)
 }
 
@@ -114,12 +114,12 @@ impl Runner {
 
     /// Python gets the call if the site has its own runner of that name, or this use of ours is not built in.
     fn perform<'a>(&self, context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
-        let Context { services, config, name, .. } = *context;
-        let reads_returner = services.jobs.has_returner() && name.starts_with("jobs.") && name != "jobs.active";
+        let Context { master, config, name, .. } = *context;
+        let reads_returner = master.jobs.has_returner() && name.starts_with("jobs.") && name != "jobs.active";
         if reads_returner {
-            services.jobs.await_returner();
+            master.jobs.await_returner();
         }
-        let is_ours = !reads_returner && !services.python.site().replaces(config, Kind::Runner, name)?;
+        let is_ours = !reads_returner && !master.python.site().replaces(config, Kind::Runner, name)?;
         match is_ours.then(|| (self.run)(context, args.clone())) {
             Some(Err(cause)) if config.python.is_some() && cause.contains(WITHOUT_PYTHON) => {}
             Some(outcome) => return outcome,
@@ -154,10 +154,10 @@ impl<'c> Call<'c> {
     }
 
     /// Blocks, between Salt's two events. Gives what the last one holds, and the `warnings`.
-    pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
-        let config = &*services.config;
+    pub fn run(&self, master: &Master, arena: &Arena, jid: &Jid) -> Map {
+        let config = &*master.config;
         let (user, timeout) = (self.user, self.timeout.unwrap_or(config.timeout));
-        let context = Context { user, timeout, ..Context::new(services, arena, self.name, jid.clone()) };
+        let context = Context { user, timeout, ..Context::new(master, arena, self.name, jid.clone()) };
         let function = format!("runner.{}", self.name);
         let named = self.is_orchestration().then(|| state::with_jid(self.named, jid));
         let named = named.as_deref().and_then(|named| Packed::parse(named).ok()).unwrap_or(self.named);
@@ -165,7 +165,7 @@ impl<'c> Call<'c> {
         let outline =
             || Map::new().with("fun", &function).with("jid", jid).with("user", self.user).with("fun_args", &shown[..]);
         audit::ran(self.user, self.name, jid);
-        services.events.fire(&format!("{}/new", tag(jid)), outline);
+        master.events.fire(&format!("{}/new", tag(jid)), outline);
 
         crate::store::shared::catch_up();
         let memory_bytes = config.limits.runner_memory_bytes;
@@ -187,10 +187,10 @@ impl<'c> Call<'c> {
         };
         if config.job_cache && config.runner_returns {
             let stamp = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
-            let stored = services.jobs.record_run(jid, &function, self.user, &ending().with("_stamp", stamp).finish());
+            let stored = master.jobs.record_run(jid, &function, self.user, &ending().with("_stamp", stamp).finish());
             _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
         }
-        services.events.fire(&format!("{}/ret", tag(jid)), ending);
+        master.events.fire(&format!("{}/ret", tag(jid)), ending);
         crate::store::shared::catch_up();
         ending().with("warnings", &context.warnings.take()[..])
     }
@@ -198,14 +198,14 @@ impl<'c> Call<'c> {
 
 /// Runs a runner that only reads, without events or a record. Gives what `present` makes of its result, packed.
 pub fn look<'a>(
-    services: &'a Services,
+    master: &'a Master,
     arena: &'a Arena,
     name: &'a str,
     arguments: &[&str],
     present: impl FnOnce(Value<'a>) -> Value<'a>,
 ) -> Result<Vec<u8>, String> {
-    let (config, runner) = (&*services.config, named(name)?);
-    let context = Context::new(services, arena, name, services.jobs.new_jid());
+    let (config, runner) = (&*master.config, named(name)?);
+    let context = Context::new(master, arena, name, master.jobs.new_jid());
     let memory_bytes = config.limits.runner_memory_bytes;
     let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
         let arguments = Packed::parse(arena.slice(&arguments.packed())).map_err(|error| error.to_string())?;
@@ -221,10 +221,10 @@ pub fn tag(jid: &Jid) -> String {
 }
 
 impl<'a> Context<'a> {
-    fn new(services: &'a Services, arena: &'a Arena, name: &'a str, jid: Jid) -> Self {
-        let config = &*services.config;
+    fn new(master: &'a Master, arena: &'a Arena, name: &'a str, jid: Jid) -> Self {
+        let config = &*master.config;
         let (user, timeout, warnings, has_failed) = (&config.user, config.timeout, RefCell::default(), false.into());
-        Context { services, config, arena, name, user, jid, timeout, warnings, has_failed }
+        Context { master, config, arena, name, user, jid, timeout, warnings, has_failed }
     }
 
     fn unpack(&self, packed: &[u8]) -> Outcome<'a> {
@@ -235,7 +235,7 @@ impl<'a> Context<'a> {
 
     fn ask_all(&self, function: &str) -> Result<Answers, String> {
         let everyone = Expanded::new(target::Kind::Glob, "*", &self.config.nodegroups);
-        self.services.jobs.ask(&everyone.map_err(|error| error.to_string())?, function, self.user, &self.plan())
+        self.master.jobs.ask(&everyone.map_err(|error| error.to_string())?, function, self.user, &self.plan())
     }
 
     /// How long to wait for minions.
@@ -256,7 +256,7 @@ pub(super) fn seconds(argument: Value<'_>) -> Result<Duration, String> {
     let seconds = argument.as_float().filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)
-        .ok_or_else(|| format!("'{}' is not a number of seconds", brief(&argument.to_string())))
+        .ok_or_else(|| format!("'{}' is not a number of seconds", shorten(&argument.to_string())))
 }
 
 /// An argument that may be absent or `None`. The command line makes numbers of words such as `2024`.

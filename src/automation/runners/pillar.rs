@@ -4,7 +4,7 @@ use super::{Context, Outcome, Runner, flag, word};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Dict, MinionId, Packed, SaltEnv, Value};
 use crate::render::jinja::Args;
-use crate::sls::{Lens, Request};
+use crate::sls::{RenderOptions, Request};
 use crate::store::minion_data::Part;
 
 /// Stands in for the id when Salt would have none.
@@ -42,7 +42,7 @@ fn show_top<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let id = word(minion).unwrap_or(ANYONE.into());
     let grains = context.pack(cached_grains(context, &id)?.unwrap_or(context.arena.empty_dict()).into())?;
     let request = Request { grains, saltenv: environment(saltenv)?.or(Some("base".into())), ..request(&id)? };
-    let compiled = context.services.pillar.pillars.merged_top(&request);
+    let compiled = context.master.pillar.evaluator.merged_top(&request);
     let top = context.unpack(&compiled.packed)?;
     Ok(top.field("_errors").filter(|_| !compiled.errors.is_empty()).unwrap_or(top))
 }
@@ -56,7 +56,7 @@ fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
         "test.echo" => return args.exactly("test.echo", ["text"]).map(|[text]| text),
         _ => {}
     }
-    let mut request = context.services.pillar.pillars.own_request()?;
+    let mut request = context.master.pillar.evaluator.own_request()?;
     if with_pillar {
         request.overrides = Some(context.pack(context.unpack(&render(context, &request))?)?);
     }
@@ -73,20 +73,20 @@ pub(super) fn request(id: &str) -> Result<Request<'static>, String> {
 pub(super) fn call<'a>(context: &Context<'a>, request: &Request<'_>, function: &str, args: &Args<'a>) -> Outcome<'a> {
     let positional = context.pack(context.arena.list(args.positional.iter().copied()))?;
     let named = context.pack(context.arena.dict(args.named.iter().copied()).into())?;
-    context.unpack(&context.services.pillar.pillars.call(request, function, positional, named)?)
+    context.unpack(&context.master.pillar.evaluator.call(request, function, positional, named)?)
 }
 
 /// The caller is told the whole of each error, since `_errors` refers to a log that this render does not write.
 fn render(context: &Context<'_>, request: &Request<'_>) -> Vec<u8> {
-    let (arena, lens) = (Arena::default(), Lens::default());
-    let rendered = context.services.pillar.pillars.render(&arena, request, &lens);
+    let (arena, render_options) = (Arena::default(), RenderOptions::default());
+    let rendered = context.master.pillar.evaluator.render(&arena, request, &render_options);
     rendered.errors.iter().for_each(|error| context.warn(format!("{}: {}", error.place, error.cause)));
     rendered.packed
 }
 
 fn cached_grains<'a>(context: &Context<'a>, id: &str) -> Result<Option<&'a Dict<'a>>, String> {
     let id = MinionId::new(id).map_err(|error| error.to_string())?;
-    let grains = context.services.pillar.minion_data.read(&id, Part::Grains).map_err(|error| error.to_string())?;
+    let grains = context.master.pillar.minion_data.read(&id, Part::Grains).map_err(|error| error.to_string())?;
     let grains = grains.filter(|_| context.config.minion_data_cache).map(|grains| context.unpack(&grains));
     Ok(grains.transpose()?.and_then(Value::as_dict))
 }

@@ -1,27 +1,27 @@
 //! The runners that only the site's Salt has, and what its code may ask of the daemon in its turn.
 
 use super::{Call, Context, Outcome, Runner};
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::exact::{self, Exact};
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Fields, MinionId, Packed, Value};
 use crate::pillar::requests;
 use crate::python::{Purpose, call};
 use crate::render::jinja::Args;
-use crate::sls::Lens;
+use crate::sls::RenderOptions;
 
 /// Stands for each runner that is not built in.
 pub static ANY: Runner = Runner { usage: "", summary: "", run: |context, args| run(context, Purpose::Runner, args) };
 
 pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a>) -> Outcome<'a> {
-    let (arena, services) = (context.arena, context.services);
+    let (arena, master) = (context.arena, context.master);
     let request = call("runner").with("name", context.name).with("jid", &context.jid).with("user", context.user);
     let request =
         request.with("args", Exact(arena.list(args.positional))).with("kwargs", Exact(arena.dict(args.named).into()));
-    let ask = |question: &Fields<'_>| answer(services, context.user, question);
-    let reply = services.python.session(purpose).call_with(request, &ask, &|| true);
+    let ask = |question: &Fields<'_>| answer(master, context.user, question);
+    let reply = master.python.session(purpose).call_with(request, &ask, &|| true);
     // It may have synced modules.
-    services.python.tend();
+    master.python.tend();
     let reply =
         Packed::parse(arena.slice(&reply.map_err(|fault| fault.to_string())?)).map_err(|error| error.to_string())?;
     let printed = reply.get("printed").and_then(Packed::str).unwrap_or_default();
@@ -32,13 +32,13 @@ pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a
 }
 
 /// For a runner or an engine, which act as `user`.
-pub fn answer(services: &Services, user: &str, question: &Fields<'_>) -> Result<Vec<u8>, String> {
+pub fn answer(master: &Master, user: &str, question: &Fields<'_>) -> Result<Vec<u8>, String> {
     let arena = Arena::default();
     match question.str("ask") {
         Some("runner") => {
             let load = Map::copy_of(question, &["user"]).with("user", user).finish();
             let load = Fields::parse(&load).map_err(|error| error.to_string())?;
-            let ending = Call::read(&services.config, &load)?.run(services, &arena, &services.jobs.new_jid()).finish();
+            let ending = Call::read(&master.config, &load)?.run(master, &arena, &master.jobs.new_jid()).finish();
             let ending = Fields::parse(&ending).map_err(|error| error.to_string())?;
             match ending.str("return").filter(|_| !ending.flag("success")) {
                 Some(problem) => Err(problem.into()),
@@ -48,8 +48,8 @@ pub fn answer(services: &Services, user: &str, question: &Fields<'_>) -> Result<
         Some("pillar") => {
             let id = MinionId::new(question.str("id").unwrap_or_default()).map_err(|error| error.to_string())?;
             let (request, _) = requests::read(&id, question)?;
-            Ok(services.pillar.pillars.render(&arena, &request, &Lens::default()).packed)
+            Ok(master.pillar.evaluator.render(&arena, &request, &RenderOptions::default()).packed)
         }
-        _ => services.python.answer(question),
+        _ => master.python.answer(question),
     }
 }

@@ -41,7 +41,7 @@ pub const RUNNERS: &[Runner] = &[
 const UNUSED: [&str; 2] = ["saltenv", "test"];
 
 fn running<'a>(context: &Context<'a>) -> Result<&'a ReactorMap, String> {
-    context.config.reactor.is_on.then_some(&context.services.reactor).ok_or("Reactor system is not running.".into())
+    context.config.reactor.is_on.then_some(&context.master.reactor).ok_or("Reactor system is not running.".into())
 }
 
 fn changeable<'a>(context: &Context<'a>) -> Result<&'a ReactorMap, String> {
@@ -73,8 +73,8 @@ fn test<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let mut response = Response::default();
     if reactor::is_own(tag, data) {
         context.warn("the reactor passes over events whose user is Reactor".into());
-    } else if context.services.reactor.reacts_to(tag) {
-        response = Response::to(context.services, arena, tag, data);
+    } else if context.master.reactor.reacts_to(tag) {
+        response = Response::to(context.master, arena, tag, data);
     } else {
         context.warn("no entry of the reactor's map matches this tag".into());
     }
@@ -103,7 +103,7 @@ fn describe<'a>(context: &Context<'a>, response: &Response<'a>, reaction: &React
     shown.update(arena.dict(load.filter(is_shown)));
     if let Action::Local(plan) = request.action {
         let load = Fields::parse(&request.load).map_err(|error| error.to_string())?;
-        match context.services.jobs.expected(&load) {
+        match context.master.jobs.expected(&load) {
             Ok(minions) => shown.insert("minions", arena.strs(minions.iter().map(|id| id.as_str()))),
             Err(problem) => shown.insert("error", arena.str(problem)),
         };

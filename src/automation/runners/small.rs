@@ -75,7 +75,7 @@ fn send<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     }
     let data = data.filter(|data| data.is_truthy()).unwrap_or(context.arena.empty_dict().into()).packed();
     let data = Fields::parse(&data).map_err(|_| "'data' must be a dictionary whose keys are text")?;
-    context.services.events.fire(&tag, || Map::copy_of(&data, &["_stamp"]));
+    context.master.events.fire(&tag, || Map::copy_of(&data, &["_stamp"]));
     Ok(true.into())
 }
 
@@ -88,7 +88,7 @@ fn stream<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly("test.stream", [])?;
     for percent in 1..100 {
         let message = || Map::new().with("message", format!("Runner is {percent}% done"));
-        context.services.events.fire(&format!("{}/progress", super::tag(&context.jid)), message);
+        context.master.events.fire(&format!("{}/progress", super::tag(&context.jid)), message);
         std::thread::sleep(Duration::from_millis(100));
     }
     Ok(true.into())

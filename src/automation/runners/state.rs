@@ -47,7 +47,7 @@ fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         order.jid = Jid::new(&jid).map_err(|error| error.to_string())?;
     }
     let tagging = context.arena.str(order.jid.as_str());
-    let orchestration = Orchestration::new(context.services, order);
+    let orchestration = Orchestration::new(context.master, order);
     let outcome = orchestration.run(context.arena);
     if let (Err(Refusal::Unsupported(causes)), Some(_)) = (&outcome, &context.config.python) {
         tracing::info!("Handing the orchestration {} to Python, as {} of its parts need it", context.jid, causes.len());
@@ -67,7 +67,7 @@ fn show<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let ([mods], [saltenv, test, _queue, pillar, pillarenv, encryption]) =
         args.split("state.orchestrate_show_sls", ["mods"], optional)?;
     let order = order(context, mods, [saltenv, test, pillar, pillarenv, encryption])?;
-    let orchestration = Orchestration::new(context.services, order);
+    let orchestration = Orchestration::new(context.master, order);
     Ok(under_own_id(context, &orchestration, orchestration.show(context.arena)))
 }
 

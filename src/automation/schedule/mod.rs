@@ -5,9 +5,9 @@ mod timetable;
 pub use self::timetable::{Now, Run, Timetable};
 use super::{failure, runners};
 use crate::config::Config;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Fields, Packed};
 
 /// Salt's status for a scheduled job that raised an exception.
@@ -35,16 +35,16 @@ impl Run {
     }
 
     /// Logs a failure, and fires Salt's event. `outcome` is the runner's packed ending, or why it did not start.
-    pub fn finish(self, services: &Services, outcome: Result<Vec<u8>, String>) {
+    pub fn finish(self, master: &Master, outcome: Result<Vec<u8>, String>) {
         let ending = outcome.unwrap_or_else(|refusal| Map::new().with("return", refusal).finish());
         let (Ok(ending), job) = (Fields::parse(&ending), &self.job) else { return };
         let success = ending.flag("success");
         if let Some(cause) = failure::cause(&ending) {
-            tracing::error!("The scheduled job {} failed: {cause}", brief(&job.name));
+            tracing::error!("The scheduled job {} failed: {cause}", shorten(&job.name));
         }
         if job.return_job {
-            services.events.fire("__schedule_return", || {
-                let event = Map::new().with("cmd", "_return").with("id", &services.config.id).with("jid", "req");
+            master.events.fire("__schedule_return", || {
+                let event = Map::new().with("cmd", "_return").with("id", &master.config.id).with("jid", "req");
                 let event = event.with("fun", &job.function).with("schedule", &job.name);
                 let event = event.with("fun_args", ending.get("fun_args").unwrap_or(Packed::EMPTY_ARRAY));
                 let event = event.with_some("metadata", job.metadata.as_deref().map(Verbatim));

@@ -16,7 +16,7 @@ const VERBATIM: [&str; 4] = ["external_auth", "publisher_acl", "nodegroups", "to
 
 pub fn values<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly(context.name, [])?;
-    Ok(censored(context.arena, context.services.config.opts().to_value(context.arena)))
+    Ok(censored(context.arena, context.master.config.opts().to_value(context.arena)))
 }
 
 fn censored<'a>(arena: &'a Arena, value: Value<'a>) -> Value<'a> {

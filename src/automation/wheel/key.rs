@@ -8,7 +8,7 @@ use crate::events::audit;
 use crate::keys::admin::{Action, KeyAdmin, Listing, Sections, Status};
 use crate::keys::signing;
 use crate::keys::signing::SignatureOrder;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{MinionId, Value};
 use crate::render::jinja::Args;
 use crate::store::keys::KeyStore;
@@ -115,7 +115,7 @@ fn change<'a>(context: &Context<'a>, args: Args<'a>, action: Action) -> Outcome<
         }
     }
     if has_changed {
-        admin.finish(action, false).and_then(|()| context.services.fleet.refresh()).map_err(text)?;
+        admin.finish(action, false).and_then(|()| context.master.fleet.refresh()).map_err(text)?;
     }
     if !faults.is_empty() {
         return Err(faults.join("; "));
@@ -157,12 +157,12 @@ fn generate_and_accept<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a>
     let (pair, key) = context.new_pair(keysize)?;
     store.write(Status::Accepted, &id, key.public_pem()).map_err(text)?;
     audit::changed_key(context.user, Action::Accept.name(), &id);
-    context.services.fleet.refresh().map_err(text)?;
+    context.master.fleet.refresh().map_err(text)?;
     Ok(pair)
 }
 
 fn generate_files<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
-    let config = &context.services.config;
+    let config = &context.master.config;
     let [folder, name, keysize, user] = args.bind(context.name, ["keydir", "keyname", "keysize", "user"], 0)?;
     if given(user).is_some_and(|user| user != config.user) {
         return Err("'user' must be the master's own".into());
@@ -179,7 +179,7 @@ fn generate_files<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 fn generate_signature<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
-    let config = &context.services.config;
+    let config = &context.master.config;
     let [private, public, folder, creates, keysize] =
         args.bind(context.name, ["priv", "pub", "signature_path", "auto_create", "keysize"], 3)?;
     let [private, public, folder] = [private, public, folder].map(|path| given(path).map(PathBuf::from));
@@ -195,16 +195,16 @@ fn generate_signature<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> 
 
 impl<'a> Context<'a> {
     fn admin(&self) -> KeyAdmin<'a> {
-        KeyAdmin::new(&self.services.config)
+        KeyAdmin::new(&self.master.config)
     }
 
     fn store(&self) -> KeyStore {
-        KeyStore::new(&self.services.config.pki_dir)
+        KeyStore::new(&self.master.config.pki_dir)
     }
 
     fn master_pem(&self) -> Result<Vec<u8>, String> {
-        let on_file = self.store().master_pair(&self.services.config.id).1.read().map_err(text)?;
-        Ok(on_file.unwrap_or_else(|| self.services.fleet.master().public_pem().into()))
+        let on_file = self.store().master_pair(&self.master.config.id).1.read().map_err(text)?;
+        Ok(on_file.unwrap_or_else(|| self.master.fleet.master().public_pem().into()))
     }
 
     fn new_pair(&self, keysize: Option<Value<'_>>) -> Result<(Value<'a>, MasterKey), String> {
@@ -217,7 +217,7 @@ impl<'a> Context<'a> {
 
     /// A caller never chooses a directory.
     fn require_pki_dir(&self, parameter: &str, folder: Option<&Path>) -> Result<(), String> {
-        match folder.is_none_or(|folder| folder == self.services.config.pki_dir) {
+        match folder.is_none_or(|folder| folder == self.master.config.pki_dir) {
             true => Ok(()),
             false => Err(format!("'{parameter}' must be in pki_dir itself; `master key` can use other directories")),
         }
@@ -226,7 +226,7 @@ impl<'a> Context<'a> {
     fn announce(&self, action: Action, id: &MinionId) {
         audit::changed_key(self.user, action.name(), id);
         let (tag, data) = action.event(id);
-        self.services.events.fire(tag, || data);
+        self.master.events.fire(tag, || data);
     }
 
     fn listing(&self, listing: Listing) -> Value<'a> {
@@ -254,7 +254,7 @@ fn globs(wanted: Value<'_>) -> Result<String, String> {
 fn bits(keysize: Option<Value<'_>>, default: u32) -> Result<u32, String> {
     let Some(size) = given(keysize) else { return Ok(default) };
     let bits = size.parse().ok().map(|bits: u32| bits.max(*KEY_BITS.start())).filter(|bits| KEY_BITS.contains(bits));
-    bits.ok_or_else(|| format!("'keysize' must be a number up to {}, not '{}'", KEY_BITS.end(), brief(&size)))
+    bits.ok_or_else(|| format!("'keysize' must be a number up to {}, not '{}'", KEY_BITS.end(), shorten(&size)))
 }
 
 fn given(argument: Option<Value<'_>>) -> Option<String> {

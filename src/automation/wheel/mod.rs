@@ -6,10 +6,10 @@ mod key;
 use crate::access::CREDENTIALS;
 use crate::events::audit;
 use crate::jobs::follow::Plan;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Fields, Jid, Packed, Value};
 use crate::render::jinja::Args;
 
@@ -26,7 +26,7 @@ type Function = for<'a> fn(&Context<'a>, Args<'a>) -> Outcome<'a>;
 const OTHERS: &[(&str, Function)] = &[("config.values", config::values), ("minions.connected", connected)];
 
 struct Context<'a> {
-    services: &'a Services,
+    master: &'a Master,
     arena: &'a Arena,
     name: &'static str,
     user: &'a str,
@@ -56,7 +56,7 @@ impl<'c> Call<'c> {
         let &(name, function) = all().find(|(name, _)| *name == fun).ok_or_else(|| {
             format!(
                 "the wheel function '{}' is not supported{}",
-                brief(fun),
+                shorten(fun),
                 suggestion(fun, all().map(|(name, _)| name))
             )
         })?;
@@ -81,17 +81,17 @@ impl<'c> Call<'c> {
 
     /// Blocks, between Salt's two events. Gives the `data` of Salt's reply, with `return` and `success`.
     /// That alone holds a private key that was made.
-    pub fn run(&self, services: &Services, arena: &Arena, jid: &Jid) -> Map {
-        let (config, function, tag) = (&services.config, format!("wheel.{}", self.name), tag(jid));
+    pub fn run(&self, master: &Master, arena: &Arena, jid: &Jid) -> Map {
+        let (config, function, tag) = (&master.config, format!("wheel.{}", self.name), tag(jid));
         let (positional, named) = self.arguments();
         let shown: Vec<_> = positional.items().chain(named.is_truthy().then_some(named)).collect();
         let outline = || Map::new().with("fun", &function).with("jid", jid).with("tag", &tag).with("user", self.user);
         audit::ran_wheel(self.user, self.name, jid);
-        services.events.fire(&format!("{tag}/new"), || outline().with("fun_args", &shown[..]));
+        master.events.fire(&format!("{tag}/new"), || outline().with("fun_args", &shown[..]));
 
         let memory_bytes = config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
-        let context = Context { services, arena, name: self.name, user: self.user };
+        let context = Context { master, arena, name: self.name, user: self.user };
         let outcome = budget.run(|| {
             let result = (self.function)(&context, Args::unpacked(arena, positional, named))?;
             let whole = result.packed();
@@ -110,10 +110,10 @@ impl<'c> Call<'c> {
         };
         let stamp = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
         if config.job_cache {
-            let stored = services.jobs.record_run(jid, &function, self.user, &public().with("_stamp", &stamp).finish());
+            let stored = master.jobs.record_run(jid, &function, self.user, &public().with("_stamp", &stamp).finish());
             _ = stored.inspect_err(|problem| tracing::warn!("Job {jid} is not stored: {problem}"));
         }
-        services.events.fire(&format!("{tag}/ret"), public);
+        master.events.fire(&format!("{tag}/ret"), public);
         ending(&whole).with("_stamp", stamp)
     }
 }
@@ -132,7 +132,7 @@ fn check_salt_key(name: &str, positional: Packed<'_>) -> Result<(), String> {
 
 fn connected<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly(context.name, [])?;
-    let Services { presence, jobs, config, .. } = context.services;
+    let Master { presence, jobs, config, .. } = context.master;
     let connected = jobs.present(presence.census(), context.user, &Plan::new(config))?;
     Ok(context.arena.strs(connected.keys().map(|id| id.as_str())))
 }

@@ -7,7 +7,7 @@ use crate::cli::inspecting::{counted, naming, utc};
 use crate::inspect::cache::{Comparison, Outcome, Remark};
 use crate::model::MinionId;
 use crate::model::pack::Map;
-use crate::model::text::{brief, harmless};
+use crate::model::text::{sanitize, shorten};
 
 const MOST_IDS_IN_A_COMMAND: usize = 20;
 
@@ -74,8 +74,8 @@ fn label(result: Outcome) -> &'static str {
 /// Its kind, and a sentence.
 fn explain(remark: &Remark) -> (&'static str, String) {
     match remark {
-        Remark::Pillarenv(env) => ("pillarenv", format!("the entry is taken to be from pillarenv={}", brief(env))),
-        Remark::Saltenv(env) => ("saltenv", format!("the entry is taken to be from saltenv={}", brief(env))),
+        Remark::Pillarenv(env) => ("pillarenv", format!("the entry is taken to be from pillarenv={}", shorten(env))),
+        Remark::Saltenv(env) => ("saltenv", format!("the entry is taken to be from saltenv={}", shorten(env))),
         Remark::Reordered => {
             ("reordered", "some keys are in another order, which a state that loops over them will show".into())
         }
@@ -90,7 +90,7 @@ fn explain(remark: &Remark) -> (&'static str, String) {
         Remark::FailedInSalt => ("failed_in_salt", "the pillar that Salt served has _errors".into()),
         Remark::FailsHere => ("fails", "the pillar does not render; see the errors above".into()),
         Remark::NoEntry => ("no_entry", "Salt has cached no pillar".into()),
-        Remark::Unreadable(cause) => ("unreadable", harmless(cause).into_owned()),
+        Remark::Unreadable(cause) => ("unreadable", sanitize(cause).into_owned()),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::automation::{reactor, schedule};
 use crate::config::Config;
 use crate::inspect::check::{Finding, Findings};
 use crate::model::pack::Map;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,8 +38,8 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
                 findings.warnings.extend(closed_to_user(&config).map(Finding::of_config));
                 findings.warnings.extend(access::obstacles(&config).into_iter().map(Finding::of_config));
                 inspector.check(&mut findings, arguments.against_cache, &show_progress);
-                reactor::check::check(&inspector.pillars, &mut findings);
-                inspector.pillars.python.check(schedule::foreign(&config), &mut findings);
+                reactor::check::check(&inspector.evaluator, &mut findings);
+                inspector.evaluator.python.check(schedule::foreign(&config), &mut findings);
                 findings.errors.extend(schedule::faults(&config).map(Finding::of_config));
             }
             Err(problem) => findings.errors.push(Finding::of_config(problem)),
@@ -69,7 +69,7 @@ fn as_text(findings: &Findings, is_read: bool) -> String {
         for Finding { area, report, minions } in found {
             out += &match *area {
                 "pillar" | "reactor" => labelled(label, report),
-                _ => format!("{label}: {}\n", harmless(&report.cause)),
+                _ => format!("{label}: {}\n", sanitize(&report.cause)),
             };
             if !minions.is_empty() {
                 out += &format!("    for {}\n", naming(minions));

@@ -16,7 +16,7 @@ use crate::jobs::follow::some_of;
 use crate::jobs::gather::LOOK_UP;
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Pack;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 
@@ -221,7 +221,7 @@ impl Run<'_> {
                 return Ok(());
             }
             report.count_silent(&answer);
-            let line = format!("Minion {} did not respond. No job will be sent.\n", harmless(answer.id));
+            let line = format!("Minion {} did not respond. No job will be sent.\n", sanitize(answer.id));
             if !is_static {
                 return print(&line);
             }
@@ -240,7 +240,7 @@ impl Run<'_> {
             if !next.is_empty() {
                 if !self.arguments.is_static {
                     let names = Value::to_string(&Arena::default().strs(&next));
-                    print(&format!("\nExecuting run on {}\n\n", harmless(&names)))?;
+                    print(&format!("\nExecuting run on {}\n\n", sanitize(&names)))?;
                 }
                 let started = self.client.start(&job.aimed_at(&next)).await?;
                 report.begin(&started.ok_or_else(|| format!("the keys of {} are gone", next.join(", ")))?)?;
@@ -249,7 +249,7 @@ impl Run<'_> {
             let note = |answer: Answer<'_>| {
                 batch.finished(answer.id, Instant::now());
                 if fails_hard && self.arguments.batch.is_some() && answer.code() != 0 {
-                    culprit = Some(harmless(answer.id).into_owned());
+                    culprit = Some(sanitize(answer.id).into_owned());
                 }
                 report.add(&answer)
             };

@@ -10,7 +10,7 @@ use crate::client::{Answer, Started};
 use crate::config::Config;
 use crate::jobs::gather::no_response;
 use crate::model::pack::{Map, Pack};
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Arena, Packed, budget};
 use crate::output::Format;
 
@@ -109,7 +109,7 @@ impl<'r> Report<'r> {
             no_response(answer.jid)
         };
         if self.docs.is_some() || is_static || progress {
-            tracing::warn!("{} did not return", harmless(answer.id));
+            tracing::warn!("{} did not return", sanitize(answer.id));
             return Ok(());
         }
         self.show(&Map::new().with(answer.id, text).packed(), None, true)
@@ -170,7 +170,7 @@ impl<'r> Report<'r> {
             ("with failures", &self.failed),
         ];
         for (label, ids) in lists.iter().filter(|(_, ids)| self.arguments.verbose && !ids.is_empty()) {
-            text += &format!("Minions {label}: {}\n", harmless(&ids.join(" ")));
+            text += &format!("Minions {label}: {}\n", sanitize(&ids.join(" ")));
         }
         text + RULE
     }

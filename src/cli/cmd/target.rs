@@ -3,7 +3,7 @@
 use crate::config::Config;
 use crate::jobs::forecast;
 use crate::model::target::{self, Expanded, Kind, Subject};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{MinionId, Value};
 
 #[derive(clap::Args)]
@@ -75,7 +75,7 @@ impl Options {
             Ok(target) => target.map_err(|error| error.to_string()),
             Err(abort) => Err(abort.to_string()),
         };
-        target.map_err(|problem| format!("cannot use '{}': {}", brief(given), brief(&problem)))
+        target.map_err(|problem| format!("cannot use '{}': {}", shorten(given), shorten(&problem)))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::inspect::diff::Diff;
 use crate::inspect::{Proposal, Shared};
 use crate::model::MinionId;
 use crate::model::pack::Map;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 pub fn run(proposal: &Proposal, remote: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let diff = options.inspector(config)?.diff(proposal, remote, &show_progress)?;
@@ -23,7 +23,7 @@ pub fn run(proposal: &Proposal, remote: Option<&str>, options: &Reporting, confi
 }
 
 fn as_text(diff: &Diff) -> String {
-    let mut out = format!("--- {}\n+++ {}\n\n", harmless(&diff.names[0]), harmless(&diff.names[1]));
+    let mut out = format!("--- {}\n+++ {}\n\n", sanitize(&diff.names[0]), sanitize(&diff.names[1]));
     out += &changes::as_text(&diff.groups);
     for (label, shared) in [("warning", &diff.warnings), ("error", &diff.errors)] {
         out.extend(

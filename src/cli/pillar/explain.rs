@@ -6,17 +6,18 @@ use crate::cli::inspecting::{Reporting, labelled, minion, one_line, warn};
 use crate::config::Config;
 use crate::inspect::explain::{Effect, Key};
 use crate::model::pack::Map;
-use crate::model::text::{brief, harmless};
+use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, MinionId, Value};
 use crate::pillar::records::Minion;
-use crate::sls::{Lens, Rendered, place_of};
+use crate::sls::{RenderOptions, Rendered, place_of};
 
 pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let inspector = options.inspector(config)?;
     let (minion, arena, show_secrets) = (minion(&inspector, id)?, Arena::default(), options.show_secrets);
     let request = minion.request();
-    let lens = Lens { traced: true, show_secrets, views: inspector.current_views(warn), ..Lens::default() };
-    let mut rendered = inspector.pillars.render(&arena, &request, &lens);
+    let render_options =
+        RenderOptions { traced: true, show_secrets, views: inspector.current_views(warn), ..RenderOptions::default() };
+    let mut rendered = inspector.evaluator.render(&arena, &request, &render_options);
     if !show_secrets {
         for target in &mut rendered.trace.targets {
             target.names.iter_mut().chain([&mut target.target]).for_each(|text| *text = rendered.secrets.mask(text));
@@ -35,16 +36,16 @@ fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
         let names = if target.matched { format!(" -> {}", target.names.join(", ")) } else { String::new() };
         let line = format!("{}: {}{matcher}{names}", target.env, target.target);
         let verdict = if target.matched { "match" } else { "no" };
-        out += &format!("  {verdict:<5}  {}  [{}]\n", harmless(&line), place_of(target.spot.clone()));
+        out += &format!("  {verdict:<5}  {}  [{}]\n", sanitize(&line), place_of(target.spot.clone()));
     }
     out += "\nFiles\n";
     let mut source = None;
     for file in &rendered.trace.files {
         if std::mem::replace(&mut source, file.spot.origin.as_deref()) != source {
-            out += &format!("  from {}\n", harmless(source.unwrap_or("the disk")));
+            out += &format!("  from {}\n", sanitize(source.unwrap_or("the disk")));
         }
         let time = file.render.as_ref().map_or("read".into(), |render| format!("{:.2} ms", milliseconds(render.time)));
-        out += &format!("  {time:>10}  {}\n", harmless(&file.spot.path));
+        out += &format!("  {time:>10}  {}\n", sanitize(&file.spot.path));
     }
     let calls = &rendered.trace.python;
     if !calls.is_empty() {
@@ -52,15 +53,15 @@ fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
     }
     for call in calls {
         let time = format!("{:.2} ms", milliseconds(call.time));
-        out += &format!("  {time:>10}  {}  [{}]\n", harmless(&call.what), place_of(call.spot.clone()));
+        out += &format!("  {time:>10}  {}  [{}]\n", sanitize(&call.what), place_of(call.spot.clone()));
     }
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
         out.extend(reports.iter().map(|report| format!("\n{}", labelled(label, report))));
     }
     let Some((name, key)) = key else { return out };
     out += &match key.value {
-        Some(value) => format!("\n{} = {}\n", harmless(name), one_line(value)),
-        None => format!("\n{} is not set{}\n", harmless(name), harmless(&key.near)),
+        Some(value) => format!("\n{} = {}\n", sanitize(name), one_line(value)),
+        None => format!("\n{} is not set{}\n", sanitize(name), sanitize(&key.near)),
     };
     for origin in &key.settings {
         let verb = match origin.effect {
@@ -68,7 +69,7 @@ fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
             Effect::Overridden => "overrides",
             Effect::Removes => "removed by",
         };
-        out += &format!("  {verb:<10}  {}  {}\n", origin.place, brief(&one_line(origin.value)));
+        out += &format!("  {verb:<10}  {}  {}\n", origin.place, shorten(&one_line(origin.value)));
     }
     out
 }

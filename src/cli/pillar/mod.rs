@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::inspect::Proposal;
 use crate::model::{Arena, MinionId};
 use crate::output::{self, Format};
-use crate::sls::Lens;
+use crate::sls::RenderOptions;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -76,8 +76,9 @@ pub fn run(command: Command, config: Arc<Config>) -> ExitCode {
 fn render(id: &MinionId, options: &AsMinion, output: &output::Options, config: Arc<Config>) -> Result<u8, String> {
     let inspector = options.inspector(config.clone(), false)?;
     let (minion, arena) = (minion(&inspector, id)?, Arena::default());
-    let (request, lens) = (minion.request(), Lens { views: inspector.current_views(warn), ..Lens::default() });
-    let rendered = inspector.pillars.render(&arena, &request, &lens);
+    let (request, render_options) =
+        (minion.request(), RenderOptions { views: inspector.current_views(warn), ..RenderOptions::default() });
+    let rendered = inspector.evaluator.render(&arena, &request, &render_options);
     let pillar = rendered.pillar(&arena);
     output.print(&config, pillar, Format::Nested)?;
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {

@@ -8,7 +8,7 @@ use crate::client::events::Listener;
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::regex::Regex;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Arena, Packed, Value, glob, json};
 use crate::render::jinja::Args;
 
@@ -37,7 +37,7 @@ pub async fn follow(config: &Config, args: &Args<'_>) -> Result<(), String> {
             let (arena, indent) = (Arena::default(), pretty.then_some("    "));
             let style = json::Style { indent, sort_keys: pretty, ascii: true, lenient: true, separators: None };
             let data = json::dump(Packed::parse(&data).unwrap_or(Packed::NIL).to_value(&arena), style)?;
-            print(&format!("{}\t{data}\n", harmless(&tag)))?;
+            print(&format!("{}\t{data}\n", sanitize(&tag)))?;
         }
         left -= i64::from(left > 0);
         if left == 0 {

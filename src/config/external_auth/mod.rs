@@ -10,7 +10,7 @@ use self::ldap::Ldap;
 use self::rights::Right;
 use super::acl::one_or_many;
 use super::reader::{Reader, as_entries, as_texts};
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Secret, Value};
 
 const OPTION: &str = "external_auth";
@@ -128,7 +128,7 @@ impl Method {
             _ => {
                 let (near, known) = (suggestion(name, BACKENDS), BACKENDS.join(", "));
                 let problem = format!("{WITHOUT_PYTHON}{near}. Nobody can log in through it; built in are {known}");
-                reader.warn(&format!("{OPTION}: {}", brief(name)), problem);
+                reader.warn(&format!("{OPTION}: {}", shorten(name)), problem);
                 return None;
             }
         })

@@ -14,7 +14,7 @@ use openssl::sha::Sha256;
 use parking_lot::{Mutex, RwLock};
 
 use crate::model::Secret;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::render::gpg::{KeyFile, KeyFormat, KeyRing};
 
 const MOST_FILE_BYTES: u64 = 64 << 20;
@@ -133,7 +133,7 @@ impl Reading {
 
     fn add(&mut self, path: &Path, format: KeyFormat) {
         if let Some(content) = self.read(path) {
-            self.files.push(KeyFile { name: harmless(&path.to_string_lossy()).into(), format, content });
+            self.files.push(KeyFile { name: sanitize(&path.to_string_lossy()).into(), format, content });
         }
     }
 
@@ -145,7 +145,7 @@ impl Reading {
     fn cannot_read(&mut self, path: &Path, error: &io::Error) {
         self.failed = true;
         let hint = if error.kind() == io::ErrorKind::PermissionDenied { "; give it to the master's user" } else { "" };
-        self.problems.push(format!("cannot read {}: {error}{hint}", harmless(&path.to_string_lossy())));
+        self.problems.push(format!("cannot read {}: {error}{hint}", sanitize(&path.to_string_lossy())));
     }
 
     fn digest(&self) -> [u8; 32] {

@@ -14,7 +14,7 @@ use crate::model::{Arena, Value, json};
 
 /// Why a call gave no result.
 #[derive(Clone, Debug, Default)]
-pub struct Fault {
+pub struct PythonError {
     pub message: String,
     /// The Python file and line.
     pub place: Option<(String, u32)>,
@@ -22,25 +22,25 @@ pub struct Fault {
     pub is_missing: bool,
 }
 
-impl Fault {
+impl PythonError {
     fn read(fault: Value<'_>) -> Self {
         let text = |name| fault.field(name).and_then(Value::as_str).map(str::to_owned);
         let line = fault.field("line").and_then(Value::as_int).and_then(|line| line.try_into().ok());
-        Fault { message: text("message").unwrap_or_default(), place: text("path").zip(line), is_missing: false }
+        PythonError { message: text("message").unwrap_or_default(), place: text("path").zip(line), is_missing: false }
     }
 
     fn from_json(text: &[u8]) -> Option<Self> {
-        json::parse(&Arena::default(), str::from_utf8(text).ok()?).ok().map(Fault::read)
+        json::parse(&Arena::default(), str::from_utf8(text).ok()?).ok().map(PythonError::read)
     }
 }
 
-impl From<String> for Fault {
+impl From<String> for PythonError {
     fn from(message: String) -> Self {
-        Fault { message, ..Fault::default() }
+        PythonError { message, ..PythonError::default() }
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for PythonError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.place.iter().try_for_each(|(path, line)| write!(out, "{path}:{line}: "))?;
         out.write_str(&self.message)

@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use tracing::{debug, error, info, warn};
 
-use super::Fault;
+use super::PythonError;
 use super::roster::Listed;
 use crate::host::child;
-use crate::model::text::{brief, harmless};
+use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Value, json};
 
 const MODULES: [(&str, &str); 7] = [
@@ -55,7 +55,7 @@ pub fn probe(interpreter: &Path) -> Result<String, String> {
         Ok(finished) => match String::from_utf8_lossy(&finished.stdout).trim().lines().next_back() {
             Some(said) if said.starts_with("salt ") => Ok(said["salt ".len()..].into()),
             Some("none") => Err("it has no Salt installed".into()),
-            said => Err(format!("it is no Python 3: it said '{}'", brief(said.unwrap_or_default()))),
+            said => Err(format!("it is no Python 3: it said '{}'", shorten(said.unwrap_or_default()))),
         },
         Err(child::Error::Io(error)) => Err(format!("cannot run it: {error}")),
         Err(_) => Err("it does not answer as Python 3 does".into()),
@@ -80,7 +80,7 @@ impl Parent {
         let answer = str::from_utf8(&line).ok().and_then(|line| json::parse(&arena, line).ok());
         match (answer.and_then(|answer| answer.field("version")), answer.and_then(|answer| answer.field("fault"))) {
             (Some(version), _) => info!("Started Python with Salt {version} as process {}", parent.pid),
-            (_, Some(fault)) => return Err(format!("Salt did not load: {}", Fault::read(fault))),
+            (_, Some(fault)) => return Err(format!("Salt did not load: {}", PythonError::read(fault))),
             _ if exchanged.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) => {
                 return Err(format!("it did not start within {} s", START_TIME.as_secs()));
             }
@@ -148,7 +148,7 @@ fn log(said: PipeReader) {
         let whole = String::from_utf8_lossy(line.trim_ascii_end());
         let record = whole.split_once('\t').and_then(|(level, text)| Some((level.parse::<u8>().ok()?, text)));
         let (level, text) = record.unwrap_or((30, &whole));
-        match (level, harmless(text)) {
+        match (level, sanitize(text)) {
             (_, text) if text.is_empty() => {}
             (40.., text) => error!("Python: {text}"),
             (30.., text) => warn!("Python: {text}"),

@@ -6,7 +6,7 @@ use super::parent::command;
 use crate::config::Config;
 use crate::host::child::{self, Terms};
 use crate::host::user::User;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
@@ -26,7 +26,7 @@ pub fn resolve(config: &Config) -> Result<Vec<u8>, String> {
             Err(format!(
                 "{name} ended with {}: {}",
                 finished.status,
-                brief(said.lines().next_back().unwrap_or_default())
+                shorten(said.lines().next_back().unwrap_or_default())
             ))
         }
         Err(child::Error::Io(error)) => Err(format!("cannot run {name}: {error}")),

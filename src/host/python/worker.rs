@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::net::{RecvFlags, recv};
 
 use super::roster::Listed;
-use super::{Fault, Fork, Parent};
+use super::{Fork, Parent, PythonError};
 use crate::host::usage;
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Arena, Fields, Packed};
@@ -75,15 +75,16 @@ impl Worker {
     }
 
     /// Gives the packed reply, which has the `result`.
-    pub fn call(&mut self, request: &[u8], terms: &Terms<'_>) -> Result<Vec<u8>, Fault> {
+    pub fn call(&mut self, request: &[u8], terms: &Terms<'_>) -> Result<Vec<u8>, PythonError> {
         (self.calls, self.is_broken) = (self.calls + 1, true);
         let reply = self.converse(request, terms).map_err(|cause| self.fault_of(cause))?;
         let fields = Fields::parse(&reply).map_err(|error| format!("Python's reply is unreadable: {error}"))?;
         self.is_broken = false;
         match fields.get("fault") {
-            Some(fault) => {
-                Err(Fault { is_missing: fields.flag("is_missing"), ..Fault::read(fault.to_value(&Arena::default())) })
-            }
+            Some(fault) => Err(PythonError {
+                is_missing: fields.flag("is_missing"),
+                ..PythonError::read(fault.to_value(&Arena::default()))
+            }),
             None => Ok(reply),
         }
     }
@@ -162,7 +163,7 @@ impl Worker {
         }
     }
 
-    fn fault_of(&self, cause: Break) -> Fault {
+    fn fault_of(&self, cause: Break) -> PythonError {
         match &cause {
             // Its end will come as SIGTERM, on which it may tidy up.
             Break::Stopped(reason) if reason.is_empty() => return "it is no longer wanted".to_owned().into(),
@@ -171,10 +172,11 @@ impl Worker {
         }
         let mut last_words = Vec::new();
         _ = (&self.leash).take(1 << 16).read_to_end(&mut last_words);
-        let fault = Fault::from_json(&last_words).unwrap_or_else(|| "Python ended without a word".to_owned().into());
+        let fault =
+            PythonError::from_json(&last_words).unwrap_or_else(|| "Python ended without a word".to_owned().into());
         match cause {
             Break::Ended => fault,
-            Break::Stopped(message) => Fault { message, ..fault },
+            Break::Stopped(message) => PythonError { message, ..fault },
         }
     }
 }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 pub use self::grants::Invocation;
 use self::grants::KEYWORDS_MARK;
-use super::{Jobs, Order};
+use super::{Jobs, PublishRequest};
 use crate::config::Config;
 use crate::model::pack::Map;
 use crate::model::target::Kind;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Fields, Jid, MinionId, Packed, Value};
 use crate::targeting;
 use crate::targeting::target_text;
@@ -37,7 +37,7 @@ impl Peers {
     pub fn publish(&self, jobs: &Jobs, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
         let request = self.config.limits.render_budget().run(|| self.job_request(id, load)).map_err(text)??;
         let request = Fields::parse(&request).map_err(text)?;
-        let order = Order::read(&request, &self.config).map_err(text)?;
+        let order = PublishRequest::read(&request, &self.config).map_err(text)?;
         let job = jobs.publish(&order).map_err(text)?.ok_or("its target matches no minion")?;
         self.published.get_or_make(format!("{id}/{}", job.jid).as_bytes(), || Ok::<_, String>(((), 0)))?;
         Ok(Map::new().with("jid", &job.jid).with("minions", &job.minions[..]).finish())
@@ -58,7 +58,7 @@ impl Peers {
             let function = load.str("fun").ok_or("its 'fun' is not text")?;
             let call = Invocation::read(&arena, function, words(&arena, load), &verbatim(load));
             if !call.is_among(&grants::of(&arena, self.config.opts().get("peer_run"), id)?)? {
-                return Err(format!("peer_run does not allow this call of {}", brief(function)));
+                return Err(format!("peer_run does not allow this call of {}", shorten(function)));
             }
             let request = Map::new().with("fun", function).with("user", &self.config.user);
             Ok(request.with("arg", &call.positional[..]).with("kwarg", Value::Dict(call.named)).finish())
@@ -70,7 +70,7 @@ impl Peers {
         let (arena, selector) = (Arena::default(), Selector::new(&self.config));
         let entries = grants::of(&arena, self.config.opts().get("peer"), id)?;
         let calls = invocations(&arena, load)?;
-        let refusal = |call: &Invocation<'_>| format!("peer does not allow this call of {}", brief(call.function));
+        let refusal = |call: &Invocation<'_>| format!("peer does not allow this call of {}", shorten(call.function));
         // It could go round for ever.
         if let Some(call) = calls.iter().find(|call| entries.is_empty() || call.function.starts_with("publish")) {
             return Err(refusal(call));

@@ -1,7 +1,7 @@
 //! `ext_pillar: cmd_yaml` and `cmd_json`: the mapping that a command prints.
 
 use super::Sources;
-use crate::model::text::{brief, is_space, without_bom};
+use crate::model::text::{is_space, shorten, without_bom};
 use crate::model::{Dict, MinionId, json};
 use crate::render::Failure;
 use crate::sls::program::{Program, shell_by_default, split_words, through_shell};
@@ -27,7 +27,7 @@ impl<'a> Sources<'_, '_, 'a> {
             Program { words, merge_stderr: is_json, ..Program::default() }.run(run.config).map_err(failure)?;
         let stdout = run.arena.text(&String::from_utf8_lossy(&finished.stdout));
         let stdout = without_bom(stdout).trim_end_matches(is_space);
-        let name = brief(command.split_whitespace().find(|word| !word.contains('=')).unwrap_or_default());
+        let name = shorten(command.split_whitespace().find(|word| !word.contains('=')).unwrap_or_default());
         let fail = |problem: String, output: &[u8]| {
             let said = String::from_utf8_lossy(output).trim().lines().next_back().map(str::to_owned);
             Failure { said, ..failure(format!("'{name}' {problem}")) }

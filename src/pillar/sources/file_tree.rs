@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Sources;
 use crate::config::sources::FileTree;
-use crate::model::text::{brief, normalize_path};
+use crate::model::text::{normalize_path, shorten};
 use crate::model::{Dict, Value, budget, glob, merge};
 use crate::render::jinja::SourceFile;
 use crate::render::{Failure, shebang};
@@ -48,7 +48,7 @@ impl<'a> Sources<'_, '_, 'a> {
         }
         match (roots.is_empty(), paths.is_empty()) {
             (true, true) => Err("root_dir is relative, and pillar_roots lacks the pillarenv".into()),
-            (true, false) => Err(format!("root_dir: there is no directory {}", brief(&paths.join(" or ")))),
+            (true, false) => Err(format!("root_dir: there is no directory {}", shorten(&paths.join(" or ")))),
             _ => Ok(roots),
         }
     }
@@ -123,7 +123,7 @@ impl<'a> Sources<'_, '_, 'a> {
         let (barred, allowed) = (&options.renderer_blacklist, &options.renderer_whitelist);
         for name in pipeline.split('|').filter_map(|stage| stage.split_whitespace().next()).map(str::to_owned) {
             if barred.contains(&name) || !allowed.is_empty() && !allowed.contains(&name) {
-                return Err(fail(format!("renderer_blacklist or renderer_whitelist bars '{}'", brief(&name))));
+                return Err(fail(format!("renderer_blacklist or renderer_whitelist bars '{}'", shorten(&name))));
             }
         }
         let state_tree = Environment::of_file_roots(self.run, "base").map_err(fail)?;

@@ -9,7 +9,7 @@ use crate::model::Dict;
 use crate::render::Failure;
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::{Environment, Root};
-use crate::sls::fault::{Fault, Kind};
+use crate::sls::fault::{Kind, SlsError};
 use crate::sls::location::checkouts;
 use crate::sls::{Replaced, Replacement};
 use crate::source::git::View;
@@ -30,7 +30,7 @@ impl<'a> Sources<'_, '_, 'a> {
             }
             if let Some(cause) = self.excuse(remote) {
                 let failure = Failure::new("git", format!("{cause}; it is left out (saltern: optional_remotes)"));
-                run.fail(Fault::new(Kind::Warning, failure).about(env, None));
+                run.fail(SlsError::new(Kind::Warning, failure).about(env, None));
                 self.served |= env == self.wanted;
                 continue;
             }
@@ -39,7 +39,7 @@ impl<'a> Sources<'_, '_, 'a> {
             match snapshot {
                 None => {}
                 Some(Err(cause)) => {
-                    run.fail(Fault::new(Kind::Source("git".into()), Failure::new("git", cause)).about(env, None))
+                    run.fail(SlsError::new(Kind::Source("git".into()), Failure::new("git", cause)).about(env, None))
                 }
                 Some(Ok(snapshot)) => {
                     let path = format!("{}{index}", checkouts(run.config));
@@ -98,7 +98,7 @@ impl<'a> Sources<'_, '_, 'a> {
     }
 
     fn replacement(&self, entry: &PillarRemote) -> Option<&'a Replacement> {
-        match &self.run.lens.swap {
+        match &self.run.render_options.swap {
             Some((Replaced::Remote { url, branch }, with)) if (url, branch) == (&entry.remote.url, &entry.branch) => {
                 Some(with)
             }
@@ -108,7 +108,7 @@ impl<'a> Sources<'_, '_, 'a> {
 
     fn view(&mut self, remote: &'a Remote) -> Result<Arc<View>, String> {
         let position = self.views.iter().position(|(other, _)| *other == remote).unwrap_or_else(|| {
-            self.views.push((remote, self.run.pillars.mirrors.view(remote)));
+            self.views.push((remote, self.run.evaluator.mirrors.view(remote)));
             self.views.len() - 1
         });
         self.views[position].1.clone()

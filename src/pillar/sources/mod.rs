@@ -18,7 +18,7 @@ use crate::python;
 use crate::python::call;
 use crate::render::{Failure, Spot};
 use crate::sls::compilation::Compilation;
-use crate::sls::fault::{Fault, Kind};
+use crate::sls::fault::{Kind, SlsError};
 use crate::sls::run::Run;
 use crate::source::git::View;
 
@@ -37,7 +37,7 @@ pub struct Sources<'c, 'r, 'a> {
 
 impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
     pub fn new(compilation: &'c Compilation<'r, 'a>, wanted: &'a str) -> Self {
-        let views = compilation.run.lens.views.iter().map(|(remote, view)| (remote, view.clone())).collect();
+        let views = compilation.run.render_options.views.iter().map(|(remote, view)| (remote, view.clone())).collect();
         Sources { compilation, run: compilation.run, wanted, served: false, lacking: None, views }
     }
 
@@ -61,7 +61,7 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
                 }
                 Source::Gpg => {
                     let mut failed = Vec::new();
-                    run.pillars.renderers.decrypt(run, pillar.into(), &mut failed);
+                    run.evaluator.renderers.decrypt(run, pillar.into(), &mut failed);
                     run.report_undecrypted(failed, || Kind::Source("gpg".into()));
                     continue;
                 }
@@ -76,7 +76,7 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
                 // These have given the trace each of their files.
                 Ok(data) if matches!(source, Source::FileTree(_) | Source::Stack(_)) => run.merge(pillar, data),
                 Ok(data) => run.merge_layer(pillar, data, &format!("ext_pillar {name}")),
-                Err(failure) => run.fail(Fault::new(Kind::Source(name.clone().into()), failure)),
+                Err(failure) => run.fail(SlsError::new(Kind::Source(name.clone().into()), failure)),
             }
         }
     }

@@ -4,7 +4,7 @@ use super::Sources;
 use crate::model::Dict;
 use crate::model::lookup::Pattern;
 use crate::model::target::{self, Kind};
-use crate::render::{Failure, Surroundings};
+use crate::render::{Failure, RenderContext};
 use crate::targeting;
 use crate::targeting::{Selector, Target};
 

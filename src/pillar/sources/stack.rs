@@ -7,7 +7,7 @@ use super::Sources;
 use super::file_tree::unreadable;
 use crate::config::roots::ANY_ENV;
 use crate::config::sources::{Stack, StackData};
-use crate::model::text::{brief, split_lines};
+use crate::model::text::{shorten, split_lines};
 use crate::model::{Arena, Dict, Packed, Value, budget, lookup, merge};
 use crate::render::{Document, Failure};
 use crate::sls::environment::Environment;
@@ -41,7 +41,7 @@ impl<'a> Sources<'_, '_, 'a> {
                 stack = self.apply_config(&config, stack, pillar)?;
                 continue;
             }
-            let lack = format!("there is no stack config {}", brief(&path));
+            let lack = format!("there is no stack config {}", shorten(&path));
             if !is_per_env {
                 return Err(self.in_configuration("stack", lack));
             }
@@ -90,7 +90,7 @@ impl<'a> Sources<'_, '_, 'a> {
         let render = |location: &Location<'_, 'a>, stack: &'a Dict<'a>| {
             globals.insert("stack", stack.into());
             let scope = Scope::new(self.compilation, Some(&imports), location.read_source()?);
-            run.pillars
+            run.evaluator
                 .renderers
                 .render_plain(arena, &scope, scope.file, globals)
                 .map_err(|failure| scope.with_inner_abort(failure))
@@ -101,7 +101,7 @@ impl<'a> Sources<'_, '_, 'a> {
             for layer in Location::glob(self.compilation, &join(folder, pattern)).map_err(blame)? {
                 globals.insert("ymlpath", arena.str(&layer.path));
                 let mut document = render(&layer, stack)?;
-                document.load_yaml(arena, run.lens.traced)?;
+                document.load_yaml(arena, run.render_options.traced)?;
                 let document = Rc::new(document);
                 let blame =
                     |cause, word: &str| document.blame(Failure::new("stack", cause), document.place_of_word(word));
@@ -114,7 +114,7 @@ impl<'a> Sources<'_, '_, 'a> {
                 run.observe(|trace| trace.layers.push(Layer::of(&document, None)));
                 stack = merge_dicts(arena, stack, data).map_err(|name| {
                     let known = "merge-last, merge-first, overwrite or remove";
-                    blame(format!("the strategy '{}' is not one of {known}", brief(&name)), &name)
+                    blame(format!("the strategy '{}' is not one of {known}", shorten(&name)), &name)
                 })?;
             }
         }

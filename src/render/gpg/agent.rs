@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 
 use super::Obstacle;
 use super::sexp::Sexp;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 /// An RSA key of 16,384 bits takes a fifth of this.
 const MOST_FILE_BYTES: usize = 128 * 1024;
@@ -58,7 +58,7 @@ impl AgentKey {
             b"openpgp-native" => return self.as_imported(protected).ok_or(Obstacle::Damaged),
             b"openpgp-s2k3-ocb-aes" => Self::unlock_ocb,
             b"openpgp-s2k3-sha1-aes-cbc" => Self::unlock_cbc,
-            other => return Err(Obstacle::Unsupported(brief(&String::from_utf8_lossy(other)))),
+            other => return Err(Obstacle::Unsupported(shorten(&String::from_utf8_lossy(other)))),
         };
         let lock = Lock::new(protected, passphrase.ok_or(Obstacle::Locked)?).ok_or(Obstacle::Damaged)?;
         let numbers = unlock(self, &lock).ok_or(Obstacle::WrongPassphrase)?;

@@ -15,7 +15,7 @@ use sequoia_openpgp::{KeyID, Packet};
 use super::agent::AgentKey;
 use super::{armor, ciphers, sqlite};
 use crate::model::Secret;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 type Key = sequoia_openpgp::packet::Key<PublicParts, UnspecifiedRole>;
 
@@ -270,5 +270,5 @@ fn read_packets(packets: &[u8], keys: &mut Found) -> Result<(), String> {
         }
         Ok(())
     };
-    read().map_err(|error| brief(&error.to_string()))
+    read().map_err(|error| shorten(&error.to_string()))
 }

@@ -16,7 +16,7 @@ use zeroize::Zeroizing;
 use super::ciphers::{self, OpenOcb, Plain};
 use super::{Error, KeyRing};
 use crate::model::Secret;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 /// Far above a real message's recipients and signatures; it bounds what a compressed packet can unfold to.
 const MOST_PACKETS: usize = 1024;
@@ -216,7 +216,7 @@ fn decrypt_ocb(open_chunk: OpenOcb, key: &[u8], header: [u8; 4], body: &[u8]) ->
 }
 
 fn malformed(cause: impl Display) -> Error {
-    Error::Malformed(brief(&cause.to_string()))
+    Error::Malformed(shorten(&cause.to_string()))
 }
 
 #[cfg(test)]

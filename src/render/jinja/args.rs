@@ -1,6 +1,6 @@
 //! The arguments of a call, and Python's rules for matching them to parameters.
 
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Packed, Value};
 
 #[derive(Clone, Default)]
@@ -56,7 +56,7 @@ impl<'a> Args<'a> {
     /// For a function that takes any number of values, none by name.
     pub fn only_positional(&self, function: &str) -> Result<&[Value<'a>], String> {
         match self.named.first() {
-            Some((name, _)) => Err(format!("{function}() has no parameter '{}'", brief(name))),
+            Some((name, _)) => Err(format!("{function}() has no parameter '{}'", shorten(name))),
             None => Ok(&self.positional),
         }
     }
@@ -82,7 +82,7 @@ impl<'a> Args<'a> {
         }
         for &(name, value) in &self.named {
             let Some(position) = names.iter().position(|other| *other == name) else {
-                return Err(format!("{function}() has no parameter '{}'{}", brief(name), suggestion(name, names)));
+                return Err(format!("{function}() has no parameter '{}'{}", shorten(name), suggestion(name, names)));
             };
             if values[position].replace(value).is_some() {
                 return Err(format!("{function}() got two values for '{name}'"));

@@ -55,10 +55,10 @@ pub struct Error<'a> {
 }
 
 /// All that a template may ask of the world.
-pub trait Outside<'a> {
+pub trait TemplateHost<'a> {
     fn load(&self, path: &RelPath) -> Result<Option<SourceFile<'a>>, String>;
     fn load_absolute(&self, path: &str) -> Result<Option<SourceFile<'a>>, String> {
-        Err(format!("'{}' is an absolute path, which cannot be read from here", crate::model::text::brief(path)))
+        Err(format!("'{}' is an absolute path, which cannot be read from here", crate::model::text::shorten(path)))
     }
     /// The functions of the `salt` object, such as `grains.get`.
     fn function_names(&self) -> &[&'static str];
@@ -66,7 +66,7 @@ pub trait Outside<'a> {
     fn note_place(&self, _: Place<'a>) {}
     /// Why there is no function or module of a name that is not among those, unless there is one after all.
     fn lacks(&self, name: &str) -> Result<Option<String>, String> {
-        Ok(Some(format!("the function '{}' is not available", crate::model::text::brief(name))))
+        Ok(Some(format!("the function '{}' is not available", crate::model::text::shorten(name))))
     }
     /// One of Salt's filters that is not built in.
     fn filter(&self, name: &str, _: Args<'a>) -> Result<Value<'a>, String> {
@@ -109,7 +109,7 @@ impl Templates {
 pub fn render<'a>(
     arena: &'a Arena,
     templates: &Templates,
-    outside: &dyn Outside<'a>,
+    host: &dyn TemplateHost<'a>,
     file: SourceFile<'a>,
     options: &Options<'_>,
     variables: &'a Dict<'a>,
@@ -121,14 +121,14 @@ pub fn render<'a>(
     let failure = |cause, line, abort| Error { cause, place: Place { file, line }, chain: Vec::new(), abort };
     let aborted = |abort: Abort| failure(abort.to_string(), 1, Some(abort));
     let own_syntax = match &header {
-        Some(header) => budget::catch(|| header_syntax(arena, outside, file, header, options.syntax))
+        Some(header) => budget::catch(|| header_syntax(arena, host, file, header, options.syntax))
             .map_err(aborted)?
             .map_err(|cause| failure(cause, header.line, None))?,
         None => None,
     };
     let options = Options { syntax: own_syntax.as_ref().unwrap_or(options.syntax), ..*options };
     let header = header.filter(|_| own_syntax.is_some());
-    let start = || Engine::new(arena, templates, outside, options, variables, file, header.as_ref().map(|h| h.line));
+    let start = || Engine::new(arena, templates, host, options, variables, file, header.as_ref().map(|h| h.line));
     let engine = budget::catch(start).map_err(aborted)?;
     match budget::catch(|| engine.render(header.map_or(file.text, |header| arena.text(&header.around.concat())))) {
         Ok(Ok(output)) => Ok(output),
@@ -150,12 +150,12 @@ pub fn review<'a>(file: SourceFile<'a>, options: &Options<'_>) -> Result<(), Err
 /// `None` for a header that Salt would take for an ordinary comment.
 fn header_syntax<'a>(
     arena: &'a Arena,
-    outside: &dyn Outside<'a>,
+    host: &dyn TemplateHost<'a>,
     file: SourceFile<'a>,
     header: &Header<'_>,
     site: &Syntax,
 ) -> Outcome<Option<Syntax>> {
-    let warn = |problem: &str| outside.warn(&format!("{}:{}: {problem}", file.name, header.line));
+    let warn = |problem: &str| host.warn(&format!("{}:{}: {problem}", file.name, header.line));
     let Ok(Value::Dict(settings)) = json::parse(arena, header.json) else {
         warn("the #jinja2: line is ignored, as it does not hold a JSON object");
         return Ok(None);

@@ -1,7 +1,7 @@
 //! The options of a Jinja environment that a site or a file may set.
 
 use crate::model::Value;
-use crate::model::text::{brief, split_lines, suggestion};
+use crate::model::text::{shorten, split_lines, suggestion};
 
 /// The options that hold text, with their defaults. An empty prefix is an unset one.
 const MARKERS: [(&str, &str); 9] = [
@@ -71,7 +71,7 @@ impl Syntax {
             return Ok(());
         }
         let Some(position) = MARKERS.iter().position(|(name, _)| *name == key) else {
-            return Err(format!("'{}' is not a Jinja option{}", brief(&key), suggestion(&key, Self::keys())));
+            return Err(format!("'{}' is not a Jinja option{}", shorten(&key), suggestion(&key, Self::keys())));
         };
         self.markers[position] = match value.as_str() {
             None if value.is_none() && key.ends_with("prefix") => None,

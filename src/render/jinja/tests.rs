@@ -20,7 +20,7 @@ const FILES: [(&str, &str); 5] = [
 
 struct Files;
 
-impl<'a> Outside<'a> for Files {
+impl<'a> TemplateHost<'a> for Files {
     fn load(&self, path: &RelPath) -> Result<Option<SourceFile<'a>>, String> {
         Ok(FILES.iter().find(|(name, _)| *name == path.as_str()).map(|&(name, text)| SourceFile { name, text }))
     }

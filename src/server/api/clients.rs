@@ -7,10 +7,10 @@ use hyper::StatusCode;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::Place;
+use super::Slot;
 use super::exchange::Exchange;
 use super::lowstate::{Chunk, mappings};
-use super::reply::{Failure, Outcome};
+use super::reply::{ApiError, Outcome};
 use super::sessions::{Credentials, Login};
 use crate::access::Principal;
 use crate::automation::{runners, wheel};
@@ -19,7 +19,7 @@ use crate::events::stamp;
 use crate::jobs::Published;
 use crate::jobs::follow::Gathered;
 use crate::jobs::gather::no_response;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Dict, Fields, Jid, Packed};
 use crate::util::metrics::LIMIT_HITS;
@@ -51,7 +51,7 @@ impl Exchange {
 
     /// All are checked for form before any runs. `adjust` sets what the route decides.
     pub async fn chunks(&self, body: Bytes, adjust: fn(&Dict<'_>)) -> Outcome<Vec<Chunk>> {
-        let config = self.services().config.clone();
+        let config = self.master().config.clone();
         self.read(body, move |arena, body, _| {
             let read = |given| {
                 // YAML may name one mapping twice.
@@ -66,11 +66,7 @@ impl Exchange {
     }
 
     /// As in Salt, they run in turn, end at the first that is refused, and go on if the caller leaves.
-    pub(super) async fn run_chunks(
-        self: &Arc<Self>,
-        chunks: Vec<Chunk>,
-        in_session: bool,
-    ) -> Outcome<(Results, Place)> {
+    pub(super) async fn run_chunks(self: &Arc<Self>, chunks: Vec<Chunk>, in_session: bool) -> Outcome<(Results, Slot)> {
         let mut known = None;
         if let Some(first) = chunks.first() {
             // Strangers get no place.
@@ -80,10 +76,10 @@ impl Exchange {
         let run = async move {
             let mut results = Results::default();
             for chunk in chunks {
-                let limit = exchange.services().config.limits.runner_memory_bytes;
+                let limit = exchange.master().config.limits.runner_memory_bytes;
                 if results.bytes > limit {
                     LIMIT_HITS.count("runner_memory_bytes");
-                    return Err(Failure::internal(format!(
+                    return Err(ApiError::internal(format!(
                         "the results take over {limit} bytes (saltern: runner_memory_bytes)"
                     )));
                 }
@@ -92,7 +88,7 @@ impl Exchange {
             }
             Ok((results, place))
         };
-        tokio::spawn(run).await.map_err(Failure::internal)?
+        tokio::spawn(run).await.map_err(ApiError::internal)?
     }
 
     /// A token is checked before each use. `known` spares checking one password again and again.
@@ -118,8 +114,7 @@ impl Exchange {
             warn!("The API's client {} has no use for these, which were sent: {}", chunk.client.name(), chunk.unused);
         }
         let (client, asked) = (chunk.client, std::mem::take(&mut chunk.load));
-        let load =
-            self.in_lane(asked.len(), move |services, _| authorize(services, &principal, client, &asked)).await?;
+        let load = self.in_lane(asked.len(), move |master, _| authorize(master, &principal, client, &asked)).await?;
         match client {
             Client::LocalAsync => results.push(match self.publish(load).await? {
                 Some(job) => Map::new().with("jid", job.jid).with("minions", &job.minions[..]),
@@ -137,7 +132,7 @@ impl Exchange {
 
     async fn publish(&self, load: Vec<u8>) -> Outcome<Option<Published>> {
         let (server, bytes) = (self.server().clone(), load.len());
-        let work = move |_: &_| server.services().jobs.publish_packed(&load).map_err(Failure::bad);
+        let work = move |_: &_| server.master().jobs.publish_packed(&load).map_err(ApiError::bad);
         self.server().publish_lane().run(self.owner(), bytes, work).await?
     }
 
@@ -150,8 +145,8 @@ impl Exchange {
                 failure.reason
             })
         };
-        let following = self.services().jobs.follow(load, &chunk.plan, publish);
-        following.await.map(Option::unwrap_or_default).map_err(|reason| Failure::new(*status.lock(), reason))
+        let following = self.master().jobs.follow(load, &chunk.plan, publish);
+        following.await.map(Option::unwrap_or_default).map_err(|reason| ApiError::new(*status.lock(), reason))
     }
 
     fn by_minion(&self, chunk: &Chunk, gathered: &Gathered) -> Outcome<Map> {
@@ -182,8 +177,8 @@ impl Exchange {
     }
 
     async fn call_runner(&self, chunk: &Chunk, load: Vec<u8>) -> Outcome<Vec<u8>> {
-        let jid = self.services().jobs.new_jid();
-        let (tag, peer) = (runners::tag(&jid), self.visit.peer);
+        let jid = self.master().jobs.new_jid();
+        let (tag, peer) = (runners::tag(&jid), self.connection.peer);
         let running = self.server().clone().run_runner(load, jid.clone(), self.owner());
         let running = tokio::spawn(async move {
             running.await.inspect_err(|refusal| warn!("Did not run a runner for {peer}: {refusal}"))
@@ -192,9 +187,9 @@ impl Exchange {
             return Ok(Map::new().with("tag", tag).with("jid", jid).finish());
         }
         let late =
-            |_| Failure::new(StatusCode::GATEWAY_TIMEOUT, format!("RunnerClient job '{jid}' timed out; it runs on"));
+            |_| ApiError::new(StatusCode::GATEWAY_TIMEOUT, format!("RunnerClient job '{jid}' timed out; it runs on"));
         let ending = timeout(chunk.plan.timeout, running).await.map_err(late)?;
-        let ending = ending.map_err(Failure::internal)?.map_err(Failure::unavailable)?;
+        let ending = ending.map_err(ApiError::internal)?.map_err(ApiError::unavailable)?;
         let ending = fields(&ending)?;
         if !chunk.full_return {
             return Ok(ending.get("return").packed());
@@ -204,40 +199,42 @@ impl Exchange {
     }
 
     async fn call_wheel(self: &Arc<Self>, chunk: &Chunk, load: Vec<u8>) -> Outcome<Map> {
-        let (jid, exchange) = (self.services().jobs.new_jid(), self.clone());
+        let (jid, exchange) = (self.master().jobs.new_jid(), self.clone());
         let tag = wheel::tag(&jid);
         let announcement = Map::new().with("tag", &tag).with("jid", &jid);
         let running = tokio::spawn(async move {
             let (server, bytes) = (exchange.server().clone(), load.len());
             let work = move |arena: &_| {
-                let call = wheel::Call::read(&fields(&load)?).map_err(Failure::bad)?;
-                Ok::<_, Failure>(call.run(&server.services(), arena, &jid))
+                let call = wheel::Call::read(&fields(&load)?).map_err(ApiError::bad)?;
+                Ok::<_, ApiError>(call.run(&server.master(), arena, &jid))
             };
             let outcome = exchange.server().runner_lane.run(exchange.owner(), bytes, work).await;
-            outcome.inspect_err(|refusal| warn!("Did not run a wheel function for {}: {refusal}", exchange.visit.peer))
+            outcome.inspect_err(|refusal| {
+                warn!("Did not run a wheel function for {}: {refusal}", exchange.connection.peer)
+            })
         });
         match chunk.client {
             Client::WheelAsync => Ok(announcement),
-            _ => Ok(Map::new().with("tag", tag).with("data", running.await.map_err(Failure::internal)???)),
+            _ => Ok(Map::new().with("tag", tag).with("data", running.await.map_err(ApiError::internal)???)),
         }
     }
 }
 
 /// The request to run, in the user's name.
-fn authorize(services: &Services, principal: &Principal, client: Client, asked: &[u8]) -> Outcome<Vec<u8>> {
-    let (access, load) = (&services.access, fields(asked)?);
+fn authorize(master: &Master, principal: &Principal, client: Client, asked: &[u8]) -> Outcome<Vec<u8>> {
+    let (access, load) = (&master.access, fields(asked)?);
     let function = load.str("fun").unwrap_or_default();
     let (arg, kwarg) = (load.get("arg").unwrap_or(Packed::EMPTY_ARRAY), load.get("kwarg").unwrap_or(Packed::EMPTY_MAP));
     match client {
         Client::Runner | Client::RunnerAsync => {
             access.authorize_runner(principal, function, arg, kwarg)?;
-            runners::Call::read(&services.config, &load).map_err(Failure::bad)?;
+            runners::Call::read(&master.config, &load).map_err(ApiError::bad)?;
         }
         Client::Wheel | Client::WheelAsync => {
             let call = wheel::Call::read(&load);
             let (arg, kwarg) = call.as_ref().map_or((arg, kwarg), wheel::Call::arguments);
             access.authorize_wheel(principal, function, arg, kwarg)?;
-            call.map_err(Failure::bad)?;
+            call.map_err(ApiError::bad)?;
         }
         _ => return Ok(access.authorize_job(principal, &load)?),
     }
@@ -259,7 +256,7 @@ fn one_by_one(chunk: &Chunk, gathered: &Gathered, results: &mut Results) -> Outc
 }
 
 fn fields(packed: &[u8]) -> Outcome<Fields<'_>> {
-    Fields::parse(packed).map_err(Failure::internal)
+    Fields::parse(packed).map_err(ApiError::internal)
 }
 
 impl Results {

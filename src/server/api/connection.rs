@@ -17,14 +17,14 @@ use super::pacing::Paced;
 use super::tls::Tls;
 use super::{Api, routes};
 use crate::config::api::Module;
-use crate::server::admission::{Port, Seat};
+use crate::server::admission::{ConnectionPermit, Port};
 use crate::server::{ACCEPT_PAUSE, Owner, SENDER, Server};
 use crate::util::metrics::{CONNECTIONS, Counted, LIMIT_HITS};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
 /// One listening port.
-pub struct Door {
+pub struct Listener {
     pub server: Arc<Server>,
     pub api: Arc<Api>,
     pub module: Module,
@@ -32,15 +32,15 @@ pub struct Door {
 }
 
 /// One connection. Its place is kept for as long as a request or a stream refers to it.
-pub struct Visit {
-    pub door: Arc<Door>,
+pub struct Connection {
+    pub listener: Arc<Listener>,
     pub peer: SocketAddr,
     /// Proven once a user has been recognised on it.
-    pub seat: Mutex<Option<Seat>>,
+    pub permit: Mutex<Option<ConnectionPermit>>,
     _counted: Counted,
 }
 
-impl Door {
+impl Listener {
     pub async fn accept(self: Arc<Self>, listener: TcpListener) {
         loop {
             match listener.accept().await {
@@ -55,21 +55,25 @@ impl Door {
     }
 
     async fn welcome(self: &Arc<Self>, stream: TcpStream, peer: SocketAddr) {
-        let Some((seat, dismissal)) = self.api.admission.enter(Some((peer.ip(), Port::Requests))).await else {
+        let Some((permit, dismissal)) = self.api.admission.enter(Some((peer.ip(), Port::Requests))).await else {
             LIMIT_HITS.count("api_connections");
             return SENDER.sync_scope(Owner::Address(peer.ip()), || {
                 warn!("Turned away {peer}: too many connections to the API (saltern: api_connections)");
             });
         };
-        let visit =
-            Arc::new(Visit { door: self.clone(), peer, seat: Some(seat).into(), _counted: CONNECTIONS.hold("api") });
-        let work = Box::pin(visit.clone().serve(stream));
+        let connection = Arc::new(Connection {
+            listener: self.clone(),
+            peer,
+            permit: Some(permit).into(),
+            _counted: CONNECTIONS.hold("api"),
+        });
+        let work = Box::pin(connection.clone().serve(stream));
         tokio::spawn(SENDER.scope(Owner::Address(peer.ip()), async move {
             tokio::select! {
                 biased;
                 Ok(()) = dismissal => {
                     // At once, since the next connection waits for it.
-                    visit.seat.lock().take();
+                    connection.permit.lock().take();
                     LIMIT_HITS.count("api_connections");
                     warn!("Closed the connection of {peer} to the API: it has proved nothing, and others need the room \
                         (saltern: api_connections)");
@@ -80,11 +84,11 @@ impl Door {
     }
 }
 
-impl Visit {
+impl Connection {
     async fn serve(self: Arc<Self>, stream: TcpStream) {
-        let (peer, patience) = (self.peer, self.door.api.patience);
-        let Some(tls) = self.door.tls.clone() else { return self.speak_http(stream).await };
-        match timeout(patience, tls.accept(stream)).await {
+        let (peer, time_limit) = (self.peer, self.listener.api.time_limit);
+        let Some(tls) = self.listener.tls.clone() else { return self.speak_http(stream).await };
+        match timeout(time_limit, tls.accept(stream)).await {
             Ok(Ok(stream)) => self.speak_http(stream).await,
             Ok(Err(error)) => info!("The TLS handshake of {peer} with the API failed: {error}"),
             Err(_) => {
@@ -95,14 +99,14 @@ impl Visit {
     }
 
     async fn speak_http(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let (peer, patience) = (self.peer, self.door.api.patience);
+        let (peer, time_limit) = (self.peer, self.listener.api.time_limit);
         let service = service_fn(move |request| {
             let answer = Box::pin(routes::answer(self.clone(), request));
             async { Ok::<_, Infallible>(answer.await) }
         });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience).title_case_headers(true);
-        let stream = TokioIo::new(Paced::new(stream, peer, patience));
+        http.timer(TokioTimer::new()).header_read_timeout(time_limit).title_case_headers(true);
+        let stream = TokioIo::new(Paced::new(stream, peer, time_limit));
         match http.max_buf_size(MAX_HEAD_BYTES).serve_connection(stream, service).with_upgrades().await {
             Err(error) if error.is_parse_too_large() => {
                 LIMIT_HITS.count("api_head_bytes");

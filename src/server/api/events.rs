@@ -9,14 +9,14 @@ use hyper::header::CACHE_CONTROL;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 use tracing::warn;
 
-use super::Place;
+use super::Slot;
 use super::exchange::Exchange;
 use super::formats::Output;
-use super::reply::{Body, Failure, Outcome, response, set};
+use super::reply::{ApiError, Body, Outcome, response, set};
 use crate::access::Principal;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::Map;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Fields, Jid};
 use crate::store::job_history::JobHistory;
 use crate::util::broadcast::Reader;
@@ -36,13 +36,13 @@ pub struct Watch {
     events: Reader<Event>,
     checks: Interval,
     own_jobs: LruCache<Jid, bool>,
-    _place: Place,
+    _place: Slot,
 }
 
 impl Exchange {
     pub fn stream_events(self: &Arc<Self>) -> Outcome {
         if ["token", "salt_token"].iter().any(|name| self.query(name).is_some()) {
-            return Err(Failure::bad("a token in the query would end up in logs; send X-Auth-Token or the cookie"));
+            return Err(ApiError::bad("a token in the query would end up in logs; send X-Auth-Token or the cookie"));
         }
         let (mut watch, (pieces, body)) = (Watch::open(self, self.token())?, Body::in_pieces());
         tokio::spawn(async move {
@@ -56,7 +56,7 @@ impl Exchange {
                     };
                     let Some(event) = event else { return };
                     if let Some(json) = watch.show(&event).await {
-                        break format!("tag: {}\ndata: {json}\n\n", harmless(&String::from_utf8_lossy(event.tag())));
+                        break format!("tag: {}\ndata: {json}\n\n", sanitize(&String::from_utf8_lossy(event.tag())));
                     }
                 };
             }
@@ -77,7 +77,7 @@ impl Watch {
             exchange: exchange.clone(),
             token: token.unwrap_or_default().into(),
             principal,
-            events: exchange.services().events.listen(),
+            events: exchange.master().events.listen(),
             checks,
             own_jobs: LruCache::new(JOBS_REMEMBERED),
         })
@@ -95,7 +95,7 @@ impl Watch {
                 Some(Some(event)) => return Some(event),
                 Some(None) => {
                     LIMIT_HITS.count("listener_backlog_bytes");
-                    let peer = self.exchange.visit.peer;
+                    let peer = self.exchange.connection.peer;
                     warn!("Closed the event stream of {peer}: it reads too slowly (saltern: listener_backlog_bytes)");
                     return None;
                 }
@@ -107,7 +107,7 @@ impl Watch {
     /// The event as JSON, if the user may see it.
     pub async fn show(&mut self, event: &Event) -> Option<String> {
         let tag = String::from_utf8_lossy(event.tag());
-        let sees_all = self.exchange.services().access.sees_all_jobs(&self.principal);
+        let sees_all = self.exchange.master().access.sees_all_jobs(&self.principal);
         (sees_all || self.is_of_own_job(&tag, event).await?).then_some(())?;
         let document = Map::new().with("tag", &*tag).with("data", event.packed_data()?);
         let json = self.exchange.write(Output::Json, document.finish()).await;
@@ -124,7 +124,7 @@ impl Watch {
             Some(is_own) => return Some(*is_own),
             None => {
                 let (jid, name) = (jid.clone(), self.principal.name.clone());
-                self.exchange.in_lane(0, move |services, _| Ok(is_job_of(services, &jid, &name))).await.ok()?
+                self.exchange.in_lane(0, move |master, _| Ok(is_job_of(master, &jid, &name))).await.ok()?
             }
         };
         self.own_jobs.insert(jid, is_own);
@@ -133,8 +133,8 @@ impl Watch {
 }
 
 /// Reads the job cache.
-pub fn is_job_of(services: &Services, jid: &Jid, user: &str) -> bool {
-    let history = JobHistory::new(&services.config.cachedir, services.config.hash_type);
+pub fn is_job_of(master: &Master, jid: &Jid, user: &str) -> bool {
+    let history = JobHistory::new(&master.config.cachedir, master.config.hash_type);
     let load = history.job(jid).and_then(|job| job.load()).ok().flatten().unwrap_or_default();
     Fields::parse(&load).is_ok_and(|load| load.str("user") == Some(user))
 }

@@ -13,39 +13,39 @@ use hyper::http::request::Parts;
 use tokio::time::timeout;
 
 use super::Api;
-use super::connection::Visit;
+use super::connection::Connection;
 use super::formats::{Input, Output};
-use super::reply::{Body, Failure, Outcome, response};
+use super::reply::{ApiError, Body, Outcome, response};
 use crate::config::api::Endpoint;
 use crate::exec::lane::Owner;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::{Arena, Value};
 use crate::server::Server;
-use crate::server::link::Fault;
-use crate::server::pool::{Charge, STEP_BYTES};
+use crate::server::link::ConnectionError;
+use crate::server::pool::{BytePermit, STEP_BYTES};
 use crate::util::metrics::LIMIT_HITS;
 
 pub struct Exchange {
-    pub visit: Arc<Visit>,
+    pub connection: Arc<Connection>,
     pub endpoint: Arc<Endpoint>,
     pub head: Parts,
 }
 
 impl Exchange {
     pub fn server(&self) -> &Arc<Server> {
-        &self.visit.door.server
+        &self.connection.listener.server
     }
 
     pub(super) fn api(&self) -> &Api {
-        &self.visit.door.api
+        &self.connection.listener.api
     }
 
-    pub fn services(&self) -> Arc<Services> {
-        self.server().services()
+    pub fn master(&self) -> Arc<Master> {
+        self.server().master()
     }
 
     pub fn address(&self) -> IpAddr {
-        self.visit.peer.ip().to_canonical()
+        self.connection.peer.ip().to_canonical()
     }
 
     pub fn owner(&self) -> Owner {
@@ -63,13 +63,13 @@ impl Exchange {
 
     /// From now on the connection never has to make room.
     pub fn prove(&self) {
-        self.visit.seat.lock().iter_mut().for_each(|seat| seat.prove());
+        self.connection.permit.lock().iter_mut().for_each(|permit| permit.prove());
     }
 
     /// The whole body, whose bytes `charge` pays for as they arrive.
-    pub async fn receive(&self, mut incoming: Incoming, is_push: bool, charge: &mut Charge<'_>) -> Outcome<Bytes> {
+    pub async fn receive(&self, mut incoming: Incoming, is_push: bool, charge: &mut BytePermit<'_>) -> Outcome<Bytes> {
         let own_limit = if is_push { self.endpoint.max_push_size } else { self.endpoint.max_request_body_size };
-        let frame_bytes = self.services().config.limits.frame_bytes;
+        let frame_bytes = self.master().config.limits.frame_bytes;
         let (limit, counter, option) = match own_limit.filter(|&own| own <= frame_bytes) {
             Some(own) => (own, "max_request_body_size", self.endpoint.module.name()),
             None => (frame_bytes, "frame_bytes", "saltern"),
@@ -80,7 +80,7 @@ impl Exchange {
             if (body.len() as u64).saturating_add(incoming.size_hint().lower()) > limit as u64 {
                 LIMIT_HITS.count(counter);
                 let reason = format!("the body is longer than {limit} bytes ({option}: {counter})");
-                return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
+                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
             }
             if is_complete {
                 return Ok(body.into());
@@ -90,7 +90,7 @@ impl Exchange {
                 while !is_complete && body.len() < before + STEP_BYTES && body.len() <= limit {
                     match poll_fn(|context| Pin::new(&mut incoming).poll_frame(context)).await {
                         Some(frame) => {
-                            let frame = frame.map_err(|_| Fault::Gone)?;
+                            let frame = frame.map_err(|_| ConnectionError::Gone)?;
                             body.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
                         }
                         None => is_complete = true,
@@ -99,13 +99,13 @@ impl Exchange {
                 Ok(())
             };
             charge.step(step).await.map_err(|fault| match fault {
-                Fault::Gone => Failure::bad("the body is cut short, or its chunks are malformed"),
-                Fault::Crowded(option) => too_slow(option),
+                ConnectionError::Gone => ApiError::bad("the body is cut short, or its chunks are malformed"),
+                ConnectionError::Crowded(option) => too_slow(option),
                 _ => too_slow("api_seconds"),
             })?;
-            if timeout(self.api().patience, charge.grow(body.len() - before)).await.is_err() {
+            if timeout(self.api().time_limit, charge.grow(body.len() - before)).await.is_err() {
                 LIMIT_HITS.count("api_body_bytes");
-                return Err(Failure::unavailable("the master is busy with other bodies (saltern: api_body_bytes)"));
+                return Err(ApiError::unavailable("the master is busy with other bodies (saltern: api_body_bytes)"));
             }
         }
     }
@@ -124,7 +124,7 @@ impl Exchange {
 
     pub fn output(&self) -> Outcome<Output> {
         let reason = "the Accept header allows neither application/json nor application/x-yaml";
-        Output::accepted_by(self.header(ACCEPT)).ok_or_else(|| Failure::new(StatusCode::NOT_ACCEPTABLE, reason))
+        Output::accepted_by(self.header(ACCEPT)).ok_or_else(|| ApiError::new(StatusCode::NOT_ACCEPTABLE, reason))
     }
 
     /// A packed value, in the format that the client accepts.
@@ -134,7 +134,7 @@ impl Exchange {
     }
 
     pub async fn write(&self, output: Output, packed: Vec<u8>) -> Outcome<String> {
-        let memory_bytes = self.services().config.limits.runner_memory_bytes;
+        let memory_bytes = self.master().config.limits.runner_memory_bytes;
         // The bytes are there already and have a limit of their own. Refusing them would lose a finished call's result.
         self.compute(output.is_light(&packed), 0, move |arena| output.write(arena, &packed, memory_bytes)).await
     }
@@ -143,10 +143,10 @@ impl Exchange {
     pub async fn in_lane<T: Send + 'static>(
         &self,
         bytes: usize,
-        work: impl FnOnce(&Services, &Arena) -> Outcome<T> + Send + 'static,
+        work: impl FnOnce(&Master, &Arena) -> Outcome<T> + Send + 'static,
     ) -> Outcome<T> {
         let server = self.server().clone();
-        self.server().request_lane.run(self.owner(), bytes, move |arena| work(&server.services(), arena)).await?
+        self.server().request_lane.run(self.owner(), bytes, move |arena| work(&server.master(), arena)).await?
     }
 
     async fn compute<T: Send + 'static>(
@@ -162,7 +162,7 @@ impl Exchange {
     }
 }
 
-fn too_slow(option: &'static str) -> Failure {
+fn too_slow(option: &'static str) -> ApiError {
     LIMIT_HITS.count(option);
-    Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the body arrives too slowly (saltern: {option})"))
+    ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body arrives too slowly (saltern: {option})"))
 }

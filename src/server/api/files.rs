@@ -11,7 +11,7 @@ use hyper::header::{CACHE_CONTROL, CONTENT_LENGTH, IF_MODIFIED_SINCE, LAST_MODIF
 use tracing::warn;
 
 use super::exchange::Exchange;
-use super::reply::{Body, Failure, Outcome, empty, response, set};
+use super::reply::{ApiError, Body, Outcome, empty, response, set};
 use crate::model::RelPath;
 use crate::source::Directory;
 
@@ -20,27 +20,27 @@ const PIECE_BYTES: u64 = 64 << 10;
 impl Exchange {
     /// A file that the configuration names, wherever it leads.
     pub async fn serve_file(self: &Arc<Self>, path: Option<PathBuf>) -> Outcome {
-        let path = path.ok_or_else(Failure::not_found)?;
+        let path = path.ok_or_else(ApiError::not_found)?;
         let name =
-            path.file_name().and_then(|name| RelPath::new(name.to_str()?).ok()).ok_or_else(Failure::not_found)?;
+            path.file_name().and_then(|name| RelPath::new(name.to_str()?).ok()).ok_or_else(ApiError::not_found)?;
         let folder = path.parent().unwrap_or(Path::new("/")).to_owned();
-        self.send(Directory::new(folder, true, &self.services().config.limits), name).await
+        self.send(Directory::new(folder, true, &self.master().config.limits), name).await
     }
 
     /// No path and no link leads out of `static`.
     pub async fn serve_static(self: &Arc<Self>, path: &str) -> Outcome {
-        let root = self.endpoint.static_dir.clone().filter(|_| !path.is_empty()).ok_or_else(Failure::not_found)?;
-        let path = RelPath::new(path).map_err(|error| Failure::new(StatusCode::FORBIDDEN, error))?;
-        self.send(Directory::new(root, false, &self.services().config.limits), path).await
+        let root = self.endpoint.static_dir.clone().filter(|_| !path.is_empty()).ok_or_else(ApiError::not_found)?;
+        let path = RelPath::new(path).map_err(|error| ApiError::new(StatusCode::FORBIDDEN, error))?;
+        self.send(Directory::new(root, false, &self.master().config.limits), path).await
     }
 
     async fn send(self: &Arc<Self>, folder: Directory, path: RelPath) -> Outcome {
         let content_type = content_type(path.as_str());
         let opened = self.api().lane.run(self.owner(), 0, move |_| folder.open(&path)).await?.map_err(|problem| {
             warn!("The API did not serve a file: {problem}");
-            Failure::internal("the file cannot be read; see the master's log")
+            ApiError::internal("the file cannot be read; see the master's log")
         });
-        let (file, metadata): (File, Metadata) = opened?.ok_or_else(Failure::not_found)?;
+        let (file, metadata): (File, Metadata) = opened?.ok_or_else(ApiError::not_found)?;
         let is_datable = |time: &SystemTime| time.duration_since(UNIX_EPOCH).is_ok() && time.elapsed().is_ok();
         let modified = metadata.modified().ok().filter(is_datable).map(httpdate::fmt_http_date);
         if modified.is_some() && modified.as_deref() == self.header(IF_MODIFIED_SINCE) {

@@ -7,29 +7,29 @@ use hyper::StatusCode;
 use tracing::{error, warn};
 
 use super::exchange::Exchange;
-use super::reply::{Failure, Outcome};
+use super::reply::{ApiError, Outcome};
 use crate::cluster::fetches::update_everywhere;
 use crate::config::git::Remote;
 use crate::config::webhooks::Webhook;
-use crate::master::Services;
+use crate::master::Master;
 use crate::model::pack::Map;
 use crate::model::{Arena, Value, json};
 use crate::remotes::forges;
-use crate::remotes::forges::Refusal;
+use crate::remotes::forges::SignatureError;
 
 /// Git hosts count a hook as failed after five seconds or more.
-const REPLY_PATIENCE: Duration = Duration::from_secs(4);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(4);
 
 impl Exchange {
     pub async fn check_forge_secret(&self, hook: Webhook, body: Bytes) -> Outcome<()> {
         let headers = self.head.headers.clone();
-        let verify = move |_: &Services, _: &Arena| {
+        let verify = move |_: &Master, _: &Arena| {
             forges::verify(&hook, |name| Some(headers.get(name)?.as_bytes()), &body).map_err(|refusal| match refusal {
-                Refusal::NoSecret(..) => {
+                SignatureError::NoSecret(..) => {
                     error!("{refusal}");
-                    Failure::internal("the master cannot read this hook's secret_file")
+                    ApiError::internal("the master cannot read this hook's secret_file")
                 }
-                _ => Failure::unauthorized(refusal),
+                _ => ApiError::unauthorized(refusal),
             })
         };
         // The body is paid for already.
@@ -42,9 +42,9 @@ impl Exchange {
             warn!("The hook {tag} fetched nothing: its body names no repository that is a configured remote");
         }
         let (server, owner) = (self.server().clone(), self.owner());
-        let services = self.services();
+        let master = self.master();
         let fetch = move |_: &Arena| {
-            let (outcomes, elsewhere) = update_everywhere(&services, &remotes.iter().collect::<Vec<_>>());
+            let (outcomes, elsewhere) = update_everywhere(&master, &remotes.iter().collect::<Vec<_>>());
             let those = |succeeded| -> Vec<_> {
                 let named = remotes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok() == succeeded);
                 named.map(|(remote, _)| remote.to_string()).collect()
@@ -52,17 +52,17 @@ impl Exchange {
             let errors: Vec<_> =
                 outcomes.iter().filter_map(|outcome| outcome.clone().err()).chain(elsewhere.clone()).collect();
             let (fetched, failed) = (those(true), [those(false), elsewhere].concat());
-            services.events.fire(&tag, || data.with("fetched", &fetched[..]).with("failed", &failed[..]));
+            master.events.fire(&tag, || data.with("fetched", &fetched[..]).with("failed", &failed[..]));
             (fetched, failed, errors)
         };
         let running = tokio::spawn(async move {
             let outcome = server.runner_lane.run(owner, bytes, fetch).await;
             outcome.inspect_err(|refusal| warn!("Did not fetch for a webhook: {refusal}"))
         });
-        let Ok(outcome) = tokio::time::timeout(REPLY_PATIENCE, running).await else {
+        let Ok(outcome) = tokio::time::timeout(REPLY_TIMEOUT, running).await else {
             return self.reply(StatusCode::ACCEPTED, Map::new().with("success", true).finish()).await;
         };
-        let (fetched, failed, errors) = outcome.map_err(Failure::internal)??;
+        let (fetched, failed, errors) = outcome.map_err(ApiError::internal)??;
         let result = Map::new().with("success", failed.is_empty()).with("fetched", &fetched[..]);
         let result =
             result.with("failed", &failed[..]).with_some("errors", (!errors.is_empty()).then_some(&errors[..]));
@@ -72,7 +72,7 @@ impl Exchange {
 }
 
 /// GitHub and Gitea can also send their JSON as the one field of a form.
-pub fn pushed_remotes<'a>(services: &Services, arena: &'a Arena, post: Value<'a>) -> Vec<Remote> {
+pub fn pushed_remotes<'a>(master: &Master, arena: &'a Arena, post: Value<'a>) -> Vec<Remote> {
     let in_form = post.field("payload").and_then(|text| json::parse(arena, text.as_str()?).ok());
-    forges::remotes_of(&services.config, in_form.unwrap_or(post))
+    forges::remotes_of(&master.config, in_form.unwrap_or(post))
 }

@@ -2,9 +2,9 @@
 
 use hyper::StatusCode;
 
-use super::reply::{Failure, Outcome};
+use super::reply::{ApiError, Outcome};
 use crate::model::budget::{Abort, Budget};
-use crate::model::text::{brief, without_bom};
+use crate::model::text::{shorten, without_bom};
 use crate::model::{Arena, Dict, Packed, Value, json};
 use crate::yaml::{self, Dialect};
 
@@ -36,9 +36,9 @@ impl Input {
             "application/x-www-form-urlencoded" => Ok(Input::Form),
             "text/plain" => Ok(Input::Text),
             // Salt's status, where HTTP has 415.
-            other => Err(Failure::new(
+            other => Err(ApiError::new(
                 StatusCode::NOT_ACCEPTABLE,
-                format!("Content type not supported: '{}'; send JSON, YAML or a form", brief(other)),
+                format!("Content type not supported: '{}'; send JSON, YAML or a form", shorten(other)),
             )),
         }
     }
@@ -56,15 +56,15 @@ impl Input {
         body: &'a [u8],
         then: impl FnOnce(Value<'a>, &'a str) -> Outcome<T>,
     ) -> Outcome<T> {
-        let text = str::from_utf8(body).map_err(|error| Failure::bad(format!("the body is not UTF-8: {error}")))?;
+        let text = str::from_utf8(body).map_err(|error| ApiError::bad(format!("the body is not UTF-8: {error}")))?;
         let room = (1 << 20) + 16 * body.len();
         let budget =
             Budget { steps: 4 * room as u64, memory_bytes: 16 * room, output_bytes: room, ..Budget::UNLIMITED };
         budget.run(|| then(self.parse(arena, without_bom(text))?, text)).unwrap_or_else(|abort| match abort {
-            Abort::Depth => Err(Failure::bad("the body is nested too deeply")),
-            Abort::Unusable(problem) => Err(Failure::bad(problem)),
-            Abort::Panic(_) => Err(Failure::internal(abort)),
-            _ => Err(Failure::bad(EXPANDS)),
+            Abort::Depth => Err(ApiError::bad("the body is nested too deeply")),
+            Abort::Unusable(problem) => Err(ApiError::bad(problem)),
+            Abort::Panic(_) => Err(ApiError::internal(abort)),
+            _ => Err(ApiError::bad(EXPANDS)),
         })
     }
 
@@ -72,7 +72,7 @@ impl Input {
         let invalid = |kind: &str, problem: &str, offset: usize| {
             let before = &text[..text.floor_char_boundary(offset)];
             let (line, column) = (before.split('\n').count(), before.chars().rev().take_while(|c| *c != '\n').count());
-            Failure::bad(format!("Invalid {kind} document: {} (line {line}, column {})", brief(problem), column + 1))
+            ApiError::bad(format!("Invalid {kind} document: {} (line {line}, column {})", shorten(problem), column + 1))
         };
         match self {
             _ if text.is_empty() => Ok(Value::None),
@@ -137,7 +137,7 @@ impl Output {
         };
         let written = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(write);
         let written = written.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
-        written.map_err(|problem| Failure::internal(format!("the result cannot be written: {problem}")))
+        written.map_err(|problem| ApiError::internal(format!("the result cannot be written: {problem}")))
     }
 }
 

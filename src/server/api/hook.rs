@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use super::exchange::Exchange;
 use super::forge::pushed_remotes;
 use super::formats::form;
-use super::reply::{Failure, Outcome};
+use super::reply::{ApiError, Outcome};
 use crate::config::api::Module;
 use crate::config::webhooks::Webhook;
 use crate::model::Value;
@@ -22,11 +22,11 @@ const WITHHELD: [&str; 4] = ["x-auth-token", "cookie", "authorization", "proxy-a
 
 impl Exchange {
     pub fn guard_of(&self, segments: &[String]) -> Option<Webhook> {
-        Webhook::guarding(&self.services().config.webhooks, &segments.join("/")).cloned()
+        Webhook::guarding(&self.master().config.webhooks, &segments.join("/")).cloned()
     }
 
     pub async fn fire_hook(&self, segments: Vec<String>, body: Bytes) -> Outcome {
-        let services = self.services();
+        let master = self.master();
         let guard = self.guard_of(&segments);
         let (is_guarded, fetches) = (guard.is_some(), guard.as_ref().is_some_and(|hook| hook.fetch));
         match guard {
@@ -36,19 +36,19 @@ impl Exchange {
         }
         let tag = segments.iter().fold(TAG.to_owned(), |tag, segment| tag + "/" + segment);
         if tag.len() > MAX_TAG_BYTES || tag.contains(char::is_control) {
-            return Err(Failure::bad(format!("the tag holds a control character or over {MAX_TAG_BYTES} bytes")));
+            return Err(ApiError::bad(format!("the tag holds a control character or over {MAX_TAG_BYTES} bytes")));
         }
         let (headers, bytes) = (self.headers_for_event(is_guarded), 2 * body.len());
         let query = self.head.uri.query().unwrap_or_default();
         let query = (self.endpoint.module == Module::Tornado).then(|| query.to_owned());
         let read = self.read(body, move |arena, post, text| {
-            let remotes = fetches.then(|| pushed_remotes(&services, arena, post));
+            let remotes = fetches.then(|| pushed_remotes(&master, arena, post));
             let post = if post.is_truthy() { post } else { arena.empty_dict().into() }.packed();
             let query = query.map(|query| Value::from(form(arena, &query)));
             let data = Map::new().with("body", text).with("post", Verbatim(&post)).with("headers", headers);
             let data = data.with_some("get", query);
             let Some(remotes) = remotes else {
-                services.events.fire(&tag, || data);
+                master.events.fire(&tag, || data);
                 return Ok(None);
             };
             Ok(Some((remotes, tag, data)))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::reply::{Failure, Outcome};
+use super::reply::{ApiError, Outcome};
 use super::sessions::Credentials;
 use crate::config::Config;
 use crate::config::api::Client;
@@ -10,7 +10,7 @@ use crate::jobs::follow::Plan;
 use crate::model::batch::Size;
 use crate::model::pack::{Map, Pack};
 use crate::model::target::Expanded;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Dict, Jid, Packed, Value};
 use crate::yaml;
 
@@ -53,10 +53,10 @@ pub struct Chunk {
 pub fn mappings<'a>(body: Value<'a>) -> Outcome<Vec<&'a Dict<'a>>> {
     let items = match body {
         Value::Dict(only) if !only.is_empty() => vec![body],
-        _ => body.as_items().ok_or_else(|| Failure::bad("Lowstates must be a list of mappings, or one mapping"))?,
+        _ => body.as_items().ok_or_else(|| ApiError::bad("Lowstates must be a list of mappings, or one mapping"))?,
     };
     let mapping = |item: Value<'a>| {
-        item.as_dict().ok_or_else(|| Failure::bad(format!("a lowstate must be a mapping, not {}", item.type_name())))
+        item.as_dict().ok_or_else(|| ApiError::bad(format!("a lowstate must be a mapping, not {}", item.type_name())))
     };
     items.into_iter().map(mapping).collect()
 }
@@ -65,13 +65,13 @@ pub fn mappings<'a>(body: Value<'a>) -> Outcome<Vec<&'a Dict<'a>>> {
 pub fn enabled(name: &str, config: &Config) -> Outcome<Client> {
     match Client::named(name) {
         Some(client) if config.api.clients.contains(&client) => Ok(client),
-        Some(_) => Err(Failure::bad(format!(
+        Some(_) => Err(ApiError::bad(format!(
             "Client disabled: '{name}'. Add to 'netapi_enable_clients' master config option to enable."
         ))),
-        None if name == "ssh" => Err(Failure::bad("Client disabled: 'ssh'. This master does not support salt-ssh.")),
+        None if name == "ssh" => Err(ApiError::bad("Client disabled: 'ssh'. This master does not support salt-ssh.")),
         None => {
             let near = suggestion(name, Client::ALL.map(Client::name));
-            Err(Failure::bad(format!("Invalid client specified: '{}'{near}", brief(name))))
+            Err(ApiError::bad(format!("Invalid client specified: '{}'{near}", shorten(name))))
         }
     }
 }
@@ -83,7 +83,7 @@ impl Chunk {
         let (credentials, function) = (Credentials::read(low)?, low.field("fun"));
         ENVELOPE.into_iter().for_each(|name| _ = low.remove(name));
         let low = Low { arena, rest: low };
-        let function = function.filter(|name| name.is_truthy()).ok_or_else(|| Failure::bad("'fun' is missing"))?;
+        let function = function.filter(|name| name.is_truthy()).ok_or_else(|| ApiError::bad("'fun' is missing"))?;
         let mut chunk = Chunk {
             client,
             credentials,
@@ -108,7 +108,7 @@ impl Chunk {
         marked.update(low.keywords()?);
         let arguments = low.arena.list(arguments.chain((marked.len() > 1).then_some(marked.into())));
         if !is_text_or_texts(function) {
-            return Err(Failure::bad("'fun' must be a name or a list of names"));
+            return Err(ApiError::bad("'fun' must be a name or a list of names"));
         }
         let options = JOB_OPTIONS.iter().fold(Map::new(), |options, name| options.with_some(name, low.take(name)));
         let jid = low.take("jid").filter(|jid| jid.is_truthy()).map(|jid| Jid::new(&jid.to_string()));
@@ -122,7 +122,7 @@ impl Chunk {
         self.names_silence = ["expect_minions", "show_timeout", "verbose"].map(|name| low.flag(name)).contains(&true);
         if self.client == Client::LocalBatch {
             let size = Size::parse(&low.take("batch").unwrap_or("10%".into()).to_string());
-            let size = size.map_err(|problem| Failure::bad(format!("'batch': {problem}")))?;
+            let size = size.map_err(|problem| ApiError::bad(format!("'batch': {problem}")))?;
             self.plan.batch = Some((size, low.seconds("batch_wait")?.unwrap_or_default()));
             let by_default = config.opts().get("failhard").is_some_and(|failhard| failhard.is_truthy());
             self.plan.failhard = low.take("failhard").map_or(by_default, Value::is_on);
@@ -131,12 +131,12 @@ impl Chunk {
         if self.client == Client::LocalSubset {
             let count = low.take("sub").or(low.take("subset")).unwrap_or(3_i64.into()).to_string().parse().ok();
             let count = count.filter(|count| *count > 0);
-            self.plan.subset = Some(count.ok_or_else(|| Failure::bad("'subset' must be a whole number above zero"))?);
+            self.plan.subset = Some(count.ok_or_else(|| ApiError::bad("'subset' must be a whole number above zero"))?);
         }
         HARMLESS.into_iter().for_each(|name| _ = low.rest.remove(name));
         let unused = low.rest.iter().filter(|(_, value)| value.is_truthy()).map(|(key, _)| key.to_string());
-        self.unused = brief(&unused.collect::<Vec<_>>().join(", "));
-        Ok(load.with_some("jid", jid.transpose().map_err(Failure::bad)?))
+        self.unused = shorten(&unused.collect::<Vec<_>>().join(", "));
+        Ok(load.with_some("jid", jid.transpose().map_err(ApiError::bad)?))
     }
 
     /// What the chunk has beside its own fields are keyword arguments too.
@@ -165,7 +165,7 @@ impl Chunk {
         named.update(low.rest);
         named.remove("__kwarg__");
         if named.keys().any(|name| name.as_str().is_none()) {
-            return Err(Failure::bad("the names of keyword arguments must be text"));
+            return Err(ApiError::bad("the names of keyword arguments must be text"));
         }
         Ok(Map::new().with("arg", Value::List(positional)).with("kwarg", Value::Dict(named)))
     }
@@ -187,7 +187,7 @@ impl<'a> Low<'a> {
     }
 
     fn text(&self, name: &'static str) -> Outcome<Option<&'a str>> {
-        let text = |value: Value<'a>| value.as_str().ok_or_else(|| Failure::bad(format!("'{name}' must be text")));
+        let text = |value: Value<'a>| value.as_str().ok_or_else(|| ApiError::bad(format!("'{name}' must be text")));
         self.take(name).map(text).transpose()
     }
 
@@ -197,7 +197,7 @@ impl<'a> Low<'a> {
             let seconds = seconds.filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
             seconds
                 .map(Duration::from_secs_f64)
-                .ok_or_else(|| Failure::bad(format!("'{name}' must be a number of seconds")))
+                .ok_or_else(|| ApiError::bad(format!("'{name}' must be a number of seconds")))
         };
         self.take(name).filter(|value| value.as_str() != Some("")).map(duration).transpose()
     }
@@ -210,13 +210,13 @@ impl<'a> Low<'a> {
         let given = self.take("kwarg").filter(|given| given.is_truthy());
         given
             .map_or(Some(self.arena.empty_dict()), Value::as_dict)
-            .ok_or_else(|| Failure::bad("'kwarg' must be a mapping"))
+            .ok_or_else(|| ApiError::bad("'kwarg' must be a mapping"))
     }
 
     fn target(&self, config: &Config) -> Outcome<Expanded> {
-        let given = self.take("tgt").ok_or_else(|| Failure::bad("'tgt' is missing"))?.packed();
+        let given = self.take("tgt").ok_or_else(|| ApiError::bad("'tgt' is missing"))?.packed();
         let kind = self.text("tgt_type")?.unwrap_or("glob");
-        Expanded::read(kind, Packed::parse(&given).map_err(Failure::bad)?, &config.nodegroups).map_err(Failure::bad)
+        Expanded::read(kind, Packed::parse(&given).map_err(ApiError::bad)?, &config.nodegroups).map_err(ApiError::bad)
     }
 }
 

@@ -28,11 +28,11 @@ use hyper::StatusCode;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use self::reply::Failure;
+use self::reply::ApiError;
 use self::tls::Tls;
 use super::Server;
 use super::admission::Admission;
-use super::pool::Pool;
+use super::pool::BytePool;
 use super::sockets::Port;
 use crate::config::Config;
 use crate::config::api::{Endpoint, Module};
@@ -40,17 +40,17 @@ use crate::exec::lane::{Lane, Priority};
 use crate::host::resolver::{self, Family};
 use crate::util::metrics::{API_BUSY, Counted, LIMIT_HITS};
 
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(20);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the API's ports share. Without a port there is none.
 pub(super) struct Api {
     /// For reading and writing long documents, and for files.
     pub(super) lane: Lane,
     pub(super) admission: Arc<Admission>,
-    patience: Duration,
-    bodies: Pool,
-    calls: Places,
-    streams: Places,
+    time_limit: Duration,
+    bodies: BytePool,
+    calls: Slots,
+    streams: Slots,
     requests: AtomicU64,
     certificates: Mutex<Vec<Arc<Tls>>>,
 }
@@ -63,13 +63,13 @@ pub(super) struct ApiPort {
 }
 
 /// Room for a limited number of things that last.
-struct Places {
+struct Slots {
     kind: &'static str,
     option: &'static str,
     free: Arc<Semaphore>,
 }
 
-struct Place {
+struct Slot {
     _permit: OwnedSemaphorePermit,
     _counted: Counted,
 }
@@ -81,15 +81,15 @@ impl Api {
         }
         routes::start_counters_at_zero();
         let limits = &config.limits;
-        let [patience, queue_patience] =
+        let [time_limit, queue_timeout] =
             [limits.api_seconds, limits.queue_seconds].map(|seconds| Duration::from_secs(seconds as u64));
         Ok(Some(Arc::new(Api {
-            lane: Lane::start("api", limits.api_slots, limits.api_queue_bytes, queue_patience, Priority::Low)?,
+            lane: Lane::start("api", limits.api_slots, limits.api_queue_bytes, queue_timeout, Priority::Low)?,
             admission: Admission::new(limits.api_connections.min(descriptors / 4), descriptors),
-            patience,
-            bodies: Pool::new("api_body_bytes", limits.api_body_bytes, patience),
-            calls: Places::new("call", "api_calls", limits.api_calls),
-            streams: Places::new("stream", "api_streams", limits.api_streams),
+            time_limit,
+            bodies: BytePool::new("api_body_bytes", limits.api_body_bytes, time_limit),
+            calls: Slots::new("call", "api_calls", limits.api_calls),
+            streams: Slots::new("stream", "api_streams", limits.api_streams),
             requests: AtomicU64::default(),
             certificates: Mutex::default(),
         })))
@@ -112,8 +112,8 @@ impl Server {
         let Some(api) = &self.api else { return Ok(()) };
         for ApiPort { module, port, tls } in ports {
             api.certificates.lock().extend(tls.clone());
-            let door = connection::Door { server: self.clone(), api: api.clone(), module, tls };
-            tokio::spawn(Arc::new(door).accept(port.listen()?));
+            let listener = connection::Listener { server: self.clone(), api: api.clone(), module, tls };
+            tokio::spawn(Arc::new(listener).accept(port.listen()?));
         }
         Ok(())
     }
@@ -135,23 +135,23 @@ pub fn check_api(config: &Config) -> Vec<String> {
 
 fn address_of(endpoint: &Endpoint) -> Result<IpAddr, String> {
     let host = endpoint.host.trim_matches(['[', ']']);
-    let look_up = |family| resolver::addresses(host, family, LOOKUP_PATIENCE).ok()?.first().copied();
+    let look_up = |family| resolver::addresses(host, family, LOOKUP_TIMEOUT).ok()?.first().copied();
     let address = host.parse().ok().or_else(|| [Family::V4, Family::V6].into_iter().find_map(look_up));
     address.ok_or_else(|| format!("{}: the host '{host}' has no address", endpoint.module.name()))
 }
 
-impl Places {
+impl Slots {
     fn new(kind: &'static str, option: &'static str, count: usize) -> Self {
         API_BUSY.of(&[kind]);
-        Places { kind, option, free: Arc::new(Semaphore::new(count)) }
+        Slots { kind, option, free: Arc::new(Semaphore::new(count)) }
     }
 
-    fn take(&self) -> Result<Place, Failure> {
+    fn take(&self) -> Result<Slot, ApiError> {
         let Ok(permit) = self.free.clone().try_acquire_owned() else {
             LIMIT_HITS.count(self.option);
             let reason = format!("the master is busy: too many {}s are open (saltern: {})", self.kind, self.option);
-            return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, reason));
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
         };
-        Ok(Place { _permit: permit, _counted: API_BUSY.hold(self.kind) })
+        Ok(Slot { _permit: permit, _counted: API_BUSY.hold(self.kind) })
     }
 }

@@ -17,14 +17,14 @@ const LINGER: Duration = Duration::from_secs(5);
 pub struct Paced<S> {
     stream: S,
     peer: std::net::SocketAddr,
-    patience: Duration,
+    time_limit: Duration,
     stall: Option<Pin<Box<Sleep>>>,
     lingering: Option<Pin<Box<Sleep>>>,
 }
 
 impl<S: Unpin> Paced<S> {
-    pub fn new(stream: S, peer: std::net::SocketAddr, patience: Duration) -> Self {
-        Paced { stream, peer, patience, stall: None, lingering: None }
+    pub fn new(stream: S, peer: std::net::SocketAddr, time_limit: Duration) -> Self {
+        Paced { stream, peer, time_limit, stall: None, lingering: None }
     }
 
     fn pace<T>(
@@ -36,8 +36,8 @@ impl<S: Unpin> Paced<S> {
             self.stall = None;
             return Poll::Ready(outcome);
         }
-        let patience = self.patience;
-        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(context));
+        let time_limit = self.time_limit;
+        ready!(self.stall.get_or_insert_with(|| Box::pin(sleep(time_limit))).as_mut().poll(context));
         LIMIT_HITS.count("api_seconds");
         warn!("Closed the connection of {} to the API: it has stopped reading (saltern: api_seconds)", self.peer);
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))

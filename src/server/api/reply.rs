@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use crate::exec::lane;
 
 pub type Response = hyper::Response<Body>;
-pub type Outcome<T = Response> = Result<T, Failure>;
+pub type Outcome<T = Response> = Result<T, ApiError>;
 
 pub enum Body {
     Whole(Option<Bytes>),
@@ -22,7 +22,7 @@ pub enum Body {
 }
 
 /// The reason is shown to the client, so it holds no secret.
-pub struct Failure {
+pub struct ApiError {
     pub status: StatusCode,
     pub reason: String,
 }
@@ -33,37 +33,37 @@ struct Owed<T> {
     _held: T,
 }
 
-impl Failure {
+impl ApiError {
     pub fn new(status: StatusCode, reason: impl ToString) -> Self {
-        Failure { status, reason: reason.to_string() }
+        ApiError { status, reason: reason.to_string() }
     }
 
     pub fn bad(reason: impl ToString) -> Self {
-        Failure::new(StatusCode::BAD_REQUEST, reason)
+        ApiError::new(StatusCode::BAD_REQUEST, reason)
     }
 
     pub fn unauthorized(reason: impl ToString) -> Self {
-        Failure::new(StatusCode::UNAUTHORIZED, reason)
+        ApiError::new(StatusCode::UNAUTHORIZED, reason)
     }
 
     pub fn not_found() -> Self {
-        Failure::new(StatusCode::NOT_FOUND, "there is nothing at this path")
+        ApiError::new(StatusCode::NOT_FOUND, "there is nothing at this path")
     }
 
     pub fn internal(reason: impl ToString) -> Self {
-        Failure::new(StatusCode::INTERNAL_SERVER_ERROR, reason)
+        ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, reason)
     }
 
     pub fn unavailable(reason: impl ToString) -> Self {
-        Failure::new(StatusCode::SERVICE_UNAVAILABLE, reason)
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)
     }
 }
 
-impl From<lane::Refusal> for Failure {
-    fn from(refusal: lane::Refusal) -> Self {
+impl From<lane::LaneError> for ApiError {
+    fn from(refusal: lane::LaneError) -> Self {
         match refusal {
-            lane::Refusal::Failed(_) => Failure::internal(refusal),
-            _ => Failure::unavailable(refusal),
+            lane::LaneError::Failed(_) => ApiError::internal(refusal),
+            _ => ApiError::unavailable(refusal),
         }
     }
 }

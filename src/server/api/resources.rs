@@ -13,7 +13,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use super::events::is_job_of;
 use super::exchange::Exchange;
 use super::lowstate::{self, Chunk};
-use super::reply::{Body, Failure, Outcome, response, set};
+use super::reply::{ApiError, Body, Outcome, response, set};
 use crate::automation::runners;
 use crate::model::pack::Map;
 use crate::model::{Arena, Jid, Packed, Value};
@@ -42,34 +42,34 @@ impl Exchange {
 
     /// Those who may not see all jobs get their own. No runner's job is made, whose record would hold the rest.
     pub async fn show_jobs(&self, jid: Option<String>) -> Outcome {
-        let (principal, services) = (self.session()?, self.services());
-        lowstate::enabled("runner", &services.config)?;
-        let jid = jid.as_deref().map(Jid::new).transpose().map_err(Failure::bad)?;
-        let only_of = (!services.access.sees_all_jobs(&principal)).then(|| principal.name.clone());
+        let (principal, master) = (self.session()?, self.master());
+        lowstate::enabled("runner", &master.config)?;
+        let jid = jid.as_deref().map(Jid::new).transpose().map_err(ApiError::bad)?;
+        let only_of = (!master.access.sees_all_jobs(&principal)).then(|| principal.name.clone());
         let work = move |arena: &Arena| {
             let Some(jid) = jid else {
                 // A job without a user is listed as root's, so its record decides.
                 let is_own = |name: &str, jid: Value<'_>, job: Value<'_>| {
                     job.field("User").and_then(Value::as_str) == Some(name)
-                        && Jid::new(&jid.to_string()).is_ok_and(|jid| is_job_of(&services, &jid, name))
+                        && Jid::new(&jid.to_string()).is_ok_and(|jid| is_job_of(&master, &jid, name))
                 };
-                let document = runners::look(&services, arena, "jobs.list_jobs", &[], |jobs| {
+                let document = runners::look(&master, arena, "jobs.list_jobs", &[], |jobs| {
                     let jobs = jobs.as_dict().into_iter().flat_map(|jobs| jobs.iter());
                     let shown =
                         jobs.filter(|(jid, job)| only_of.as_deref().is_none_or(|name| is_own(name, *jid, *job)));
                     arena.dict([("return", arena.list([arena.dict(shown)]))]).into()
                 });
-                return document.map_err(Failure::internal);
+                return document.map_err(ApiError::internal);
             };
-            if only_of.is_some_and(|name| !is_job_of(&services, &jid, &name)) {
-                return Err(Failure::unauthorized(format!("there is no job {jid} that you may see")));
+            if only_of.is_some_and(|name| !is_job_of(&master, &jid, &name)) {
+                return Err(ApiError::unauthorized(format!("there is no job {jid} that you may see")));
             }
-            let document = runners::look(&services, arena, "jobs.list_job", &[jid.as_str()], |job| {
+            let document = runners::look(&master, arena, "jobs.list_job", &[jid.as_str()], |job| {
                 let results = job.field("Result").and_then(Value::as_dict).into_iter().flat_map(|all| all.iter());
                 let returns = arena.dict(results.map(|(id, result)| (id, result.field("return").into())));
                 arena.dict([("info", arena.list([job])), ("return", arena.list([returns]))]).into()
             });
-            document.map_err(Failure::internal)
+            document.map_err(ApiError::internal)
         };
         let place = self.api().calls.take()?;
         let document = self.server().runner_lane.run(self.owner(), 0, work).await??;
@@ -97,20 +97,21 @@ impl Exchange {
             })
             .await?;
         let chunk =
-            chunks.pop().filter(|_| chunks.is_empty()).ok_or_else(|| Failure::bad("ask for one pair of keys"))?;
+            chunks.pop().filter(|_| chunks.is_empty()).ok_or_else(|| ApiError::bad("ask for one pair of keys"))?;
         let id = Packed::parse(&chunk.load).ok().and_then(|load| load.get("kwarg")?.get("id_")?.str());
-        let id = utf8_percent_encode(id.ok_or_else(|| Failure::bad("'mid' is missing"))?, IN_FILE_NAMES).to_string();
+        let id = utf8_percent_encode(id.ok_or_else(|| ApiError::bad("'mid' is missing"))?, IN_FILE_NAMES).to_string();
         let in_session = chunk.credentials.is_none();
         let (results, _place) = self.run_chunks(vec![chunk], in_session).await?;
         let pair = results.iter().find_map(|result| result.get("data")?.get("return")).unwrap_or(Packed::NIL);
         let [Some(public), Some(private)] = ["pub", "priv"].map(|half| pair.get(half)?.bytes()) else {
             return Err(match pair.str() {
-                Some(problem) => Failure::bad(problem),
-                None => Failure::new(StatusCode::CONFLICT, "that minion has an accepted key; 'force' replaces it"),
+                Some(problem) => ApiError::bad(problem),
+                None => ApiError::new(StatusCode::CONFLICT, "that minion has an accepted key; 'force' replaces it"),
             });
         };
         let archive = archive([("minion.pub", 0o644, public), ("minion.pem", 0o600, private)]);
-        let mut response = response(StatusCode::OK, "application/x-tar", Body::of(archive.map_err(Failure::internal)?));
+        let mut response =
+            response(StatusCode::OK, "application/x-tar", Body::of(archive.map_err(ApiError::internal)?));
         set(&mut response, CONTENT_DISPOSITION, &format!("attachment; filename=\"saltkeys-{id}.tar\""));
         set(&mut response, CACHE_CONTROL, "no-store");
         Ok(response)
@@ -135,7 +136,7 @@ impl Exchange {
     fn chunk(&self, fields: &[(&str, &str)]) -> Outcome<Chunk> {
         let arena = Arena::default();
         let low = arena.dict(fields.iter().map(|(name, value)| (*name, (*value).into())));
-        Chunk::read(&arena, low, &self.services().config)
+        Chunk::read(&arena, low, &self.master().config)
     }
 }
 

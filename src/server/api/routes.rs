@@ -10,10 +10,10 @@ use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use tracing::{debug, info, warn};
 
-use super::connection::Visit;
+use super::connection::Connection;
 use super::exchange::Exchange;
 use super::formats::media_type;
-use super::reply::{Failure, Outcome, Response, empty, set};
+use super::reply::{ApiError, Outcome, Response, empty, set};
 use crate::config::api::{Client, Endpoint, Module};
 use crate::model::pack::Map;
 use crate::store::shared;
@@ -40,11 +40,11 @@ enum Route {
     Static(String),
 }
 
-pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
+pub async fn answer(connection: Arc<Connection>, request: Request<Incoming>) -> Response {
     let (head, incoming) = request.into_parts();
-    let endpoint = visit.door.server.services().config.api.endpoint(visit.door.module).cloned();
+    let endpoint = connection.listener.server.master().config.api.endpoint(connection.listener.module).cloned();
     let endpoint = endpoint.expect("a reload keeps every endpoint that has a port");
-    let exchange = Arc::new(Exchange { visit, endpoint, head });
+    let exchange = Arc::new(Exchange { connection, endpoint, head });
     exchange.api().requests.fetch_add(1, Relaxed);
     let taken = exchange.server().drain.take_request();
     let route = exchange.route();
@@ -81,7 +81,7 @@ pub async fn answer(visit: Arc<Visit>, request: Request<Incoming>) -> Response {
     exchange.allow_origin(&mut response);
     let status = response.status().as_u16();
     // The path itself may hold a token.
-    debug!("API: {} {label} from {}: {status}", exchange.head.method, exchange.visit.peer);
+    debug!("API: {} {label} from {}: {status}", exchange.head.method, exchange.connection.peer);
     let result = match status {
         401 | 403 => "denied",
         400..500 => "refused",
@@ -104,15 +104,15 @@ pub fn start_counters_at_zero() {
 impl Exchange {
     fn route(&self) -> Outcome<Route> {
         if self.server().drain.has_begun() {
-            return Err(Failure::unavailable("the master is stopping"));
+            return Err(ApiError::unavailable("the master is stopping"));
         }
         if !self.endpoint.admits(self.address()) {
-            return Err(Failure::new(StatusCode::FORBIDDEN, "Bad IP: this address is not among authorized_ips"));
+            return Err(ApiError::new(StatusCode::FORBIDDEN, "Bad IP: this address is not among authorized_ips"));
         }
         let path = percent_decode_str(self.head.uri.path()).decode_utf8();
-        let path = path.map_err(|_| Failure::bad("the path is not UTF-8"))?;
+        let path = path.map_err(|_| ApiError::bad("the path is not UTF-8"))?;
         let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).map(String::from).collect();
-        let segments = segments.strip_prefix(&self.endpoint.root_prefix[..]).ok_or_else(Failure::not_found)?;
+        let segments = segments.strip_prefix(&self.endpoint.root_prefix[..]).ok_or_else(ApiError::not_found)?;
         let wants_page = self.endpoint.app.is_some()
             && self.head.method == Method::GET
             && self
@@ -122,7 +122,7 @@ impl Exchange {
             Some(route @ (Route::Static(_) | Route::Favicon)) => Ok(route),
             // An application in the browser has paths of its own.
             _ if wants_page => Ok(Route::App),
-            route => route.ok_or_else(Failure::not_found),
+            route => route.ok_or_else(ApiError::not_found),
         }
     }
 
@@ -132,13 +132,13 @@ impl Exchange {
             return Ok(self.preflight());
         }
         if !methods.split(", ").any(|allowed| allowed == method) {
-            return Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes {methods}")));
+            return Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes {methods}")));
         }
         let is_post = method == "POST";
         match route {
             Route::Events => self.stream_events(),
             Route::Websocket(token) => self.open_websocket(token),
-            Route::FormattedEvents => Err(Failure::bad("formatted_events is not supported; use all_events")),
+            Route::FormattedEvents => Err(ApiError::bad("formatted_events is not supported; use all_events")),
             Route::App => self.serve_file(self.endpoint.app.clone()).await,
             Route::Favicon => self.serve_file(self.endpoint.favicon.clone()).await,
             Route::Static(path) => self.serve_static(&path).await,
@@ -168,11 +168,11 @@ impl Exchange {
         self.reply(StatusCode::OK, welcome.finish()).await
     }
 
-    async fn refuse(&self, label: &str, Failure { status, reason }: Failure) -> Response {
+    async fn refuse(&self, label: &str, ApiError { status, reason }: ApiError) -> Response {
         match status.as_u16() {
             // The reason may quote a malformed body, and so a password.
-            400 | 404..=406 => info!("Refused a request from {} to the API's {label}: {status}", self.visit.peer),
-            _ => warn!("Refused a request from {} to the API's {label}: {reason}", self.visit.peer),
+            400 | 404..=406 => info!("Refused a request from {} to the API's {label}: {status}", self.connection.peer),
+            _ => warn!("Refused a request from {} to the API's {label}: {reason}", self.connection.peer),
         }
         let document = Map::new().with("status", i64::from(status.as_u16())).with("return", reason);
         let mut response = self.reply(status, document.finish()).await.unwrap_or_else(|_| empty(status));

@@ -9,11 +9,11 @@ use tracing::warn;
 
 use super::exchange::Exchange;
 use super::lowstate::mappings;
-use super::reply::{Failure, Outcome, Response, set};
-use crate::access::{Access, Principal, Refusal, Token};
+use super::reply::{ApiError, Outcome, Response, set};
+use crate::access::{Access, AccessError, Principal, Token};
 use crate::config::api::Module;
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Dict, Secret, Value};
 
 const HEADER: &str = "x-auth-token";
@@ -51,7 +51,7 @@ impl Login {
         };
         let seconds = |given: String| given.parse().ok().filter(|seconds: &f64| seconds.is_finite() && *seconds >= 0.0);
         let token_expire = text(low, "token_expire")?
-            .map(|given| seconds(given).ok_or_else(|| Failure::bad("'token_expire' must be a number of seconds")));
+            .map(|given| seconds(given).ok_or_else(|| ApiError::bad("'token_expire' must be a number of seconds")));
         Ok(Some(Login { eauth, username, password: Secret::new(password), token_expire: token_expire.transpose()? }))
     }
 }
@@ -73,8 +73,8 @@ impl Exchange {
     }
 
     pub fn redeem(&self, token: Option<&str>) -> Outcome<Arc<Principal>> {
-        let token = token.ok_or_else(|| Failure::unauthorized("No authentication credentials given"))?;
-        let token = self.services().access.redeem(token)?;
+        let token = token.ok_or_else(|| ApiError::unauthorized("No authentication credentials given"))?;
+        let token = self.master().access.redeem(token)?;
         self.prove();
         Ok(token.principal)
     }
@@ -91,8 +91,8 @@ impl Exchange {
 
     fn check_api_acl(&self, username: &str) -> Outcome<()> {
         if !self.endpoint.may_log_in(username, self.address()) {
-            warn!("Refused the login of {} from {}: api_acl does not allow it", brief(username), self.address());
-            return Err(Refusal::BadLogin.into());
+            warn!("Refused the login of {} from {}: api_acl does not allow it", shorten(username), self.address());
+            return Err(AccessError::BadLogin.into());
         }
         Ok(())
     }
@@ -111,9 +111,9 @@ impl Exchange {
     pub async fn log_in(self: &Arc<Self>, body: Bytes) -> Outcome {
         let login =
             self.read(body, |_, body, _| mappings(body)?.first().map_or(Ok(None), |low| Login::read(low))).await?;
-        let lacking = || Failure::unauthorized("Could not authenticate: give username, password and eauth");
+        let lacking = || ApiError::unauthorized("Could not authenticate: give username, password and eauth");
         let token = self.issue(&login.ok_or_else(lacking)?).await?;
-        let permissions = self.services().access.permissions(&token.principal);
+        let permissions = self.master().access.permissions(&token.principal);
         let shown = Map::new().with("token", &token.token).with("expire", Value::Float(token.expire));
         let shown = shown.with("start", Value::Float(token.start)).with("user", &token.principal.name);
         let shown = shown.with("eauth", &token.principal.eauth).with("perms", Verbatim(&permissions));
@@ -138,7 +138,7 @@ impl Exchange {
     }
 
     pub async fn make_tokens(self: &Arc<Self>, body: Bytes) -> Outcome {
-        let lacking = || Failure::bad(r#"Require "username", "password", and "eauth" params"#);
+        let lacking = || ApiError::bad(r#"Require "username", "password", and "eauth" params"#);
         let logins: Vec<_> = self
             .read(body, move |_, body, _| {
                 mappings(body)?.into_iter().map(|low| Login::read(low)?.ok_or_else(lacking)).collect()
@@ -166,15 +166,15 @@ impl Exchange {
     }
 }
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
+impl From<AccessError> for ApiError {
+    fn from(refusal: AccessError) -> Self {
         match refusal {
-            Refusal::BadLogin => Failure::unauthorized("Could not authenticate using provided credentials"),
+            AccessError::BadLogin => ApiError::unauthorized("Could not authenticate using provided credentials"),
             // It may name the master's files, and is in the log.
-            Refusal::Unavailable(_) => Failure::unavailable("logins are not possible now; see the master's log"),
-            Refusal::Field(_) | Refusal::Target(_) => Failure::bad(refusal),
+            AccessError::Unavailable(_) => ApiError::unavailable("logins are not possible now; see the master's log"),
+            AccessError::Field(_) | AccessError::Target(_) => ApiError::bad(refusal),
             // Salt's status for a lack of rights too.
-            _ => Failure::unauthorized(refusal),
+            _ => ApiError::unauthorized(refusal),
         }
     }
 }
@@ -184,6 +184,6 @@ fn text(low: &Dict<'_>, name: &str) -> Outcome<Option<String>> {
     match low.field(name) {
         None | Some(Value::None) => Ok(None),
         Some(value @ (Value::Str(_) | Value::Int(_) | Value::Big(_) | Value::Float(_))) => Ok(Some(value.to_string())),
-        Some(_) => Err(Failure::bad(format!("'{name}' must be text"))),
+        Some(_) => Err(ApiError::bad(format!("'{name}' must be text"))),
     }
 }

@@ -15,7 +15,7 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::events::Watch;
 use super::exchange::Exchange;
-use super::reply::{Failure, Outcome, empty, set};
+use super::reply::{ApiError, Outcome, empty, set};
 use crate::config::api::Module;
 
 /// From RFC 6455.
@@ -29,14 +29,14 @@ impl Exchange {
         let token = token.or_else(|| self.query("token")).or_else(|| self.token().map(String::from));
         let watch = Watch::open(self, token.as_deref())?;
         if self.query("format_events").is_some() {
-            return Err(Failure::bad("format_events is not supported"));
+            return Err(ApiError::bad("format_events is not supported"));
         }
         let is_asked = self.header(UPGRADE).is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket"))
             && self.header(SEC_WEBSOCKET_VERSION) == Some("13");
         let (true, Some(key), Some(upgrade)) =
             (is_asked, self.header(SEC_WEBSOCKET_KEY), self.head.extensions.get::<OnUpgrade>().cloned())
         else {
-            return Err(Failure::bad("this path takes a websocket handshake of version 13"));
+            return Err(ApiError::bad("this path takes a websocket handshake of version 13"));
         };
         let module = self.endpoint.module;
         tokio::spawn(async move {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::wrong_type;
 use crate::model::{Dict, Value};
 use crate::render::jinja::Args;
@@ -37,7 +37,7 @@ pub fn keywords<'a, const N: usize>(
     if let Some((name, _)) = args.named.iter().find(|(name, _)| !names.contains(name)) {
         return Err(format!(
             "{function}() does not support the parameter '{}'{}",
-            brief(name),
+            shorten(name),
             suggestion(name, names)
         ));
     }
@@ -96,7 +96,7 @@ impl<'a> Parameters<'a> {
         match self.left.iter().find(|(_, value)| !matches!(value, Value::None | Value::Bool(false))) {
             None => Ok(()),
             Some((name, _)) => {
-                Err(format!("the parameter '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, &self.asked)))
+                Err(format!("the parameter '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, &self.asked)))
             }
         }
     }

@@ -2,10 +2,10 @@
 
 use super::Function;
 use super::arguments::{Parameters, seconds, text};
-use crate::model::text::{brief, is_space};
+use crate::model::text::{is_space, shorten};
 use crate::model::wrong_type;
 use crate::model::{Arena, Value};
-use crate::render::jinja::{Args, Outside};
+use crate::render::jinja::{Args, TemplateHost};
 use crate::sls::program::{Program, exit_code, shell_by_default, split_words, through_shell, which};
 use crate::sls::scope::Scope;
 
@@ -83,7 +83,7 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
     let has_succeeded = codes.contains(&code) || has_any(stdout, &in_stdout) || has_any(stderr, &in_stderr);
     let retcode = if has_succeeded { 0 } else { code };
     if retcode != 0 && !is_expected {
-        let problem = format!("'{}' ended with {}", brief(&program.words[0]), finished.status);
+        let problem = format!("'{}' ended with {}", shorten(&program.words[0]), finished.status);
         if raises {
             return Err(problem);
         }

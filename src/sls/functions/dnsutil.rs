@@ -3,9 +3,9 @@
 use super::arguments::{flag, given, text};
 use super::{Function, Outcome};
 use crate::host::resolver::{self, Family};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Value, budget, net};
-use crate::render::jinja::{Args, Outside};
+use crate::render::jinja::{Args, TemplateHost};
 use crate::sls::program::{Program, out_of_time, which};
 use crate::sls::scope::Scope;
 
@@ -28,7 +28,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
             let mut words: Vec<_> = line.split_whitespace().map(str::to_owned).collect();
             if let ([_, host], true) = (&mut words[..], flag(resolves, false)) {
                 let address = dig(scope, host, "A", server)?.into_iter().next();
-                *host = address.ok_or_else(|| format!("the mail host {} has no address", brief(host)))?;
+                *host = address.ok_or_else(|| format!("the mail host {} has no address", shorten(host)))?;
             }
             found.push(scope.arena.strs(words));
         }
@@ -48,12 +48,17 @@ fn addresses<'a>(scope: &Scope<'_, 'a>, function: &str, family: Family, args: Ar
     budget::spend(10_000);
     match resolver::addresses(host, family, budget::time_left()) {
         Ok(found) if found.is_empty() => {
-            scope.warn(&format!("{function} found no address for {}, so it gives a sentence and no list", brief(host)));
+            scope.warn(&format!(
+                "{function} found no address for {}, so it gives a sentence and no list",
+                shorten(host)
+            ));
             Ok(scope.arena.str(format!("Unable to resolve {host}")))
         }
         Ok(found) => Ok(scope.arena.strs(found.iter().map(ToString::to_string))),
-        Err(resolver::Error::Time) => Err(format!("no answer for {}: {}", brief(host), out_of_time(scope.run.config))),
-        Err(resolver::Error::Other(cause)) => Err(format!("cannot look up {}: {cause}", brief(host))),
+        Err(resolver::Error::Time) => {
+            Err(format!("no answer for {}: {}", shorten(host), out_of_time(scope.run.config)))
+        }
+        Err(resolver::Error::Other(cause)) => Err(format!("cannot look up {}: {cause}", shorten(host))),
     }
 }
 
@@ -61,15 +66,15 @@ fn dig(scope: &Scope<'_, '_>, name: &str, record: &str, server: Option<Value<'_>
     let dig = which("dig").ok_or("this look-up needs dig, which is not installed")?;
     // The name may come from a grain, and dig would take these for options.
     if name.is_empty() || name.starts_with(['-', '+', '@']) {
-        return Err(format!("'{}' is not a host name", brief(name)));
+        return Err(format!("'{}' is not a host name", shorten(name)));
     }
     let words = [dig, "+short".into(), name.into(), record.into()].into_iter();
     let words = words.chain(given(server).map(|server| format!("@{server}"))).collect();
     let finished = Program { words, ..Program::default() }.run(scope.run.config)?;
     let [stdout, stderr] = [&finished.stdout, &finished.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     if !finished.status.success() {
-        let said = brief([stdout, stderr].concat().trim());
-        return Err(format!("cannot look up {}: dig ended with {}: {said}", brief(name), finished.status));
+        let said = shorten([stdout, stderr].concat().trim());
+        return Err(format!("cannot look up {}: dig ended with {}: {said}", shorten(name), finished.status));
     }
     // The answer for an address also names the aliases on the way to it.
     Ok(stdout.lines().filter(|line| !record.starts_with('A') || is_address(line)).map(str::to_owned).collect())

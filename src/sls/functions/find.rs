@@ -4,7 +4,7 @@ use super::arguments::{Parameters, text};
 use super::file::with_home;
 use super::{Function, Outcome};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::{WITHOUT_PYTHON, brief};
+use crate::model::text::{WITHOUT_PYTHON, shorten};
 use crate::model::wrong_type;
 use crate::model::{Arena, List, budget, sort_by_key};
 use crate::render::jinja::Args;
@@ -97,7 +97,7 @@ impl<'a> Search<'a> {
             "md5" => "".into(),
             "size" if letter == "f" && location.on_disk().is_err() => location.read()?.len().into(),
             "size" => (location.on_disk()?.metadata().map_err(|error| location.failed(error))?.len() as usize).into(),
-            other => return Err(format!("printing '{}' {WITHOUT_PYTHON}", brief(other))),
+            other => return Err(format!("printing '{}' {WITHOUT_PYTHON}", shorten(other))),
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::arguments::{Parameters, bytes, flag, given, text, text_or};
 use super::{Function, Outcome};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::{WITHOUT_PYTHON, brief};
+use crate::model::text::{WITHOUT_PYTHON, shorten};
 use crate::model::wrong_type;
 use crate::model::{Flavor, Value, budget, json, merge};
 use crate::render::jinja::{Args, python, wrap};
@@ -26,7 +26,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
 ];
 
 fn unsupported(serializer: &str) -> String {
-    format!("the serializer '{}' {WITHOUT_PYTHON}; json and yaml are built in", brief(serializer))
+    format!("the serializer '{}' {WITHOUT_PYTHON}; json and yaml are built in", shorten(serializer))
 }
 
 fn count(name: &str, value: Option<Value<'_>>) -> Result<Option<usize>, String> {

@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::arguments::{bytes, text, text_or};
 use super::{Function, Outcome};
-use crate::model::text::{brief, hex};
+use crate::model::text::{hex, shorten};
 use crate::model::{Arena, Value};
 use crate::render::jinja::Args;
 use crate::render::jinja::encodings::{self, base64_decode, hmac};
@@ -65,7 +65,7 @@ fn read<'a>(scope: &Scope<'_, 'a>, path: Value<'a>) -> Result<&'a [u8], String> 
 fn checksum(name: Option<Value<'_>>) -> Result<&str, String> {
     match text_or("checksum", name, "md5")? {
         name @ ("md5" | "sha256" | "sha512") => Ok(name),
-        other => Err(format!("the checksum '{}' is not md5, sha256 or sha512", brief(other))),
+        other => Err(format!("the checksum '{}' is not md5, sha256 or sha512", shorten(other))),
     }
 }
 

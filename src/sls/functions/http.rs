@@ -11,10 +11,10 @@ use super::arguments::{Parameters, bytes, dict, given, seconds, text};
 use super::{Function, Outcome};
 use crate::host::http::{self, Error, Terms, Trust};
 use crate::model::budget::{self, Abort};
-use crate::model::text::{brief, without_bom};
+use crate::model::text::{shorten, without_bom};
 use crate::model::wrong_type;
 use crate::model::{Arena, Dict, Value, json, merge};
-use crate::render::jinja::{Args, Outside};
+use crate::render::jinja::{Args, TemplateHost};
 use crate::sls::location::Location;
 use crate::sls::program::out_of_time;
 use crate::sls::scope::Scope;
@@ -60,14 +60,14 @@ fn query<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
         }
         Err(Error::Failed(cause)) => (wanted.status.then_some(0), cause, None),
         Err(Error::Time) if budget::time_left() > Duration::from_millis(50) => (Some(599), "Timeout".into(), None),
-        Err(Error::Time) => return Err(format!("no answer from {}: {}", brief(&host), out_of_time(config))),
+        Err(Error::Time) => return Err(format!("no answer from {}: {}", shorten(&host), out_of_time(config))),
         Err(Error::Body) => {
-            return Err(format!("the answer from {}: {}", brief(&host), Abort::Output(terms.body_bytes)));
+            return Err(format!("the answer from {}: {}", shorten(&host), Abort::Output(terms.body_bytes)));
         }
         Err(Error::Unusable(cause)) => return Err(cause),
     };
     // The template gets Salt's documented `error`, and may not look at it.
-    scope.warn(&format!("http.query to {} failed: {cause}", brief(&host)));
+    scope.warn(&format!("http.query to {} failed: {cause}", shorten(&host)));
     let entries =
         [("status", status.map(|code| Value::Int(code.into()))), ("error", Some(arena.str(cause))), ("body", body)];
     Ok(arena.dict(entries.into_iter().filter_map(|(name, value)| Some((name, value?)))).into())
@@ -89,7 +89,7 @@ fn request<'a>(scope: &Scope<'_, 'a>, given: &mut Parameters<'a>) -> Result<Requ
     };
     let body = body.or(["POST", "PUT", "PATCH"].contains(&method).then_some(b""));
     let request = Request::builder().method(method).uri(uri).body(body);
-    let mut request = request.map_err(|_| format!("'{}' is not an HTTP method", brief(method)))?;
+    let mut request = request.map_err(|_| format!("'{}' is not an HTTP method", shorten(method)))?;
     *request.headers_mut() = headers(given)?;
     if method == "POST" {
         request
@@ -105,7 +105,7 @@ fn headers(given: &mut Parameters<'_>) -> Result<HeaderMap, String> {
     let mut set = |name: &str, value: &str| {
         let parsed = name.parse::<HeaderName>().ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
         let added = parsed.and_then(|(name, value)| headers.try_insert(name, value).ok());
-        added.map(drop).ok_or_else(|| format!("the header '{}' is not valid", brief(name)))
+        added.map(drop).ok_or_else(|| format!("the header '{}' is not valid", shorten(name)))
     };
     for (name, value) in
         given.take("header_dict").map(|all| dict("header_dict", all)).transpose()?.iter().flat_map(|all| all.iter())
@@ -208,7 +208,7 @@ impl<'a> Wanted<'a> {
                 yaml::load(arena, source()?, Dialect::Plain)
                     .map_err(|error| format!("the answer is not YAML: {error}"))?,
             ),
-            Some(other) => return Err(format!("decoding '{}' is not supported", brief(other))),
+            Some(other) => return Err(format!("decoding '{}' is not supported", shorten(other))),
         };
         data.map(|data| result.insert("dict", data));
         if self.text || format == Some("plain") {
@@ -226,7 +226,7 @@ impl<'a> Wanted<'a> {
                 Ok(arena.str(str::from_utf8(answer.body()).map_err(|_| "the answer is not UTF-8")?))
             }
             Some("iso-8859-1" | "latin-1" | "latin1") => Ok(arena.str(latin1(answer.body()))),
-            Some(other) => Err(format!("the answer's charset '{}' is not supported", brief(other))),
+            Some(other) => Err(format!("the answer's charset '{}' is not supported", shorten(other))),
         }
     }
 }

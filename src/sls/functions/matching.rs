@@ -6,7 +6,7 @@ use crate::model::lookup::Pattern;
 use crate::model::target::{Error, Kind, Subject};
 use crate::model::wrong_type;
 use crate::model::{Value, merge};
-use crate::render::jinja::{Args, Outside};
+use crate::render::jinja::{Args, TemplateHost};
 use crate::sls::scope::Scope;
 use crate::targeting::target_text;
 

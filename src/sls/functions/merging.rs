@@ -3,7 +3,7 @@
 use super::Function;
 use super::arguments::{dict, flag, text_or};
 use crate::model::merge::{Strategy, copy_dict, deep_copy, update};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::wrong_type;
 use crate::model::{Arena, Dict, Value};
 
@@ -81,7 +81,7 @@ fn merged<'a>(
         ("list", _) => {
             arena.dict(first.iter().map(|(key, own)| (key, second.get(key).map_or(own, |new| arena.list([own, new])))))
         }
-        (other, _) => return Err(format!("there is no strategy '{}'", brief(other))),
+        (other, _) => return Err(format!("there is no strategy '{}'", shorten(other))),
     })
 }
 

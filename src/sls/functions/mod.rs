@@ -25,7 +25,7 @@ use foldhash::HashMap;
 
 use super::scope::Scope;
 use crate::model::Value;
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::python::Kind;
 use crate::render::jinja::Args;
 
@@ -60,11 +60,11 @@ pub fn names() -> &'static [&'static str] {
 
 /// Python gets the call if the function, or this use of it, is not built in.
 pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
-    let for_python = scope.run.pillars.python.is_on().then(|| args.clone());
+    let for_python = scope.run.evaluator.python.is_on().then(|| args.clone());
     let own = match BY_NAME.get(name) {
         Some(function) if !scope.run.site.replaces(scope.run.config, Kind::Module, name)? => function(scope, args),
         _ if for_python.is_some() => Err(WITHOUT_PYTHON.into()),
-        _ => return Err(format!("the function '{}' {WITHOUT_PYTHON}{}", brief(name), suggestion(name, names()))),
+        _ => return Err(format!("the function '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, names()))),
     };
     let outcome = match (own, for_python) {
         (Err(cause), Some(args)) if cause.contains(WITHOUT_PYTHON) => scope.call_python("function", name, args),

@@ -9,7 +9,7 @@ use super::arguments::{given, text};
 use crate::model::text::hex;
 use crate::model::{Value, net};
 use crate::render::jinja::network::{address_text, is_of_class};
-use crate::render::jinja::{Args, Outside};
+use crate::render::jinja::{Args, TemplateHost};
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
     ("network.is_private", |_, args| Ok(is_of_class(only_address("network.is_private", &args)?, "private").into())),

@@ -2,7 +2,7 @@
 
 use super::arguments::{given, text};
 use super::{Function, Outcome};
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::model::{Arena, Value, budget};
 use crate::render::jinja::Args;
 use crate::sls::scope::Scope;
@@ -51,7 +51,7 @@ fn log<'a>(scope: &Scope<'_, 'a>, function: &str, level: Level, args: Args<'a>) 
         budget::spend(20_000);
         let message = scope.run.mask(&message.to_string());
         let shown = &message[..message.floor_char_boundary(MOST_LOGGED_BYTES)];
-        harmless(&format!("{} for {}: {shown}", scope.file.name, scope.run.request.id)).into_owned()
+        sanitize(&format!("{} for {}: {shown}", scope.file.name, scope.run.request.id)).into_owned()
     };
     match level {
         Level::DEBUG => tracing::debug!("{}", line()),

@@ -4,7 +4,7 @@ use super::arguments::{dict, given, text, text_or};
 use super::{Function, Outcome};
 use crate::mine;
 use crate::model::target::Kind;
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::wrong_type;
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
@@ -59,7 +59,7 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     // None of these runners takes the saltenv.
     let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
         let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
-        return Err(format!("the runner '{}' {WITHOUT_PYTHON}{near}", brief(name)));
+        return Err(format!("the runner '{}' {WITHOUT_PYTHON}{near}", shorten(name)));
     };
     if full_return {
         return Err(format!("the parameter 'full_return' {WITHOUT_PYTHON}"));
@@ -73,7 +73,9 @@ fn kind(name: Option<Value<'_>>) -> Result<Kind, String> {
 
 fn select(selector: &Selector<'_>, kind: Kind, target: Value<'_>) -> Result<Vec<MinionId>, String> {
     let text = target_text(kind, target)?;
-    selector.select(Target { kind, text: &text, delimiter: ":" }).map_err(|error| format!("{}: {error}", brief(&text)))
+    selector
+        .select(Target { kind, text: &text, delimiter: ":" })
+        .map_err(|error| format!("{}: {error}", shorten(&text)))
 }
 
 /// The whole of a part, unpacked.
@@ -136,7 +138,7 @@ fn fetch<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 fn unsupported_bank(bank: &str) -> String {
-    format!("of the bank '{}', only minions' grains, pillar and mine can be read", brief(bank))
+    format!("of the bank '{}', only minions' grains, pillar and mine can be read", shorten(bank))
 }
 
 fn mine_get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {

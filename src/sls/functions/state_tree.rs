@@ -2,9 +2,9 @@
 
 use super::arguments::{dict, given, text, text_or};
 use super::{Function, Outcome};
-use crate::model::text::{brief, normalize_path, without_bom};
+use crate::model::text::{normalize_path, shorten, without_bom};
 use crate::model::{RelPath, Value, budget, json, lookup};
-use crate::render::jinja::{Args, Outside, SourceFile};
+use crate::render::jinja::{Args, SourceFile, TemplateHost};
 use crate::sls::environment::{Environment, Root};
 use crate::sls::location::{Location, Node, join, split};
 use crate::sls::scope::Scope;
@@ -65,7 +65,7 @@ fn find_up<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let exists = |path: &str| has(scope, &tree, path, &[Node::File, Node::Directory]);
     let start = if start.is_empty() { String::new() } else { normalize_path(start) };
     if !start.is_empty() && !exists(&start)? {
-        return Err(format!("file_roots has no '{}' to start from", brief(&start)));
+        return Err(format!("file_roots has no '{}' to start from", shorten(&start)));
     }
     for folder in std::iter::successors(Some(start.as_str()), |folder| (!folder.is_empty()).then(|| split(folder).0)) {
         for name in names.as_items().unwrap_or_else(|| vec![names]) {
@@ -75,7 +75,7 @@ fn find_up<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             }
         }
     }
-    Err(format!("file_roots has no {names:?} in or above '{}'", brief(&start)))
+    Err(format!("file_roots has no {names:?} in or above '{}'", shorten(&start)))
 }
 
 fn read<'a>(scope: &Scope<'_, 'a>, tree: &Environment, path: &str) -> Result<Option<SourceFile<'a>>, String> {
@@ -119,7 +119,7 @@ fn render<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
             Some(file) => (file, path),
             // Real trees rely on this for a host's optional file.
             None => {
-                scope.warn(&format!("{RENDERER} gives no data, since there is no file {}", brief(path)));
+                scope.warn(&format!("{RENDERER} gives no data, since there is no file {}", shorten(path)));
                 return Ok(scope.arena.empty_dict().into());
             }
         },

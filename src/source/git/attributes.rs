@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use git2::Oid;
 
 use crate::model::glob;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 
 pub const FILE_NAME: &str = ".gitattributes";
 const CLASSES: [(&str, &str); 8] = [
@@ -88,8 +88,8 @@ impl Attributes {
     pub fn obstacle(&self) -> Option<String> {
         let is_recoded = |encoding: &&str| !["utf-8", "utf8"].contains(&encoding.to_lowercase().as_str());
         let encoding = self.value("working-tree-encoding").filter(is_recoded);
-        let filter = self.value("filter").map(|name| format!("filter={}", brief(name)));
-        filter.or(encoding.map(|name| format!("working-tree-encoding={}", brief(name))))
+        let filter = self.value("filter").map(|name| format!("filter={}", shorten(name)));
+        filter.or(encoding.map(|name| format!("working-tree-encoding={}", shorten(name))))
     }
 
     /// `None` if a checkout writes the content as it is.

@@ -34,7 +34,7 @@ pub struct Progress {
     work: AtomicUsize,
 }
 
-pub enum Fault {
+pub enum FetchError {
     Remote(String),
     /// What was sent did not fit what the mirror has, so the mirror may be damaged.
     Objects(String),
@@ -84,9 +84,9 @@ pub fn configure_libgit2(cachedir: &Path, limits: &Limits) -> Result<(), Error> 
 }
 
 /// Gets the objects that the repository lacks, and changes none of its refs. The URL is stored nowhere.
-pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -> Result<Offer, Fault> {
+pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -> Result<Offer, FetchError> {
     let mut connection =
-        repository.remote_anonymous(&remote.url).map_err(|error| Fault::Remote(describe(&error, remote)))?;
+        repository.remote_anonymous(&remote.url).map_err(|error| FetchError::Remote(describe(&error, remote)))?;
     let mut proxy = ProxyOptions::new();
     match &remote.proxy {
         Some(url) => proxy.url(url),
@@ -94,10 +94,10 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
     };
     // `insteadOf` in git's configuration may have changed the URL.
     let host_keys = HostKeys::for_url(&String::from_utf8_lossy(connection.url_bytes()));
-    let (host_keys, refusal) = (host_keys.transpose().map_err(Fault::Remote)?, Cell::new(None));
+    let (host_keys, refusal) = (host_keys.transpose().map_err(FetchError::Remote)?, Cell::new(None));
     let mut callbacks = callbacks(remote, progress);
     if let Some((keys, home)) = host_keys.as_ref().zip(STAND_IN_HOME.get()) {
-        keys.hint(home).map_err(|error| Fault::Remote(format!("cannot write in {}: {error}", home.display())))?;
+        keys.hint(home).map_err(|error| FetchError::Remote(format!("cannot write in {}: {error}", home.display())))?;
         callbacks.certificate_check(|certificate, _| {
             let shown = certificate.as_hostkey().and_then(|key| key.hostkey()).unwrap_or_default();
             let verdict = keys.judge(shown).inspect_err(|cause| refusal.set(Some(cause.clone())));
@@ -116,13 +116,13 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
     // It may still use the callbacks in `options`.
     drop(connection);
     if let Some(cause) = refusal.take() {
-        return Err(Fault::Remote(cause));
+        return Err(FetchError::Remote(cause));
     }
     offer.map_err(|error| {
         let is_network = [ErrorClass::Net, ErrorClass::Http, ErrorClass::Ssh, ErrorClass::Ssl].contains(&error.class());
         match had_answered && !is_network && progress.is_in_time() {
-            true => Fault::Objects(describe(&error, remote)),
-            false => Fault::Remote(describe(&error, remote)),
+            true => FetchError::Objects(describe(&error, remote)),
+            false => FetchError::Remote(describe(&error, remote)),
         }
     })
 }

@@ -18,7 +18,7 @@ use super::repack;
 use super::store::Store;
 use super::writer::Writer;
 use crate::config::git::Remote;
-use crate::model::text::{harmless, hex};
+use crate::model::text::{hex, sanitize};
 use crate::util::metrics::{FETCHES, LIMIT_HITS};
 
 const PAUSE_AFTER_FAILED_REPACK: Duration = Duration::from_secs(600);
@@ -27,7 +27,7 @@ const PAUSE_AFTER_FAILED_REPACK: Duration = Duration::from_secs(600);
 pub struct Shared {
     pub caches: Arc<Caches>,
     /// How long a fetch may take.
-    pub patience: Duration,
+    pub time_limit: Duration,
     /// Told when a mirror may have become settled.
     pub news: Notify,
     pub generation: AtomicU64,
@@ -124,7 +124,7 @@ impl Mirror {
     }
 
     pub fn begin(&self) -> Arc<Progress> {
-        Arc::new(Progress::until(Instant::now() + self.shared.patience))
+        Arc::new(Progress::until(Instant::now() + self.shared.time_limit))
     }
 
     /// Leaves what is served as it is.
@@ -163,7 +163,7 @@ impl Mirror {
 
     pub fn overdue(&self) -> String {
         LIMIT_HITS.count("git_fetch_seconds");
-        let seconds = self.shared.patience.as_secs();
+        let seconds = self.shared.time_limit.as_secs();
         format!("cannot fetch {}: it took more than {seconds} s (saltern: git_fetch_seconds)", self.remote)
     }
 
@@ -172,7 +172,7 @@ impl Mirror {
         let earlier = self.state.write().failure.replace(failure.clone());
         if earlier.as_ref() != Some(&failure) {
             let serving = |view: Arc<View>| match view.store().damage() {
-                Some(damage) => format!("{failure}; serving what is left of a damaged mirror: {}", harmless(damage)),
+                Some(damage) => format!("{failure}; serving what is left of a damaged mirror: {}", sanitize(damage)),
                 None => format!("{failure}; serving the last good commits"),
             };
             tracing::error!("{}", self.view().map_or_else(|nothing| nothing, serving));
@@ -239,14 +239,14 @@ impl Mirror {
         };
         let is_paused = self.state.read().no_repack_before.is_some_and(|end| Instant::now() < end);
         if !is_paused && let Err(cause) = repack() {
-            tracing::warn!("cannot repack the mirror of {}: {}", self.remote, harmless(&cause));
+            tracing::warn!("cannot repack the mirror of {}: {}", self.remote, sanitize(&cause));
             self.state.write().no_repack_before = Some(Instant::now() + PAUSE_AFTER_FAILED_REPACK);
         }
     }
 
     fn failure(&self, cause: &str, progress: &Progress) -> String {
         match progress.is_in_time() {
-            true => format!("cannot fetch {}: {}", self.remote, harmless(cause)),
+            true => format!("cannot fetch {}: {}", self.remote, sanitize(cause)),
             false => self.overdue(),
         }
     }

@@ -71,7 +71,7 @@ impl Mirrors {
     pub(super) fn of(cachedir: &Path, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
         let shared = Arc::new(Shared {
             caches: Arc::new(Caches::new(limits)),
-            patience: Duration::from_secs(limits.git_fetch_seconds as u64),
+            time_limit: Duration::from_secs(limits.git_fetch_seconds as u64),
             news: Notify::new(),
             generation: AtomicU64::new(0),
             repacking: parking_lot::Mutex::default(),
@@ -247,7 +247,7 @@ impl Mirrors {
     ) -> Result<T, String> {
         let (mirror, (answer, answered)) = (self.mirror(remote)?, sync_channel(1));
         in_background(mirror, move |mirror| fetch(mirror, answer))?;
-        answered.recv_timeout(self.shared.patience).unwrap_or_else(|_| Err(mirror.overdue()))
+        answered.recv_timeout(self.shared.time_limit).unwrap_or_else(|_| Err(mirror.overdue()))
     }
 
     fn delete_others(&self) {

@@ -14,7 +14,7 @@ use super::packs;
 use super::store::Store;
 use crate::config::Limits;
 use crate::model::RelPath;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::source::too_large;
 use crate::util::cache::Cache;
 
@@ -160,7 +160,7 @@ impl Objects {
                 "cannot read the mirror of {} in {}: {}",
                 self.remote,
                 self.store.path.display(),
-                harmless(error.message())
+                sanitize(error.message())
             )
         })
     }

@@ -23,7 +23,7 @@ use super::store::{self, PACKS};
 use crate::config::Config;
 use crate::config::git::{Remote, Role};
 use crate::config::refspec::{BRANCHES, TAGS};
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 
 /// Holds the release of Salt that made the clones beside it. Any other release deletes them.
 const VERSION_FILE: &str = "cache_version";
@@ -43,12 +43,12 @@ pub struct SaltCache {
 #[derive(Default)]
 struct State {
     /// What each clone was last given.
-    given: HashMap<PathBuf, (Birthmark, Weak<View>)>,
+    given: HashMap<PathBuf, (CloneIdentity, Weak<View>)>,
     fault: Option<String>,
 }
 
 /// Tells a clone from one that Salt has made in its place.
-type Birthmark = (u64, SystemTime);
+type CloneIdentity = (u64, SystemTime);
 
 impl SaltCache {
     pub fn all(config: &Config) -> Vec<Self> {
@@ -78,14 +78,14 @@ impl SaltCache {
         let mut earlier = std::mem::take(&mut state.given);
         for clone in clones_in(&self.folder) {
             // Salt may be making or deleting it.
-            let Ok(birthmark) = birthmark_of(&clone) else { continue };
-            let is_current = |(mark, given): (_, Weak<View>)| mark == birthmark && given.as_ptr() == Arc::as_ptr(view);
+            let Ok(identity) = identity_of(&clone) else { continue };
+            let is_current = |(mark, given): (_, Weak<View>)| mark == identity && given.as_ptr() == Arc::as_ptr(view);
             match if earlier.remove(&clone).is_some_and(is_current) { Ok(()) } else { self.give(&clone, view) } {
-                Ok(()) => _ = state.given.insert(clone, (birthmark, Arc::downgrade(view))),
+                Ok(()) => _ = state.given.insert(clone, (identity, Arc::downgrade(view))),
                 Err(error) => fault = Some(error),
             }
         }
-        let fault = fault.map(|error| harmless(&error.to_string()).to_string());
+        let fault = fault.map(|error| sanitize(&error.to_string()).to_string());
         if let Some(fault) = fault.as_ref().filter(|_| fault != state.fault) {
             tracing::error!(
                 "salt-run and salt-ssh will read old commits of {}: cannot update Salt's cache in {}: {fault}",
@@ -146,7 +146,7 @@ fn clones_in(folder: &Path) -> Vec<PathBuf> {
     folders.flat_map(clones).collect()
 }
 
-fn birthmark_of(clone: &Path) -> io::Result<Birthmark> {
+fn identity_of(clone: &Path) -> io::Result<CloneIdentity> {
     let config = fs::metadata(clone.join("config"))?;
     Ok((config.ino(), config.modified()?))
 }

@@ -8,7 +8,7 @@ use super::attributes::{self, Attributes};
 use super::objects::{Folder, MAX_LINK_BYTES, Node, Objects};
 use super::refs::Commit;
 use crate::model::RelPath;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::source::{Snapshot, too_large, too_many_entries};
 
 /// As on Linux.
@@ -40,7 +40,7 @@ impl Tree {
         if let Some(root) = root
             && !matches!(follow(&objects, &mut place, root.as_str(), &mut 0)?, Found::Folder)
         {
-            return Err(format!("{origin} has no directory '{}'", harmless(root.as_str())));
+            return Err(format!("{origin} has no directory '{}'", sanitize(root.as_str())));
         }
         Ok(Tree { objects, origin, root: root.cloned(), place })
     }
@@ -98,14 +98,14 @@ impl Snapshot for Tree {
                 if let Some(obstacle) = attributes.as_ref().and_then(Attributes::obstacle) {
                     let name = name();
                     let cause = format!("{name} is stored encoded: saltern cannot apply its git attribute {obstacle}");
-                    return Err(harmless(&cause).to_string());
+                    return Err(sanitize(&cause).to_string());
                 }
                 let stored = self.objects.blob(id, max_bytes)?.ok_or_else(|| too_large(&name(), max_bytes))?;
                 Ok(Some(attributes.and_then(|attributes| attributes.convert(&stored, id)).map_or(stored, Arc::new)))
             }
             Found::Folder | Found::Nothing => Ok(None),
             // Salt would read the master's own file, so to call it absent would change the pillar silently.
-            Found::Outside => Err(format!("{} leads outside the repository by a symbolic link", harmless(&name()))),
+            Found::Outside => Err(format!("{} leads outside the repository by a symbolic link", sanitize(&name()))),
         }
     }
 

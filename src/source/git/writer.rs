@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use git2::Repository;
 
-use super::fetch::{self, Fault, Progress};
+use super::fetch::{self, FetchError, Progress};
 use super::folder;
 use super::mirror::Mirror;
 use super::refs::{Offer, Refs, View};
@@ -32,14 +32,14 @@ impl<'m> Writer<'m> {
         let repository = store.open_to_write().map_err(|error| store.report_damage(error.message()));
         let damage = match (repository, store.damage()) {
             (Ok(repository), None) => match self.fetch_into(&repository, &store, progress) {
-                Err(Fault::Objects(cause)) => cause,
-                Err(Fault::Remote(cause)) => return Err(cause),
+                Err(FetchError::Objects(cause)) => cause,
+                Err(FetchError::Remote(cause)) => return Err(cause),
                 Ok(view) => return Ok(view),
             },
             (_, damage) => damage.unwrap_or_default().to_owned(),
         };
         let renewed = self.renew(progress)?;
-        let damage = crate::model::text::harmless(&damage);
+        let damage = crate::model::text::sanitize(&damage);
         tracing::warn!("the mirror of {} was damaged and has been fetched afresh: {damage}", self.mirror.remote);
         Ok(renewed)
     }
@@ -64,14 +64,19 @@ impl<'m> Writer<'m> {
         served.filter(|store| store.path == path).or_else(|| Store::lease(path, self.mirror.alarm.clone()).ok())
     }
 
-    fn fetch_into(&self, repository: &Repository, store: &Arc<Store>, progress: &Progress) -> Result<Arc<View>, Fault> {
+    fn fetch_into(
+        &self,
+        repository: &Repository,
+        store: &Arc<Store>,
+        progress: &Progress,
+    ) -> Result<Arc<View>, FetchError> {
         let offer = fetch::download(repository, &self.mirror.remote, progress)?;
         let served = self.mirror.view().ok().filter(|view| Arc::ptr_eq(view.store(), store));
         if let Some(view) = served.filter(|view| view.refs().came_from(&offer)) {
             return Ok(view);
         }
-        let refs = self.accept(repository, &offer).map_err(Fault::Objects)?;
-        store.note_new_packs().map_err(|error| Fault::Objects(self.mirror.folder.fault(error)))?;
+        let refs = self.accept(repository, &offer).map_err(FetchError::Objects)?;
+        store.note_new_packs().map_err(|error| FetchError::Objects(self.mirror.folder.fault(error)))?;
         Ok(self.mirror.view_of(store.clone(), refs))
     }
 
@@ -81,7 +86,7 @@ impl<'m> Writer<'m> {
         let build = || {
             let repository = store::create(&folder.draft()).map_err(|error| folder.fault(error.message()))?;
             let offer = fetch::download(&repository, &self.mirror.remote, progress)
-                .map_err(|(Fault::Remote(cause) | Fault::Objects(cause))| cause)?;
+                .map_err(|(FetchError::Remote(cause) | FetchError::Objects(cause))| cause)?;
             let refs = self.accept(&repository, &offer)?;
             Ok(self.mirror.view_of(self.adopt_draft().map_err(|error| folder.fault(error))?, refs))
         };

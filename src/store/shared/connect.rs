@@ -16,7 +16,7 @@ const PASSWORD_FILE_BYTES: u64 = 1 << 20;
 /// Reads the files anew, so that a changed password or certificate counts from the next connection.
 pub fn settings(
     options: &StoreOptions,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<(tokio_postgres::Config, MakeTlsConnector), String> {
     let mut driver = options.driver();
     driver.ssl_mode(match options.sslmode {
@@ -26,7 +26,7 @@ pub fn settings(
     });
     driver.application_name(driver.get_application_name().unwrap_or("saltern").to_owned());
     // Of several hosts, the primary.
-    driver.target_session_attrs(TargetSessionAttrs::ReadWrite).connect_timeout(patience);
+    driver.target_session_attrs(TargetSessionAttrs::ReadWrite).connect_timeout(time_limit);
     if driver.get_password().is_none()
         && let Some(password) = password_on_file(options, &driver)?
     {

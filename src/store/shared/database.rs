@@ -13,7 +13,7 @@ use super::position::Position;
 use super::record::{Kind, Record};
 use super::{Condition, Identity, connect};
 use crate::config::store::StoreOptions;
-use crate::model::text::harmless;
+use crate::model::text::sanitize;
 use crate::store::keys::Status;
 
 /// Each brings the schema from the version before it to its own, counted from 1.
@@ -37,7 +37,7 @@ pub struct Database {
     client: Client,
     connection: tokio::task::JoinHandle<()>,
     identity: Identity,
-    patience: Duration,
+    time_limit: Duration,
     append: Statement,
     follow: Statement,
 }
@@ -77,7 +77,7 @@ pub struct Node {
 impl std::fmt::Display for Trouble {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (Trouble::Away(cause) | Trouble::Unfit(cause)) = self;
-        out.write_str(&harmless(cause))
+        out.write_str(&sanitize(cause))
     }
 }
 
@@ -89,23 +89,24 @@ impl From<tokio_postgres::Error> for Trouble {
 }
 
 async fn within<T>(
-    patience: Duration,
+    time_limit: Duration,
     work: impl Future<Output = Result<T, tokio_postgres::Error>>,
 ) -> Result<T, Trouble> {
-    let late = |_| Trouble::Away(format!("it did not answer within {} s (saltern: store_seconds)", patience.as_secs()));
-    Ok(tokio::time::timeout(patience, work).await.map_err(late)??)
+    let late =
+        |_| Trouble::Away(format!("it did not answer within {} s (saltern: store_seconds)", time_limit.as_secs()));
+    Ok(tokio::time::timeout(time_limit, work).await.map_err(late)??)
 }
 
 /// `news` is woken when another node has written, and when the connection ends.
 async fn open(
     options: &StoreOptions,
-    patience: Duration,
+    time_limit: Duration,
     instance: i64,
     news: Arc<Notify>,
 ) -> Result<(Client, tokio::task::JoinHandle<()>), Trouble> {
-    let (driver, tls) = connect::settings(options, patience).map_err(Trouble::Away)?;
+    let (driver, tls) = connect::settings(options, time_limit).map_err(Trouble::Away)?;
     let (client, mut connection) =
-        within(patience * driver.get_hosts().len().max(1) as u32, driver.connect(tls)).await?;
+        within(time_limit * driver.get_hosts().len().max(1) as u32, driver.connect(tls)).await?;
     let own = instance.to_string();
     let driving = tokio::spawn(async move {
         let mut messages = futures_util::stream::poll_fn(|context| connection.poll_message(context));
@@ -120,10 +121,10 @@ async fn open(
 }
 
 /// The schema's version, which is 0 before there is one.
-async fn review(client: &Client, master: Option<&[u8; 32]>, patience: Duration) -> Result<usize, Trouble> {
+async fn review(client: &Client, master: Option<&[u8; 32]>, time_limit: Duration) -> Result<usize, Trouble> {
     let question = "select current_setting('server_version_num')::int, to_regclass('saltern_cluster') is not null, \
         current_setting('server_encoding')";
-    let server = within(patience, client.query_one(question, &[])).await?;
+    let server = within(time_limit, client.query_one(question, &[])).await?;
     if server.try_get::<_, i32>(0)? < OLDEST_SERVER {
         return Err(Trouble::Unfit("it is older than PostgreSQL 14".into()));
     }
@@ -135,7 +136,7 @@ async fn review(client: &Client, master: Option<&[u8; 32]>, patience: Duration) 
     if !server.try_get::<_, bool>(1)? {
         return Ok(0);
     }
-    let cluster = within(patience, client.query_one("select version, master from saltern_cluster", &[])).await?;
+    let cluster = within(time_limit, client.query_one("select version, master from saltern_cluster", &[])).await?;
     let version = cluster.try_get::<_, i32>(0)? as usize;
     if version > MIGRATIONS.len() {
         return Err(Trouble::Unfit(format!("its schema has version {version}, which takes a later saltern")));
@@ -149,15 +150,19 @@ async fn review(client: &Client, master: Option<&[u8; 32]>, patience: Duration) 
 }
 
 /// For `status` and `check`. It changes nothing.
-pub async fn look(options: &StoreOptions, master: Option<&[u8; 32]>, patience: Duration) -> Result<Vec<Node>, Trouble> {
-    let (client, _connection) = open(options, patience, 0, Arc::default()).await?;
-    match review(&client, master, patience).await? {
+pub async fn look(
+    options: &StoreOptions,
+    master: Option<&[u8; 32]>,
+    time_limit: Duration,
+) -> Result<Vec<Node>, Trouble> {
+    let (client, _connection) = open(options, time_limit, 0, Arc::default()).await?;
+    match review(&client, master, time_limit).await? {
         0 => Ok(Vec::new()),
-        _ => nodes(&client, patience).await,
+        _ => nodes(&client, time_limit).await,
     }
 }
 
-async fn nodes(client: &Client, patience: Duration) -> Result<Vec<Node>, Trouble> {
+async fn nodes(client: &Client, time_limit: Duration) -> Result<Vec<Node>, Trouble> {
     let question = format!(
         "select name, node, is_leader, facts, extract(epoch from now() - seen)::float8, {IS_UP} \
          from saltern_nodes order by name, node"
@@ -168,7 +173,7 @@ async fn nodes(client: &Client, patience: Duration) -> Result<Vec<Node>, Trouble
         let is_leader = is_up && row.try_get(2)?;
         Ok(Node { name: row.try_get(0)?, instance: row.try_get(1)?, is_leader, is_up, silence, facts: row.try_get(3)? })
     };
-    within(patience, client.query_typed(&question, &[])).await?.into_iter().map(read).collect()
+    within(time_limit, client.query_typed(&question, &[])).await?.into_iter().map(read).collect()
 }
 
 impl Database {
@@ -176,22 +181,22 @@ impl Database {
     pub async fn connect(
         options: &StoreOptions,
         identity: &Identity,
-        patience: Duration,
+        time_limit: Duration,
         news: Arc<Notify>,
     ) -> Result<Self, Trouble> {
-        let (client, connection) = open(options, patience, identity.instance, news).await?;
-        let run = async |statements: &str| within(patience, client.batch_execute(statements)).await;
+        let (client, connection) = open(options, time_limit, identity.instance, news).await?;
+        let run = async |statements: &str| within(time_limit, client.batch_execute(statements)).await;
         // A node that hangs, or is cut off, must lose its locks. Acknowledged returns must outlive a crash.
         run("set idle_session_timeout = '20s'; set idle_in_transaction_session_timeout = '20s'; set jit = off; \
              select set_config('synchronous_commit', 'on', false) where current_setting('synchronous_commit') = 'off'")
         .await?;
         // A statement that this node has given up on must not keep its place in line, and take effect much later.
-        let milliseconds = patience.as_millis().min(i32::MAX as u128);
+        let milliseconds = time_limit.as_millis().min(i32::MAX as u128);
         run(&format!("set lock_timeout = {milliseconds}; set default_transaction_isolation = 'read committed'"))
             .await?;
-        if review(&client, Some(&identity.master), patience).await? < MIGRATIONS.len() {
+        if review(&client, Some(&identity.master), time_limit).await? < MIGRATIONS.len() {
             run(&format!("select pg_advisory_lock({MIGRATING})")).await?;
-            let version = review(&client, Some(&identity.master), patience).await?;
+            let version = review(&client, Some(&identity.master), time_limit).await?;
             run("begin").await?;
             for migration in &MIGRATIONS[version..] {
                 within(Duration::from_secs(3600), client.batch_execute(migration)).await?;
@@ -200,7 +205,7 @@ impl Database {
             let found = "insert into saltern_cluster select 0, $1, now, now, 0 \
                 from (select (extract(epoch from now()) * 1e6)::bigint as now) as clock \
                 where not exists (select from saltern_cluster)";
-            within(patience, client.execute(found, &[&&identity.master[..]])).await?;
+            within(time_limit, client.execute(found, &[&&identity.master[..]])).await?;
             run(&format!(
                 "update saltern_cluster set version = {}; commit; select pg_advisory_unlock({MIGRATING})",
                 MIGRATIONS.len()
@@ -217,8 +222,8 @@ impl Database {
                 order by seq limit {PAGE_RECORDS}) as new on true"
         );
         let (append, follow) =
-            (within(patience, client.prepare(append)).await?, within(patience, client.prepare(&follow)).await?);
-        Ok(Database { client, connection, identity: identity.clone(), patience, append, follow })
+            (within(time_limit, client.prepare(append)).await?, within(time_limit, client.prepare(&follow)).await?);
+        Ok(Database { client, connection, identity: identity.clone(), time_limit, append, follow })
     }
 
     /// Says whether the condition held.
@@ -241,8 +246,8 @@ impl Database {
             &column(records, |record| record.replaces),
         ];
         let megabytes = records.iter().map(Record::bytes).sum::<usize>() >> 20;
-        let patience = self.patience + Duration::from_secs(megabytes as u64);
-        Ok(within(patience, self.client.query_one(&self.append, &parameters)).await?.try_get(0)?)
+        let time_limit = self.time_limit + Duration::from_secs(megabytes as u64);
+        Ok(within(time_limit, self.client.query_one(&self.append, &parameters)).await?.try_get(0)?)
     }
 
     /// Hands over up to [`PAGE_RECORDS`] of those after `position`, one at a time. Gives the head, and the number of the last
@@ -253,9 +258,9 @@ impl Database {
         mut take: impl FnMut(Stored) -> Result<(), Trouble>,
     ) -> Result<(Head, Option<i64>), Trouble> {
         let (asked, parameters) = (Instant::now(), [position.seq, self.identity.instance]);
-        let mut rows = pin!(within(self.patience, self.client.query_raw(&self.follow, parameters)).await?);
+        let mut rows = pin!(within(self.time_limit, self.client.query_raw(&self.follow, parameters)).await?);
         let (mut head, mut last, mut count) = (None, None, 0);
-        while let Some(row) = within(self.patience * 2, rows.try_next()).await? {
+        while let Some(row) = within(self.time_limit * 2, rows.try_next()).await? {
             if row.try_get::<_, i64>(6)? != position.epoch {
                 return Err(Trouble::Away("its history has changed".into()));
             }
@@ -272,11 +277,11 @@ impl Database {
             "select {COLUMNS} from saltern_records where kind = any ($1) and key is not null union all \
              (select {COLUMNS} from saltern_records where kind = 'secrets' order by seq desc limit 1)"
         );
-        let (asked, patience) = (Instant::now(), self.patience * 12);
+        let (asked, time_limit) = (Instant::now(), self.time_limit * 12);
         let mut rows = pin!(
-            within(patience, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
+            within(time_limit, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
         );
-        while let Some(row) = within(patience, rows.try_next()).await? {
+        while let Some(row) = within(time_limit, rows.try_next()).await? {
             self.read(&row, asked)?.map(&mut take);
         }
         Ok(())
@@ -299,25 +304,25 @@ impl Database {
     }
 
     pub async fn head(&self) -> Result<Head, Trouble> {
-        let row =
-            within(self.patience, self.client.query_one("select epoch, seq, guard from saltern_cluster", &[])).await?;
+        let row = within(self.time_limit, self.client.query_one("select epoch, seq, guard from saltern_cluster", &[]))
+            .await?;
         Ok(Head { epoch: row.try_get(0)?, seq: row.try_get(1)?, guard: row.try_get(2)? })
     }
 
     /// Whether a node has finished filling it.
     pub async fn has_secrets(&self) -> Result<bool, Trouble> {
         let question = "select exists (select from saltern_records where kind = 'secrets')";
-        Ok(within(self.patience, self.client.query_one(question, &[])).await?.try_get(0)?)
+        Ok(within(self.time_limit, self.client.query_one(question, &[])).await?.try_get(0)?)
     }
 
     /// Before a connection's first record. See `saltern_gaps`.
     pub async fn leave_gap(&self) -> Result<(), Trouble> {
-        within(self.patience, self.client.batch_execute("select saltern_leave_gap()")).await
+        within(self.time_limit, self.client.batch_execute("select saltern_leave_gap()")).await
     }
 
     pub async fn is_in_gap(&self, seq: i64) -> Result<bool, Trouble> {
         let question = "select exists (select from saltern_gaps where low < $1 and $1 < high)";
-        Ok(within(self.patience, self.client.query_one(question, &[&seq])).await?.try_get(0)?)
+        Ok(within(self.time_limit, self.client.query_one(question, &[&seq])).await?.try_get(0)?)
     }
 
     /// For a database that has lost records, as after a restore. Serials must not repeat, nor the publish key stay.
@@ -325,7 +330,7 @@ impl Database {
         let statement = "update saltern_cluster set epoch = next, seq = next, guard = next \
             from (select greatest($2::bigint + 1000000, (extract(epoch from now()) * 1e6)::bigint, seq + 1) as next \
             from saltern_cluster) as clock where epoch = $1";
-        within(self.patience, self.client.execute(statement, &[&old, &beyond])).await.map(drop)
+        within(self.time_limit, self.client.execute(statement, &[&old, &beyond])).await.map(drop)
     }
 
     /// Beside the claims, the table has a row for each second in which a topic had an event, made with the first of them.
@@ -351,7 +356,7 @@ impl Database {
             ) \
             select is_first from claim";
         let claim = self.client.query_typed(statement, &parameters);
-        within(self.patience, claim).await?.first().map_or(Ok(true), |row| Ok(row.try_get(0)?))
+        within(self.time_limit, claim).await?.first().map_or(Ok(true), |row| Ok(row.try_get(0)?))
     }
 
     /// Says that this node is up, in place of its earlier processes, and makes it the leader if there is none. Gives all nodes.
@@ -365,11 +370,11 @@ impl Database {
              returning is_leader"
         );
         let parameters: [&(dyn ToSql + Sync); 4] = [&self.identity.instance, &name, &was_leader, &facts];
-        if within(self.patience, self.client.query_one(&statement, &parameters)).await?.try_get(0)? && !was_leader {
+        if within(self.time_limit, self.client.query_one(&statement, &parameters)).await?.try_get(0)? && !was_leader {
             let depose = "update saltern_nodes set is_leader = false where is_leader and node <> $1";
-            within(self.patience, self.client.execute(depose, &[&self.identity.instance])).await?;
+            within(self.time_limit, self.client.execute(depose, &[&self.identity.instance])).await?;
         }
-        nodes(&self.client, self.patience).await
+        nodes(&self.client, self.time_limit).await
     }
 
     /// The first seat that is free, held as long as the connection. If none is, one is shared.
@@ -378,14 +383,14 @@ impl Database {
             "select seat from generate_series(0, {SEATS}::bigint - 1) as seat \
              where pg_try_advisory_lock({FIRST_SEAT} + seat) limit 1"
         );
-        let seat = within(self.patience, self.client.query_opt(&statement, &[])).await?;
+        let seat = within(self.time_limit, self.client.query_opt(&statement, &[])).await?;
         Ok(seat.map_or(Ok(self.identity.instance.rem_euclid(SEATS)), |row| row.try_get(0))?)
     }
 
     pub async fn last_key_change(&self) -> Result<i64, Trouble> {
         let question = "select coalesce(max(seq), 0) from saltern_records where kind = any ($1) and key is not null";
         let kinds = Status::ALL.map(Status::directory).to_vec();
-        Ok(within(self.patience, self.client.query_one(question, &[&kinds])).await?.try_get(0)?)
+        Ok(within(self.time_limit, self.client.query_one(question, &[&kinds])).await?.try_get(0)?)
     }
 
     /// Removes a part of what has expired, going on from the record `after`. Gives where to go on, or 0 at the end.
@@ -402,7 +407,7 @@ impl Database {
             nodes as (delete from saltern_nodes where seen < now() - interval '1 day') \
             select case when count(*) < 20000 then 0 else max(seq) end from page";
         let keep_seconds = keep_jobs.as_secs_f64();
-        Ok(within(self.patience * 4, self.client.query_one(statement, &[&after, &keep_seconds])).await?.try_get(0)?)
+        Ok(within(self.time_limit * 4, self.client.query_one(statement, &[&after, &keep_seconds])).await?.try_get(0)?)
     }
 }
 

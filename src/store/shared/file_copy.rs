@@ -9,7 +9,7 @@ use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
 use crate::store::Error;
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::store::jobs::JobCache;
-use crate::store::minion_data::{MinionData, Part, Usual};
+use crate::store::minion_data::{LastRequest, MinionData, Part};
 use crate::store::pillar_errors::PillarErrors;
 use crate::store::tokens::TokenFiles;
 
@@ -37,7 +37,7 @@ impl FileCopy {
             (Kind::PillarErrors, Ok(id)) => self.errors.read_packed(&id)?,
             (Kind::Data, Ok(id)) => {
                 let (grains, pillar) = (self.data.read(&id, Part::Grains)?, self.data.read(&id, Part::Pillar)?);
-                let Usual { saltenv, pillarenv, extra, sub_proxies } = self.data.read_usual(&id)?;
+                let LastRequest { saltenv, pillarenv, extra, sub_proxies } = self.data.read_last_request(&id)?;
                 let body = Map::new()
                     .with("grains", grains.as_deref().map(Verbatim))
                     .with("pillar", pillar.as_deref().map(Verbatim));
@@ -91,7 +91,10 @@ impl FileCopy {
         let extra = data.bytes("extra").map(<[u8]>::to_vec);
         let sub_proxies = data.get("sub_proxies").into_iter().flat_map(Packed::items).filter_map(Packed::str);
         let sub_proxies = sub_proxies.map(String::from).collect();
-        self.data.write_usual(id, &Usual { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies })
+        self.data.write_last_request(
+            id,
+            &LastRequest { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies },
+        )
     }
 
     pub fn past_jobs(&self) -> Result<Vec<(Jid, PastJob)>, Error> {

@@ -144,8 +144,8 @@ impl Identity {
 /// The nodes, if the store can be reached and is `master`'s. Changes nothing.
 pub fn look(config: &Config, master: Option<&MasterKey>) -> Result<Vec<Node>, String> {
     let Some(options) = &config.store else { return Ok(Vec::new()) };
-    let (digest, patience) = (master.map(|master| sha256(master.public_pem().as_bytes())), patience(config));
-    let nodes = runtime()?.block_on(database::look(options, digest.as_ref(), patience));
+    let (digest, time_limit) = (master.map(|master| sha256(master.public_pem().as_bytes())), time_limit(config));
+    let nodes = runtime()?.block_on(database::look(options, digest.as_ref(), time_limit));
     nodes.map_err(|trouble| format!("cannot use the store {options}: {trouble}"))
 }
 
@@ -156,7 +156,7 @@ fn runtime() -> Result<tokio::runtime::Runtime, String> {
         .map_err(|error| format!("cannot start a runtime: {error}"))
 }
 
-fn patience(config: &Config) -> Duration {
+fn time_limit(config: &Config) -> Duration {
     Duration::from_secs(config.limits.store_seconds as u64)
 }
 

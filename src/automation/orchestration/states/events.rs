@@ -8,7 +8,7 @@ use crate::model::pack::{Map, Pack};
 use crate::model::{Dict, Packed, Value, glob, print};
 use crate::wire::event::Event;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub const STATES: &[State] = &[State {
     required: 1,
@@ -30,8 +30,8 @@ fn wait(task: &Task<'_>) -> Result<Outcome, String> {
         return Ok(Outcome::new(None, format!("Orchestration would wait for event '{pattern}'")));
     }
     let (began, key) = (Instant::now(), task.text("event_id").unwrap_or("id".into()));
-    let deadline = began + task.seconds("timeout")?.unwrap_or(PATIENCE);
-    let mut events = task.orchestration.services.events.listen();
+    let deadline = began + task.seconds("timeout")?.unwrap_or(TIMEOUT);
+    let mut events = task.orchestration.master.events.listen();
     let clock = tokio::runtime::Builder::new_current_thread().enable_time().build();
     let clock = clock.map_err(|error| format!("cannot start a timer: {error}"))?;
     // Packed, so that the events that pass by leave nothing in the arena.

@@ -202,8 +202,7 @@ fn publish<'a>(
     }
     let load = Map::new().with("cmd", "publish").with("tgt", target).with("tgt_type", kind).with("fun", function);
     let load = load.with("arg", &arguments[..]).with("ret", returners).with("user", orchestration.order.user);
-    let gathered =
-        orchestration.services.jobs.run(&load.with("kwargs", options()).finish(), &plan)?.unwrap_or_default();
+    let gathered = orchestration.master.jobs.run(&load.with("kwargs", options()).finish(), &plan)?.unwrap_or_default();
 
     // A batch run in Salt hands on neither the job's id, nor exit statuses, nor the minions that it could not reach.
     let (is_batch, mut minions) = (plan.batch.is_some(), Vec::new());
@@ -230,7 +229,7 @@ fn publish<'a>(
 }
 
 fn plan(task: &Task<'_>) -> Result<Plan, String> {
-    let config = &task.orchestration.services.config;
+    let config = &task.orchestration.master.config;
     let batch = task.text("batch").map(|size| Size::parse(&size).map_err(|problem| format!("'batch': {problem}")));
     let subset = task.get("subset").filter(|count| count.is_truthy() && batch.is_none());
     let subset = subset.map(|count| count.to_string().parse().map_err(|_| "'subset' must be a number of minions"));

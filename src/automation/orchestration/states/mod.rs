@@ -11,7 +11,7 @@ pub use self::test::REACTION;
 use super::Orchestration;
 use super::steps::Step;
 use crate::model::pack::Pack;
-use crate::model::text::{WITHOUT_PYTHON, brief, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, Packed, Value};
 use crate::sls::function_names;
 
@@ -56,7 +56,7 @@ pub fn named(name: &str) -> Result<&'static State, String> {
     let all = || [minions::STATES, runners::STATES, events::STATES, test::STATES].into_iter().flatten();
     all().find(|state| state.name == name).ok_or_else(|| {
         let near = suggestion(name, all().map(|state| state.name));
-        format!("the state '{}' {WITHOUT_PYTHON}{near}", brief(name))
+        format!("the state '{}' {WITHOUT_PYTHON}{near}", shorten(name))
     })
 }
 
@@ -64,7 +64,7 @@ pub fn named(name: &str) -> Result<&'static State, String> {
 pub fn screen_function(argument: &str, function: &str) -> Result<(), String> {
     match function_names().contains(&function) {
         true => Ok(()),
-        false => Err(format!("the function '{}' in '{argument}' {WITHOUT_PYTHON}", brief(function))),
+        false => Err(format!("the function '{}' in '{argument}' {WITHOUT_PYTHON}", shorten(function))),
     }
 }
 

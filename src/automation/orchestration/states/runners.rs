@@ -38,7 +38,7 @@ fn screen_wheel(arguments: &Dict<'_>) -> Result<(), String> {
 }
 
 fn wheel(task: &Task<'_>) -> Result<Outcome, String> {
-    let (name, Orchestration { services, order, .. }) = (&task.step.name, task.orchestration);
+    let (name, Orchestration { master, order, .. }) = (&task.step.name, task.orchestration);
     if task.is_test() {
         return Ok(Outcome::new(None, format!("Wheel function '{name}' would be executed.")));
     }
@@ -46,7 +46,7 @@ fn wheel(task: &Task<'_>) -> Result<Outcome, String> {
     task.orchestration.announce(|| Map::new().with("type", "wheel").with("name", name).with("args", named));
     let load = Map::new().with("fun", name).with("kwarg", named).with("user", order.user).finish();
     let load = Fields::parse(&load).map_err(|error| error.to_string())?;
-    let ending = wheel::Call::read(&load)?.run(services, &Arena::default(), &services.jobs.new_jid()).finish();
+    let ending = wheel::Call::read(&load)?.run(master, &Arena::default(), &master.jobs.new_jid()).finish();
     Ok(outcome("Wheel", name, unpack(task.arena, &ending)))
 }
 
@@ -75,7 +75,7 @@ fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Resul
         named.update(keywords.as_dict().ok_or("'kwarg' must be a dictionary")?);
     }
     named.update(arguments);
-    let runner = runners::find(&task.orchestration.services.config, name)?;
+    let runner = runners::find(&task.orchestration.master.config, name)?;
     if let Some(keyword) = runner.saltenv_keyword() {
         named.insert(keyword, task.arena.str(&task.step.saltenv));
     }
@@ -92,10 +92,9 @@ fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Resul
 
 /// The packed result of [`runners::Call::run`].
 fn run(orchestration: &Orchestration<'_>, load: &[u8]) -> Result<Vec<u8>, String> {
-    let (services, load) = (orchestration.services, Fields::parse(load).map_err(|error| error.to_string())?);
-    let ending = runners::Call::read(&services.config, &load)?
-        .run(services, &Arena::default(), &services.jobs.new_jid())
-        .finish();
+    let (master, load) = (orchestration.master, Fields::parse(load).map_err(|error| error.to_string())?);
+    let ending =
+        runners::Call::read(&master.config, &load)?.run(master, &Arena::default(), &master.jobs.new_jid()).finish();
     let warnings = read(&ending).get("warnings");
     warnings
         .iter()

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::ast::Literal;
 use super::{BYTES_PER_TOKEN, Parsed, SyntaxError};
-use crate::model::text::{brief, is_space, parse_int};
+use crate::model::text::{is_space, parse_int, shorten};
 use crate::model::{Arena, Value, budget};
 use crate::render::jinja::syntax::{Marker, Syntax};
 
@@ -235,7 +235,7 @@ impl<'s> Lexer<'s, '_> {
         let literal = match parse_int(&Arena::default(), &rest[..end], 0) {
             Some(Value::Int(number)) => Literal::Int(number),
             Some(Value::Big(digits)) => Literal::Big(digits.into()),
-            _ => return Err(self.error(format!("'{}' is too long or starts with a zero", brief(&rest[..end])))),
+            _ => return Err(self.error(format!("'{}' is too long or starts with a zero", shorten(&rest[..end])))),
         };
         Ok((Token::Literal(literal), end))
     }

@@ -5,7 +5,7 @@ use super::lexer::Token;
 use super::tokens::Parser;
 use super::{Parsed, SyntaxError};
 use crate::model::budget;
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 
 const JINJA_TAGS: &str = "for if block extends print macro include from import set with autoescape call filter raw";
 const SALT_TAGS: &str = "do break continue import_yaml import_json import_text load_yaml load_json load_text profile";
@@ -59,7 +59,7 @@ impl<'s> Parser<'s> {
         }
         let near = suggestion(tag, known.chain(open.iter().flat_map(|open| open.2.iter().copied())));
         let inside = open.map(|Open(name, line, ends)| format!(" (the '{name}' of line {line} needs '{}')", ends[0]));
-        self.fail(format!("unknown tag '{}'{}{near}", brief(tag), inside.unwrap_or_default()))
+        self.fail(format!("unknown tag '{}'{}{near}", shorten(tag), inside.unwrap_or_default()))
     }
 
     /// The rest of the opening tag, then the body.
@@ -200,7 +200,7 @@ impl<'s> Parser<'s> {
         }
         budget::spend(self.blocks.len());
         if self.blocks.iter().any(|block| &*block.name == name) {
-            return Err(SyntaxError { cause: format!("the block '{}' is defined twice", brief(name)), line });
+            return Err(SyntaxError { cause: format!("the block '{}' is defined twice", shorten(name)), line });
         }
         self.blocks
             .push(Block { name: name.into(), function: function(body, self.implicit(start, &["self", "super"])) });
@@ -221,7 +221,7 @@ impl<'s> Parser<'s> {
             }
             budget::spend(earlier.len());
             if earlier.iter().any(|&(other, has_default)| other == name || has_default && default.is_none()) {
-                return parser.fail(format!("the parameter '{}' is repeated or needs a default", brief(name)));
+                return parser.fail(format!("the parameter '{}' is repeated or needs a default", shorten(name)));
             }
             earlier.push((name, default.is_some()));
             Ok((variable, default))

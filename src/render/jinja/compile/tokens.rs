@@ -3,7 +3,7 @@
 use super::ast::{Block, Literal, Variable};
 use super::lexer::Token;
 use super::{Parsed, SyntaxError};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::render::jinja::Options;
 
 /// Names that exist only where they are used.
@@ -93,7 +93,7 @@ impl<'s> Parser<'s> {
 
     pub fn unexpected<T>(&self, wanted: &str) -> Parsed<T> {
         let found = match self.peek(0) {
-            Token::Name(word) | Token::Symbol(word) => format!("'{}'", brief(word)),
+            Token::Name(word) | Token::Symbol(word) => format!("'{}'", shorten(word)),
             Token::Literal(Literal::Str(_)) => "a string".into(),
             Token::Literal(_) => "a number".into(),
             Token::Text(_) => "text".into(),

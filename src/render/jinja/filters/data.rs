@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{Table, bare, numbers, sequences};
-use crate::model::text::{brief, is_space};
+use crate::model::text::{is_space, shorten};
 use crate::model::{Dict, Flavor, List, Value, ViewKind, budget, lookup};
 use crate::render::jinja::python::{self, Operator, count, flag, given, hashable, mapping, text, truth, wrong_type};
 use crate::render::jinja::run::Engine;
@@ -190,7 +190,7 @@ fn change_nested<'a>(engine: &Engine<'a, '_>, how: &str, value: Value<'a>, args:
     match how {
         "set" => Ok(value),
         _ if engine.has_method(target, how) => engine.call_method(target, how, &Args::of(&[new])).map(|_| value),
-        _ => Err(format!("{name}() cannot {how} the '{}' at '{}'", target.type_name(), brief(key))),
+        _ => Err(format!("{name}() cannot {how} the '{}' at '{}'", target.type_name(), shorten(key))),
     }
 }
 
@@ -249,7 +249,7 @@ fn method_call<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -
             engine.call_method(value, name, &Args { positional: rest.to_vec(), named: args.named.clone() })
         }
         name if name.starts_with('_') || engine.true_attribute(value, name)?.is_some() => {
-            Err(format!("method_call() cannot call '{}'", brief(name)))
+            Err(format!("method_call() cannot call '{}'", shorten(name)))
         }
         _ => Ok(Value::None),
     }

@@ -6,7 +6,7 @@ use base64::prelude::BASE64_STANDARD;
 use openssl::hash::{MessageDigest, hash};
 
 use super::{Table, bare};
-use crate::model::text::{brief, hex};
+use crate::model::text::{hex, shorten};
 use crate::model::{Arena, Value, budget};
 use crate::render::jinja::python::{self, binary, mapping};
 use crate::render::jinja::run::Engine;
@@ -56,7 +56,7 @@ pub fn digest(algorithm: &str, data: &[u8]) -> Outcome<String> {
     budget::spend(32 + data.len() / 16);
     let kind = MessageDigest::from_name(&algorithm.replace('_', "-"));
     let found = kind.and_then(|kind| hash(kind, data).ok());
-    found.map(|bytes| hex(&bytes)).ok_or_else(|| format!("the hash '{}' is not supported", brief(algorithm)))
+    found.map(|bytes| hex(&bytes)).ok_or_else(|| format!("the hash '{}' is not supported", shorten(algorithm)))
 }
 
 fn digest_filter<'a>(engine: &Engine<'a, '_>, name: &str, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {

@@ -2,7 +2,7 @@
 
 use super::{Table, bare};
 use crate::model::regex::Regex;
-use crate::model::text::{brief, is_space};
+use crate::model::text::{is_space, shorten};
 use crate::model::{Value, budget, print};
 use crate::render::jinja::python::{self, escape, escape_html, flag, given, mapping, str_of, text, truth};
 use crate::render::jinja::run::Engine;
@@ -57,7 +57,7 @@ fn unescape(text: &str) -> Outcome<String> {
         };
         let named = [("amp", '&'), ("lt", '<'), ("gt", '>'), ("quot", '"'), ("apos", '\''), ("nbsp", '\u{a0}')];
         let found = code.and_then(char::from_u32).or(named.iter().find(|(other, _)| *other == name).map(|(_, c)| *c));
-        out.push(found.ok_or_else(|| format!("striptags() does not know the entity '&{};'", brief(name)))?);
+        out.push(found.ok_or_else(|| format!("striptags() does not know the entity '&{};'", shorten(name)))?);
         out.push_str(after);
     }
     Ok(out)
@@ -90,7 +90,7 @@ fn xmlattr<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Ou
     let present = mapping(value)?.iter().filter(|(_, value)| !value.is_none() && !value.is_undefined());
     let attributes = present.map(|(name, value)| {
         if text(name)?.contains(|c| matches!(c, '\t'..='\r' | ' ' | '/' | '>' | '=')) {
-            return Err(format!("'{}' cannot be the name of an attribute", brief(text(name)?)));
+            return Err(format!("'{}' cannot be the name of an attribute", shorten(text(name)?)));
         }
         Ok(format!(" {}=\"{}\"", escape(engine.arena, name)?, escape(engine.arena, value)?))
     });

@@ -3,10 +3,10 @@
 mod combine;
 mod data;
 pub mod encodings;
+mod host;
 mod html;
 pub mod network;
 mod numbers;
-mod outside;
 mod patterns;
 mod predicates;
 mod pretty;
@@ -20,13 +20,13 @@ use std::sync::LazyLock;
 
 use foldhash::HashMap;
 
-pub use outside::OF_PYTHON;
+pub use host::OF_PYTHON;
 pub use random::lipsum;
 pub use text::wrap;
 
 use super::run::Engine;
 use super::{Args, Outcome};
-use crate::model::text::{brief, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Value, budget};
 
 /// A test is a filter that gives a boolean.
@@ -42,7 +42,7 @@ const SALT_FILTERS: &[Table] = &[
     encodings::SALT,
     network::SALT,
     numbers::SALT,
-    outside::SALT,
+    host::SALT,
     patterns::SALT,
     pretty::SALT,
     query::SALT,
@@ -70,7 +70,7 @@ static KNOWN: LazyLock<[[HashMap<&str, Filter>; 2]; 2]> = LazyLock::new(|| {
 pub fn find(name: &str, is_test: bool, with_salt: bool) -> Outcome<Filter> {
     lookup(name, is_test, with_salt).ok_or_else(|| {
         let (kind, near) = (if is_test { "test" } else { "filter" }, suggestion(name, names(is_test, with_salt)));
-        format!("unknown {kind} '{}'{near}", brief(name))
+        format!("unknown {kind} '{}'{near}", shorten(name))
     })
 }
 

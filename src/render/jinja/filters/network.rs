@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{Table, bare};
 use crate::model::{Value, budget, net};
 use crate::render::jinja::python::{self, flag, given, text, wrong_type};
-use crate::render::jinja::run::{Engine, Thing};
+use crate::render::jinja::run::{Engine, RuntimeObject};
 use crate::render::jinja::{Args, Outcome};
 
 const PRIVATE: &str = "0.0.0.0/8 10.0.0.0/8 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/29 192.0.0.170/31 \
@@ -141,8 +141,8 @@ fn select<'a>(
     options: &str,
     versions: &[u8],
 ) -> Outcome<(Vec<Address<'a>>, bool)> {
-    let is_list =
-        matches!(value, Value::List(_) | Value::Tuple(_)) || matches!(engine.thing(value), Some(Thing::Generator(_)));
+    let is_list = matches!(value, Value::List(_) | Value::Tuple(_))
+        || matches!(engine.runtime_object(value), Some(RuntimeObject::Generator(_)));
     let mut found = Vec::new();
     for &version in versions {
         for item in if is_list { engine.collect(value)? } else { Vec::from_iter(value.as_str().map(Value::Str)) } {

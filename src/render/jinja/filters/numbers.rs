@@ -160,7 +160,7 @@ fn human_to_bytes<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>
 fn strftime<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
     let mut rest = args.bind("strftime", ["format"], 0)?[0].map_or(Ok("%Y-%m-%d"), text)?;
     let time: DateTime<Local> = if value.is_none() || value.as_str() == Some("now") {
-        engine.outside.now().into()
+        engine.host.now().into()
     } else {
         let seconds = value.as_str().map_or_else(|| number(value).map(Some), |text| Ok(parse_float(text)))?;
         let seconds = seconds.filter(|seconds| (-62_135_500_000.0..253_402_200_000.0).contains(seconds));

@@ -4,7 +4,7 @@ use fancy_regex::Captures;
 
 use super::{Table, bare};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Value, budget};
 use crate::render::jinja::python::{flag, text};
 use crate::render::jinja::run::Engine;
@@ -81,7 +81,7 @@ fn parse_replacement(replacement: &str, regex: &Regex) -> Outcome<Vec<Piece>> {
     let group = |name: &str| {
         let number =
             name.parse().ok().or_else(|| regex.group_named(name)).filter(|&number| number <= regex.group_count());
-        number.map(Piece::Group).ok_or_else(|| format!("the pattern has no group '{}'", brief(name)))
+        number.map(Piece::Group).ok_or_else(|| format!("the pattern has no group '{}'", shorten(name)))
     };
     let (mut pieces, mut chars) = (Vec::new(), replacement.chars());
     while let Some(c) = chars.next() {

@@ -4,7 +4,7 @@ use super::{Table, bare, lookup, patterns};
 use crate::model::Value;
 use crate::render::jinja::compile::ast::Comparison;
 use crate::render::jinja::python::{Operator, hashable, str_of, strings};
-use crate::render::jinja::run::{Engine, Thing};
+use crate::render::jinja::run::{Engine, RuntimeObject};
 use crate::render::jinja::{Args, Outcome};
 
 pub const JINJA: Table = &[
@@ -23,7 +23,11 @@ pub const JINJA: Table = &[
     ("iterable", |engine, value, args| bare("iterable", args, engine.is_iterable(value)?)),
     ("escaped", |_, value, args| bare("escaped", args, matches!(value, Value::Markup(_)))),
     ("callable", |engine, value, args| {
-        bare("callable", args, value.is_undefined() || engine.thing(value).is_some_and(Thing::is_callable))
+        bare(
+            "callable",
+            args,
+            value.is_undefined() || engine.runtime_object(value).is_some_and(RuntimeObject::is_callable),
+        )
     }),
     ("lower", |engine, value, args| bare("lower", args, strings::is_of_kind(str_of(engine.arena, value)?, "islower"))),
     ("upper", |engine, value, args| bare("upper", args, strings::is_of_kind(str_of(engine.arena, value)?, "isupper"))),

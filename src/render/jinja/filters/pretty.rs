@@ -2,7 +2,7 @@
 
 use super::serialize::if_defined;
 use super::{Table, bare};
-use crate::model::text::{brief, is_space, split_lines};
+use crate::model::text::{is_space, shorten, split_lines};
 use crate::model::{Arena, Dict, Flavor, Value, budget, sort_by_key};
 use crate::render::jinja::Outcome;
 use crate::render::jinja::python::{self, text, wrong_type};
@@ -175,5 +175,5 @@ fn xml_name(name: Value<'_>) -> Outcome<&str> {
     let name = text(name)?;
     let is_sound = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
         && name.chars().all(|c| c.is_alphanumeric() || "_-.:".contains(c));
-    if is_sound { Ok(name) } else { Err(format!("'{}' cannot be a name in XML", brief(name))) }
+    if is_sound { Ok(name) } else { Err(format!("'{}' cannot be a name in XML", shorten(name))) }
 }

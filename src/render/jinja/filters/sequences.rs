@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::{Table, bare, find};
 use crate::model::{Value, View, ViewKind, budget, sort_by_key};
 use crate::render::jinja::python::{self, Operator, flag, given, hashable, integer, mapping, text, truth, wrong_type};
-use crate::render::jinja::run::{Engine, Thing};
+use crate::render::jinja::run::{Engine, RuntimeObject};
 use crate::render::jinja::{Args, Outcome};
 
 pub const JINJA: Table = &[
@@ -137,10 +137,10 @@ pub fn best<'a>(
 
 pub fn length<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<usize> {
     budget::scan(value.as_str().map_or(0, str::len));
-    match (python::usable(value)?, engine.thing(value)) {
+    match (python::usable(value)?, engine.runtime_object(value)) {
         (Value::Undefined(_), _) => Ok(0),
-        (_, Some(Thing::Loop(state))) => engine.loop_length(state),
-        (_, Some(Thing::Generator(_))) => Err("a generator has no length; add '| list'".into()),
+        (_, Some(RuntimeObject::Loop(state))) => engine.loop_length(state),
+        (_, Some(RuntimeObject::Generator(_))) => Err("a generator has no length; add '| list'".into()),
         _ => value.length().ok_or_else(|| wrong_type("something with a length", value)),
     }
 }

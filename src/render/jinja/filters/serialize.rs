@@ -1,7 +1,7 @@
 //! Filters that read and write YAML and JSON.
 
 use super::{Table, bare};
-use crate::model::text::{brief, without_bom};
+use crate::model::text::{shorten, without_bom};
 use crate::model::{Arena, Value, budget, json, print};
 use crate::render::jinja::python::{self, flag, given, mapping, str_of, text, truth, wrong_type};
 use crate::render::jinja::run::Engine;
@@ -147,10 +147,10 @@ fn load_json<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<Value<'a>
 
 fn malformed<'a>(engine: &Engine<'a, '_>, format: &str, source: Value<'a>, offset: usize, problem: &str) -> String {
     if engine.blame_within(source, offset) {
-        return format!("invalid {format}: {}", brief(problem));
+        return format!("invalid {format}: {}", shorten(problem));
     }
     let line = 1 + document(source).unwrap_or_default().bytes().take(offset).filter(|&byte| byte == b'\n').count();
-    format!("invalid {format} on line {line} of the text: {}", brief(problem))
+    format!("invalid {format} on line {line} of the text: {}", shorten(problem))
 }
 
 /// Salt's `data.decode`: a copy in which nothing is shared and bytes are text.

@@ -3,7 +3,7 @@
 use super::percent::character;
 use super::spec::{Spec, ascii_only, take_number, take_one};
 use super::{escape_html, like, number, str_of, text};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Value, budget};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
@@ -66,7 +66,7 @@ impl<'a> Formatter<'a, '_, '_> {
             "!s" => Value::Str(str_of(arena, value)?),
             "!r" => arena.str(format!("{value:?}")),
             "!a" => arena.str(ascii_only(&format!("{value:?}"))),
-            _ => return Err(format!("the format has the unknown conversion '{}'", brief(conversion))),
+            _ => return Err(format!("the format has the unknown conversion '{}'", shorten(conversion))),
         };
         let text = match self.expand(spec, levels - 1)?.as_str() {
             "" => str_of(arena, value)?.to_owned(),
@@ -76,7 +76,7 @@ impl<'a> Formatter<'a, '_, '_> {
     }
 
     fn look_up(&mut self, path: &'a str) -> Outcome<Value<'a>> {
-        let malformed = || format!("the format has the malformed field '{}'", brief(path));
+        let malformed = || format!("the format has the malformed field '{}'", shorten(path));
         let split = |text: &'a str| text.split_at(text.find(['.', '[']).unwrap_or(text.len()));
         let index_of = |text: &str| text.parse::<usize>().ok().filter(|_| !text.starts_with('+'));
         let (name, mut rest) = split(path);
@@ -90,7 +90,7 @@ impl<'a> Formatter<'a, '_, '_> {
             None => {
                 budget::spend(self.args.named.len() / 4);
                 let found = self.args.named.iter().find(|(other, _)| *other == name);
-                found.ok_or_else(|| format!("the format needs the value '{}'", brief(name)))?.1
+                found.ok_or_else(|| format!("the format needs the value '{}'", shorten(name)))?.1
             }
         };
         while let Some(access) = take_one(&mut rest, ".[") {
@@ -107,7 +107,7 @@ impl<'a> Formatter<'a, '_, '_> {
 }
 
 fn lay_out(value: Value<'_>, written: &str) -> Outcome<String> {
-    let unfit = || format!("the format '{}' does not fit a value of type '{}'", brief(written), value.type_name());
+    let unfit = || format!("the format '{}' does not fit a value of type '{}'", shorten(written), value.type_name());
     let spec = parse_spec(written, super::usable(value)?.is_number()).ok_or_else(unfit)?;
     let has_sign = spec.sign.is_some() || spec.alternate;
     let spec = Spec { sign: spec.sign.filter(|&sign| sign != '-'), ..spec };

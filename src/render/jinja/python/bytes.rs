@@ -3,7 +3,7 @@
 use num_bigint::{BigInt, Sign};
 
 use super::{count, flag, given, strings, text, wrong_type};
-use crate::model::text::{brief, hex};
+use crate::model::text::{hex, shorten};
 use crate::model::{Arena, Value, budget, print};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
@@ -78,7 +78,7 @@ impl Encoding {
             "latin1" | "latin" | "iso88591" => Encoding::Latin1,
             "utf16" => Encoding::Utf16(true),
             "utf16le" => Encoding::Utf16(false),
-            _ => return Err(format!("the encoding '{}' is not supported", brief(name))),
+            _ => return Err(format!("the encoding '{}' is not supported", shorten(name))),
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::sequences::positions;
 use super::{flag, given, hashable, integer};
 use crate::model::merge::shallow_copy;
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Dict, Flavor, List, Value, View, ViewKind, budget, sort_by_key};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
@@ -95,7 +95,7 @@ fn of_list<'a>(engine: &Engine<'a, '_>, list: &'a List<'a>, name: &str, args: &A
 
 fn of_dict<'a>(engine: &Engine<'a, '_>, dict: &'a Dict<'a>, name: &str, args: &Args<'a>) -> Outcome<Value<'a>> {
     let arena = engine.arena;
-    let no_key = |key: Value<'a>| format!("{name}() did not find the key {}", brief(&format!("{key:?}")));
+    let no_key = |key: Value<'a>| format!("{name}() did not find the key {}", shorten(&format!("{key:?}")));
     let view = |kind| args.exactly(name, []).map(|_| Value::View(arena.alloc(View { kind, dict })));
     match name {
         "get" | "pop" | "setdefault" => {

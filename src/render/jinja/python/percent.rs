@@ -2,7 +2,7 @@
 
 use super::spec::{Spec, ascii_only, take_number, take_one};
 use super::{escape, escape_html, int_of, integer, item, like, number, str_of, text, wrong_type};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Value, budget};
 use crate::render::jinja::Outcome;
 
@@ -24,7 +24,7 @@ pub fn percent<'a>(arena: &'a Arena, format: Value<'a>, values: Value<'a>) -> Ou
         if take_one(&mut rest, "(").is_some() {
             let (key, after) = rest.split_once(')').ok_or("a '%(' in the format is not closed")?;
             let found = item(super::mapping(values)?.into(), key.into())?;
-            named = Some(found.ok_or_else(|| format!("the format needs the key '{}'", brief(key)))?);
+            named = Some(found.ok_or_else(|| format!("the format needs the key '{}'", shorten(key)))?);
             (rest, unused) = (after, [].iter());
         }
         let mut next = || named.take().or_else(|| unused.next().copied()).ok_or("too few values for the format");

@@ -1,7 +1,7 @@
 //! Calls of macros, methods and functions.
 
-use super::{Engine, Frame, Thing};
-use crate::model::text::{brief, suggestion};
+use super::{Engine, Frame, RuntimeObject};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Flavor, Value};
 use crate::render::jinja::compile::ast::Macro;
 use crate::render::jinja::python::{self, wrong_type};
@@ -9,22 +9,22 @@ use crate::render::jinja::{Args, Outcome};
 
 impl<'a> Engine<'a, '_> {
     pub(super) fn call(&self, callee: Value<'a>, args: Args<'a>, frame: &'a Frame<'a>) -> Outcome<Value<'a>> {
-        match self.thing(callee) {
-            Some(Thing::Macro { definition, closure, autoescape }) => {
+        match self.runtime_object(callee) {
+            Some(RuntimeObject::Macro { definition, closure, autoescape }) => {
                 let outer = self.autoescape.replace(autoescape);
                 let text = self.call_macro(definition, closure, args)?;
                 self.autoescape.set(outer);
                 Ok(self.rendered(text))
             }
-            Some(Thing::SaltFunction(name)) => self.call_outside(name, args),
-            Some(Thing::Method(owner, name)) => self.call_method(owner, name, &args),
-            Some(Thing::Global(name)) => self.call_global(name, args, frame),
-            Some(Thing::Loop(state)) => self.call_loop(state, &args),
-            Some(Thing::Block(context, name, depth)) => {
+            Some(RuntimeObject::SaltFunction(name)) => self.call_outside(name, args),
+            Some(RuntimeObject::Method(owner, name)) => self.call_method(owner, name, &args),
+            Some(RuntimeObject::Global(name)) => self.call_global(name, args, frame),
+            Some(RuntimeObject::Loop(state)) => self.call_loop(state, &args),
+            Some(RuntimeObject::Block(context, name, depth)) => {
                 args.exactly(name, [])?;
                 Ok(self.rendered(self.capture(|| self.run_block(context, name, depth))?.0.text))
             }
-            Some(Thing::Joiner(separator, used)) => {
+            Some(RuntimeObject::Joiner(separator, used)) => {
                 args.exactly("joiner", [])?;
                 Ok(if used.replace(true) { separator } else { Value::Str("") })
             }
@@ -36,29 +36,29 @@ impl<'a> Engine<'a, '_> {
         for value in args.positional.iter_mut().chain(args.named.iter_mut().map(|(_, value)| value)) {
             *value = self.exportable(*value)?;
         }
-        self.outside.note_place(self.place());
-        self.outside.call(function, args)
+        self.host.note_place(self.place());
+        self.host.call(function, args)
     }
 
     pub fn filter_outside(&self, filter: &str, args: Args<'a>) -> Outcome<Value<'a>> {
-        self.outside.note_place(self.place());
-        self.outside.filter(filter, args)
+        self.host.note_place(self.place());
+        self.host.filter(filter, args)
     }
 
     pub fn call_method(&self, owner: Value<'a>, name: &str, args: &Args<'a>) -> Outcome<Value<'a>> {
-        match self.thing(owner) {
-            Some(Thing::Loop(state)) => self.loop_method(state, name, args),
-            Some(Thing::Cycler(items, position)) => {
+        match self.runtime_object(owner) {
+            Some(RuntimeObject::Loop(state)) => self.loop_method(state, name, args),
+            Some(RuntimeObject::Cycler(items, position)) => {
                 args.exactly(name, [])?;
                 let (next, current) = (name == "next", position.get());
                 position.set(if next { (current + 1) % items.len() } else { 0 });
                 Ok(if next { items[current] } else { Value::None })
             }
-            Some(Thing::Salt) => {
+            Some(RuntimeObject::Salt) => {
                 let ([key], [default]) = args.split(name, ["key"], ["default"])?;
                 Ok(self.true_attribute(owner, python::text(key)?)?.or(default).into())
             }
-            Some(Thing::Global(class)) => {
+            Some(RuntimeObject::Global(class)) => {
                 let flavor = if class == "odict" { Flavor::Ordered } else { Flavor::Plain };
                 python::call_method(self, self.arena.new_dict(flavor).into(), name, args)
             }
@@ -103,9 +103,11 @@ impl<'a> Engine<'a, '_> {
             Some((extra, _)) if names.clone().any(|name| name == *extra) => {
                 Err(format!("the macro '{name}' got two values for '{extra}'"))
             }
-            Some((extra, _)) => {
-                Err(format!("the macro '{name}' has no parameter '{}'{}", brief(extra), suggestion(extra, &mut names)))
-            }
+            Some((extra, _)) => Err(format!(
+                "the macro '{name}' has no parameter '{}'{}",
+                shorten(extra),
+                suggestion(extra, &mut names)
+            )),
             None if args.positional.len() > parameters.len() => {
                 Err(format!("the macro '{name}' takes at most {} argument(s)", parameters.len()))
             }

@@ -1,7 +1,7 @@
 //! Evaluates expressions.
 
 use super::{Engine, Frame};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Missing, Value, budget};
 use crate::render::jinja::compile::ast::{Arguments, Comparison, Expr, Kind, Literal, Passing, Step};
 use crate::render::jinja::python::{self, truth, wrong_type};
@@ -129,7 +129,7 @@ impl<'a> Engine<'a, '_> {
                 Passing::SpreadNamed => {
                     let entries = value.as_dict().ok_or_else(|| wrong_type("a mapping after '**'", value))?;
                     if let Some((name, _)) = args.named.iter().find(|(name, _)| entries.field(name).is_some()) {
-                        return Err(format!("the argument '{}' is given twice", brief(name)));
+                        return Err(format!("the argument '{}' is given twice", shorten(name)));
                     }
                     budget::spend(entries.len());
                     for (name, value) in entries.iter() {

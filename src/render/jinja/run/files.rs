@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::{Context, Engine, File, Frame, Thing};
+use super::{Context, Engine, File, Frame, RuntimeObject};
 use crate::model::merge::shallow_copy;
 use crate::model::pack::Pack;
-use crate::model::text::{brief, normalize_path};
+use crate::model::text::{normalize_path, shorten};
 use crate::model::{Dict, Packed, RelPath, Value, budget};
 use crate::render::jinja::compile::ast::{Function, Name, Source, Variable};
 use crate::render::jinja::compile::{SyntaxError, compile};
@@ -63,7 +63,7 @@ impl<'a> Engine<'a, '_> {
         let _level = budget::descend();
         let root = &file.template.root;
         let frame = self.new_frame(root, file, context);
-        root.implicit.iter().for_each(|own| frame.set(own, self.object(Thing::Blocks(context))));
+        root.implicit.iter().for_each(|own| frame.set(own, self.object(RuntimeObject::Blocks(context))));
         let autoescape = self.autoescape.replace(false);
         self.run_scope(&root.scope, frame)?;
         self.autoescape.set(autoescape);
@@ -86,7 +86,7 @@ impl<'a> Engine<'a, '_> {
             let context = self.new_context(file, self.all_variables(locals, frame));
             return self.visit(file.origin, || self.run_file(file, context));
         }
-        if let Some(Thing::Module(_, body)) = self.thing(self.shared_module(file)?) {
+        if let Some(RuntimeObject::Module(_, body)) = self.runtime_object(self.shared_module(file)?) {
             self.write(Maker::Expression(Some(body)), |out| out.push_str(body.text));
         }
         Ok(())
@@ -133,7 +133,7 @@ impl<'a> Engine<'a, '_> {
     fn module(&self, file: &'a File<'a>, inherited: &'a Dict<'a>) -> Outcome<Value<'a>> {
         let context = self.new_context(file, inherited);
         let (body, ()) = self.visit(file.origin, || self.capture(|| self.run_file(file, context)))?;
-        Ok(self.object(Thing::Module(context, body)))
+        Ok(self.object(RuntimeObject::Module(context, body)))
     }
 
     fn all_variables(&self, locals: &'a [Variable], frame: &'a Frame<'a>) -> &'a Dict<'a> {
@@ -179,7 +179,7 @@ impl<'a> Engine<'a, '_> {
         let frame = self.new_frame(function, file, context);
         for variable in &function.implicit {
             let value = match &*variable.name {
-                "self" => Some(self.object(Thing::Blocks(context))),
+                "self" => Some(self.object(RuntimeObject::Blocks(context))),
                 _ => self.block_reference(context, name, depth + 1),
             };
             frame.set(variable, value.unwrap_or_else(|| self.undefined_because("this block overrides no other")));
@@ -188,7 +188,7 @@ impl<'a> Engine<'a, '_> {
     }
 
     pub(super) fn block_reference(&self, context: &'a Context<'a>, name: &'a str, depth: usize) -> Option<Value<'a>> {
-        definition(context, name, depth).map(|_| self.object(Thing::Block(context, name, depth)))
+        definition(context, name, depth).map(|_| self.object(RuntimeObject::Block(context, name, depth)))
     }
 
     fn require(&self, name: Value<'a>) -> Outcome<&'a File<'a>> {
@@ -206,9 +206,9 @@ impl<'a> Engine<'a, '_> {
         self.note_location(name);
         budget::spend(1000);
         let file = match RelPath::new(&normalize_path(&path)) {
-            Ok(path) => self.outside.load(&path)?,
+            Ok(path) => self.host.load(&path)?,
             // Salt's loader takes an absolute path for a file anywhere on the master.
-            Err(_) if path.starts_with('/') && self.options.salt_extensions => self.outside.load_absolute(&path)?,
+            Err(_) if path.starts_with('/') && self.options.salt_extensions => self.host.load_absolute(&path)?,
             Err(_) => None,
         };
         let Some(file) = file else { return Ok(None) };
@@ -248,9 +248,9 @@ impl<'a> Engine<'a, '_> {
 
     fn not_found(&self, names: &[&str]) -> String {
         let describe = |name: &&str| match self.path_of(name) {
-            Some(path) if path != *name => format!("'{}' (that is, '{}')", brief(name), brief(&path)),
-            Some(_) => format!("'{}'", brief(name)),
-            None => format!("'{}', which is outside the roots", brief(name)),
+            Some(path) if path != *name => format!("'{}' (that is, '{}')", shorten(name), shorten(&path)),
+            Some(_) => format!("'{}'", shorten(name)),
+            None => format!("'{}', which is outside the roots", shorten(name)),
         };
         match names {
             [] => "there is no file name to include".into(),

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use super::{Engine, Frame, Thing};
-use crate::model::text::brief;
+use super::{Engine, Frame, RuntimeObject};
+use crate::model::text::shorten;
 use crate::model::{Flavor, Range, Value};
 use crate::render::jinja::python::{self, integer};
 use crate::render::jinja::{Args, Outcome, filters};
@@ -21,13 +21,14 @@ impl<'a> Engine<'a, '_> {
     pub(super) fn global(&self, name: &'a str) -> Option<Value<'a>> {
         let of_salt = self.options.salt_extensions;
         if name == if of_salt { "salt" } else { "__salt__" } {
-            return Some(self.object(Thing::Salt));
+            return Some(self.object(RuntimeObject::Salt));
         }
         if name == "__stack__" && !of_salt {
-            let traverse = ("traverse", self.object(Thing::Global("traverse")));
+            let traverse = ("traverse", self.object(RuntimeObject::Global("traverse")));
             return Some(self.arena.dict([traverse, ("cfg_path", self.variables.field("__cfg_path__").into())]).into());
         }
-        (OF_JINJA.contains(&name) || of_salt && OF_SALT.contains(&name)).then(|| self.object(Thing::Global(name)))
+        (OF_JINJA.contains(&name) || of_salt && OF_SALT.contains(&name))
+            .then(|| self.object(RuntimeObject::Global(name)))
     }
 
     pub(super) fn call_global(&self, name: &str, args: Args<'a>, frame: &'a Frame<'a>) -> Outcome<Value<'a>> {
@@ -37,17 +38,17 @@ impl<'a> Engine<'a, '_> {
             "dict" | "odict" | "namespace" => {
                 let dict = arena.new_dict(if name == "odict" { Flavor::Ordered } else { Flavor::Plain });
                 python::update(self, name, dict, &args)?;
-                Ok(if name == "namespace" { self.object(Thing::Namespace(dict)) } else { dict.into() })
+                Ok(if name == "namespace" { self.object(RuntimeObject::Namespace(dict)) } else { dict.into() })
             }
             "cycler" => match args.only_positional(name)? {
                 [] => Err("cycler() needs at least one value".into()),
-                items => Ok(self.object(Thing::Cycler(arena.slice(items), arena.alloc(Cell::new(0))))),
+                items => Ok(self.object(RuntimeObject::Cycler(arena.slice(items), arena.alloc(Cell::new(0))))),
             },
             "joiner" => {
                 let [separator] = args.bind(name, ["sep"], 0)?;
-                Ok(self.object(Thing::Joiner(separator.unwrap_or(", ".into()), arena.alloc(Cell::new(false)))))
+                Ok(self.object(RuntimeObject::Joiner(separator.unwrap_or(", ".into()), arena.alloc(Cell::new(false)))))
             }
-            "raise" => Err(brief(python::str_of(arena, args.exactly(name, ["msg"])?[0])?)),
+            "raise" => Err(shorten(python::str_of(arena, args.exactly(name, ["msg"])?[0])?)),
             "traverse" => {
                 let (&data, rest) = args.positional.split_first().ok_or("traverse() needs the data first")?;
                 filters::find(name, false, true)?(self, data, &Args { positional: rest.to_vec(), named: args.named })
@@ -56,7 +57,7 @@ impl<'a> Engine<'a, '_> {
             "lipsum" => filters::lipsum(self, &args),
             _ => {
                 args.exactly(name, [])?;
-                let all = arena.dict(self.outside.lazy_global("opts").map(|opts| ("opts", opts)));
+                let all = arena.dict(self.host.lazy_global("opts").map(|opts| ("opts", opts)));
                 [self.variables, frame.context.inherited, frame.context.assigned]
                     .iter()
                     .for_each(|some| all.update(some));

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::{Engine, Thing};
+use super::{Engine, RuntimeObject};
 use crate::model::budget::{self, Abort};
 use crate::model::{Arena, Dict, Value, ViewKind};
 use crate::render::jinja::Outcome;
@@ -71,8 +71,8 @@ impl<'a> Engine<'a, '_> {
             Value::Dict(dict) | Value::Set(dict) => Source::Entries(dict, ViewKind::Keys, dict.len()),
             Value::View(view) => Source::Entries(view.dict, view.kind, view.dict.len()),
             Value::Undefined(missing) if !missing.strict => Source::Sequence(Value::Tuple(&[])),
-            _ => match self.thing(value) {
-                Some(Thing::Generator(generator)) => Source::Generator(generator),
+            _ => match self.runtime_object(value) {
+                Some(RuntimeObject::Generator(generator)) => Source::Generator(generator),
                 _ => return Err(wrong_type("something to iterate over", value)),
             },
         };
@@ -121,7 +121,7 @@ impl<'a> Engine<'a, '_> {
             Err(abort) => std::panic::resume_unwind(Box::new(abort)),
         };
         let generator = Generator { items: self.arena.slice(&items), failure, taken: Cell::new(0) };
-        Ok(self.object(Thing::Generator(self.arena.alloc(generator))))
+        Ok(self.object(RuntimeObject::Generator(self.arena.alloc(generator))))
     }
 
     pub fn generator_of(&self, items: impl IntoIterator<Item = Value<'a>>) -> Outcome<Value<'a>> {
@@ -146,7 +146,7 @@ impl<'a> Engine<'a, '_> {
             (Value::Set(_), Value::Set(_)) => Ok(false),
             (Value::Dict(dict) | Value::Set(dict), _) => Ok(dict.contains(python::hashable(item)?)),
             (Value::View(view), _) if view.kind == ViewKind::Keys => Ok(view.dict.contains(python::hashable(item)?)),
-            _ if matches!(self.thing(container), Some(Thing::Salt)) => {
+            _ if matches!(self.runtime_object(container), Some(RuntimeObject::Salt)) => {
                 let name = python::text(item)?;
                 Ok(name.contains('.') && self.salt_has(name)?)
             }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::{Engine, Flow, Frame, Items, Thing};
+use super::{Engine, Flow, Frame, Items, RuntimeObject};
 use crate::model::{List, Value};
 use crate::render::jinja::compile::ast::For;
 use crate::render::jinja::output::Maker;
@@ -58,7 +58,7 @@ impl<'a> Engine<'a, '_> {
         let state = match &node.state {
             Some(variable) => {
                 let state = self.arena.alloc(state);
-                frame.set(variable, self.object(Thing::Loop(state)));
+                frame.set(variable, self.object(RuntimeObject::Loop(state)));
                 state
             }
             None => &state,

@@ -16,11 +16,11 @@ mod statements;
 use std::cell::{Cell, RefCell};
 
 pub use iterate::Items;
-pub use objects::Thing;
+pub use objects::RuntimeObject;
 
 use super::compile::ast::{Function, Location, Scope, Template, Variable};
 use super::output::{Buffer, Maker, Origin};
-use super::{Error, Options, Outcome, Output, Outside, Place, SourceFile, Templates, python};
+use super::{Error, Options, Outcome, Output, Place, SourceFile, TemplateHost, Templates, python};
 use crate::model::budget::Abort;
 use crate::model::text::suggestion;
 use crate::model::{Arena, Dict, Missing, Object, Value};
@@ -31,7 +31,7 @@ const RECENT_MISSING: usize = 8;
 
 pub struct Engine<'a, 'e> {
     pub arena: &'a Arena,
-    pub outside: &'e dyn Outside<'a>,
+    pub host: &'e dyn TemplateHost<'a>,
     pub options: Options<'e>,
     pub autoescape: Cell<bool>,
     templates: &'e Templates,
@@ -42,7 +42,7 @@ pub struct Engine<'a, 'e> {
     loader_globals: &'a Dict<'a>,
     /// The files loaded so far, by the name that was written.
     files: RefCell<Vec<(&'a str, &'a File<'a>)>>,
-    things: RefCell<Vec<(&'a Object<'a>, Thing<'a>)>>,
+    things: RefCell<Vec<(&'a Object<'a>, RuntimeObject<'a>)>>,
     buffer: RefCell<Buffer<'a>>,
     last_capture: Cell<Option<&'a Output<'a>>>,
     origin: Cell<&'a Origin<'a>>,
@@ -97,7 +97,7 @@ impl<'a, 'e> Engine<'a, 'e> {
     pub fn new(
         arena: &'a Arena,
         templates: &'e Templates,
-        outside: &'e dyn Outside<'a>,
+        host: &'e dyn TemplateHost<'a>,
         options: Options<'e>,
         variables: &'a Dict<'a>,
         file: SourceFile<'a>,
@@ -105,7 +105,7 @@ impl<'a, 'e> Engine<'a, 'e> {
     ) -> Self {
         Engine {
             arena,
-            outside,
+            host,
             options,
             autoescape: Cell::new(false),
             templates,
@@ -147,8 +147,8 @@ impl<'a, 'e> Engine<'a, 'e> {
 
     /// The text of an imported file, or of a body that was rendered just now.
     fn body_of(&self, value: Value<'a>) -> Option<&'a Output<'a>> {
-        match self.thing(value) {
-            Some(Thing::Module(_, body)) => Some(body),
+        match self.runtime_object(value) {
+            Some(RuntimeObject::Module(_, body)) => Some(body),
             _ => {
                 self.last_capture.get().filter(|body| value.as_str().is_some_and(|text| std::ptr::eq(body.text, text)))
             }
@@ -266,7 +266,7 @@ impl<'a, 'e> Engine<'a, 'e> {
         let (name, context) = (&*variable.name, frame.context);
         let given = [context.assigned, context.inherited, self.variables, self.made_globals];
         given.into_iter().find_map(|names| names.field(name)).or_else(|| {
-            let value = self.outside.lazy_global(name).or_else(|| self.global(name))?;
+            let value = self.host.lazy_global(name).or_else(|| self.global(name))?;
             self.made_globals.insert(name, value);
             Some(value)
         })

@@ -10,7 +10,7 @@ use crate::render::jinja::compile::ast::Macro;
 use crate::render::jinja::{Outcome, Output};
 
 #[derive(Clone, Copy)]
-pub enum Thing<'a> {
+pub enum RuntimeObject<'a> {
     Macro {
         definition: &'a Macro,
         closure: &'a Frame<'a>,
@@ -35,55 +35,55 @@ pub enum Thing<'a> {
     SaltFunction(&'a str),
 }
 
-impl<'a> Thing<'a> {
+impl<'a> RuntimeObject<'a> {
     pub fn is_callable(self) -> bool {
-        use Thing::{Block, Global, Joiner, Loop, Macro, Method, SaltFunction};
+        use RuntimeObject::{Block, Global, Joiner, Loop, Macro, Method, SaltFunction};
         matches!(self, Macro { .. } | Block(..) | Loop(_) | Joiner(..) | Method(..) | Global(_) | SaltFunction(_))
     }
 
     fn class(self) -> &'static str {
         match self {
-            Thing::Macro { .. } => "Macro",
-            Thing::Module(..) => "TemplateModule",
-            Thing::Blocks(_) => "TemplateReference",
-            Thing::Block(..) => "BlockReference",
-            Thing::Loop(_) => "LoopContext",
-            Thing::Namespace(_) => "Namespace",
-            Thing::Generator(_) => "generator",
-            Thing::Cycler(..) => "Cycler",
-            Thing::Joiner(..) => "Joiner",
-            Thing::Method(..) => "method",
-            Thing::Global(_) | Thing::SaltFunction(_) => "function",
-            Thing::Salt => "salt",
-            Thing::SaltModule(_) => "module",
+            RuntimeObject::Macro { .. } => "Macro",
+            RuntimeObject::Module(..) => "TemplateModule",
+            RuntimeObject::Blocks(_) => "TemplateReference",
+            RuntimeObject::Block(..) => "BlockReference",
+            RuntimeObject::Loop(_) => "LoopContext",
+            RuntimeObject::Namespace(_) => "Namespace",
+            RuntimeObject::Generator(_) => "generator",
+            RuntimeObject::Cycler(..) => "Cycler",
+            RuntimeObject::Joiner(..) => "Joiner",
+            RuntimeObject::Method(..) => "method",
+            RuntimeObject::Global(_) | RuntimeObject::SaltFunction(_) => "function",
+            RuntimeObject::Salt => "salt",
+            RuntimeObject::SaltModule(_) => "module",
         }
     }
 }
 
 impl<'a> Engine<'a, '_> {
-    pub fn object(&self, thing: Thing<'a>) -> Value<'a> {
-        let text = match thing {
-            Thing::Module(_, body) => Some(body.text),
+    pub fn object(&self, runtime_object: RuntimeObject<'a>) -> Value<'a> {
+        let text = match runtime_object {
+            RuntimeObject::Module(_, body) => Some(body.text),
             _ => None,
         };
         let mut things = self.things.borrow_mut();
-        let object = self.arena.alloc(Object { index: things.len(), class: thing.class(), text });
-        budget::take(2 * size_of::<Thing<'_>>());
-        things.push((object, thing));
+        let object = self.arena.alloc(Object { index: things.len(), class: runtime_object.class(), text });
+        budget::take(2 * size_of::<RuntimeObject<'_>>());
+        things.push((object, runtime_object));
         Value::Object(object)
     }
 
     /// `None` also for an object that another render made.
-    pub fn thing(&self, value: Value<'a>) -> Option<Thing<'a>> {
+    pub fn runtime_object(&self, value: Value<'a>) -> Option<RuntimeObject<'a>> {
         let Value::Object(object) = value else { return None };
-        let (known, thing) = *self.things.borrow().get(object.index)?;
-        std::ptr::eq(known, object).then_some(thing)
+        let (known, runtime_object) = *self.things.borrow().get(object.index)?;
+        std::ptr::eq(known, object).then_some(runtime_object)
     }
 
     /// The value as code outside the engine can use it: a generator becomes a list.
     pub fn exportable(&self, value: Value<'a>) -> Outcome<Value<'a>> {
-        match self.thing(value) {
-            Some(Thing::Generator(_)) => Ok(self.arena.list(self.collect(value)?)),
+        match self.runtime_object(value) {
+            Some(RuntimeObject::Generator(_)) => Ok(self.arena.list(self.collect(value)?)),
             _ => Ok(value),
         }
     }

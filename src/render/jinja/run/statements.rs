@@ -1,6 +1,6 @@
 //! Runs tags and writes text.
 
-use super::{Engine, Flow, Frame, Thing};
+use super::{Engine, Flow, Frame, RuntimeObject};
 use crate::model::{Value, budget, print};
 use crate::render::jinja::Outcome;
 use crate::render::jinja::compile::ast::{Action, Macro, Scope, Statement, Step, Target};
@@ -121,11 +121,11 @@ impl<'a> Engine<'a, '_> {
 
     /// Python would print most objects as a memory address, which is never what the author meant.
     fn describe(&self, object: Value<'a>) -> Outcome<String> {
-        match self.thing(object) {
-            Some(Thing::Namespace(attributes)) => Ok(format!("<Namespace {}>", Value::Dict(attributes))),
-            Some(Thing::Macro { definition, .. }) => Ok(format!("<Macro '{}'>", definition.name)),
-            Some(Thing::Generator(_)) => Err("a generator cannot be printed; add '| list'".into()),
-            Some(Thing::Method(_, name)) => Err(format!(
+        match self.runtime_object(object) {
+            Some(RuntimeObject::Namespace(attributes)) => Ok(format!("<Namespace {}>", Value::Dict(attributes))),
+            Some(RuntimeObject::Macro { definition, .. }) => Ok(format!("<Macro '{}'>", definition.name)),
+            Some(RuntimeObject::Generator(_)) => Err("a generator cannot be printed; add '| list'".into()),
+            Some(RuntimeObject::Method(_, name)) => Err(format!(
                 "the method '{name}' cannot be printed; call it, or write ['{name}'] for a key of that name"
             )),
             _ => Err(format!("a '{}' object cannot be printed", object.type_name())),
@@ -153,7 +153,7 @@ impl<'a> Engine<'a, '_> {
     }
 
     fn define(&self, definition: &'a Macro, closure: &'a Frame<'a>) -> Value<'a> {
-        self.object(Thing::Macro { definition, closure, autoescape: self.autoescape.get() })
+        self.object(RuntimeObject::Macro { definition, closure, autoescape: self.autoescape.get() })
     }
 
     pub(super) fn assign(&self, target: &'a Target, value: Value<'a>, frame: &'a Frame<'a>) -> Outcome<()> {
@@ -164,8 +164,8 @@ impl<'a> Engine<'a, '_> {
                     frame.publish(variable, value, false);
                 }
             }
-            Target::Attribute(owner, name) => match self.thing(python::usable(self.read(owner, frame))?) {
-                Some(Thing::Namespace(attributes)) => _ = attributes.insert(&**name, value),
+            Target::Attribute(owner, name) => match self.runtime_object(python::usable(self.read(owner, frame))?) {
+                Some(RuntimeObject::Namespace(attributes)) => _ = attributes.insert(&**name, value),
                 _ => return Err(format!("cannot assign to '{0}.{name}': '{0}' is not a namespace()", owner.name)),
             },
             Target::Tuple(targets) => {

@@ -18,7 +18,7 @@ use super::key_copy::KeyCopy;
 use super::position::{Position, PositionFile};
 use super::postponed::Postponed;
 use super::spool::Spool;
-use super::{Done, Entry, IS_CARRIER, Identity, LINK, Link, Standing, patience, runtime};
+use super::{Done, Entry, IS_CARRIER, Identity, LINK, Link, Standing, runtime, time_limit};
 use crate::config::Config;
 use crate::model::budget::{self, STACK_BYTES};
 use crate::store::jobs::JobCache;
@@ -105,7 +105,7 @@ pub fn start(
         standing: Standing { trouble, spool_bytes, ..Standing::default() }.into(),
         has_work: Arc::default(),
         queue_bytes: config.limits.store_queue_bytes,
-        brief_wait: patience(config) / 5,
+        brief_wait: time_limit(config) / 5,
         name: options.to_string(),
         instance: identity.instance,
         role,
@@ -156,7 +156,7 @@ impl Carrier {
     async fn connect(&mut self) -> Result<Database, Trouble> {
         let (config, identity, news) = (self.config.clone(), self.identity.clone(), self.link.has_work.clone());
         let options = config.store.as_ref().expect("it was checked at the start");
-        self.do_without(Database::connect(options, &identity, patience(&config), news)).await
+        self.do_without(Database::connect(options, &identity, time_limit(&config), news)).await
     }
 
     /// Answers all who ask while `work` goes on.

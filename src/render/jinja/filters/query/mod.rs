@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 use parse::{Node, Selection};
 
 use super::{Table, numbers, sequences};
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Value, budget, json};
 use crate::render::jinja::Outcome;
 use crate::render::jinja::compile::ast::Comparison;
@@ -57,7 +57,7 @@ impl<'a> Query<'_, 'a, '_> {
                     }
                     _ => self.call(name, &self.eval_all(arguments, current)?)?,
                 };
-                result.ok_or_else(|| format!("JMESPath has no function {}() for such arguments", brief(name)))?
+                result.ok_or_else(|| format!("JMESPath has no function {}() for such arguments", shorten(name)))?
             }
             Node::Reference(_) => return Err("the query has an '&' where no function takes one".into()),
         })

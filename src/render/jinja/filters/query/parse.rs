@@ -1,6 +1,6 @@
 //! The grammar of JMESPath.
 
-use crate::model::text::brief;
+use crate::model::text::shorten;
 use crate::model::{Arena, Value, budget, json};
 use crate::render::jinja::Outcome;
 
@@ -45,7 +45,7 @@ pub enum Selection<'a> {
 pub fn parse<'a>(arena: &'a Arena, query: &'a str) -> Outcome<Node<'a>> {
     let mut parser = Parser { arena, rest: query };
     let node = parser.expression(0).filter(|_| parser.rest.trim().is_empty());
-    node.ok_or_else(|| format!("the query '{}' is malformed before '{}'", brief(query), brief(parser.rest)))
+    node.ok_or_else(|| format!("the query '{}' is malformed before '{}'", shorten(query), shorten(parser.rest)))
 }
 
 struct Parser<'a> {

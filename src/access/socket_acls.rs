@@ -15,7 +15,7 @@ use crate::wire::event::LISTEN_SOCKET;
 
 impl Access {
     /// Lets them reach their keys and hear returns. The event sockets must exist.
-    pub fn open_doors(&self) {
+    pub fn grant_socket_acls(&self) {
         let (Config { cachedir, sock_dir, .. }, guests) = (&*self.config, self.guests());
         let doors = [(cachedir, ENTER), (sock_dir, ENTER), (&sock_dir.join(LISTEN_SOCKET), READ | WRITE)];
         for (path, rights) in doors.into_iter().filter(|_| !guests.is_empty()) {
@@ -28,7 +28,7 @@ impl Access {
     }
 
     /// Keeps those whom only `former` lets in from listening to events, which hold every job's returns.
-    pub fn close_doors_behind(&self, former: &Access) {
+    pub fn revoke_socket_acls(&self, former: &Access) {
         let (staying, mut gone) = (self.guests(), former.guests());
         gone.retain(|guest| !staying.contains(guest));
         if !gone.is_empty()

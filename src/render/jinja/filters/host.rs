@@ -27,7 +27,7 @@ fn through<'a>(
     value: Value<'a>,
     args: &Args<'a>,
 ) -> Outcome<Value<'a>> {
-    if !engine.outside.function_names().contains(&function) {
+    if !engine.host.function_names().contains(&function) {
         return elsewhere(engine, filter, value, args);
     }
     let mut args = args.clone();

@@ -10,7 +10,7 @@ use crate::model::MinionId;
 use crate::model::pack::Map;
 use crate::store::lock;
 
-pub struct Herald<'h> {
+pub struct KeyEventPublisher<'h> {
     config: &'h Config,
     operator: &'h str,
     bus: Option<Sender>,
@@ -18,12 +18,12 @@ pub struct Herald<'h> {
     daemon_listens: bool,
 }
 
-impl<'h> Herald<'h> {
+impl<'h> KeyEventPublisher<'h> {
     pub fn new(config: &'h Config, operator: &'h str) -> Self {
         let mut bus = Sender::connect(config);
         let introduce = |bus: &mut Sender| bus.fire(audit::INTRODUCTION, Map::new().with("user", operator)).is_ok();
         let daemon_listens = lock::is_held(&config.cachedir) && bus.as_mut().is_some_and(introduce);
-        Herald { config, operator, bus, daemon_listens }
+        KeyEventPublisher { config, operator, bus, daemon_listens }
     }
 
     pub fn announce(&mut self, action: Action, id: &MinionId) {
