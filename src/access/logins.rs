@@ -63,7 +63,6 @@ impl Access {
         let given = principal.given.clone().filter(|_| settings.keep_acl_in_token);
         let principal = &Principal { given, ..principal.clone() };
         let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
-        crate::store::shared::catch_up();
         audit::logged_in(&principal.name, &principal.eauth);
         Ok(token)
     }
@@ -83,7 +82,6 @@ impl Access {
             .tokens
             .revoke(token)
             .inspect_err(|error| warn!("A revoked token will be back after a restart: {error}"));
-        crate::store::shared::catch_up();
     }
 
     pub fn adopt_token(&self, digest: &str, packed: Option<&[u8]>) {

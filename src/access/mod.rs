@@ -91,7 +91,7 @@ impl From<targeting::Error> for AccessError {
 
 impl Access {
     /// Writes new keys; Salt's tools read their file again when they are refused.
-    pub fn open(config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
+    pub fn open(config: &Arc<Config>, stores: &store::Stores, python: Arc<Python>) -> Result<Self, Error> {
         let (mut root_key, file) = (SharedKey::random()?.text(), RootKeyFile::new(&config.cachedir, &config.user));
         if let Err(error) = file.write(&root_key) {
             match file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some()) {
@@ -102,7 +102,7 @@ impl Access {
                 None => warn!("No job can be published until the root key is written: {error}"),
             }
         }
-        let (tokens, throttle) = (Arc::new(Tokens::open(&config.cachedir)), Arc::default());
+        let (tokens, throttle) = (Arc::new(Tokens::open(stores)), Arc::default());
         if !config.external_auth.backends.is_empty() {
             tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
         }

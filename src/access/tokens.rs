@@ -13,8 +13,9 @@ use crate::config::external_auth::rights::GivenRights;
 use crate::model::pack::{Map, Verbatim};
 use crate::model::text::{hex, shorten};
 use crate::model::{Arena, Packed, Value};
-use crate::store;
+use crate::store::replication::Replication;
 use crate::store::tokens::TokenFiles;
+use crate::store::{self, Stores};
 use crate::util::metrics::LIMIT_HITS;
 use crate::wire::crypto::sha256;
 
@@ -31,6 +32,7 @@ pub struct Token {
 
 pub(super) struct Tokens {
     files: TokenFiles,
+    replication: Replication,
     held: RwLock<Held>,
 }
 
@@ -56,8 +58,9 @@ impl Token {
 
 impl Tokens {
     /// A record that cannot be read is a token that does not work.
-    pub fn open(cachedir: &Path) -> Self {
-        let (files, mut held) = (TokenFiles::ours(cachedir), Held::default());
+    pub fn open(stores: &Stores) -> Self {
+        let files = stores.tokens.clone();
+        let mut held = Held::default();
         for name in files.names().inspect_err(|error| warn!("Users must log in again: {error}")).unwrap_or_default() {
             let packed = files.read(&name).ok().flatten().unwrap_or_default();
             let packed =
@@ -70,7 +73,7 @@ impl Tokens {
                 }
             }
         }
-        Tokens { files, held: held.into() }
+        Tokens { files, replication: stores.replication.clone(), held: held.into() }
     }
 
     /// Salt's files are named by their tokens, so they are removed, and their names kept from the log.
@@ -91,11 +94,13 @@ impl Tokens {
         }
     }
 
+    /// Returns once every node can learn of the token, since its holder may turn to any of them next.
     pub fn issue(&self, principal: &Principal, lifetime: Duration, limit: usize) -> Result<Token, AccessError> {
         let (mut random, start) = ([0; 32], now());
         openssl::rand::rand_bytes(&mut random).map_err(|error| AccessError::Unavailable(error.to_string()))?;
         let (token, expire) = (hex(&random), start + lifetime.as_secs_f64());
-        let principal = self.keep(&token, Record { principal: principal.clone().into(), start, expire }, limit);
+        let record = Record { principal: principal.clone().into(), start, expire };
+        let principal = self.replication.write_through(|| self.keep(&token, record, limit));
         Ok(Token {
             principal: principal.map_err(|error| AccessError::Unavailable(error.to_string()))?,
             token,
@@ -112,7 +117,7 @@ impl Tokens {
     }
 
     pub fn revoke(&self, token: &str) -> Result<(), store::Error> {
-        self.discard(&digest(token))
+        self.replication.write_through(|| self.discard(&digest(token)))
     }
 
     /// For a token that another node has issued or revoked.

@@ -11,7 +11,6 @@ use super::{fail, print};
 use crate::cli::inspecting::warn;
 use crate::client;
 use crate::cluster;
-use crate::cluster::Role;
 use crate::config::Config;
 use crate::host::user::User;
 use crate::keys::admin::{Action, KeyAdmin, Listing, Status};
@@ -20,8 +19,7 @@ use crate::keys::signing::SignatureOrder;
 use crate::model::text::sanitize;
 use crate::model::{Arena, Value};
 use crate::output::{self, Format};
-use crate::store::lock;
-use crate::store::minion_data::Layout;
+use crate::store::Stores;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -135,18 +133,14 @@ pub fn run(arguments: &Arguments, config: &Arc<Config>) -> ExitCode {
     user.and_then(|_| arguments.run(config, &operator)).unwrap_or_else(|problem| fail(problem, 1))
 }
 
-/// A running daemon keeps the key files current. Without one, they are brought up to date here.
-fn reach_store(config: &Arc<Config>, is_for_change: bool) -> Result<(), String> {
-    let role = if lock::is_held(&config.cachedir) { Role::Guest } else { Role::Keys };
-    if config.store.is_none() {
-        return Ok(());
-    }
-    match cluster::visit(config, role, Layout::PerMinion) {
+/// Without the cluster's database, keys can be shown but not changed.
+fn open_stores(config: &Arc<Config>, is_for_change: bool) -> Result<Stores, String> {
+    match cluster::stores_for_key_command(config) {
         Err(problem) if !is_for_change => {
             warn(&format!("these keys may be out of date: {problem}"));
-            Ok(())
+            Ok(Stores::local(config))
         }
-        outcome => outcome.map(drop),
+        outcome => outcome,
     }
 }
 
@@ -155,7 +149,8 @@ impl Arguments {
         if self.task.gen_signature {
             return self.sign_master_key(config);
         }
-        let (task, admin, arena) = (&self.task, KeyAdmin::new(config), Arena::default());
+        let task = &self.task;
+        let arena = Arena::default();
         let globs = |given: &Option<String>, all: bool| given.clone().or(all.then(|| "*".into()));
         let changes = [
             (Action::Accept, globs(&task.accept, task.accept_all)),
@@ -163,9 +158,9 @@ impl Arguments {
             (Action::Delete, globs(&task.delete, task.delete_all)),
         ];
         let change = changes.into_iter().find_map(|(action, globs)| Some((action, globs?)));
-        reach_store(config, change.is_some())?;
+        let admin = KeyAdmin::new(config, open_stores(config, change.is_some())?);
         if let Some((action, globs)) = change {
-            return self.change(config, operator, action, &globs);
+            return self.change(config, &admin, operator, action, &globs);
         }
         let sections = globs(&task.finger, task.finger_all).map(|globs| admin.fingerprints(&globs));
         if let Some(sections) = sections.or_else(|| globs(&task.print, task.print_all).map(|globs| admin.texts(&globs)))
@@ -189,7 +184,8 @@ impl Arguments {
 
     fn make_pair(&self, config: &Config, name: &str) -> Result<ExitCode, String> {
         let key = signing::make_pair(&self.making.gen_keys_dir, name, self.making.keysize.unwrap_or(config.keysize));
-        let fingerprint = key.and_then(|key| KeyAdmin::new(config).fingerprint(Some(key.public_pem().into())));
+        let fingerprint =
+            key.and_then(|key| KeyAdmin::new(config, Stores::local(config)).fingerprint(Some(key.public_pem().into())));
         let arena = Arena::default();
         self.show_result(config, &arena, arena.str(fingerprint.map_err(|error| error.to_string())?))
     }
@@ -211,8 +207,14 @@ impl Arguments {
         self.output.print(config, result.into(), Format::Nested).map(|()| ExitCode::SUCCESS)
     }
 
-    fn change(&self, config: &Config, operator: &str, action: Action, globs: &str) -> Result<ExitCode, String> {
-        let admin = KeyAdmin::new(config);
+    fn change(
+        &self,
+        config: &Config,
+        admin: &KeyAdmin<'_>,
+        operator: &str,
+        action: Action,
+        globs: &str,
+    ) -> Result<ExitCode, String> {
         let scope = action.scope(|status| self.includes(status));
         let listing = admin.matching(&scope, globs).map_err(|error| error.to_string())?;
         if listing.is_empty() {

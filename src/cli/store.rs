@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::{fail, print};
 use crate::cluster;
-use crate::cluster::Role;
 use crate::config::Config;
 use crate::daemon::SaltRelease;
 use crate::host::user::User;
@@ -25,11 +24,11 @@ pub fn run(command: &Command, config: &Arc<Config>) -> ExitCode {
         let release = SaltRelease::detect(config);
         let layout = release.layout();
         match command {
-            Command::Import => cluster::visit(config, Role::Import, layout),
+            Command::Import => cluster::import(config, layout),
             Command::Export if lock::is_held(&config.cachedir) => {
                 Err("the daemon is running on this cachedir; stop it first".into())
             }
-            Command::Export => cluster::visit(config, Role::Export, layout).map(|_| {
+            Command::Export => cluster::export(config, layout).map(|()| {
                 let (keys, cache) = (config.pki_dir.display(), config.cachedir.display());
                 format!(
                     "Exported the store to {keys} and {cache}, as Salt {release} keeps them. \

@@ -10,24 +10,26 @@ use crate::events::Sending;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::hex;
 use crate::model::{Fields, MinionId, Packed};
-use crate::store::shared::{self, Claim};
+use crate::store::replication::{Claim, ClusterError, Replication};
 use crate::util::cache::Cache;
 use crate::wire::crypto::sha256;
 
+/// Tells the first of an event's copies from the rest.
 pub struct Copies {
+    replication: Replication,
     /// For each minion whose last event was a copy, the connection that it came on. That connection has fallen behind,
     /// so its next event may be a copy too, however late it is.
     behind: Cache<SocketAddr>,
 }
 
 impl Copies {
-    pub fn new(limits: &Limits) -> Self {
-        Copies { behind: Cache::new("event_copies", limits.replay_cache_bytes) }
+    pub fn new(limits: &Limits, replication: Replication) -> Self {
+        Copies { replication, behind: Cache::new("event_copies", limits.replay_cache_bytes) }
     }
 
     /// Blocks. Without the store, nothing is a copy.
     pub fn is_copy(&self, minion: &MinionId, sending: Option<Sending>, tag: &str, data: Packed<'_>) -> bool {
-        let Some(link) = shared::link() else { return false };
+        let Some(client) = self.replication.client() else { return false };
         let key = minion.as_str().as_bytes();
         let in_time = sending.filter(|sending| self.behind.get(key) != Some(sending.connection));
         let topic = Map::new().with("minion", minion).with("tag", tag);
@@ -36,7 +38,7 @@ impl Copies {
             event: hex(&sha256(&topic.with("data", content(minion, tag, data)).finish())),
             time: in_time.and_then(|sending| sending.time.try_into().ok()),
         };
-        let is_copy = link.claim(claim) == Ok(false);
+        let is_copy = client.claim(claim) == Err(ClusterError::Conflict);
         match sending {
             Some(sending) if is_copy => self.behind.insert(key, sending.connection, size_of::<SocketAddr>()),
             Some(_) => self.behind.remove(key),

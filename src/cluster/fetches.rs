@@ -1,112 +1,113 @@
 //! A fetch that an operator or a webhook asks for runs on every node, and ends when all that are up have done it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::config::git::Remote;
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
-use crate::model::pack::Map;
-use crate::model::{Fields, Packed};
-use crate::store::shared::{self, Kind, Link, Record};
+use crate::store::replication::{ClusterClient, Kind, Record, encode};
 use crate::util::live::Live;
 
 const MOST_WAITING: usize = 256;
 
-/// For each of this node's requests, the nodes that have answered, with their problems.
-static ANSWERS: Mutex<BTreeMap<String, BTreeMap<i64, Vec<String>>>> = Mutex::new(BTreeMap::new());
-static HAS_ANSWER: Condvar = Condvar::new();
+/// The body of a [`Kind::Fetch`] record.
+#[derive(Serialize, Deserialize)]
+pub(super) struct FetchRequest {
+    id: String,
+    remotes: Vec<String>,
+}
+
+/// The body of a [`Kind::Fetched`] record.
+#[derive(Serialize, Deserialize)]
+pub(super) struct FetchAnswer {
+    /// The request's.
+    pub id: String,
+    pub node: i64,
+    pub problems: Vec<String>,
+}
 
 /// Does what other nodes ask, on a thread of its own.
-pub(super) struct Fetcher(SyncSender<(String, Vec<String>)>);
+pub(super) struct Fetcher {
+    requests: SyncSender<FetchRequest>,
+    client: Arc<ClusterClient>,
+}
 
 /// Blocks. Gives this node's outcomes, and what went wrong on the others.
 pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bool, String>>, Vec<String>) {
-    let Some(link) = shared::link().filter(|_| !remotes.is_empty()) else {
-        return (master.mirrors.update_all(remotes), Vec::new());
+    let client = match master.stores.replication.client() {
+        Some(client) if !remotes.is_empty() => client,
+        _ => return (master.mirrors.update_all(remotes), Vec::new()),
     };
-    let id = format!("{} {}", link.instance, master.jobs.new_jid());
-    let urls: Vec<_> = remotes.iter().map(ToString::to_string).collect();
-    ANSWERS.lock().insert(id.clone(), BTreeMap::new());
-    let asked = link.roll_call();
-    link.post(Record::unnamed(Kind::Fetch, Map::new().with("id", &id).with("remotes", &urls[..]).finish()), None);
+    let request = FetchRequest {
+        id: format!("{} {}", client.instance, master.jobs.new_jid()),
+        remotes: remotes.iter().map(ToString::to_string).collect(),
+    };
+    client.answers.open(&request.id);
+    let asked = client.live_nodes();
+    client.post(Record::unnamed(Kind::Fetch, encode(&request)), None);
     let outcomes = master.mirrors.update_all(remotes);
     let deadline = Instant::now() + Duration::from_secs(master.config.limits.git_fetch_seconds as u64);
-    let problems = match asked {
-        Ok(nodes) => nodes
-            .iter()
-            .filter(|node| node.instance != link.instance)
-            .flat_map(|node| {
-                let problems = await_answer(link, &id, node.instance, deadline)
-                    .unwrap_or(vec!["it has not said that it fetched".into()]);
-                problems.into_iter().map(|problem| format!("the node {}: {problem}", node.name))
-            })
-            .collect(),
-        Err(problem) => vec![format!("the other nodes were not asked to fetch: {problem}")],
-    };
-    ANSWERS.lock().remove(&id);
-    problems.iter().for_each(|problem| warn!("A fetch is not complete: {problem}"));
+    let mut problems = Vec::new();
+    match asked {
+        Ok(nodes) => {
+            for node in nodes.iter().filter(|node| node.instance != client.instance) {
+                let may_come = || is_up(client, node.instance) && Instant::now() <= deadline;
+                let answer = client.answers.wait_for(&request.id, node.instance, may_come);
+                for problem in answer.unwrap_or_else(|| vec!["it has not said that it fetched".into()]) {
+                    problems.push(format!("the node {}: {problem}", node.name));
+                }
+            }
+        }
+        Err(problem) => problems.push(format!("the other nodes were not asked to fetch: {problem}")),
+    }
+    client.answers.close(&request.id);
+    for problem in &problems {
+        warn!("A fetch is not complete: {problem}");
+    }
     (outcomes, problems)
 }
 
-fn await_answer(link: &Link, id: &str, instance: i64, deadline: Instant) -> Option<Vec<String>> {
-    let mut answers = ANSWERS.lock();
-    loop {
-        if let Some(problems) = answers.get_mut(id)?.remove(&instance) {
-            return Some(problems);
-        }
-        let standing = link.standing();
-        let is_up =
-            standing.trouble.is_none() && standing.nodes.iter().any(|node| node.instance == instance && node.is_up);
-        if !is_up || Instant::now() > deadline {
-            return None;
-        }
-        HAS_ANSWER.wait_for(&mut answers, Duration::from_secs(1));
-    }
+fn is_up(client: &ClusterClient, instance: i64) -> bool {
+    let status = client.status();
+    status.outage.is_none() && status.nodes.iter().any(|node| node.instance == instance && node.is_up)
 }
 
-pub(super) fn note_answer(answer: &Fields<'_>) {
-    if let Some(answers) = ANSWERS.lock().get_mut(answer.str("id").unwrap_or_default()) {
-        answers.insert(answer.int("node").unwrap_or_default(), texts(answer.get("problems")));
-        HAS_ANSWER.notify_all();
+/// One fetch stands for all that were asked for before it began.
+fn fetch_and_answer(master: &Master, client: &ClusterClient, requests: Vec<FetchRequest>) {
+    let mut remotes = master.config.git_remotes();
+    remotes.retain(|remote| requests.iter().any(|request| request.remotes.contains(&remote.to_string())));
+    let outcomes = master.mirrors.update_all(&Vec::from_iter(&remotes));
+    for request in requests {
+        let own = remotes.iter().zip(&outcomes).filter(|(remote, _)| request.remotes.contains(&remote.to_string()));
+        let problems = own.filter_map(|(_, outcome)| outcome.clone().err()).collect();
+        let answer = FetchAnswer { id: request.id, node: client.instance, problems };
+        client.post(Record::unnamed(Kind::Fetched, encode(&answer)), None);
     }
-}
-
-fn texts(list: Option<Packed<'_>>) -> Vec<String> {
-    list.into_iter().flat_map(Packed::items).filter_map(Packed::str).map(str::to_owned).collect()
 }
 
 impl Fetcher {
-    pub fn start(live: Arc<Live<Master>>) -> Result<Self, String> {
-        let (sender, requests) = sync_channel::<(String, Vec<String>)>(MOST_WAITING);
+    pub fn start(live: Arc<Live<Master>>, client: Arc<ClusterClient>) -> Result<Self, String> {
+        let (requests, receiver) = sync_channel(MOST_WAITING);
+        let fetcher = Fetcher { requests, client: client.clone() };
         let work = move || {
-            while let Ok(first) = requests.recv() {
-                // One fetch stands for all that were asked for before it began.
-                let asked: Vec<_> = [first].into_iter().chain(requests.try_iter().take(MOST_WAITING)).collect();
-                let (master, Some(link)) = (live.get(), shared::link()) else { continue };
-                let mut remotes = master.config.git_remotes();
-                remotes.retain(|remote| asked.iter().any(|(_, urls)| urls.contains(&remote.to_string())));
-                let outcomes = master.mirrors.update_all(&Vec::from_iter(&remotes));
-                for (id, urls) in &asked {
-                    let own = remotes.iter().zip(&outcomes).filter(|(remote, _)| urls.contains(&remote.to_string()));
-                    let problems: Vec<_> = own.filter_map(|(_, outcome)| outcome.as_ref().err()).collect();
-                    let answer = Map::new().with("id", id).with("node", link.instance).with("problems", &problems[..]);
-                    link.post(Record::unnamed(Kind::Fetched, answer.finish()), None);
-                }
+            while let Ok(first) = receiver.recv() {
+                let waiting = [first].into_iter().chain(receiver.try_iter().take(MOST_WAITING)).collect();
+                fetch_and_answer(&live.get(), &client, waiting);
             }
         };
         let thread = std::thread::Builder::new().name("fetcher".into()).stack_size(STACK_BYTES).spawn(work);
-        thread.map(|_| Fetcher(sender)).map_err(|error| format!("cannot start a thread: {error}"))
+        thread.map_err(|error| format!("cannot start a thread: {error}"))?;
+        Ok(fetcher)
     }
 
-    pub fn take(&self, request: &Fields<'_>) {
-        let id = request.str("id").unwrap_or_default();
-        if !ANSWERS.lock().contains_key(id) && self.0.try_send((id.into(), texts(request.get("remotes")))).is_err() {
+    /// Never waits. This node's own requests come back too, and are left out.
+    pub fn take(&self, request: FetchRequest) {
+        if !self.client.answers.is_open(&request.id) && self.requests.try_send(request).is_err() {
             warn!("Did not fetch for another node: {MOST_WAITING} such requests are waiting");
         }
     }

@@ -1,107 +1,105 @@
-//! What one node does about the records of the others, and how commands reach the store.
+//! Several masters on one PostgreSQL database.
+//!
+//! The database holds the truth, as records in one order. Each node keeps a copy on its disk in Salt's layout, and serves
+//! from that. The rest of the master sees only `store::replication`, which queues what it has to say. One thread, the
+//! [`replicator`], does all the talking to the database, and hands what other nodes did to [`member`].
 
+mod connect;
 pub mod copies;
+mod database;
+mod decisions;
 pub mod fetches;
+mod file_copy;
+mod key_copy;
+mod member;
+mod postponed;
+mod replicator;
+mod spool;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use tracing::error;
-
+use self::decisions::Role;
+use self::member::Member;
 use crate::config::Config;
 use crate::keys;
 use crate::master::Master;
-use crate::model::pack::Map;
-use crate::model::{Fields, MinionId, Packed};
-use crate::remotes::status::RemoteLine;
-use crate::store::jobs::JobCache;
-use crate::store::keys::Status;
-use crate::store::minion_data::{Layout, MinionData};
-use crate::store::shared::{self, Follower, Kind, Secrets, Stored};
-pub use crate::store::shared::{Node, Role};
+use crate::model::Packed;
+use crate::store::minion_data::Layout;
+pub use crate::store::replication::Node;
+use crate::store::replication::{ClusterClient, Replication};
+use crate::store::{Stores, lock};
 use crate::util::live::Live;
-use crate::wire::event::Event;
+use crate::wire::crypto::{MasterKey, sha256};
 
-struct Member {
-    live: Arc<Live<Master>>,
-    fetcher: fetches::Fetcher,
-}
-
-/// For the daemon, before it listens. Does nothing if the store is the disk.
+/// For the daemon, before it listens. Does nothing for a master without a cluster.
 pub fn join(live: &Arc<Live<Master>>) -> Result<(), String> {
     let master = live.get();
-    if master.config.store.is_none() {
-        return Ok(());
+    let Replication::Postgres(client) = &master.stores.replication else { return Ok(()) };
+    let member = Box::new(Member::start(live.clone(), client.clone())?);
+    replicator::start(&master.config, master.fleet.master(), Role::Node, &master.stores, Some(member)).map(drop)
+}
+
+/// For `master key`. A running daemon keeps the key files current; without one, they are brought up to date here.
+pub fn stores_for_key_command(config: &Arc<Config>) -> Result<Stores, String> {
+    if config.store.is_none() {
+        return Ok(Stores::local(config));
     }
-    let member = Member { live: live.clone(), fetcher: fetches::Fetcher::start(live.clone())? };
-    let stores = (master.pillar.minion_data.clone(), master.jobs.cache.clone());
-    shared::start(&master.config, master.fleet.master(), Role::Node, stores, Some(Box::new(member))).map(drop)
+    let role = if lock::is_held(&config.cachedir) { Role::KeysBesideDaemon } else { Role::KeysAlone };
+    let (stores, _) = start_command(config, role, Layout::PerMinion)?;
+    Ok(stores)
 }
 
-/// For a command. Gives what an import has to say.
-pub fn visit(config: &Arc<Config>, role: Role, layout: Layout) -> Result<String, String> {
-    let master = keys::existing_master_key(config).map_err(|error| error.to_string())?;
-    let master = master.ok_or_else(|| {
-        format!("{} has no master key; copy it from a node, or start the daemon", config.pki_dir.display())
-    })?;
-    let stores =
-        (MinionData::new(&config.cachedir, layout).into(), JobCache::new(&config.cachedir, config.hash_type).into());
-    shared::start(config, &master, role, stores, None)
+/// Adds this machine's files to the database, and says what it added.
+pub fn import(config: &Arc<Config>, layout: Layout) -> Result<String, String> {
+    let (_, report) = start_command(config, Role::Import, layout)?;
+    Ok(report)
 }
 
-/// The store's nodes, if this one could join them.
+/// Writes all that the database has to this machine's disk.
+pub fn export(config: &Arc<Config>, layout: Layout) -> Result<(), String> {
+    start_command(config, Role::Export, layout).map(drop)
+}
+
+/// The cluster's nodes, if this one could join them. Changes nothing.
 pub fn nodes(config: &Config) -> Result<Vec<Node>, String> {
-    shared::look(config, keys::existing_master_key(config).ok().flatten().as_ref())
+    let Some(options) = &config.store else { return Ok(Vec::new()) };
+    let digest = keys::existing_master_key(config).ok().flatten().as_ref().map(digest_of);
+    let nodes = runtime()?.block_on(database::list_nodes(options, digest.as_ref(), time_limit(config)));
+    nodes.map_err(|error| format!("cannot use the store {options}: {error}"))
 }
 
 /// The connections to the publish ports of all nodes that are up.
 pub fn subscribers(master: &Master) -> usize {
-    let Some(link) = shared::link() else { return master.presence.subscribers() };
+    let Some(client) = master.stores.replication.client() else { return master.presence.subscribers() };
     let count = |node: &Node| usize::try_from(Packed::parse(&node.facts).ok()?.get("subscribers")?.int()?).ok();
-    link.standing().nodes.iter().filter(|node| node.is_up).filter_map(count).sum()
+    client.status().nodes.iter().filter(|node| node.is_up).filter_map(count).sum()
 }
 
-impl Member {
-    fn act_on(&self, stored: &Stored, is_news: bool) -> Result<(), Box<dyn std::error::Error>> {
-        let (master, record) = (self.live.get(), &stored.record);
-        let (key, body) = (record.key.as_deref().unwrap_or_default(), record.body.as_deref());
-        let fields = || Fields::parse(body.unwrap_or_default());
-        match record.kind {
-            Kind::Secrets => master.fleet.adopt(&body.and_then(Secrets::read).ok_or("it is malformed")?, is_news)?,
-            // Or an idle node would take the records that follow for those of a stranger, and remove them everywhere.
-            Kind::Key(Status::Accepted) => master.fleet.refresh()?,
-            Kind::Token => master.access.adopt_token(key, body),
-            Kind::PillarErrors => master.pillar.healer.adopt(MinionId::new(key)?, body.is_some()),
-            _ if !is_news => {}
-            Kind::Publication => master.jobs.deliver(&fields()?, stored)?,
-            Kind::Return => master.jobs.adopt_return(key, &record.part, &fields()?),
-            Kind::Event => master.events.show(&Arc::new(body.and_then(Event::from_body).ok_or("it is malformed")?)),
-            Kind::Fetch => self.fetcher.take(&fields()?),
-            Kind::Fetched => fetches::note_answer(&fields()?),
-            _ => {}
-        }
-        Ok(())
-    }
+/// Also gives what an import has to say.
+fn start_command(config: &Arc<Config>, role: Role, layout: Layout) -> Result<(Stores, String), String> {
+    let master = keys::existing_master_key(config).map_err(|error| error.to_string())?;
+    let master = master.ok_or_else(|| {
+        format!("{} has no master key; copy it from a node, or start the daemon", config.pki_dir.display())
+    })?;
+    let client = ClusterClient::new(config, role == Role::KeysBesideDaemon)?;
+    let stores = Stores::new(config, layout, Replication::Postgres(Arc::new(client)));
+    let report = replicator::start(config, &master, role, &stores, None)?;
+    Ok((stores, report))
 }
 
-impl Follower for Member {
-    fn take(&mut self, stored: &Stored, is_news: bool) {
-        if let Err(problem) = self.act_on(stored, is_news) {
-            error!("The store's {} did not take effect on this node: {problem}", stored.record.kind.name());
-        }
-    }
+/// The database keeps this, and refuses nodes that have another master key.
+fn digest_of(master: &MasterKey) -> [u8; 32] {
+    sha256(master.public_pem().as_bytes())
+}
 
-    fn facts(&mut self) -> Vec<u8> {
-        let master = self.live.get();
-        let remotes = RemoteLine::all(&master.config, &master.mirrors).into_iter().map(|remote| {
-            let map = Map::new().with("role", remote.role).with("url", remote.url).with("ref", remote.reference);
-            map.with("commit", remote.commit).with("error", remote.error)
-        });
-        let facts = Map::new().with("version", env!("CARGO_PKG_VERSION"));
-        let facts = facts.with("subscribers", master.presence.subscribers() as u64);
-        facts.with("remotes", &remotes.collect::<Vec<_>>()[..]).finish()
-    }
+fn runtime() -> Result<tokio::runtime::Runtime, String> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(|error| format!("cannot start a runtime: {error}"))
+}
 
-    fn config(&self) -> Arc<Config> {
-        self.live.get().config.clone()
-    }
+fn time_limit(config: &Config) -> Duration {
+    Duration::from_secs(config.limits.store_seconds as u64)
 }

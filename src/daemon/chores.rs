@@ -29,7 +29,7 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
         |_| SECOND,
         |master| match master.fleet.rotate_if_due() {
             // That is logged where it is first noticed.
-            Err(keys::Error::Shared(_)) => master.fleet.sync(),
+            Err(keys::Error::Cluster(_)) => master.fleet.sync(),
             rotated => rotated.and(master.fleet.sync()),
         },
     );

@@ -31,6 +31,8 @@ use crate::host::user::User;
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::server::{Ports, Server};
+use crate::store::Stores;
+use crate::store::replication::Replication;
 use crate::util::live::Live;
 
 /// They only move bytes and open envelopes; the lanes do the work.
@@ -71,7 +73,8 @@ async fn serve(
     let (mut report, mut profile) = (catch(SignalKind::user_defined1())?, catch(SignalKind::user_defined2())?);
     let no_thread = |error| format!("cannot start a thread: {error}");
     let release = SaltRelease::detect(config);
-    let live = Arc::new(Live::new(Arc::new(Master::open(config, release.layout(), release.to_string())?)));
+    let stores = Stores::new(config, release.layout(), Replication::for_daemon(config)?);
+    let live = Arc::new(Live::new(Arc::new(Master::open(config, stores, release.to_string())?)));
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors).map_err(no_thread)?);
     cluster::join(&live)?;
     live.get().python.checkouts.remove_all();
@@ -110,7 +113,7 @@ async fn serve(
     Orchestration::report_unfinished();
     let master = live.get();
     Route::ALL.into_iter().for_each(|route| route.drain(&master));
-    crate::store::shared::catch_up();
+    _ = master.stores.replication.flush();
     master.python.checkouts.remove_all();
     _ = master.activity.save(&master.fleet, &master.presence).inspect_err(|error| error!("{error}"));
     _ = master.fleet.sync().inspect_err(|error| error!("{error}"));

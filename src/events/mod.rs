@@ -17,7 +17,7 @@ use crate::exec::outbox::Outbox;
 use crate::model::pack::Map;
 use crate::model::text::shorten;
 use crate::model::{Fields, Jid, MinionId, Packed};
-use crate::store::shared::{self, Kind, Record};
+use crate::store::replication::{Kind, Record, Replication};
 use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::Event;
@@ -77,6 +77,7 @@ pub trait Tap: Send + Sync {
 
 pub struct Events {
     broadcast: Broadcast<Event>,
+    replication: Replication,
     tap: OnceLock<Box<dyn Tap>>,
     /// What waits for `event_return`.
     pub outbox: Outbox,
@@ -87,8 +88,9 @@ pub struct Events {
 }
 
 impl Events {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, replication: Replication) -> Self {
         Events {
+            replication,
             broadcast: Broadcast::new(config.limits.listener_backlog_bytes),
             tap: OnceLock::new(),
             outbox: Outbox::default(),
@@ -125,8 +127,8 @@ impl Events {
     }
 
     fn relay_from(&self, source: Option<Source<'_>>, event: Event) {
-        if let Some(link) = shared::link() {
-            link.post(Record::unnamed(Kind::Event, event.body().into()), None);
+        if let Some(client) = self.replication.client() {
+            client.post(Record::unnamed(Kind::Event, event.body().into()), None);
         }
         self.relay_here(source, event);
     }
@@ -228,7 +230,7 @@ impl Events {
         let is_wanted = self.broadcast.has_readers()
             || self.tap.get().is_some_and(|tap| tap.wants(tag))
             || self.room_in_outbox(tag).is_some()
-            || shared::link().is_some();
+            || !self.replication.is_local();
         is_wanted.then(|| stamped(tag, data(), self.max_event_size.load(Relaxed)))?
     }
 }

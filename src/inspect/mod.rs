@@ -60,7 +60,7 @@ impl Inspector {
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Arc::new(Python::new(config.clone(), files));
         Ok(Inspector {
-            records: Records::new(&config),
+            records: Records::new(&crate::store::Stores::local(&config)),
             evaluator: Evaluator::new(config, mirrors, root_watch, python)?,
             show_secrets,
             given,

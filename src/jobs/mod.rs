@@ -10,9 +10,9 @@ pub mod gather;
 pub mod peers;
 pub mod presence;
 mod publish;
+mod replication;
 mod returns;
 pub mod runs;
-mod shared;
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -22,8 +22,8 @@ use parking_lot::Mutex;
 use self::batch_runs::BatchRuns;
 use self::excerpts::Excerpts;
 pub use self::publish::{Error as PublishError, Publication, PublishRequest, Published};
+pub use self::replication::Pending;
 pub use self::returns::Receipt;
-pub use self::shared::Pending;
 use super::events::Events;
 use super::keys::Fleet;
 use crate::config::Config;
@@ -31,9 +31,9 @@ use crate::exec::outbox::Outbox;
 use crate::keys::activity::Activity;
 use crate::model::Jid;
 use crate::source::git::Mirrors;
-use crate::store;
 use crate::store::jobs::JobCache;
-use crate::store::minion_data::MinionData;
+use crate::store::replication::Replication;
+use crate::store::{self, Stores};
 use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::cache::Cache;
 use crate::util::metrics::LIMIT_HITS;
@@ -46,6 +46,7 @@ pub struct Jobs {
     excerpts: Arc<Excerpts>,
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
+    replication: Replication,
     pub cache: Arc<JobCache>,
     pub batch_runs: Arc<BatchRuns>,
     publications: Arc<Broadcast<Publication>>,
@@ -64,17 +65,18 @@ impl Jobs {
         config: Arc<Config>,
         fleet: Arc<Fleet>,
         events: Arc<Events>,
-        minion_data: Arc<MinionData>,
+        stores: &Stores,
         mirrors: Arc<Mirrors>,
         activity: Arc<Activity>,
     ) -> Self {
-        let cache = Arc::new(JobCache::new(&config.cachedir, config.hash_type));
+        let cache = stores.jobs.clone();
         Jobs {
+            replication: stores.replication.clone(),
             batch_runs: BatchRuns::new(&config.cachedir, cache.clone(), events.clone()).into(),
             cache,
             publications: Broadcast::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
-            excerpts: Excerpts::new(minion_data, config.limits.target_cache_bytes).into(),
+            excerpts: Excerpts::new(stores.minion_data.clone(), config.limits.target_cache_bytes).into(),
             outbox: Arc::default(),
             in_order: Arc::default(),
             last_jid_time: Arc::default(),
@@ -128,7 +130,7 @@ impl Jobs {
         let time = {
             let mut last = self.last_jid_time.lock();
             let earliest = now.max(*last + 1);
-            *last = store::shared::link().map_or(earliest, |link| link.own_microsecond(earliest));
+            *last = self.replication.own_microsecond(earliest);
             *last
         };
         let time = chrono::DateTime::from_timestamp_micros(time).unwrap_or_default();

@@ -15,7 +15,8 @@ use crate::model::pack::Map;
 use crate::model::pack::Verbatim;
 use crate::model::target::{self, Expanded, Kind};
 use crate::model::{Fields, Jid, MinionId, NameError, Packed};
-use crate::store::{self, shared};
+use crate::store;
+use crate::store::replication::Stored;
 use crate::util::metrics::JOBS;
 use crate::wire::crypto::{self, Hash};
 use crate::wire::reply;
@@ -117,7 +118,7 @@ impl<'a> PublishRequest<'a> {
 impl Jobs {
     /// `None` if the target matches no minion. The job is in the cache before any minion hears of it.
     pub fn publish(&self, order: &PublishRequest<'_>) -> Result<Option<Published>, Error> {
-        shared::link().map(|link| link.catch_up_on_keys()).transpose().map_err(keys::Error::Shared)?;
+        self.replication.sync_keys().map_err(keys::Error::Cluster)?;
         self.fleet.rotate_if_due()?;
         let Forecast { minions, missing } = self.forecast(order)?;
         if minions.is_empty() {
@@ -143,8 +144,8 @@ impl Jobs {
         let is_filtered =
             self.config.zmq_filtering && matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
         let (job, only_to) = (order.for_minions(&jid), is_filtered.then_some(&minions[..]));
-        match shared::link() {
-            Some(link) => self.send_through(link, job, only_to)?,
+        match self.replication.client() {
+            Some(client) => self.send_through(client, job, only_to)?,
             None => self.send(job, only_to, None)?,
         }
         JOBS.count(if warning.is_none() { "ok" } else { "not_stored" });
@@ -159,12 +160,7 @@ impl Jobs {
         Ok(Some(Published { jid, minions, missing, warning }))
     }
 
-    pub(super) fn send(
-        &self,
-        job: Map,
-        only_to: Option<&[MinionId]>,
-        stored: Option<&shared::Stored>,
-    ) -> Result<(), Error> {
+    pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {
         let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
         let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
         audience.iter_mut().for_each(|digests| digests.sort_unstable());

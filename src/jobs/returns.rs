@@ -9,7 +9,6 @@ use crate::events::{Source, WITHHELD};
 use crate::keys::VerifiedMinion;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
-use crate::store::shared::{self, Link};
 use crate::util::metrics::RETURNS;
 
 /// The functions whose failed states each get events of their own.
@@ -50,10 +49,12 @@ impl Jobs {
         }
         self.activity.note_return(id, jid_text, load);
         info!("{id} returned job {jid_text}");
-        let is_kept = |_: &&Link| {
-            stored.is_some() && jid.iter().flat_map(|jid| self.cache.job(jid)).all(|job| job.keeps_returns())
+        let is_kept =
+            || stored.is_some() && jid.iter().flat_map(|jid| self.cache.job(jid)).all(|job| job.keeps_returns());
+        let pending = match self.replication.client() {
+            Some(client) if is_kept() => Some(self.share_return(client, jid_text, id, whole())),
+            _ => None,
         };
-        let pending = shared::link().filter(is_kept).map(|link| self.share_return(link, jid_text, id, whole()));
         if pending.is_none() {
             self.events.fire(&format!("salt/job/{jid_text}/ret/{id}"), whole);
         }

@@ -5,7 +5,7 @@ use super::follow::{Answers, Plan};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::target::Expanded;
 use crate::model::{Jid, MinionId, Packed};
-use crate::store::shared::{self, Record};
+use crate::store::replication::Record;
 
 impl Jobs {
     /// Stores a finished runner as Salt's `store_job` does: as a return of the master's id. `ending` is its last event.
@@ -16,9 +16,9 @@ impl Jobs {
             || result().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function).with("user", user);
         self.copy_job(load(), &[]);
         self.copy_return(load);
-        if let Some(link) = shared::link() {
+        if let Some(client) = self.replication.client() {
             self.share_job(jid, &load().finish(), &[], true, false);
-            link.post(Record::job_return(jid.as_str(), id.as_str(), load().finish()), None);
+            client.post(Record::job_return(jid.as_str(), id.as_str(), load().finish()), None);
         }
         let job = self.cache.job(jid).map_err(|error| error.to_string())?;
         job.record(&load().finish(), Some(&[]), true).map_err(|error| error.to_string())?;

@@ -7,12 +7,10 @@ use crate::config::Config;
 use crate::events::audit;
 use crate::model::pack::Map;
 use crate::model::{MinionId, glob};
+use crate::store::Stores;
 use crate::store::disk::hex_digest;
-use crate::store::keys::KeyStore;
 pub use crate::store::keys::Status;
-use crate::store::minion_data::{Layout, MinionData};
 use crate::store::operator::Dropfile;
-use crate::store::shared;
 use crate::wire::crypto::{MinionKey, tidy_pem};
 
 pub type Listing = Vec<(Status, Vec<MinionId>)>;
@@ -26,9 +24,10 @@ pub enum Action {
     Delete,
 }
 
+/// Lists and changes keys for an operator.
 pub struct KeyAdmin<'c> {
     config: &'c Config,
-    store: KeyStore,
+    stores: Stores,
     hash_type: &'c str,
 }
 
@@ -58,8 +57,8 @@ impl Action {
 }
 
 impl<'c> KeyAdmin<'c> {
-    pub fn new(config: &'c Config) -> Self {
-        KeyAdmin { config, store: KeyStore::new(&config.pki_dir), hash_type: config.hash_type }
+    pub fn new(config: &'c Config, stores: Stores) -> Self {
+        KeyAdmin { config, stores, hash_type: config.hash_type }
     }
 
     /// For fingerprints by another digest than the configured one.
@@ -69,7 +68,7 @@ impl<'c> KeyAdmin<'c> {
 
     pub fn list(&self, statuses: &[Status]) -> Result<Listing, Error> {
         let of = |&status: &Status| {
-            let mut ids = self.store.list(status)?;
+            let mut ids = self.stores.keys.list(status)?;
             ids.sort_by_cached_key(|id| (id.as_str().to_lowercase(), id.clone()));
             Ok((status, ids))
         };
@@ -92,7 +91,7 @@ impl<'c> KeyAdmin<'c> {
     pub fn fingerprints(&self, globs: &str) -> Result<Sections, Error> {
         let mut sections = self.describe(globs, |pem| self.fingerprint(pem))?;
         let mut local = Vec::new();
-        for (name, file) in self.store.local_files()?.into_iter().filter(|(name, _)| matches_any(globs, name)) {
+        for (name, file) in self.stores.keys.local_files()?.into_iter().filter(|(name, _)| matches_any(globs, name)) {
             local.push((name, self.fingerprint(file.read()?)?));
         }
         local.sort();
@@ -103,27 +102,27 @@ impl<'c> KeyAdmin<'c> {
     pub fn apply(&self, action: Action, status: Status, id: &MinionId) -> Result<(), Error> {
         match action {
             Action::Accept => {
-                if let Some(pem) = self.store.read(status, id)? {
+                if let Some(pem) = self.stores.keys.read(status, id)? {
                     MinionKey::from_pem(&tidy_pem(&pem))?;
                 }
-                Ok(self.store.change_status(id, status, Status::Accepted)?)
+                Ok(self.stores.keys.change_status(id, status, Status::Accepted)?)
             }
-            Action::Reject => Ok(self.store.change_status(id, status, Status::Rejected)?),
-            Action::Delete => Ok(self.store.remove(status, id)?),
+            Action::Reject => Ok(self.stores.keys.change_status(id, status, Status::Rejected)?),
+            Action::Delete => Ok(self.stores.keys.remove(status, id)?),
         }
     }
 
     /// After keys were rejected or deleted: asks for a new publish key, and forgets minions that have no key.
     pub fn finish(&self, action: Action, preserve_cache: bool) -> Result<(), Error> {
         // With several nodes, the store knows that a rotation is due.
-        if action != Action::Accept && self.config.rotate_aes_key && self.config.store.is_none() {
+        if action != Action::Accept && self.config.rotate_aes_key && self.stores.replication.is_local() {
             Dropfile::new(&self.config.cachedir).write(&self.config.id)?;
         }
         if action != Action::Accept && !preserve_cache && !self.config.preserve_minion_cache {
             let known: HashSet<_> = self.list(&Status::ALL)?.into_iter().flat_map(|(_, ids)| ids).collect();
-            MinionData::new(&self.config.cachedir, Layout::PerMinion).retain(|id| known.contains(id))?;
+            self.stores.minion_data.retain(|id| known.contains(id))?;
         }
-        shared::link().map_or(Ok(()), |link| link.catch_up().map_err(Error::Shared))
+        Ok(self.stores.replication.flush()?)
     }
 
     fn describe(
@@ -132,7 +131,7 @@ impl<'c> KeyAdmin<'c> {
         text: impl Fn(Option<Vec<u8>>) -> Result<String, Error>,
     ) -> Result<Sections, Error> {
         let section = |(status, ids): (Status, Vec<MinionId>)| {
-            let of = |id: &MinionId| Ok((id.to_string(), text(self.store.read(status, id)?)?));
+            let of = |id: &MinionId| Ok((id.to_string(), text(self.stores.keys.read(status, id)?)?));
             Ok((status.directory(), ids.iter().map(of).collect::<Result<_, Error>>()?))
         };
         self.matching(&Status::ALL, globs)?.into_iter().map(section).collect()
@@ -153,7 +152,7 @@ impl Fleet {
     /// A minion asks for its own key to be deleted.
     pub fn revoke(&self, minion: &VerifiedMinion, preserve_cache: bool) -> Result<(), Error> {
         let config = self.config();
-        let (admin, id) = (KeyAdmin::new(&config), minion.id());
+        let (admin, id) = (KeyAdmin::new(&config, self.stores.clone()), minion.id());
         if !config.keys.allow_minion_key_revoke {
             tracing::warn!("Refused 'revoke_auth' from {id}: allow_minion_key_revoke is off");
             return Ok(());

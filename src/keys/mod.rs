@@ -18,6 +18,7 @@ pub use self::sign_in::SignIns;
 pub use self::verify::{Sender, Verified, VerifiedMinion, VerifyError};
 
 use crate::store;
+use crate::store::replication::ClusterError;
 use crate::wire::crypto;
 
 #[derive(Debug, thiserror::Error)]
@@ -26,8 +27,8 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error(transparent)]
     Crypto(#[from] crypto::Error),
-    #[error("{0}")]
-    Shared(String),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
 }
 
 fn unix_time() -> std::time::Duration {

@@ -148,7 +148,7 @@ impl SignIns {
     }
 
     pub(super) fn judge(&self, id: &MinionId, pem: &str, grains: Option<Packed<'_>>) -> Result<Verdict, Error> {
-        let (config, store) = (&self.fleet.config(), &self.fleet.store);
+        let (config, store) = (&self.fleet.config(), &self.fleet.stores.keys);
         if self.is_full_without(id) {
             warn!("Refused the sign-in of {id}: {} minions are connected (max_minions)", config.max_minions);
             return Ok(Verdict::Full);
@@ -210,7 +210,7 @@ impl SignIns {
         id: &MinionId,
         pem: &str,
     ) -> Result<bool, Error> {
-        let (store, limit) = (&self.fleet.store, self.fleet.config().limits.pending_keys);
+        let (store, limit) = (&self.fleet.stores.keys, self.fleet.config().limits.pending_keys);
         let count = match count.take().filter(|count| count.taken.elapsed() < RECOUNT_AFTER) {
             Some(recent) => count.insert(recent),
             None => count.insert(Count { keys: store.list(status)?.len(), taken: Instant::now() }),

@@ -12,6 +12,8 @@ use crate::config::{self, Config};
 use crate::events::Events;
 use crate::model::MinionId;
 use crate::model::pack::{Bin, Map};
+use crate::store::Stores;
+use crate::store::replication::Replication;
 use crate::wire::crypto::{Hash, SharedKey, tidy_pem};
 use crate::wire::envelope::{Algorithms, Sealed};
 
@@ -40,7 +42,8 @@ fn token(key: usize) -> Vec<u8> {
 }
 
 fn open(config: &Arc<Config>) -> Arc<Fleet> {
-    Arc::new(Fleet::open(config.clone(), Arc::new(Events::new(config))).unwrap())
+    let events = Arc::new(Events::new(config, Replication::Local));
+    Arc::new(Fleet::open(config.clone(), Stores::local(config), events).unwrap())
 }
 
 impl Site {
@@ -51,7 +54,7 @@ impl Site {
         let config = Arc::new(config::tests::load(folder.path(), &[("master", &text)]).unwrap());
         let fleet = open(&config);
         for (key, name) in ["web", "db"].into_iter().enumerate() {
-            fleet.store.write(Status::Accepted, &id(name), &pem(key)).unwrap();
+            fleet.stores.keys.write(Status::Accepted, &id(name), &pem(key)).unwrap();
             fleet.enrol(&id(name), &pem(key)).unwrap().unwrap();
         }
         Site { config, fleet, _folder: folder }
@@ -109,10 +112,10 @@ fn version_2_is_closed_to_an_id_seen_on_3_until_its_key_is_deleted() {
     site.fleet = open(&site.config);
     assert_eq!(old(&site), Err(VerifyError::Downgraded(id("web"))));
 
-    site.fleet.store.remove(Status::Accepted, &id("web")).unwrap();
+    site.fleet.stores.keys.remove(Status::Accepted, &id("web")).unwrap();
     site.fleet.refresh().unwrap();
     assert_eq!(old(&site), Err(VerifyError::NotAccepted("web".into())));
-    site.fleet.store.write(Status::Accepted, &id("web"), &pem(0)).unwrap();
+    site.fleet.stores.keys.write(Status::Accepted, &id("web"), &pem(0)).unwrap();
     site.fleet = open(&site.config);
     assert_eq!(old(&site), Ok(()));
 }
@@ -125,7 +128,7 @@ fn a_restart_keeps_the_keys_and_raises_the_serial_unless_a_holder_left_meanwhile
     assert_eq!((site.publish_key(), site.session().text()), (key.clone(), session));
     assert!(site.fleet.next_publication().1 > serial);
 
-    site.fleet.store.write(Status::Accepted, &id("db"), &pem(0)).unwrap();
+    site.fleet.stores.keys.write(Status::Accepted, &id("db"), &pem(0)).unwrap();
     site.fleet = open(&site.config);
     assert_ne!(site.publish_key(), key);
 }
@@ -133,7 +136,7 @@ fn a_restart_keeps_the_keys_and_raises_the_serial_unless_a_holder_left_meanwhile
 #[test]
 fn a_delete_and_its_dropfile_make_one_rotation() {
     let site = Site::new("");
-    let (admin, first) = (KeyAdmin::new(&site.config), site.publish_key());
+    let (admin, first) = (KeyAdmin::new(&site.config, Stores::local(&site.config)), site.publish_key());
     admin.apply(Action::Delete, Status::Accepted, &id("db")).unwrap();
     assert!(!site.fleet.is_current());
     site.fleet.refresh().unwrap();
@@ -159,6 +162,8 @@ fn an_offered_key_is_judged_by_what_is_on_file() {
         [judge("new", 0), judge("new", 1), judge("more", 0)],
         [Verdict::Pending, Verdict::Denied, Verdict::Full]
     );
-    KeyAdmin::new(&site.config).apply(Action::Reject, Status::Pending, &id("new")).unwrap();
+    KeyAdmin::new(&site.config, Stores::local(&site.config))
+        .apply(Action::Reject, Status::Pending, &id("new"))
+        .unwrap();
     assert_eq!(judge("new", 0), Verdict::Rejected);
 }

@@ -22,7 +22,7 @@ use crate::pillar::requests::PillarRequests;
 use crate::python::Python;
 use crate::sls::Evaluator;
 use crate::source::git::Mirrors;
-use crate::store::minion_data::{Layout, MinionData};
+use crate::store::Stores;
 
 /// All that the daemon serves, under one configuration.
 pub struct Master {
@@ -43,6 +43,7 @@ pub struct Master {
     /// The release of Salt that the master stands in for, such as `3007.16`.
     pub salt_release: String,
     pub sign_ins: Arc<SignIns>,
+    pub stores: Stores,
 }
 
 impl Master {
@@ -52,10 +53,11 @@ impl Master {
     }
 
     /// Only the holder of `cachedir` may call this: it writes keys and state.
-    pub fn open(config: &Arc<Config>, layout: Layout, salt_release: String) -> Result<Self, String> {
-        let events = Arc::new(Events::new(config));
-        let fleet = Arc::new(Fleet::open(config.clone(), events.clone()).map_err(|error| error.to_string())?);
-        let minion_data = Arc::new(MinionData::new(&config.cachedir, layout));
+    pub fn open(config: &Arc<Config>, stores: Stores, salt_release: String) -> Result<Self, String> {
+        let events = Arc::new(Events::new(config, stores.replication.clone()));
+        let fleet =
+            Arc::new(Fleet::open(config.clone(), stores.clone(), events.clone()).map_err(|error| error.to_string())?);
+        let minion_data = stores.minion_data.clone();
         if config.keeps_mine {
             minion_data.adopt_all(&fleet.accepted());
         }
@@ -64,24 +66,17 @@ impl Master {
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
         let evaluator = Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
-        let healer = Healer::new(evaluator.clone()).map_err(|error| error.to_string())?;
+        let healer = Healer::new(evaluator.clone(), &stores).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
         let presence = Arc::new(Presence::new(fleet.clone(), activity.last_seen()));
         let reactor = ReactorMap::new(config.clone());
         // The daemon reads it again each second, and logs the fault then.
         _ = reactor.refresh();
         Ok(Master {
-            access: Access::open(config, python.clone()).map_err(|error| error.to_string())?,
+            access: Access::open(config, &stores, python.clone()).map_err(|error| error.to_string())?,
             config: config.clone(),
             files,
-            jobs: Jobs::new(
-                config.clone(),
-                fleet.clone(),
-                events.clone(),
-                minion_data.clone(),
-                mirrors.clone(),
-                activity.clone(),
-            ),
+            jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), &stores, mirrors.clone(), activity.clone()),
             mine: Mine::new(config.clone(), minion_data.clone()),
             peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), evaluator, healer, minion_data, events: events.clone() },
@@ -94,6 +89,7 @@ impl Master {
             mirrors,
             events,
             fleet,
+            stores,
         })
     }
 
@@ -103,11 +99,11 @@ impl Master {
             || self.fleet.is_accepted(other) && self.pillar.lists_sub_proxy(minion.id(), other)
     }
 
-    /// What minions or operators would be refused for want of. Does no I/O.
+    /// What the master lacks in order to serve every request. Does no I/O.
     pub fn readiness_problems(&self) -> Vec<String> {
         let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
         let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
-        let store = crate::store::shared::link().and_then(|link| link.standing().trouble);
+        let store = self.stores.replication.client().and_then(|client| client.status().outage);
         let unfetched = missing.map(|remote| format!("{remote} has not been fetched yet"));
         unfetched.chain(store).chain(self.pillar.evaluator.root_watch.last_lost_roots()).collect()
     }

@@ -44,6 +44,7 @@ impl Master {
             reactor,
             salt_release: self.salt_release.clone(),
             sign_ins: self.sign_ins.clone(),
+            stores: self.stores.clone(),
             mirrors,
             config,
         })

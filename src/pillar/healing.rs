@@ -21,7 +21,9 @@ use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, MinionId};
 use crate::sls::{Evaluator, RenderOptions, Request};
 use crate::source::Directory;
+use crate::store::Stores;
 use crate::store::pillar_errors::{Mark, Report};
+use crate::store::replication::Replication;
 use crate::util::metrics::LIMIT_HITS;
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -32,6 +34,7 @@ const LAST_RETRY: Duration = Duration::from_secs(3600);
 pub struct Healer {
     evaluator: Arc<Evaluator>,
     records: Records,
+    replication: Replication,
     marked: Arc<Mutex<HashMap<MinionId, RetryState>>>,
     reloads: u64,
 }
@@ -52,16 +55,17 @@ struct RetryState {
 
 impl Healer {
     /// All that were marked before are due at once: the configuration may have changed.
-    pub fn new(evaluator: Arc<Evaluator>) -> Result<Self, crate::store::Error> {
-        let records = Records::new(&evaluator.config);
+    pub fn new(evaluator: Arc<Evaluator>, stores: &Stores) -> Result<Self, crate::store::Error> {
+        let records = Records::new(stores);
         let retry = |id| (id, RetryState { due: Instant::now(), wait: FIRST_RETRY, unsaved: None });
         let marked = Mutex::new(records.marks.list()?.into_iter().map(retry).collect());
-        Ok(Healer { evaluator, records, marked: marked.into(), reloads: 0 })
+        Ok(Healer { evaluator, records, replication: stores.replication.clone(), marked: marked.into(), reloads: 0 })
     }
 
     pub fn successor(&self, evaluator: Arc<Evaluator>) -> Self {
         Healer {
-            records: Records::new(&evaluator.config),
+            records: self.records.clone(),
+            replication: self.replication.clone(),
             evaluator,
             marked: self.marked.clone(),
             reloads: self.reloads + 1,
@@ -110,7 +114,7 @@ impl Healer {
     pub fn round(&self, fleet: &Fleet, jobs: &Jobs, healer_state: &mut HealerState) -> Duration {
         let started = Instant::now();
         self.bring_marks_up_to_date(fleet);
-        if self.evaluator.config.heal_pillar && crate::store::shared::is_leader() && !self.marked.lock().is_empty() {
+        if self.evaluator.config.heal_pillar && self.replication.is_leader() && !self.marked.lock().is_empty() {
             // With none to compare with, a change may have come since the first mark.
             let now = Some(self.state_of_sources());
             if std::mem::replace(&mut healer_state.sources, now) != now {

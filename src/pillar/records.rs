@@ -1,9 +1,11 @@
 //! What is on disk about a minion's pillar requests, from which its pillar can be rendered while it is away.
 
-use crate::config::Config;
+use std::sync::Arc;
+
 use crate::model::{MinionId, Packed};
 use crate::sls::Request;
-use crate::store::minion_data::{Layout, MinionData, Part};
+use crate::store::Stores;
+use crate::store::minion_data::{MinionData, Part};
 use crate::store::pillar_errors::PillarErrors;
 
 /// What a minion's daemon sends when it asks for its pillar.
@@ -16,18 +18,15 @@ pub struct Minion {
 }
 
 /// What is on disk about minions.
+#[derive(Clone)]
 pub struct Records {
-    pub data: MinionData,
+    pub data: Arc<MinionData>,
     pub marks: PillarErrors,
 }
 
 impl Records {
-    pub fn new(config: &Config) -> Self {
-        // Both layouts are read, whichever is named.
-        Records {
-            data: MinionData::new(&config.cachedir, Layout::PerMinion),
-            marks: PillarErrors::new(&config.cachedir),
-        }
+    pub fn new(stores: &Stores) -> Self {
+        Records { data: stores.minion_data.clone(), marks: stores.pillar_errors.clone() }
     }
 
     pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {

@@ -96,7 +96,11 @@ impl<'t> Stages<'t> {
                 ("gpg", _) => Stage::Gpg,
                 (_, argument) if options.has_python && !name.is_empty() => Stage::Python { name, argument },
                 _ => {
-                    return Err(format!("the renderer '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, NAMES)));
+                    return Err(format!(
+                        "the renderer '{}' {WITHOUT_PYTHON}{}",
+                        shorten(name),
+                        suggestion(name, NAMES)
+                    ));
                 }
             });
         }

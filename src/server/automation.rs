@@ -36,7 +36,7 @@ impl Server {
                 timetable.configure(&master.config.schedule, now, master.is_like_3008());
             }
             for run in timetable.due(now).into_iter().filter(|run| {
-                crate::store::shared::is_leader() && runners::find(&master.config, &run.job.function).is_ok()
+                master.stores.replication.is_leader() && runners::find(&master.config, &run.job.function).is_ok()
             }) {
                 let running = self.clone().run_runner(run.load(&master.config), master.jobs.new_jid(), MASTER);
                 let server = self.clone();

@@ -19,7 +19,6 @@ use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
 use crate::model::{Fields, MinionId, Packed, msgpack};
-use crate::store::shared;
 use crate::util::metrics::{FAILED_REQUESTS, LIMIT_HITS};
 use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
 use crate::wire::reply;
@@ -108,7 +107,7 @@ impl Server {
             Admitted::PublishAs(principal, load) => return Box::pin(self.publish_as(principal, load, peer)).await,
             Admitted::Unproven(_) => unreachable!("its credentials were checked"),
             Admitted::SignIn(frame, known) => {
-                shared::catch_up_briefly().await;
+                self.master().stores.replication.catch_up_briefly().await;
                 // A flood of new ids must not hold up the minions that share its address.
                 let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
                 (&self.sign_in_lane, owner, "a sign-in", frame, Server::sign_in)
@@ -258,7 +257,10 @@ impl Server {
                 };
                 match lane.run(owner, bytes, serve).await.map_err(text).flatten() {
                     // A return is acknowledged once the store has it.
-                    Ok((reply, Some(pending))) => pending.await.map_err(text).flatten().map(|_| reply),
+                    Ok((reply, Some(pending))) => match pending.await {
+                        Ok(stored) => stored.map(|()| reply).map_err(|error| error.to_string()),
+                        Err(dropped) => Err(dropped.to_string()),
+                    },
                     served => served.map(|(reply, _)| reply),
                 }
             }

@@ -16,7 +16,6 @@ use crate::jobs::follow::{Gathered, Plan};
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::text::shorten;
 use crate::model::{Arena, Fields, Packed, Secret};
-use crate::store::shared;
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
 use crate::wire::reply;
 
@@ -28,7 +27,7 @@ impl Server {
         let Ok(Envelope { content: Content::Clear(load), .. }) = Envelope::parse(&frame) else {
             unreachable!("it was admitted as a clear request")
         };
-        shared::catch_up_briefly().await;
+        self.master().stores.replication.catch_up_briefly().await;
         let options = load.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
         let holder = options.as_ref().filter(|options| offers_credentials(options)).unwrap_or(&load);
         match ClearCommand::of(&load) {

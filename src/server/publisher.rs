@@ -10,7 +10,6 @@ use super::Server;
 use super::admission::ConnectionPermit;
 use super::link::{ConnectionError, Link};
 use crate::jobs::Publication;
-use crate::store::shared;
 use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// What a minion with `zmq_filtering` subscribes to, beside a topic of its own.
@@ -33,7 +32,7 @@ impl Server {
     ) -> Result<(), ConnectionError> {
         let address = stream.peer_addr()?.ip();
         let (mut link, peer) = Box::pin(Link::open(stream, Role::Publisher, self.frame_timeout)).await?;
-        let not_before = shared::vet_subscriber().await;
+        let not_before = self.master().stores.replication.subscriber_cutoff().await;
         let presence = self.master().presence.clone();
         let _subscriber = presence.subscriber(address);
         let mut publications = self.master().jobs.subscribe();

@@ -13,7 +13,7 @@ use crate::host::python::roster::{self, Post};
 use crate::host::usage::{self, Usage};
 use crate::master::Master;
 use crate::source::git::RemoteStatus;
-use crate::store::shared::{self, Link};
+use crate::store::replication::ClusterClient;
 use crate::util::metrics;
 use crate::util::metrics::{
     AWAITING_RESTART, CONNECTIONS, FAILED_REQUESTS, FETCHES, JOBS, LANE_REFUSALS, LIMIT_HITS, RELOAD_FAILED, RELOADS,
@@ -46,7 +46,9 @@ impl Server {
         read_fleet(&master, &mut readings);
         read_remotes(&master, &mut readings);
         read_python(&mut readings);
-        shared::link().inspect(|link| read_store(link, &mut readings));
+        if let Some(client) = master.stores.replication.client() {
+            read_store(client, &mut readings);
+        }
         read_process(self.started, &mut readings);
         readings.one(
             "ready",
@@ -140,16 +142,12 @@ fn read_remotes(master: &Master, readings: &mut Readings) {
     each("git_failing", "1 if the last fetch of a remote failed.", |status| status.last_error.is_some().into());
 }
 
-fn read_store(link: &Link, readings: &mut Readings) {
-    let standing = link.standing();
-    readings.one("store_up", "1 while PostgreSQL can be used.", standing.trouble.is_none().into());
-    readings.one("store_leader", "1 on the node that runs the schedule and heals.", link.is_leader().into());
-    readings.one("store_nodes", "Nodes that are up.", standing.nodes.iter().filter(|node| node.is_up).count() as f64);
-    readings.one(
-        "store_spool_bytes",
-        "Jobs and returns that wait on disk for PostgreSQL.",
-        standing.spool_bytes as f64,
-    );
+fn read_store(client: &ClusterClient, readings: &mut Readings) {
+    let status = client.status();
+    readings.one("store_up", "1 while PostgreSQL can be used.", status.outage.is_none().into());
+    readings.one("store_leader", "1 on the node that runs the schedule and heals.", client.is_leader().into());
+    readings.one("store_nodes", "Nodes that are up.", status.nodes.iter().filter(|node| node.is_up).count() as f64);
+    readings.one("store_spool_bytes", "Jobs and returns that wait on disk for PostgreSQL.", status.spool_bytes as f64);
 }
 
 fn read_python(readings: &mut Readings) {

@@ -12,7 +12,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
 use super::disk::{self, Error, Survives};
-use super::shared::{self, Condition, FOLLOWING_TIME, Kind, Link, Record};
+use super::replication::{ClusterClient, ClusterError, Condition, FOLLOWING_TIME, Kind, Record, Replication};
 use crate::model::MinionId;
 
 const MAX_KEY_BYTES: u64 = 64 << 10;
@@ -27,8 +27,11 @@ pub enum Status {
     Denied,
 }
 
+/// The minions' keys. In a cluster a change is committed to the database, and the replicator then writes the files.
+#[derive(Clone)]
 pub struct KeyStore {
     root: PathBuf,
+    pub(super) replication: Replication,
 }
 
 /// A file with a key or a signature that is not a minion's.
@@ -60,8 +63,9 @@ impl Status {
 }
 
 impl KeyStore {
+    /// This machine's files alone. Whoever changes them takes the handle in [`super::Stores`] instead.
     pub fn new(pki_dir: &Path) -> Self {
-        KeyStore { root: pki_dir.to_owned() }
+        KeyStore { root: pki_dir.to_owned(), replication: Replication::Local }
     }
 
     pub fn make_directories(&self) -> Result<(), Error> {
@@ -79,24 +83,24 @@ impl KeyStore {
     }
 
     pub fn write(&self, status: Status, id: &MinionId, pem: &str) -> Result<(), Error> {
-        if let Some(link) = shared::link() {
+        if let Some(client) = self.replication.client() {
             // Whoever writes has gone by the keys on file, so the store must have no others.
             let is_unseen = |other| status == Status::Pending || !self.path(other, id).exists();
             let absent = Status::ALL.into_iter().filter(|&other| other != Status::Denied && is_unseen(other));
             let condition =
                 Condition { absent: absent.filter(|_| status != Status::Denied).collect(), ..Condition::default() };
-            return self.share(link, id, &[(status, Some(pem.into()))], condition);
+            return self.commit(client, id, &[(status, Some(pem.into()))], condition);
         }
         disk::replace(&self.path(status, id), pem.as_bytes(), PUBLIC, Survives::PowerLoss).map(drop)
     }
 
     pub fn change_status(&self, id: &MinionId, from: Status, to: Status) -> Result<(), Error> {
-        if let Some(link) = shared::link() {
+        if let Some(client) = self.replication.client() {
             let pem = self
                 .read(from, id)?
                 .ok_or_else(|| Error::to("move", &self.path(from, id))(ErrorKind::NotFound.into()))?;
-            return self.share(
-                link,
+            return self.commit(
+                client,
                 id,
                 &[(to, Some(pem)), (from, None)],
                 Condition { present: Some(from), ..Condition::default() },
@@ -109,8 +113,8 @@ impl KeyStore {
     }
 
     pub fn remove(&self, status: Status, id: &MinionId) -> Result<(), Error> {
-        if let Some(link) = shared::link() {
-            return self.share(link, id, &[(status, None)], Condition::default());
+        if let Some(client) = self.replication.client() {
+            return self.commit(client, id, &[(status, None)], Condition::default());
         }
         let path = self.path(status, id);
         disk::remove(&path)?;
@@ -118,9 +122,9 @@ impl KeyStore {
     }
 
     /// With several nodes the store changes first, and the files follow it.
-    fn share(
+    fn commit(
         &self,
-        link: &Link,
+        client: &ClusterClient,
         id: &MinionId,
         changes: &[(Status, Option<Vec<u8>>)],
         condition: Condition,
@@ -128,19 +132,21 @@ impl KeyStore {
         let path = self.path(changes[0].0, id);
         let failed = |cause: String| Error::to("change", &path)(std::io::Error::other(cause));
         let records = changes.iter().map(|(status, pem)| Record::named(Kind::Key(*status), id.as_str(), pem.clone()));
-        let has_held =
-            link.commit(records.collect(), Condition { subject: Some(id.to_string()), ..condition }).map_err(failed)?;
+        let outcome = client.commit(records.collect(), Condition { subject: Some(id.to_string()), ..condition });
         let is_done =
             || changes.iter().all(|(status, pem)| self.read(*status, id).is_ok_and(|on_file| on_file == *pem));
-        let asked = Instant::now();
-        while link.is_guest() && has_held && !is_done() && asked.elapsed() < FOLLOWING_TIME {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        // Another node may have done the very same.
-        if has_held || is_done() {
-            Ok(())
-        } else {
-            Err(failed("another node has just changed this minion's keys".into()))
+        match outcome {
+            Ok(()) => {
+                let asked = Instant::now();
+                while client.is_beside_daemon && !is_done() && asked.elapsed() < FOLLOWING_TIME {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Ok(())
+            }
+            // Another node has made the very same change.
+            Err(ClusterError::Conflict) if is_done() => Ok(()),
+            Err(ClusterError::Conflict) => Err(failed("another node has just changed this minion's keys".into())),
+            Err(error) => Err(failed(error.to_string())),
         }
     }
 

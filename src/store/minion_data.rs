@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::disk::{self, Error, Survives};
-use super::shared::{self, Kind};
+use super::replication::{Kind, Replication};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Fields, MinionId, Packed, SaltEnv};
 
@@ -44,9 +44,12 @@ pub struct LastRequest {
     pub sub_proxies: Vec<String>,
 }
 
+/// The cached grains, pillar and mine of each minion.
+#[derive(Clone)]
 pub struct MinionData {
     cachedir: PathBuf,
     layout: Layout,
+    pub(super) replication: Replication,
 }
 
 impl Part {
@@ -56,20 +59,21 @@ impl Part {
 }
 
 impl MinionData {
-    /// Writes `layout`, and reads both.
+    /// Writes `layout`, and reads both. This machine's files alone: whoever changes them takes the handle in
+    /// [`super::Stores`] instead.
     pub fn new(cachedir: &Path, layout: Layout) -> Self {
-        MinionData { cachedir: cachedir.to_owned(), layout }
+        MinionData { cachedir: cachedir.to_owned(), layout, replication: Replication::Local }
     }
 
     /// `grains` and `pillar` are packed maps.
     pub fn write(&self, id: &MinionId, grains: &[u8], pillar: &[u8], pillarenv: Option<&SaltEnv>) -> Result<(), Error> {
         if self.layout == Layout::PerMinion {
             let both = Map::new().with("grains", Verbatim(grains)).with("pillar", Verbatim(pillar));
-            return update(&self.own_directory(id).join("data.p"), &both.finish()).map(shared_as(Kind::Data, id));
+            return update(&self.own_directory(id).join("data.p"), &both.finish()).map(self.announcer(Kind::Data, id));
         }
-        update(&self.in_bank("grains", id.as_str()), grains).map(shared_as(Kind::Data, id))?;
+        update(&self.in_bank("grains", id.as_str()), grains).map(self.announcer(Kind::Data, id))?;
         match pillarenv {
-            None => update(&self.in_bank("pillar", id.as_str()), pillar).map(shared_as(Kind::Data, id)),
+            None => update(&self.in_bank("pillar", id.as_str()), pillar).map(self.announcer(Kind::Data, id)),
             // Such a name is no file name, so Salt's tools could not look it up.
             Some(pillarenv) if pillarenv.as_str().contains('/') => Ok(()),
             Some(pillarenv) => update(&self.in_bank("pillar", &format!("{id}:{pillarenv}")), pillar).map(drop),
@@ -80,7 +84,7 @@ impl MinionData {
     pub fn write_overridden(&self, id: &MinionId, grains: &[u8], pillar: &[u8]) -> Result<(), Error> {
         match self.layout {
             Layout::PerMinion => self.write(id, grains, pillar, None),
-            Layout::Banks => update(&self.in_bank("grains", id.as_str()), grains).map(shared_as(Kind::Data, id)),
+            Layout::Banks => update(&self.in_bank("grains", id.as_str()), grains).map(self.announcer(Kind::Data, id)),
         }
     }
 
@@ -101,24 +105,24 @@ impl MinionData {
     pub fn write_mine(&self, id: &MinionId, packed: &[u8]) -> Result<(), Error> {
         let [shared, banked] = self.mine_files(id);
         let (current, other) = if self.layout == Layout::Banks { (banked, shared) } else { (shared, banked) };
-        update(&current, packed).map(shared_as(Kind::Mine, id))?;
+        update(&current, packed).map(self.announcer(Kind::Mine, id))?;
         disk::remove(&other).map(drop)
     }
 
     pub fn remove_mine(&self, id: &MinionId) -> Result<(), Error> {
-        self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(shared_as(Kind::Mine, id)))
+        self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(self.announcer(Kind::Mine, id)))
     }
 
     pub fn write_last_request(&self, id: &MinionId, last_request: &LastRequest) -> Result<(), Error> {
         let path = self.usual_file(id.as_str());
         if *last_request == LastRequest::default() {
-            return disk::remove(&path).map(shared_as(Kind::Data, id));
+            return disk::remove(&path).map(self.announcer(Kind::Data, id));
         }
         let record = Map::new().with("format", LAST_REQUEST_FORMAT).with("saltenv", &last_request.saltenv);
         let record = record.with("pillarenv", &last_request.pillarenv);
         let record = record.with_some("sub_proxies", Some(&last_request.sub_proxies[..]).filter(|ids| !ids.is_empty()));
         update(&path, &record.with("extra_minion_data", last_request.extra.as_deref().map(Verbatim)).finish())
-            .map(shared_as(Kind::Data, id))
+            .map(self.announcer(Kind::Data, id))
     }
 
     /// The default, for a minion that sends none of these or has never asked.
@@ -139,7 +143,8 @@ impl MinionData {
     /// Removes all that is cached, in either layout, of minions for which `is_known` is false.
     pub fn retain(&self, is_known: impl Fn(&str) -> bool) -> Result<(), Error> {
         let minions = self.cachedir.join("minions");
-        let forget = |name: &str| [Kind::Data, Kind::Mine].into_iter().for_each(|kind| shared::note_change(kind, name));
+        let forget =
+            |name: &str| [Kind::Data, Kind::Mine].into_iter().for_each(|kind| self.replication.note_change(kind, name));
         for name in disk::names(&minions)? {
             if !is_known(&name) && minions.join(&name).is_dir() {
                 disk::remove_tree(&minions.join(&name))?;
@@ -194,7 +199,7 @@ impl MinionData {
                 Some(rest) => update_keeping_age(&path, &rest)?,
                 None => _ = disk::remove(&path)?,
             }
-            shared::note_change(if let Part::Mine = part { Kind::Mine } else { Kind::Data }, id.as_str());
+            self.replication.note_change(if let Part::Mine = part { Kind::Mine } else { Kind::Data }, id.as_str());
         }
         Ok(())
     }
@@ -210,13 +215,13 @@ impl MinionData {
     fn in_bank(&self, bank: &str, key: &str) -> PathBuf {
         self.cachedir.join(bank).join(format!("{key}.p"))
     }
-}
 
-/// Tells the other nodes, if the file has changed.
-fn shared_as(kind: Kind, id: &MinionId) -> impl Fn(bool) {
-    move |has_changed| {
-        if has_changed {
-            shared::note_change(kind, id.as_str());
+    /// Gives a function that tells the other nodes, if it is told that the file has changed.
+    fn announcer(&self, kind: Kind, id: &MinionId) -> impl Fn(bool) {
+        move |has_changed| {
+            if has_changed {
+                self.replication.note_change(kind, id.as_str());
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Records on disk: Salt's own layouts, and our state beside them; and sharing them through PostgreSQL.
+//! Records on disk: Salt's own layouts, and our state beside them; and the handle by which a cluster learns of changes.
 //! Every call here blocks.
 
 pub mod activity;
@@ -14,10 +14,12 @@ pub mod lock;
 pub mod minion_data;
 pub mod operator;
 pub mod pillar_errors;
+pub mod replication;
 pub mod roots;
-pub mod shared;
 pub mod sharing;
 pub mod state;
+mod stores;
 pub mod tokens;
 
-pub use disk::Error;
+pub use self::disk::Error;
+pub use self::stores::Stores;

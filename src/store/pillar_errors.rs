@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Error, Survives};
-use super::shared::{self, Kind};
+use super::replication::{Kind, Replication};
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Fields, MinionId};
 
@@ -53,21 +53,27 @@ pub struct Mark {
     pub pillarenv: Option<String>,
 }
 
-pub struct PillarErrors(PathBuf);
+/// The folder of marks, one for each minion.
+#[derive(Clone)]
+pub struct PillarErrors {
+    folder: PathBuf,
+    pub(super) replication: Replication,
+}
 
 impl PillarErrors {
+    /// This machine's files alone. Whoever changes them takes the handle in [`super::Stores`] instead.
     pub fn new(cachedir: &Path) -> Self {
-        PillarErrors(cachedir.join("saltern/pillar_errors"))
+        PillarErrors { folder: cachedir.join("saltern/pillar_errors"), replication: Replication::Local }
     }
 
     pub fn list(&self) -> Result<Vec<MinionId>, Error> {
-        let mut ids: Vec<_> = disk::names(&self.0)?.iter().filter_map(|name| MinionId::new(name).ok()).collect();
+        let mut ids: Vec<_> = disk::names(&self.folder)?.iter().filter_map(|name| MinionId::new(name).ok()).collect();
         ids.sort();
         Ok(ids)
     }
 
     pub fn read(&self, id: &MinionId) -> Result<Option<Mark>, Error> {
-        let path = self.0.join(id.as_str());
+        let path = self.folder.join(id.as_str());
         let Some(content) = self.read_packed(id)? else { return Ok(None) };
         let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
         if record.int("format") != Some(FORMAT) {
@@ -91,17 +97,18 @@ impl PillarErrors {
         self.write_packed(id, &record.finish())
     }
 
-    pub(super) fn read_packed(&self, id: &MinionId) -> Result<Option<Vec<u8>>, Error> {
-        disk::read(&self.0.join(id.as_str()), MAX_FILE_BYTES)
+    pub fn read_packed(&self, id: &MinionId) -> Result<Option<Vec<u8>>, Error> {
+        disk::read(&self.folder.join(id.as_str()), MAX_FILE_BYTES)
     }
 
-    pub(super) fn write_packed(&self, id: &MinionId, record: &[u8]) -> Result<(), Error> {
-        let written = disk::replace(&self.0.join(id.as_str()), record, disk::PRIVATE, Survives::Kill);
-        written.map(|_| shared::note_change(Kind::PillarErrors, id.as_str()))
+    pub fn write_packed(&self, id: &MinionId, record: &[u8]) -> Result<(), Error> {
+        let written = disk::replace(&self.folder.join(id.as_str()), record, disk::PRIVATE, Survives::Kill);
+        written.map(|_| self.replication.note_change(Kind::PillarErrors, id.as_str()))
     }
 
     pub fn remove(&self, id: &MinionId) -> Result<(), Error> {
-        disk::remove(&self.0.join(id.as_str())).map(|_| shared::note_change(Kind::PillarErrors, id.as_str()))
+        disk::remove(&self.folder.join(id.as_str()))
+            .map(|_| self.replication.note_change(Kind::PillarErrors, id.as_str()))
     }
 }
 
@@ -130,7 +137,7 @@ mod tests {
     fn format_1_is_read_and_survives_being_written_again() {
         let cachedir = tempfile::tempdir().unwrap();
         let (store, id) = (PillarErrors::new(cachedir.path()), MinionId::new("web").unwrap());
-        disk::replace(&store.0.join("web"), FORMAT_1, disk::PRIVATE, Survives::Kill).unwrap();
+        disk::replace(&store.folder.join("web"), FORMAT_1, disk::PRIVATE, Survives::Kill).unwrap();
         let mark = store.read(&id).unwrap().unwrap();
         let error = &mark.errors[0];
         assert_eq!((mark.time, mark.pillarenv.as_deref(), error.place.line), (7, Some("dev"), Some(3)));

@@ -71,7 +71,7 @@ impl Reactor {
         LIMIT_HITS.of(&["reactor_queue_bytes"]);
         let [events, runners, wheel, long] = QUEUES.map(Crew::new);
         let log = FaultLog::new(master.config.limits.error_log_cache_bytes);
-        let copies = Copies::new(&master.config.limits);
+        let copies = Copies::new(&master.config.limits, master.stores.replication.clone());
         let reactor = Reactor { live, orchestrate, log, copies, events, runners, wheel, long };
         master.events.tap(Box::new(Arc::new(reactor)));
     }

@@ -100,7 +100,7 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         context.warn(format!("{id} did not answer the ping, but has made a request since, so its key stays"));
     }
     if !down.is_empty() {
-        let keys = KeyAdmin::new(context.config);
+        let keys = KeyAdmin::new(context.config, context.master.stores.clone());
         let removed = down.iter().filter_map(|id| MinionId::new(id).ok()).try_for_each(|id| {
             keys.apply(Action::Delete, Status::Accepted, &id).map(|()| {
                 audit::changed_key(context.user, Action::Delete.name(), &id);

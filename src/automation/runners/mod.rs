@@ -167,7 +167,7 @@ impl<'c> Call<'c> {
         audit::ran(self.user, self.name, jid);
         master.events.fire(&format!("{}/new", tag(jid)), outline);
 
-        crate::store::shared::catch_up();
+        let session = master.stores.replication.session();
         let memory_bytes = config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let arguments = || Args::unpacked(arena, self.positional, self.named);
@@ -191,7 +191,7 @@ impl<'c> Call<'c> {
             _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
         }
         master.events.fire(&format!("{}/ret", tag(jid)), ending);
-        crate::store::shared::catch_up();
+        drop(session);
         ending().with("warnings", &context.warnings.take()[..])
     }
 }

@@ -195,11 +195,11 @@ fn generate_signature<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> 
 
 impl<'a> Context<'a> {
     fn admin(&self) -> KeyAdmin<'a> {
-        KeyAdmin::new(&self.master.config)
+        KeyAdmin::new(&self.master.config, self.master.stores.clone())
     }
 
-    fn store(&self) -> KeyStore {
-        KeyStore::new(&self.master.config.pki_dir)
+    fn store(&self) -> &KeyStore {
+        &self.master.stores.keys
     }
 
     fn master_pem(&self) -> Result<Vec<u8>, String> {

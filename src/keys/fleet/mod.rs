@@ -1,6 +1,6 @@
 //! The accepted minions, as an index of `pki_dir`, and the keys that the master shares with them.
 
-mod shared;
+mod replication;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -21,9 +21,10 @@ use crate::events::Events;
 use crate::model::MinionId;
 use crate::model::pack::Map;
 use crate::model::text::hex;
-use crate::store::keys::{Changes, KeyStore, Status, Watch};
+use crate::store::Stores;
+use crate::store::keys::{Changes, Status, Watch};
 use crate::store::operator::Dropfile;
-use crate::store::shared::PositionFile;
+use crate::store::replication::PositionFile;
 use crate::store::state::{self, StateFile};
 use crate::util::live::Live;
 use crate::util::metrics::LIMIT_HITS;
@@ -37,7 +38,7 @@ type Enrolment = (Arc<Member>, Arc<PublishKey>);
 /// Look-ups never wait for the disk. Whatever changes the fleet does, and holds `ledger` meanwhile.
 pub struct Fleet {
     config: Live<Config>,
-    pub(super) store: KeyStore,
+    pub(super) stores: Stores,
     pub(super) events: Arc<Events>,
     pub(super) public_pem: String,
     pub(super) endorsement: Option<Endorsement>,
@@ -57,24 +58,23 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn open(config: Arc<Config>, events: Arc<Events>) -> Result<Self, Error> {
-        let store = KeyStore::new(&config.pki_dir);
-        store.make_directories()?;
-        let (master, public_pem) = master::load_or_make(&config, &store)?;
+    pub fn open(config: Arc<Config>, stores: Stores, events: Arc<Events>) -> Result<Self, Error> {
+        stores.keys.make_directories()?;
+        let (master, public_pem) = master::load_or_make(&config, &stores.keys)?;
         let (ledger, inherited) = Ledger::open(StateFile::new(&config.cachedir), &master)?;
         // With several nodes, the publish key is the store's to replace.
-        let is_own = config.store.is_none();
+        let is_own = stores.replication.is_local();
         let is_inherited = is_own && inherited.publish_key.is_some();
         // A former node knows neither who holds the store's publish key, nor the serials used under it.
         let position = PositionFile::new(&config.cachedir);
         let has_left_store = is_own && position.read().is_some();
         let fleet = Fleet {
             publish_key: RwLock::new(Arc::new(inherited.publish_key.map_or_else(|| PublishKey::fresh(&master), Ok)?)),
-            watch: store.watch()?,
+            watch: stores.keys.watch()?,
             dropfile: Dropfile::new(&config.cachedir),
             endorsement: Endorsement::of(&config, &public_pem)?,
             config: Live::new(config),
-            store,
+            stores,
             events,
             public_pem,
             master,
@@ -87,7 +87,7 @@ impl Fleet {
             round: Mutex::default(),
             round_ended: Condvar::new(),
         };
-        fleet.store.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
+        fleet.stores.keys.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
         let holder_has_left = fleet.restore(&inherited.members);
         let is_asked_for = fleet.is_asked_to_rotate();
         if is_inherited && (holder_has_left || has_left_store || is_asked_for || fleet.publish_key_is_old()) {
@@ -113,7 +113,8 @@ impl Fleet {
     /// A state whose folder cannot be listed is left out.
     pub fn key_counts(&self) -> Vec<(&'static str, usize)> {
         let others = [("pending", Status::Pending), ("rejected", Status::Rejected), ("denied", Status::Denied)];
-        let others = others.into_iter().filter_map(|(name, status)| Some((name, self.store.list(status).ok()?.len())));
+        let others =
+            others.into_iter().filter_map(|(name, status)| Some((name, self.stores.keys.list(status).ok()?.len())));
         let accepted = self.members.read().len();
         [("accepted", accepted)].into_iter().chain(others).collect()
     }
@@ -159,7 +160,7 @@ impl Fleet {
     pub fn compare_with_disk(&self) -> Result<(), Error> {
         let mut ledger = self.ledger.lock();
         self.watch.renew()?;
-        let listed = BTreeSet::from_iter(self.store.list(Status::Accepted)?);
+        let listed = BTreeSet::from_iter(self.stores.keys.list(Status::Accepted)?);
         self.reload(&mut ledger, &(&listed ^ &BTreeSet::from_iter(self.accepted())))
     }
 
@@ -172,9 +173,9 @@ impl Fleet {
         if self.is_asked_to_rotate() && !is_done() || self.publish_key_is_old() {
             self.round.lock().rotation_is_owed = true;
         }
-        if let Some(link) = crate::store::shared::link() {
+        if let Some(client) = self.stores.replication.client() {
             drop(ledger);
-            return self.settle_publish_key(link).map(drop);
+            return self.settle_publish_key(client).map(drop);
         }
         while self.rotate_if_owed(&mut ledger)? {
             drop(ledger);
@@ -258,7 +259,7 @@ impl Fleet {
             Changes::Only(ids) => Ok(ids),
             Changes::Unknown => {
                 self.watch.renew()?;
-                Ok(self.store.list(Status::Accepted)?.into_iter().chain(self.accepted()).collect())
+                Ok(self.stores.keys.list(Status::Accepted)?.into_iter().chain(self.accepted()).collect())
             }
         }
     }
@@ -269,13 +270,13 @@ impl Fleet {
         if self.config().rotate_aes_key && !gone.is_empty() {
             *self.last_removal.lock() = Some(Instant::now());
             let has_lost_holder = gone.iter().any(|member| member.holds_publish_key.load(Relaxed));
-            self.round.lock().rotation_is_owed |= has_lost_holder && self.config().store.is_none();
+            self.round.lock().rotation_is_owed |= has_lost_holder && self.stores.replication.is_local();
         }
         // One that still holds the key keeps its record, so that the next start rotates.
         for member in gone.iter().filter(|member| member.on_version_3.swap(false, Relaxed)) {
             append(ledger, member);
         }
-        if self.config().store.is_some() { Ok(()) } else { self.rotate_if_owed(ledger).map(drop) }
+        if self.stores.replication.is_local() { self.rotate_if_owed(ledger).map(drop) } else { Ok(()) }
     }
 
     fn stop_awaiting(&self, id: &MinionId) {
@@ -291,7 +292,7 @@ impl Fleet {
     /// Reads one minion's key into the index. Gives the member that this removes or replaces.
     fn load(&self, id: &MinionId) -> Option<Arc<Member>> {
         let read = || -> Result<_, Error> {
-            let pem = self.store.read(Status::Accepted, id)?;
+            let pem = self.stores.keys.read(Status::Accepted, id)?;
             Ok(pem.map(|pem| Member::new(id.clone(), &tidy_pem(&pem))).transpose()?)
         };
         let found = read().inspect_err(|error| warn!("The accepted key of {id} is left out: {error}"));

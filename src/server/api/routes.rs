@@ -16,7 +16,6 @@ use super::formats::media_type;
 use super::reply::{ApiError, Outcome, Response, empty, set};
 use crate::config::api::{Client, Endpoint, Module};
 use crate::model::pack::Map;
-use crate::store::shared;
 use crate::util::metrics::API_REQUESTS;
 
 enum Route {
@@ -57,7 +56,7 @@ pub async fn answer(connection: Arc<Connection>, request: Request<Incoming>) -> 
     let outcome = match (body, route) {
         (Ok(body), Ok(route)) => {
             // The token may be one that another node has just issued.
-            shared::catch_up_briefly().await;
+            exchange.master().stores.replication.catch_up_briefly().await;
             exchange.serve(route, methods, body).await
         }
         (Err(failure), _) | (_, Err(failure)) => Err(failure),

@@ -7,19 +7,27 @@ use super::publish::Error;
 use crate::keys;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Fields, Jid, MinionId, Packed};
-use crate::store::shared::{self, Condition, Kind, Link, Record, Stored};
+use crate::store::replication::{ClusterClient, ClusterError, Condition, Kind, Record, Stored};
 
 /// Tells whether a return has reached the store or its spool.
-pub type Pending = oneshot::Receiver<Result<bool, String>>;
+pub type Pending = oneshot::Receiver<Result<(), ClusterError>>;
 
 impl Jobs {
     /// Commits only while no key has gone since the publish key was made. It is never tried again after a fault.
-    pub(super) fn send_through(&self, link: &Link, job: Map, only_to: Option<&[MinionId]>) -> Result<(), Error> {
+    pub(super) fn send_through(
+        &self,
+        client: &ClusterClient,
+        job: Map,
+        only_to: Option<&[MinionId]>,
+    ) -> Result<(), Error> {
         let record = Record::unnamed(Kind::Publication, Map::new().with("job", job).with("only_to", only_to).finish());
         loop {
-            let condition = Condition { guard: Some(self.fleet.settle_publish_key(link)?), ..Condition::default() };
-            if link.commit(vec![record.clone()], condition).map_err(keys::Error::Shared)? {
-                return Ok(());
+            let key_epoch = self.fleet.settle_publish_key(client)?;
+            let condition = Condition { key_epoch: Some(key_epoch), ..Condition::default() };
+            match client.commit(vec![record.clone()], condition) {
+                Ok(()) => return Ok(()),
+                Err(ClusterError::Conflict) => {}
+                Err(error) => return Err(keys::Error::Cluster(error).into()),
             }
         }
     }
@@ -42,20 +50,22 @@ impl Jobs {
         keeps_returns: bool,
         is_guessed: bool,
     ) {
-        shared::link()
-            .inspect(|link| link.post(Record::job(jid.as_str(), load, Some(minions), keeps_returns, is_guessed), None));
+        if let Some(client) = self.replication.client() {
+            client.post(Record::job(jid.as_str(), load, Some(minions), keeps_returns, is_guessed), None);
+        }
     }
 
     /// The event waits for the store, so that whoever hears of the return finds it on any node.
-    pub(super) fn share_return(&self, link: &Link, jid: &str, id: &MinionId, whole: Map) -> Pending {
+    pub(super) fn share_return(&self, client: &ClusterClient, jid: &str, id: &MinionId, whole: Map) -> Pending {
         let record = Record::job_return(jid, id.as_str(), whole.packed());
-        let ((sender, pending), events, tag) =
-            (oneshot::channel(), self.events.clone(), format!("salt/job/{jid}/ret/{id}"));
+        let (sender, pending) = oneshot::channel();
+        let events = self.events.clone();
+        let tag = format!("salt/job/{jid}/ret/{id}");
         let done = move |outcome| {
             events.fire_here(&tag, whole);
             _ = sender.send(outcome);
         };
-        link.post(record, Some(Box::new(done)));
+        client.post(record, Some(Box::new(done)));
         pending
     }
 
@@ -63,7 +73,9 @@ impl Jobs {
     pub fn adopt_return(&self, jid: &str, minion: &str, load: &Fields<'_>) {
         // A runner's result is stored as a return, and has events of its own.
         if load.str("cmd") == Some("_return") {
-            MinionId::new(minion).iter().for_each(|id| self.activity.note_return(id, jid, load));
+            if let Ok(id) = MinionId::new(minion) {
+                self.activity.note_return(&id, jid, load);
+            }
             self.events.show_new(&format!("salt/job/{jid}/ret/{minion}"), || Map::copy_of(load, &[]));
         }
     }

@@ -8,12 +8,14 @@ use crate::store::disk::{self, Error, Survives};
 
 const FORMAT: i64 = 1;
 
-#[derive(Clone, Copy, PartialEq)]
+/// The last record that a node has applied. Sequence numbers can be compared only within one epoch.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Position {
     pub epoch: i64,
     pub seq: i64,
 }
 
+/// Keeps the daemon's [`Position`] across restarts.
 pub struct PositionFile(PathBuf);
 
 impl PositionFile {

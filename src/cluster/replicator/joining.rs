@@ -7,88 +7,86 @@ use foldhash::HashSet;
 use tracing::{error, info, warn};
 
 use super::sending::{BATCH_BYTES, send};
-use super::{Carrier, Role};
+use super::{Replicator, Role};
+use crate::cluster::database::{Database, DatabaseError, Head};
+use crate::cluster::decisions::{self, Import, Resume};
+use crate::cluster::file_copy::FileCopy;
+use crate::cluster::key_copy::KeyComparison;
 use crate::model::MinionId;
 use crate::store::Error;
 use crate::store::keys::{KeyStore, Status};
-use crate::store::shared::database::{Database, Trouble};
-use crate::store::shared::file_copy::FileCopy;
-use crate::store::shared::key_copy::Census;
-use crate::store::shared::position::{Position, PositionFile};
-use crate::store::shared::{Condition, FOLLOWING_TIME, Kind, Record, Secrets};
+use crate::store::replication::{Condition, FOLLOWING_TIME, Kind, Record, Secrets};
+use crate::store::replication::{Position, PositionFile};
 use crate::wire::crypto::SharedKey;
 
 /// Sends records a batch at a time, and counts them by kind.
-struct Shipment<'d> {
+struct Batcher<'d> {
     database: &'d Database,
     batch: Vec<Record>,
     bytes: usize,
     counts: BTreeMap<&'static str, usize>,
 }
 
-impl From<Error> for Trouble {
-    fn from(error: Error) -> Self {
-        Trouble::Away(error.to_string())
-    }
-}
-
-impl Carrier {
-    pub(super) async fn join(&mut self, database: &Database) -> Result<(), Trouble> {
-        let role = self.link.role;
-        if role != Role::Export {
+impl Replicator {
+    pub(super) async fn join(&mut self, database: &Database) -> Result<(), DatabaseError> {
+        if self.role != Role::Export {
             database.leave_gap().await?;
         }
-        let mut head = database.head().await?;
-        let is_new = !database.has_secrets().await?;
-        if is_new && role == Role::Export {
-            return Err(Trouble::Unfit("it is empty".into()));
-        }
-        // A node without keys may have come first, which must not cost the fleet its keys.
-        let is_newcomer =
-            matches!(role, Role::Node | Role::Keys) && self.position.is_none_or(|own| own.epoch != head.epoch);
-        if is_new || role == Role::Import || is_newcomer && database.last_key_change().await? == 0 {
-            self.report = self.import(database).await?;
-            if role != Role::Import {
-                info!("The store was empty. {}", self.report);
-            }
-        }
-        // Of several nodes that start at once, one makes them.
-        while is_new && !database.has_secrets().await? {
-            let secrets =
-                SharedKey::random().and_then(Secrets::fresh).map_err(|error| Trouble::Away(error.to_string()))?;
-            database
-                .append(&[secrets.record()], &Condition { guard: Some(head.guard), ..Condition::default() })
-                .await?;
-            head = database.head().await?;
-        }
-        if let Some(own) = self.position.filter(|own| own.epoch == head.epoch)
-            && (own.seq > head.seq || database.is_in_gap(own.seq).await?)
+        let mut head = self.fill(database).await?;
+        let is_in_gap = match self.position {
+            Some(own) => database.is_in_gap(own.seq).await?,
+            None => false,
+        };
+        if let Some(own) = self.position
+            && decisions::has_lost_records(own, head, is_in_gap)
         {
             warn!("The store has lost records that this node had seen, so all nodes take over what it has now");
             database.start_epoch(own.epoch, own.seq).await?;
             head = database.head().await?;
         }
-        if role == Role::Guest {
+        if self.role == Role::KeysBesideDaemon {
             self.await_daemon(database.last_key_change().await?).await;
         }
-        let known = self.position.filter(|own| own.epoch == head.epoch);
-        if matches!(role, Role::Guest | Role::Import) || known.is_some() && self.has_joined {
-            return Ok(());
+        if let Resume::CompareKeys { known, from } = decisions::resume(self.role, self.position, head, self.has_joined)
+        {
+            self.has_joined = false;
+            self.compare_keys(database, known).await?;
+            self.position = Some(from);
+            self.has_joined = true;
         }
-        self.has_joined = false;
-        self.compare_keys(database, known).await?;
-        let seq = match role {
-            // Only what the command itself does is left to follow.
-            Role::Keys => head.seq,
-            Role::Export => 0,
-            _ => known.map_or(0, |own| own.seq),
-        };
-        (self.position, self.has_joined) = (Some(Position { epoch: head.epoch, seq }), true);
         Ok(())
     }
 
-    /// A folder that has gone says nothing about its keys, and one made anew would look as if they were deleted.
-    pub(super) async fn restore_key_folders(&mut self, database: &Database) -> Result<(), Trouble> {
+    /// Imports this machine's files if that is called for, and gives a new database its secrets. Gives the head.
+    async fn fill(&mut self, database: &Database) -> Result<Head, DatabaseError> {
+        let mut head = database.head().await?;
+        let is_empty = !database.has_secrets().await?;
+        let must_import = match decisions::import(self.role, self.position, head, is_empty) {
+            Import::Yes => true,
+            Import::IfStoreHasNoKeys => database.last_key_change().await? == 0,
+            Import::No => false,
+            Import::NothingToExport => return Err(DatabaseError::Incompatible("it is empty".into())),
+        };
+        if must_import {
+            self.report = self.import(database).await?;
+            if self.role != Role::Import {
+                info!("The store was empty. {}", self.report);
+            }
+        }
+        // If several nodes start at once, the condition lets only one of them write the secrets.
+        while is_empty && !database.has_secrets().await? {
+            let secrets = SharedKey::random()
+                .and_then(Secrets::fresh)
+                .map_err(|error| DatabaseError::Unavailable(error.to_string()))?;
+            let condition = Condition { key_epoch: Some(head.key_epoch), ..Condition::default() };
+            database.append(&[secrets.record()], &condition).await?;
+            head = database.head().await?;
+        }
+        Ok(head)
+    }
+
+    /// Writes all keys again if a folder of keys is missing. Left empty, it would look as if its keys had been deleted.
+    pub(super) async fn restore_key_folders(&mut self, database: &Database) -> Result<(), DatabaseError> {
         if let Some(folder) = self.keys.missing_folder() {
             error!("{} is gone. That deletes no key, so it is written again; use `master key`", folder.display());
             self.has_joined = false;
@@ -98,7 +96,7 @@ impl Carrier {
         Ok(())
     }
 
-    /// Until the daemon's key files have what the store has.
+    /// Waits until the daemon has written the key changes up to `seq` to the files.
     async fn await_daemon(&self, seq: i64) {
         let (file, asked) = (PositionFile::new(&self.config.cachedir), Instant::now());
         while file.read().is_none_or(|position| position.seq < seq) && asked.elapsed() < FOLLOWING_TIME {
@@ -106,38 +104,41 @@ impl Carrier {
         }
     }
 
-    async fn compare_keys(&mut self, database: &Database, known: Option<Position>) -> Result<(), Trouble> {
-        let (mut census, mut secrets, mut outcome) = (Census::default(), None, Ok(()));
+    async fn compare_keys(&mut self, database: &Database, known: Option<Position>) -> Result<(), DatabaseError> {
+        let (mut comparison, mut secrets, mut outcome) = (KeyComparison::default(), None, Ok(()));
         self.keys.forget();
         KeyStore::new(&self.config.pki_dir).make_directories()?;
         database
             .keys(|stored| match (stored.record.kind, stored.record.key.as_deref().map(MinionId::new)) {
                 (Kind::Key(status), Some(Ok(id))) if outcome.is_ok() => {
                     let was_followed = known.is_some_and(|own| stored.seq <= own.seq);
-                    outcome = self.keys.count(&mut census, status, id, stored.record.body.as_deref(), was_followed);
+                    outcome = self.keys.count(&mut comparison, status, id, stored.record.body.as_deref(), was_followed);
                 }
                 (Kind::Secrets, _) => secrets = Some(stored),
                 _ => {}
             })
             .await?;
-        outcome.and_then(|()| self.keys.finish(census, known.is_some()))?;
-        let secrets = secrets.ok_or(Trouble::Unfit("it has no publish key that this master has sealed".into()))?;
-        self.link.standing.lock().secrets_seq = secrets.seq;
-        self.follower.iter_mut().for_each(|follower| follower.take(&secrets, false));
+        outcome.and_then(|()| self.keys.finish(comparison, known.is_some()))?;
+        let secrets =
+            secrets.ok_or(DatabaseError::Incompatible("it has no publish key that this master has sealed".into()))?;
+        self.client.status_mut().secrets_seq = secrets.seq;
+        if let Some(follower) = &mut self.follower {
+            follower.take(&secrets, false);
+        }
         Ok(())
     }
 
     /// Adds what the disk has and the store lacks. A minion that has or had a key in the store stays as it is there.
-    async fn import(&mut self, database: &Database) -> Result<String, Trouble> {
+    async fn import(&mut self, database: &Database) -> Result<String, DatabaseError> {
         let mut has_key = HashSet::default();
         database.keys(|stored| has_key.extend(stored.record.key)).await?;
-        let mut shipment = Shipment { database, batch: Vec::new(), bytes: 0, counts: BTreeMap::new() };
+        let mut batcher = Batcher { database, batch: Vec::new(), bytes: 0, counts: BTreeMap::new() };
         let (keys, mut ids) = (KeyStore::new(&self.config.pki_dir), HashSet::default());
         for status in Status::ALL {
             for id in keys.list(status)? {
                 if !has_key.contains(id.as_str()) {
                     let record = |pem| Record { replaces: false, ..Record::named(Kind::Key(status), id.as_str(), pem) };
-                    shipment.add(keys.read(status, &id).map(record)).await?;
+                    batcher.add(keys.read(status, &id).map(record)).await?;
                 }
                 ids.insert(id);
             }
@@ -145,20 +146,20 @@ impl Carrier {
         let of_minions = ids.iter().flat_map(|id| FileCopy::OF_MINION.map(|kind| (kind, id.to_string())));
         for (kind, key) in of_minions.chain(self.files.tokens.names()?.into_iter().map(|name| (Kind::Token, name))) {
             let replaces = kind != Kind::Token && !has_key.contains(&key);
-            shipment.add(self.files.read(kind, &key).map(|record| Record { replaces, ..record })).await?;
+            batcher.add(self.files.read(kind, &key).map(|record| Record { replaces, ..record })).await?;
         }
         for (jid, job) in self.files.past_jobs()? {
             match FileCopy::records_of(jid, job) {
                 Ok(records) => {
                     for record in records {
-                        shipment.add(record).await?;
+                        batcher.add(record).await?;
                     }
                 }
-                Err(error) => shipment.add(Err(error)).await?,
+                Err(error) => batcher.add(Err(error)).await?,
             }
         }
-        send(database, &shipment.batch).await?;
-        let counts: Vec<_> = shipment.counts.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
+        send(database, &batcher.batch).await?;
+        let counts: Vec<_> = batcher.counts.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
         let kept = ids.iter().filter(|id| has_key.contains(id.as_str())).count();
         let kept = if kept > 0 {
             format!(" The store has, or has deleted, keys of {kept} of these minions; that stays as it is.")
@@ -169,8 +170,8 @@ impl Carrier {
     }
 }
 
-impl Shipment<'_> {
-    async fn add(&mut self, record: Result<Record, Error>) -> Result<(), Trouble> {
+impl Batcher<'_> {
+    async fn add(&mut self, record: Result<Record, Error>) -> Result<(), DatabaseError> {
         let record = match record {
             Err(error) if error.is_of_content() => {
                 warn!("Not imported: {error}");

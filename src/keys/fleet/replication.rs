@@ -8,10 +8,10 @@ use super::Fleet;
 use crate::keys::Error;
 use crate::keys::ledger::PublishKey;
 use crate::model::pack::Map;
-use crate::store::shared::{Condition, Link, Secrets};
+use crate::store::replication::{ClusterClient, ClusterError, Condition, Secrets};
 
 impl Fleet {
-    /// `is_rotation` is false at a start.
+    /// Takes the cluster's publish key and session secret for this node's own. `is_rotation` is false at a start.
     pub fn adopt(&self, secrets: &Secrets, is_rotation: bool) -> Result<(), Error> {
         // A minion whose key has just gone must not get the new one by a sign-in that is under way.
         _ = self.refresh().inspect_err(|error| warn!("The accepted keys may be out of date: {error}"));
@@ -27,18 +27,19 @@ impl Fleet {
         Ok(())
     }
 
-    /// Does any rotation that is due, once the one before has had its time. Gives the guard under which none is due.
-    pub fn settle_publish_key(&self, link: &Link) -> Result<i64, Error> {
+    /// Does any rotation that is due, once minions have had time to sign in after the one before. Gives the key epoch in
+    /// which no more is due.
+    pub fn settle_publish_key(&self, client: &ClusterClient) -> Result<i64, Error> {
         loop {
-            let standing = link.standing();
-            if let Some(trouble) = standing.trouble {
-                return Err(Error::Shared(trouble));
+            let status = client.status();
+            if let Some(outage) = status.outage {
+                return Err(ClusterError::Unavailable(outage).into());
             }
-            let has_lost_holder = self.config().rotate_aes_key && standing.guard > standing.secrets_seq;
+            let has_lost_holder = self.config().rotate_aes_key && status.key_epoch > status.secrets_seq;
             let held_until = {
                 let round = self.round.lock();
                 if !has_lost_holder && !round.rotation_is_owed {
-                    return Ok(standing.guard);
+                    return Ok(status.key_epoch);
                 }
                 round.held_until(self.longest_hold())
             };
@@ -47,9 +48,12 @@ impl Fleet {
                 continue;
             }
             let secrets = Secrets::fresh(self.session_secret.read().clone())?;
-            let condition = Condition { guard: Some(standing.guard), ..Condition::default() };
-            if link.commit(vec![secrets.record()], condition).map_err(Error::Shared)? {
-                self.events.fire("key", || Map::new().with("rotate_aes_key", true));
+            let condition = Condition { key_epoch: Some(status.key_epoch), ..Condition::default() };
+            match client.commit(vec![secrets.record()], condition) {
+                Ok(()) => self.events.fire("key", || Map::new().with("rotate_aes_key", true)),
+                // Another node has rotated, or removed a key, in the meantime.
+                Err(ClusterError::Conflict) => {}
+                Err(error) => return Err(error.into()),
             }
         }
     }

@@ -3,15 +3,16 @@
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 
-use super::record::Record;
 use crate::model::Packed;
 use crate::model::pack::Map;
 use crate::store::disk::{self, Error, Survives};
+use crate::store::replication::Record;
 use crate::util::metrics::LIMIT_HITS;
 
 const FORMAT: i64 = 1;
 const BLOCK_BYTES: usize = 4096;
 
+/// Jobs and returns on disk, oldest first, up to a limit.
 pub struct Spool {
     folder: PathBuf,
     limit_bytes: usize,

@@ -8,15 +8,16 @@ use std::time::{Duration, SystemTime};
 use foldhash::{HashMap, HashSet};
 use tracing::{error, info, warn};
 
-use super::record::{Kind, Record};
 use crate::model::MinionId;
 use crate::store::disk::{self, Error, Survives};
 use crate::store::keys::{Changes, KeyStore, Status, Watch};
+use crate::store::replication::{Kind, Record};
 use crate::wire::crypto::tidy_pem;
 
 /// A folder's time is coarse, so one that changed this lately may change again and keep it.
 const SETTLING: Duration = Duration::from_millis(50);
 
+/// The key files, with what the database is known to have of each.
 pub struct KeyCopy {
     root: PathBuf,
     files: KeyStore,
@@ -32,7 +33,7 @@ pub struct KeyCopy {
 
 /// The store's keys while they are read at a start.
 #[derive(Default)]
-pub struct Census {
+pub struct KeyComparison {
     /// Those of which it has or had any key.
     pub ids: HashSet<MinionId>,
     /// Those whose files differed, though this node had followed the store that far.
@@ -85,40 +86,40 @@ impl KeyCopy {
     /// `was_followed`: the files had this record before.
     pub fn count(
         &mut self,
-        census: &mut Census,
+        comparison: &mut KeyComparison,
         status: Status,
         id: MinionId,
         pem: Option<&[u8]>,
         was_followed: bool,
     ) -> Result<(), Error> {
         if self.apply(status, &id, pem)? && was_followed {
-            census.overruled.insert(id.clone());
+            comparison.overruled.insert(id.clone());
         }
-        census.ids.insert(id);
+        comparison.ids.insert(id);
         Ok(())
     }
 
     /// Deals with the files that the store lacks. A member's new ones stay, to be sent; no other node's are trusted.
-    pub fn finish(&mut self, mut census: Census, is_member: bool) -> Result<(), Error> {
-        let mut strangers = 0;
+    pub fn finish(&mut self, mut comparison: KeyComparison, is_member: bool) -> Result<(), Error> {
+        let mut moved = 0;
         for status in Status::ALL {
             for id in self.files.list(status)?.into_iter().filter(|id| !self.known.contains_key(&(status, id.clone())))
             {
-                if !is_member || census.ids.contains(&id) {
+                if !is_member || comparison.ids.contains(&id) {
                     self.set_aside(status, &id)?;
-                    strangers += 1;
-                    census.overruled.extend(is_member.then_some(id));
+                    moved += 1;
+                    comparison.overruled.extend(is_member.then_some(id));
                 }
             }
         }
-        if strangers > 0 {
+        if moved > 0 {
             let folder = self.root.join("not_in_store");
             warn!(
-                "Moved {strangers} keys that the store does not have to {}. To add them, copy them back while the daemon runs",
+                "Moved {moved} keys that the store does not have to {}. To add them, copy them back while the daemon runs",
                 folder.display()
             );
         }
-        for id in census.overruled {
+        for id in comparison.overruled {
             error!("The key files of {id} were changed while the daemon was stopped. That is undone; use `master key`");
         }
         self.compared = None;

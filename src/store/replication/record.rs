@@ -1,12 +1,14 @@
 //! What the nodes share, and how it is sealed and shown to reporting tools.
 
 use std::fmt::Write;
+use std::time::Instant;
 
 use crate::model::pack::{Bin, Map, Pack};
 use crate::model::{Arena, Fields, Packed, Value};
 use crate::store::keys::Status;
 use crate::wire::crypto::{self, SharedKey};
 
+/// What a record is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Key(Status),
@@ -25,6 +27,7 @@ pub enum Kind {
     Fetched,
 }
 
+/// One entry of the cluster's log. Its kind, key and part are its name; one without a key is a message, and replaces nothing.
 #[derive(Clone)]
 pub struct Record {
     pub kind: Kind,
@@ -35,6 +38,15 @@ pub struct Record {
     pub body: Option<Vec<u8>>,
     /// Otherwise a record of the same name stays as it is.
     pub replaces: bool,
+}
+
+/// A record as the database gives it back.
+pub struct Stored {
+    /// Its place in the log.
+    pub seq: i64,
+    /// By this node's clock. It errs on the early side.
+    pub written: Instant,
+    pub record: Record,
 }
 
 /// The publish key, and the secret behind session keys.
@@ -105,7 +117,7 @@ impl Record {
     }
 
     /// The body as it is stored. The seal covers the record's name.
-    pub(super) fn sealed(&self, key: &SharedKey) -> Result<Option<Vec<u8>>, crypto::Error> {
+    pub fn sealed(&self, key: &SharedKey) -> Result<Option<Vec<u8>>, crypto::Error> {
         match &self.body {
             Some(body) if !self.kind.is_history() => key.seal(&self.label(), body).map(Some),
             body => Ok(body.clone()),
@@ -113,7 +125,7 @@ impl Record {
     }
 
     /// `None` if another key or another name was sealed.
-    pub(super) fn opened(self, key: &SharedKey) -> Option<Record> {
+    pub fn opened(self, key: &SharedKey) -> Option<Record> {
         let Some(sealed) = self.body.as_ref().filter(|_| !self.kind.is_history()) else { return Some(self) };
         let body = key.open(sealed)?.strip_prefix(&self.label()[..])?.to_vec();
         Some(Record { body: Some(body), ..self })
@@ -123,19 +135,19 @@ impl Record {
         [Some(self.kind.name()), self.key.as_deref()][..].packed()
     }
 
-    pub(super) fn report(&self) -> Option<String> {
+    pub fn report(&self) -> Option<String> {
         let body = Packed::parse(self.body.as_ref().filter(|_| self.kind.is_history())?).ok()?;
         let mut json = String::new();
         write_json(&mut json, if self.kind == Kind::Job { body.get("load")? } else { body }, &Arena::default());
         Some(json)
     }
 
-    pub(super) fn for_spool(&self) -> Map {
+    pub fn for_spool(&self) -> Map {
         let record = Map::new().with("kind", self.kind.name()).with("key", &self.key).with("part", &self.part);
         record.with("body", self.body.as_deref().map(Bin)).with("replaces", self.replaces)
     }
 
-    pub(super) fn from_spool(packed: Packed<'_>) -> Option<Record> {
+    pub fn from_spool(packed: Packed<'_>) -> Option<Record> {
         let record = Fields::parse(packed.raw()).ok()?;
         Some(Record {
             kind: Kind::named(record.str("kind")?)?,

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use super::record::{Kind, Record};
 use crate::config::Config;
 use crate::model::pack::{Bin, Map, Verbatim};
 use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
-use crate::store::Error;
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::{LastRequest, MinionData, Part};
 use crate::store::pillar_errors::PillarErrors;
+use crate::store::replication::{Kind, Record};
 use crate::store::tokens::TokenFiles;
+use crate::store::{Error, Stores};
 
+/// Turns files into records, and records into files.
 pub struct FileCopy {
     config: Arc<Config>,
     data: Arc<MinionData>,
@@ -24,9 +25,15 @@ pub struct FileCopy {
 impl FileCopy {
     pub const OF_MINION: [Kind; 3] = [Kind::Data, Kind::Mine, Kind::PillarErrors];
 
-    pub fn new(config: Arc<Config>, data: Arc<MinionData>, jobs: Arc<JobCache>) -> Self {
-        let (errors, tokens) = (PillarErrors::new(&config.cachedir), TokenFiles::ours(&config.cachedir));
-        FileCopy { config, data, jobs, errors, tokens }
+    pub fn new(config: Arc<Config>, stores: &Stores) -> Self {
+        let local = stores.unreplicated();
+        FileCopy {
+            config,
+            data: local.minion_data,
+            jobs: local.jobs,
+            errors: local.pillar_errors,
+            tokens: local.tokens,
+        }
     }
 
     /// The record as the files have it now.

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 
 use super::file_copy::FileCopy;
-use super::record::Kind;
 use crate::store::disk::{self, Error};
+use crate::store::replication::Kind;
 
+/// The names of the changed files that have not been sent.
 pub struct Postponed {
     folder: PathBuf,
     names: HashSet<(Kind, String)>,

@@ -1,0 +1,136 @@
+//! How the rest of the master talks to a cluster: a handle, the queue behind it, and the records that go into the queue.
+//! Nothing here does any network I/O. The thread that empties the queue is `cluster::replicator`.
+
+mod answers;
+mod client;
+mod position;
+mod record;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use self::client::{Claim, ClusterClient, Condition, Done, Entry, Node};
+pub use self::position::{Position, PositionFile};
+pub use self::record::{Kind, Record, Secrets, Stored};
+use crate::config::Config;
+
+/// How long a command waits for the daemon to write the key files.
+pub const FOLLOWING_TIME: Duration = Duration::from_secs(5);
+/// A node's job ids end in the number of its slot, so that no two nodes make the same.
+pub const NODE_SLOTS: i64 = 100;
+
+/// Whether changes stay on this machine. Every method does the right thing for a master without a cluster.
+#[derive(Clone)]
+pub enum Replication {
+    Local,
+    Postgres(Arc<ClusterClient>),
+}
+
+/// Why the cluster did not do what was asked.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ClusterError {
+    /// The database cannot be used, or too much is waiting for it.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Another node came first, so nothing was written.
+    #[error("another node has just changed this")]
+    Conflict,
+    /// The connection failed after the request had been sent.
+    #[error("{0}; whether this took effect is not known")]
+    Indeterminate(String),
+}
+
+/// While it lives, this node has what the others wrote before it began. Dropping it blocks until the database has what
+/// this node wrote. If the database is unavailable, neither holds, and the work goes on with this node's files.
+#[must_use]
+pub struct Session<'r>(&'r Replication);
+
+impl Replication {
+    /// Whatever waits for the cluster blocks until `cluster::join` has started the replicator.
+    pub fn for_daemon(config: &Config) -> Result<Self, String> {
+        match config.store {
+            Some(_) => Ok(Replication::Postgres(Arc::new(ClusterClient::new(config, false)?))),
+            None => Ok(Replication::Local),
+        }
+    }
+
+    pub fn client(&self) -> Option<&ClusterClient> {
+        match self {
+            Replication::Local => None,
+            Replication::Postgres(client) => Some(client),
+        }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.client().is_none()
+    }
+
+    /// Whether this node is the one to do what must be done only once, such as running the schedule.
+    pub fn is_leader(&self) -> bool {
+        self.client().is_none_or(ClusterClient::is_leader)
+    }
+
+    /// The first microsecond from `earliest` on that no other node makes a job id of.
+    pub fn own_microsecond(&self, earliest: i64) -> i64 {
+        match self.client() {
+            Some(client) => earliest + (client.status_mut().node_slot - earliest).rem_euclid(NODE_SLOTS),
+            None => earliest,
+        }
+    }
+
+    /// Blocks. For work that may read and write anything, such as a runner.
+    pub fn session(&self) -> Session<'_> {
+        _ = self.flush();
+        Session(self)
+    }
+
+    /// Does `write`, and blocks until the database has the change. If it is unavailable, the change is sent later.
+    pub fn write_through<T>(&self, write: impl FnOnce() -> T) -> T {
+        let outcome = write();
+        _ = self.flush();
+        outcome
+    }
+
+    /// Blocks until the database has all that this node has done. For a process that is about to end.
+    pub fn flush(&self) -> Result<(), ClusterError> {
+        self.client().map_or(Ok(()), ClusterClient::catch_up)
+    }
+
+    /// Blocks until the key files and the database agree, including what other programs have done to the files.
+    pub fn sync_keys(&self) -> Result<(), ClusterError> {
+        self.client().map_or(Ok(()), ClusterClient::catch_up_on_keys)
+    }
+
+    /// For a request that reads what another node may have just written. It goes on regardless after a short wait.
+    pub async fn catch_up_briefly(&self) {
+        if let Some(client) = self.client() {
+            Box::pin(client.catch_up_briefly()).await;
+        }
+    }
+
+    /// A subscriber may come from another node, and must not be sent again what it got there. So this node catches up
+    /// first. If it cannot, this gives the time before which publications are not for that subscriber.
+    pub async fn subscriber_cutoff(&self) -> Option<Instant> {
+        let came = Instant::now();
+        let has_caught_up = Box::pin(self.client()?.catch_up_briefly()).await;
+        if has_caught_up { None } else { Some(came) }
+    }
+
+    /// Tells the other nodes of a changed file. Never waits.
+    pub(super) fn note_change(&self, kind: Kind, key: &str) {
+        if let Some(client) = self.client() {
+            client.note_change(kind, key);
+        }
+    }
+}
+
+/// One of our own records as msgpack, with its fields by name.
+pub fn encode(record: &impl serde::Serialize) -> Vec<u8> {
+    rmp_serde::to_vec_named(record).expect("a record holds only text, bytes and numbers")
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        _ = self.0.flush();
+    }
+}

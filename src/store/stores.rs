@@ -1,0 +1,57 @@
+//! The stores that a cluster replicates, built once for a process and passed to whatever changes them.
+
+use std::sync::Arc;
+
+use super::jobs::JobCache;
+use super::keys::KeyStore;
+use super::minion_data::{Layout, MinionData};
+use super::pillar_errors::PillarErrors;
+use super::replication::Replication;
+use super::tokens::TokenFiles;
+use crate::config::Config;
+
+/// Handles on the master's files. A change made through them reaches the other nodes, if there are any.
+#[derive(Clone)]
+pub struct Stores {
+    pub keys: KeyStore,
+    pub minion_data: Arc<MinionData>,
+    pub pillar_errors: PillarErrors,
+    pub tokens: TokenFiles,
+    /// Only writes files. `Jobs` sends jobs and returns to the cluster itself, because it waits for the outcome.
+    pub jobs: Arc<JobCache>,
+    pub replication: Replication,
+}
+
+impl Stores {
+    /// Minion data is written in `layout`, and read in either.
+    pub fn new(config: &Config, layout: Layout, replication: Replication) -> Self {
+        let local = Stores {
+            keys: KeyStore::new(&config.pki_dir),
+            minion_data: Arc::new(MinionData::new(&config.cachedir, layout)),
+            pillar_errors: PillarErrors::new(&config.cachedir),
+            tokens: TokenFiles::ours(&config.cachedir),
+            jobs: Arc::new(JobCache::new(&config.cachedir, config.hash_type)),
+            replication: Replication::Local,
+        };
+        local.with_replication(replication)
+    }
+
+    /// For a command that only reads, or that works on a master without a cluster.
+    pub fn local(config: &Config) -> Self {
+        Stores::new(config, Layout::PerMinion, Replication::Local)
+    }
+
+    /// The same files, for the replicator: what it writes came from the cluster, and must not be sent back.
+    pub fn unreplicated(&self) -> Self {
+        self.clone().with_replication(Replication::Local)
+    }
+
+    fn with_replication(mut self, replication: Replication) -> Self {
+        self.keys.replication = replication.clone();
+        Arc::make_mut(&mut self.minion_data).replication = replication.clone();
+        self.pillar_errors.replication = replication.clone();
+        self.tokens.replication = replication.clone();
+        self.replication = replication;
+        self
+    }
+}
