@@ -2,13 +2,18 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(panic = "abort")]
+compile_error!("saltern needs `panic = \"unwind\"`: a render that runs out of its budget unwinds");
+
 mod access;
+mod api;
 mod automation;
 mod cli;
 mod client;
 mod cluster;
 mod config;
 mod daemon;
+mod dispatch;
 mod events;
 mod exec;
 mod fileserver;
@@ -23,6 +28,7 @@ mod keys;
 mod master;
 mod mine;
 mod model;
+mod net;
 mod output;
 mod pillar;
 mod python;
@@ -34,6 +40,7 @@ mod sls;
 mod source;
 mod store;
 mod targeting;
+mod transport;
 mod util;
 mod wire;
 mod yaml;

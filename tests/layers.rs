@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 const ROWS: &[&[&str]] = &[
     &["cli", "fuzz"],
     &["daemon", "simulator"],
-    &["server", "client", "output"],
-    &["automation"],
+    &["server"],
+    &["transport", "api", "client", "output"],
+    &["dispatch"],
+    &["automation", "net"],
     &["inspect"],
     &["cluster"],
     &["master"],

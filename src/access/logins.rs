@@ -106,7 +106,7 @@ impl Access {
         let password = password.filter(|text| (1..=PASSWORD_BYTES).contains(&text.len()) && !text.contains('\0'));
         let password = password.ok_or_else(|| LoginError::wrong("the password is empty, too long or not text"))?;
         let name = spelling::as_configured(&self.config, backend, username)?;
-        let time = Duration::from_secs(self.config.limits.login_seconds as u64);
+        let time = self.config.limits.login_seconds;
         match backends::check(backend, &self.python, &name, password, time) {
             Err(LoginError::Wrong(reason)) if name != username => Err(LoginError::Wrong(format!(
                 "{reason}; the name was taken for '{}' of the configuration",

@@ -4,9 +4,11 @@ use super::grants::{self, Bound};
 use super::{Access, AccessError, Principal, without_credentials};
 use crate::config::acl::Grant;
 use crate::config::external_auth::rights::{Reach, Right};
+use crate::model::Jid;
 use crate::model::pack::{Pack, Verbatim};
 use crate::model::text::shorten;
 use crate::model::{Arena, Fields, Packed, glob};
+use crate::store::job_history::JobHistory;
 
 const OPTION: &str = "external_auth";
 
@@ -29,6 +31,13 @@ impl Access {
                     && functions.as_ref().is_none_or(|grants| grants.iter().any(Grant::is_unlimited))
             }
         })
+    }
+
+    /// Whether the job was started under that name. Reads the job cache.
+    pub fn is_job_of(&self, jid: &Jid, user: &str) -> bool {
+        let history = JobHistory::new(&self.config.cachedir, self.config.hash_type);
+        let load = history.job(jid).and_then(|job| job.load()).ok().flatten().unwrap_or_default();
+        Fields::parse(&load).is_ok_and(|load| load.str("user") == Some(user))
     }
 
     /// Reads the disk. Gives the packed request to publish instead: in the user's name, without credentials, and

@@ -58,9 +58,7 @@ impl Route {
                 .filter(|_| self == Route::Events);
             let (count, time_limit) =
                 batching.map_or((1, Duration::ZERO), |options| (options.queue, options.time_limit));
-            while Arc::ptr_eq(&master, &live.get())
-                && last_use.elapsed().as_secs() < config.limits.python_idle_seconds as u64
-            {
+            while Arc::ptr_eq(&master, &live.get()) && last_use.elapsed() < config.limits.python_idle_seconds {
                 let records = outbox.next(count, time_limit, TICK);
                 let Some(first) = records.first() else { continue };
                 let packed: Vec<_> = records.iter().map(|record| Bin(&record.packed)).collect();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -51,7 +51,7 @@ pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bo
     let asked = client.live_nodes();
     client.post(Record::unnamed(Kind::Fetch, encode(&request)), None);
     let outcomes = master.mirrors.update_all(remotes);
-    let deadline = Instant::now() + Duration::from_secs(master.config.limits.git_fetch_seconds as u64);
+    let deadline = Instant::now() + master.config.limits.git_fetch_seconds;
     let mut problems = Vec::new();
     match asked {
         Ok(nodes) => {

@@ -101,5 +101,5 @@ fn runtime() -> Result<tokio::runtime::Runtime, String> {
 }
 
 fn time_limit(config: &Config) -> Duration {
-    Duration::from_secs(config.limits.store_seconds as u64)
+    config.limits.store_seconds
 }

@@ -22,23 +22,9 @@ impl Config {
             keys.master_sign_pubkey, keys.master_sign_key_name, keys.master_use_pubkey_signature,
             keys.master_pubkey_signature,
         );
-        keep!(self, running, names, "saltern: ":
-            salt_version, metrics, store, limits.store_seconds, limits.store_queue_bytes, limits.store_spool_bytes,
-            limits.connections, limits.keepalive_seconds, limits.frame_seconds, limits.subscriber_ping_seconds,
-            limits.unverified_bytes, limits.reply_bytes,
-            limits.subscriber_backlog_bytes, limits.listener_backlog_bytes, limits.queue_seconds,
-            limits.sign_in_slots, limits.render_slots, limits.request_slots, limits.runner_slots,
-            limits.sign_in_queue_bytes, limits.render_queue_bytes, limits.request_queue_bytes, limits.runner_queue_bytes,
-            limits.orchestration_slots, limits.orchestration_queue_bytes,
-            limits.login_slots, limits.login_queue_bytes, limits.python_slots, limits.python_queue_bytes,
-            limits.git_cache_bytes, limits.git_fetch_seconds, limits.git_silence_seconds, limits.tree_entries,
-            limits.file_cache_bytes, limits.file_hash_cache_bytes, limits.file_spool_bytes,
-            limits.file_download_cache_bytes, limits.replay_cache_bytes, limits.target_cache_bytes,
-        );
-        keep!(self, running, names, "saltern: ":
-            limits.api_connections, limits.api_seconds, limits.api_body_bytes, limits.api_calls, limits.api_streams,
-            limits.api_slots, limits.api_queue_bytes,
-        );
+        keep!(self, running, names, "saltern: ": salt_version, metrics, store);
+        let limits = self.limits.keep_what_needs_restart(&running.limits);
+        names.extend(limits.iter().map(|name| format!("saltern: {name}")));
         names.extend(self.api.keep_sockets(&running.api));
         names
     }

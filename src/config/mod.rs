@@ -33,7 +33,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use limits::Limits;
+pub use limits::{Hits, Limits};
 
 use self::acl::PublisherAcl;
 use self::external_auth::ExternalAuth;
@@ -256,7 +256,7 @@ impl Config {
         derive_paths(arena, reader, main);
         let ours = arena.dict(reader.entries("saltern").into_iter().map(|(key, value)| (arena.str(key), value)));
         let ours = reader.nested("saltern: ", ours);
-        ours.allow_only(&[Limits::NAMES, SETTINGS].concat());
+        ours.allow_only(&[&Limits::names(), SETTINGS].concat());
         ours.optional_text("salt_config");
         review_peers(reader);
         let fileserver_backend = Backend::read(reader);

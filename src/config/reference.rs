@@ -1,7 +1,8 @@
-//! Makes `docs/options.md` from the table of options, and keeps the two in step.
+//! Makes `docs/options.md` from the tables of options and of limits, and holds `docs/limits.md` to the latter.
 
 use std::collections::BTreeSet;
 
+use super::limits::{Applies, DefaultValue, Limit, Limits, MAX_CORES, Unit};
 use super::options::{Class, Entry, Group, Table};
 use crate::model::{Arena, Value, json};
 
@@ -9,7 +10,7 @@ const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/options.md");
 const INTRODUCTION: &str = "\
 # Salt's options
 
-<!-- Made from src/config/options.yaml by `UPDATE_DOCS=1 cargo test reference`. -->
+<!-- Made from src/config/options.yaml and limits.rs by `UPDATE_DOCS=1 cargo test reference`. -->
 
 Every option of Salt 3006 to 3008 is in one of four classes. One that is set to its default draws no message. Our own
 options are in [configuration](configuration.md#our-options).
@@ -33,7 +34,28 @@ fn page(table: &Table<'_>) -> String {
         page += &format!("\n## {class:?}\n\n{meaning}\n");
         page.extend(table.groups.iter().filter(|group| group.class == class).map(section));
     }
+    page +=
+        "\n## Limits\n\nThese are ours, and go under `saltern:`. [Limits](limits.md) says what each one bounds.\n\n";
+    page += "| Option | Default | A change needs |\n|---|---|---|\n";
+    for limit in Limits::TABLE {
+        let step = if limit.applies == Applies::Restart { "A restart" } else { "A reload" };
+        page += &format!("| `{}` | {} | {step} |\n", limit.name, default_in_words(limit));
+    }
     page
+}
+
+fn default_in_words(limit: &Limit) -> String {
+    let number = match limit.default {
+        DefaultValue::PerCore(least) => return format!("One for each core, from {least} to {MAX_CORES}"),
+        DefaultValue::Fixed(number) => number,
+    };
+    if matches!(limit.unit, Unit::Bytes) {
+        let (shift, unit) =
+            [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| number >> shift > 0).unwrap();
+        return format!("{} {unit}", number >> shift);
+    }
+    let digits = number.to_string();
+    Vec::from_iter(digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy)).join(",")
 }
 
 fn section(group: &Group<'_>) -> String {
@@ -77,4 +99,14 @@ fn each_option_has_one_class_and_a_known_type_and_each_complaint_has_advice() {
             assert!(types.split('|').all(is_known), "{name}: {types}");
         }
     }
+}
+
+#[test]
+fn the_page_on_limits_has_each_limit_with_its_default() {
+    let rows =
+        include_str!("../../docs/limits.md").lines().filter_map(|line| line.strip_prefix("| `")?.split_once("` | "));
+    let documented: BTreeSet<_> =
+        rows.map(|(name, rest)| (name, rest.split(" |").next().unwrap().to_owned())).collect();
+    let actual: BTreeSet<_> = Limits::TABLE.iter().map(|limit| (limit.name, default_in_words(limit))).collect();
+    assert_eq!(Vec::from_iter(documented.symmetric_difference(&actual)), Vec::<&(_, _)>::new());
 }

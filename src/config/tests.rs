@@ -125,7 +125,10 @@ fn salt_config_makes_salts_file_the_main_one_and_our_settings_combine() {
     ];
     let config = load(folder.path(), &files).unwrap();
     assert_eq!((config.ret_port, config.publish_port, config.heal_pillar), (1, 2, false));
-    assert_eq!([config.limits.render_seconds, config.limits.git_fetches, config.limits.runner_slots], [7, 9, 3]);
+    assert_eq!(
+        [config.limits.render_seconds.as_secs() as usize, config.limits.git_fetches, config.limits.runner_slots],
+        [7, 9, 3]
+    );
     assert_eq!(config.pillar.gpg_keydir, folder.path().join("salt/gpgkeys"));
     assert_eq!(config.opts().get("conf_file").unwrap().str(), folder.path().join("salt/master").to_str());
     assert_eq!(config.files_read, files.map(|(name, _)| folder.path().join(name)));
@@ -162,16 +165,6 @@ fn the_signature_file_may_have_the_name_that_salt_3008_gives_it() {
     assert_eq!(name("other"), "master_pubkey_signature");
     assert_eq!(name("hub_pubkey_signature"), "hub_pubkey_signature");
     assert_eq!(name("master_pubkey_signature"), "master_pubkey_signature");
-}
-
-#[test]
-fn the_documented_limits_are_the_options() {
-    let page = include_str!("../../docs/limits.md");
-    let mut documented: Vec<_> =
-        page.lines().filter_map(|line| Some(line.strip_prefix("| `")?.split_once("` |")?.0)).collect();
-    let mut options = Limits::NAMES.to_vec();
-    [&mut documented, &mut options].into_iter().for_each(|names| names.sort_unstable());
-    assert_eq!(documented, options);
 }
 
 #[test]

@@ -18,7 +18,7 @@ use super::log_entry::Entry;
 use super::throttle::{PERIOD, Tally};
 use crate::config::Config;
 use crate::events::audit;
-use crate::server::SENDER;
+use crate::exec::SENDER;
 
 /// By the place in the code that warns.
 static WARNINGS: LazyLock<Mutex<HashMap<Identifier, Tally>>> = LazyLock::new(Mutex::default);

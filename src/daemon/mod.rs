@@ -23,6 +23,7 @@ pub use self::salt_release::SaltRelease;
 use crate::automation::orchestration::Orchestration;
 use crate::automation::reactor::Reactor;
 use crate::automation::returners::Route;
+use crate::automation::schedule;
 use crate::cluster;
 use crate::config::Config;
 use crate::host::service_manager::ServiceManager;
@@ -75,14 +76,16 @@ async fn serve(
     let release = SaltRelease::detect(config);
     let stores = Stores::new(config, release.layout(), Replication::for_daemon(config)?);
     let live = Arc::new(Live::new(Arc::new(Master::open(config, stores, release.to_string())?)));
-    let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors).map_err(no_thread)?);
+    let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors));
     cluster::join(&live)?;
     live.get().python.checkouts.remove_all();
     live.get().python.obstacle().inspect(|obstacle| error!("{obstacle}"));
     if config.salt_version.is_some() {
         SaltRelease::mismatch(config, &release.to_string()).inspect(|mismatch| error!("{mismatch}"));
     }
+    Reactor::start(live.clone());
     let _files = server.start(ports)?;
+    tokio::spawn(schedule::keep(live.clone()));
     report_configuration(config);
     info!("Writing caches and events as Salt {release} does (saltern: salt_version)");
     let (version, address) = (env!("CARGO_PKG_VERSION"), config.interface);
@@ -95,21 +98,21 @@ async fn serve(
     manager.ready(&status);
     let reloads = start_reloader(live.clone(), server.clone(), invocation, manager.clone(), status, release)
         .map_err(no_thread)?;
-    tokio::spawn(feed_watchdog(server.clone(), manager.clone()));
+    tokio::spawn(feed_watchdog(live.clone(), manager.clone()));
     loop {
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             // If one is waiting already, it will read this change too.
             _ = hangup.recv() => { _ = reloads.try_send(()) }
-            _ = report.recv() => warn!("{}", work_report::of(&server)),
+            _ = report.recv() => warn!("{}", work_report::of(&live.get())),
             _ = profile.recv() => warn!("SIGUSR2 has no effect: there is no built-in profiler. SIGUSR1 logs the work under way"),
         }
     }
     info!("Stopping");
     manager.stopping();
     server.stop().await;
-    Reactor::report_unfinished();
+    Reactor::report_unfinished(&live.get());
     Orchestration::report_unfinished();
     let master = live.get();
     Route::ALL.into_iter().for_each(|route| route.drain(&master));
@@ -152,10 +155,11 @@ fn start_reloader(
 }
 
 /// It runs on the runtime, so that one which has stopped turning is noticed too.
-async fn feed_watchdog(server: Arc<Server>, manager: Arc<ServiceManager>) {
+async fn feed_watchdog(live: Arc<Live<Master>>, manager: Arc<ServiceManager>) {
     let Some(period) = manager.watchdog() else { return };
     loop {
-        match server.stuck_lane_of_minions() {
+        let master = live.get();
+        match master.lanes.reason_to_restart(&master.config.limits) {
             Some(lane) => error!("The {lane} lane is stuck (saltern: stuck_seconds), so systemd's watchdog is not fed"),
             None => manager.alive(),
         }

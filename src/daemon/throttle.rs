@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
-use crate::server::Owner;
+use crate::exec::Owner;
 
 pub const PERIOD: Duration = Duration::from_secs(10);
 /// In each period, so many get a line whoever causes them.

@@ -3,16 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use crate::automation::reactor::Reactor;
 use crate::host::python::roster;
-use crate::server::Server;
+use crate::master::Master;
 use crate::util::metrics::ORCHESTRATIONS;
 
 /// Takes no lock that work holds for long, so it also answers while the daemon is stuck.
-pub fn of(server: &Server) -> String {
+pub fn of(master: &Master) -> String {
     let mut lines = vec!["The work under way, as SIGUSR1 asks:".to_owned()];
-    lines.extend(server.describe_lanes());
-    lines.extend(Reactor::waiting().map(|(queue, count)| format!("The reactor's queue '{queue}': {count} waiting")));
+    lines.extend(master.lanes.describe(&master.config.limits));
     let [running, waiting] = ["running", "waiting"].map(|state| ORCHESTRATIONS.of(&[state]).get());
     lines.push(format!("Orchestrations: {running} running, {waiting} waiting"));
     for (name, post) in roster::all() {

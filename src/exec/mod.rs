@@ -1,4 +1,10 @@
 //! Threads that run work, and the queues before them.
 
 pub mod lane;
+mod lanes;
+pub mod orchestrations;
 pub mod outbox;
+mod owner;
+
+pub use self::lanes::Lanes;
+pub use self::owner::{Owner, SENDER};

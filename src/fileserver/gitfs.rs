@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{Listing, Paths, weight};
 use crate::config::Config;
@@ -63,7 +63,7 @@ impl Gitfs {
 
     /// Waits, for a bounded time, for remotes that have no mirror. An optional one is awaited only after a start.
     pub async fn ready(&self) {
-        let end = self.started + Duration::from_secs(self.config.limits.git_first_fetch_seconds as u64);
+        let end = self.started + self.config.limits.git_first_fetch_seconds;
         let optional = tokio::time::timeout_at(end.into(), self.mirrors.first_fetch_of(&self.optional));
         _ = tokio::join!(optional, self.mirrors.first_fetch_of(&self.required));
     }

@@ -9,7 +9,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 
 use super::seed;
-use crate::server::{BytePool, ConnectionError, Link};
+use crate::net::byte_pool::BytePool;
+use crate::net::error::ConnectionError;
+use crate::transport::zmtp::link::Link;
 use crate::wire::zmtp::{self, Command, Error, GREETING_BYTES, Greeting, Header, Kind, Role, SMALL_FRAME_BYTES};
 
 const LONGEST_FRAME: u64 = 1 << 20;

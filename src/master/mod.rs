@@ -9,6 +9,7 @@ use self::reactor_map::ReactorMap;
 use crate::access::Access;
 use crate::config::Config;
 use crate::events::Events;
+use crate::exec::Lanes;
 use crate::fileserver::Files;
 use crate::fileserver::root_watch::RootWatch;
 use crate::jobs::Jobs;
@@ -33,6 +34,7 @@ pub struct Master {
     pub files: Arc<Files>,
     pub fleet: Arc<Fleet>,
     pub jobs: Jobs,
+    pub lanes: Arc<Lanes>,
     pub mine: Mine,
     pub mirrors: Arc<Mirrors>,
     pub peers: Peers,
@@ -77,6 +79,7 @@ impl Master {
             config: config.clone(),
             files,
             jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), &stores, mirrors.clone(), activity.clone()),
+            lanes: Arc::new(Lanes::start(config).map_err(|error| format!("cannot start a thread: {error}"))?),
             mine: Mine::new(config.clone(), minion_data.clone()),
             peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), evaluator, healer, minion_data, events: events.clone() },

@@ -30,6 +30,7 @@ impl Master {
             files,
             fleet: self.fleet.clone(),
             jobs: self.jobs.successor(config.clone(), mirrors.clone()),
+            lanes: self.lanes.clone(),
             mine: self.mine.successor(config.clone()),
             peers: self.peers.successor(config.clone()),
             pillar: PillarRequests {
@@ -54,6 +55,7 @@ impl Master {
     pub fn activate(&self, predecessor: &Master) {
         self.fleet.configure(self.config.clone());
         self.events.configure(&self.config);
+        self.lanes.reactor.configure(&self.config);
         self.access.revoke_socket_acls(&predecessor.access);
         self.access.grant_socket_acls();
         self.activity.forget_reactions();

@@ -111,7 +111,7 @@ impl Python {
         }
         let mut running = self.running.lock();
         let Some(Running { parent, spare, last_use }) = &mut *running else { return };
-        let is_idle = last_use.elapsed().as_secs() >= limits.python_idle_seconds as u64;
+        let is_idle = last_use.elapsed() >= limits.python_idle_seconds;
         if is_idle {
             *spare = None;
         }

@@ -119,7 +119,7 @@ impl Session<'_> {
                 std::mem::replace(&mut running.as_mut()?.spare, parent.fork().ok())
             };
             let spare = self.python.with_running(&parent, swap).flatten();
-            let seconds = Duration::from_secs(self.python.config.limits.python_seconds as u64);
+            let seconds = self.python.config.limits.python_seconds;
             let terms = Terms { time: (seconds, "python_seconds"), ..self.terms(&|_| Ok(Vec::new()), &|| true) };
             let started = Instant::now();
             match Worker::new(&parent, spare, self.purpose.name(), &terms) {
@@ -140,11 +140,10 @@ impl Session<'_> {
 
     fn terms<'t>(&self, answer: Answer<'t>, is_wanted: &'t dyn Fn() -> bool) -> Terms<'t> {
         let limits = &self.python.config.limits;
-        let seconds = |seconds, option| (Duration::from_secs(seconds as u64), option);
         let time = match self.purpose {
             Purpose::Engine(_) | Purpose::Orchestration => (Duration::MAX, ""),
-            Purpose::Runner => seconds(limits.python_runner_seconds, "python_runner_seconds"),
-            _ => seconds(limits.python_seconds, "python_seconds"),
+            Purpose::Runner => (limits.python_runner_seconds, "python_runner_seconds"),
+            _ => (limits.python_seconds, "python_seconds"),
         };
         Terms {
             time: time.min((budget::time_left(), "render_seconds")),

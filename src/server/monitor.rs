@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hyper::body::Incoming;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
@@ -17,7 +17,9 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tracing::warn;
 
-use super::{ACCEPT_PAUSE, Server};
+use crate::master::Master;
+use crate::net::ACCEPT_PAUSE;
+use crate::util::live::Live;
 use crate::util::metrics::LIMIT_HITS;
 
 /// They are not among `saltern: connections`, so the port answers when those are used up.
@@ -28,8 +30,15 @@ const MAX_HEAD_BYTES: usize = 16 << 10;
 const TEXT: &str = "text/plain; charset=utf-8";
 const EXPOSITION: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-impl Server {
-    pub(super) async fn serve_monitors(self: Arc<Self>, listener: TcpListener) {
+/// Serves the metrics port.
+pub(super) struct Monitor {
+    pub live: Arc<Live<Master>>,
+    pub started: SystemTime,
+    pub max_connections: usize,
+}
+
+impl Monitor {
+    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener) {
         let (mut open, scraping) = (VecDeque::<JoinHandle<()>>::new(), Arc::new(Semaphore::new(1)));
         loop {
             let Ok((stream, peer)) = listener.accept().await else {
@@ -78,11 +87,11 @@ impl Server {
         }
         Ok(match request.uri().path() {
             "/healthz" => verdict(self.health_problems()),
-            "/readyz" => verdict([self.health_problems(), self.master().readiness_problems()].concat()),
+            "/readyz" => verdict([self.health_problems(), self.live.get().readiness_problems()].concat()),
             "/metrics" => {
                 // Counting keys reads the disk. If that hangs, it holds one thread and not one for each scrape.
-                let (server, turn) = (self.clone(), scraping.acquire_owned().await);
-                match tokio::task::spawn_blocking(move || (server.exposition(), turn).0).await {
+                let (monitor, turn) = (self.clone(), scraping.acquire_owned().await);
+                match tokio::task::spawn_blocking(move || (monitor.exposition(), turn).0).await {
                     Ok(Ok(text)) => response(StatusCode::OK, EXPOSITION, text),
                     Ok(Err(error)) => response(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
                     Err(panic) => response(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{panic}\n")),
@@ -92,8 +101,14 @@ impl Server {
         })
     }
 
-    fn health_problems(&self) -> Vec<String> {
-        self.stuck_lanes().map(|lane| format!("the {lane} lane is stuck (saltern: stuck_seconds)")).collect()
+    pub(super) fn health_problems(&self) -> Vec<String> {
+        let master = self.live.get();
+        master
+            .lanes
+            .stuck(&master.config.limits)
+            .iter()
+            .map(|lane| format!("the {lane} lane is stuck (saltern: stuck_seconds)"))
+            .collect()
     }
 }
 

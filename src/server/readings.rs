@@ -5,9 +5,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::Server;
+use super::monitor::Monitor;
 use crate::cluster;
-use crate::config::Limits;
+use crate::config::{Hits, Limits};
 use crate::exec::lane::Load;
 use crate::host::python::roster::{self, Post};
 use crate::host::usage::{self, Usage};
@@ -38,11 +38,11 @@ const FIXED_LIMITS: [&str; 11] = [
 #[derive(Default)]
 struct Readings(Vec<MetricFamily>);
 
-impl Server {
+impl Monitor {
     /// All metrics, in Prometheus's text format. Blocks on the disk.
     pub(super) fn exposition(&self) -> prometheus::Result<String> {
-        let (mut readings, master) = (Readings::default(), self.master());
-        self.read_lanes(&mut readings);
+        let (mut readings, master) = (Readings::default(), self.live.get());
+        read_lanes(&master, &mut readings);
         read_fleet(&master, &mut readings);
         read_remotes(&master, &mut readings);
         read_python(&mut readings);
@@ -53,31 +53,37 @@ impl Server {
         readings.one(
             "ready",
             "1 if /readyz passes.",
-            (master.readiness_problems().is_empty() && self.stuck_lanes().count() == 0).into(),
+            (master.readiness_problems().is_empty() && self.health_problems().is_empty()).into(),
         );
-        readings.one("max_connections", "The most connections that are admitted.", self.admission.limit as f64);
+        readings.one("max_connections", "The most connections that are admitted.", self.max_connections as f64);
         let mut families = [metrics::gather(), readings.0].concat();
         families.retain(|family| !family.get_metric().is_empty());
         prometheus::TextEncoder::new().encode_to_string(&families)
     }
+}
 
-    fn read_lanes(&self, readings: &mut Readings) {
-        let loads: Vec<_> = self.started_lanes().map(|lane| (lane.name, lane.load())).collect();
-        let mut each = |name, help, read: fn(&Load) -> usize| {
-            readings.each(name, help, "lane", loads.iter().map(|(lane, load)| (*lane, read(load) as f64)));
-        };
-        each("lane_waiting", "Requests in a lane's queue.", |load| load.waiting);
-        each("lane_waiting_bytes", "Bytes in a lane's queue.", |load| load.waiting_bytes);
-        each("lane_busy_slots", "Threads of a lane that are at work.", |load| load.busy);
-        each("lane_slots", "Threads of a lane.", |load| load.slots);
-        let stuck: Vec<_> = self.stuck_lanes().collect();
-        let flags = loads.iter().map(|(lane, _)| (*lane, stuck.contains(lane).into()));
-        readings.each("lane_stuck", "1 while a lane starts none of the work that waits.", "lane", flags);
-    }
+fn read_lanes(master: &Master, readings: &mut Readings) {
+    let loads: Vec<_> = master.lanes.all(&master.config.limits).iter().map(|lane| (lane.name, lane.load())).collect();
+    let mut each = |name, help, read: fn(&Load) -> usize| {
+        readings.each(name, help, "lane", loads.iter().map(|(lane, load)| (*lane, read(load) as f64)));
+    };
+    each("lane_waiting", "Requests in a lane's queue.", |load| load.waiting);
+    each("lane_waiting_bytes", "Bytes in a lane's queue.", |load| load.waiting_bytes);
+    each("lane_busy_slots", "Threads of a lane that are at work.", |load| load.busy);
+    each("lane_slots", "Threads of a lane.", |load| load.slots);
+    let stuck = master.lanes.stuck(&master.config.limits);
+    let flags = loads.iter().map(|(lane, _)| (*lane, stuck.contains(lane).into()));
+    readings.each("lane_stuck", "1 while a lane starts none of the work that waits.", "lane", flags);
+
+    let loads = master.lanes.reactor.all().map(|lane| (lane.name, lane.load()));
+    let waiting = loads.iter().map(|(queue, load)| (*queue, load.waiting as f64));
+    readings.each("reactor_waiting", "Events or reactions in one of the reactor's queues.", "queue", waiting);
+    let bytes = loads.iter().map(|(queue, load)| (*queue, load.waiting_bytes as f64));
+    readings.each("reactor_waiting_bytes", "Bytes in one of the reactor's queues.", "queue", bytes);
 }
 
 /// So that the first fault of a kind shows as an increase.
-pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
+pub(super) fn start_counters_at_zero(master: &Master) {
     let series: [(&metrics::Counter, &[&'static str]); 9] = [
         (&SIGN_INS, &["accepted", "pending", "rejected", "denied", "full", "refused"]),
         (&metrics::LOGINS, &["ok", "denied", "slowed", "error"]),
@@ -89,20 +95,29 @@ pub(super) fn start_counters_at_zero(lanes: &[&'static str]) {
         (&RETURNS, &["ok", "not_stored"]),
         (&FAILED_REQUESTS, &["_auth", "_pillar", "_return", "_serve_file", "publish"]),
     ];
-    series.iter().for_each(|(counter, labels)| labels.iter().for_each(|label| _ = counter.of(&[label])));
-    // Caches have their evictions, lanes their refusals and remotes their failed fetches.
-    let elsewhere = ["cache", "queue", "slots", "stuck", "runner", "git_fetches", "git_silence", "store_seconds"];
-    let is_counted = |name: &str| {
-        ["job_cache_bytes", "python_runner_seconds", "store_queue_bytes"].contains(&name)
-            || name.starts_with("orchestration")
-            || !elsewhere.iter().any(|part| name.contains(part))
-    };
-    Limits::NAMES.iter().filter(|name| is_counted(name)).for_each(|name| _ = LIMIT_HITS.of(&[name]));
-    FIXED_LIMITS.iter().for_each(|name| _ = LIMIT_HITS.of(&[name]));
-    lanes.iter().for_each(|lane| ["full", "expired"].iter().for_each(|reason| _ = LANE_REFUSALS.of(&[lane, reason])));
-    ["request", "subscriber", "listener", "sender"].iter().for_each(|kind| _ = CONNECTIONS.of(&[kind]));
-    ["running", "waiting"].iter().for_each(|state| _ = metrics::ORCHESTRATIONS.of(&[state]));
-    [&RELOAD_FAILED, &AWAITING_RESTART].iter().for_each(|gauge| _ = gauge.of(&[]));
+    for (counter, labels) in series {
+        for label in labels {
+            counter.of(&[label]);
+        }
+    }
+    let counted = Limits::TABLE.iter().filter(|limit| limit.hits == Hits::Counted).map(|limit| limit.name);
+    for name in counted.chain(FIXED_LIMITS) {
+        LIMIT_HITS.of(&[name]);
+    }
+    for lane in master.lanes.all(&master.config.limits) {
+        LANE_REFUSALS.of(&[lane.name, "full"]);
+        LANE_REFUSALS.of(&[lane.name, "expired"]);
+    }
+    for lane in master.lanes.reactor.all() {
+        metrics::REACTOR_DROPS.of(&[lane.name]);
+    }
+    for kind in ["request", "subscriber", "listener", "sender"] {
+        CONNECTIONS.of(&[kind]);
+    }
+    metrics::ORCHESTRATIONS.of(&["running"]);
+    metrics::ORCHESTRATIONS.of(&["waiting"]);
+    RELOAD_FAILED.of(&[]);
+    AWAITING_RESTART.of(&[]);
 }
 
 fn read_fleet(master: &Master, readings: &mut Readings) {

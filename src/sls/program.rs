@@ -75,7 +75,7 @@ impl Program<'_> {
 }
 
 pub fn out_of_time(config: &Config) -> Abort {
-    Abort::Time(config.limits.render_seconds as u64)
+    Abort::Time(config.limits.render_seconds.as_secs())
 }
 
 /// Negative for a signal, as in Python.

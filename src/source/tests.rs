@@ -238,7 +238,7 @@ async fn only_the_poller_moves_what_is_served_and_it_outlives_the_remote() {
 async fn a_silent_remote_fails_at_its_deadline() {
     let (folder, silent) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let remote = Remote { url: format!("http://{}/pillar", silent.local_addr().unwrap()), ..Remote::default() };
-    let limits = Limits { git_fetch_seconds: 1, ..Limits::default() };
+    let limits = Limits { git_fetch_seconds: Duration::from_secs(1), ..Limits::default() };
     let mirrors = Arc::new(Mirrors::of(folder.path(), std::slice::from_ref(&remote), &limits).unwrap());
     tokio::spawn(mirrors.clone().poll(None));
     mirrors.first_fetch_of(std::slice::from_ref(&remote)).await;

@@ -38,8 +38,6 @@ metrics! {
     Counter(IntCounterVec) RELOADS "reloads_total" ["result"] "Attempts to reload the configuration."
     Counter(IntCounterVec) REACTIONS "reactions_total" ["type", "result"] "Reactions that have run or failed."
     Counter(IntCounterVec) REACTOR_DROPS "reactor_drops_total" ["queue"] "Events and reactions dropped for want of room."
-    Gauge(IntGaugeVec) REACTOR_WAITING "reactor_waiting" ["queue"] "Events or reactions in one of the reactor's queues."
-    Gauge(IntGaugeVec) REACTOR_WAITING_BYTES "reactor_waiting_bytes" ["queue"] "Bytes in one of the reactor's queues."
     Counter(IntCounterVec) PYTHON_CALLS "python_calls_total" ["result"] "Calls handed to Python."
     Counter(IntCounterVec) STORE_RECORDS "store_records_total" ["way"] "Records sent to PostgreSQL, and received."
     Counter(IntCounterVec) CACHE_HITS "cache_hits_total" ["cache"] "Look-ups that found their entry."

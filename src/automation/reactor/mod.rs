@@ -2,7 +2,6 @@
 //! publishes their jobs, in order; whatever may take long waits for threads of its own kind.
 
 pub mod check;
-mod crew;
 mod reaction;
 pub mod response;
 mod spill;
@@ -11,7 +10,6 @@ use std::sync::Arc;
 
 use tracing::{debug, error, warn};
 
-use self::crew::{Bounds, Crew, Origin};
 pub use self::reaction::Action;
 use self::reaction::{Request, fields};
 use self::response::{Response, about};
@@ -19,6 +17,9 @@ use super::{failure, runners, wheel};
 use crate::cluster::copies::Copies;
 use crate::config::reactor::Rule;
 use crate::events::{Sending, Source, Tap};
+use crate::exec::Owner;
+use crate::exec::lane::Lane;
+use crate::jobs::follow::block_on;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
@@ -26,29 +27,20 @@ use crate::model::{Arena, Packed};
 use crate::sls::FaultLog;
 use crate::store::pillar_errors::Report;
 use crate::util::live::Live;
-use crate::util::metrics::{LIMIT_HITS, REACTIONS, REACTOR_WAITING};
+use crate::util::metrics::{LIMIT_HITS, REACTIONS, REACTOR_DROPS};
 use crate::wire::event::Event;
 
 /// The user of the runners and wheel functions that reactions start.
 const USER: &str = "Reactor";
 /// Salt's own `salt-run reactor.*` talks to the reactor in events with this in their tags, which hold the root key.
 const MANAGEMENT: &str = "salt/reactors/manage/";
-const QUEUES: [&str; 4] = ["events", "runners", "wheel", "long"];
 const GIST_LETTERS: usize = 80;
 
-/// Runs a packed `runner` request where orchestrations run, and blocks until it has the packed ending.
-pub type Orchestrate = dyn Fn(Vec<u8>) -> Result<Vec<u8>, String> + Send + Sync;
-
+/// Reacts to the events that it is handed, in the lanes of `Lanes::reactor`.
 pub struct Reactor {
     live: Arc<Live<Master>>,
-    orchestrate: Box<Orchestrate>,
     log: FaultLog,
     copies: Copies,
-    events: Arc<Crew>,
-    runners: Arc<Crew>,
-    wheel: Arc<Crew>,
-    /// Orchestrations and batches, which wait for minions.
-    long: Arc<Crew>,
 }
 
 /// What is kept of a reaction to tell of its failure.
@@ -62,39 +54,32 @@ struct Cause {
 
 impl Reactor {
     /// Reacts from now on. Has no thread while there is nothing to do.
-    pub fn start(live: Arc<Live<Master>>, orchestrate: Box<Orchestrate>) {
+    pub fn start(live: Arc<Live<Master>>) {
         let master = live.get();
         for kind in ["local", "runner", "wheel"] {
             ["ok", "failed"].iter().for_each(|result| _ = REACTIONS.of(&[kind, result]));
         }
         REACTIONS.of(&["unread", "failed"]);
-        LIMIT_HITS.of(&["reactor_queue_bytes"]);
-        let [events, runners, wheel, long] = QUEUES.map(Crew::new);
         let log = FaultLog::new(master.config.limits.error_log_cache_bytes);
         let copies = Copies::new(&master.config.limits, master.stores.replication.clone());
-        let reactor = Reactor { live, orchestrate, log, copies, events, runners, wheel, long };
+        let reactor = Reactor { live, log, copies };
         master.events.tap(Box::new(Arc::new(reactor)));
     }
 
-    /// How many events and reactions wait in each queue.
-    pub fn waiting() -> [(&'static str, i64); 4] {
-        QUEUES.map(|queue| (queue, REACTOR_WAITING.of(&[queue]).get()))
-    }
-
     /// For when the daemon stops.
-    pub fn report_unfinished() {
-        let waiting: i64 = Reactor::waiting().iter().map(|(_, count)| count).sum();
+    pub fn report_unfinished(master: &Master) {
+        let waiting: usize = master.lanes.reactor.all().iter().map(|lane| lane.load().waiting).sum();
         if waiting > 0 {
             warn!("The reactor drops the {waiting} events and reactions that still wait");
         }
     }
 
-    fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Origin, sending: Option<Sending>) {
+    fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Owner, sending: Option<Sending>) {
         let (master, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
         let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
             return warn!("No reaction to '{}': its data is not a map", shorten(&tag));
         };
-        if matches!(origin, Origin::Minion(id) if self.copies.is_copy(id, sending, &tag, data)) {
+        if matches!(origin, Owner::Minion(id) if self.copies.is_copy(id, sending, &tag, data)) {
             return debug!("No reaction to '{}': another node has just had the same event", shorten(&tag));
         }
         let response = Response::to(&master, arena, &tag, data);
@@ -115,18 +100,18 @@ impl Reactor {
                 let report = file.blame(reaction.id, "");
                 Cause { tag: shorten(&tag), file: file.name.clone(), id: shorten(reaction.id), report }
             };
-            let crew = match request.action {
+            let lane = match request.action {
                 Action::Local(None) => {
                     self.run(&master, arena, request, cause);
                     continue;
                 }
-                Action::Local(Some(_)) | Action::Orchestration => &self.long,
-                Action::Runner => &self.runners,
-                Action::Wheel => &self.wheel,
+                Action::Local(Some(_)) | Action::Orchestration => &master.lanes.reactor.long,
+                Action::Runner => &master.lanes.reactor.runners,
+                Action::Wheel => &master.lanes.reactor.wheel,
             };
             let (reactor, cause, bytes) = (self.clone(), cause(), request.load.len() + 2 * size_of::<Cause>());
             let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, request, || cause);
-            self.queue(&master, crew, origin.clone(), bytes, work);
+            self.queue(&master, lane, origin.clone(), bytes, work);
         }
     }
 
@@ -146,7 +131,7 @@ impl Reactor {
         let ending = match action {
             Action::Local(None) => return jobs.publish_packed(&load).map(drop),
             Action::Local(Some(plan)) => return jobs.run(&load, &plan).map(drop),
-            Action::Orchestration => (self.orchestrate)(load)?,
+            Action::Orchestration => block_on(runners::launch(self.live.clone(), load, jobs.new_jid(), Owner::Master))?,
             Action::Runner => {
                 runners::Call::read(&master.config, &fields(&load)?)?.run(master, arena, &jobs.new_jid()).finish()
             }
@@ -158,23 +143,22 @@ impl Reactor {
     fn queue(
         &self,
         master: &Master,
-        crew: &Arc<Crew>,
-        origin: Origin,
+        lane: &Lane,
+        origin: Owner,
         bytes: usize,
         work: impl FnOnce(&Arena) + Send + 'static,
     ) {
-        let is_event = Arc::ptr_eq(crew, &self.events);
-        let threads = if is_event { 1 } else { master.config.reactor.worker_threads };
-        let bounds = Bounds { threads, queue_bytes: master.config.limits.reactor_queue_bytes };
-        for loser in crew.push(origin, bytes, bounds, Box::new(work)) {
+        let is_event = std::ptr::eq(lane, &master.lanes.reactor.events);
+        for loser in lane.spawn(origin, bytes, work) {
+            REACTOR_DROPS.count(lane.name);
             LIMIT_HITS.count("reactor_queue_bytes");
             master.activity.count(|faults| &mut faults.reactions_dropped);
-            if let Some(count) = self.log.recurrence(crew.name) {
+            if let Some(count) = self.log.recurrence(lane.name) {
                 let what = if is_event { "an event" } else { "the reaction to an event" };
                 warn!(
                     "The reactor dropped {what} of {loser}, {count} so far: its queue '{}' is full \
                      (saltern: reactor_queue_bytes)",
-                    crew.name
+                    lane.name
                 );
             }
         }
@@ -231,14 +215,24 @@ impl Tap for Arc<Reactor> {
                 Reactor::manage(&master, command);
             }
         } else if !event.packed_data().is_some_and(|data| is_own(&tag, data)) {
-            let origin = Origin::of(&tag, source.map(|source| source.minion.id()));
+            let origin = owner_of(&tag, source);
             let sending = source.and_then(|source| source.sending);
             let (reactor, event) = (self.clone(), event.clone());
             let (sender, bytes) = (origin.clone(), event.body().len());
-            self.queue(&master, &self.events, sender, bytes, move |arena| {
+            self.queue(&master, &master.lanes.reactor.events, sender, bytes, move |arena| {
                 reactor.react(arena, &event, &origin, sending)
             });
         }
+    }
+}
+
+/// Whose turn an event takes, and its reactions after it. Anyone can cause sign-ins and webhooks.
+fn owner_of(tag: &str, source: Option<Source<'_>>) -> Owner {
+    match source {
+        Some(source) => Owner::Minion(source.minion.id().clone()),
+        None if tag == "salt/auth" => Owner::SignIns,
+        None if tag.starts_with("salt/netapi/") => Owner::Webhooks,
+        None => Owner::Master,
     }
 }
 

@@ -9,6 +9,7 @@ mod fileserver;
 mod git_pillar;
 mod job_search;
 mod jobs;
+mod launch;
 mod manage;
 mod pillar;
 pub mod python;
@@ -16,6 +17,7 @@ mod reactor;
 mod small;
 mod state;
 
+pub use self::launch::launch;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 

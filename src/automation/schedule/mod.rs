@@ -1,7 +1,9 @@
 //! The master's `schedule`: runners that start by the clock.
 
+mod clock;
 mod timetable;
 
+pub use self::clock::keep;
 pub use self::timetable::{Now, Run, Timetable};
 use super::{failure, runners};
 use crate::config::Config;

@@ -31,7 +31,7 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
     if let Some(config) = config {
         findings.warnings.extend(config.warnings.iter().map(Finding::of_config));
         findings.notes.extend(config.notes.iter().map(Finding::of_config));
-        findings.errors.extend(crate::server::check_api(&config).iter().map(Finding::of_config));
+        findings.errors.extend(crate::api::check_api(&config).iter().map(Finding::of_config));
         let config = Arc::new(config);
         match options.inspector(config.clone()) {
             Ok(inspector) => {

@@ -1,7 +1,5 @@
 //! Has the site's Salt look up the `sdb://` values in the options.
 
-use std::time::Duration;
-
 use super::parent::command;
 use crate::config::Config;
 use crate::host::child::{self, Terms};
@@ -17,8 +15,8 @@ pub fn resolve(config: &Config) -> Result<Vec<u8>, String> {
     if let Some(user) = User::to_become(&config.user)? {
         user.lend_to(&mut command);
     }
-    let (name, seconds) = (python.interpreter.display(), config.limits.python_seconds);
-    let (stdin, time) = (Some(python.written.expose()), Duration::from_secs(seconds as u64));
+    let (name, seconds) = (python.interpreter.display(), config.limits.python_seconds.as_secs());
+    let (stdin, time) = (Some(python.written.expose()), config.limits.python_seconds);
     match child::run(command, &Terms { stdin, merge_stderr: false, time, output_bytes: MAX_ANSWER_BYTES }) {
         Ok(finished) if finished.status.success() => Ok(finished.stdout),
         Ok(finished) => {

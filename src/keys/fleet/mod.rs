@@ -286,7 +286,7 @@ impl Fleet {
     }
 
     fn longest_hold(&self) -> Duration {
-        Duration::from_secs(self.config().limits.rotation_hold_seconds as u64)
+        self.config().limits.rotation_hold_seconds
     }
 
     /// Reads one minion's key into the index. Gives the member that this removes or replaces.

@@ -64,7 +64,7 @@ pub fn configure_libgit2(cachedir: &Path, limits: &Limits) -> Result<(), Error> 
     static CONFIGURED: OnceLock<Result<(), String>> = OnceLock::new();
     let home = STAND_IN_HOME.get_or_init(|| cachedir.join(known_hosts::STAND_IN_HOME));
     let home = CString::new(home.as_os_str().as_bytes())?;
-    let silence = i32::try_from(limits.git_silence_seconds.saturating_mul(1000)).unwrap_or(i32::MAX);
+    let silence = i32::try_from(limits.git_silence_seconds.as_millis()).unwrap_or(i32::MAX);
     // SAFETY: these set globals without a lock. They run once, and every use of libgit2 comes after this call.
     let configure = || unsafe {
         opts::set_server_connect_timeout_in_milliseconds(silence)?;

@@ -71,7 +71,7 @@ impl Mirrors {
     pub(super) fn of(cachedir: &Path, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
         let shared = Arc::new(Shared {
             caches: Arc::new(Caches::new(limits)),
-            time_limit: Duration::from_secs(limits.git_fetch_seconds as u64),
+            time_limit: limits.git_fetch_seconds,
             news: Notify::new(),
             generation: AtomicU64::new(0),
             repacking: parking_lot::Mutex::default(),
@@ -108,7 +108,7 @@ impl Mirrors {
                 mirrors.push(Arc::new(Mirror::new(&home, remote.clone(), namesakes, shared.clone())));
             }
         }
-        let first_fetch_wait = Duration::from_secs(limits.git_first_fetch_seconds as u64);
+        let first_fetch_wait = limits.git_first_fetch_seconds;
         Ok(Mirrors {
             home,
             mirrors,

@@ -123,7 +123,7 @@ impl ClusterClient {
             queue: Mutex::default(),
             status: Mutex::new(ClusterStatus { outage, ..ClusterStatus::default() }),
             queue_bytes: config.limits.store_queue_bytes,
-            brief_wait: Duration::from_secs(config.limits.store_seconds as u64) / 5,
+            brief_wait: config.limits.store_seconds / 5,
             has_work: Arc::default(),
             name: options.to_string(),
             instance: i64::from_le_bytes(random),

@@ -1,0 +1,79 @@
+//! One request of a connection, whatever its transport: who sent it, whether they send too much, and the reply.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::pacing::Turn;
+use super::salt_command::SaltCommand;
+use super::{Admitted, Dispatcher};
+use crate::exec::SENDER;
+use crate::keys::presence::{ConnectionGuard, Presence};
+use crate::net::admission::ConnectionPermit;
+use crate::net::byte_pool::BytePermit;
+use crate::util::metrics;
+
+/// So many of a minion's connections are safe from being closed to make room for others.
+const PROVEN_PER_MINION: usize = 8;
+
+/// What is known of one connection to the request port.
+pub struct Requester<'p> {
+    address: SocketAddr,
+    permit: ConnectionPermit,
+    presence: &'p Presence,
+    /// Set once a minion has proved its id on it.
+    counted: Option<ConnectionGuard<'p>>,
+}
+
+impl<'p> Requester<'p> {
+    pub fn new(address: SocketAddr, permit: ConnectionPermit, presence: &'p Presence) -> Self {
+        Requester { address, permit, presence, counted: None }
+    }
+
+    pub fn is_proven(&self) -> bool {
+        self.permit.is_proven()
+    }
+}
+
+impl Dispatcher {
+    /// The reply to `frame`, or `None` if the connection has `closed` and nobody needs the work any more.
+    /// `arriving` pays for the frame until it is answered, and `leaving` comes to pay for the reply.
+    pub async fn exchange(
+        self: &Arc<Self>,
+        frame: Vec<u8>,
+        requester: &mut Requester<'_>,
+        arriving: Option<BytePermit<'_>>,
+        leaving: &mut BytePermit<'_>,
+        closed: impl Future<Output = ()>,
+    ) -> Option<Vec<u8>> {
+        let peer = requester.address;
+        let arrived = Instant::now();
+        let salt_command = SaltCommand::behind(&frame);
+        let mut admitted = self.check_sender(frame, peer).await;
+        if let Admitted::Sealed(request) = &admitted
+            && let Some(minion) = request.minion()
+        {
+            if requester.presence.hear(minion.id(), peer.ip(), &mut requester.counted) <= PROVEN_PER_MINION {
+                requester.permit.prove();
+            }
+            self.master().activity.note_contact(minion.id(), peer.ip());
+        }
+        let may_be_dropped = !admitted.outlives_its_sender();
+        let command = admitted.label();
+        let sender = admitted.sender(peer);
+        let turn = SENDER.sync_scope(sender.clone(), || Turn::take(&mut admitted, &self.master().config.limits));
+        let reply = tokio::select! {
+            biased;
+            reply = SENDER.scope(sender, self.answer(admitted, peer, leaving)) => reply,
+            () = closed, if may_be_dropped => return None,
+        };
+        let reply = salt_command.and_then(|command| command.restate(&reply)).unwrap_or(reply);
+        drop(arriving);
+        metrics::time_request(command, arrived.elapsed());
+        leaving.settle(reply.len());
+        if let Some(turn) = turn {
+            turn.end().await;
+        }
+        Some(reply)
+    }
+}

@@ -1,0 +1,432 @@
+//! From a frame to its reply: who sent it, which lane it takes, and which service answers.
+
+mod exchange;
+mod local_events;
+mod logins;
+mod operators;
+mod pacing;
+mod peers;
+mod renders;
+mod runners;
+mod salt_command;
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tracing::{info, warn};
+
+pub use self::exchange::Requester;
+use self::local_events::DeployQueue;
+use crate::access;
+use crate::access::Principal;
+use crate::exec::Lanes;
+use crate::exec::Owner;
+use crate::fileserver::{Asker, Query};
+use crate::jobs::{Pending, PublishError, PublishRequest, Receipt};
+use crate::keys::{Sender, Verified, VerifiedMinion, VerifyError};
+use crate::master::Master;
+use crate::model::pack::{Map, Pack};
+use crate::model::text::shorten;
+use crate::model::{Fields, MinionId, Packed, msgpack};
+use crate::net::byte_pool::{BytePermit, STEP_BYTES};
+use crate::net::drain::Drain;
+use crate::util::live::Live;
+use crate::util::metrics::{FAILED_REQUESTS, LIMIT_HITS};
+use crate::wire::envelope::{self, ClearCommand, Content, Envelope, MinionCommand};
+use crate::wire::reply;
+
+/// The label of refused requests, unknown commands and pings.
+const OTHER: &str = "other";
+
+type Reply = Result<Vec<u8>, String>;
+/// Takes the envelope's version and its load.
+type ClearHandler = fn(&Dispatcher, i64, &Fields<'_>) -> Reply;
+
+/// Answers requests, whichever transport or API they came by.
+pub struct Dispatcher {
+    pub live: Arc<Live<Master>>,
+    pub lanes: Arc<Lanes>,
+    pub drain: Drain,
+    /// Each login that pauses holds a copy, since it holds its request too.
+    pausing_logins: Arc<()>,
+    deploys: [DeployQueue; 2],
+}
+
+/// A request whose sender has been checked as far as its command needs.
+enum Admitted {
+    Answered(Vec<u8>),
+    /// With its id, if it offers that minion's accepted key.
+    SignIn(Vec<u8>, Option<MinionId>),
+    Publish(Vec<u8>),
+    /// The load alone.
+    Runner(Vec<u8>),
+    Wheel(Vec<u8>),
+    PublishAs(Principal, Vec<u8>),
+    /// A frame with a password or a token. It never leaves `check_sender`.
+    Unproven(Vec<u8>),
+    Sealed(Verified),
+}
+
+impl Admitted {
+    /// For metrics: one of a closed set, whatever was sent.
+    fn label(&self) -> &'static str {
+        match self {
+            Admitted::Answered(_) | Admitted::Unproven(_) => OTHER,
+            Admitted::SignIn(..) => ClearCommand::SignIn.name(),
+            Admitted::Publish(_) | Admitted::PublishAs(..) => ClearCommand::Publish.name(),
+            Admitted::Wheel(_) => ClearCommand::Wheel.name(),
+            Admitted::Runner(_) => ClearCommand::Runner.name(),
+            Admitted::Sealed(request) => label_of(request),
+        }
+    }
+
+    fn sender(&self, peer: SocketAddr) -> Owner {
+        match self {
+            Admitted::Sealed(Verified { sender: Sender::Minion(minion, _), .. }) => Owner::Minion(minion.id().clone()),
+            _ => Owner::Address(peer.ip()),
+        }
+    }
+
+    /// A minion waits only seconds for a return to be taken, and after a few tries the result is lost for good.
+    fn outlives_its_sender(&self) -> bool {
+        matches!(self, Admitted::Sealed(Verified { sender: Sender::Minion(_, Some(MinionCommand::Return)), .. }))
+    }
+}
+
+impl Dispatcher {
+    pub fn new(live: Arc<Live<Master>>) -> Self {
+        let lanes = live.get().lanes.clone();
+        Dispatcher { live, lanes, drain: Drain::default(), pausing_logins: Arc::default(), deploys: Default::default() }
+    }
+
+    /// That of the configuration in force. Whatever waits for long must not keep it.
+    pub fn master(&self) -> Arc<Master> {
+        self.live.get()
+    }
+
+    async fn check_sender(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        match self.check_keys(frame, peer).await {
+            // Boxed, or every connection's task would keep room for it.
+            Admitted::Unproven(frame) => Box::pin(self.check_credentials(frame, peer)).await,
+            admitted => admitted,
+        }
+    }
+
+    async fn check_keys(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        let (dispatcher, bytes) = (self.clone(), frame.len());
+        if bytes <= STEP_BYTES && self.master().fleet.is_current() {
+            return self.admit(frame, peer);
+        }
+        let admit =
+            move |_: &_| dispatcher.master().fleet.refresh().map(|()| dispatcher.admit(frame, peer)).map_err(text);
+        let admitted = self.lanes.request.run(Owner::Address(peer.ip()), bytes, admit).await.map_err(text).flatten();
+        admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, None, &problem)))
+    }
+
+    /// `leaving` pays for the reply, where its size is known beforehand.
+    async fn answer(self: &Arc<Self>, admitted: Admitted, peer: SocketAddr, leaving: &mut BytePermit<'_>) -> Vec<u8> {
+        let label = admitted.label();
+        let stranger = Owner::Address(peer.ip());
+        let (lane, owner, what, frame, handler): (_, _, _, _, ClearHandler) = match admitted {
+            Admitted::Answered(reply) => return reply,
+            Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
+            Admitted::Runner(load) => return self.answer_runner(load, peer).await,
+            Admitted::Wheel(load) => return Box::pin(self.answer_wheel(load, peer)).await,
+            Admitted::PublishAs(principal, load) => return Box::pin(self.publish_as(principal, load, peer)).await,
+            Admitted::Unproven(_) => unreachable!("its credentials were checked"),
+            Admitted::SignIn(frame, known) => {
+                self.master().stores.replication.catch_up_briefly().await;
+                // A flood of new ids must not hold up the minions that share its address.
+                let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
+                (&self.lanes.sign_in, owner, "a sign-in", frame, Dispatcher::sign_in)
+            }
+            Admitted::Publish(frame) => (self.lanes.publish(), stranger, "a job", frame, Dispatcher::publish),
+        };
+        let (dispatcher, bytes) = (self.clone(), frame.len());
+        let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
+            Envelope { version, content: Content::Clear(load) } => handler(&dispatcher, version, &load),
+            _ => unreachable!("it was admitted as a clear request"),
+        };
+        let outcome = lane.run(owner, bytes, work).await.map_err(text).flatten();
+        outcome.unwrap_or_else(|problem| failure(label, what, peer, None, &problem))
+    }
+
+    /// Does no I/O.
+    fn admit(&self, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
+        let (version, load) = match Envelope::parse(&frame) {
+            Ok(Envelope { version, content: Content::Clear(load) }) => (version, load),
+            Ok(Envelope { version, content: Content::Sealed(sealed) }) => {
+                let verified = self.master().fleet.verify(version, &sealed);
+                return verified.map_or_else(|refusal| refuse(peer, &refusal), Admitted::Sealed);
+            }
+            Err(error) => return refuse(peer, &error.into()),
+        };
+        let is_short = frame.len() <= STEP_BYTES;
+        let name = || shorten(load.str("cmd").unwrap_or_default());
+        match (ClearCommand::of(&load), self.master().fleet.allow_version(version)) {
+            (Some(ClearCommand::SignIn), _) if is_short => {
+                let known = self.master().sign_ins.recognise(&load);
+                Admitted::SignIn(frame, known)
+            }
+            (_, Err(refusal)) => refuse(peer, &refusal),
+            (Some(ClearCommand::MakeToken), _) if is_short => Admitted::Unproven(frame),
+            (Some(ClearCommand::GetToken), _) if is_short => Admitted::Answered(self.describe_token(&load)),
+            (Some(command @ (ClearCommand::Publish | ClearCommand::Runner | ClearCommand::Wheel)), _) => {
+                if access::is_external(&load) {
+                    return Admitted::Unproven(frame);
+                }
+                let master = self.master();
+                let user = load.str("user").unwrap_or(&master.config.user);
+                match master.access.authenticate(&load, !matches!(command, ClearCommand::Publish)) {
+                    Ok(()) => match command {
+                        ClearCommand::Runner => Admitted::Runner(operators::runner_load(&load, user)),
+                        ClearCommand::Wheel => Admitted::Wheel(operators::wheel_load(&load, user)),
+                        _ => Admitted::Publish(frame),
+                    },
+                    Err(refusal) => {
+                        warn!("Refused a job from {peer}: {refusal}");
+                        Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred."))
+                    }
+                }
+            }
+            (Some(ClearCommand::Ping), _) if is_short => Admitted::Answered(Map::copy_of(&load, &[]).finish()),
+            (Some(_), _) => {
+                LIMIT_HITS.count("sign_in_bytes");
+                let problem = format!("it is longer than {STEP_BYTES} bytes");
+                Admitted::Answered(failure(OTHER, &name(), peer, None, &problem))
+            }
+            (None, _) => {
+                warn!("Refused '{}' from {peer}: there is no such command for those who have not signed in", name());
+                Admitted::Answered(Map::new().finish())
+            }
+        }
+    }
+
+    fn sign_in(&self, version: i64, load: &Fields<'_>) -> Reply {
+        self.master().sign_ins.answer(version, load).map_err(text)
+    }
+
+    fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
+        let narrowed = match self.master().access.authorize(load) {
+            Ok(narrowed) => narrowed,
+            Err(refusal) => {
+                warn!("Refused a job of {}: {refusal}", shorten(load.str("user").unwrap_or_default()));
+                return Ok(reply::error("AuthorizationError", "Authorization error occurred."));
+            }
+        };
+        let narrowed = narrowed.as_deref().map(Fields::parse).transpose().map_err(text)?;
+        Ok(self.publish_checked(load, narrowed.as_ref().unwrap_or(load)))
+    }
+
+    /// `load` is what `access` has made of the `request`.
+    fn publish_checked(&self, request: &Fields<'_>, load: &Fields<'_>) -> Vec<u8> {
+        let master = self.master();
+        let published = PublishRequest::read(load, &master.config).and_then(|order| master.jobs.publish(&order));
+        if let Ok(Some(job)) = &published {
+            self.master().access.show_job_to_sender(request, &job.jid);
+        }
+        match published {
+            Ok(Some(job)) => reply::clear(
+                Map::new()
+                    .with("jid", job.jid)
+                    .with("minions", &job.minions[..])
+                    .with("missing", &job.missing[..])
+                    .with_some("warning", job.warning),
+            ),
+            Ok(None) => reply::no_minions(&format!(
+                "Master could not resolve minions for target {}",
+                shorten(load.str("tgt").unwrap_or(""))
+            )),
+            Err(error) => {
+                let user = shorten(load.str("user").unwrap_or_default());
+                warn!("Did not publish a job of {user}: {error}");
+                let is_of_target = matches!(error, PublishError::Target(_));
+                reply::error(if is_of_target { salt_command::BAD_TARGET } else { "PublishError" }, &error.to_string())
+            }
+        }
+    }
+
+    async fn answer_sealed(
+        self: &Arc<Self>,
+        request: Verified,
+        peer: SocketAddr,
+        leaving: &mut BytePermit<'_>,
+    ) -> Vec<u8> {
+        if let Some(query) = Query::named(&request.command) {
+            if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
+                return reply;
+            }
+            self.master().files.ready().await;
+        }
+        let (request, dispatcher) = (Arc::new(request), self.clone());
+        let outcome = match &request.sender {
+            Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
+            Sender::Minion(minion, Some(MinionCommand::MasterTops)) if self.master().python.has_tops() => {
+                self.find_tops(&request, minion).await
+            }
+            Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
+            _ => {
+                if request.command == "_serve_file" {
+                    leaving.grow(self.master().config.file_buffer_size).await;
+                }
+                let owner =
+                    request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
+                let lane = match request.sender {
+                    Sender::Minion(_, Some(MinionCommand::PeerPublish | MinionCommand::RevokeAuth)) => {
+                        self.lanes.publish()
+                    }
+                    _ => &self.lanes.request,
+                };
+                let request = request.clone();
+                let bytes = request.size();
+                let serve = move |_: &_| {
+                    let mut pending = None;
+                    dispatcher.serve(&request, peer, &mut pending).map(|reply| (reply, pending))
+                };
+                match lane.run(owner, bytes, serve).await.map_err(text).flatten() {
+                    // A return is acknowledged once the store has it.
+                    Ok((reply, Some(pending))) => match pending.await {
+                        Ok(stored) => stored.map(|()| reply).map_err(|error| error.to_string()),
+                        Err(dropped) => Err(dropped.to_string()),
+                    },
+                    served => served.map(|(reply, _)| reply),
+                }
+            }
+        };
+        let minion = request.minion().map(VerifiedMinion::id);
+        outcome.unwrap_or_else(|problem| failure(label_of(&request), &request.command, peer, minion, &problem))
+    }
+
+    /// Handing a request to a lane costs more than most questions about a file do.
+    fn serve_file_at_once(&self, query: Query, request: &Verified, peer: SocketAddr) -> Option<Vec<u8>> {
+        if request.size() > STEP_BYTES || request.minion().is_some_and(|minion| !minion.is_on_record()) {
+            return None;
+        }
+        let result = self.master().files.answer_at_once(query, &request.load(), asker(request, peer))?;
+        reply::sealed(&request.key, &request.nonce, &result).ok()
+    }
+
+    fn serve(&self, request: &Verified, peer: SocketAddr, pending: &mut Option<Pending>) -> Reply {
+        if request.minion().is_some_and(|minion| !self.master().fleet.confirm(minion)) {
+            return Ok(reply::sign_in_again());
+        }
+        let result = match (&request.sender, Query::named(&request.command)) {
+            (Sender::Minion(minion, Some(command)), _) => {
+                self.serve_minion(minion, *command, request, peer, pending)?
+            }
+            (_, Some(query)) => self.master().files.answer(query, &request.load(), asker(request, peer))?,
+            (_, None) => {
+                let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
+                warn!("Refused '{}' from {sender}: there is no such command", request.command);
+                Map::new().finish()
+            }
+        };
+        reply::sealed(&request.key, &request.nonce, &result).map_err(text)
+    }
+
+    fn serve_minion(
+        &self,
+        minion: &VerifiedMinion,
+        command: MinionCommand,
+        request: &Verified,
+        peer: SocketAddr,
+        pending: &mut Option<Pending>,
+    ) -> Reply {
+        let unsupported = |result: Vec<u8>| {
+            warn!("Refused '{}' from {}: it is not supported", request.command, minion.id());
+            result
+        };
+        let refused = |reason: &String| {
+            warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
+        };
+        let done = |outcome: Result<(), String>| outcome.inspect_err(refused).is_ok().packed();
+        let or_empty = |answer: Reply| answer.inspect_err(refused).unwrap_or_else(|_| Map::new().finish());
+        let master = self.master();
+        let Master { mine, peers, jobs, events, .. } = &*master;
+        let is_sub_proxy = |other: &str| master.is_control_proxy_of(minion, other);
+        if matches!(command, MinionCommand::Return)
+            && let Err(refusal) = self.master().fleet.check_signature(minion, request)
+        {
+            warn!("Refused a return from {}: {refusal}", minion.id());
+            return Ok(false.packed());
+        }
+        Ok(match command {
+            MinionCommand::RevokeAuth => {
+                self.master().fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
+                true.packed()
+            }
+            MinionCommand::Return => match self.master().jobs.take_return(minion, &request.load()) {
+                Ok(Receipt::Kept) => Packed::NIL.packed(),
+                Ok(Receipt::Pending(receipt)) => {
+                    *pending = Some(receipt);
+                    Packed::NIL.packed()
+                }
+                Ok(Receipt::OnlyAnnounced) => false.packed(),
+                Err(error) => {
+                    warn!("Refused a return from {}: {error}", minion.id());
+                    false.packed()
+                }
+            },
+            MinionCommand::Event => match events.take_from(minion, peer, &request.load(), &is_sub_proxy) {
+                Ok(()) => Packed::NIL.packed(),
+                Err(refusal) => done(Err(refusal.to_string())),
+            },
+            // None is configured.
+            MinionCommand::MasterTops => Map::new().finish(),
+            MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
+            // After a fault, any sealed answer would pass for an empty mine, and end up in the minion's files.
+            MinionCommand::MineGet => mine.get(minion.id(), &request.load())?,
+            MinionCommand::Mine => done(mine.update(minion.id(), &request.load())),
+            MinionCommand::MineDelete => done(mine.delete(minion.id(), &request.load())),
+            MinionCommand::MineFlush => done(mine.flush(minion.id())),
+            MinionCommand::FileReceive => {
+                let received = self.master().files.receive(minion, &request.load());
+                received.inspect_err(|reason| warn!("Refused a file from {}: {reason}", minion.id())).is_ok().packed()
+            }
+            MinionCommand::PeerPublish => or_empty(peers.publish(jobs, minion.id(), &request.load())),
+            MinionCommand::PeerReturns => or_empty(peers.returns(jobs, minion.id(), &request.load())),
+            MinionCommand::RegisterResources => unsupported("".packed()),
+            MinionCommand::Pillar | MinionCommand::PeerRunner => unreachable!("it takes another lane"),
+        })
+    }
+}
+
+fn label_of(request: &Verified) -> &'static str {
+    match &request.sender {
+        Sender::Minion(_, Some(command)) => command.name(),
+        _ => Query::named(&request.command).map_or(OTHER, Query::name),
+    }
+}
+
+fn asker(request: &Verified, peer: SocketAddr) -> Asker<'_> {
+    Asker { peer, minion: request.minion().map(VerifiedMinion::id) }
+}
+
+fn refuse(peer: SocketAddr, refusal: &VerifyError) -> Admitted {
+    match refusal {
+        VerifyError::Malformed(envelope::Error::Msgpack(msgpack::Error::TooDeep)) => LIMIT_HITS.count("msgpack_depth"),
+        VerifyError::Malformed(envelope::Error::Msgpack(msgpack::Error::NotFields)) => {
+            LIMIT_HITS.count("request_fields")
+        }
+        _ => {}
+    }
+    match refusal {
+        // Every minion does this once after its key has changed.
+        VerifyError::WrongKey => info!("Asked {peer} to sign in again: {refusal}"),
+        _ => warn!("Refused a request from {peer}: {refusal}"),
+    }
+    Admitted::Answered(reply::sign_in_again())
+}
+
+/// The reason stays in the log: it may name the master's files.
+fn failure(label: &'static str, what: &str, peer: SocketAddr, minion: Option<&MinionId>, problem: &str) -> Vec<u8> {
+    FAILED_REQUESTS.count(label);
+    let sender: &dyn Display = minion.map_or(&peer, |id| id);
+    warn!("Could not serve {what} from {sender}: {problem}");
+    reply::failure(&format!("{what} failed; see the master's log"))
+}
+
+fn text(error: impl Display) -> String {
+    error.to_string()
+}

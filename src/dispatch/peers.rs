@@ -1,0 +1,42 @@
+//! A minion's `minion_runner`, which waits in the runners' lane.
+
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::Dispatcher;
+use crate::automation::runners;
+use crate::exec::Owner;
+use crate::keys::{Verified, VerifiedMinion};
+use crate::model::pack::{Map, Pack};
+use crate::model::{Arena, Packed};
+use crate::wire::reply;
+
+impl Dispatcher {
+    pub(super) async fn run_for_peer(
+        self: &Arc<Self>,
+        request: &Arc<Verified>,
+        minion: &VerifiedMinion,
+    ) -> Result<Vec<u8>, String> {
+        let (dispatcher, asked, asker) = (self.clone(), request.clone(), minion.clone());
+        let permit = move |_: &Arena| {
+            let master = dispatcher.master();
+            master.fleet.confirm(&asker).then(|| master.peers.runner_request(asker.id(), &asked.load()))
+        };
+        let owner = Owner::Minion(minion.id().clone());
+        let permitted = self.lanes.runner.run(owner.clone(), request.size(), permit).await;
+        let result = match permitted.map_err(|refusal| refusal.to_string())? {
+            None => return Ok(reply::sign_in_again()),
+            Some(Ok(call)) => match runners::launch(self.live.clone(), call, self.master().jobs.new_jid(), owner).await
+            {
+                Ok(ending) => Packed::parse(&ending).map_err(|error| error.to_string())?.get("return").packed(),
+                Err(problem) => problem.packed(),
+            },
+            Some(Err(reason)) => {
+                warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
+                Map::new().finish()
+            }
+        };
+        reply::sealed(&request.key, &request.nonce, &result).map_err(|error| error.to_string())
+    }
+}
