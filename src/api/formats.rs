@@ -78,13 +78,10 @@ impl Input {
             _ if text.is_empty() => Ok(Value::None),
             Input::Json => json::parse(arena, text).map_err(|error| invalid("JSON", error.problem, error.offset)),
             Input::Text => Ok(json::parse(arena, text).unwrap_or(text.into())),
-            Input::Yaml => {
-                yaml::load(arena, text, Dialect::Plain).map_err(|error| {
-                    // The loader names a render's limit when aliases use up the budget.
-                    let problem = if error.problem.contains("(saltern: render_") { EXPANDS } else { &error.problem };
-                    invalid("YAML", problem, error.offset)
-                })
-            }
+            Input::Yaml => yaml::load(arena, text, Dialect::Plain).map_err(|error| {
+                let problem = if error.is_over_budget { EXPANDS } else { &error.problem };
+                invalid("YAML", problem, error.offset)
+            }),
             Input::Form => {
                 let fields = form(arena, text);
                 let typed = |value: Value<'a>| value.as_str().map_or(value, |word| yaml::argument(arena, word));

@@ -7,7 +7,7 @@ use crate::config::roots::ANY_ENV;
 use crate::config::{Config, places};
 use crate::model::MinionId;
 use crate::remotes::settings::{Missing, missing_in_gitfs_remotes, missing_in_pillar_remotes};
-use crate::sls::trace::Trace;
+use crate::sls::trace::{CallKind, Trace};
 use crate::sls::{RenderOptions, Views, place_of};
 use crate::source::Directory;
 use crate::store::pillar_errors::{Place, Report};
@@ -209,16 +209,19 @@ impl Inspector {
 /// Sources are left to the check of the configuration.
 fn uses_of_python(config: &Config, trace: &Trace<'_>) -> Vec<Report> {
     let mut uses = Vec::new();
-    for call in trace.python.iter().filter(|call| !call.what.starts_with("ext_pillar")) {
-        let looked_up = call.what.strip_prefix("look-up of ");
-        let is_called = |name| {
-            trace
-                .python
-                .iter()
-                .any(|other| other.what.strip_prefix("function ").is_some_and(|called| called.starts_with(name)))
-        };
-        let report = mentions::report(config, place_of(call.spot.clone()), &call.what);
-        if !looked_up.is_some_and(is_called) && !uses.contains(&report) {
+    // The name that was looked up may be a module's, so it is matched against the start of a function's.
+    let is_called = |name: &str| {
+        let mut callees = trace.python.iter().map(|call| &call.callee);
+        callees.any(|callee| callee.kind == CallKind::Function && callee.name.starts_with(name))
+    };
+    for call in &trace.python {
+        match call.callee.kind {
+            CallKind::Source => continue,
+            CallKind::Lookup if is_called(&call.callee.name) => continue,
+            _ => {}
+        }
+        let report = mentions::report(config, place_of(call.spot.clone()), &call.callee.to_string());
+        if !uses.contains(&report) {
             uses.push(report);
         }
     }

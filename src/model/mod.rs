@@ -3,6 +3,7 @@
 pub mod arena;
 pub mod batch;
 pub mod budget;
+mod call_error;
 mod compare;
 mod containers;
 pub mod exact;
@@ -22,6 +23,7 @@ pub mod text;
 mod value;
 
 pub use arena::Arena;
+pub use call_error::CallError;
 pub use compare::sort_by_key;
 pub use containers::{Dict, Flavor, List};
 pub use msgpack::{Fields, Packed};

@@ -8,7 +8,7 @@ use super::{Arena, Value, budget, print};
 
 /// Python refuses to convert longer numbers to or from text, because the cost is quadratic.
 pub const MAX_INT_DIGITS: usize = 4300;
-/// In each refusal of something that Salt's own code can do. With that option set, such a refusal sends the call there.
+/// The words of each refusal of something that Salt's own code can do.
 pub const WITHOUT_PYTHON: &str = "is not supported without `saltern: python`";
 
 /// Python's `str.isspace` for one character.

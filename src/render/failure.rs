@@ -5,8 +5,10 @@ use crate::model::budget::Abort;
 
 const MOST_EXCERPT_CHARS: usize = 160;
 
+/// Why a file did not render, with all that is known of where.
 #[derive(Clone, Debug, Default)]
 pub struct Failure {
+    pub kind: FailureKind,
     /// The renderer, or the step of the compilation, that failed.
     pub stage: &'static str,
     pub cause: String,
@@ -22,6 +24,18 @@ pub struct Failure {
     pub abort: Option<Abort>,
 }
 
+/// The failures that a caller treats in a way of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum FailureKind {
+    /// A template includes, imports or extends a file that is not there.
+    MissingFile,
+    /// A render that this one called for ran into a limit. The cause already says where.
+    NestedAbort,
+    #[default]
+    Other,
+}
+
+/// A position in a file, as exact as it is known.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Spot {
     pub path: String,
@@ -80,7 +94,8 @@ impl From<jinja::Error<'_>> for Failure {
         let mut chain: Vec<_> = error.chain.into_iter().map(Spot::from).collect();
         // A recursion passes the same line again and again.
         chain.dedup();
-        Failure { chain, abort: error.abort, ..Failure::new("jinja", error.cause).at(error.place) }
+        let kind = if error.is_missing_file { FailureKind::MissingFile } else { FailureKind::Other };
+        Failure { kind, chain, abort: error.abort, ..Failure::new("jinja", error.cause).at(error.place) }
     }
 }
 

@@ -10,7 +10,7 @@ mod secrets;
 mod stages;
 
 pub use document::Document;
-pub use failure::{Failure, Spot};
+pub use failure::{Failure, FailureKind, Spot};
 pub use pipeline::{ForeignRenderers, Job, RenderContext, Renderers, Undecrypted};
 pub use secrets::{MASK, Secrets};
 pub use stages::{built_in_renderer, renderers_named, shebang};

@@ -6,7 +6,7 @@ use super::run::Run;
 use super::scope::Scope;
 use super::{Compiled, Evaluator, RenderOptions, Request, functions};
 use crate::model::pack::Pack;
-use crate::model::{Arena, Packed, Value};
+use crate::model::{Arena, CallError, Packed, Value};
 use crate::render::jinja::{Args, SourceFile};
 
 impl Evaluator {
@@ -32,7 +32,7 @@ impl Evaluator {
         function: &str,
         positional: Packed<'_>,
         named: Packed<'_>,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, CallError> {
         let (arena, render_options) = (Arena::default(), RenderOptions::default());
         let run = Run::new(self, &arena, request, &render_options);
         let compilation = compilation(&run);

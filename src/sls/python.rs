@@ -7,12 +7,12 @@ use std::time::Instant;
 use super::compilation::Compilation;
 use super::environment::Root;
 use super::scope::Scope;
-use super::trace::PythonCall;
+use super::trace::{CallKind, Callee, PythonCall};
 use crate::model::budget::{self, Abort};
 use crate::model::exact::{self, Exact};
 use crate::model::pack::{Bin, Map};
 use crate::model::{Dict, Packed, Value};
-use crate::python::{Checkout, Kind, PythonError, Session, call};
+use crate::python::{Checkout, Kind, PythonError, Session};
 use crate::render::jinja::{Args, Place};
 use crate::render::{Failure, ForeignRenderers, Spot};
 
@@ -34,10 +34,10 @@ impl<'a> Calls<'a> {
 }
 
 impl<'a> Compilation<'_, 'a> {
-    /// `what` and `spot` are for the trace. `given` are the arguments that the call may change in place.
+    /// `callee` and `spot` are for the trace. `given` are the arguments that the call may change in place.
     pub fn call_python(
         &self,
-        what: String,
+        callee: Callee,
         spot: Spot,
         request: Map,
         given: &[Value<'a>],
@@ -50,7 +50,7 @@ impl<'a> Compilation<'_, 'a> {
             session.serve(minion);
             session.call(request)
         };
-        run.observe(|trace| trace.python.push(PythonCall { what, spot, time: started.elapsed() }));
+        run.observe(|trace| trace.python.push(PythonCall { callee, spot, time: started.elapsed() }));
         let reply = arena.slice(&reply.map_err(|fault| self.in_terms_of_git(fault))?);
         let field = |name| Packed::parse(reply).ok()?.get(name).map(|packed| exact::unpack(arena, packed));
         let changed = field("changed").and_then(Value::as_items).unwrap_or_default();
@@ -124,21 +124,22 @@ impl<'a> Compilation<'_, 'a> {
 }
 
 impl<'a> Scope<'_, 'a> {
-    /// `kind` is `function` or `filter`.
-    pub fn call_python(&self, kind: &str, name: &str, args: Args<'a>) -> Result<Value<'a>, String> {
+    /// Calls a function or a filter.
+    pub fn call_python(&self, kind: CallKind, name: &str, args: Args<'a>) -> Result<Value<'a>, String> {
         let given = [self.arena.list(args.positional.iter().copied()), self.arena.dict(args.named).into()];
-        let request = call(kind).with("name", name).with("args", Exact(given[0])).with("kwargs", Exact(given[1]));
+        let callee = kind.of(name);
+        let request = callee.request().with("args", Exact(given[0])).with("kwargs", Exact(given[1]));
         // Each argument by itself, since it is not the list of them that the caller holds.
         let held = [&args.positional[..], &given[1..]].concat();
-        let result =
-            self.compilation.call_python(format!("{kind} {name}"), self.spot(self.place.get()), request, &held);
+        let result = self.compilation.call_python(callee, self.spot(self.place.get()), request, &held);
         result.map_err(|fault| fault.to_string())
     }
 
     /// Why Python lacks a function or a module, if it does.
     pub fn python_lacks(&self, name: &str) -> Result<Option<String>, String> {
-        let request = call("has_function").with("name", name);
-        match self.compilation.call_python(format!("look-up of {name}"), self.spot(self.place.get()), request, &[]) {
+        let callee = CallKind::Lookup.of(name);
+        let request = callee.request();
+        match self.compilation.call_python(callee, self.spot(self.place.get()), request, &[]) {
             Ok(_) => Ok(None),
             Err(fault) if fault.is_missing => Ok(Some(fault.to_string())),
             Err(fault) => Err(format!("{name}: {fault}")),
@@ -185,15 +186,16 @@ impl<'a> ForeignRenderers<'a> for Scope<'_, 'a> {
         if !argument.is_empty() {
             named.insert("argline", arena.str(argument));
         }
-        let request = call("render").with("name", name).with("data", Exact(data)).with("kwargs", Exact(named.into()));
+        let callee = CallKind::Renderer.of(name);
+        let request = callee.request().with("data", Exact(data)).with("kwargs", Exact(named.into()));
         let request = request.with("saltenv", text("saltenv")).with("sls", text("sls"));
-        self.compilation.call_python(format!("renderer {name}"), self.spot(on_first_line), request, &[]).map_err(
-            |fault| match &fault.place {
+        self.compilation.call_python(callee, self.spot(on_first_line), request, &[]).map_err(|fault| {
+            match &fault.place {
                 Some((at, line)) if [&path, self.file.name].contains(&at.as_str()) => {
                     Failure::new("python", &fault.message).at(Place { file: self.file, line: *line })
                 }
                 _ => Failure::new("python", format!("{name}: {fault}")).at(on_first_line),
-            },
-        )
+            }
+        })
     }
 }

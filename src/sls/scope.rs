@@ -10,11 +10,12 @@ use super::environment::Environment;
 use super::functions;
 use super::location::{Location, Node};
 use super::run::Run;
+use super::trace::CallKind;
 use crate::model::budget::{self, Abort};
 use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, RelPath, Value};
 use crate::render::jinja::{Args, Place, SourceFile, TemplateHost};
-use crate::render::{Document, Failure, Job, RenderContext};
+use crate::render::{Document, Failure, FailureKind, Job, RenderContext};
 
 /// Salt passes these itself, so `defaults` that name one make its call fail.
 const RESERVED: [&str; 6] = ["salt", "grains", "opts", "pillar", "saltenv", "sls"];
@@ -126,15 +127,21 @@ impl<'s, 'a> Scope<'s, 'a> {
     fn with_near_file(&self, mut failure: Failure) -> Failure {
         if let Some((missed, environment)) = self.missed.take().zip(self.environment)
             && failure.abort.is_none()
-            && failure.cause.starts_with("cannot find the file")
+            && failure.kind == FailureKind::MissingFile
         {
             failure.cause += &suggestion(missed.as_str(), environment.paths());
         }
         failure
     }
 
+    /// Adds the limit that ended a nested render, which reached the template only as the text of an error.
     pub fn with_inner_abort(&self, failure: Failure) -> Failure {
-        Failure { abort: failure.abort.or(self.inner_abort.take()), ..failure }
+        match self.inner_abort.take() {
+            Some(abort) if failure.abort.is_none() => {
+                Failure { kind: FailureKind::NestedAbort, abort: Some(abort), ..failure }
+            }
+            _ => failure,
+        }
     }
 }
 
@@ -176,13 +183,13 @@ impl<'a> TemplateHost<'a> for Scope<'_, 'a> {
 
     fn filter(&self, name: &str, args: Args<'a>) -> Result<Value<'a>, String> {
         match self.run.evaluator.python.is_on() {
-            true => self.call_python("filter", name, args),
+            true => self.call_python(CallKind::Filter, name, args),
             false => Err(format!("the filter '{name}' {WITHOUT_PYTHON}")),
         }
     }
 
     fn call(&self, function: &str, args: Args<'a>) -> Result<Value<'a>, String> {
-        functions::call(self, function, args)
+        functions::call(self, function, args).map_err(|error| error.message_for(function))
     }
 
     fn lazy_global(&self, name: &str) -> Option<Value<'a>> {

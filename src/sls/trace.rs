@@ -1,9 +1,12 @@
 //! What a render did, kept only when a command asks: targets, files, and who set each key.
 
+use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
+use crate::model::pack::Map;
 use crate::model::{Arena, Dict, Value, lookup};
+use crate::python;
 use crate::render::{Document, Spot};
 
 #[derive(Default)]
@@ -15,11 +18,62 @@ pub struct Trace<'a> {
     pub python: Vec<PythonCall>,
 }
 
+/// One request that a render sent to Python.
 pub struct PythonCall {
-    /// Such as `function vault.read_secret`.
-    pub what: String,
+    pub callee: Callee,
     pub spot: Spot,
     pub time: Duration,
+}
+
+/// What Python was asked for. It prints as `function vault.read_secret`.
+pub struct Callee {
+    pub kind: CallKind,
+    pub name: String,
+}
+
+/// The kinds of thing that a render can ask of Python.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CallKind {
+    Function,
+    Filter,
+    Renderer,
+    /// An `ext_pillar` module.
+    Source,
+    /// Only the question whether a function or a module exists.
+    Lookup,
+}
+
+impl CallKind {
+    pub fn of(self, name: &str) -> Callee {
+        Callee { kind: self, name: name.to_owned() }
+    }
+}
+
+impl Callee {
+    /// The start of the request to the Python worker, to which the caller adds the arguments.
+    pub fn request(&self) -> Map {
+        let request = match self.kind {
+            CallKind::Function => "function",
+            CallKind::Filter => "filter",
+            CallKind::Renderer => "render",
+            CallKind::Source => "source",
+            CallKind::Lookup => "has_function",
+        };
+        python::call(request).with("name", &self.name)
+    }
+}
+
+impl fmt::Display for Callee {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.kind {
+            CallKind::Function => "function",
+            CallKind::Filter => "filter",
+            CallKind::Renderer => "renderer",
+            CallKind::Source => "ext_pillar",
+            CallKind::Lookup => "look-up of",
+        };
+        write!(out, "{kind} {}", self.name)
+    }
 }
 
 pub struct TargetSeen {

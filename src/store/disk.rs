@@ -13,12 +13,15 @@ use crate::model::text::{hex, sanitize, shorten};
 
 pub const PRIVATE: u32 = 0o600;
 
+/// What could not be done with which file.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {}: {cause}", sanitize(&path.to_string_lossy()))]
-pub struct Error {
-    action: &'static str,
-    path: PathBuf,
-    cause: io::Error,
+pub enum Error {
+    /// The system refused. `action` is a verb such as `read`, and serves only the message.
+    #[error("cannot {action} {}: {cause}", sanitize(&path.to_string_lossy()))]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    /// The file is there, but its content is of no use, so trying again would not help.
+    #[error("cannot use {}: {reason}", sanitize(&path.to_string_lossy()))]
+    Unusable { path: PathBuf, reason: String },
 }
 
 /// How much a write must survive.
@@ -31,16 +34,16 @@ pub enum Survives {
 impl Error {
     /// For `map_err`.
     pub fn to<'p>(action: &'static str, path: &'p Path) -> impl Fn(io::Error) -> Error + Copy + 'p {
-        move |cause| Error { action, path: path.to_owned(), cause }
+        move |cause| Error::Io { action, path: path.to_owned(), cause }
     }
 
     /// The file is there, but its content is of no use.
     pub fn is_of_content(&self) -> bool {
-        self.action == "use"
+        matches!(self, Error::Unusable { .. })
     }
 
     pub fn unusable(path: &Path, reason: impl ToString) -> Error {
-        Error::to("use", path)(io::Error::other(reason.to_string()))
+        Error::Unusable { path: path.to_owned(), reason: reason.to_string() }
     }
 }
 

@@ -21,7 +21,8 @@ impl<'c> JobHistory<'c> {
     }
 
     pub fn job(&self, jid: &Jid) -> Result<PastJob, Error> {
-        let digest = disk::hex_digest(self.hash_type, jid.as_str().as_bytes()).map_err(Error::to("use", &self.root))?;
+        let digest = disk::hex_digest(self.hash_type, jid.as_str().as_bytes())
+            .map_err(|cause| Error::unusable(&self.root, cause))?;
         Ok(PastJob(self.root.join(&digest[..2]).join(&digest[2..])))
     }
 

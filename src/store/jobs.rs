@@ -37,8 +37,8 @@ impl JobCache {
     }
 
     pub fn job(&self, jid: &Jid) -> Result<Job<'_>, Error> {
-        let digest =
-            disk::hex_digest(&self.hash_type, jid.as_str().as_bytes()).map_err(Error::to("use", &self.root))?;
+        let digest = disk::hex_digest(&self.hash_type, jid.as_str().as_bytes())
+            .map_err(|cause| Error::unusable(&self.root, cause))?;
         Ok(Job { cache: self, directory: self.root.join(&digest[..2]).join(&digest[2..]), jid: jid.clone() })
     }
 

@@ -27,11 +27,14 @@ pub enum Dialect {
     Extended,
 }
 
+/// Why a text did not load, and where in it.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}")]
 pub struct Error {
     pub problem: String,
     pub offset: usize,
+    /// The loading used up the budget's steps, memory, output or time, as aliases can. `problem` names a render's limit.
+    pub is_over_budget: bool,
 }
 
 /// Where in the text each key of each mapping was written.
@@ -89,7 +92,11 @@ pub fn load_with_offsets<'a>(
         Ok(outcome) => outcome,
         Err(Abort::Panic(message)) if is_panic_for_tag(&message) => loader.fail("a tag must be followed by a space"),
         Err(abort) if abort.is_final() && loader.anchors.is_empty() => budget::abort(abort),
-        Err(abort) => loader.fail(abort.to_string()),
+        Err(abort) => {
+            let is_over_budget =
+                matches!(abort, Abort::Steps(_) | Abort::Memory(_) | Abort::Output(_) | Abort::Time(_));
+            loader.fail(abort.to_string()).map_err(|error| Error { is_over_budget, ..error })
+        }
     }
 }
 
@@ -138,7 +145,8 @@ impl<'a> Loader<'a, '_> {
 
     fn fail_at<T>(&self, at: usize, problem: impl Into<String>) -> Result<T, Error> {
         // A fault at the very end belongs to the last line that has anything on it.
-        Err(Error { problem: problem.into(), offset: self.skipped + at.min(self.text.trim_end().len()) })
+        let offset = self.skipped + at.min(self.text.trim_end().len());
+        Err(Error { problem: problem.into(), offset, is_over_budget: false })
     }
 
     fn next(&mut self) -> Result<Event, Error> {

@@ -5,22 +5,24 @@ use std::path::Path;
 use super::listed;
 use super::states::{Task, screen_function};
 use crate::model::lookup::traverse;
-use crate::model::{Dict, Value, merge};
+use crate::model::{CallError, Dict, Value, merge};
 
 /// The arguments of a step that its commands get too.
 const PASSED_ON: [&str; 6] = ["cwd", "env", "shell", "prepend_path", "timeout", "success_retcodes"];
 
-pub fn screen(arguments: &Dict<'_>) -> Result<(), String> {
+pub fn screen(arguments: &Dict<'_>) -> Result<(), CallError> {
     for name in ["onlyif", "unless"] {
         for entry in arguments.field(name).map(listed).unwrap_or_default() {
             match entry.field("fun").map(|function| function.to_string()) {
                 // Salt goes by their exit status, which they do not return.
                 Some(function) if function.starts_with("cmd.") => {
-                    return Err(format!("'{function}' is not supported in '{name}'; give the command as text"));
+                    return Err(format!("'{function}' is not supported in '{name}'; give the command as text").into());
                 }
                 Some(function) => screen_function(name, &function)?,
                 None if entry.as_str().is_some() => {}
-                None => return Err(format!("'{name}' takes commands and dictionaries with 'fun', not {entry:?}")),
+                None => {
+                    return Err(format!("'{name}' takes commands and dictionaries with 'fun', not {entry:?}").into());
+                }
             }
         }
     }

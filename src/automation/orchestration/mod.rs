@@ -146,7 +146,8 @@ impl<'o> Orchestration<'o> {
         let (positional, named) = (read(&positional), read(&named));
         let result =
             evaluator.config.limits.render_budget().run(|| evaluator.call(&request, function, positional, named));
-        Ok(unpack(arena, &result.map_err(|abort| abort.to_string())??))
+        let result = result.map_err(|abort| abort.to_string())?;
+        Ok(unpack(arena, &result.map_err(|error| error.message_for(function))?))
     }
 
     fn announce(&self, step: impl FnOnce() -> Map) {

@@ -8,7 +8,7 @@ use super::states::{self, State};
 use super::tree::Tree;
 use super::{Orchestration, Refusal, amend, conditions, listed};
 use crate::model::pack::Pack;
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Dict, Value, budget, merge};
 
 /// The arguments that any state takes, beside requisites and their `_in` forms.
@@ -116,7 +116,7 @@ impl<'a> Planner<'_, 'a> {
         let name = format!("{}.{}", declared.module, declared.functions().next().unwrap_or_default());
         let state = match states::named(&name) {
             Ok(state) => state,
-            Err(cause) => return self.unsupported.push(declaration.blame(&cause)),
+            Err(error) => return self.unsupported.push(declaration.blame(&error.to_string())),
         };
         let common = self.arena.dict(declared.arguments());
         let mut names = Vec::new();
@@ -174,16 +174,22 @@ impl<'a> Planner<'_, 'a> {
 
     /// Notes what we could not do as Salt does, and what would be ignored.
     fn screen(&mut self, declaration: &Declaration<'a>, state: &State, arguments: &'a Dict<'a>) {
-        let mut unsupported = vec![(state.screen)(arguments).err(), conditions::screen(arguments).err()];
-        // A runner or a function goes to Python by itself, without the rest of the orchestration.
         let has_python = self.orchestration.master.python.is_on();
-        unsupported.retain(|cause| !(has_python && cause.as_ref().is_some_and(|cause| cause.contains(WITHOUT_PYTHON))));
+        let mut unsupported = Vec::new();
+        for screened in [(state.screen)(arguments), conditions::screen(arguments)] {
+            match screened {
+                Ok(()) => {}
+                // A runner or a function goes to Python by itself, without the rest of the orchestration.
+                Err(error) if has_python && error.is_for_python() => {}
+                Err(error) => unsupported.push(error.to_string()),
+            }
+        }
         for (name, value) in arguments.iter() {
             let name = name.to_string();
             if UNSUPPORTED.contains(&name.as_str()) && value.is_truthy() {
-                unsupported.push(Some(format!("the argument '{name}' is not supported")));
+                unsupported.push(format!("the argument '{name}' is not supported"));
             } else if has_slot(value, 2) {
-                unsupported.push(Some(format!("'{}' holds a __slot__, which is not supported", shorten(&name))));
+                unsupported.push(format!("'{}' holds a __slot__, which is not supported", shorten(&name)));
             } else if IDLE.contains(&name.as_str()) || !is_global(&name) && !state.takes(&name) {
                 let near = suggestion(&name, state.parameters.iter().chain(&GLOBAL));
                 let blame =
@@ -194,7 +200,7 @@ impl<'a> Planner<'_, 'a> {
                 }
             }
         }
-        self.unsupported.extend(unsupported.into_iter().flatten().map(|cause| declaration.blame(&cause)));
+        self.unsupported.extend(unsupported.iter().map(|cause| declaration.blame(cause)));
     }
 }
 

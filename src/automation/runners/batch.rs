@@ -16,13 +16,13 @@ fn list_active<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly("batch.list_active", [])?;
     let runs = context.master.jobs.batch_runs.unfinished().map_err(|error| error.to_string())?;
     let summaries: Result<Vec<_>, _> = runs.into_iter().map(|(_, state)| state.map(|state| summary(&state))).collect();
-    context.unpack(&summaries.map_err(|error| error.to_string())?.packed())
+    Ok(context.unpack(&summaries.map_err(|error| error.to_string())?.packed())?)
 }
 
 fn status<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [jid] = args.bind("batch.status", ["jid"], 1)?;
     let state = context.master.jobs.batch_runs.state(&job_id(jid)?).map_err(|error| error.to_string())?;
-    context.unpack(&state.as_ref().map(summary).packed())
+    Ok(context.unpack(&state.as_ref().map(summary).packed())?)
 }
 
 fn stop<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

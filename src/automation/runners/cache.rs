@@ -78,8 +78,7 @@ fn read<'a, const N: usize>(context: &Context<'a>, name: &'a str, names: [&'a st
     let given = names.into_iter().zip(args.bind(name, names, 0)?).filter_map(|(name, value)| Some((name, value?)));
     let args = Args { positional: vec![name.into()], named: given.collect() };
     let id = context.config.id.strip_suffix("_master").unwrap_or(&context.config.id);
-    let outcome = super::pillar::call(context, &super::pillar::request(id)?, "saltutil.runner", &args);
-    outcome.map_err(|problem| problem.trim_start_matches("saltutil.runner: ").to_owned())
+    super::pillar::call(context, &super::pillar::request(id)?, "saltutil.runner", &args)
 }
 
 fn clear<'a>(context: &Context<'a>, whom: [Option<Value<'a>>; 2], parts: &[Part], entry: Option<&str>) -> Outcome<'a> {

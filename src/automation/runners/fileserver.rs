@@ -33,7 +33,8 @@ pub const RUNNERS: &[Runner] = &[
         usage: "fileserver.clear_lock backend=None remote=None",
         summary: "Does nothing, since no lock outlives its holder",
         run: |_, args| {
-            args.bind("fileserver.clear_lock", ["backend", "remote"], 0).map(|_| "No locks were removed".into())
+            args.bind("fileserver.clear_lock", ["backend", "remote"], 0)?;
+            Ok("No locks were removed".into())
         },
     },
     Runner {

@@ -2,8 +2,8 @@
 
 use super::job_search::{Search, start_time};
 use super::{Context, Outcome, Runner, flag, word};
-use crate::model::text::{WITHOUT_PYTHON, shorten};
-use crate::model::{Dict, Jid, Packed, Value, budget};
+use crate::model::text::shorten;
+use crate::model::{CallError, Dict, Jid, Packed, Value, budget};
 use crate::render::jinja::Args;
 use crate::store::job_history::{JobHistory, PastJob};
 
@@ -225,7 +225,7 @@ fn outline<'a>(context: &Context<'a>, jid: &str, load: Value<'a>) -> &'a Dict<'a
 }
 
 /// The load of a runner or of a minion's own job holds its whole result, which a list has no use for.
-fn without_return<'a>(context: &Context<'a>, load: Packed<'_>) -> Outcome<'a> {
+fn without_return<'a>(context: &Context<'a>, load: Packed<'_>) -> Result<Value<'a>, String> {
     let kept = context.arena.empty_dict();
     for (key, value) in load.entries().filter(|(key, _)| key.str() != Some("return")) {
         kept.insert(context.unpack(key.raw())?, context.unpack(value.raw())?);
@@ -263,18 +263,22 @@ fn find(context: &Context<'_>, jid: &Jid) -> Result<PastJob, String> {
     history(context).job(jid).map_err(|error| error.to_string())
 }
 
-fn only_jid(context: &Context<'_>, name: &str, args: &Args<'_>) -> Result<Jid, String> {
+fn only_jid(context: &Context<'_>, name: &str, args: &Args<'_>) -> Result<Jid, CallError> {
     let ([jid], [source, progress]) = args.split(name, ["jid"], ["ext_source", "display_progress"])?;
     check_options(context, source, progress)?;
-    Jid::new(&jid.to_string()).map_err(|error| error.to_string())
+    Ok(Jid::new(&jid.to_string()).map_err(|error| error.to_string())?)
 }
 
-fn check_options(context: &Context<'_>, source: Option<Value<'_>>, progress: Option<Value<'_>>) -> Result<(), String> {
+fn check_options(
+    context: &Context<'_>,
+    source: Option<Value<'_>>,
+    progress: Option<Value<'_>>,
+) -> Result<(), CallError> {
     if flag(progress, false) {
         context.warn("display_progress is not supported".into());
     }
     match word(source).filter(|source| !matches!(source.as_str(), "" | "local_cache")) {
-        Some(source) => Err(format!("the ext_source '{}' {WITHOUT_PYTHON}", shorten(&source))),
+        Some(source) => Err(CallError::needs_python(format!("the ext_source '{}'", shorten(&source)))),
         None => Ok(()),
     }
 }

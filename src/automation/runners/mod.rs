@@ -28,15 +28,15 @@ use crate::master::Master;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{self, Expanded};
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
-use crate::model::{Arena, Fields, Jid, Packed, Value};
+use crate::model::text::shorten;
+use crate::model::{Arena, CallError, Fields, Jid, Packed, Value};
 use crate::python::{Kind, Purpose};
 use crate::render::jinja::Args;
 
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
 
-type Outcome<'a> = Result<Value<'a>, String>;
+type Outcome<'a> = Result<Value<'a>, CallError>;
 
 pub struct Runner {
     /// The name and parameters, such as `fileserver.file_list saltenv=base backend=None`.
@@ -89,15 +89,19 @@ pub fn all() -> impl Iterator<Item = &'static Runner> {
     MODULES.iter().copied().flatten()
 }
 
-pub fn named(name: &str) -> Result<&'static Runner, String> {
-    let unknown =
-        || format!("the runner '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, all().map(Runner::name)));
+/// The built-in runner of that name.
+pub fn named(name: &str) -> Result<&'static Runner, CallError> {
+    let unknown = || CallError::not_built_in("runner", name, all().map(Runner::name));
     all().find(|runner| runner.name() == name).ok_or_else(unknown)
 }
 
 /// With Python, any name may be a runner's.
 pub fn find(config: &Config, name: &str) -> Result<&'static Runner, String> {
-    named(name).or_else(|unknown| config.python.as_ref().map(|_| &python::ANY).ok_or(unknown))
+    match named(name) {
+        Ok(runner) => Ok(runner),
+        Err(_) if config.python.is_some() => Ok(&python::ANY),
+        Err(unknown) => Err(unknown.to_string()),
+    }
 }
 
 impl Runner {
@@ -121,11 +125,12 @@ impl Runner {
         if reads_returner {
             master.jobs.await_returner();
         }
-        let is_ours = !reads_returner && !master.python.site().replaces(config, Kind::Runner, name)?;
-        match is_ours.then(|| (self.run)(context, args.clone())) {
-            Some(Err(cause)) if config.python.is_some() && cause.contains(WITHOUT_PYTHON) => {}
-            Some(outcome) => return outcome,
-            None => {}
+        let site = master.python.site();
+        if !reads_returner && !site.replaces(config, Kind::Runner, name).map_err(CallError::NotBuiltIn)? {
+            match (self.run)(context, args.clone()) {
+                Err(error) if error.is_for_python() && config.python.is_some() => {}
+                outcome => return outcome,
+            }
         }
         python::run(context, if self.is_orchestration() { Purpose::Orchestration } else { Purpose::Runner }, args)
     }
@@ -174,7 +179,7 @@ impl<'c> Call<'c> {
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let arguments = || Args::unpacked(arena, self.positional, self.named);
         let outcome = budget.run(|| self.runner.perform(&context, arguments()).map(|result| result.packed()));
-        let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
+        let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes").into()));
         let ending = || match &outcome {
             Ok(result) => {
                 let retcode = || Packed::parse(result).ok()?.get("retcode");
@@ -206,7 +211,8 @@ pub fn look<'a>(
     arguments: &[&str],
     present: impl FnOnce(Value<'a>) -> Value<'a>,
 ) -> Result<Vec<u8>, String> {
-    let (config, runner) = (&*master.config, named(name)?);
+    let config = &*master.config;
+    let runner = named(name).map_err(|error| error.to_string())?;
     let context = Context::new(master, arena, name, master.jobs.new_jid());
     let memory_bytes = config.limits.runner_memory_bytes;
     let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
@@ -215,7 +221,7 @@ pub fn look<'a>(
             .perform(&context, Args::unpacked(arena, arguments, Packed::EMPTY_MAP))
             .map(|result| present(result).packed())
     });
-    outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")))
+    outcome.map_err(|abort| abort.for_option("runner_memory_bytes"))?.map_err(|error| error.to_string())
 }
 
 pub fn tag(jid: &Jid) -> String {
@@ -229,7 +235,7 @@ impl<'a> Context<'a> {
         Context { master, config, arena, name, user, jid, timeout, warnings, has_failed }
     }
 
-    fn unpack(&self, packed: &[u8]) -> Outcome<'a> {
+    fn unpack(&self, packed: &[u8]) -> Result<Value<'a>, String> {
         Packed::parse(self.arena.slice(packed))
             .map(|packed| packed.to_value(self.arena))
             .map_err(|error| error.to_string())

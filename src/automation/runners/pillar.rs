@@ -34,7 +34,7 @@ fn show_pillar<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
     grains.update(context.arena.dict(extra));
     let (saltenv, pillarenv) = (environment(saltenv)?.or(Some("base".into())), environment(pillarenv)?);
     let request = Request { grains: context.pack(grains.into())?, saltenv, pillarenv, ..request(&id)? };
-    context.unpack(&render(context, &request))
+    Ok(context.unpack(&render(context, &request))?)
 }
 
 fn show_top<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
@@ -52,8 +52,11 @@ fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
     let function = word(function).ok_or("saltutil.cmd() needs the argument 'fun'")?;
     let with_pillar = flag(args.take_named("with_pillar"), false);
     match function.as_str() {
-        "test.ping" => return args.exactly("test.ping", []).map(|_| true.into()),
-        "test.echo" => return args.exactly("test.echo", ["text"]).map(|[text]| text),
+        "test.ping" => {
+            args.exactly("test.ping", [])?;
+            return Ok(true.into());
+        }
+        "test.echo" => return Ok(args.exactly("test.echo", ["text"])?[0]),
         _ => {}
     }
     let mut request = context.master.pillar.evaluator.own_request()?;
@@ -61,7 +64,7 @@ fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
         request.overrides = Some(context.pack(context.unpack(&render(context, &request))?)?);
     }
     let outcome = context.config.limits.render_budget().run(|| call(context, &request, &function, &args));
-    outcome.unwrap_or_else(|abort| Err(abort.to_string()))
+    outcome.map_err(|abort| abort.to_string())?.map_err(|error| error.message_for(&function).into())
 }
 
 /// Of a minion without grains.
@@ -69,11 +72,11 @@ pub(super) fn request(id: &str) -> Result<Request<'static>, String> {
     MinionId::new(id).map(Request::bare).map_err(|error| error.to_string())
 }
 
-/// Calls one of the templates' `salt[...]` functions.
+/// Calls one of the templates' `salt[...]` functions. An error need not name it.
 pub(super) fn call<'a>(context: &Context<'a>, request: &Request<'_>, function: &str, args: &Args<'a>) -> Outcome<'a> {
     let positional = context.pack(context.arena.list(args.positional.iter().copied()))?;
     let named = context.pack(context.arena.dict(args.named.iter().copied()).into())?;
-    context.unpack(&context.master.pillar.evaluator.call(request, function, positional, named)?)
+    Ok(context.unpack(&context.master.pillar.evaluator.call(request, function, positional, named)?)?)
 }
 
 /// The caller is told the whole of each error, since `_errors` refers to a log that this render does not write.

@@ -31,7 +31,7 @@ pub const RUNNERS: &[Runner] = &[
         summary: "The tags that are reacted to, with their SLS files",
         run: |context, args| {
             args.bind("reactor.list", UNUSED, 0)?;
-            context.unpack(&running(context)?.rules()[..].packed())
+            Ok(context.unpack(&running(context)?.rules()[..].packed())?)
         },
     },
     Runner { usage: "reactor.test tag data=None", summary: "What an event would start; starts none of it", run: test },

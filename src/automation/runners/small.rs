@@ -19,14 +19,15 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "state.event tagmatch=* count=-1 quiet=False pretty=False",
         summary: "Prints events as they come",
-        run: |_, _| Err(format!("{STREAMING} prints as it goes, so only the command line can run it")),
+        run: |_, _| Err(format!("{STREAMING} prints as it goes, so only the command line can run it").into()),
     },
     Runner { usage: "test.arg ARGUMENT...", summary: "Its arguments", run: |context, args| echo(context, args, false) },
     Runner {
         usage: "test.get_opts",
         summary: "All the master's options",
         run: |context, args| {
-            args.exactly("test.get_opts", []).map(|_| context.config.usable_opts(context.arena).into())
+            args.exactly("test.get_opts", [])?;
+            Ok(context.config.usable_opts(context.arena).into())
         },
     },
     Runner {
@@ -54,7 +55,10 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "test.stdout_print",
         summary: "Returns bar",
-        run: |_, args| args.exactly("test.stdout_print", []).map(|_| "bar".into()),
+        run: |_, args| {
+            args.exactly("test.stdout_print", [])?;
+            Ok("bar".into())
+        },
     },
     Runner { usage: "test.stream", summary: "Fires progress events for ten seconds", run: stream },
 ];

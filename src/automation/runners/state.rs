@@ -3,8 +3,7 @@
 use super::{Context, Outcome, Runner, python, word, words};
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
 use crate::model::pack::Map;
-use crate::model::text::WITHOUT_PYTHON;
-use crate::model::{Jid, Packed, SaltEnv, Value};
+use crate::model::{CallError, Jid, Packed, SaltEnv, Value};
 use crate::python::Purpose;
 use crate::render::jinja::Args;
 
@@ -71,10 +70,10 @@ fn show<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     Ok(under_own_id(context, &orchestration, orchestration.show(context.arena)))
 }
 
-fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>; 5]) -> Result<Order<'a>, String> {
+fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>; 5]) -> Result<Order<'a>, CallError> {
     let [saltenv, test, pillar, pillarenv, encryption] = options.map(|value| value.filter(|value| !value.is_none()));
     if encryption.is_some() {
-        return Err(format!("the parameter 'pillar_enc' {WITHOUT_PYTHON}"));
+        return Err(CallError::needs_python("the parameter 'pillar_enc'"));
     }
     if pillar.is_some_and(|pillar| pillar.as_dict().is_none()) {
         return Err("Pillar data must be formatted as a dictionary".into());

@@ -53,7 +53,7 @@ fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
     }
     for call in calls {
         let time = format!("{:.2} ms", milliseconds(call.time));
-        out += &format!("  {time:>10}  {}  [{}]\n", sanitize(&call.what), place_of(call.spot.clone()));
+        out += &format!("  {time:>10}  {}  [{}]\n", sanitize(&call.callee.to_string()), place_of(call.spot.clone()));
     }
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
         out.extend(reports.iter().map(|report| format!("\n{}", labelled(label, report))));
@@ -88,7 +88,9 @@ fn as_json(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
         map.with("milliseconds", render.map(|render| Value::Float(milliseconds(render.time))))
     });
     let python = rendered.trace.python.iter().map(|call| {
-        let map = Map::new().with("call", &call.what).with("milliseconds", Value::Float(milliseconds(call.time)));
+        let map = Map::new()
+            .with("call", call.callee.to_string())
+            .with("milliseconds", Value::Float(milliseconds(call.time)));
         place_of(call.spot.clone()).onto(map)
     });
     let key = key.map(|(name, key)| {

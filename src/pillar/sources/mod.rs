@@ -15,11 +15,11 @@ use crate::model::exact::Exact;
 use crate::model::pack::{Bin, Pack};
 use crate::model::{Dict, Packed, merge};
 use crate::python;
-use crate::python::call;
 use crate::render::{Failure, Spot};
 use crate::sls::compilation::Compilation;
 use crate::sls::fault::{Kind, SlsError};
 use crate::sls::run::Run;
+use crate::sls::trace::CallKind;
 use crate::source::git::View;
 
 pub struct Sources<'c, 'r, 'a> {
@@ -89,11 +89,11 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
     ) -> Result<&'a Dict<'a>, Failure> {
         let (arena, failure) = (self.run.arena, |cause| self.in_configuration("python", cause));
         let arguments = Packed::parse(entry.arguments.expose()).unwrap_or(Packed::NIL).to_value(arena);
-        let request =
-            call("source").with("name", &entry.name).with("args", Exact(arena.list([pillar.into(), arguments])));
+        let callee = CallKind::Source.of(&entry.name);
+        let request = callee.request().with("args", Exact(arena.list([pillar.into(), arguments])));
         let request = request.with("from_files", from_files.map(Bin));
-        let (what, spot) = (format!("ext_pillar {}", entry.name), failure(String::new()).spot.unwrap_or_default());
-        match self.compilation.call_python(what, spot, request, &[pillar.into()]) {
+        let spot = failure(String::new()).spot.unwrap_or_default();
+        match self.compilation.call_python(callee, spot, request, &[pillar.into()]) {
             Ok(data) if !data.is_truthy() => Ok(arena.empty_dict()),
             Ok(data) => data.as_dict().ok_or_else(|| failure(format!("it gave a {}, not a mapping", data.type_name()))),
             Err(fault) => Err(failure(fault.to_string())),

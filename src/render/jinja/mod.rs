@@ -45,6 +45,7 @@ pub struct Place<'a> {
     pub line: u32,
 }
 
+/// Why a template did not render, and where.
 #[derive(Debug)]
 pub struct Error<'a> {
     pub cause: String,
@@ -52,6 +53,8 @@ pub struct Error<'a> {
     /// The includes, imports and macro calls that led there, outermost first.
     pub chain: Vec<Place<'a>>,
     pub abort: Option<Abort>,
+    /// The template includes, imports or extends a file that the host does not have.
+    pub is_missing_file: bool,
 }
 
 /// All that a template may ask of the world.
@@ -118,7 +121,13 @@ pub fn render<'a>(
     if header.is_none() && options.salt_extensions && options.syntax.leaves_alone(file.text) {
         return Ok(Output::verbatim(file));
     }
-    let failure = |cause, line, abort| Error { cause, place: Place { file, line }, chain: Vec::new(), abort };
+    let failure = |cause, line, abort| Error {
+        cause,
+        place: Place { file, line },
+        chain: Vec::new(),
+        abort,
+        is_missing_file: false,
+    };
     let aborted = |abort: Abort| failure(abort.to_string(), 1, Some(abort));
     let own_syntax = match &header {
         Some(header) => budget::catch(|| header_syntax(arena, host, file, header, options.syntax))
@@ -141,7 +150,7 @@ pub fn render<'a>(
 pub fn review<'a>(file: SourceFile<'a>, options: &Options<'_>) -> Result<(), Error<'a>> {
     match Header::of(file.text).is_none().then(|| compile::compile(file.text, options)) {
         Some(Err(compile::SyntaxError { cause, line })) => {
-            Err(Error { cause, place: Place { file, line }, chain: Vec::new(), abort: None })
+            Err(Error { cause, place: Place { file, line }, chain: Vec::new(), abort: None, is_missing_file: false })
         }
         _ => Ok(()),
     }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::wrong_type;
-use crate::model::{Dict, Value};
+use crate::model::{CallError, Dict, Value};
 use crate::render::jinja::Args;
 
 pub fn text<'a>(name: &str, value: Value<'a>) -> Result<&'a str, String> {
@@ -92,11 +92,12 @@ impl<'a> Parameters<'a> {
     }
 
     /// `None` and `False` ask for nothing, so they pass.
-    pub fn refuse_rest(&self) -> Result<(), String> {
+    pub fn refuse_rest(&self) -> Result<(), CallError> {
         match self.left.iter().find(|(_, value)| !matches!(value, Value::None | Value::Bool(false))) {
             None => Ok(()),
             Some((name, _)) => {
-                Err(format!("the parameter '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, &self.asked)))
+                let near = suggestion(name, &self.asked);
+                Err(CallError::needs_python_with_hint(format!("the parameter '{}'", shorten(name)), &near))
             }
         }
     }

@@ -4,7 +4,7 @@ use super::Function;
 use super::arguments::{Parameters, seconds, text};
 use crate::model::text::{is_space, shorten};
 use crate::model::wrong_type;
-use crate::model::{Arena, Value};
+use crate::model::{Arena, CallError, Value};
 use crate::render::jinja::{Args, TemplateHost};
 use crate::sls::program::{Program, exit_code, shell_by_default, split_words, through_shell, which};
 use crate::sls::scope::Scope;
@@ -51,7 +51,7 @@ struct Ran<'a> {
     stderr: Value<'a>,
 }
 
-fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ran<'a>, String> {
+fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ran<'a>, CallError> {
     let mut given = Parameters::new(args, &["cmd", "cwd", "stdin", "runas", "group", "shell"])?;
     let raw_newlines = given.flag("stdin_raw_newlines", false);
     let stdin = given.take("stdin").map(|input| input.to_string());
@@ -85,7 +85,7 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
     if retcode != 0 && !is_expected {
         let problem = format!("'{}' ended with {}", shorten(&program.words[0]), finished.status);
         if raises {
-            return Err(problem);
+            return Err(problem.into());
         }
         // These give only the output, so the template cannot tell.
         if variant != Variant::Retcode {

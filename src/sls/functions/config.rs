@@ -5,8 +5,7 @@ use super::lookup::find;
 use super::{Function, Outcome};
 use crate::config::sdb;
 use crate::model::merge::Strategy;
-use crate::model::text::WITHOUT_PYTHON;
-use crate::model::{Dict, Value, glob, json};
+use crate::model::{CallError, Dict, Value, glob, json};
 use crate::render::jinja::Args;
 use crate::sls::scope::Scope;
 
@@ -69,11 +68,7 @@ fn get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 
 /// Only `config.get` looks up a URI that it finds in the grains or the pillar.
 fn without_sdb(value: Value<'_>) -> Outcome<'_> {
-    if sdb::is_uri(value) {
-        Err(format!("the key takes its value from sdb, which {WITHOUT_PYTHON}"))
-    } else {
-        Ok(value)
-    }
+    if sdb::is_uri(value) { Err(CallError::needs_python("the key takes its value from sdb, which")) } else { Ok(value) }
 }
 
 fn option<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {

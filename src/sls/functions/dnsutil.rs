@@ -56,9 +56,9 @@ fn addresses<'a>(scope: &Scope<'_, 'a>, function: &str, family: Family, args: Ar
         }
         Ok(found) => Ok(scope.arena.strs(found.iter().map(ToString::to_string))),
         Err(resolver::Error::Time) => {
-            Err(format!("no answer for {}: {}", shorten(host), out_of_time(scope.run.config)))
+            Err(format!("no answer for {}: {}", shorten(host), out_of_time(scope.run.config)).into())
         }
-        Err(resolver::Error::Other(cause)) => Err(format!("cannot look up {}: {cause}", shorten(host))),
+        Err(resolver::Error::Other(cause)) => Err(format!("cannot look up {}: {cause}", shorten(host)).into()),
     }
 }
 

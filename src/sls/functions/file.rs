@@ -6,9 +6,9 @@ use rustix::fs::{Access, access};
 
 use super::arguments::{Parameters, flag, keywords, text, text_or};
 use super::{Function, Outcome};
-use crate::model::Value;
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::{WITHOUT_PYTHON, is_space, normalize_path, shorten};
+use crate::model::text::{is_space, normalize_path, shorten};
+use crate::model::{CallError, Value};
 use crate::render::jinja::Args;
 use crate::sls::location::{Location, Node, join, split};
 use crate::sls::scope::Scope;
@@ -50,7 +50,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("file.readdir", |scope, args| {
         let location = locate(scope, only_path("file.readdir", &args)?)?;
         if !location.path.starts_with('/') || location.node()? != Some(Node::Directory) {
-            return Err(format!("'{}' is not the absolute path of a directory", shorten(&location.path)));
+            return Err(format!("'{}' is not the absolute path of a directory", shorten(&location.path)).into());
         }
         Ok(scope.arena.strs([".", ".."].map(String::from).into_iter().chain(location.names()?)))
     }),
@@ -138,7 +138,7 @@ fn search<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             "I" | "IGNORECASE" | "2" => flags.ignore_case = true,
             "M" | "MULTILINE" | "8" => flags.multiline = true,
             "S" | "DOTALL" | "16" => pattern.insert_str(0, "(?s)"),
-            other => return Err(format!("the flag '{}' {WITHOUT_PYTHON}", shorten(other))),
+            other => return Err(CallError::needs_python(format!("the flag '{}'", shorten(other)))),
         }
     }
     // Salt's buffer changes only how much of the file is held at a time.

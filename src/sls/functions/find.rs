@@ -4,9 +4,9 @@ use super::arguments::{Parameters, text};
 use super::file::with_home;
 use super::{Function, Outcome};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::{WITHOUT_PYTHON, shorten};
+use crate::model::text::shorten;
 use crate::model::wrong_type;
-use crate::model::{Arena, List, budget, sort_by_key};
+use crate::model::{Arena, CallError, List, budget, sort_by_key};
 use crate::render::jinja::Args;
 use crate::sls::location::{Location, Node, split};
 use crate::sls::scope::Scope;
@@ -48,7 +48,7 @@ fn find<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
         given.text("print")?.unwrap_or("path").split([',', ' ']).filter(|column| !column.is_empty()).collect();
     let types = given.text("type")?;
     if let Some(other) = types.unwrap_or_default().chars().find(|&c| !"fdl, ".contains(c)) {
-        return Err(format!("the type {other:?} {WITHOUT_PYTHON}"));
+        return Err(CallError::needs_python(format!("the type {other:?}")));
     }
     given.refuse_rest()?;
 
@@ -63,7 +63,7 @@ fn find<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn visit(&self, location: &Location<'_, 'a>, depth: i64) -> Result<(), String> {
+    fn visit(&self, location: &Location<'_, 'a>, depth: i64) -> Result<(), CallError> {
         let _level = budget::descend();
         let node = location.node()?;
         // Links are followed, so only one that leads nowhere counts as a link.
@@ -97,7 +97,7 @@ impl<'a> Search<'a> {
             "md5" => "".into(),
             "size" if letter == "f" && location.on_disk().is_err() => location.read()?.len().into(),
             "size" => (location.on_disk()?.metadata().map_err(|error| location.failed(error))?.len() as usize).into(),
-            other => return Err(format!("printing '{}' {WITHOUT_PYTHON}", shorten(other))),
+            other => return Err(CallError::needs_python(format!("printing '{}'", shorten(other)))),
         })
     }
 }

@@ -3,9 +3,9 @@
 use super::arguments::{Parameters, bytes, flag, given, text, text_or};
 use super::{Function, Outcome};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::{WITHOUT_PYTHON, shorten};
+use crate::model::text::shorten;
 use crate::model::wrong_type;
-use crate::model::{Flavor, Value, budget, json, merge};
+use crate::model::{CallError, Flavor, Value, budget, json, merge};
 use crate::render::jinja::{Args, python, wrap};
 use crate::sls::scope::Scope;
 use crate::yaml::{self, Dialect};
@@ -25,8 +25,11 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     }),
 ];
 
-fn unsupported(serializer: &str) -> String {
-    format!("the serializer '{}' {WITHOUT_PYTHON}; json and yaml are built in", shorten(serializer))
+fn unsupported(serializer: &str) -> CallError {
+    CallError::needs_python_with_hint(
+        format!("the serializer '{}'", shorten(serializer)),
+        "; json and yaml are built in",
+    )
 }
 
 fn count(name: &str, value: Option<Value<'_>>) -> Result<Option<usize>, String> {
@@ -75,14 +78,13 @@ fn deserialize<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let [serializer, source] = args.exactly("slsutil.deserialize", ["serializer", "stream_or_string"])?;
     let source = str::from_utf8(bytes("stream_or_string", source)?).map_err(|_| "the text is not UTF-8")?;
     match text("serializer", serializer)? {
-        "json" => json::parse(scope.arena, source).map_err(|error| format!("the text is not JSON: {error}")),
+        "json" => Ok(json::parse(scope.arena, source).map_err(|error| format!("the text is not JSON: {error}"))?),
         // This one loader of Salt's reads such a number as octal, and all others as decimal.
         "yaml" if Regex::new(r"(^|[\s\[{,])0[0-7]+([\s\]},:]|$)", Flags::default())?.is_match(source)? => {
             Err("a number with a leading zero is not supported; quote it".into())
         }
-        "yaml" => {
-            yaml::load(scope.arena, source, Dialect::Plain).map_err(|error| format!("the text is not YAML: {error}"))
-        }
+        "yaml" => Ok(yaml::load(scope.arena, source, Dialect::Plain)
+            .map_err(|error| format!("the text is not YAML: {error}"))?),
         other => Err(unsupported(other)),
     }
 }

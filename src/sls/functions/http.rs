@@ -60,11 +60,11 @@ fn query<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
         }
         Err(Error::Failed(cause)) => (wanted.status.then_some(0), cause, None),
         Err(Error::Time) if budget::time_left() > Duration::from_millis(50) => (Some(599), "Timeout".into(), None),
-        Err(Error::Time) => return Err(format!("no answer from {}: {}", shorten(&host), out_of_time(config))),
+        Err(Error::Time) => return Err(format!("no answer from {}: {}", shorten(&host), out_of_time(config)).into()),
         Err(Error::Body) => {
-            return Err(format!("the answer from {}: {}", shorten(&host), Abort::Output(terms.body_bytes)));
+            return Err(format!("the answer from {}: {}", shorten(&host), Abort::Output(terms.body_bytes)).into());
         }
-        Err(Error::Unusable(cause)) => return Err(cause),
+        Err(Error::Unusable(cause)) => return Err(cause.into()),
     };
     // The template gets Salt's documented `error`, and may not look at it.
     scope.warn(&format!("http.query to {} failed: {cause}", shorten(&host)));
@@ -208,7 +208,7 @@ impl<'a> Wanted<'a> {
                 yaml::load(arena, source()?, Dialect::Plain)
                     .map_err(|error| format!("the answer is not YAML: {error}"))?,
             ),
-            Some(other) => return Err(format!("decoding '{}' is not supported", shorten(other))),
+            Some(other) => return Err(format!("decoding '{}' is not supported", shorten(other)).into()),
         };
         data.map(|data| result.insert("dict", data));
         if self.text || format == Some("plain") {
@@ -226,7 +226,7 @@ impl<'a> Wanted<'a> {
                 Ok(arena.str(str::from_utf8(answer.body()).map_err(|_| "the answer is not UTF-8")?))
             }
             Some("iso-8859-1" | "latin-1" | "latin1") => Ok(arena.str(latin1(answer.body()))),
-            Some(other) => Err(format!("the answer's charset '{}' is not supported", shorten(other))),
+            Some(other) => Err(format!("the answer's charset '{}' is not supported", shorten(other)).into()),
         }
     }
 }

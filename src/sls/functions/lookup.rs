@@ -71,14 +71,14 @@ pub fn filter_by<'a>(
         (_, chosen) => chosen,
     };
     match (chosen, extra.filter(|extra| extra.is_truthy() || extra.is_undefined())) {
-        (_, Some(Value::Undefined(missing))) if missing.strict => Err(missing.message()),
+        (_, Some(Value::Undefined(missing))) if missing.strict => Err(missing.message().into()),
         (_, None | Some(Value::Undefined(_))) => Ok(chosen),
         (Value::None, Some(extra @ Value::Dict(_))) => Ok(extra),
         (Value::Dict(dict), Some(Value::Dict(extra))) => {
             merge::update(arena, dict, merge::copy_dict(arena, extra), false);
             Ok(chosen)
         }
-        (_, Some(Value::Dict(_))) => Err(format!("cannot merge a dict into the chosen {}", chosen.type_name())),
-        (_, Some(extra)) => Err(wrong_type("merge", "a dict", extra)),
+        (_, Some(Value::Dict(_))) => Err(format!("cannot merge a dict into the chosen {}", chosen.type_name()).into()),
+        (_, Some(extra)) => Err(wrong_type("merge", "a dict", extra).into()),
     }
 }

@@ -24,12 +24,12 @@ use std::sync::LazyLock;
 use foldhash::HashMap;
 
 use super::scope::Scope;
-use crate::model::Value;
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
+use super::trace::CallKind;
+use crate::model::{CallError, Value};
 use crate::python::Kind;
 use crate::render::jinja::Args;
 
-type Outcome<'a> = Result<Value<'a>, String>;
+type Outcome<'a> = Result<Value<'a>, CallError>;
 type Function = for<'a> fn(&Scope<'_, 'a>, Args<'a>) -> Outcome<'a>;
 
 const MODULES: &[&[(&str, Function)]] = &[
@@ -60,15 +60,20 @@ pub fn names() -> &'static [&'static str] {
 
 /// Python gets the call if the function, or this use of it, is not built in.
 pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
-    let for_python = scope.run.evaluator.python.is_on().then(|| args.clone());
-    let own = match BY_NAME.get(name) {
-        Some(function) if !scope.run.site.replaces(scope.run.config, Kind::Module, name)? => function(scope, args),
-        _ if for_python.is_some() => Err(WITHOUT_PYTHON.into()),
-        _ => return Err(format!("the function '{}' {WITHOUT_PYTHON}{}", shorten(name), suggestion(name, names()))),
+    let run = scope.run;
+    let built_in = match BY_NAME.get(name) {
+        Some(_) if run.site.replaces(run.config, Kind::Module, name).map_err(CallError::NotBuiltIn)? => None,
+        found => found,
     };
-    let outcome = match (own, for_python) {
-        (Err(cause), Some(args)) if cause.contains(WITHOUT_PYTHON) => scope.call_python("function", name, args),
-        (own, _) => own,
-    };
-    outcome.map_err(|cause| if cause.starts_with(name) { cause } else { format!("{name}: {cause}") })
+    if !run.evaluator.python.is_on() {
+        let function = built_in.ok_or_else(|| CallError::not_built_in("function", name, names()))?;
+        return function(scope, args);
+    }
+    if let Some(function) = built_in {
+        match function(scope, args.clone()) {
+            Err(error) if error.is_for_python() => {}
+            outcome => return outcome,
+        }
+    }
+    Ok(scope.call_python(CallKind::Function, name, args)?)
 }

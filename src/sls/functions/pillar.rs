@@ -72,7 +72,7 @@ fn get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             scope.arena.list(own.iter().chain(found.iter().filter(|item| !own.contains(item))).copied())
         }
         (_, Some(value)) | (Some(value), None) => value,
-        (None, None) if option("pillar_raise_on_missing") => return Err(not_found(key)),
+        (None, None) if option("pillar_raise_on_missing") => return Err(not_found(key).into()),
         (None, None) => "".into(),
     })
 }

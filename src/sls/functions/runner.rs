@@ -4,9 +4,9 @@ use super::arguments::{dict, given, text, text_or};
 use super::{Function, Outcome};
 use crate::mine;
 use crate::model::target::Kind;
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::wrong_type;
-use crate::model::{MinionId, Packed, Value};
+use crate::model::{CallError, MinionId, Packed, Value};
 use crate::render::jinja::Args;
 use crate::sls::own_sls::RunnerCall;
 use crate::sls::scope::Scope;
@@ -54,15 +54,15 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
         }
     }
     if let Some(runners) = scope.compilation.runners {
-        return runners(RunnerCall { name, args: inner, saltenv, full_return });
+        return Ok(runners(RunnerCall { name, args: inner, saltenv, full_return })?);
     }
     // None of these runners takes the saltenv.
     let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
         let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
-        return Err(format!("the runner '{}' {WITHOUT_PYTHON}{near}", shorten(name)));
+        return Err(CallError::needs_python_with_hint(format!("the runner '{}'", shorten(name)), &near));
     };
     if full_return {
-        return Err(format!("the parameter 'full_return' {WITHOUT_PYTHON}"));
+        return Err(CallError::needs_python("the parameter 'full_return'"));
     }
     runner(scope, inner)
 }
@@ -143,5 +143,5 @@ fn unsupported_bank(bank: &str) -> String {
 
 fn mine_get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let ([target, wanted], [tgt_type]) = args.split("mine.get", ["tgt", "fun"], ["tgt_type"])?;
-    mine::read(scope.run.config, scope.arena, &scope.run.request.id, kind(tgt_type)?, target, wanted)
+    Ok(mine::read(scope.run.config, scope.arena, &scope.run.request.id, kind(tgt_type)?, target, wanted)?)
 }

@@ -4,6 +4,7 @@ use super::arguments::{dict, given, text, text_or};
 use super::{Function, Outcome};
 use crate::model::text::{normalize_path, shorten, without_bom};
 use crate::model::{RelPath, Value, budget, json, lookup};
+use crate::render::FailureKind;
 use crate::render::jinja::{Args, SourceFile, TemplateHost};
 use crate::sls::environment::{Environment, Root};
 use crate::sls::location::{Location, Node, join, split};
@@ -65,7 +66,7 @@ fn find_up<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let exists = |path: &str| has(scope, &tree, path, &[Node::File, Node::Directory]);
     let start = if start.is_empty() { String::new() } else { normalize_path(start) };
     if !start.is_empty() && !exists(&start)? {
-        return Err(format!("file_roots has no '{}' to start from", shorten(&start)));
+        return Err(format!("file_roots has no '{}' to start from", shorten(&start)).into());
     }
     for folder in std::iter::successors(Some(start.as_str()), |folder| (!folder.is_empty()).then(|| split(folder).0)) {
         for name in names.as_items().unwrap_or_else(|| vec![names]) {
@@ -75,7 +76,7 @@ fn find_up<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             }
         }
     }
-    Err(format!("file_roots has no {names:?} in or above '{}'", shorten(&start)))
+    Err(format!("file_roots has no {names:?} in or above '{}'", shorten(&start)).into())
 }
 
 fn read<'a>(scope: &Scope<'_, 'a>, tree: &Environment, path: &str) -> Result<Option<SourceFile<'a>>, String> {
@@ -132,11 +133,14 @@ fn render<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
         variables.insert("pillar", scope.arena.empty_dict().into());
         inner.render(pipeline, variables, !sls.is_empty())
     });
-    document.map(|document| document.value).map_err(|failure| {
-        scope.inner_abort.set(failure.abort.clone());
-        // Of many nested renders, the innermost names the place.
-        if failure.cause.starts_with(RENDERER) && failure.abort.is_some() { failure.cause } else { failure.headline() }
-    })
+    let failure = match document {
+        Ok(document) => return Ok(document.value),
+        Err(failure) => failure,
+    };
+    scope.inner_abort.set(failure.abort.clone());
+    // Of many nested renders, the innermost names the place.
+    let cause = if failure.kind == FailureKind::NestedAbort { failure.cause } else { failure.headline() };
+    Err(cause.into())
 }
 
 fn fetch<'a>(scope: &Scope<'_, 'a>, own_tree: &Environment, url: &str) -> Result<Option<SourceFile<'a>>, String> {

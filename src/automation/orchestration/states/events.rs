@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Outcome, State, Task};
 use crate::automation::orchestration::listed;
 use crate::model::pack::{Map, Pack};
-use crate::model::{Dict, Packed, Value, glob, print};
+use crate::model::{CallError, Dict, Packed, Value, glob, print};
 use crate::wire::event::Event;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -17,9 +17,9 @@ pub const STATES: &[State] = &[State {
     ..State::new("salt.wait_for_event", &["id_list", "event_id", "timeout", "node"], wait)
 }];
 
-fn screen(arguments: &Dict<'_>) -> Result<(), String> {
+fn screen(arguments: &Dict<'_>) -> Result<(), CallError> {
     match arguments.field("node") {
-        Some(node) if node.as_str() != Some("master") => Err(format!("'node: {node}' is not supported")),
+        Some(node) if node.as_str() != Some("master") => Err(format!("'node: {node}' is not supported").into()),
         _ => Ok(()),
     }
 }

@@ -5,7 +5,7 @@ use crate::automation::orchestration::{has_succeeded, listed, unpack};
 use crate::jobs::follow::Plan;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
-use crate::model::{Dict, Value, merge};
+use crate::model::{CallError, Dict, Value, merge};
 
 #[rustfmt::skip]
 pub const STATES: &[State] = &[
@@ -35,7 +35,7 @@ struct Return<'a> {
     has_bad_status: bool,
 }
 
-fn screen(arguments: &Dict<'_>) -> Result<(), String> {
+fn screen(arguments: &Dict<'_>) -> Result<(), CallError> {
     if arguments.field("ssh").is_some_and(Value::is_truthy) {
         return Err("the argument 'ssh' is not supported".into());
     }

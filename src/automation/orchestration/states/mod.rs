@@ -11,8 +11,8 @@ pub use self::test::REACTION;
 use super::Orchestration;
 use super::steps::Step;
 use crate::model::pack::Pack;
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
-use crate::model::{Arena, Dict, Packed, Value};
+use crate::model::text::shorten;
+use crate::model::{Arena, CallError, Dict, Packed, Value};
 use crate::sls::function_names;
 
 /// Among `parameters`, says that any other argument is passed on, or is there to be ignored.
@@ -26,7 +26,7 @@ pub struct State {
     /// Whether Salt refuses other arguments, rather than ignoring them.
     pub is_strict: bool,
     /// Names what Salt could do with these arguments and we cannot.
-    pub screen: for<'a> fn(&'a Dict<'a>) -> Result<(), String>,
+    pub screen: for<'a> fn(&'a Dict<'a>) -> Result<(), CallError>,
     pub run: for<'a> fn(&Task<'a>) -> Result<Outcome, String>,
 }
 
@@ -52,19 +52,17 @@ pub struct Outcome {
     pub skips_watch: bool,
 }
 
-pub fn named(name: &str) -> Result<&'static State, String> {
+pub fn named(name: &str) -> Result<&'static State, CallError> {
     let all = || [minions::STATES, runners::STATES, events::STATES, test::STATES].into_iter().flatten();
-    all().find(|state| state.name == name).ok_or_else(|| {
-        let near = suggestion(name, all().map(|state| state.name));
-        format!("the state '{}' {WITHOUT_PYTHON}{near}", shorten(name))
-    })
+    let unknown = || CallError::not_built_in("state", name, all().map(|state| state.name));
+    all().find(|state| state.name == name).ok_or_else(unknown)
 }
 
 /// For an argument that names a function to run on the master.
-pub fn screen_function(argument: &str, function: &str) -> Result<(), String> {
+pub fn screen_function(argument: &str, function: &str) -> Result<(), CallError> {
     match function_names().contains(&function) {
         true => Ok(()),
-        false => Err(format!("the function '{}' in '{argument}' {WITHOUT_PYTHON}", shorten(function))),
+        false => Err(CallError::needs_python(format!("the function '{}' in '{argument}'", shorten(function)))),
     }
 }
 

@@ -7,7 +7,7 @@ use crate::automation::orchestration::{Orchestration, listed, read, unpack};
 use crate::automation::{runners, wheel};
 use crate::jobs::peers::Invocation;
 use crate::model::pack::Map;
-use crate::model::{Arena, Dict, Fields, Value, budget};
+use crate::model::{Arena, CallError, Dict, Fields, Value, budget};
 
 pub const STATES: &[State] = &[
     State {
@@ -27,11 +27,11 @@ fn runner(task: &Task<'_>) -> Result<Outcome, String> {
     Ok(outcome("Runner", name, unpack(task.arena, &ending)))
 }
 
-fn screen_wheel(arguments: &Dict<'_>) -> Result<(), String> {
+fn screen_wheel(arguments: &Dict<'_>) -> Result<(), CallError> {
     let load = Map::new().with("fun", arguments.field("name")).finish();
     match wheel::Call::read(&Fields::parse(&load).map_err(|error| error.to_string())?)?.name {
         name @ ("key.gen" | "key.gen_accept") => {
-            Err(format!("'{name}' is not supported here: its private key would reach events and the job cache"))
+            Err(format!("'{name}' is not supported here: its private key would reach events and the job cache").into())
         }
         _ => Ok(()),
     }
@@ -116,7 +116,7 @@ fn entries(runners: Value<'_>) -> Option<Vec<(Value<'_>, Value<'_>, Option<Value
     Some(entries.collect())
 }
 
-fn screen_several(arguments: &Dict<'_>) -> Result<(), String> {
+fn screen_several(arguments: &Dict<'_>) -> Result<(), CallError> {
     let entries = arguments.field("runners").and_then(entries).unwrap_or_default();
     entries.iter().try_for_each(|(_, name, _)| runners::named(&name.to_string()).map(drop))
 }

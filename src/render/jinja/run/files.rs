@@ -255,6 +255,7 @@ impl<'a> Engine<'a, '_> {
         match names {
             [] => "there is no file name to include".into(),
             _ => {
+                self.is_missing_file.set(true);
                 format!("cannot find the file {}", names.iter().take(10).map(describe).collect::<Vec<_>>().join(" or "))
             }
         }

@@ -52,6 +52,8 @@ pub struct Engine<'a, 'e> {
     chain: RefCell<Vec<Place<'a>>>,
     /// The latest undefined values, newest first, so that an error about one can suggest a spelling.
     recent_missing: Cell<[Option<Miss<'a>>; RECENT_MISSING]>,
+    /// Whether the error that is ending the render is that of a file which was not found.
+    is_missing_file: Cell<bool>,
 }
 
 /// An undefined value, and for a variable the frame that lacked it.
@@ -121,6 +123,7 @@ impl<'a, 'e> Engine<'a, 'e> {
             filter: Cell::new(""),
             chain: RefCell::default(),
             recent_missing: Cell::default(),
+            is_missing_file: Cell::new(false),
         }
     }
 
@@ -142,7 +145,7 @@ impl<'a, 'e> Engine<'a, 'e> {
         if abort.is_none() {
             cause += &crate::model::budget::catch(|| self.near_name(&cause)).ok().flatten().unwrap_or_default();
         }
-        Error { cause, place: self.place(), chain, abort }
+        Error { cause, place: self.place(), chain, abort, is_missing_file: self.is_missing_file.get() }
     }
 
     /// The text of an imported file, or of a body that was rendered just now.
