@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
-use crate::config::Config;
+use crate::config::{Config, Diagnostic, Location};
 use crate::host::user::User;
 use crate::inspect::{Given, Inspector};
 use crate::model::budget::Budget;
@@ -54,7 +54,7 @@ pub enum Out {
 
 impl AsMinion {
     /// Run by root it becomes `user`, to render with the daemon's rights and leave mirrors that the daemon can use.
-    pub fn inspector(&self, config: Arc<Config>, show_secrets: bool) -> Result<Inspector, String> {
+    pub fn inspector(&self, config: Arc<Config>, show_secrets: bool) -> Result<Inspector, Diagnostic> {
         let text = |env: &Option<SaltEnv>| env.as_ref().map(SaltEnv::to_string);
         let grains = self.grains.as_deref().map(read_grains).transpose()?;
         if rustix::process::geteuid().is_root() {
@@ -72,7 +72,7 @@ impl AsMinion {
 }
 
 impl Reporting {
-    pub fn inspector(&self, config: Arc<Config>) -> Result<Inspector, String> {
+    pub fn inspector(&self, config: Arc<Config>) -> Result<Inspector, Diagnostic> {
         self.minion.inspector(config, self.show_secrets)
     }
 }
@@ -88,7 +88,7 @@ impl Out {
     }
 }
 
-fn read_grains(path: &Path) -> Result<Vec<u8>, String> {
+fn read_grains(path: &Path) -> Result<Vec<u8>, Diagnostic> {
     let name = path.display();
     let bytes = disk::read_any(path, MOST_GRAINS_BYTES).map_err(|error| error.to_string())?;
     let text = str::from_utf8(&bytes).map(without_bom).map_err(|_| format!("{name} is not UTF-8; save it as UTF-8"))?;
@@ -96,9 +96,11 @@ fn read_grains(path: &Path) -> Result<Vec<u8>, String> {
     let read = || {
         let grains =
             json::parse(&arena, text).or_else(|_| yaml::load(&arena, text, Dialect::Plain)).map_err(|error| {
-                format!("{name}:{}: {error}", text.bytes().take(error.offset).filter(|&byte| byte == b'\n').count() + 1)
+                let line = text.bytes().take(error.offset).filter(|&byte| byte == b'\n').count() + 1;
+                Diagnostic::error(error.problem).at(&Location { path: name.to_string(), line: line.try_into().ok() })
             })?;
-        let problem = || format!("{name} must map grains to values, but holds a {}", grains.type_name());
+        let problem =
+            || Diagnostic::error(format!("{name} must map grains to values, but holds a {}", grains.type_name()));
         grains.as_dict().map(|_| grains.packed()).ok_or_else(problem)
     };
     budget.run(read).map_err(|abort| format!("{name}: {abort}"))?

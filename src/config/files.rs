@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use super::places::{Lines, Places};
 use super::reader::as_entries;
+use super::{Diagnostic, Location};
 use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Dict, Value, merge};
 use crate::yaml::{self, Dialect, KeyOffsets};
@@ -24,8 +25,8 @@ pub struct Files<'a> {
     pub read: Vec<PathBuf>,
     /// Whether every file could be read.
     pub is_whole: bool,
-    pub faults: Vec<String>,
-    pub warnings: Vec<String>,
+    pub faults: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// A main file and those that it includes.
@@ -35,8 +36,8 @@ struct Family<'a> {
     options: &'a Dict<'a>,
     /// In the order in which they were read.
     members: Vec<Member<'a>>,
-    faults: Vec<String>,
-    warnings: Vec<String>,
+    faults: Vec<Diagnostic>,
+    warnings: Vec<Diagnostic>,
 }
 
 struct Member<'a> {
@@ -49,7 +50,7 @@ struct Member<'a> {
 }
 
 impl<'a> Files<'a> {
-    pub fn read(arena: &'a Arena, path: Option<&Path>) -> Result<Self, String> {
+    pub fn read(arena: &'a Arena, path: Option<&Path>) -> Result<Self, Diagnostic> {
         let mut family = Family::read(arena, named_file(path)?);
         let mut read: Vec<_> = family.members.iter().map(|member| member.path.clone()).collect();
         if let Some(main) = family.salt_config()? {
@@ -90,19 +91,21 @@ impl<'a> Family<'a> {
     }
 
     /// The file that `saltern: salt_config` names, if it or its `master.d` exists.
-    fn salt_config(&mut self) -> Result<Option<PathBuf>, String> {
+    fn salt_config(&mut self) -> Result<Option<PathBuf>, Diagnostic> {
         let setting = self.members.iter().rev().find_map(|member| Some((member, member.ours.field(SALT_CONFIG)?)));
         // A value that is no text is refused when the settings are read.
         let Some((member, Value::Str(name))) = setting.filter(|(_, value)| value.is_truthy()) else {
             return Ok(None);
         };
-        let about = format!("{}: {OURS}: {SALT_CONFIG}", member.place_of(&format!("{OURS}: {SALT_CONFIG}")));
+        let option = format!("{OURS}: {SALT_CONFIG}");
+        let place = member.place_of(&option);
         let path = self.main.with_file_name("").join(name);
-        let found = main_file(&path, true).map_err(|problem| format!("{about}: {problem}"))?;
+        let found =
+            main_file(&path, true).map_err(|problem| Diagnostic::error(format!("{option}: {problem}")).at(&place))?;
         if found.is_none() && path != Path::new(SALTS_FILE) {
             let main = self.main.display();
-            self.warnings
-                .push(format!("{about} names '{}', which is not there, so {main} is the main file", shorten(name)));
+            let message = format!("{option} names '{}', which is not there, so {main} is the main file", shorten(name));
+            self.warnings.push(Diagnostic::warning(message).at(&place));
         }
         Ok(found)
     }
@@ -114,16 +117,21 @@ impl<'a> Family<'a> {
         let is_shared = |member: &Member<'_>| self.members.iter().any(|own| is_same_file(&own.path, &member.path));
         for member in salts.members.iter().filter(|member| member.ours.contains(SALT_CONFIG.into())) {
             if !is_shared(member) {
-                let place = member.place_of(&format!("{OURS}: {SALT_CONFIG}"));
-                salts.warnings.push(format!("{place}: {OURS}: {SALT_CONFIG} is not followed a second time"));
+                let option = format!("{OURS}: {SALT_CONFIG}");
+                let warning = Diagnostic::warning(format!("{option} is not followed a second time"));
+                salts.warnings.push(warning.at(&member.place_of(&option)));
             }
         }
         self.members.retain(|member| !salts.has(&member.path));
         for member in &self.members {
-            faults.extend(member.salt_options.iter().map(|name| {
-                let (place, name) = (member.place_of(name), shorten(name));
-                format!("{place}: {name} must be in {main} or its master.d, where Salt's own tools see it; with {SALT_CONFIG}, only {OURS}: is read here")
-            }));
+            for name in &member.salt_options {
+                let message = format!(
+                    "{} must be in {main} or its master.d, where Salt's own tools see it; \
+                     with {SALT_CONFIG}, only {OURS}: is read here",
+                    shorten(name)
+                );
+                faults.push(Diagnostic::error(message).at(&member.place_of(name)));
+            }
         }
         salts.faults.retain(|fault| !faults.contains(fault));
         salts.faults.splice(..0, faults);
@@ -135,15 +143,15 @@ impl<'a> Family<'a> {
         self.members.iter().any(|member| is_same_file(&member.path, path))
     }
 
-    fn place_in_file(&self, index: usize, option: &str) -> String {
-        self.members.get(index).map_or_else(|| self.main.display().to_string(), |member| member.place_of(option))
+    fn place_in_file(&self, index: usize, option: &str) -> Location {
+        self.members.get(index).map_or_else(|| Location::of_file(&self.main), |member| member.place_of(option))
     }
 
     /// Included files merge with each other, lists too; then each key replaces the includer's.
     fn included(
         &mut self,
         patterns: Value<'a>,
-        place: &str,
+        place: &Location,
         is_expected: bool,
         includers: &mut Vec<PathBuf>,
     ) -> &'a Dict<'a> {
@@ -152,19 +160,21 @@ impl<'a> Family<'a> {
         for pattern in patterns.as_items().unwrap_or_else(|| vec![patterns]).into_iter().filter(|item| item.is_truthy())
         {
             let Some(pattern) = pattern.as_str() else {
-                self.faults.push(format!("{place}: include takes a path or a list of paths"));
+                self.faults.push(Diagnostic::error("include takes a path or a list of paths").at(place));
                 continue;
             };
             let paths = matching(pattern, &folder).unwrap_or_else(|fault| {
-                self.faults.push(format!("{place}: {fault}"));
+                self.faults.push(Diagnostic::error(fault).at(place));
                 Vec::new()
             });
             if paths.is_empty() && is_expected {
-                self.warnings.push(format!("{place}: include '{}' matches no file", sanitize(pattern)));
+                let message = format!("include '{}' matches no file", sanitize(pattern));
+                self.warnings.push(Diagnostic::warning(message).at(place));
             }
             for path in paths {
                 if includers.iter().any(|outer| is_same_file(outer, &path)) {
-                    self.faults.push(format!("{place}: includes {}, which includes it", path.display()));
+                    let message = format!("includes {}, which includes it", path.display());
+                    self.faults.push(Diagnostic::error(message).at(place));
                     continue;
                 }
                 let options = self.one(&path);
@@ -193,7 +203,7 @@ impl<'a> Family<'a> {
             Some(entries) => {
                 entries.into_iter().for_each(|(key, value)| _ = member.ours.insert(self.arena.str(key), value))
             }
-            None => self.faults.push(format!("{}: {OURS} must be a mapping", member.place_of(OURS))),
+            None => self.faults.push(Diagnostic::error(format!("{OURS} must be a mapping")).at(&member.place_of(OURS))),
         }
         self.members.push(member);
         options
@@ -201,16 +211,17 @@ impl<'a> Family<'a> {
 }
 
 impl Member<'_> {
-    fn place_of(&self, name: &str) -> String {
-        self.places.of(name).map_or_else(|| self.path.display().to_string(), str::to_owned)
+    fn place_of(&self, name: &str) -> Location {
+        self.places.of(name).cloned().unwrap_or_else(|| Location::of_file(&self.path))
     }
 }
 
-fn parse<'a>(arena: &'a Arena, path: &Path) -> Result<(&'a Dict<'a>, Places), String> {
+fn parse<'a>(arena: &'a Arena, path: &Path) -> Result<(&'a Dict<'a>, Places), Diagnostic> {
     let bytes = read_limited(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     let lines = Lines::new(path, &bytes);
-    let text = std::str::from_utf8(&bytes)
-        .map_err(|error| format!("{}: the file is not UTF-8; save it as UTF-8", lines.place(error.valid_up_to())))?;
+    let text = std::str::from_utf8(&bytes).map_err(|error| {
+        Diagnostic::error("the file is not UTF-8; save it as UTF-8").at(&lines.place(error.valid_up_to()))
+    })?;
     let mut offsets = KeyOffsets::default();
     match yaml::load_with_offsets(arena, text, Dialect::Plain, Some(&mut offsets)) {
         Ok(Value::Dict(options)) => Ok((options, Places::in_file(options, &offsets, &lines))),
@@ -218,9 +229,9 @@ fn parse<'a>(arena: &'a Arena, path: &Path) -> Result<(&'a Dict<'a>, Places), St
         Ok(other) => {
             let blank = text.split_inclusive('\n').take_while(|line| line.trim().is_empty() || line.starts_with('#'));
             let place = lines.place(blank.map(str::len).sum());
-            Err(format!("{place}: expected 'option: value' lines, not a {}", other.type_name()))
+            Err(Diagnostic::error(format!("expected 'option: value' lines, not a {}", other.type_name())).at(&place))
         }
-        Err(error) => Err(format!("{}: {error}", lines.place(error.offset))),
+        Err(error) => Err(Diagnostic::error(error.problem).at(&lines.place(error.offset))),
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod acl;
 pub mod api;
 mod changes;
+mod diagnostic;
 pub mod display;
 pub mod external_auth;
 mod files;
@@ -36,6 +37,7 @@ use std::time::Duration;
 pub use limits::{Hits, Limits};
 
 use self::acl::PublisherAcl;
+pub use self::diagnostic::{Diagnostic, Location, Severity};
 use self::external_auth::ExternalAuth;
 use self::files::Files;
 use self::gitfs::{Backend, Gitfs};
@@ -144,9 +146,9 @@ pub struct Config {
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
     pub places: places::Places,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
     /// Options in use that work otherwise than in Salt, for `master check`.
-    pub notes: Vec<String>,
+    pub notes: Vec<Diagnostic>,
     pub unresolved: Vec<sdb::Unresolved>,
     /// Every option, packed. It may hold passwords.
     opts: Secret,
@@ -154,11 +156,12 @@ pub struct Config {
 
 /// Every fault of a configuration, one on each line.
 #[derive(Debug)]
-pub struct Errors(pub Vec<String>);
+pub struct Errors(pub Vec<Diagnostic>);
 
 impl fmt::Display for Errors {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.0.join("\n"))
+        let lines: Vec<_> = self.0.iter().map(Diagnostic::to_string).collect();
+        out.write_str(&lines.join("\n"))
     }
 }
 
@@ -178,11 +181,11 @@ impl Config {
 
     /// All its faults, and as much as can be made of it. That is nothing if a file cannot be read: it may name
     /// another `user` or `cachedir`.
-    pub fn load_despite_faults(path: Option<&Path>, resolve: sdb::Resolver) -> (Option<Config>, Vec<String>) {
+    pub fn load_despite_faults(path: Option<&Path>, resolve: sdb::Resolver) -> (Option<Config>, Vec<Diagnostic>) {
         let arena = Arena::default();
         match BUDGET
             .run(|| Config::read(&arena, path, resolve))
-            .unwrap_or_else(|abort| Err(format!("configuration: {abort}")))
+            .unwrap_or_else(|abort| Err(Diagnostic::error(format!("configuration: {abort}"))))
         {
             Ok(read) => read,
             Err(fault) => (None, vec![fault]),
@@ -213,7 +216,7 @@ impl Config {
         arena: &Arena,
         path: Option<&Path>,
         resolve: sdb::Resolver,
-    ) -> Result<(Option<Config>, Vec<String>), String> {
+    ) -> Result<(Option<Config>, Vec<Diagnostic>), Diagnostic> {
         let (files, mut unresolved) = (Files::read(arena, path)?, Vec::new());
         if sdb::are_in(files.options) {
             let (draft, _) = Config::of_files(arena, &files, &[]);
@@ -224,13 +227,12 @@ impl Config {
         Ok((files.is_whole.then_some(config), faults))
     }
 
-    fn of_files<'a>(arena: &'a Arena, files: &Files<'a>, unresolved: &[sdb::Unresolved]) -> (Config, Vec<String>) {
+    fn of_files<'a>(arena: &'a Arena, files: &Files<'a>, unresolved: &[sdb::Unresolved]) -> (Config, Vec<Diagnostic>) {
         let table = options::Table::new(arena);
         let options = arena.dict(table.defaults());
         options.update(files.options);
         let findings = RefCell::new(Findings {
-            faults: files.faults.clone(),
-            warnings: files.warnings.clone(),
+            diagnostics: [&files.faults[..], &files.warnings].concat(),
             ..Findings::default()
         });
         let has_python = options
@@ -242,13 +244,9 @@ impl Config {
         git::review_optional(&reader, &config.git_remotes());
         table.review(files.options, unresolved, &reader);
         note_defaults(&config, files.options, &reader);
-        let Findings { mut faults, lapses, mut warnings, mut notes, .. } = findings.into_inner();
-        // A refused configuration shows no warnings, and its operator should get to mend everything in one go.
-        if faults.is_empty() { &mut warnings } else { &mut faults }.extend(lapses);
-        for messages in [&mut faults, &mut warnings, &mut notes] {
-            places::sort(messages, &files.read);
-        }
-        (Config { warnings, notes, ..config }, faults)
+        let all = findings.into_inner().finish(&files.read);
+        let only = |severity| all.iter().filter(|diagnostic| diagnostic.severity == severity).cloned().collect();
+        (Config { warnings: only(Severity::Warning), notes: only(Severity::Note), ..config }, only(Severity::Error))
     }
 
     fn typed<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, written: &Dict<'a>, main: &Path) -> Config {

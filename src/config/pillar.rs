@@ -12,8 +12,6 @@ use crate::model::{Arena, RelPath, Value};
 pub struct PillarOptions {
     pub roots: Roots,
     pub sources: Vec<Entry>,
-    /// `path:line` of `ext_pillar`.
-    pub sources_place: Option<String>,
     pub ext_pillar_first: bool,
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
@@ -52,7 +50,6 @@ impl PillarOptions {
         PillarOptions {
             roots: Roots::read(reader, "pillar_roots"),
             sources: Source::read_all(arena, reader),
-            sources_place: reader.places.of("ext_pillar").map(str::to_owned),
             ext_pillar_first: reader.flag("ext_pillar_first"),
             saltenv: reader.optional_text("saltenv").or_else(|| reader.optional_text("environment")),
             pillarenv: reader.optional_text("pillarenv"),

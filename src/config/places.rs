@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::Location;
 use super::git::without_credentials;
 use crate::model::{Dict, Value};
 use crate::yaml::KeyOffsets;
@@ -9,9 +10,9 @@ use crate::yaml::KeyOffsets;
 /// As deep as a remote's settings for one environment.
 const MOST_LEVELS: usize = 5;
 
-/// `path:line` by name. The name of a nested option is that of each key above it, joined by `: `.
+/// Each option's location, by name. The name of a nested option is that of each key above it, joined by `: `.
 #[derive(Default)]
-pub struct Places(HashMap<String, String>);
+pub struct Places(HashMap<String, Location>);
 
 /// Turns offsets in one file into places.
 pub struct Lines {
@@ -28,14 +29,9 @@ impl Places {
     }
 
     /// That of `name`, or else of the nearest option around it.
-    pub fn of(&self, name: &str) -> Option<&str> {
+    pub fn of(&self, name: &str) -> Option<&Location> {
         let mut names = std::iter::successors(Some(name), |name| Some(name.rsplit_once(": ")?.0));
-        names.find_map(|name| self.0.get(name)).map(String::as_str)
-    }
-
-    /// The start of a message about an option.
-    pub fn naming(&self, name: &str) -> String {
-        self.of(name).map_or_else(|| name.to_owned(), |place| format!("{place}: {name}"))
+        names.find_map(|name| self.0.get(name))
     }
 
     /// Takes those of a file that was read later.
@@ -61,21 +57,6 @@ impl Places {
     }
 }
 
-/// The file and line with which a message begins.
-pub fn at_start_of(message: &str) -> Option<(&str, u32)> {
-    let (path, line) = message.split_once(": ")?.0.rsplit_once(':')?;
-    Some((path, line.parse().ok()?))
-}
-
-/// Puts messages in the order of the files and their lines, each once.
-pub fn sort(messages: &mut Vec<String>, files: &[std::path::PathBuf]) {
-    let mut seen = foldhash::HashSet::default();
-    messages.retain(|message| seen.insert(message.clone()));
-    messages.sort_by_cached_key(|message| {
-        at_start_of(message).map(|(path, line)| (files.iter().position(|file| file.as_os_str() == path), line))
-    });
-}
-
 impl Lines {
     pub fn new(path: &std::path::Path, text: &[u8]) -> Self {
         let is_end = |&at: &usize| text[at] == b'\n' || text.get(at + 1) != Some(&b'\n');
@@ -83,7 +64,8 @@ impl Lines {
         Lines { path: path.display().to_string(), ends }
     }
 
-    pub fn place(&self, offset: usize) -> String {
-        format!("{}:{}", self.path, 1 + self.ends.partition_point(|&end| end < offset))
+    pub fn place(&self, offset: usize) -> Location {
+        let line = 1 + self.ends.partition_point(|&end| end < offset);
+        Location { path: self.path.clone(), line: line.try_into().ok() }
     }
 }

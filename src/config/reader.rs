@@ -3,23 +3,37 @@
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use foldhash::HashSet;
 
 use super::places::Places;
+use super::{Diagnostic, Severity, diagnostic};
 use crate::model::text::{sanitize, suggestion};
 use crate::model::{Dict, Value};
 
+/// What a [`Reader`] has come upon so far.
 #[derive(Default)]
 pub struct Findings {
-    pub faults: Vec<String>,
-    /// Wrong values with which it is neither wrong nor unsafe to go on.
-    pub lapses: Vec<String>,
-    pub warnings: Vec<String>,
-    pub notes: Vec<String>,
+    pub diagnostics: Vec<Diagnostic>,
+    /// Wrong values with which it is neither wrong nor unsafe to go on. They are warnings, unless there is an error.
+    pub lapses: Vec<Diagnostic>,
     /// The options whose values have been asked for.
     pub read: HashSet<String>,
+}
+
+impl Findings {
+    /// All of them, in the order of `files` and their lines.
+    pub fn finish(self, files: &[PathBuf]) -> Vec<Diagnostic> {
+        let mut all = self.diagnostics;
+        // A refused configuration shows no warnings, and its operator should get to mend everything in one go.
+        let is_refused = all.iter().any(|diagnostic| diagnostic.severity == Severity::Error);
+        let severity = if is_refused { Severity::Error } else { Severity::Warning };
+        all.extend(self.lapses.into_iter().map(|lapse| Diagnostic { severity, ..lapse }));
+        diagnostic::sort(&mut all, files);
+        all
+    }
 }
 
 /// After a fault a method returns a stand-in, so that reading goes on and all faults are reported.
@@ -44,26 +58,32 @@ impl<'a, 'r> Reader<'a, 'r> {
         Reader { options, prefix, ..*self }
     }
 
-    fn sentence(&self, name: &str, problem: impl Display) -> String {
-        sanitize(&format!("{} {problem}", self.places.naming(&format!("{}{name}", self.prefix)))).into_owned()
+    fn diagnostic(&self, severity: Severity, name: &str, problem: impl Display) -> Diagnostic {
+        let option = format!("{}{name}", self.prefix);
+        let mut location = self.places.of(&option).cloned();
+        if let Some(location) = &mut location {
+            location.path = sanitize(&location.path).into_owned();
+        }
+        Diagnostic { severity, location, message: sanitize(&format!("{option} {problem}")).into_owned() }
     }
 
     pub fn refuse(&self, name: &str, problem: impl Display) {
-        self.findings.borrow_mut().faults.push(self.sentence(name, problem));
+        self.findings.borrow_mut().diagnostics.push(self.diagnostic(Severity::Error, name, problem));
     }
 
     pub fn warn(&self, name: &str, problem: impl Display) {
-        self.findings.borrow_mut().warnings.push(self.sentence(name, problem));
+        self.findings.borrow_mut().diagnostics.push(self.diagnostic(Severity::Warning, name, problem));
     }
 
     /// For a wrong value that does not stop the start. `outcome` is a sentence on what happens instead.
     pub fn tolerate(&self, name: &str, expected: &str, outcome: &str) {
-        self.findings.borrow_mut().lapses.push(self.sentence(name, format!("must be {expected}. {outcome}")));
+        let lapse = self.diagnostic(Severity::Warning, name, format!("must be {expected}. {outcome}"));
+        self.findings.borrow_mut().lapses.push(lapse);
     }
 
     /// For what is not wrong, but not as in Salt either.
     pub fn note(&self, name: &str, difference: impl Display) {
-        self.findings.borrow_mut().notes.push(self.sentence(name, difference));
+        self.findings.borrow_mut().diagnostics.push(self.diagnostic(Severity::Note, name, difference));
     }
 
     pub fn has_read(&self, name: &str) -> bool {

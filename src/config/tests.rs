@@ -15,7 +15,11 @@ pub fn load(folder: &Path, files: &[(&str, &str)]) -> Result<Config, Errors> {
 fn faults(files: &[(&str, &str)]) -> Vec<String> {
     let folder = tempfile::tempdir().unwrap();
     let prefix = format!("{}/", folder.path().display());
-    load(folder.path(), files).err().unwrap().0.iter().map(|fault| fault.replace(&prefix, "")).collect()
+    load(folder.path(), files).err().unwrap().0.iter().map(|fault| fault.to_string().replace(&prefix, "")).collect()
+}
+
+fn warnings_of(config: &Config) -> Vec<String> {
+    config.warnings.iter().map(Diagnostic::to_string).collect()
 }
 
 #[test]
@@ -55,7 +59,7 @@ fn every_fault_is_reported_with_its_file_and_line() {
 fn options_without_effect_are_named() {
     let folder = tempfile::tempdir().unwrap();
     let main = "worker_threads: 9\nopen_mode: false\nqueue_dirs: [x]\nsafe_pillar_render_error: false\n";
-    let warnings = load(folder.path(), &[("master", main)]).unwrap().warnings;
+    let warnings = warnings_of(&load(folder.path(), &[("master", main)]).unwrap());
     assert_eq!(warnings.len(), 2);
     assert!(warnings[0].contains("master:3: queue_dirs is not supported without `saltern: python` and has no effect"));
     assert!(warnings[1].ends_with("did you mean 'pillar_safe_render_error'?"));
@@ -76,7 +80,7 @@ fn a_wrong_value_that_does_no_harm_is_only_warned_about() {
     ];
     let config = load(folder.path(), &[("master", &lines.join("\n"))]).unwrap();
     assert_eq!(config.warnings.len(), lines.len(), "{:?}", config.warnings);
-    for (index, (warning, line)) in config.warnings.iter().zip(lines).enumerate() {
+    for (index, (warning, line)) in warnings_of(&config).iter().zip(lines).enumerate() {
         let name = line.split(':').next().unwrap();
         assert!(warning.contains(&format!("master:{}: {name} must be ", index + 1)), "{warning}");
     }
@@ -98,7 +102,7 @@ fn roots_that_are_no_mapping_of_lists_serve_what_salt_serves() {
     let config = load(folder.path(), &[("master", "file_roots:\npillar_roots:\n  base: /srv/secrets\n")]).unwrap();
     assert_eq!(config.file_roots.by_env, [("base".to_owned(), vec![PathBuf::from("/srv/salt")])]);
     assert_eq!(config.pillar.roots.by_env, [("base".to_owned(), vec![])]);
-    assert!(config.warnings[1].contains("master:3: pillar_roots: base must be a list"), "{:?}", config.warnings);
+    assert!(warnings_of(&config)[1].contains("master:3: pillar_roots: base must be a list"), "{:?}", config.warnings);
     assert!(faults(&[("master", "file_roots: [/srv/x]")])[0].starts_with("master:1: file_roots must be a mapping"));
 }
 
@@ -132,7 +136,7 @@ fn salt_config_makes_salts_file_the_main_one_and_our_settings_combine() {
     assert_eq!(config.pillar.gpg_keydir, folder.path().join("salt/gpgkeys"));
     assert_eq!(config.opts().get("conf_file").unwrap().str(), folder.path().join("salt/master").to_str());
     assert_eq!(config.files_read, files.map(|(name, _)| folder.path().join(name)));
-    assert_eq!(config.warnings, [""; 0]);
+    assert_eq!(config.warnings, []);
 }
 
 #[test]
@@ -140,7 +144,9 @@ fn salt_config_counts_if_the_file_or_its_folder_exists() {
     let folder = tempfile::tempdir().unwrap();
     let alone = load(folder.path(), &[STAND_IN]).unwrap();
     assert_eq!(alone.pillar.gpg_keydir, folder.path().join("gpgkeys"));
-    assert!(alone.warnings.concat().contains("master:2: saltern: salt_config names 'salt/master', which is not there"));
+    assert!(
+        warnings_of(&alone).concat().contains("master:2: saltern: salt_config names 'salt/master', which is not there")
+    );
     assert_eq!(load(folder.path(), &[("salt/master.d/a.conf", "ret_port: 1")]).unwrap().ret_port, 1);
     let itself = [("master", "saltern: {salt_config: '@ROOT@/master'}\nret_port: 2")];
     assert_eq!(load(folder.path(), &itself).unwrap().ret_port, 2);
@@ -177,7 +183,7 @@ fn refspecs_are_inherited_renamed_and_checked() {
         ["refs/heads/main", "refs/heads/mainline", "refs/notes/a"].map(targets),
         ["refs/remotes/origin/live", "", ""]
     );
-    assert!(config.warnings.concat().contains("git_pillar_refspecs has the target 'refs/notes/*'"));
+    assert!(warnings_of(&config).concat().contains("git_pillar_refspecs has the target 'refs/notes/*'"));
     for bad in ["[]", "refs/heads/*", "^refs/heads/old", "'refs/heads/*:refs/tags/one'"] {
         let found =
             faults(&[("master", &format!("ext_pillar:\n- git:\n  - live /srv/pillar:\n    - refspecs: {bad}"))]);

@@ -41,11 +41,12 @@ pub fn reload(live: &Live<Master>, server: &Server, invocation: Invocation<'_>) 
         }
         AWAITING_RESTART.of(&[]).set(restart.len() as i64);
         let mut obstacles = server.renew_certificates(&next.config);
-        obstacles.extend(next.python.obstacle());
-        obstacles.extend(SaltRelease::mismatch(&next.config, &next.salt_release));
+        obstacles.extend(next.python.obstacle().map(String::from));
+        obstacles.extend(SaltRelease::mismatch(&next.config, &next.salt_release).map(String::from));
         obstacles.iter().for_each(|warning| warn!("{warning}"));
         info!("Reloaded the configuration");
-        (restart, [next.config.warnings.clone(), obstacles].concat())
+        let warnings: Vec<_> = next.config.warnings.iter().map(ToString::to_string).chain(obstacles).collect();
+        (restart, warnings)
     });
     RELOADS.count(if outcome.is_ok() { "ok" } else { "failed" });
     RELOAD_FAILED.of(&[]).set(outcome.is_err().into());

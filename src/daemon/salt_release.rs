@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 
-use crate::config::Config;
+use crate::config::{Config, Diagnostic};
 use crate::host::python;
 use crate::store::minion_data::Layout;
 use crate::wire::event::Framing;
@@ -27,14 +27,14 @@ impl SaltRelease {
     }
 
     /// Why the site's Python cannot read what is written for the release `in_use`, if so.
-    pub fn mismatch(config: &Config, in_use: &str) -> Option<String> {
+    pub fn mismatch(config: &Config, in_use: &str) -> Option<Diagnostic> {
         let (theirs, ours) = (SaltRelease::in_python(config)?, SaltRelease::parse(in_use)?);
         ((theirs.layout(), theirs.framing()) != (ours.layout(), ours.framing())).then(|| {
-            format!(
-                "{} has Salt {theirs}, which cannot read the events or caches that are written for {ours}; \
-                 restart without `saltern: salt_version`",
-                config.places.naming("saltern: python")
-            )
+            let message = format!(
+                "saltern: python has Salt {theirs}, which cannot read the events or caches that are written for {ours}; \
+                 restart without `saltern: salt_version`"
+            );
+            Diagnostic::warning(message).at(config.places.of("saltern: python"))
         })
     }
 

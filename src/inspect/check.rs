@@ -1,10 +1,12 @@
 //! Tests the remotes, the key ring and every known minion's pillar, and gathers all that is wrong.
 
+use std::borrow::Borrow;
+
 use super::cache::{Comparer, Comparison, Outcome, Remark};
 use super::releases::TooOld;
 use super::{Inspector, Progress, Sharing, mentions};
 use crate::config::roots::ANY_ENV;
-use crate::config::{Config, places};
+use crate::config::{Config, Diagnostic, Severity};
 use crate::model::MinionId;
 use crate::remotes::settings::{Missing, missing_in_gitfs_remotes, missing_in_pillar_remotes};
 use crate::sls::trace::{CallKind, Trace};
@@ -34,15 +36,31 @@ pub struct Finding {
 }
 
 impl Findings {
+    /// Puts it among the errors, the warnings or the notes.
+    pub fn add(&mut self, diagnostic: &Diagnostic) {
+        let found = match diagnostic.severity {
+            Severity::Error => &mut self.errors,
+            Severity::Warning => &mut self.warnings,
+            Severity::Note => &mut self.notes,
+        };
+        found.push(Finding::of_config(diagnostic));
+    }
+
+    pub fn add_all(&mut self, diagnostics: impl IntoIterator<Item = impl Borrow<Diagnostic>>) {
+        for diagnostic in diagnostics {
+            self.add(diagnostic.borrow());
+        }
+    }
+
     pub fn is_ok(&self) -> bool {
         self.errors.is_empty() && self.comparison.as_ref().is_none_or(|compared| compared.count(Outcome::Differs) == 0)
     }
 }
 
 impl Finding {
-    pub fn of_config(message: impl AsRef<str>) -> Self {
-        let mut finding = Finding::new("config", message.as_ref());
-        let (path, line) = places::at_start_of(message.as_ref()).unzip();
+    pub fn of_config(diagnostic: &Diagnostic) -> Self {
+        let mut finding = Finding::new("config", diagnostic.to_string());
+        let (path, line) = diagnostic.line().unzip();
         finding.report.place = Place { path: path.map(str::to_owned), line, source: None };
         finding
     }
@@ -57,7 +75,7 @@ impl Finding {
 
 impl Inspector {
     pub fn check(&self, findings: &mut Findings, against_cache: bool, progress: Progress<'_>) {
-        findings.warnings.extend(self.evaluator.renderers.warnings.iter().map(Finding::of_config));
+        findings.add_all(&self.evaluator.renderers.warnings);
         let mut mentioned = self.mentioned_on_disk();
         let views = self.check_remotes(findings, &mut mentioned);
         let (config, watch) = (&self.evaluator.config, &self.evaluator.root_watch);

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 
 pub use self::swap::Proposal;
 use super::python::Python;
-use crate::config::Config;
 use crate::config::git::Remote;
+use crate::config::{Config, Diagnostic};
 use crate::fileserver::Files;
 use crate::fileserver::root_watch::RootWatch;
 use crate::model::budget::STACK_BYTES;
@@ -54,7 +54,7 @@ pub type Shared = Vec<(Report, Vec<MinionId>)>;
 pub type Progress<'p> = &'p (dyn Fn(usize, usize) + Sync);
 
 impl Inspector {
-    pub fn new(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Self, String> {
+    pub fn new(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Self, Diagnostic> {
         let mirrors = Arc::new(Mirrors::new(&config)?);
         let root_watch = Arc::new(RootWatch::of_command(&config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));

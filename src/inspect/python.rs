@@ -3,6 +3,7 @@
 use super::check::{Finding, Findings};
 use crate::config::external_auth::Method;
 use crate::config::sources::Source;
+use crate::config::{Diagnostic, Severity};
 use crate::python::{Purpose, Python, call};
 
 impl Python {
@@ -10,7 +11,7 @@ impl Python {
     pub fn check(&self, runners: Vec<(String, String)>, findings: &mut Findings) {
         let Some(options) = &self.config.python else { return };
         if let Some(problem) = self.obstacle().or_else(|| self.parent().err()) {
-            return findings.errors.push(Finding::of_config(problem));
+            return findings.add(&problem);
         }
         let config = &self.config;
         let sources = config.pillar.sources.iter().filter(|entry| matches!(entry.source, Source::Python));
@@ -32,10 +33,11 @@ impl Python {
 
         let mut session = self.session(Purpose::Check);
         for (option, kind, name) in needs {
-            let option = config.places.naming(&option);
-            findings.python.push(Finding::of_config(format!("{option} runs in Python")));
+            let place = config.places.of(&option);
+            let note = Diagnostic::new(Severity::Note, format!("{option} runs in Python")).at(place);
+            findings.python.push(Finding::of_config(&note));
             if let Err(fault) = session.call(call("has").with("kind", kind).with("name", name)) {
-                findings.errors.push(Finding::of_config(format!("{option} cannot run: {fault}")));
+                findings.add(&Diagnostic::error(format!("{option} cannot run: {fault}")).at(place));
             }
         }
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::config::Config;
 use crate::config::places::Lines;
 use crate::config::reactor::Rule;
+use crate::config::{Config, Diagnostic, Location};
 use crate::model::text::without_bom;
 use crate::model::{Arena, glob};
 use crate::store::disk;
@@ -28,19 +28,21 @@ impl ReactorMap {
 
     /// Reads the file, if there is one, and logs its new warnings. After a fault the last good rules stay.
     pub fn refresh(&self) -> Result<(), String> {
-        self.read(|warning| tracing::warn!("{warning}"))
+        Ok(self.read(|warning| tracing::warn!("{warning}"))?)
     }
 
-    pub fn read(&self, mut warn: impl FnMut(String)) -> Result<(), String> {
+    pub fn read(&self, mut warn: impl FnMut(Diagnostic)) -> Result<(), Diagnostic> {
         let Some(path) = &self.config.reactor.file else { return Ok(()) };
         let content = disk::read(path, self.config.limits.pillar_file_bytes as u64).map_err(|error| error.to_string());
         let content = content.and_then(|content| content.ok_or_else(|| format!("there is no file {}", path.display())));
-        let content = content.map_err(|cause| format!("{}: {cause}", self.config.places.naming("reactor")))?;
+        let option = self.config.places.of("reactor");
+        let content = content.map_err(|cause| Diagnostic::error(format!("reactor: {cause}")).at(option))?;
         let (digest, mut seen) = (Some(openssl::sha::sha256(&content)), self.seen.lock());
         if *seen != digest {
-            let warn = |problem| warn(format!("{}: the reactor's map {problem}", path.display()));
+            let file = Location::of_file(path);
+            let warn = |problem| warn(Diagnostic::warning(format!("the reactor's map {problem}")).at(&file));
             let rules = self.config.limits.render_budget().run(|| parse(path, &content, warn));
-            *self.rules.write() = rules.map_err(|abort| format!("{}: {abort}", path.display()))??;
+            *self.rules.write() = rules.map_err(|abort| Diagnostic::error(abort.to_string()).at(&file))??;
             *seen = digest;
         }
         Ok(())
@@ -75,9 +77,10 @@ impl ReactorMap {
     }
 }
 
-fn parse(path: &Path, content: &[u8], warn: impl FnMut(String)) -> Result<Vec<Rule>, String> {
+fn parse(path: &Path, content: &[u8], warn: impl FnMut(String)) -> Result<Vec<Rule>, Diagnostic> {
     let fault = |text: &[u8], offset, cause: &str| {
-        format!("{}: the reactor's map cannot be used: {cause}", Lines::new(path, text).place(offset))
+        Diagnostic::error(format!("the reactor's map cannot be used: {cause}"))
+            .at(&Lines::new(path, text).place(offset))
     };
     let text = str::from_utf8(content).map_err(|error| fault(content, error.valid_up_to(), "it is not UTF-8"))?;
     let (arena, text) = (Arena::default(), without_bom(text));

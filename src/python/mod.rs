@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 pub use self::checkouts::{Checkout, Checkouts};
 pub use self::session::{Purpose, Session, call};
 pub use self::site::{Kind, SiteModules};
-use crate::config::Config;
 use crate::config::python::PythonOptions;
 use crate::config::sdb::Unresolved;
+use crate::config::{Config, Diagnostic};
 use crate::fileserver::{Asker, Files, Query};
 pub use crate::host::python::PythonError;
 use crate::host::python::{Fork, Parent, probe, roster};
@@ -50,7 +50,7 @@ pub struct Python {
     files: Arc<Files>,
     site: Live<SiteModules>,
     /// Held while a parent starts, with the last failure to.
-    starting: Mutex<Option<(Instant, String)>>,
+    starting: Mutex<Option<(Instant, Diagnostic)>>,
     running: Mutex<Option<Running>>,
     /// The minions whose last render called on Python.
     users: Cache<()>,
@@ -85,7 +85,7 @@ impl Python {
     }
 
     /// Why no call could work, as far as a quick look at the interpreter tells.
-    pub fn obstacle(&self) -> Option<String> {
+    pub fn obstacle(&self) -> Option<Diagnostic> {
         let options = self.config.python.as_ref()?;
         probe(&options.interpreter).err().map(|problem| self.unusable(options, &problem))
     }
@@ -129,8 +129,8 @@ impl Python {
     }
 
     /// Blocks while one starts.
-    pub fn parent(&self) -> Result<Arc<Parent>, String> {
-        let options = self.config.python.as_ref().ok_or("`saltern: python` is not set")?;
+    pub fn parent(&self) -> Result<Arc<Parent>, Diagnostic> {
+        let options = self.config.python.as_ref().ok_or_else(|| Diagnostic::error("`saltern: python` is not set"))?;
         let current = || {
             let mut running = self.running.lock();
             let running = running.as_mut()?;
@@ -164,9 +164,9 @@ impl Python {
         running.as_ref().is_some_and(|running| Arc::ptr_eq(&running.parent, parent)).then(|| work(&mut running))
     }
 
-    fn unusable(&self, options: &PythonOptions, problem: &str) -> String {
-        let option = self.config.places.naming("saltern: python");
-        format!("{option} names {}, but {problem}", options.interpreter.display())
+    fn unusable(&self, options: &PythonOptions, problem: &str) -> Diagnostic {
+        let message = format!("saltern: python names {}, but {problem}", options.interpreter.display());
+        Diagnostic::error(message).at(self.config.places.of("saltern: python"))
     }
 
     /// What any worker may ask of the daemon.

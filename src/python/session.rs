@@ -113,7 +113,7 @@ impl Session<'_> {
         self.minion.iter_mut().for_each(|(_, is_told)| *is_told = false);
         let mut may_retry = true;
         loop {
-            let parent = self.python.parent()?;
+            let parent = self.python.parent().map_err(String::from)?;
             // The next session finds its worker waiting.
             let swap = |running: &mut Option<super::Running>| {
                 std::mem::replace(&mut running.as_mut()?.spare, parent.fork().ok())

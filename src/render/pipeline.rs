@@ -7,7 +7,7 @@ use super::jinja::{self, SourceFile, Syntax, TemplateHost, Templates};
 use super::secrets::{Secrets, mask_quoted};
 use super::stages::{Stage, Stages, shebang};
 use super::{Document, Failure};
-use crate::config::Config;
+use crate::config::{Config, Diagnostic};
 use crate::model::text::{is_space, without_bom};
 use crate::model::{Arena, Dict, Value, budget, json};
 use crate::yaml::{self, Dialect, KeyOffsets};
@@ -19,7 +19,7 @@ pub struct Renderers {
     plaintexts: Plaintexts,
     sls_syntax: Syntax,
     top_syntax: Syntax,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// What a request gives the renderers.
@@ -66,10 +66,10 @@ pub struct Undecrypted<'a> {
 }
 
 impl Renderers {
-    pub fn new(config: Arc<Config>) -> Result<Self, String> {
+    pub fn new(config: Arc<Config>) -> Result<Self, Diagnostic> {
         let mut warnings = Vec::new();
         Stages::parse(&config.pillar.renderer, &config.pillar, &|_| Ok(false))
-            .map_err(|fault| format!("{}: {fault}", config.places.naming("renderer")))?;
+            .map_err(|fault| Diagnostic::error(format!("renderer: {fault}")).at(config.places.of("renderer")))?;
         Ok(Renderers {
             templates: Templates::new(config.limits.template_cache_bytes),
             plaintexts: Plaintexts::new(config.limits.plaintext_cache_bytes),
@@ -268,16 +268,15 @@ fn may_hold_message(value: Value<'_>) -> bool {
     matches!(value, Value::Dict(_) | Value::List(_)) || value.as_bytes().is_some_and(gpg::has_message)
 }
 
-fn syntax(config: &Config, option: &str, warnings: &mut Vec<String>) -> Result<Syntax, String> {
+fn syntax(config: &Config, option: &str, warnings: &mut Vec<Diagnostic>) -> Result<Syntax, Diagnostic> {
     let (arena, opts, mut syntax) = (Arena::default(), config.opts(), Syntax::default());
     let settings = opts.get(option).and_then(|settings| settings.to_value(&arena).as_dict());
     for (key, value) in settings.iter().flat_map(|settings| settings.iter()) {
         let key = key.to_string();
         let place = config.places.of(&format!("{option}: {key}"));
-        let option = place.map_or(option.to_owned(), |place| format!("{place}: {option}"));
         match syntax.set(&key, value) {
-            Err(fault) if Syntax::knows(&key) => return Err(format!("{option}: {fault}")),
-            Err(fault) => warnings.push(format!("{option}: {fault}; it is ignored")),
+            Err(fault) if Syntax::knows(&key) => return Err(Diagnostic::error(format!("{option}: {fault}")).at(place)),
+            Err(fault) => warnings.push(Diagnostic::warning(format!("{option}: {fault}; it is ignored")).at(place)),
             Ok(()) => {}
         }
     }

@@ -23,8 +23,8 @@ use self::fault::{Kind, SlsError};
 pub use self::fault_log::FaultLog;
 pub use self::functions::names as function_names;
 use self::trace::Trace;
-use crate::config::Config;
 use crate::config::git::Remote;
+use crate::config::{Config, Diagnostic};
 use crate::fileserver::root_watch::RootWatch;
 use crate::host::gpg_home::GpgHome;
 use crate::model::pack::{Map, Pack};
@@ -114,7 +114,7 @@ impl Evaluator {
         mirrors: Arc<Mirrors>,
         root_watch: Arc<RootWatch>,
         python: Arc<Python>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Diagnostic> {
         let renderers = Renderers::new(config.clone())?;
         Ok(Evaluator {
             mirrors,

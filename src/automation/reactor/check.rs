@@ -14,8 +14,9 @@ use crate::sls::Evaluator;
 /// Reads the map, and each file as far as its Jinja syntax. Runs no template.
 pub fn check(evaluator: &Evaluator, findings: &mut Findings) {
     let map = ReactorMap::new(evaluator.config.clone());
-    let read = map.read(|warning| findings.warnings.push(Finding::of_config(warning)));
-    findings.errors.extend(read.err().map(Finding::of_config));
+    if let Err(fault) = map.read(|warning| findings.add(&warning)) {
+        findings.add(&fault);
+    }
     for reference in BTreeSet::from_iter(map.rules().into_iter().flat_map(|rule| rule.files)) {
         let (arena, mut mentioned) = (Arena::default(), Vec::new());
         let review = |name: String| {

@@ -2,6 +2,7 @@
 //! publishes their jobs, in order; whatever may take long waits for threads of its own kind.
 
 pub mod check;
+mod fault_key;
 mod reaction;
 pub mod response;
 mod spill;
@@ -10,11 +11,13 @@ use std::sync::Arc;
 
 use tracing::{debug, error, warn};
 
+use self::fault_key::FaultKey;
 pub use self::reaction::Action;
 use self::reaction::{Request, fields};
 use self::response::{Response, about};
 use super::{failure, runners, wheel};
 use crate::cluster::copies::Copies;
+use crate::config::Severity;
 use crate::config::reactor::Rule;
 use crate::events::{Sending, Source, Tap};
 use crate::exec::Owner;
@@ -34,7 +37,6 @@ use crate::wire::event::Event;
 const USER: &str = "Reactor";
 /// Salt's own `salt-run reactor.*` talks to the reactor in events with this in their tags, which hold the root key.
 const MANAGEMENT: &str = "salt/reactors/manage/";
-const GIST_LETTERS: usize = 80;
 
 /// Reacts to the events that it is handed, in the lanes of `Lanes::reactor`.
 pub struct Reactor {
@@ -164,22 +166,20 @@ impl Reactor {
         }
     }
 
-    /// What a cause quotes or counts may differ with each event, so only its other words tell faults apart.
-    fn recurrence(&self, report: &Report, is_warning: bool) -> Option<u64> {
-        let unquoted = report.cause.split(['\'', '"']).step_by(2).flat_map(str::chars);
-        let gist: String = unquoted.filter(char::is_ascii_alphabetic).take(GIST_LETTERS).collect();
-        self.log.recurrence(&format!("{:?}", (is_warning, &report.place, &report.excerpt, gist)))
+    /// Counts the fault, and gives the count if it is time for a line in the log.
+    fn recurrence(&self, severity: Severity, report: &Report) -> Option<u64> {
+        self.log.recurrence(&format!("{:?}", FaultKey::of(severity, report)))
     }
 
     fn note_warning(&self, tag: &str, warning: &Report) {
-        if self.recurrence(warning, true) == Some(1) {
+        if self.recurrence(Severity::Warning, warning) == Some(1) {
             warn!("Reacting to '{}': {warning}", shorten(tag));
         }
     }
 
     fn note_fault(&self, master: &Master, tag: &str, file: &str, fault: &Report) {
         master.activity.note_reaction(file, Some((tag, fault)));
-        match self.recurrence(fault, false) {
+        match self.recurrence(Severity::Error, fault) {
             Some(1) => error!("Reacting to '{}' failed: {fault}", shorten(tag)),
             Some(count) => {
                 let (tag, cause) = (shorten(tag), shorten(&fault.cause));

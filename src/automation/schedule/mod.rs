@@ -6,7 +6,7 @@ mod timetable;
 pub use self::clock::keep;
 pub use self::timetable::{Now, Run, Timetable};
 use super::{failure, runners};
-use crate::config::Config;
+use crate::config::{Config, Diagnostic};
 use crate::master::Master;
 use crate::model::pack::{Map, Verbatim};
 use crate::model::text::shorten;
@@ -15,11 +15,12 @@ use crate::model::{Fields, Packed};
 /// Salt's status for a scheduled job that raised an exception.
 const FAILED: i64 = 254;
 
-/// A sentence on each job whose runner we do not have.
-pub fn faults(config: &Config) -> impl Iterator<Item = String> {
+/// An error for each job whose runner we do not have.
+pub fn faults(config: &Config) -> impl Iterator<Item = Diagnostic> {
     config.schedule.iter().filter_map(|job| {
         let problem = runners::find(config, &job.function).err()?;
-        Some(format!("{} cannot run: {problem}", config.places.naming(&format!("schedule: {}", job.key))))
+        let option = format!("schedule: {}", job.key);
+        Some(Diagnostic::error(format!("{option} cannot run: {problem}")).at(config.places.of(&option)))
     })
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
 use crate::access;
 use crate::automation::{reactor, schedule};
-use crate::config::Config;
+use crate::config::{Config, Diagnostic, Location};
 use crate::inspect::check::{Finding, Findings};
 use crate::model::pack::Map;
 use crate::model::text::sanitize;
@@ -27,22 +27,22 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
     let (config, faults) = Config::load_despite_faults(config_path, crate::host::python::sdb::resolve);
     let (options, is_read) = (&arguments.reporting, config.is_some());
     let mut findings = Findings::default();
-    findings.errors.extend(faults.iter().map(Finding::of_config));
+    findings.add_all(faults);
     if let Some(config) = config {
-        findings.warnings.extend(config.warnings.iter().map(Finding::of_config));
-        findings.notes.extend(config.notes.iter().map(Finding::of_config));
-        findings.errors.extend(crate::api::check_api(&config).iter().map(Finding::of_config));
+        findings.add_all(&config.warnings);
+        findings.add_all(&config.notes);
+        findings.add_all(crate::api::check_api(&config).into_iter().map(Diagnostic::error));
         let config = Arc::new(config);
         match options.inspector(config.clone()) {
             Ok(inspector) => {
-                findings.warnings.extend(closed_to_user(&config).map(Finding::of_config));
-                findings.warnings.extend(access::obstacles(&config).into_iter().map(Finding::of_config));
+                findings.add_all(closed_to_user(&config));
+                findings.add_all(access::obstacles(&config).into_iter().map(Diagnostic::warning));
                 inspector.check(&mut findings, arguments.against_cache, &show_progress);
                 reactor::check::check(&inspector.evaluator, &mut findings);
                 inspector.evaluator.python.check(schedule::foreign(&config), &mut findings);
-                findings.errors.extend(schedule::faults(&config).map(Finding::of_config));
+                findings.add_all(schedule::faults(&config));
             }
-            Err(problem) => findings.errors.push(Finding::of_config(problem)),
+            Err(problem) => findings.add(&problem),
         }
     }
     match options.out.print(|| as_text(&findings, is_read), || as_json(&findings)) {
@@ -52,13 +52,10 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
 }
 
 /// The start reads the files as root, but a reload as `user`, who this process is by now.
-fn closed_to_user(config: &Config) -> impl Iterator<Item = String> {
+fn closed_to_user(config: &Config) -> impl Iterator<Item = Diagnostic> {
     config.files_read.iter().filter(|file| std::fs::File::open(file).is_err()).map(|file| {
-        format!(
-            "{}: {} cannot read it, so a reload would fail; give that user read access",
-            file.display(),
-            config.user
-        )
+        let message = format!("{} cannot read it, so a reload would fail; give that user read access", config.user);
+        Diagnostic::warning(message).at(&Location::of_file(file))
     })
 }
 

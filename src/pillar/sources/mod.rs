@@ -102,8 +102,8 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
 
     /// A failure that has no file of its own points at the option.
     fn in_configuration(&self, stage: &'static str, cause: String) -> Failure {
-        let place = self.run.config.pillar.sources_place.as_ref().and_then(|place| place.rsplit_once(':'));
-        let spot = place.map(|(path, line)| Spot { path: path.to_owned(), line: line.parse().ok(), ..Spot::default() });
+        let place = self.run.config.places.of("ext_pillar");
+        let spot = place.map(|place| Spot { path: place.path.clone(), line: place.line, ..Spot::default() });
         Failure { spot, ..Failure::new(stage, cause) }
     }
 
