@@ -7,6 +7,7 @@ use super::sessions::Credentials;
 use crate::config::Config;
 use crate::config::api::Client;
 use crate::jobs::follow::Plan;
+use crate::model::argument::{given, loose_duration, switch};
 use crate::model::batch::Size;
 use crate::model::pack::{Map, Pack};
 use crate::model::target::Expanded;
@@ -125,7 +126,7 @@ impl Chunk {
             let size = size.map_err(|problem| ApiError::bad(format!("'batch': {problem}")))?;
             self.plan.batch = Some((size, low.seconds("batch_wait")?.unwrap_or_default()));
             let by_default = config.opts().get("failhard").is_some_and(|failhard| failhard.is_truthy());
-            self.plan.failhard = low.take("failhard").map_or(by_default, Value::is_on);
+            self.plan.failhard = switch(low.take("failhard"), by_default);
             self.raw = low.flag("raw");
         }
         if self.client == Client::LocalSubset {
@@ -179,11 +180,11 @@ struct Low<'a> {
 
 impl<'a> Low<'a> {
     fn take(&self, name: &'static str) -> Option<Value<'a>> {
-        self.rest.remove(name).filter(|value| !value.is_none())
+        given(self.rest.remove(name))
     }
 
     fn flag(&self, name: &'static str) -> bool {
-        self.take(name).is_some_and(Value::is_on)
+        switch(self.take(name), false)
     }
 
     fn text(&self, name: &'static str) -> Outcome<Option<&'a str>> {
@@ -193,11 +194,7 @@ impl<'a> Low<'a> {
 
     fn seconds(&self, name: &'static str) -> Outcome<Option<Duration>> {
         let duration = |value: Value<'a>| {
-            let seconds = value.as_float().or_else(|| value.as_str()?.trim().parse().ok());
-            let seconds = seconds.filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
-            seconds
-                .map(Duration::from_secs_f64)
-                .ok_or_else(|| ApiError::bad(format!("'{name}' must be a number of seconds")))
+            loose_duration(value).ok_or_else(|| ApiError::bad(format!("'{name}' must be a number of seconds")))
         };
         self.take(name).filter(|value| value.as_str() != Some("")).map(duration).transpose()
     }

@@ -6,6 +6,7 @@ use std::{fs, io};
 use super::places::{Lines, Places};
 use super::reader::as_entries;
 use super::{Diagnostic, Location};
+use crate::model::argument::listed;
 use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Dict, Value, merge};
 use crate::yaml::{self, Dialect, KeyOffsets};
@@ -157,8 +158,7 @@ impl<'a> Family<'a> {
     ) -> &'a Dict<'a> {
         let merged = self.arena.empty_dict();
         let folder = includers.last().map(|includer| includer.with_file_name("")).unwrap_or_default();
-        for pattern in patterns.as_items().unwrap_or_else(|| vec![patterns]).into_iter().filter(|item| item.is_truthy())
-        {
+        for pattern in listed(patterns).into_iter().filter(|item| item.is_truthy()) {
             let Some(pattern) = pattern.as_str() else {
                 self.faults.push(Diagnostic::error("include takes a path or a list of paths").at(place));
                 continue;

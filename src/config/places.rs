@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use super::Location;
 use super::git::without_credentials;
+use crate::model::argument::listed;
 use crate::model::{Dict, Value};
 use crate::yaml::KeyOffsets;
 
@@ -48,7 +49,7 @@ impl Places {
             above.push(url.map(without_credentials).unwrap_or(key_text));
             self.0.entry(above.join(": ")).or_insert_with(|| lines.place(offsets.of(dict, key).unwrap_or(0)));
             if above.len() < MOST_LEVELS {
-                for inner in value.as_items().unwrap_or_else(|| vec![value]).into_iter().filter_map(Value::as_dict) {
+                for inner in listed(value).into_iter().filter_map(Value::as_dict) {
                     self.add_keys(inner, above, offsets, lines);
                 }
             }

@@ -1,6 +1,7 @@
 //! Values, their encodings, validated names and target expressions.
 
 pub mod arena;
+pub mod argument;
 pub mod batch;
 pub mod budget;
 mod call_error;

@@ -3,6 +3,7 @@
 use super::colour::{Colour, Painter};
 use super::{harmless_lines, nested};
 use crate::config::display::States;
+use crate::model::argument::listed;
 use crate::model::text::{sanitize, split_lines};
 use crate::model::{Dict, Value, print};
 
@@ -241,7 +242,7 @@ impl<'a> State<'a> {
 
     fn warnings(&self) -> Option<String> {
         let warnings = self.fields.field("warnings")?;
-        let warnings = warnings.as_items().unwrap_or_else(|| vec![warnings]);
+        let warnings = listed(warnings);
         Some(warnings.iter().map(Value::to_string).collect::<Vec<_>>().join("\n"))
     }
 }

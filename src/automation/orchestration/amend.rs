@@ -3,7 +3,8 @@
 use super::declaration::{Declaration, File, Item, State};
 use super::requisites::{Kind, reference};
 use super::tree::{Declarations, Tree};
-use super::{Orchestration, Refusal, listed};
+use super::{Orchestration, Refusal};
+use crate::model::argument::listed;
 use crate::model::{Arena, Value, budget, glob};
 
 /// Items for the state `module` of the declaration `id`.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::listed;
 use super::states::{Task, screen_function};
+use crate::model::argument::listed;
 use crate::model::lookup::traverse;
 use crate::model::{CallError, Dict, Value, merge};
 

@@ -181,8 +181,3 @@ fn read(packed: &[u8]) -> Packed<'_> {
 fn unpack<'a>(arena: &'a Arena, packed: &[u8]) -> Value<'a> {
     read(arena.slice(packed)).to_value(arena)
 }
-
-/// A list's items, or anything else as the only one.
-fn listed(value: Value<'_>) -> Vec<Value<'_>> {
-    value.as_items().unwrap_or_else(|| vec![value])
-}

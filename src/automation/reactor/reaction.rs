@@ -6,6 +6,7 @@ use super::USER;
 use crate::automation::{runners, wheel};
 use crate::config::Config;
 use crate::jobs::follow::Plan;
+use crate::model::argument::given;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
 use crate::model::target::{Expanded, Kind as TargetKind};
@@ -160,7 +161,7 @@ impl<'a> Written<'a> {
     }
 
     fn take(&self, name: &'a str) -> Option<Value<'a>> {
-        self.keys.remove(name).filter(|value| !value.is_none())
+        given(self.keys.remove(name))
     }
 }
 

@@ -1,7 +1,8 @@
 //! `batch.*`, for the batch runs of Salt 3008's `salt`.
 
-use super::{Context, Outcome, Runner, flag};
+use super::{Context, Outcome, Runner};
 use crate::jobs::batch_runs::summary;
+use crate::model::argument::switch;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Jid, Value};
 use crate::render::jinja::Args;
@@ -41,7 +42,7 @@ fn stop<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         Vec::from_iter(state.active.keys().cloned())
     });
     let active = halted.map_err(|error| error.to_string())?.unwrap_or_default();
-    if flag(kill, false) && !active.is_empty() {
+    if switch(kill, false) && !active.is_empty() {
         let load = Map::new().with("cmd", "publish").with("tgt", &active[..]).with("tgt_type", "list");
         let load = load.with("fun", "saltutil.kill_job").with("arg", &[&jid][..]).with("user", context.user);
         jobs.publish_packed(&load.finish())?;

@@ -1,7 +1,8 @@
 //! `cache.*` and `mine.get`.
 
-use super::{Context, Outcome, Runner, word, words};
+use super::{Context, Outcome, Runner};
 use crate::model::Value;
+use crate::model::argument::{word, words};
 use crate::model::target::Kind;
 use crate::render::jinja::Args;
 use crate::store::minion_data::Part;

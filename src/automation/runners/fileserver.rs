@@ -1,10 +1,11 @@
 //! `fileserver.*`.
 
 use super::fetching::update_all;
-use super::{Context, Outcome, Runner, word, words};
+use super::{Context, Outcome, Runner};
 use crate::config::gitfs::Backend;
 use crate::fileserver::Files;
 use crate::model::Value;
+use crate::model::argument::{word, words};
 use crate::model::text::shorten;
 use crate::render::jinja::Args;
 

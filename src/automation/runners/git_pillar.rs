@@ -1,8 +1,9 @@
 //! `git_pillar.update`.
 
 use super::fetching::update_all;
-use super::{Context, Outcome, Runner, word};
+use super::{Context, Outcome, Runner};
 use crate::model::Value;
+use crate::model::argument::word;
 use crate::render::jinja::Args;
 
 pub const RUNNERS: &[Runner] = &[Runner {

@@ -2,7 +2,7 @@
 
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
 
-use super::{word, words};
+use crate::model::argument::{word, words};
 use crate::model::pack::Pack;
 use crate::model::text::shorten;
 use crate::model::{Arena, Jid, Packed, Value, glob};

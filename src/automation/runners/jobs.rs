@@ -1,7 +1,8 @@
 //! `jobs.*`.
 
 use super::job_search::{Search, start_time};
-use super::{Context, Outcome, Runner, flag, word};
+use super::{Context, Outcome, Runner};
+use crate::model::argument::{switch, word};
 use crate::model::text::shorten;
 use crate::model::{CallError, Dict, Jid, Packed, Value, budget};
 use crate::render::jinja::Args;
@@ -75,7 +76,7 @@ fn active<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 fn exit_success<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let job = in_full(context, &only_jid(context, "jobs.exit_success", &args)?)?;
     let verdicts = context.arena.dict(targeted(job).into_iter().map(|id| (id, false.into())));
-    for (id, _) in returns(job).filter(|(_, result)| flag(result.field("return"), false)) {
+    for (id, _) in returns(job).filter(|(_, result)| switch(result.field("return"), false)) {
         verdicts.insert(id, true.into());
     }
     Ok(verdicts.into())
@@ -89,11 +90,11 @@ fn lookup<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     if job.field("Error").is_some() {
         context.warn(format!("the job cache has no job {jid}"));
     }
-    let shown = returns(job).filter(|_| flag(returned, true));
+    let shown = returns(job).filter(|_| switch(returned, true));
     let found = context.arena.dict(shown.map(|(id, result)| (id, result.field("return").into())));
     let results = job.field("Result").and_then(Value::as_dict);
     for id in targeted(job) {
-        if flag(missing, false) && !results.is_some_and(|results| results.contains(id)) {
+        if switch(missing, false) && !results.is_some_and(|results| results.contains(id)) {
             found.insert(id, "Minion did not return".into());
         }
     }
@@ -124,7 +125,7 @@ fn list_latest<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let ([count], [filter, source, outputter, progress]) = args.split("jobs.list_jobs_filter", ["count"], optional)?;
     check_options(context, source, progress)?;
     let count = count.as_int().and_then(|count| count.try_into().ok()).ok_or("'count' must be a whole number")?;
-    let found = latest(context, &Search::everything(!flag(filter, true)), count)?;
+    let found = latest(context, &Search::everything(!switch(filter, true)), count)?;
     let jobs = found.into_iter().map(|(jid, job)| {
         job.insert("JID", context.arena.str(jid.as_str()));
         job
@@ -274,7 +275,7 @@ fn check_options(
     source: Option<Value<'_>>,
     progress: Option<Value<'_>>,
 ) -> Result<(), CallError> {
-    if flag(progress, false) {
+    if switch(progress, false) {
         context.warn("display_progress is not supported".into());
     }
     match word(source).filter(|source| !matches!(source.as_str(), "" | "local_cache")) {

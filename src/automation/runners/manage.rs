@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use super::{Context, Outcome, Runner, flag, seconds, word, words};
+use super::{Context, Outcome, Runner, seconds};
 use crate::events::audit;
 use crate::jobs::follow::{Answers, Plan};
 use crate::jobs::forecast;
 use crate::keys::admin::{Action, KeyAdmin};
+use crate::model::argument::{switch, word, words};
 use crate::model::pack::Pack;
 use crate::model::target::Expanded;
 use crate::model::{MinionId, Packed, Value};
@@ -88,7 +89,7 @@ fn up_and_down(answers: &Answers) -> [Vec<String>; 2] {
 fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let names = ["removekeys", "tgt", "tgt_type", "timeout", "gather_job_timeout"];
     let [remove, whom @ ..] = args.bind("manage.down", names, 0)?;
-    if !flag(remove, false) {
+    if !switch(remove, false) {
         return Ok(context.arena.strs(&ping(context, whom)?[1]));
     }
     // They are pinged by name. One whose grains differ from the cached ones would otherwise not feel addressed.
@@ -134,7 +135,7 @@ fn present<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let arena = context.arena;
     let minions = connected(context, words(subset).as_ref())?;
     let shown = |address: &Option<IpAddr>| address.map_or(Value::None, |address| arena.str(address.to_string()));
-    Ok(match flag(show_ip, false) {
+    Ok(match switch(show_ip, false) {
         true => arena.dict(minions.iter().map(|(id, address)| (arena.str(id.as_str()), shown(address)))).into(),
         false => arena.strs(minions.keys().map(MinionId::as_str)),
     })
@@ -157,7 +158,7 @@ fn versions<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let groups = arena.empty_dict();
     for (id, answer) in context.ask_all("test.version")? {
         let answer = answer.map(|answer| context.unpack(&answer)).transpose()?;
-        let version = answer.filter(|answer| !flag(answer.field("retcode"), false));
+        let version = answer.filter(|answer| !switch(answer.field("retcode"), false));
         let version = version.and_then(|answer| answer.field("return")?.as_str());
         let label = match version.map(|version| numbers(version).cmp(&numbers(own))) {
             None => "Minion offline",

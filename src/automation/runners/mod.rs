@@ -25,6 +25,7 @@ use crate::config::Config;
 use crate::events::audit;
 use crate::jobs::follow::{Answers, Plan};
 use crate::master::Master;
+use crate::model::argument::duration;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{self, Expanded};
@@ -193,7 +194,7 @@ impl<'c> Call<'c> {
             }
         };
         if config.job_cache && config.runner_returns {
-            let stamp = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
+            let stamp = crate::events::stamp();
             let stored = master.jobs.record_run(jid, &function, self.user, &ending().with("_stamp", stamp).finish());
             _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
         }
@@ -256,26 +257,6 @@ impl<'a> Context<'a> {
     }
 }
 
-fn flag(argument: Option<Value<'_>>, default: bool) -> bool {
-    argument.map_or(default, Value::is_on)
-}
-
 pub(super) fn seconds(argument: Value<'_>) -> Result<Duration, String> {
-    let seconds = argument.as_float().filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| format!("'{}' is not a number of seconds", shorten(&argument.to_string())))
-}
-
-/// An argument that may be absent or `None`. The command line makes numbers of words such as `2024`.
-fn word(argument: Option<Value<'_>>) -> Option<String> {
-    argument.filter(|value| !value.is_none()).map(|value| value.to_string())
-}
-
-/// A list, or words with commas between them.
-fn words(argument: Option<Value<'_>>) -> Option<Vec<String>> {
-    match argument.and_then(Value::as_items) {
-        Some(items) => Some(items.iter().map(Value::to_string).collect()),
-        None => word(argument).map(|text| text.split(',').map(|part| part.trim().to_owned()).collect()),
-    }
+    duration(argument).ok_or_else(|| format!("'{}' is not a number of seconds", shorten(&argument.to_string())))
 }

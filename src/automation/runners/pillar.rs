@@ -1,6 +1,7 @@
 //! `pillar.*` and `saltutil.cmd`.
 
-use super::{Context, Outcome, Runner, flag, word};
+use super::{Context, Outcome, Runner};
+use crate::model::argument::{switch, word};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Dict, MinionId, Packed, SaltEnv, Value};
 use crate::render::jinja::Args;
@@ -50,7 +51,7 @@ fn show_top<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
     let function = args.take_named("fun").or_else(|| (!args.positional.is_empty()).then(|| args.positional.remove(0)));
     let function = word(function).ok_or("saltutil.cmd() needs the argument 'fun'")?;
-    let with_pillar = flag(args.take_named("with_pillar"), false);
+    let with_pillar = switch(args.take_named("with_pillar"), false);
     match function.as_str() {
         "test.ping" => {
             args.exactly("test.ping", [])?;

@@ -6,6 +6,7 @@ use crate::automation::reactor::{self, Action};
 use crate::config::reactor::Rule;
 use crate::events;
 use crate::master::reactor_map::ReactorMap;
+use crate::model::argument::given;
 use crate::model::pack::Pack;
 use crate::model::{Fields, Value};
 use crate::render::jinja::Args;
@@ -64,7 +65,7 @@ fn verdict<'a>(context: &Context<'a>, is_done: bool, done: &'a str, refused: &'a
 
 fn test<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let (arena, ([tag], [data])) = (context.arena, args.split("reactor.test", ["tag"], ["data"])?);
-    let data = data.filter(|data| !data.is_none()).map_or(Some(arena.empty_dict()), Value::as_dict);
+    let data = given(data).map_or(Some(arena.empty_dict()), Value::as_dict);
     let data = data.ok_or("'data' must be a mapping, such as '{\"id\": \"web1\"}'")?;
     if data.field("_stamp").is_none() {
         data.insert("_stamp", arena.str(events::stamp()));

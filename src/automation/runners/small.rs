@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Context, Outcome, Runner, STREAMING, seconds, word};
+use super::{Context, Outcome, Runner, STREAMING, seconds};
 use crate::model::Fields;
+use crate::model::argument::word;
 use crate::model::lookup::traverse;
 use crate::model::pack::{Map, Pack};
 use crate::render::jinja::Args;

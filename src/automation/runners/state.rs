@@ -1,7 +1,8 @@
 //! `state.orchestrate` and `state.orchestrate_show_sls`, under all their names.
 
-use super::{Context, Outcome, Runner, python, word, words};
+use super::{Context, Outcome, Runner, python};
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
+use crate::model::argument::{given, word, words};
 use crate::model::pack::Map;
 use crate::model::{CallError, Jid, Packed, SaltEnv, Value};
 use crate::python::Purpose;
@@ -71,7 +72,7 @@ fn show<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>; 5]) -> Result<Order<'a>, CallError> {
-    let [saltenv, test, pillar, pillarenv, encryption] = options.map(|value| value.filter(|value| !value.is_none()));
+    let [saltenv, test, pillar, pillarenv, encryption] = options.map(given);
     if encryption.is_some() {
         return Err(CallError::needs_python("the parameter 'pillar_enc'"));
     }

@@ -108,7 +108,7 @@ impl<'c> Call<'c> {
             let public = ending(censored.as_ref().unwrap_or(&whole)).with("fun_args", &shown[..]);
             public.with_some("retcode", (!success).then_some(1_i64))
         };
-        let stamp = chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string();
+        let stamp = crate::events::stamp();
         if config.job_cache {
             let stored = master.jobs.record_run(jid, &function, self.user, &public().with("_stamp", &stamp).finish());
             _ = stored.inspect_err(|problem| tracing::warn!("Job {jid} is not stored: {problem}"));

@@ -9,6 +9,7 @@ use chrono::{Local, NaiveDate, NaiveDateTime};
 
 use self::times::{CronLine, EXAMPLES, Moment};
 use super::reader::Reader;
+use crate::model::argument::listed;
 use crate::model::pack::Pack;
 use crate::model::text::suggestion;
 use crate::model::{Packed, Value};
@@ -180,7 +181,7 @@ fn timing(own: &Reader<'_, '_>) -> Option<Timing> {
             }
         },
         "when" => {
-            let written = own.value(kind).as_items().unwrap_or_else(|| vec![own.value(kind)]);
+            let written = listed(own.value(kind));
             Timing::At(written.into_iter().filter_map(|written| moment(own, kind, written)).collect())
         }
         "once" => {

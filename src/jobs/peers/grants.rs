@@ -1,5 +1,6 @@
 //! What the options `peer` and `peer_run` allow. Patterns match whole names.
 
+use crate::model::argument::listed;
 use crate::model::regex::Regex;
 use crate::model::{Arena, Dict, MinionId, Packed, Value};
 use crate::yaml;
@@ -55,8 +56,8 @@ impl<'a> Invocation<'a> {
         if names.any(|name| !name.is_empty() && !name.contains([' ', '/', ':'])) {
             return Ok(false);
         }
-        for limit in as_list(limits).into_iter().filter(|limit| limit.as_dict().is_some()) {
-            let by_place = limit.field("args").map(as_list).unwrap_or_default().into_iter().enumerate();
+        for limit in listed(limits).into_iter().filter(|limit| limit.as_dict().is_some()) {
+            let by_place = limit.field("args").map(listed).unwrap_or_default().into_iter().enumerate();
             let mut checks: Vec<_> =
                 by_place.map(|(place, pattern)| (pattern, self.positional.get(place).map(Value::to_string))).collect();
             for (name, pattern) in limit.field("kwargs").and_then(Value::as_dict).iter().flat_map(|named| named.iter())
@@ -90,10 +91,6 @@ pub fn of<'a>(arena: &'a Arena, option: Option<Packed<'a>>, id: &MinionId) -> Re
 pub fn only_pair(entry: Value<'_>) -> Option<(Value<'_>, Value<'_>)> {
     let mut pairs = entry.as_dict()?.iter();
     pairs.next().filter(|_| pairs.next().is_none())
-}
-
-pub fn as_list(value: Value<'_>) -> Vec<Value<'_>> {
-    value.as_items().unwrap_or_else(|| vec![value])
 }
 
 fn matches(pattern: Value<'_>, text: &str) -> Result<bool, String> {

@@ -9,6 +9,7 @@ pub use self::grants::Invocation;
 use self::grants::KEYWORDS_MARK;
 use super::{Jobs, PublishRequest};
 use crate::config::Config;
+use crate::model::argument::listed;
 use crate::model::pack::Map;
 use crate::model::target::Kind;
 use crate::model::text::shorten;
@@ -94,7 +95,7 @@ impl Peers {
             for call in doubtful {
                 let mut allowed = BTreeSet::new();
                 for (scope, functions) in limited.iter().copied().filter_map(grants::only_pair) {
-                    if call.is_among(&grants::as_list(functions))? {
+                    if call.is_among(&listed(functions))? {
                         allowed.extend(select(Kind::named("compound").map_err(text)?, &scope.to_string())?);
                     }
                 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::model::argument::{flag, given};
 use crate::model::text::{shorten, suggestion};
 use crate::model::wrong_type;
 use crate::model::{CallError, Dict, Value};
@@ -11,17 +12,8 @@ pub fn text<'a>(name: &str, value: Value<'a>) -> Result<&'a str, String> {
     value.as_str().ok_or_else(|| wrong_type(name, "text", value))
 }
 
-/// Passing `None` is the same as passing nothing.
-pub fn given(value: Option<Value<'_>>) -> Option<Value<'_>> {
-    value.filter(|value| !value.is_none())
-}
-
 pub fn text_or<'a>(name: &str, value: Option<Value<'a>>, default: &'a str) -> Result<&'a str, String> {
     given(value).map_or(Ok(default), |value| text(name, value))
-}
-
-pub fn flag(value: Option<Value<'_>>, default: bool) -> bool {
-    value.map_or(default, Value::is_truthy)
 }
 
 pub fn delimiter<'a>(value: Option<Value<'a>>) -> Result<&'a str, String> {

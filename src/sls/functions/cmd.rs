@@ -2,6 +2,7 @@
 
 use super::Function;
 use super::arguments::{Parameters, seconds, text};
+use crate::model::argument::{listed, words};
 use crate::model::text::{is_space, shorten};
 use crate::model::wrong_type;
 use crate::model::{Arena, CallError, Value};
@@ -57,7 +58,7 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
     let stdin = given.take("stdin").map(|input| input.to_string());
     let stdin = stdin.map(|input| if raw_newlines { input } else { input.replace("\\n", "\n") });
     let program = Program {
-        words: words(&mut given, variant == Variant::Shell || shell_by_default(scope.run.config))?,
+        words: command_line(&mut given, variant == Variant::Shell || shell_by_default(scope.run.config))?,
         cwd: given.text("cwd")?.filter(|cwd| !cwd.is_empty()),
         stdin: stdin.as_deref().map(str::as_bytes),
         env: environment(&mut given)?,
@@ -66,8 +67,8 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
         merge_stderr: given.flag("redirect_stderr", variant != Variant::Apart),
         timeout: seconds("timeout", given.take("timeout"))?,
     };
-    let [codes, in_stdout, in_stderr] =
-        ["success_retcodes", "success_stdout", "success_stderr"].map(|name| listed(given.take(name)));
+    let [codes, in_stdout, in_stderr] = ["success_retcodes", "success_stdout", "success_stderr"]
+        .map(|name| words(given.take(name)).unwrap_or_default());
     let codes: Result<Vec<i64>, _> = codes.iter().map(|code| code.parse()).collect();
     let codes = codes.map_err(|_| "'success_retcodes' must be a list of integers")?;
     let is_quiet = given.text("output_loglevel")?.is_some_and(|level| level.eq_ignore_ascii_case("quiet"));
@@ -96,7 +97,7 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
     Ok(Ran { pid: finished.pid.into(), retcode, stdout, stderr })
 }
 
-fn words(given: &mut Parameters<'_>, shell_by_default: bool) -> Result<Vec<String>, String> {
+fn command_line(given: &mut Parameters<'_>, shell_by_default: bool) -> Result<Vec<String>, String> {
     let (command, shell) = (given.required("cmd")?, given.text("shell")?);
     match (command, given.flag("python_shell", shell_by_default)) {
         (Value::List(words), false) => Ok(words.iter().map(|word| word.to_string()).collect()),
@@ -107,7 +108,7 @@ fn words(given: &mut Parameters<'_>, shell_by_default: bool) -> Result<Vec<Strin
 
 fn environment(given: &mut Parameters<'_>) -> Result<Vec<(String, String)>, String> {
     let mut variables = Vec::new();
-    for part in given.take("env").into_iter().flat_map(|env| env.as_items().unwrap_or_else(|| vec![env])) {
+    for part in given.take("env").into_iter().flat_map(listed) {
         let part = part.as_dict().ok_or_else(|| wrong_type("env", "a dict or a list of them", part))?;
         let as_text = |value: Value<'_>| if value.is_none() { String::new() } else { value.to_string() };
         variables.extend(part.iter().map(|(name, value)| (name.to_string(), as_text(value))));
@@ -118,15 +119,6 @@ fn environment(given: &mut Parameters<'_>) -> Result<Vec<(String, String)>, Stri
         variables.push(("PATH".into(), format!("{first}:{rest}")));
     }
     Ok(variables)
-}
-
-/// A list, or its items with commas between them.
-fn listed(value: Option<Value<'_>>) -> Vec<String> {
-    let split = |value: Value<'_>| value.to_string().split(',').map(|item| item.trim().to_owned()).collect();
-    value.map_or(Vec::new(), |value| match value.as_items() {
-        Some(items) => items.iter().map(Value::to_string).collect(),
-        None => split(value),
-    })
 }
 
 fn decoded<'a>(arena: &'a Arena, bytes: &[u8], strips: bool) -> &'a str {

@@ -1,9 +1,10 @@
 //! `config.*`: a key from the options, the grains or the pillar, whichever has it first.
 
-use super::arguments::{delimiter, flag, given, text};
+use super::arguments::{delimiter, text};
 use super::lookup::find;
 use super::{Function, Outcome};
 use crate::config::sdb;
+use crate::model::argument::{flag, given};
 use crate::model::merge::Strategy;
 use crate::model::{CallError, Dict, Value, glob, json};
 use crate::render::jinja::Args;

@@ -1,8 +1,9 @@
 //! `dnsutil` look-ups. Like Salt's, they ask `dig` if it is installed, and otherwise the system's resolver.
 
-use super::arguments::{flag, given, text};
+use super::arguments::text;
 use super::{Function, Outcome};
 use crate::host::resolver::{self, Family};
+use crate::model::argument::{flag, given};
 use crate::model::text::shorten;
 use crate::model::{Value, budget, net};
 use crate::render::jinja::{Args, TemplateHost};

@@ -4,8 +4,9 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Access, access};
 
-use super::arguments::{Parameters, flag, keywords, text, text_or};
+use super::arguments::{Parameters, keywords, text, text_or};
 use super::{Function, Outcome};
+use crate::model::argument::{flag, listed};
 use crate::model::regex::{Flags, Regex};
 use crate::model::text::{is_space, normalize_path, shorten};
 use crate::model::{CallError, Value};
@@ -132,7 +133,7 @@ fn search<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let mut pattern = text("pattern", given.required("pattern")?)?.to_owned();
     let (mut flags, names) = (Flags::default(), given.take("flags").unwrap_or("MULTILINE".into()));
     flags.multiline = given.flag("multiline", false);
-    for name in names.as_items().unwrap_or_else(|| vec![names]) {
+    for name in listed(names) {
         match name.to_string().to_uppercase().as_str() {
             "0" => {}
             "I" | "IGNORECASE" | "2" => flags.ignore_case = true,

@@ -1,7 +1,8 @@
 //! The functions of `slsutil` that write or read text.
 
-use super::arguments::{Parameters, bytes, flag, given, text, text_or};
+use super::arguments::{Parameters, bytes, text, text_or};
 use super::{Function, Outcome};
+use crate::model::argument::{flag, given};
 use crate::model::regex::{Flags, Regex};
 use crate::model::text::shorten;
 use crate::model::wrong_type;

@@ -7,9 +7,10 @@ use base64::engine::general_purpose::STANDARD;
 use ureq::http::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use ureq::http::{Request, Response, Uri};
 
-use super::arguments::{Parameters, bytes, dict, given, seconds, text};
+use super::arguments::{Parameters, bytes, dict, seconds, text};
 use super::{Function, Outcome};
 use crate::host::http::{self, Error, Terms, Trust};
+use crate::model::argument::given;
 use crate::model::budget::{self, Abort};
 use crate::model::text::{shorten, without_bom};
 use crate::model::wrong_type;

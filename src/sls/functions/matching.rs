@@ -1,7 +1,8 @@
 //! `match.*`: whether a target means this minion.
 
-use super::arguments::{delimiter, dict, flag, given, text_or};
+use super::arguments::{delimiter, dict, text_or};
 use super::{Function, Outcome};
+use crate::model::argument::{flag, given};
 use crate::model::lookup::Pattern;
 use crate::model::target::{Error, Kind, Subject};
 use crate::model::wrong_type;

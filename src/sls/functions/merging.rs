@@ -1,7 +1,8 @@
 //! The functions of `slsutil` and `defaults` that merge data.
 
 use super::Function;
-use super::arguments::{dict, flag, text_or};
+use super::arguments::{dict, text_or};
+use crate::model::argument::flag;
 use crate::model::merge::{Strategy, copy_dict, deep_copy, update};
 use crate::model::text::shorten;
 use crate::model::wrong_type;

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::Function;
-use super::arguments::{given, text};
+use super::arguments::text;
+use crate::model::argument::{given, listed};
 use crate::model::text::hex;
 use crate::model::{Value, net};
 use crate::render::jinja::network::{address_text, is_of_class};
@@ -27,7 +28,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
             scope.warn(&format!("network.ip_in_subnet is false for every address, since {subnet:?} is not a network"));
             return Ok(false.into());
         };
-        for candidate in addresses.as_items().unwrap_or_else(|| vec![addresses]) {
+        for candidate in listed(addresses) {
             if subnet.contains(&address(candidate)?) {
                 return Ok(true.into());
             }

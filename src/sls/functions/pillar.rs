@@ -1,8 +1,9 @@
 //! `pillar.*`, over the pillar that templates see. Those that would compile it again are refused.
 
-use super::arguments::{delimiter, flag, given, keywords, text};
+use super::arguments::{delimiter, keywords, text};
 use super::lookup::{filter_by, find, find_each};
 use super::{Function, Outcome};
+use crate::model::argument::{flag, given};
 use crate::model::{Value, budget, merge};
 use crate::render::jinja::Args;
 use crate::sls::location::{Location, Node, join};

@@ -1,7 +1,8 @@
 //! `environ.*` and `log.*`: the master's own environment and log.
 
-use super::arguments::{given, text};
+use super::arguments::text;
 use super::{Function, Outcome};
+use crate::model::argument::{given, listed};
 use crate::model::text::sanitize;
 use crate::model::{Arena, Value, budget};
 use crate::render::jinja::Args;
@@ -22,7 +23,7 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("environ.item", |scope, args| {
         let ([names], [default]) = args.split("environ.item", ["keys"], ["default"])?;
         let found = scope.arena.empty_dict();
-        for name in names.as_items().unwrap_or_else(|| vec![names]) {
+        for name in listed(names) {
             found.insert(name, variable(scope.arena, name)?.or(default).unwrap_or("".into()));
         }
         Ok(found.into())

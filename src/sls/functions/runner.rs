@@ -1,8 +1,9 @@
 //! `saltutil.runner`, which in a pillar reaches only the runners that read the mine and the minion data cache.
 
-use super::arguments::{dict, given, text, text_or};
+use super::arguments::{dict, text, text_or};
 use super::{Function, Outcome};
 use crate::mine;
+use crate::model::argument::given;
 use crate::model::target::Kind;
 use crate::model::text::{shorten, suggestion};
 use crate::model::wrong_type;

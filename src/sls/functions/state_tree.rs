@@ -1,7 +1,8 @@
 //! The functions of `slsutil` and `defaults` that read files. As in Salt, relative paths are those of the state tree.
 
-use super::arguments::{dict, given, text, text_or};
+use super::arguments::{dict, text, text_or};
 use super::{Function, Outcome};
+use crate::model::argument::{given, listed};
 use crate::model::text::{normalize_path, shorten, without_bom};
 use crate::model::{RelPath, Value, budget, json, lookup};
 use crate::render::FailureKind;
@@ -69,7 +70,7 @@ fn find_up<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
         return Err(format!("file_roots has no '{}' to start from", shorten(&start)).into());
     }
     for folder in std::iter::successors(Some(start.as_str()), |folder| (!folder.is_empty()).then(|| split(folder).0)) {
-        for name in names.as_items().unwrap_or_else(|| vec![names]) {
+        for name in listed(names) {
             let path = normalize_path(&join(folder, text("filenames", name)?));
             if exists(&path)? {
                 return Ok(scope.arena.str(path));

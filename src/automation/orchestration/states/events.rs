@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Outcome, State, Task};
-use crate::automation::orchestration::listed;
+use crate::model::argument::listed;
 use crate::model::pack::{Map, Pack};
 use crate::model::{CallError, Dict, Packed, Value, glob, print};
 use crate::wire::event::Event;

@@ -1,8 +1,9 @@
 //! `salt.state` and `salt.function`.
 
 use super::{Outcome, State, Task, screen_function};
-use crate::automation::orchestration::{has_succeeded, listed, unpack};
+use crate::automation::orchestration::{has_succeeded, unpack};
 use crate::jobs::follow::Plan;
+use crate::model::argument::listed;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
 use crate::model::{CallError, Dict, Value, merge};

@@ -10,6 +10,7 @@ use std::time::Duration;
 pub use self::test::REACTION;
 use super::Orchestration;
 use super::steps::Step;
+use crate::model::argument::{flag, given, loose_duration, word};
 use crate::model::pack::Pack;
 use crate::model::text::shorten;
 use crate::model::{Arena, CallError, Dict, Packed, Value};
@@ -96,7 +97,7 @@ impl State {
 impl<'a> Task<'a> {
     /// Passing `None` is the same as passing nothing.
     pub fn get(&self, name: &str) -> Option<Value<'a>> {
-        self.arguments.field(name).filter(|value| !value.is_none())
+        given(self.arguments.field(name))
     }
 
     pub fn call_on_master(
@@ -109,19 +110,15 @@ impl<'a> Task<'a> {
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        self.get(name).map(|value| value.to_string())
+        word(self.arguments.field(name))
     }
 
     fn flag(&self, name: &str, default: bool) -> bool {
-        self.arguments.field(name).map_or(default, Value::is_truthy)
+        flag(self.arguments.field(name), default)
     }
 
     fn seconds(&self, name: &str) -> Result<Option<Duration>, String> {
-        let read = |value: Value<'_>| {
-            let seconds = value.as_float().or_else(|| value.as_str()?.trim().parse().ok());
-            let seconds = seconds.filter(|seconds| (0.0..=f64::from(u32::MAX)).contains(seconds));
-            seconds.map(Duration::from_secs_f64).ok_or_else(|| format!("'{name}' must be a number of seconds"))
-        };
+        let read = |value| loose_duration(value).ok_or_else(|| format!("'{name}' must be a number of seconds"));
         self.get(name).map(read).transpose()
     }
 

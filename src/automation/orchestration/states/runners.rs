@@ -3,9 +3,10 @@
 use super::{ANY, Outcome, State, Task};
 use crate::automation::orchestration::lineage::Work;
 use crate::automation::orchestration::steps::is_global;
-use crate::automation::orchestration::{Orchestration, listed, read, unpack};
+use crate::automation::orchestration::{Orchestration, read, unpack};
 use crate::automation::{runners, wheel};
 use crate::jobs::peers::Invocation;
+use crate::model::argument::{given, listed};
 use crate::model::pack::Map;
 use crate::model::{Arena, CallError, Dict, Fields, Value, budget};
 
@@ -68,10 +69,10 @@ fn is_success(ending: Value<'_>) -> bool {
 
 /// The packed request for a runner. `arguments` are its keywords, among which may be `arg` and `kwarg`.
 fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Result<Vec<u8>, String> {
-    let given = |name| arguments.remove(name).filter(|value: &Value<'_>| !value.is_none());
-    let (words, order) = (given("arg").map(listed).unwrap_or_default(), &task.orchestration.order);
+    let words = given(arguments.remove("arg")).map(listed).unwrap_or_default();
+    let order = &task.orchestration.order;
     let named = task.arena.empty_dict();
-    if let Some(keywords) = given("kwarg") {
+    if let Some(keywords) = given(arguments.remove("kwarg")) {
         named.update(keywords.as_dict().ok_or("'kwarg' must be a dictionary")?);
     }
     named.update(arguments);
@@ -131,7 +132,7 @@ fn several<'a>(task: &Task<'a>) -> Result<Outcome, String> {
     }
     let load = |&(_, name, keywords): &(Value<'a>, Value<'a>, Option<Value<'a>>)| {
         let named = arena.empty_dict();
-        if let Some(keywords) = keywords.filter(|keywords| !keywords.is_none()) {
+        if let Some(keywords) = given(keywords) {
             named.update(keywords.as_dict().ok_or("'kwarg' must be a dictionary")?);
         }
         request(task, arena.text(&name.to_string()), named)

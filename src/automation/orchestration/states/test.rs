@@ -5,8 +5,9 @@ use std::hash::{BuildHasher, RandomState};
 use hashlink::LinkedHashMap;
 
 use super::{ANY, Outcome, State, Task};
-use crate::automation::orchestration::{listed, unpack};
+use crate::automation::orchestration::unpack;
 use crate::model::Value;
+use crate::model::argument::listed;
 use crate::model::lookup::traverse;
 use crate::model::pack::Map;
 

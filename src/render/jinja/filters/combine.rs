@@ -2,8 +2,9 @@
 
 use super::Table;
 use super::serialize::if_defined;
+use crate::model::argument::given;
 use crate::model::{Value, budget};
-use crate::render::jinja::python::{self, given, integer, truth};
+use crate::render::jinja::python::{self, integer, truth};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
 

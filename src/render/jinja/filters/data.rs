@@ -3,9 +3,10 @@
 use std::cmp::Ordering;
 
 use super::{Table, bare, numbers, sequences};
+use crate::model::argument::given;
 use crate::model::text::{is_space, shorten};
 use crate::model::{Dict, Flavor, List, Value, ViewKind, budget, lookup};
-use crate::render::jinja::python::{self, Operator, count, flag, given, hashable, mapping, text, truth, wrong_type};
+use crate::render::jinja::python::{self, Operator, count, flag, hashable, mapping, text, truth, wrong_type};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
 

@@ -1,10 +1,11 @@
 //! Jinja's filters for HTML and URLs.
 
 use super::{Table, bare};
+use crate::model::argument::given;
 use crate::model::regex::Regex;
 use crate::model::text::{is_space, shorten};
 use crate::model::{Value, budget, print};
-use crate::render::jinja::python::{self, escape, escape_html, flag, given, mapping, str_of, text, truth};
+use crate::render::jinja::python::{self, escape, escape_html, flag, mapping, str_of, text, truth};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
 

@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 
 use super::{Table, bare};
+use crate::model::argument::given;
 use crate::model::{Value, budget, net};
-use crate::render::jinja::python::{self, flag, given, text, wrong_type};
+use crate::render::jinja::python::{self, flag, text, wrong_type};
 use crate::render::jinja::run::{Engine, RuntimeObject};
 use crate::render::jinja::{Args, Outcome};
 

@@ -7,6 +7,7 @@ use num_bigint::BigInt;
 use num_integer::Integer;
 
 use super::{Table, bare};
+use crate::model::argument::given;
 use crate::model::text::{MAX_INT_DIGITS, is_space, parse_float, parse_int};
 use crate::model::{Arena, Value, budget};
 use crate::render::jinja::python::{self, Operator, flag, float_of, int_of, integer, number, str_of, text, wrong_type};
@@ -62,7 +63,7 @@ fn round<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outc
         }
         ("common", Value::Float(number)) => return Ok(Value::Float(round_float(number, integer(precision)?))),
         ("common", _) => {
-            let zeros = python::given(Some(precision)).map_or(Ok(0), integer)?.saturating_neg().max(0);
+            let zeros = given(Some(precision)).map_or(Ok(0), integer)?.saturating_neg().max(0);
             return Ok(arena.integer(round_integer(value.as_big().unwrap_or_default(), zeros, false)));
         }
         ("ceil", _) => f64::ceil,

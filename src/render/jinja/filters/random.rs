@@ -3,9 +3,10 @@
 use base64::Engine as _;
 
 use super::{Table, bare, encodings};
+use crate::model::argument::given;
 use crate::model::{Value, budget};
 use crate::render::jinja::python::strings::recase;
-use crate::render::jinja::python::{self, count, flag, given, integer, str_of, text, truth, wrong_type};
+use crate::render::jinja::python::{self, count, flag, integer, str_of, text, truth, wrong_type};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
 

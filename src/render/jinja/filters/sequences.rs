@@ -3,8 +3,9 @@
 use std::cmp::Ordering;
 
 use super::{Table, bare, find};
+use crate::model::argument::given;
 use crate::model::{Value, View, ViewKind, budget, sort_by_key};
-use crate::render::jinja::python::{self, Operator, flag, given, hashable, integer, mapping, text, truth, wrong_type};
+use crate::render::jinja::python::{self, Operator, flag, hashable, integer, mapping, text, truth, wrong_type};
 use crate::render::jinja::run::{Engine, RuntimeObject};
 use crate::render::jinja::{Args, Outcome};
 

@@ -1,9 +1,10 @@
 //! Filters that read and write YAML and JSON.
 
 use super::{Table, bare};
+use crate::model::argument::given;
 use crate::model::text::{shorten, without_bom};
 use crate::model::{Arena, Value, budget, json, print};
-use crate::render::jinja::python::{self, flag, given, mapping, str_of, text, truth, wrong_type};
+use crate::render::jinja::python::{self, flag, mapping, str_of, text, truth, wrong_type};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::{Args, Outcome};
 use crate::yaml;

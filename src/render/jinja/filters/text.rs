@@ -1,13 +1,12 @@
 //! Filters for text.
 
 use super::{Table, bare, sequences};
+use crate::model::argument::given;
 use crate::model::regex::Regex;
 use crate::model::text::{is_space, normalize_path, split_lines};
 use crate::model::{Value, budget, glob};
 use crate::render::jinja::python::strings::{self, recase};
-use crate::render::jinja::python::{
-    self, Operator, char_range, count, flag, given, integer, like, str_of, text, truth,
-};
+use crate::render::jinja::python::{self, Operator, char_range, count, flag, integer, like, str_of, text, truth};
 use crate::render::jinja::run::Engine;
 use crate::render::jinja::syntax::Marker;
 use crate::render::jinja::{Args, Outcome};

@@ -2,7 +2,8 @@
 
 use num_bigint::{BigInt, Sign};
 
-use super::{count, flag, given, strings, text, wrong_type};
+use super::{count, flag, strings, text, wrong_type};
+use crate::model::argument::given;
 use crate::model::text::{hex, shorten};
 use crate::model::{Arena, Value, budget, print};
 use crate::render::jinja::run::Engine;

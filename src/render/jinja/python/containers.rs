@@ -1,7 +1,8 @@
 //! The methods of `list`, `tuple`, `dict` and `set`.
 
 use super::sequences::positions;
-use super::{flag, given, hashable, integer};
+use super::{flag, hashable, integer};
+use crate::model::argument::given;
 use crate::model::merge::shallow_copy;
 use crate::model::text::shorten;
 use crate::model::{Dict, Flavor, List, Value, View, ViewKind, budget, sort_by_key};

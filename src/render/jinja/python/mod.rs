@@ -42,11 +42,6 @@ pub fn flag(value: Option<Value<'_>>) -> Outcome<bool> {
     value.map_or(Ok(false), truth)
 }
 
-/// An optional argument for which `None` means the same as leaving it out.
-pub fn given(value: Option<Value<'_>>) -> Option<Value<'_>> {
-    value.filter(|value| !value.is_none())
-}
-
 /// Text that is about to be read, which is charged for.
 pub fn text(value: Value<'_>) -> Outcome<&str> {
     value.as_str().inspect(|text| budget::scan(text.len())).ok_or_else(|| wrong_type("text", value))

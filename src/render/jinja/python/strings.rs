@@ -2,7 +2,8 @@
 
 use super::percent::character;
 use super::sequences::bound;
-use super::{braces, char_range, count, escape, flag, given, integer, like, mapping, repeat, text};
+use super::{braces, char_range, count, escape, flag, integer, like, mapping, repeat, text};
+use crate::model::argument::given;
 use crate::model::text::{is_space, split_lines};
 use crate::model::{Arena, Value, budget, print};
 use crate::render::jinja::run::Engine;
