@@ -28,6 +28,7 @@ const STALE: Duration = Duration::from_secs(600);
 /// Each minion's exit status, or `None` for one that stayed silent.
 type Endings = BTreeMap<String, Option<u8>>;
 
+/// Keeps track of the batch runs that have a thread in this process.
 pub struct BatchDriver {
     live: Arc<Live<Master>>,
     driven: Mutex<BTreeSet<Jid>>,

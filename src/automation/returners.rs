@@ -19,6 +19,7 @@ const CLEANING_PERIOD: Duration = Duration::from_secs(600);
 /// How long the daemon's end waits for each outbox.
 const LAST_CALL: Duration = Duration::from_secs(10);
 
+/// What a returner's thread delivers: events for `event_return`, or jobs for `master_job_cache`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Events,

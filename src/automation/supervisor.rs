@@ -22,6 +22,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// An engine that has run for this long starts again after the first pause.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
+/// The threads of the engines and the returners that have been started.
 #[derive(Default)]
 pub struct Supervisor {
     engines: Vec<JoinHandle<()>>,

@@ -10,6 +10,7 @@ const OPTION: &str = "publisher_acl";
 /// What is wrong with an entry.
 pub(super) type Flaw = String;
 
+/// Which of the host's users may publish which functions.
 pub struct PublisherAcl {
     /// By a glob or regular expression for the user's name.
     pub users: Vec<(String, Vec<Grant>)>,
@@ -18,6 +19,7 @@ pub struct PublisherAcl {
     pub sudo_acl: bool,
 }
 
+/// Permission to call the functions that match a pattern, perhaps only on some minions or with some arguments.
 pub struct Grant {
     /// A compound target, or `None` for all minions.
     pub target: Option<String>,

@@ -16,12 +16,14 @@ const HARMLESS: &str =
     "debug thread_pool socket_queue_size queue_size backlog num_processes expire_responses collect_stats";
 const LOGS: [&str; 2] = ["log_access_file", "log_error_file"];
 
+/// Where the API listens, and which clients it allows.
 #[derive(Default)]
 pub struct ApiOptions {
     pub clients: Vec<Client>,
     pub endpoints: Vec<Arc<Endpoint>>,
 }
 
+/// A value of a request's `client`, which says what is run and whether the answer waits for it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Client {
     Local,
@@ -69,6 +71,7 @@ pub struct Endpoint {
     authorized_ips: Vec<IpAddr>,
 }
 
+/// The paths of an endpoint's certificate, its key and its chain.
 pub struct TlsFiles {
     pub certificate: PathBuf,
     pub key: PathBuf,

@@ -7,6 +7,7 @@ pub const STATE_OUTPUTS: [&str; 10] =
     ["full", "terse", "mixed", "changes", "filter", "full_id", "terse_id", "mixed_id", "changes_id", "filter_id"];
 const OUTPUTTERS: [&str; 8] = ["nested", "highstate", "json", "yaml", "txt", "text", "key", "quiet"];
 
+/// The defaults for the output of commands.
 pub struct Display {
     pub output: Option<String>,
     pub output_indent: Option<Indent>,
@@ -31,6 +32,7 @@ pub struct States {
     pub exclude: Vec<String>,
 }
 
+/// The value of `output_indent`.
 #[derive(Clone, Copy)]
 pub enum Indent {
     Spaces(u8),

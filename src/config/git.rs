@@ -34,6 +34,7 @@ pub struct Remote {
     pub optional: bool,
 }
 
+/// Whether a remote serves files or pillar.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Role {
     #[default]
@@ -41,6 +42,7 @@ pub enum Role {
     GitPillar,
 }
 
+/// What a remote is logged in to with, over HTTP or SSH.
 #[derive(Clone, Default, PartialEq)]
 pub struct Credentials {
     pub user: Option<String>,

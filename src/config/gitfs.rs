@@ -22,6 +22,7 @@ const WITH_DEFAULTS: [&str; 8] = [
 /// `depth` is harmless: mirrors hold the whole history.
 const OTHERS: [&str; 4] = ["all_saltenvs", "saltenv", "update_interval", "depth"];
 
+/// An entry of `fileserver_backend`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Backend {
     Roots,
@@ -34,6 +35,7 @@ pub struct Gitfs {
     pub remotes: Vec<GitfsRemote>,
 }
 
+/// An entry of `gitfs_remotes`, with the rules by which its refs become environments.
 pub struct GitfsRemote {
     pub remote: Remote,
     /// The ref of the environment `base`.
@@ -48,6 +50,7 @@ pub struct GitfsRemote {
     saltenvs: BTreeMap<String, PerSaltenv>,
 }
 
+/// An entry of `gitfs_ref_types`: a kind of ref that may be an environment.
 #[derive(Clone, Copy, PartialEq)]
 pub enum RefType {
     Branch,

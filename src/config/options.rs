@@ -6,6 +6,7 @@ use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, Value};
 use crate::yaml::{self, Dialect};
 
+/// What saltern does with one of Salt's options. docs/options.md explains each.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Class {
     Supported,
@@ -14,6 +15,7 @@ pub enum Class {
     Refused,
 }
 
+/// `options.yaml`, parsed.
 pub struct Table<'a> {
     pub groups: Vec<Group<'a>>,
 }
@@ -27,6 +29,7 @@ pub struct Group<'a> {
     pub written: &'a Dict<'a>,
 }
 
+/// One option in the table.
 pub struct Entry<'a> {
     pub name: &'a str,
     /// Such as `text|list`.

@@ -9,6 +9,7 @@ use super::sources::{Entry, Source};
 use crate::model::merge::Strategy;
 use crate::model::{Arena, RelPath, Value};
 
+/// Where pillar comes from, and how it is rendered and merged.
 pub struct PillarOptions {
     pub roots: Roots,
     pub sources: Vec<Entry>,

@@ -12,6 +12,7 @@ use crate::model::{Arena, Dict, Secret, Value};
 /// Those that Salt's code must see as the daemon has worked them out.
 const DERIVED: [&str; 7] = ["id", "conf_file", "cachedir", "pki_dir", "sock_dir", "extension_modules", "log_file"];
 
+/// The site's interpreter, and the engines, returners and tops that run in it.
 pub struct PythonOptions {
     pub interpreter: PathBuf,
     /// The options that the files set, packed. Python adds the defaults of its own Salt.
@@ -23,6 +24,7 @@ pub struct PythonOptions {
     pub tops: Vec<String>,
 }
 
+/// An entry of `engines` that runs in Python.
 #[derive(Clone)]
 pub struct Engine {
     pub name: String,
@@ -31,6 +33,7 @@ pub struct Engine {
     pub arguments: Secret,
 }
 
+/// `event_return`: which events go to which returners, and in what batches.
 #[derive(Clone)]
 pub struct EventReturn {
     pub returners: Vec<String>,

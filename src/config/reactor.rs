@@ -6,6 +6,7 @@ use super::reader::{Reader, as_entries, as_texts};
 use crate::model::text::shorten;
 use crate::model::{Arena, Value};
 
+/// The reactor's map of tags to files, and its number of threads.
 pub struct ReactorOptions {
     pub rules: Vec<Rule>,
     /// The YAML file that has the rules instead.

@@ -13,6 +13,7 @@ const FALLBACK: &str = "/srv/salt";
 const LIST: &str = "a list of directories";
 const MAPPING: &str = "a mapping from environments to lists of directories";
 
+/// The directories of `file_roots` or of `pillar_roots`.
 #[derive(Clone, Default)]
 pub struct Roots {
     pub option: &'static str,

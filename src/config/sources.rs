@@ -6,6 +6,7 @@ use crate::model::pack::Pack;
 use crate::model::text::{WITHOUT_PYTHON, suggestion};
 use crate::model::{Arena, Secret, Value};
 
+/// One item in the list of `ext_pillar`.
 pub struct Entry {
     pub name: String,
     pub source: Source,
@@ -13,6 +14,7 @@ pub struct Entry {
     pub arguments: Secret,
 }
 
+/// An `ext_pillar` module, with its settings if it is built in.
 pub enum Source {
     /// One that is not built in.
     Python,
@@ -29,6 +31,7 @@ pub enum Source {
     },
 }
 
+/// The settings of `file_tree`, named as in Salt.
 pub struct FileTree {
     pub root_dir: String,
     pub follow_dir_links: bool,
@@ -40,6 +43,7 @@ pub struct FileTree {
     pub renderer_whitelist: Vec<String>,
 }
 
+/// The settings of `stack`: the configs for every minion, and those that are chosen for it.
 #[derive(Default)]
 pub struct Stack {
     pub configs: Vec<String>,
@@ -54,6 +58,7 @@ pub struct StackChoice {
     pub configs: Vec<(Vec<u8>, Vec<String>)>,
 }
 
+/// Where the key of a [`StackChoice`] is looked up.
 #[derive(Clone, Copy)]
 pub enum StackData {
     Pillar,

@@ -11,6 +11,7 @@ use crate::model::Secret;
 const OPTION: &str = "store";
 const SSL_MODES: [&str; 5] = ["disable", "prefer", "require", "verify-ca", "verify-full"];
 
+/// How to connect to the database that a cluster shares.
 #[derive(Clone, PartialEq)]
 pub struct StoreOptions {
     /// Without the parameters below. It may hold a password.

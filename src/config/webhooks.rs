@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::reader::{Reader, as_entries};
 use crate::model::Arena;
 
+/// One path under `/hook/`, with the secret that its callers must prove.
 #[derive(Clone)]
 pub struct Webhook {
     /// What follows `/hook/`, without slashes at its ends.

@@ -31,6 +31,7 @@ const ROUND: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_secs(15);
 const LAST_RETRY: Duration = Duration::from_secs(3600);
 
+/// Keeps the minions whose last pillar had errors, and renders theirs again until it is clean.
 pub struct Healer {
     evaluator: Arc<Evaluator>,
     records: Records,

@@ -14,6 +14,7 @@ use crate::sls::{Compiled, Evaluator, Request, untried};
 use crate::store::minion_data::{LastRequest, MinionData};
 use crate::util::metrics::LIMIT_HITS;
 
+/// Answers minions' requests for their pillar.
 pub struct PillarRequests {
     pub config: Arc<Config>,
     pub evaluator: Arc<Evaluator>,

@@ -15,6 +15,7 @@ use crate::sls::trace::TargetSeen;
 #[derive(Default)]
 pub struct Top<'a>(pub Vec<Section<'a>>);
 
+/// What the top files say for one environment.
 pub struct Section<'a> {
     pub env: String,
     pub targets: Vec<Target<'a>>,
@@ -24,6 +25,7 @@ pub struct Section<'a> {
     positions: &'a Dict<'a>,
 }
 
+/// One target expression of a top file, with the SLS names that it gives.
 pub struct Target<'a> {
     pub names: Vec<&'a str>,
     pub document: Rc<Document<'a>>,

@@ -13,6 +13,7 @@ use crate::model::target::Subject;
 use crate::model::{Dict, Value, merge};
 use crate::render::{Document, Failure};
 
+/// What the files of one set of roots share while they render: the environments, the grains and the pillar so far.
 pub struct Compilation<'r, 'a> {
     pub run: &'r Run<'a>,
     pub environments: Vec<Environment>,

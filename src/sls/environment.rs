@@ -12,11 +12,13 @@ use crate::render::Failure;
 use crate::render::jinja::{Place, SourceFile};
 use crate::source::{Directory, Snapshot};
 
+/// A saltenv or pillarenv, with its roots in the order in which they are searched.
 pub struct Environment {
     pub name: String,
     pub roots: Vec<Root>,
 }
 
+/// One directory or git commit that an environment takes files from.
 #[derive(Clone)]
 pub struct Root {
     pub snapshot: Arc<dyn Snapshot>,
@@ -25,6 +27,7 @@ pub struct Root {
     pub path: String,
 }
 
+/// A file that was read from an environment, with the paths by which templates know it.
 #[derive(Clone, Copy)]
 pub struct File<'a> {
     pub source: SourceFile<'a>,

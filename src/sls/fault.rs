@@ -7,6 +7,7 @@ use crate::model::text::sanitize;
 use crate::render::{Failure, Spot};
 use crate::store::pillar_errors::{Place, Report};
 
+/// An error or a warning of a render, with the SLS and the environment that it is about.
 #[derive(Clone, Debug)]
 pub struct SlsError {
     pub kind: Kind,
@@ -15,6 +16,7 @@ pub struct SlsError {
     pub failure: Failure,
 }
 
+/// What went wrong, which decides the sentence in `_errors`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     Missing,

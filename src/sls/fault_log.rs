@@ -15,6 +15,7 @@ const COUNT_ERRORS_EVERY: Duration = Duration::from_secs(60);
 /// So that a log which has been rotated comes to hold the details too.
 const REPEAT_IN_FULL_EVERY: Duration = Duration::from_secs(24 * 3600);
 
+/// How often each fault has come up, in a cache of bounded size.
 pub struct FaultLog(Mutex<Cache<Arc<Mutex<Tally>>>>);
 
 struct Tally {

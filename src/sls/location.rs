@@ -19,6 +19,7 @@ use crate::render::Failure;
 use crate::render::jinja::SourceFile;
 use crate::source::{Directory, Snapshot, Unavailable};
 
+/// A path on the master, which is read from the disk or from a remote's commit.
 pub struct Location<'l, 'a> {
     run: &'l Run<'a>,
     pub path: String,
@@ -26,6 +27,7 @@ pub struct Location<'l, 'a> {
     in_git: Option<(&'l Root, String)>,
 }
 
+/// What a path leads to, once links are followed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Node {
     File,

@@ -35,6 +35,7 @@ use crate::source::git::{Commit, Mirrors, View};
 use crate::store::pillar_errors::Report;
 use crate::util::metrics::RENDERS;
 
+/// What all renders of one configuration share: the sources of files, the renderers, the key ring and Python.
 pub struct Evaluator {
     pub config: Arc<Config>,
     pub mirrors: Arc<Mirrors>,
@@ -48,6 +49,7 @@ pub struct Evaluator {
     own_grains: OnceLock<Vec<u8>>,
 }
 
+/// Whom a render is for, and what that minion asked for.
 #[derive(Clone)]
 pub struct Request<'r> {
     pub id: MinionId,
@@ -59,6 +61,7 @@ pub struct Request<'r> {
     pub extra: Option<Packed<'r>>,
 }
 
+/// A packed result, and the errors that it holds in `_errors`.
 pub struct Compiled {
     pub packed: Vec<u8>,
     pub errors: Vec<Report>,
@@ -77,18 +80,22 @@ pub struct RenderOptions {
     pub defers_python: bool,
 }
 
+/// For each remote, its refs or why they cannot be had.
 pub type Views = Vec<(Remote, Result<Arc<View>, String>)>;
 
+/// The source of pillar files that a proposed change stands in for.
 pub enum Replaced {
     Remote { url: String, branch: String },
     Root(PathBuf),
 }
 
+/// Where the files of a proposed change are.
 pub enum Replacement {
     Commit(Arc<View>, Commit),
     Directory(PathBuf),
 }
 
+/// A minion's pillar, with all that was learnt while it rendered.
 pub struct Rendered<'a> {
     /// The pillar as the minion is sent it.
     pub packed: Vec<u8>,

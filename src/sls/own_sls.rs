@@ -15,6 +15,7 @@ use crate::render::jinja::{Args, Place, SourceFile};
 use crate::render::{Document, Failure};
 use crate::store::pillar_errors::Report;
 
+/// How one of the master's own SLS files is named.
 #[derive(Clone, Copy, Debug)]
 pub enum Source<'s> {
     /// A dotted name in the state tree, such as `orch.release`. Templates see it as `sls`.
@@ -43,8 +44,10 @@ pub struct RunnerCall<'a> {
     pub full_return: bool,
 }
 
+/// Serves `saltutil.runner`. It is passed in, since the runners are in a higher layer.
 pub type Runners<'r, 'a> = dyn Fn(RunnerCall<'a>) -> Result<Value<'a>, String> + 'r;
 
+/// A reaction or an orchestration file after its renderers have run.
 pub struct RenderedSls<'a> {
     /// Its `value` is the data, which need not be a mapping.
     pub document: Document<'a>,

@@ -16,6 +16,7 @@ use crate::model::text::shorten;
 const LOCALE_VARIABLES: &str = "LC_CTYPE LC_NUMERIC LC_TIME LC_COLLATE LC_MONETARY LC_MESSAGES LC_PAPER LC_NAME \
     LC_ADDRESS LC_TELEPHONE LC_MEASUREMENT LC_IDENTIFICATION LANGUAGE";
 
+/// A command with its input, environment and time limit.
 #[derive(Default)]
 pub struct Program<'p> {
     pub words: Vec<String>,

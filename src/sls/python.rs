@@ -20,6 +20,7 @@ use crate::render::{Failure, ForeignRenderers, Spot};
 const OWN_VARIABLES: &str =
     "grains pillar saltenv sls tplpath tplfile tpldir tpldot slspath slsdotpath slscolonpath sls_path";
 
+/// One render's session with Python.
 pub struct Calls<'a> {
     session: RefCell<Session<'a>>,
     /// Those that Python has been told of, each with its root.

@@ -24,6 +24,7 @@ use crate::store::pillar_errors::Report;
 /// Of errors and of warnings, each.
 const MOST_FAULTS: usize = 500;
 
+/// One evaluation for one request. It gathers what the files report, until [`Run::finish`].
 pub struct Run<'a> {
     pub evaluator: &'a Evaluator,
     pub config: &'a Config,

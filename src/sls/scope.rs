@@ -20,6 +20,7 @@ use crate::render::{Document, Failure, FailureKind, Job, RenderContext};
 /// Salt passes these itself, so `defaults` that name one make its call fail.
 const RESERVED: [&str; 6] = ["salt", "grains", "opts", "pillar", "saltenv", "sls"];
 
+/// The host of one template, through which Jinja loads files and calls functions.
 pub struct Scope<'s, 'a> {
     pub compilation: &'s Compilation<'s, 'a>,
     pub run: &'s Run<'a>,

@@ -9,6 +9,7 @@ use crate::model::{Arena, Dict, Value, lookup};
 use crate::python;
 use crate::render::{Document, Spot};
 
+/// The record of one render, in the order in which things happened.
 #[derive(Default)]
 pub struct Trace<'a> {
     pub targets: Vec<TargetSeen>,
@@ -76,6 +77,7 @@ impl fmt::Display for Callee {
     }
 }
 
+/// A target of a top file, and whether the minion matched it.
 pub struct TargetSeen {
     pub env: String,
     pub target: String,
@@ -85,12 +87,14 @@ pub struct TargetSeen {
     pub spot: Spot,
 }
 
+/// A file that the render read.
 pub struct FileRead {
     pub spot: Spot,
     /// `None` for an import, whose time counts towards the file that imports it.
     pub render: Option<Render>,
 }
 
+/// As which SLS a file was rendered, and how long that took.
 pub struct Render {
     pub env: String,
     /// Empty for a top file.
@@ -98,6 +102,7 @@ pub struct Render {
     pub time: Duration,
 }
 
+/// The data that one file or source added to the pillar.
 pub struct Layer<'a> {
     /// The keys that includes have nested the data under.
     prefix: Vec<&'a str>,

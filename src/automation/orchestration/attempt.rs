@@ -12,6 +12,7 @@ use crate::model::pack::{Map, Verbatim};
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Value};
 
+/// A step's `retry` argument.
 #[derive(Clone, Copy)]
 pub struct Retry {
     attempts: u32,

@@ -6,12 +6,14 @@ use super::requisites;
 use crate::automation::templates::RenderedSls;
 use crate::model::{Arena, Value};
 
+/// A rendered file of the orchestration, kept so that an error can point into it.
 pub struct File<'a> {
     pub sls: &'a str,
     pub env: &'a str,
     pub rendered: RenderedSls<'a>,
 }
 
+/// One ID, with the states under it.
 #[derive(Clone)]
 pub struct Declaration<'a> {
     pub id: &'a str,
@@ -21,12 +23,14 @@ pub struct Declaration<'a> {
     pub states: Vec<State<'a>>,
 }
 
+/// A state as it is written under an ID, before it is checked.
 #[derive(Clone, PartialEq)]
 pub struct State<'a> {
     pub module: &'a str,
     pub items: Vec<Item<'a>>,
 }
 
+/// One entry in a state's list: its function's name, or an argument.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Item<'a> {
     Function(&'a str),

@@ -15,6 +15,7 @@ thread_local! {
     static CURRENT: RefCell<Option<Lineage>> = const { RefCell::new(None) };
 }
 
+/// How deeply the current orchestration is nested, and the threads that it and those around it may still start.
 #[derive(Clone)]
 pub struct Lineage {
     depth: usize,
@@ -24,6 +25,7 @@ pub struct Lineage {
 /// Hold it for as long as the orchestration runs.
 pub struct Inside(Option<Lineage>);
 
+/// Work that runs on a thread of its own, or that was done at once for want of one.
 pub enum Work<'scope, T> {
     Running(ScopedJoinHandle<'scope, T>),
     Done(T),

@@ -25,6 +25,7 @@ const PULLS: [&str; 9] = [
 /// A step's `order`, and its place among `names`.
 pub type Wish<'a> = (Option<Value<'a>>, usize);
 
+/// A step's `order` as numbers, by which the steps are sorted.
 #[derive(Clone, Copy)]
 pub struct Rank {
     /// With a negative number as it is written.

@@ -18,6 +18,7 @@ const KINDS: [Kind; 9] = [
     Kind { name: "onchanges_any", base: Base::OnChanges, needs_all: false },
 ];
 
+/// A requisite's keyword, such as `require` or `onfail_any`.
 #[derive(Clone, Copy)]
 pub struct Kind {
     pub name: &'static str,
@@ -52,6 +53,7 @@ pub struct Ending {
     pub has_run: bool,
 }
 
+/// What a step does, given the results of the steps that it depends on.
 pub enum Verdict {
     Run,
     /// A watched step has changes.

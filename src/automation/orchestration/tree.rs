@@ -13,8 +13,10 @@ use crate::model::{Arena, Dict, Packed, Value, budget, glob};
 /// What `state_auto_order` counts from.
 const FIRST_ORDER: i64 = 10_000;
 
+/// By ID, in the order in which they were read.
 pub type Declarations<'a> = LinkedHashMap<&'a str, Declaration<'a>>;
 
+/// All that an orchestration's files declare, before `extend` and `exclude` are applied.
 #[derive(Default)]
 pub struct Tree<'a> {
     pub declarations: Declarations<'a>,

@@ -19,6 +19,7 @@ const JOB_OPTIONS: [&str; 7] =
 const JOB_KEYS: [&str; 10] =
     ["tgt", "tgt_type", "ret", "jid", "timeout", "gather_job_timeout", "batch", "batch_wait", "subset", "failhard"];
 
+/// What a reaction starts, which decides the queue that it waits in.
 pub enum Action {
     /// With a plan if the job does not go to all its minions at once.
     Local(Option<Plan>),
@@ -27,6 +28,7 @@ pub enum Action {
     Wheel,
 }
 
+/// A reaction that is ready to start.
 pub struct Request {
     pub action: Action,
     /// A packed `publish`, `runner` or `wheel` request.

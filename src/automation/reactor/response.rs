@@ -16,6 +16,7 @@ const STAGE: &str = "reaction";
 /// Where Salt puts `order: last`, and from where it counts negative orders.
 const LAST: f64 = 1e6;
 
+/// The reactions to one event, and the files that they came from.
 #[derive(Default)]
 pub struct Response<'a> {
     pub files: Vec<File<'a>>,
@@ -23,6 +24,7 @@ pub struct Response<'a> {
     pub reactions: Vec<Reaction<'a>>,
 }
 
+/// One reaction file as it rendered for the event, with what was wrong in it.
 pub struct File<'a> {
     /// As the map names it, but for a glob.
     pub name: String,
@@ -31,6 +33,7 @@ pub struct File<'a> {
     rendered: Option<RenderedSls<'a>>,
 }
 
+/// One reaction that a file declares, with the request that it makes.
 pub struct Reaction<'a> {
     /// Its index in [`Response::files`].
     pub file: usize,

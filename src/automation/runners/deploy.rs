@@ -4,6 +4,7 @@ use crate::cluster::fetches::update_everywhere;
 use crate::master::Master;
 use crate::wire::event::Event;
 
+/// What a deploy hook has asked to be fetched.
 #[derive(Clone, Copy)]
 pub enum Deploy {
     Pillar,

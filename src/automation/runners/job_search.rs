@@ -11,6 +11,7 @@ const DATES: [&str; 8] =
     ["%Y, %b %d", "%Y-%m-%d", "%Y/%m/%d", "%Y %b %d", "%b %d, %Y", "%b %d %Y", "%d %b %Y", "%Y%m%d"];
 const TIMES: [&str; 2] = ["%H:%M:%S%.f", "%H:%M"];
 
+/// The filters that a job must pass to be listed.
 #[derive(Default)]
 pub(super) struct Search {
     /// A packed map, of which any one entry must be in the job's metadata.

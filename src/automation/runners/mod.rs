@@ -39,6 +39,7 @@ pub const STREAMING: &str = "state.event";
 
 type Outcome<'a> = Result<Value<'a>, CallError>;
 
+/// A built-in runner: its help, and the function that does the work.
 pub struct Runner {
     /// The name and parameters, such as `fileserver.file_list saltenv=base backend=None`.
     pub usage: &'static str,

@@ -18,12 +18,14 @@ const SUMMER_TIME_STEP: TimeDelta = TimeDelta::minutes(20);
 /// As in Salt, a `when` or `once` that has only just passed when its job is read still counts.
 const GRACE: TimeDelta = TimeDelta::seconds(60);
 
+/// The time by both clocks, read once by the caller.
 #[derive(Clone, Copy)]
 pub struct Now {
     pub steady: Instant,
     pub local: NaiveDateTime,
 }
 
+/// The scheduled jobs, each with when it is next due.
 #[derive(Default)]
 pub struct Timetable(Vec<Entry>);
 

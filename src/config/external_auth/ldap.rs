@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::config::reader::Reader;
 use crate::model::Secret;
 
+/// How to reach the directory, and how to find users and their groups in it.
 pub struct Ldap {
     /// Tried in order.
     pub uris: Vec<String>,
@@ -30,6 +31,7 @@ pub enum Lookup {
     },
 }
 
+/// The schema by which a user's groups are found.
 pub enum Groups {
     Posix { base: String },
     ActiveDirectory { persontype: String },

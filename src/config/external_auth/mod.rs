@@ -19,6 +19,7 @@ const FILE_SETTINGS: [&str; 7] =
     ["^filename", "^filetype", "^hashtype", "^field_separator", "^username_field", "^password_field", "^realm"];
 const HASH_TYPES: [&str; 7] = ["plaintext", "md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
 
+/// Who may log in with a password, and how their tokens are kept.
 pub struct ExternalAuth {
     /// Those that are supported. Nobody can log in through another.
     pub backends: Vec<Backend>,
@@ -30,6 +31,7 @@ pub struct ExternalAuth {
     pub token_file: Option<String>,
 }
 
+/// One entry of `external_auth`: a way to check passwords, and the rights of those who pass it.
 pub struct Backend {
     pub name: String,
     pub method: Method,
@@ -37,6 +39,7 @@ pub struct Backend {
     pub holders: Vec<(String, Vec<Right>)>,
 }
 
+/// How a back end checks a password.
 pub enum Method {
     Pam {
         helper: String,

@@ -7,12 +7,14 @@ use crate::config::acl::{Flaw, Grant, one_or_many, sole_entry};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Packed, Value};
 
+/// One right, both as it was written and as it is checked.
 pub struct Right {
     /// Packed, for showing to its holder.
     pub written: Vec<u8>,
     pub reach: Reach,
 }
 
+/// What a right allows: functions on minions, or functions on the master.
 pub enum Reach {
     Minions(Vec<Grant>),
     /// `@runner`, `@wheel`, or `@` and a module of either. Without `functions`, all of it.

@@ -49,6 +49,7 @@ pub struct Job {
     pub until: Option<Moment>,
 }
 
+/// When a job is due: at an interval, by a cron line, or at set times.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Timing {
     Every(Duration),
@@ -56,6 +57,7 @@ pub enum Timing {
     At(Vec<Moment>),
 }
 
+/// The time from a start to an end, or with `invert` all other time.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     start: Moment,

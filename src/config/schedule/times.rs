@@ -8,6 +8,7 @@ pub const EXAMPLES: &str = "'17:30', '5:30pm', 'Monday 5pm' or '2030-01-31 17:30
 /// With slashes the month comes first, as in Salt.
 const DATE_FORMATS: [&str; 5] = ["%Y-%m-%d", "%m/%d/%Y", "%Y/%m/%d", "%B %d %Y", "%d %B %Y"];
 
+/// A time of each day, a time of each week, or a single date and time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {
     Daily(NaiveTime),
@@ -15,6 +16,7 @@ pub enum Moment {
     At(NaiveDateTime),
 }
 
+/// A job's `cron` expression, parsed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CronLine(Box<Cron>);
 

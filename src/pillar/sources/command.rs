@@ -7,6 +7,7 @@ use crate::render::Failure;
 use crate::sls::program::{Program, shell_by_default, split_words, through_shell};
 use crate::yaml::{self, Dialect};
 
+/// What the command prints.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Yaml,

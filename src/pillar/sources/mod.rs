@@ -22,6 +22,7 @@ use crate::sls::run::Run;
 use crate::sls::trace::CallKind;
 use crate::source::git::View;
 
+/// The state of one pass over `ext_pillar`.
 pub struct Sources<'c, 'r, 'a> {
     compilation: &'c Compilation<'r, 'a>,
     run: &'r Run<'a>,

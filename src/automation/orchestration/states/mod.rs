@@ -19,6 +19,7 @@ use crate::sls::function_names;
 /// Among `parameters`, says that any other argument is passed on, or is there to be ignored.
 const ANY: &str = "**";
 
+/// A built-in state function, such as `salt.state`.
 pub struct State {
     pub name: &'static str,
     pub parameters: &'static [&'static str],
@@ -42,6 +43,7 @@ pub struct Task<'a> {
     pub watched: &'a [String],
 }
 
+/// What a state returns, in the fields of Salt's state result.
 pub struct Outcome {
     /// `None` for what a test run would change.
     pub result: Option<bool>,
