@@ -1,11 +1,13 @@
 //! Runs a program with a limit on its time and on its output.
 
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 pub struct Terms<'t> {
@@ -71,8 +73,8 @@ fn exchange(
     let (mut streams, mut outputs) = (streams.map(Some), [Vec::new(), Vec::new()]);
     let (mut unsent, mut buffer) = (terms.stdin.unwrap_or_default(), vec![0; 64 << 10]);
     while stdin.is_some() || streams.iter().any(Option::is_some) {
-        let [out, err] = streams.each_ref().map(|stream| (stream.as_ref().map(AsRawFd::as_raw_fd), libc::POLLIN));
-        let ready = poll([out, err, (stdin.as_ref().map(AsRawFd::as_raw_fd), libc::POLLOUT)], time_left()?)?;
+        let [out, err] = streams.each_ref().map(|stream| (stream.as_ref().map(AsFd::as_fd), PollFlags::IN));
+        let ready = poll([out, err, (stdin.as_ref().map(AsFd::as_fd), PollFlags::OUT)], time_left()?)?;
         for ((slot, output), ready) in streams.iter_mut().zip(&mut outputs).zip(ready) {
             let Some(stream) = slot.as_mut().filter(|_| ready) else { continue };
             match stream.read(&mut buffer)? {
@@ -105,22 +107,27 @@ fn wait(child: &mut Child, time_left: impl Fn() -> Result<Duration, Error>) -> R
     }
 }
 
-#[allow(unsafe_code)]
-fn poll<const N: usize>(wanted: [(Option<RawFd>, i16); N], time: Duration) -> io::Result<[bool; N]> {
-    let mut entries = wanted.map(|(fd, events)| libc::pollfd { fd: fd.unwrap_or(-1), events, revents: 0 });
-    let milliseconds = i32::try_from(time.as_millis() + 1).unwrap_or(i32::MAX);
-    // SAFETY: the pointer and the length are those of `entries`, which outlives the call.
-    if unsafe { libc::poll(entries.as_mut_ptr(), N as libc::nfds_t, milliseconds) } < 0 {
-        let error = io::Error::last_os_error();
-        if error.kind() != ErrorKind::Interrupted {
-            return Err(error);
+/// Waits at most `time`, and says which streams are ready. `None` stands for one that is closed.
+fn poll<const N: usize>(wanted: [(Option<BorrowedFd<'_>>, PollFlags); N], time: Duration) -> io::Result<[bool; N]> {
+    let mut open = Vec::with_capacity(N);
+    for (stream, flags) in wanted {
+        if let Some(stream) = stream {
+            open.push(PollFd::from_borrowed_fd(stream, flags));
         }
     }
-    Ok(entries.map(|entry| entry.revents != 0))
+    // A time that is too long for the kernel is as good as no limit.
+    match rustix::event::poll(&mut open, Timespec::try_from(time).ok().as_ref()) {
+        Ok(_) | Err(Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let mut ready = open.iter().map(|entry| !entry.revents().is_empty());
+    Ok(wanted.map(|(stream, _)| stream.is_some() && ready.next() == Some(true)))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+
     use super::*;
 
     const AMPLE: Terms<'_> = Terms { stdin: None, merge_stderr: false, time: Duration::MAX, output_bytes: 8 << 20 };

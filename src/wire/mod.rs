@@ -8,3 +8,5 @@ pub mod zmtp;
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod zmtp_tests;

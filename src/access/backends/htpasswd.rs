@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use openssl::hash::MessageDigest;
+use sha_crypt::{Params, sha256_crypt, sha512_crypt};
 
 use super::same;
 
@@ -19,9 +20,6 @@ const SHA512_ORDER: [u8; 64] = [
     62, 20, 41, 63,
 ];
 
-/// The steps that MD5-crypt and SHA-crypt share.
-struct Crypt(MessageDigest);
-
 /// `password` is not empty.
 pub fn verify(stored: &str, password: &str) -> Result<bool, String> {
     let unknown = || "the password is locked, or not a hash of bcrypt, MD5, SHA-1, SHA-256 or SHA-512".into();
@@ -34,58 +32,36 @@ fn matches(stored: &str, password: &[u8]) -> Option<bool> {
     }
     let (kind, rounds, salt, digest) = match stored.split('$').collect::<Vec<_>>()[..] {
         ["", "2a" | "2b" | "2y", ..] => return bcrypt::verify(password, stored).ok(),
-        ["", kind, salt, digest] => (kind, 5000, salt.as_bytes(), digest),
+        ["", kind, salt, digest] => (kind, Params::default(), salt.as_bytes(), digest),
         ["", kind, rounds, salt, digest] => {
-            (kind, rounds.strip_prefix("rounds=")?.parse().ok()?, salt.as_bytes(), digest)
+            let rounds = rounds.strip_prefix("rounds=")?.parse().ok()?;
+            (kind, Params::new(rounds).ok()?, salt.as_bytes(), digest)
         }
         _ => return None,
     };
     let made = match kind {
-        "1" | "apr1" => spelled(&Crypt(MessageDigest::md5()).md5(password, salt, kind)?, &MD5_ORDER),
-        "5" => spelled(&Crypt(MessageDigest::sha256()).sha(password, salt, rounds)?, &SHA256_ORDER),
-        "6" => spelled(&Crypt(MessageDigest::sha512()).sha(password, salt, rounds)?, &SHA512_ORDER),
+        "1" | "apr1" => spelled(&md5_crypt(password, salt, kind)?, &MD5_ORDER),
+        "5" => spelled(&sha256_crypt(password, salt, rounds), &SHA256_ORDER),
+        "6" => spelled(&sha512_crypt(password, salt, rounds), &SHA512_ORDER),
         _ => return None,
     };
     Some(same(&made, digest.as_bytes()))
 }
 
-impl Crypt {
-    fn md5(&self, password: &[u8], salt: &[u8], kind: &str) -> Option<Vec<u8>> {
-        let filler = stretched(&self.hash(&[password, salt, password])?, password.len());
-        let tail = by_bits(password.len(), &[0], &password[..1]);
-        let start = self.hash(&[password, b"$", kind.as_bytes(), b"$", salt, &filler, &tail])?;
-        self.stir(start, password, salt, 1000)
+/// Apache's `apr1` differs from the C library's `1` only in that `kind`, which is hashed too.
+fn md5_crypt(password: &[u8], salt: &[u8], kind: &str) -> Option<Vec<u8>> {
+    let md5 = |parts: &[&[u8]]| Some(openssl::hash::hash(MessageDigest::md5(), &parts.concat()).ok()?.to_vec());
+    let filler: Vec<u8> = md5(&[password, salt, password])?.into_iter().cycle().take(password.len()).collect();
+    // A byte for each bit of the password's length, from the lowest.
+    let bits = 0..usize::BITS - password.len().leading_zeros();
+    let tail: Vec<u8> = bits.map(|bit| if password.len() >> bit & 1 == 1 { 0 } else { password[0] }).collect();
+    let mut digest = md5(&[password, b"$", kind.as_bytes(), b"$", salt, &filler, &tail])?;
+    for round in 0..1000 {
+        let (first, last) = if round % 2 == 1 { (password, &digest[..]) } else { (&digest[..], password) };
+        let unless_multiple = |period, part| if round % period == 0 { &[][..] } else { part };
+        digest = md5(&[first, unless_multiple(3, salt), unless_multiple(7, password), last])?;
     }
-
-    fn sha(&self, password: &[u8], salt: &[u8], rounds: u32) -> Option<Vec<u8>> {
-        let (length, other) = (password.len(), self.hash(&[password, salt, password])?);
-        let start = self.hash(&[password, salt, &stretched(&other, length), &by_bits(length, &other, password)])?;
-        let password = stretched(&self.hash(&[&password.repeat(length)])?, length);
-        let salt = stretched(&self.hash(&[&salt.repeat(16 + usize::from(start[0]))])?, salt.len());
-        self.stir(start, &password, &salt, rounds)
-    }
-
-    fn stir(&self, start: Vec<u8>, password: &[u8], salt: &[u8], rounds: u32) -> Option<Vec<u8>> {
-        (0..rounds).try_fold(start, |digest, round| {
-            let (first, last) = if round % 2 == 1 { (password, &digest[..]) } else { (&digest[..], password) };
-            let unless_multiple = |period, part| if round % period == 0 { &[][..] } else { part };
-            self.hash(&[first, unless_multiple(3, salt), unless_multiple(7, password), last])
-        })
-    }
-
-    fn hash(&self, parts: &[&[u8]]) -> Option<Vec<u8>> {
-        Some(openssl::hash::hash(self.0, &parts.concat()).ok()?.to_vec())
-    }
-}
-
-fn stretched(bytes: &[u8], length: usize) -> Vec<u8> {
-    bytes.iter().copied().cycle().take(length).collect()
-}
-
-/// A part for each bit of `number`, from the lowest.
-fn by_bits(number: usize, for_one: &[u8], for_zero: &[u8]) -> Vec<u8> {
-    let places = 0..usize::BITS - number.leading_zeros();
-    places.flat_map(|place| if number >> place & 1 == 1 { for_one } else { for_zero }).copied().collect()
+    Some(digest)
 }
 
 fn spelled(digest: &[u8], order: &[u8]) -> Vec<u8> {
@@ -94,4 +70,26 @@ fn spelled(digest: &[u8], order: &[u8]) -> Vec<u8> {
         (0..=group.len()).map(move |place| ALPHABET[number >> (6 * place) & 63])
     };
     order.chunks(3).flat_map(letters).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Made by `openssl passwd`.
+    const HASHES: [&str; 5] = [
+        "$1$tide$WMNS5NtVkwZvR1FrrXaPt0",
+        "$apr1$tide$9Nm2aI3zVmnQwPg5mZbHp0",
+        "$5$tide$svCWdtwOnjKS9gCpXir9mCPbt20Yl6KNK3Gduavcm55",
+        "$5$rounds=1000$sixteen_letters.$nhmgKjcPC0LZfQs4qQeahEKeKgVd955S5lcSXYfGEj4",
+        "$6$tide$4ZWmaDuXn.0U4MoUEQYA8N/VvJ3WPOjCG3VVua5zGKH8dAWerUl/w8TTQQixjddzy3RUd59QZTrkrUaaHxT8b1",
+    ];
+
+    #[test]
+    fn each_kind_of_crypt_takes_only_its_password() {
+        for stored in HASHES {
+            assert_eq!(matches(stored, b"slack water"), Some(true), "{stored}");
+            assert_eq!(matches(stored, b"high water"), Some(false), "{stored}");
+        }
+    }
 }

@@ -80,10 +80,8 @@ pub fn hmac(key: &[u8], message: &[u8]) -> [u8; 32] {
 
 /// Version 5.
 fn uuid(name: &[u8]) -> String {
-    let mut bytes = openssl::sha::sha1(&[&NAMESPACE.to_be_bytes(), name].concat());
-    bytes[6] = bytes[6] & 0x0f | 0x50;
-    bytes[8] = bytes[8] & 0x3f | 0x80;
-    [0..4, 4..6, 6..8, 8..10, 10..16].map(|part| hex(&bytes[part])).join("-")
+    let [start @ .., _, _, _, _] = openssl::sha::sha1(&[&NAMESPACE.to_be_bytes(), name].concat());
+    uuid::Builder::from_sha1_bytes(start).into_uuid().to_string()
 }
 
 /// As Python does: it skips foreign characters and stray padding, and stops at padding that ends a group.

@@ -97,13 +97,11 @@ fn sample<'a>(
     Ok(engine.arena.list(chosen))
 }
 
+/// What seeding costs a render: the words of the generator's state.
 const STATE_WORDS: usize = 624;
 
-/// The Mersenne Twister, MT19937.
-struct Twister {
-    state: [u32; STATE_WORDS],
-    next: usize,
-}
+/// Python's `random.Random`: the Mersenne Twister, and Python's ways of drawing from it.
+struct Twister(rand_mt::Mt);
 
 impl Twister {
     fn unseeded() -> Outcome<Self> {
@@ -112,36 +110,7 @@ impl Twister {
 
     fn new(key: &[u8]) -> Self {
         budget::spend(STATE_WORDS);
-        let key: Vec<u32> = key.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
-        let spread = |word: u32, factor: u32| (word ^ word >> 30).wrapping_mul(factor);
-        let mut state = [19_650_218; STATE_WORDS];
-        for at in 1..STATE_WORDS {
-            state[at] = spread(state[at - 1], 1_812_433_253).wrapping_add(at as u32);
-        }
-        for (round, at) in (1..STATE_WORDS).cycle().take(2 * STATE_WORDS - 1).enumerate() {
-            let (factor, addend) = match round % key.len() {
-                part if round < STATE_WORDS => (1_664_525, key[part].wrapping_add(part as u32)),
-                _ => (1_566_083_941, (at as u32).wrapping_neg()),
-            };
-            state[at] = (state[at] ^ spread(state[at - 1], factor)).wrapping_add(addend);
-            if at == STATE_WORDS - 1 {
-                state[0] = state[at];
-            }
-        }
-        state[0] = 1 << 31;
-        Twister { state, next: 0 }
-    }
-
-    fn word(&mut self) -> u32 {
-        let after = |distance: usize| self.state[(self.next + distance) % STATE_WORDS];
-        let joined = after(0) & 1 << 31 | after(1) & !(1 << 31);
-        let mut word = after(397) ^ joined >> 1 ^ if joined & 1 == 1 { 0x9908_b0df } else { 0 };
-        self.state[self.next] = word;
-        self.next = (self.next + 1) % STATE_WORDS;
-        word ^= word >> 11;
-        word ^= word << 7 & 0x9d2c_5680;
-        word ^= word << 15 & 0xefc6_0000;
-        word ^ word >> 18
+        Twister(rand_mt::Mt::new_with_key(key.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word))))
     }
 
     /// `limit` is above zero.
@@ -149,8 +118,8 @@ impl Twister {
         let bits = limit.ilog2() + 1;
         loop {
             budget::spend(1);
-            let low = u64::from(self.word() >> 32_u32.saturating_sub(bits));
-            let drawn = if bits > 32 { low | u64::from(self.word() >> (64 - bits)) << 32 } else { low };
+            let low = u64::from(self.0.next_u32() >> 32_u32.saturating_sub(bits));
+            let drawn = if bits > 32 { low | u64::from(self.0.next_u32() >> (64 - bits)) << 32 } else { low };
             if drawn < limit {
                 return drawn;
             }
