@@ -12,7 +12,7 @@ use crate::inspect::{Given, Inspector};
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::{sanitize, suggestion, without_bom};
-use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv, Value, json};
+use crate::model::{Arena, MinionId, Packed, SaltEnv, Value, json};
 use crate::output;
 use crate::pillar::records::Minion;
 use crate::store::disk;
@@ -159,6 +159,5 @@ pub fn one_line(value: Value<'_>) -> String {
 
 /// A report's fields, and the minions that it is about.
 pub fn with_minions(report: &Report, ids: &[MinionId]) -> Map {
-    let packed = report.packed();
-    Map::copy_of(&Fields::parse(&packed).expect("a report is a map"), &[]).with("minions", ids)
+    Map::new().with_fields(report).with("minions", ids)
 }

@@ -11,8 +11,7 @@ use crate::config::Config;
 use crate::events::audit;
 use crate::keys;
 use crate::model::budget::Abort;
-use crate::model::pack::Map;
-use crate::model::pack::Verbatim;
+use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{self, Expanded, Kind};
 use crate::model::{Fields, Jid, MinionId, NameError, Packed};
 use crate::store;
@@ -46,12 +45,21 @@ pub enum Error {
 /// A `publish` request, checked for form.
 pub struct PublishRequest<'a> {
     pub(super) target: Expanded,
-    function: Packed<'a>,
+    function: Function<'a>,
     arguments: Packed<'a>,
     user: &'a str,
     jid: Option<Jid>,
     options: Fields<'a>,
-    load: &'a Fields<'a>,
+    /// The request as it was sent; `None` for a job of the master's own.
+    load: Option<&'a Fields<'a>>,
+}
+
+/// A job's `fun`.
+#[derive(Clone, Copy)]
+enum Function<'a> {
+    One(&'a str),
+    /// The list of a compound command.
+    Several(Packed<'a>),
 }
 
 pub struct Published {
@@ -72,6 +80,20 @@ pub struct Publication {
 }
 
 impl<'a> PublishRequest<'a> {
+    /// A job of the master's own, without arguments or options.
+    pub fn new(target: Expanded, function: &'a str, user: &'a str) -> Self {
+        PublishRequest {
+            target,
+            function: Function::One(function),
+            arguments: Packed::EMPTY_ARRAY,
+            user,
+            jid: None,
+            options: Fields::default(),
+            load: None,
+        }
+    }
+
+    /// From the fields that Salt's `LocalClient` sends.
     pub fn read(load: &'a Fields<'a>, config: &Config) -> Result<Self, Error> {
         let field = |name, is_sound: fn(&Packed<'a>) -> bool| load.get(name).filter(is_sound).ok_or(Error::Field(name));
         let jid = load.get("jid").filter(|jid| jid.is_truthy()).map(|jid| jid.str().ok_or(Error::Field("jid")));
@@ -79,12 +101,12 @@ impl<'a> PublishRequest<'a> {
         let target_type = load.str("tgt_type").unwrap_or("glob");
         Ok(PublishRequest {
             target: Expanded::read(target_type, field("tgt", |_| true)?, &config.nodegroups)?,
-            function: field("fun", |function| function.str().is_some() || function.is_array())?,
+            function: load.get("fun").and_then(Function::read).ok_or(Error::Field("fun"))?,
             arguments: field("arg", |arguments| arguments.is_array())?,
             user: load.str("user").ok_or(Error::Field("user"))?,
             jid: jid.transpose()?.map(Jid::new).transpose()?,
             options: Fields::parse(options.raw()).map_err(|_| Error::Field("kwargs"))?,
-            load,
+            load: Some(load),
         })
     }
 
@@ -103,10 +125,20 @@ impl<'a> PublishRequest<'a> {
         target.with("user", self.user).with("fun", self.function).with("arg", self.arguments)
     }
 
+    /// What the job cache keeps, but for the commits.
+    fn record(&self, jid: &Jid) -> Map {
+        let request = match self.load {
+            Some(load) => Map::copy_of(load, &[commits::FIELD, "key", "jid", "tgt", "tgt_type"]),
+            None => Map::new().with("fun", self.function).with("arg", self.arguments).with("user", self.user),
+        };
+        request.with("jid", jid).with("tgt", &self.target).with("tgt_type", self.target.type_name())
+    }
+
     fn for_minions(&self, jid: &Jid) -> Map {
-        let job = self.outline(jid).with_some("to", self.load.get("to"));
+        let sent = |name| self.load?.get(name);
+        let job = self.outline(jid).with_some("to", sent("to"));
         let job = job.with_some("delimiter", Some(self.delimiter()).filter(|delimiter| *delimiter != ":"));
-        let job = match self.load.get("ret") {
+        let job = match sent("ret") {
             Some(returners) => job.with("ret", returners),
             None => job.with("ret", ""),
         };
@@ -125,9 +157,7 @@ impl Jobs {
             return Ok(None);
         }
         let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
-        let record = Map::copy_of(order.load, &[commits::FIELD, "key", "jid", "tgt", "tgt_type"]).with("jid", &jid);
-        let record = record.with("tgt", &order.target).with("tgt_type", order.target.type_name());
-        let record = record.with(commits::FIELD, self.commits(Some(order.arguments))).finish();
+        let record = order.record(&jid).with(commits::FIELD, self.commits(Some(order.arguments))).finish();
         let stored = self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"));
         let warning = stored.err().map(|error| {
             warn!("Job {jid} is not stored: {error}");
@@ -151,7 +181,7 @@ impl Jobs {
         JOBS.count(if warning.is_none() { "ok" } else { "not_stored" });
         audit::published(
             &order.author(),
-            &in_words(order.function),
+            &order.function.in_words(),
             order.target.expression(),
             order.target.type_name(),
             minions.len(),
@@ -176,8 +206,26 @@ impl Jobs {
     }
 }
 
-/// A text, or the first few of a list of them.
-fn in_words(value: Packed<'_>) -> String {
-    const ENOUGH: usize = 100;
-    value.items().take(ENOUGH).chain([value]).filter_map(Packed::str).collect::<Vec<_>>().join(",")
+impl<'a> Function<'a> {
+    fn read(value: Packed<'a>) -> Option<Self> {
+        if value.is_array() { Some(Function::Several(value)) } else { value.str().map(Function::One) }
+    }
+
+    /// The name, or the first few of several.
+    fn in_words(self) -> String {
+        const ENOUGH: usize = 100;
+        match self {
+            Function::One(name) => name.into(),
+            Function::Several(list) => list.items().take(ENOUGH).filter_map(Packed::str).collect::<Vec<_>>().join(","),
+        }
+    }
+}
+
+impl Pack for Function<'_> {
+    fn pack(&self, out: &mut Vec<u8>) {
+        match self {
+            Function::One(name) => name.pack(out),
+            Function::Several(list) => list.pack(out),
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! Writing msgpack. Text is always str and other bytes bin, as Salt's listeners and caches need.
 
 use rmp::encode;
+use serde::Serialize;
 
 use super::budget::{self, Abort};
 use super::msgpack::{Head, MAX_DEPTH, read_head};
@@ -59,6 +60,15 @@ impl Map {
             Some(value) => self.with(key, value),
             None => self,
         }
+    }
+
+    /// Adds each field of `record`, which is a struct of ours.
+    pub fn with_fields(mut self, record: &impl Serialize) -> Self {
+        let packed = rmp_serde::to_vec_named(record).expect("our records hold nothing that msgpack lacks");
+        let mut entries = packed.as_slice();
+        self.length += rmp::decode::read_map_len(&mut entries).expect("a struct is written as a map");
+        self.bytes.extend_from_slice(entries);
+        self
     }
 
     pub fn finish(mut self) -> Vec<u8> {

@@ -15,9 +15,10 @@ use tracing::{info, warn};
 
 use super::records::Records;
 use crate::config::roots::ANY_ENV;
-use crate::jobs::Jobs;
+use crate::jobs::{Jobs, PublishRequest};
 use crate::keys::Fleet;
-use crate::model::pack::{Map, Pack};
+use crate::model::pack::Pack;
+use crate::model::target::Expanded;
 use crate::model::{Arena, MinionId};
 use crate::sls::{Evaluator, RenderOptions, Request};
 use crate::source::Directory;
@@ -210,9 +211,8 @@ impl Healer {
         if ids.is_empty() {
             return;
         }
-        let load = Map::new().with("fun", "saltutil.refresh_pillar").with("arg", &ids[..0]).with("user", "saltern");
-        let load = load.with("tgt", ids).with("tgt_type", "list").finish();
-        match jobs.publish_packed(&load) {
+        let target = Expanded::list(ids.iter().map(MinionId::to_string).collect());
+        match jobs.publish(&PublishRequest::new(target, "saltutil.refresh_pillar", "saltern")) {
             Ok(_) => info!("The pillar of {} minion(s) renders again; sent saltutil.refresh_pillar", ids.len()),
             Err(error) => warn!("Cannot send saltutil.refresh_pillar: {error}"),
         }

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Error, Survives};
 use super::pillar_errors::Report;
-use crate::model::Fields;
-use crate::model::pack::{Map, Verbatim};
+use super::versioned::{self, Versioned};
 
 const FORMAT: i64 = 1;
 const MAX_FILE_BYTES: u64 = 256 << 20;
@@ -75,7 +74,14 @@ pub struct Faults {
     pub reactions_dropped: u64,
 }
 
+/// The file that holds the [`Record`].
 pub struct ActivityFile(PathBuf);
+
+/// `R` is a [`Record`], or for writing a reference to one.
+#[derive(Serialize, Deserialize)]
+struct Content<R> {
+    record: R,
+}
 
 impl ActivityFile {
     pub fn new(cachedir: &Path) -> Self {
@@ -84,15 +90,12 @@ impl ActivityFile {
 
     pub fn read(&self) -> Result<Record, Error> {
         let Some(content) = disk::read(&self.0, MAX_FILE_BYTES)? else { return Ok(Record::default()) };
-        let file = Fields::parse(&content).map_err(|error| Error::unusable(&self.0, error))?;
-        let record = file.get("record").filter(|_| file.int("format") == Some(FORMAT));
-        let record = record.ok_or_else(|| Error::unusable(&self.0, format!("its format is not {FORMAT}")))?;
-        rmp_serde::from_slice(record.raw()).map_err(|error| Error::unusable(&self.0, error))
+        let Content { record } = Versioned::parse(&self.0, &content, FORMAT)?.record()?;
+        Ok(record)
     }
 
     pub fn write(&self, record: &Record) -> Result<(), Error> {
-        let record = rmp_serde::to_vec_named(record).map_err(|error| Error::unusable(&self.0, error))?;
-        let file = Map::new().with("format", FORMAT).with("record", Verbatim(&record));
-        disk::replace(&self.0, &file.finish(), disk::PRIVATE, Survives::Kill).map(drop)
+        let content = versioned::map(FORMAT, &Content { record }).finish();
+        disk::replace(&self.0, &content, disk::PRIVATE, Survives::Kill).map(drop)
     }
 }

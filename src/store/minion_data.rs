@@ -7,14 +7,18 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use super::disk::{self, Error, Survives};
 use super::replication::{Kind, Replication};
+use super::versioned::{self, Versioned};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Fields, MinionId, Packed, SaltEnv};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const USUAL_DIRECTORY: &str = "saltern/minions";
 const LAST_REQUEST_FORMAT: i64 = 1;
+const EXTRA_FIELD: &str = "extra_minion_data";
 /// The directories of [`Layout::Banks`], in the order of [`Part`].
 const BANKS: [&str; 3] = ["grains", "pillar", "mine"];
 
@@ -34,13 +38,15 @@ pub enum Part {
 }
 
 /// What a minion sends with its pillar requests when no command says otherwise.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastRequest {
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
     /// `extra_minion_data`, as a packed map.
+    #[serde(skip)]
     pub extra: Option<Vec<u8>>,
     /// The `proxy: ids` of the pillar that it then gets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sub_proxies: Vec<String>,
 }
 
@@ -118,10 +124,8 @@ impl MinionData {
         if *last_request == LastRequest::default() {
             return disk::remove(&path).map(self.announcer(Kind::Data, id));
         }
-        let record = Map::new().with("format", LAST_REQUEST_FORMAT).with("saltenv", &last_request.saltenv);
-        let record = record.with("pillarenv", &last_request.pillarenv);
-        let record = record.with_some("sub_proxies", Some(&last_request.sub_proxies[..]).filter(|ids| !ids.is_empty()));
-        update(&path, &record.with("extra_minion_data", last_request.extra.as_deref().map(Verbatim)).finish())
+        let extra = last_request.extra.as_deref().map(Verbatim);
+        update(&path, &versioned::map(LAST_REQUEST_FORMAT, last_request).with(EXTRA_FIELD, extra).finish())
             .map(self.announcer(Kind::Data, id))
     }
 
@@ -129,15 +133,8 @@ impl MinionData {
     pub fn read_last_request(&self, id: &MinionId) -> Result<LastRequest, Error> {
         let path = self.usual_file(id.as_str());
         let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(LastRequest::default()) };
-        let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
-        if record.int("format") != Some(LAST_REQUEST_FORMAT) {
-            return Err(Error::unusable(&path, format!("its format is not {LAST_REQUEST_FORMAT}")));
-        }
-        let text = |name| record.str(name).map(str::to_owned);
-        let extra = record.get("extra_minion_data").map(|extra| extra.raw().to_vec());
-        let sub_proxies = record.get("sub_proxies").into_iter().flat_map(Packed::items).filter_map(Packed::str);
-        let sub_proxies = sub_proxies.map(String::from).collect();
-        Ok(LastRequest { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies })
+        let file = Versioned::parse(&path, &content, LAST_REQUEST_FORMAT)?;
+        Ok(LastRequest { extra: file.payload(EXTRA_FIELD), ..file.record()? })
     }
 
     /// Removes all that is cached, in either layout, of minions for which `is_known` is false.

@@ -20,6 +20,7 @@ pub mod sharing;
 pub mod state;
 mod stores;
 pub mod tokens;
+mod versioned;
 
 pub use self::disk::Error;
 pub use self::stores::Stores;

@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::disk::{self, Error, Survives};
 use super::replication::{Kind, Replication};
-use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::{Fields, MinionId};
+use super::versioned::{self, Versioned};
+use crate::model::MinionId;
+use crate::model::pack::{Pack, Verbatim};
 
 const FORMAT: i64 = 1;
+const GRAINS_FIELD: &str = "grains";
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// One fault of a render. These fields are also what `--out json` prints.
@@ -42,6 +44,22 @@ pub struct Place {
     pub source: Option<String>,
 }
 
+/// What a mark's file has before the grains. `E` is the list of [`Report`]s, owned or borrowed.
+#[derive(Serialize, Deserialize)]
+struct Failure<E> {
+    #[serde(default)]
+    time: i64,
+    errors: E,
+}
+
+/// What a mark's file has after the grains.
+#[derive(Serialize, Deserialize)]
+struct Environments {
+    saltenv: Option<String>,
+    pillarenv: Option<String>,
+}
+
+/// Says that a minion was sent a failed pillar, and why it failed.
 #[derive(Debug, Default, PartialEq)]
 pub struct Mark {
     /// Unix seconds.
@@ -75,25 +93,16 @@ impl PillarErrors {
     pub fn read(&self, id: &MinionId) -> Result<Option<Mark>, Error> {
         let path = self.folder.join(id.as_str());
         let Some(content) = self.read_packed(id)? else { return Ok(None) };
-        let record = Fields::parse(&content).map_err(|error| Error::unusable(&path, error))?;
-        if record.int("format") != Some(FORMAT) {
-            return Err(Error::unusable(&path, format!("its format is not {FORMAT}")));
-        }
-        let errors = rmp_serde::from_slice(record.raw("errors").map_or(&[], |errors| errors.raw()));
-        let text = |name| record.str(name).map(str::to_owned);
-        Ok(Some(Mark {
-            time: record.int("time").unwrap_or_default(),
-            errors: errors.map_err(|error| Error::unusable(&path, error))?,
-            grains: record.get("grains").map(|grains| grains.raw().to_vec()),
-            saltenv: text("saltenv"),
-            pillarenv: text("pillarenv"),
-        }))
+        let file = Versioned::parse(&path, &content, FORMAT)?;
+        let Failure { time, errors } = file.record()?;
+        let Environments { saltenv, pillarenv } = file.record()?;
+        Ok(Some(Mark { time, errors, grains: file.payload(GRAINS_FIELD), saltenv, pillarenv }))
     }
 
     pub fn write(&self, id: &MinionId, mark: &Mark) -> Result<(), Error> {
-        let record = Map::new().with("format", FORMAT).with("time", mark.time).with("errors", &mark.errors[..]);
-        let record = record.with("grains", mark.grains.as_deref().map(Verbatim));
-        let record = record.with("saltenv", &mark.saltenv).with("pillarenv", &mark.pillarenv);
+        let record = versioned::map(FORMAT, &Failure { time: mark.time, errors: &mark.errors })
+            .with(GRAINS_FIELD, mark.grains.as_deref().map(Verbatim))
+            .with_fields(&Environments { saltenv: mark.saltenv.clone(), pillarenv: mark.pillarenv.clone() });
         self.write_packed(id, &record.finish())
     }
 
@@ -115,13 +124,6 @@ impl PillarErrors {
 impl Pack for Report {
     fn pack(&self, out: &mut Vec<u8>) {
         rmp_serde::encode::write_named(out, self).expect("a report holds only text and numbers");
-    }
-}
-
-impl Place {
-    /// Adds its fields to a map.
-    pub fn onto(&self, map: Map) -> Map {
-        map.with("path", &self.path).with("line", self.line.map(u64::from)).with("source", &self.source)
     }
 }
 

@@ -78,7 +78,7 @@ fn as_json(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
     let targets = rendered.trace.targets.iter().map(|target| {
         let map =
             Map::new().with("environment", &target.env).with("target", &target.target).with("matcher", &target.matcher);
-        place_of(target.spot.clone()).onto(map.with("matched", target.matched).with("sls", &target.names[..]))
+        map.with("matched", target.matched).with("sls", &target.names[..]).with_fields(&place_of(target.spot.clone()))
     });
     let files = rendered.trace.files.iter().map(|file| {
         let render = file.render.as_ref();
@@ -91,12 +91,12 @@ fn as_json(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
         let map = Map::new()
             .with("call", call.callee.to_string())
             .with("milliseconds", Value::Float(milliseconds(call.time)));
-        place_of(call.spot.clone()).onto(map)
+        map.with_fields(&place_of(call.spot.clone()))
     });
     let key = key.map(|(name, key)| {
         let those = |effect| {
             let origins = key.settings.iter().filter(|origin| origin.effect == effect);
-            origins.map(|origin| origin.place.onto(Map::new()).with("value", origin.value)).collect::<Vec<_>>()
+            origins.map(|origin| Map::new().with_fields(&origin.place).with("value", origin.value)).collect::<Vec<_>>()
         };
         let map = Map::new().with("name", name).with("found", key.value.is_some()).with("value", key.value);
         let map = map.with("set_by", &those(Effect::Sets)[..]).with("removed_by", &those(Effect::Removes)[..]);
