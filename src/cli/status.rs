@@ -4,10 +4,9 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::inspecting::{Out, counted, labelled, utc};
-use crate::cluster::Node;
+use crate::cluster::{Node, NodeFacts};
 use crate::config::Config;
 use crate::inspect::status::{FleetStatus, MinionLine, Status};
-use crate::model::Packed;
 use crate::model::pack::Map;
 use crate::model::text::sanitize;
 use crate::remotes::status::RemoteLine;
@@ -60,25 +59,23 @@ fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {
             (false, _) => format!("DOWN for {}", span(node.silence.as_secs())),
         };
         out += &format!("  {}  {state}\n", sanitize(&node.name));
-        for remote in fact(node, "remotes").into_iter().flat_map(Packed::items) {
-            let [role, commit, reference, url, error] = ["role", "commit", "ref", "url", "error"]
-                .map(|name| remote.get(name).and_then(Packed::str).map(sanitize));
-            let [role, commit, reference, url] = [role, commit, reference, url].map(|text| text.unwrap_or("-".into()));
+        for remote in NodeFacts::of(node).remotes.unwrap_or_default() {
+            let [role, reference, url] = [&remote.role, &remote.reference, &remote.url].map(|text| sanitize(text));
+            let commit = sanitize(remote.commit.as_deref().unwrap_or("-"));
             out += &format!("    {role:<10}  {commit:<8.8}  {reference} {url}\n");
-            out.extend(error.map(|error| format!("        error: {error}\n")));
+            if let Some(error) = &remote.error {
+                out += &format!("        error: {}\n", sanitize(error));
+            }
         }
     }
     out
 }
 
-fn fact<'n>(node: &'n Node, name: &str) -> Option<Packed<'n>> {
-    Packed::parse(&node.facts).ok()?.get(name)
-}
-
 fn node_as_json(node: &Node) -> Map {
     let map = Map::new().with("name", &node.name).with("up", node.is_up).with("leader", node.is_leader);
-    let map = map.with("silent_seconds", node.silence.as_secs()).with("version", fact(node, "version"));
-    map.with("remotes", fact(node, "remotes"))
+    let facts = NodeFacts::of(node);
+    let map = map.with("silent_seconds", node.silence.as_secs()).with("version", &facts.version);
+    map.with("remotes", facts.remotes.as_deref())
 }
 
 fn fleet_as_text(fleet: &FleetStatus) -> String {

@@ -231,7 +231,8 @@ impl Database {
         }
         run("listen saltern").await?;
         let append = "select saltern_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
-        // A node has dealt with its own records, but for those that must take effect in their order.
+        // A node skips its own records, which it has applied already. Keys, secrets and publications are the exception: they
+        // take effect only from the log, so that all nodes have them in one order.
         let follow = format!(
             "select new.*, epoch, cluster.seq, guard from saltern_cluster as cluster left join lateral (\
                 select {COLUMNS} from saltern_records where seq > $1 \
@@ -283,7 +284,9 @@ impl Database {
             }
             head = Some(Head { epoch: position.epoch, seq: row.try_get(7)?, key_epoch: row.try_get(8)? });
             (last, count) = (row.try_get(0)?, count + 1);
-            last.and(self.read(&row, asked)?).map(&mut take).transpose()?;
+            if let Some(stored) = self.read(&row, asked)? {
+                take(stored)?;
+            }
         }
         Ok((
             head.ok_or(DatabaseError::Unavailable("saltern_cluster is empty".into()))?,
@@ -302,12 +305,14 @@ impl Database {
             within(time_limit, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
         );
         while let Some(row) = within(time_limit, rows.try_next()).await? {
-            self.read(&row, asked)?.map(&mut take);
+            if let Some(stored) = self.read(&row, asked)? {
+                take(stored);
+            }
         }
         Ok(())
     }
 
-    /// `None` for a record that is of no use.
+    /// `None` for a row without a record, and for a record of an unknown kind or with a wrong seal.
     fn read(&self, row: &Row, asked: Instant) -> Result<Option<Stored>, DatabaseError> {
         let Some(seq) = row.try_get(0)? else { return Ok(None) };
         let (name, key, part): (&str, Option<&[u8]>, &[u8]) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);

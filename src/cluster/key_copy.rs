@@ -1,4 +1,8 @@
 //! Keeps the key files equal to the store's keys, and notices what other programs do to them.
+//!
+//! On joining, every key in the store is written to its file (`compare`), and then the files that the store lacks are dealt
+//! with (`finish`). From there on `known` mirrors the store. A record from the log changes the file and `known` together. So
+//! a file that differs from `known` was changed by another program, such as `salt-key`, and is sent to the store.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hasher};
@@ -14,7 +18,7 @@ use crate::store::keys::{Changes, KeyStore, Status, Watch};
 use crate::store::replication::{Kind, Record};
 use crate::wire::crypto::tidy_pem;
 
-/// A folder's time is coarse, so one that changed this lately may change again and keep it.
+/// Modification times are coarse: a folder that changed less than this long ago may change again and keep its time.
 const SETTLING: Duration = Duration::from_millis(50);
 
 /// The key files, with what the database is known to have of each.
@@ -70,7 +74,8 @@ impl KeyCopy {
         Ok(differs)
     }
 
-    /// For a record that this node sent because its file said so, and which the file may have overtaken since.
+    /// Whether the store is known to have this. A record that this node sent comes back in the log, and must not be applied
+    /// then: the file may have changed again.
     pub fn has(&self, status: Status, id: &MinionId, pem: Option<&[u8]>) -> bool {
         self.known.get(&(status, id.clone())).copied() == pem.map(digest)
     }
@@ -83,8 +88,8 @@ impl KeyCopy {
         };
     }
 
-    /// `was_followed`: the files had this record before.
-    pub fn count(
+    /// Writes one of the store's keys while joining. `was_followed`: this node had applied this record before.
+    pub fn compare(
         &mut self,
         comparison: &mut KeyComparison,
         status: Status,
@@ -99,7 +104,8 @@ impl KeyCopy {
         Ok(())
     }
 
-    /// Deals with the files that the store lacks. A member's new ones stay, to be sent; no other node's are trusted.
+    /// Deals with the files that the store lacks. If this node has followed the store before (`is_member`), the keys of
+    /// minions that the store has never heard of stay, and are sent later. All others are moved to `not_in_store`.
     pub fn finish(&mut self, mut comparison: KeyComparison, is_member: bool) -> Result<(), Error> {
         let mut moved = 0;
         for status in Status::ALL {

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use tracing::error;
 
+use super::facts::NodeFacts;
 use super::fetches::{FetchAnswer, Fetcher};
 use super::replicator::Follower;
 use crate::config::Config;
 use crate::master::Master;
-use crate::model::pack::Map;
 use crate::model::{Fields, MinionId};
-use crate::remotes::status::RemoteLine;
 use crate::store::keys::Status;
 use crate::store::replication::{ClusterClient, Kind, Secrets, Stored};
 use crate::util::live::Live;
@@ -64,15 +63,8 @@ impl Follower for Member {
         }
     }
 
-    fn facts(&mut self) -> Vec<u8> {
-        let master = self.live.get();
-        let remotes = RemoteLine::all(&master.config, &master.mirrors).into_iter().map(|remote| {
-            let map = Map::new().with("role", remote.role).with("url", remote.url).with("ref", remote.reference);
-            map.with("commit", remote.commit).with("error", remote.error)
-        });
-        let facts = Map::new().with("version", env!("CARGO_PKG_VERSION"));
-        let facts = facts.with("subscribers", master.presence.subscribers() as u64);
-        facts.with("remotes", &remotes.collect::<Vec<_>>()[..]).finish()
+    fn facts(&mut self) -> NodeFacts {
+        NodeFacts::own(&self.live.get())
     }
 
     fn config(&self) -> Arc<Config> {

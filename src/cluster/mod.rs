@@ -8,6 +8,7 @@ mod connect;
 pub mod copies;
 mod database;
 mod decisions;
+mod facts;
 pub mod fetches;
 mod file_copy;
 mod key_copy;
@@ -20,11 +21,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::decisions::Role;
+pub use self::facts::NodeFacts;
 use self::member::Member;
 use crate::config::Config;
 use crate::keys;
 use crate::master::Master;
-use crate::model::Packed;
 use crate::store::minion_data::Layout;
 pub use crate::store::replication::Node;
 use crate::store::replication::{ClusterClient, Replication};
@@ -72,8 +73,7 @@ pub fn nodes(config: &Config) -> Result<Vec<Node>, String> {
 /// The connections to the publish ports of all nodes that are up.
 pub fn subscribers(master: &Master) -> usize {
     let Some(client) = master.stores.replication.client() else { return master.presence.subscribers() };
-    let count = |node: &Node| usize::try_from(Packed::parse(&node.facts).ok()?.get("subscribers")?.int()?).ok();
-    client.status().nodes.iter().filter(|node| node.is_up).filter_map(count).sum()
+    client.status().nodes.iter().filter(|node| node.is_up).map(|node| NodeFacts::of(node).subscribers).sum()
 }
 
 /// Also gives what an import has to say.

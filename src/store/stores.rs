@@ -55,3 +55,30 @@ impl Stores {
         self
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config;
+    use crate::model::MinionId;
+    use crate::store::replication::Kind;
+
+    #[test]
+    fn a_change_is_queued_unless_the_replicator_made_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let text = "root_dir: @ROOT@\nsaltern: {store: 'postgresql://salt@127.0.0.1/salt'}";
+        let config = config::tests::load(folder.path(), &[("master", text)]).unwrap();
+        let stores = Stores::new(&config, Layout::Banks, Replication::for_daemon(&config).unwrap());
+        let client = stores.replication.client().unwrap();
+        let change = |stores: &Stores, name: &str| {
+            let id = MinionId::new(name).unwrap();
+            stores.minion_data.write_mine(&id, &[0x80]).unwrap();
+            stores.pillar_errors.write_packed(&id, &[0x80]).unwrap();
+            stores.tokens.write(name, &[0x80]).unwrap();
+        };
+        change(&stores.unreplicated(), "theirs");
+        change(&stores, "ours");
+        let expected = [Kind::Mine, Kind::PillarErrors, Kind::Token].map(|kind| (kind, "ours".to_owned()));
+        assert_eq!(client.take_changed(), expected.into_iter().collect());
+    }
+}

@@ -6,6 +6,7 @@
 //! log, and answers those who wait if that page was the last. Any error from the database makes it disconnected again.
 
 mod following;
+mod import;
 mod joining;
 mod sending;
 
@@ -19,6 +20,7 @@ use tracing::{error, info};
 
 use super::database::{Database, DatabaseError, Identity};
 use super::decisions::{self, Role};
+use super::facts::NodeFacts;
 use super::file_copy::FileCopy;
 use super::key_copy::KeyCopy;
 use super::postponed::Postponed;
@@ -28,7 +30,7 @@ use crate::config::Config;
 use crate::model::budget::{self, STACK_BYTES};
 use crate::store::Stores;
 use crate::store::replication::{
-    ClusterClient, ClusterError, Done, Entry, Position, PositionFile, Replication, Stored,
+    ClusterClient, ClusterError, Done, Entry, Position, PositionFile, Replication, Stored, encode,
 };
 use crate::wire::crypto::MasterKey;
 
@@ -43,8 +45,8 @@ const EXPIRY_PERIOD: Duration = Duration::from_secs(60);
 pub trait Follower: Send {
     /// The files have the record by now. `is_live` is false for what happened before the daemon started, or before a restore.
     fn take(&mut self, stored: &Stored, is_live: bool);
-    /// What `master status` shows of this node, packed.
-    fn facts(&mut self) -> Vec<u8>;
+    /// What `master status` shows of this node.
+    fn facts(&mut self) -> NodeFacts;
     fn config(&self) -> Arc<Config>;
 }
 
@@ -275,7 +277,7 @@ impl Replicator {
     }
 
     async fn heartbeat(&mut self, database: &Database) -> Result<(), DatabaseError> {
-        let facts = self.follower.as_mut().map(|follower| follower.facts()).unwrap_or_default();
+        let facts = self.follower.as_mut().map(|follower| encode(&follower.facts())).unwrap_or_default();
         let asked = Instant::now();
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let name = match self.config.interface {

@@ -21,7 +21,9 @@ impl Replicator {
         database: &Database,
         entries: &mut VecDeque<Entry>,
     ) -> Result<(), DatabaseError> {
-        let (mut records, mut receipts, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut records = Vec::new();
+        let mut receipts = Vec::new();
+        let mut bytes = 0;
         while let Some(Entry::Record(record, done)) =
             entries.pop_front_if(|entry| bytes < BATCH_BYTES && matches!(entry, Entry::Record(..)))
         {
@@ -45,7 +47,9 @@ impl Replicator {
         let mut names = Vec::from_iter(self.client.take_changed());
         names.extend(self.postponed.iter().flat_map(Postponed::names));
         while !names.is_empty() {
-            let (mut records, mut bytes, mut left) = (Vec::new(), 0, names.len());
+            let mut records = Vec::new();
+            let mut bytes = 0;
+            let mut left = names.len();
             while left > 0 && bytes < BATCH_BYTES {
                 left -= 1;
                 match self.files.read(names[left].0, &names[left].1) {
@@ -76,8 +80,10 @@ impl Replicator {
         let changes =
             self.keys.local_changes(thoroughly).inspect_err(|error| self.note_fault(error)).unwrap_or_default();
         send(database, &changes).await?;
-        changes.iter().for_each(|record| self.keys.note_sent(record));
-        // Salt's own tool also clears the minion's cached data, as far as it is on this node.
+        for record in &changes {
+            self.keys.note_sent(record);
+        }
+        // `salt-key -d` also clears the minion's cached data (`Key.check_minion_cache`), but only on this node.
         let removed =
             changes.iter().filter(|record| record.kind == Kind::Key(Status::Accepted) && record.body.is_none());
         for id in removed.filter_map(|record| record.key.as_deref()).filter(|_| !self.config.preserve_minion_cache) {
@@ -116,7 +122,8 @@ impl Replicator {
     pub(super) fn spool_or_fail(&mut self, entries: VecDeque<Entry>) {
         self.postpone_changed_files();
         let reason = self.outage();
-        let (mut records, mut receipts) = (Vec::new(), Vec::new());
+        let mut records = Vec::new();
+        let mut receipts = Vec::new();
         for entry in entries {
             match entry {
                 Entry::Record(record, done) if record.kind.is_history() => {
@@ -132,7 +139,7 @@ impl Replicator {
         }
         if !records.is_empty() {
             let spooled = match &mut self.spool {
-                Some(spool) => spool.add(&records).map_err(ClusterError::Unavailable),
+                Some(spool) => spool.add(records).map_err(ClusterError::Unavailable),
                 None => Err(reason),
             };
             self.client.status_mut().spool_bytes = self.spool.as_ref().map_or(0, |spool| spool.bytes);

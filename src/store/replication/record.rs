@@ -3,8 +3,11 @@
 use std::fmt::Write;
 use std::time::Instant;
 
-use crate::model::pack::{Bin, Map, Pack};
-use crate::model::{Arena, Fields, Packed, Value};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::encode;
+use crate::model::pack::{Map, Pack};
+use crate::model::{Arena, Packed, Value};
 use crate::store::keys::Status;
 use crate::wire::crypto::{self, SharedKey};
 
@@ -28,13 +31,15 @@ pub enum Kind {
 }
 
 /// One entry of the cluster's log. Its kind, key and part are its name; one without a key is a message, and replaces nothing.
-#[derive(Clone)]
+/// The spool has these fields under these names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub kind: Kind,
     pub key: Option<String>,
     /// A return's minion.
     pub part: String,
     /// `None` removes the record.
+    #[serde(with = "serde_bytes")]
     pub body: Option<Vec<u8>>,
     /// Otherwise a record of the same name stays as it is.
     pub replaces: bool,
@@ -56,6 +61,16 @@ pub struct Secrets {
     /// Unix seconds.
     pub made: u64,
     pub session_secret: SharedKey,
+}
+
+/// [`Secrets`] as the body of their record.
+#[derive(Serialize, Deserialize)]
+struct SecretsBody<'b> {
+    #[serde(with = "serde_bytes")]
+    publish_key: &'b [u8],
+    made: u64,
+    #[serde(with = "serde_bytes")]
+    session_secret: &'b [u8],
 }
 
 impl Kind {
@@ -88,6 +103,19 @@ impl Kind {
     /// Whether it is what reporting tools read. All else is sealed, which also keeps the database from forging it.
     pub fn is_history(self) -> bool {
         matches!(self, Kind::Job | Kind::Return)
+    }
+}
+
+impl Serialize for Kind {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for Kind {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        Kind::named(&name).ok_or_else(|| serde::de::Error::custom("unknown kind of record"))
     }
 }
 
@@ -135,27 +163,12 @@ impl Record {
         [Some(self.kind.name()), self.key.as_deref()][..].packed()
     }
 
+    /// A job or a return as JSON, for the database's views.
     pub fn report(&self) -> Option<String> {
         let body = Packed::parse(self.body.as_ref().filter(|_| self.kind.is_history())?).ok()?;
         let mut json = String::new();
         write_json(&mut json, if self.kind == Kind::Job { body.get("load")? } else { body }, &Arena::default());
         Some(json)
-    }
-
-    pub fn for_spool(&self) -> Map {
-        let record = Map::new().with("kind", self.kind.name()).with("key", &self.key).with("part", &self.part);
-        record.with("body", self.body.as_deref().map(Bin)).with("replaces", self.replaces)
-    }
-
-    pub fn from_spool(packed: Packed<'_>) -> Option<Record> {
-        let record = Fields::parse(packed.raw()).ok()?;
-        Some(Record {
-            kind: Kind::named(record.str("kind")?)?,
-            key: record.str("key").map(str::to_owned),
-            part: record.str("part")?.into(),
-            body: record.bytes("body").map(<[u8]>::to_vec),
-            replaces: record.flag("replaces"),
-        })
     }
 }
 
@@ -168,15 +181,18 @@ impl Secrets {
 
     pub fn record(&self) -> Record {
         let [publish_key, session_secret] = [&self.publish_key, &self.session_secret].map(SharedKey::text);
-        let body = Map::new().with("publish_key", Bin(publish_key.expose())).with("made", self.made);
-        Record::unnamed(Kind::Secrets, body.with("session_secret", Bin(session_secret.expose())).finish())
+        let body =
+            SecretsBody { publish_key: publish_key.expose(), made: self.made, session_secret: session_secret.expose() };
+        Record::unnamed(Kind::Secrets, encode(&body))
     }
 
     pub fn read(body: &[u8]) -> Option<Self> {
-        let body = Fields::parse(body).ok()?;
-        let key = |name| SharedKey::from_text(body.bytes(name)?);
-        let made = body.int("made")?.try_into().ok()?;
-        Some(Secrets { publish_key: key("publish_key")?, made, session_secret: key("session_secret")? })
+        let body: SecretsBody<'_> = rmp_serde::from_slice(body).ok()?;
+        Some(Secrets {
+            publish_key: SharedKey::from_text(body.publish_key)?,
+            made: body.made,
+            session_secret: SharedKey::from_text(body.session_secret)?,
+        })
     }
 }
 
@@ -237,6 +253,20 @@ mod tests {
         assert!(stored.clone().opened(&SharedKey::random().unwrap()).is_none());
         assert!(Record { kind: Kind::Key(Status::Accepted), ..stored.clone() }.opened(&key).is_none());
         assert!(Record { key: Some("we".into()), ..stored }.opened(&key).is_none());
+    }
+
+    #[test]
+    fn secrets_keep_their_bytes() {
+        let secrets = Secrets { made: 7, ..Secrets::fresh(SharedKey::random().unwrap()).unwrap() };
+        let bin = |key: &SharedKey| [&[0xc4, key.text().expose().len() as u8], key.text().expose()].concat();
+        let expected = [
+            &b"\x83\xabpublish_key"[..],
+            &bin(&secrets.publish_key),
+            b"\xa4made\x07\xaesession_secret",
+            &bin(&secrets.session_secret),
+        ]
+        .concat();
+        assert_eq!(Secrets::read(&expected).unwrap().record().body.unwrap(), expected);
     }
 
     #[test]
