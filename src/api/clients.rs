@@ -177,9 +177,11 @@ impl Exchange {
     }
 
     async fn call_runner(&self, chunk: &Chunk, load: Vec<u8>) -> Outcome<Vec<u8>> {
+        let request = runners::read_request(&self.master().config, &fields(&load)?).map_err(ApiError::unavailable)?;
+        drop(load);
         let jid = self.master().jobs.new_jid();
         let (tag, peer) = (runners::tag(&jid), self.connection.peer);
-        let running = runners::launch(self.dispatcher().live.clone(), load, jid.clone(), self.owner());
+        let running = runners::launch(self.dispatcher().live.clone(), request, jid.clone(), self.owner());
         let running = tokio::spawn(async move {
             running.await.inspect_err(|refusal| warn!("Did not run a runner for {peer}: {refusal}"))
         });
@@ -190,11 +192,10 @@ impl Exchange {
             |_| ApiError::new(StatusCode::GATEWAY_TIMEOUT, format!("RunnerClient job '{jid}' timed out; it runs on"));
         let ending = timeout(chunk.plan.timeout, running).await.map_err(late)?;
         let ending = ending.map_err(ApiError::internal)?.map_err(ApiError::unavailable)?;
-        let ending = fields(&ending)?;
         if !chunk.full_return {
-            return Ok(ending.get("return").packed());
+            return Ok(ending.result.get().packed());
         }
-        let data = Map::copy_of(&ending, &["warnings"]).with("_stamp", stamp());
+        let data = ending.event().with("_stamp", stamp());
         Ok(Map::new().with("data", data).with("tag", format!("{tag}/ret")).finish())
     }
 
@@ -206,7 +207,7 @@ impl Exchange {
             let (dispatcher, bytes) = (exchange.dispatcher().clone(), load.len());
             let work = move |arena: &_| {
                 let call = wheel::Call::read(&fields(&load)?).map_err(ApiError::bad)?;
-                Ok::<_, ApiError>(call.run(&dispatcher.master(), arena, &jid))
+                Ok::<_, ApiError>(call.run(&dispatcher.master(), arena, &jid).reply())
             };
             let outcome = exchange.dispatcher().lanes.runner.run(exchange.owner(), bytes, work).await;
             outcome.inspect_err(|refusal| {
@@ -228,7 +229,7 @@ fn authorize(master: &Master, principal: &Principal, client: Client, asked: &[u8
     match client {
         Client::Runner | Client::RunnerAsync => {
             access.authorize_runner(principal, function, arg, kwarg)?;
-            runners::Call::read(&master.config, &load).map_err(ApiError::bad)?;
+            runners::read_request(&master.config, &load).map_err(ApiError::bad)?;
         }
         Client::Wheel | Client::WheelAsync => {
             let call = wheel::Call::read(&load);

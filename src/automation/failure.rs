@@ -2,19 +2,14 @@
 
 use crate::model::pack::Pack;
 use crate::model::text::{sanitize, shorten};
-use crate::model::{Fields, Packed};
+use crate::model::{Jid, Packed};
 
 const MOST_STEPS: usize = 5;
 
-/// `ending` is what its `ret` event holds. `None` for a success.
-pub fn cause(ending: &Fields<'_>) -> Option<String> {
-    if ending.flag("success") {
-        return None;
-    }
-    let result = ending.get("return").unwrap_or(Packed::NIL);
+/// `result` is that of the failed job `jid`.
+pub fn cause(result: Packed<'_>, jid: &Jid) -> String {
     let said = result.str().map(|said| sanitize(said).into_owned()).or_else(|| of_orchestration(result));
-    let job = ending.str("jid").map(|jid| format!(" (job {jid})")).unwrap_or_default();
-    Some(format!("{}{job}", said.as_deref().unwrap_or("see the job cache")))
+    format!("{} (job {jid})", said.as_deref().unwrap_or("see the job cache"))
 }
 
 /// Comments may quote what minions returned, so steps are only named.

@@ -1,9 +1,9 @@
 //! Renders the master's own SLS files, whose templates may call any runner.
 
-use super::runners::{self, Call};
+use super::runners;
+use crate::jobs::RunRequest;
 use crate::master::Master;
-use crate::model::pack::Map;
-use crate::model::{Arena, Fields, Packed, Value, budget};
+use crate::model::{Arena, PackedBuf, Value, budget};
 use crate::sls::own_sls::RunnerCall;
 pub use crate::sls::own_sls::{OwnSls, RenderedSls, Source};
 use crate::store::pillar_errors::Report;
@@ -25,15 +25,13 @@ fn run<'a>(master: &Master, arena: &'a Arena, user: &str, call: RunnerCall<'a>) 
     if let Some((keyword, saltenv)) = runners::find(&master.config, call.name)?.saltenv_keyword().zip(call.saltenv) {
         named.insert(keyword, saltenv);
     }
-    let load = Map::new().with("fun", call.name).with("user", user).with("arg", &call.args.positional[..]);
-    let load = load.with("kwarg", Value::Dict(named)).finish();
-    let load = Fields::parse(&load).map_err(|error| error.to_string())?;
-    let ending = Call::read(&master.config, &load)?.run(master, &Arena::default(), &master.jobs.new_jid()).finish();
-    let ending = Packed::parse(arena.slice(&ending)).map_err(|error| error.to_string())?.to_value(arena);
-    let result = Value::from(ending.field("return"));
-    match ending.field("success").is_some_and(Value::is_truthy) {
-        _ if call.full_return => Ok(ending),
-        false if result.as_str().is_some() => Err(result.to_string()),
-        _ => Ok(result),
+    let request = RunRequest::new(call.name, user, &call.args.positional[..], Value::Dict(named));
+    let ending = runners::run(master, &Arena::default(), &request, master.jobs.new_jid())?;
+    if call.full_return {
+        return Ok(PackedBuf::of(ending.reply()).to_value(arena));
+    }
+    match ending.result.get().str() {
+        Some(problem) if !ending.is_success() => Err(problem.into()),
+        _ => Ok(ending.result.to_value(arena)),
     }
 }

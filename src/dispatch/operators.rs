@@ -113,7 +113,7 @@ impl Dispatcher {
         let work = move |arena: &Arena| {
             let (master, load) = (dispatcher.master(), Fields::parse(&load).map_err(|error| error.to_string())?);
             let (call, jid) = (wheel::Call::read(&load)?, master.jobs.new_jid());
-            Ok(Map::new().with("tag", wheel::tag(&jid)).with("data", call.run(&master, arena, &jid)).finish())
+            Ok(Map::new().with("tag", wheel::tag(&jid)).with("data", call.run(&master, arena, &jid).reply()).finish())
         };
         match self.lanes.runner.run(Owner::Address(peer.ip()), bytes, work).await {
             Ok(outcome) => outcome.unwrap_or_else(|problem: String| reply::error("SaltInvocationError", &problem)),

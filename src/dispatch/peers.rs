@@ -8,8 +8,8 @@ use super::Dispatcher;
 use crate::automation::runners;
 use crate::exec::Owner;
 use crate::keys::{Verified, VerifiedMinion};
+use crate::model::Arena;
 use crate::model::pack::{Map, Pack};
-use crate::model::{Arena, Packed};
 use crate::wire::reply;
 
 impl Dispatcher {
@@ -29,7 +29,7 @@ impl Dispatcher {
             None => return Ok(reply::sign_in_again()),
             Some(Ok(call)) => match runners::launch(self.live.clone(), call, self.master().jobs.new_jid(), owner).await
             {
-                Ok(ending) => Packed::parse(&ending).map_err(|error| error.to_string())?.get("return").packed(),
+                Ok(ending) => ending.result.get().packed(),
                 Err(problem) => problem.packed(),
             },
             Some(Err(reason)) => {

@@ -12,6 +12,7 @@ pub mod presence;
 mod publish;
 mod replication;
 mod returns;
+mod run_request;
 pub mod runs;
 
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use self::excerpts::Excerpts;
 pub use self::publish::{Error as PublishError, Publication, PublishRequest, Published};
 pub use self::replication::Pending;
 pub use self::returns::Receipt;
+pub use self::run_request::RunRequest;
 use super::events::Events;
 use super::keys::Fleet;
 use crate::config::Config;

@@ -2,6 +2,7 @@
 
 use rmp::Marker;
 
+use super::pack::Pack;
 use super::{Arena, Value, budget};
 
 pub const MAX_DEPTH: usize = 256;
@@ -24,6 +25,9 @@ pub enum Error {
 /// The bytes of exactly one well-formed value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Packed<'a>(&'a [u8]);
+
+/// An owned [`Packed`], which is not checked again at each use.
+pub struct PackedBuf(Vec<u8>);
 
 /// The entries of a map with text keys. Of a repeated key only the last value is kept.
 #[derive(Default)]
@@ -202,6 +206,21 @@ impl<'a> Packed<'a> {
     /// Decodes as a minion would. Texts are borrowed, not copied.
     pub fn to_value(self, arena: &'a Arena) -> Value<'a> {
         decode(&mut { self.0 }, arena)
+    }
+}
+
+impl PackedBuf {
+    pub fn of(value: impl Pack) -> Self {
+        PackedBuf(value.packed())
+    }
+
+    pub fn get(&self) -> Packed<'_> {
+        Packed(&self.0)
+    }
+
+    /// Decodes a copy, which lives as long as `arena`.
+    pub fn to_value<'a>(&self, arena: &'a Arena) -> Value<'a> {
+        Packed(arena.slice(&self.0)).to_value(arena)
     }
 }
 

@@ -13,7 +13,6 @@ use tracing::{debug, error, warn};
 
 use self::fault_key::FaultKey;
 pub use self::reaction::Action;
-use self::reaction::{Request, fields};
 use self::response::{Response, about};
 use super::{failure, runners, wheel};
 use crate::cluster::copies::Copies;
@@ -96,30 +95,31 @@ impl Reactor {
             }
         }
         for reaction in response.reactions {
-            let (file, request) = (&response.files[reaction.file], reaction.request);
+            let file = &response.files[reaction.file];
+            let action = reaction.action;
             debug!("Reacting to '{}' with {}.{}", shorten(&tag), reaction.kind, shorten(reaction.function));
             let cause = || {
                 let report = file.blame(reaction.id, "");
                 Cause { tag: shorten(&tag), file: file.name.clone(), id: shorten(reaction.id), report }
             };
-            let lane = match request.action {
-                Action::Local(None) => {
-                    self.run(&master, arena, request, cause);
+            let lane = match action {
+                Action::Local { plan: None, .. } => {
+                    self.run(&master, arena, action, cause);
                     continue;
                 }
-                Action::Local(Some(_)) | Action::Orchestration => &master.lanes.reactor.long,
-                Action::Runner => &master.lanes.reactor.runners,
-                Action::Wheel => &master.lanes.reactor.wheel,
+                Action::Local { .. } | Action::Orchestration(_) => &master.lanes.reactor.long,
+                Action::Runner(_) => &master.lanes.reactor.runners,
+                Action::Wheel(_) => &master.lanes.reactor.wheel,
             };
-            let (reactor, cause, bytes) = (self.clone(), cause(), request.load.len() + 2 * size_of::<Cause>());
-            let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, request, || cause);
+            let (reactor, cause, bytes) = (self.clone(), cause(), action.bytes() + 2 * size_of::<Cause>());
+            let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, action, || cause);
             self.queue(&master, lane, origin.clone(), bytes, work);
         }
     }
 
-    fn run(&self, master: &Master, arena: &Arena, request: Request, cause: impl FnOnce() -> Cause) {
-        let kind = request.action.kind();
-        let outcome = self.carry_out(master, arena, request);
+    fn run(&self, master: &Master, arena: &Arena, action: Action, cause: impl FnOnce() -> Cause) {
+        let kind = action.kind();
+        let outcome = self.carry_out(master, arena, action);
         REACTIONS.of(&[kind, if outcome.is_ok() { "ok" } else { "failed" }]).inc();
         if let Err(problem) = outcome {
             let Cause { tag, file, id, report } = cause();
@@ -128,18 +128,21 @@ impl Reactor {
         }
     }
 
-    fn carry_out(&self, master: &Master, arena: &Arena, Request { action, load }: Request) -> Result<(), String> {
+    fn carry_out(&self, master: &Master, arena: &Arena, action: Action) -> Result<(), String> {
         let jobs = &master.jobs;
         let ending = match action {
-            Action::Local(None) => return jobs.publish_packed(&load).map(drop),
-            Action::Local(Some(plan)) => return jobs.run(&load, &plan).map(drop),
-            Action::Orchestration => block_on(runners::launch(self.live.clone(), load, jobs.new_jid(), Owner::Master))?,
-            Action::Runner => {
-                runners::Call::read(&master.config, &fields(&load)?)?.run(master, arena, &jobs.new_jid()).finish()
+            Action::Local { load, plan: None } => return jobs.publish_packed(&load).map(drop),
+            Action::Local { load, plan: Some(plan) } => return jobs.run(&load, &plan).map(drop),
+            Action::Wheel(request) => {
+                let ending = wheel::Call::new(&request)?.run(master, arena, &jobs.new_jid());
+                return if ending.is_success { Ok(()) } else { Err(failure::cause(ending.result.get(), &ending.jid)) };
             }
-            Action::Wheel => wheel::Call::read(&fields(&load)?)?.run(master, arena, &jobs.new_jid()).finish(),
+            Action::Orchestration(request) => {
+                block_on(runners::launch(self.live.clone(), request, jobs.new_jid(), Owner::Master))?
+            }
+            Action::Runner(request) => runners::run(master, arena, &request, jobs.new_jid())?,
         };
-        failure::cause(&fields(&ending)?).map_or(Ok(()), Err)
+        if ending.is_success() { Ok(()) } else { Err(failure::cause(ending.result.get(), &ending.outline.jid)) }
     }
 
     fn queue(
@@ -245,9 +248,17 @@ pub fn is_own(tag: &str, data: Packed<'_>) -> bool {
 impl Action {
     pub fn kind(&self) -> &'static str {
         match self {
-            Action::Local(_) => "local",
-            Action::Runner | Action::Orchestration => "runner",
-            Action::Wheel => "wheel",
+            Action::Local { .. } => "local",
+            Action::Runner(_) | Action::Orchestration(_) => "runner",
+            Action::Wheel(_) => "wheel",
+        }
+    }
+
+    /// What it counts for in a queue.
+    fn bytes(&self) -> usize {
+        match self {
+            Action::Local { load, .. } => load.len(),
+            Action::Runner(request) | Action::Orchestration(request) | Action::Wheel(request) => request.bytes(),
         }
     }
 }

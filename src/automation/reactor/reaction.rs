@@ -5,13 +5,14 @@ use std::time::Duration;
 use super::USER;
 use crate::automation::{runners, wheel};
 use crate::config::Config;
+use crate::jobs::RunRequest;
 use crate::jobs::follow::Plan;
 use crate::model::argument::given;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
 use crate::model::target::{Expanded, Kind as TargetKind};
 use crate::model::text::{shorten, suggestion};
-use crate::model::{Arena, Dict, Fields, Jid, Value};
+use crate::model::{Arena, Dict, Jid, Value};
 
 /// What a `local` reaction hands on to the minions.
 const JOB_OPTIONS: [&str; 7] =
@@ -19,20 +20,17 @@ const JOB_OPTIONS: [&str; 7] =
 const JOB_KEYS: [&str; 10] =
     ["tgt", "tgt_type", "ret", "jid", "timeout", "gather_job_timeout", "batch", "batch_wait", "subset", "failhard"];
 
-/// What a reaction starts, which decides the queue that it waits in.
+/// A reaction that is ready to start. Its kind decides the queue that it waits in.
 pub enum Action {
-    /// With a plan if the job does not go to all its minions at once.
-    Local(Option<Plan>),
-    Runner,
-    Orchestration,
-    Wheel,
-}
-
-/// A reaction that is ready to start.
-pub struct Request {
-    pub action: Action,
-    /// A packed `publish`, `runner` or `wheel` request.
-    pub load: Vec<u8>,
+    /// `load` is Salt's `publish` request, which the job cache keeps as it is. There is a plan if the job does not go
+    /// to all its minions at once.
+    Local {
+        load: Vec<u8>,
+        plan: Option<Plan>,
+    },
+    Runner(RunRequest),
+    Orchestration(RunRequest),
+    Wheel(RunRequest),
 }
 
 /// The arguments of a reaction. Each is taken out as it is used, so that those left over can be named.
@@ -43,7 +41,7 @@ pub struct Written<'a> {
 }
 
 impl<'a> Written<'a> {
-    pub fn request(&self, kind: &str, config: &Config) -> Result<Request, String> {
+    pub fn action(&self, kind: &str, config: &Config) -> Result<Action, String> {
         if self.keys.field("names").is_some() {
             return Err("'names' is not supported; write a loop in Jinja".into());
         }
@@ -51,14 +49,13 @@ impl<'a> Written<'a> {
             "local" | "cmd" => self.job(config),
             "runner" => {
                 let runner = runners::find(config, self.function)?;
-                let load = self.call(runner.usage)?;
-                let is_orchestration = runners::Call::read(config, &fields(&load)?)?.is_orchestration();
-                Ok(Request { action: if is_orchestration { Action::Orchestration } else { Action::Runner }, load })
+                let request = self.call(runner.usage)?;
+                Ok(if runner.is_orchestration() { Action::Orchestration(request) } else { Action::Runner(request) })
             }
             "wheel" => {
-                let load = self.call("")?;
-                wheel::Call::read(&fields(&load)?)?;
-                Ok(Request { action: Action::Wheel, load })
+                let request = self.call("")?;
+                wheel::Call::new(&request)?;
+                Ok(Action::Wheel(request))
             }
             "caller" => {
                 Err("'caller' reactions are not supported: they are for a minion's reactor. Use 'local'".into())
@@ -70,7 +67,7 @@ impl<'a> Written<'a> {
         }
     }
 
-    /// A sentence on each argument that [`Written::request`] had no use for. Salt passes them over in silence.
+    /// A sentence on each argument that [`Written::action`] had no use for. Salt passes them over in silence.
     pub fn unused(&self) -> impl Iterator<Item = String> {
         self.keys.keys().map(|key| match key.to_string().as_str() {
             name @ ("arg" | "kwarg") => format!("'{name}' has no effect beside 'args'"),
@@ -82,7 +79,7 @@ impl<'a> Written<'a> {
         })
     }
 
-    fn job(&self, config: &Config) -> Result<Request, String> {
+    fn job(&self, config: &Config) -> Result<Action, String> {
         let (positional, named) = self.arguments()?;
         let [tgt, tgt_type, returners, jid, plan @ ..] = JOB_KEYS.map(|name| self.take(name));
         let options = JOB_OPTIONS.iter().fold(Map::new(), |options, name| options.with_some(name, self.take(name)));
@@ -104,7 +101,7 @@ impl<'a> Written<'a> {
         let load = Map::new().with("cmd", "publish").with("tgt", &target).with("tgt_type", target.type_name());
         let load = load.with("fun", self.function).with("arg", &arguments[..]).with("user", &config.user);
         let load = load.with("ret", returners.unwrap_or("".into())).with_some("jid", jid.map(|jid| jid.to_string()));
-        Ok(Request { action: Action::Local(read_plan(plan, config)?), load: load.with("kwargs", options).finish() })
+        Ok(Action::Local { plan: read_plan(plan, config)?, load: load.with("kwargs", options).finish() })
     }
 
     fn target(&self, tgt: Value<'a>, kind: Option<Value<'a>>, config: &Config) -> Result<Expanded, String> {
@@ -123,7 +120,7 @@ impl<'a> Written<'a> {
     }
 
     /// In the older style, the function's keyword arguments stand among those of the reaction.
-    fn call(&self, usage: &str) -> Result<Vec<u8>, String> {
+    fn call(&self, usage: &str) -> Result<RunRequest, String> {
         let has = |name| self.keys.field(name).is_some();
         let is_complete = has("args") || has("arg") && has("kwarg");
         let (positional, named) = self.arguments()?;
@@ -135,8 +132,7 @@ impl<'a> Written<'a> {
             named.update(self.keys);
             self.keys.clear();
         }
-        let load = Map::new().with("fun", self.function).with("arg", &positional[..]);
-        Ok(load.with("kwarg", Value::Dict(named)).with("user", USER).finish())
+        Ok(RunRequest::new(self.function, USER, &positional[..], Value::Dict(named)))
     }
 
     /// `args`, or else `arg` and `kwarg`.
@@ -185,8 +181,4 @@ fn read_plan(given: [Option<Value<'_>>; 6], config: &Config) -> Result<Option<Pl
         failhard: failhard.is_some_and(Value::is_truthy),
         subset: subset.map(|given| count(given).ok_or("'subset' must be a number of minions")).transpose()?,
     }))
-}
-
-pub fn fields(load: &[u8]) -> Result<Fields<'_>, String> {
-    Fields::parse(load).map_err(|error| error.to_string())
 }

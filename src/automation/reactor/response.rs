@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::reaction::{Request, Written};
+use super::reaction::{Action, Written};
 use super::{USER, spill};
 use crate::automation::templates::{self, OwnSls, RenderedSls, Source};
 use crate::master::Master;
@@ -40,7 +40,7 @@ pub struct Reaction<'a> {
     pub id: &'a str,
     pub kind: &'a str,
     pub function: &'a str,
-    pub request: Request,
+    pub action: Action,
     order: Value<'a>,
     /// Decides between equal orders.
     label: String,
@@ -128,12 +128,12 @@ impl<'a> Response<'a> {
                 }
                 let (function, order) = (written.function, written.keys.remove("order").into());
                 let label = format!("{kind}{}{function}", written.keys.field("name").unwrap_or(id.into()));
-                let request = written.request(kind, &master.config)?;
+                let action = written.action(kind, &master.config)?;
                 let unused = written.unused().collect::<Vec<_>>().join(". ");
                 if !unused.is_empty() {
                     file.warnings.push(file.blame(id, unused));
                 }
-                Ok(Reaction { file: index, id, kind, function, request, order, label })
+                Ok(Reaction { file: index, id, kind, function, action, order, label })
             });
             match read {
                 Ok(reaction) => self.reactions.push(reaction),

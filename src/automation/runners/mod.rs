@@ -4,6 +4,7 @@ mod batch;
 mod cache;
 pub mod deploy;
 mod doc;
+mod ending;
 mod fetching;
 mod fileserver;
 mod git_pillar;
@@ -17,20 +18,23 @@ mod reactor;
 mod small;
 mod state;
 
+pub use self::ending::Ending;
+use self::ending::{Outline, Status};
 pub use self::launch::launch;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use crate::config::Config;
 use crate::events::audit;
+use crate::jobs::RunRequest;
 use crate::jobs::follow::{Answers, Plan};
 use crate::master::Master;
 use crate::model::argument::duration;
 use crate::model::budget::Budget;
-use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::pack::{Pack, Verbatim};
 use crate::model::target::{self, Expanded};
 use crate::model::text::shorten;
-use crate::model::{Arena, CallError, Fields, Jid, Packed, Value};
+use crate::model::{Arena, CallError, Fields, Jid, Packed, PackedBuf, Value};
 use crate::python::{Kind, Purpose};
 use crate::render::jinja::Args;
 
@@ -77,16 +81,6 @@ struct Context<'a> {
     has_failed: Cell<bool>,
 }
 
-/// A `runner` request, checked for form.
-pub struct Call<'c> {
-    name: &'c str,
-    runner: &'static Runner,
-    positional: Packed<'c>,
-    named: Packed<'c>,
-    user: &'c str,
-    timeout: Option<Duration>,
-}
-
 pub fn all() -> impl Iterator<Item = &'static Runner> {
     MODULES.iter().copied().flatten()
 }
@@ -116,6 +110,7 @@ impl Runner {
         self.usage.split(' ').next().unwrap_or(self.usage)
     }
 
+    /// Such a runner may wait for hours and call other runners, so it must not take one of their slots.
     pub fn is_orchestration(&self) -> bool {
         state::ORCHESTRATING.contains(&self.name())
     }
@@ -138,71 +133,64 @@ impl Runner {
     }
 }
 
-impl<'c> Call<'c> {
-    pub fn read(config: &Config, load: &Fields<'c>) -> Result<Self, String> {
-        let (positional, named) = (load.get("arg"), load.get("kwarg"));
-        if positional.is_some_and(|arguments| !arguments.is_array())
-            || named.is_some_and(|arguments| !arguments.is_map())
-        {
-            return Err("'arg' must be a list and 'kwarg' a map".into());
+/// From the fields that Salt's clients send. It is an error if there is no such runner.
+pub fn read_request(config: &Config, load: &Fields<'_>) -> Result<RunRequest, String> {
+    let positional = load.get("arg").unwrap_or(Packed::EMPTY_ARRAY);
+    let named = load.get("kwarg").unwrap_or(Packed::EMPTY_MAP);
+    if !positional.is_array() || !named.is_map() {
+        return Err("'arg' must be a list and 'kwarg' a map".into());
+    }
+    let name = load.str("fun").unwrap_or_default();
+    find(config, name)?;
+    let timeout = load.int("timeout").map(|timeout| seconds(timeout.into())).transpose()?;
+    let user = load.str("user").unwrap_or("UNKNOWN");
+    Ok(RunRequest { timeout, ..RunRequest::new(name, user, Verbatim(positional.raw()), Verbatim(named.raw())) })
+}
+
+/// Blocks, between Salt's two events. An `Err` says that there is no such runner.
+pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Result<Ending, String> {
+    let config = &*master.config;
+    let name = request.function.as_str();
+    let user = request.user.as_str();
+    let runner = find(config, name)?;
+    let timeout = request.timeout.unwrap_or(config.timeout);
+    let context = Context { user, timeout, ..Context::new(master, arena, name, jid.clone()) };
+    let outline = outline(runner, request, jid);
+    let tag = tag(&outline.jid);
+    audit::ran(user, name, &outline.jid);
+    master.events.fire(&format!("{tag}/new"), || outline.event());
+
+    let session = master.stores.replication.session();
+    let memory_bytes = config.limits.runner_memory_bytes;
+    let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
+    let arguments = || Args::unpacked(arena, request.positional.get(), request.named.get());
+    let outcome = budget.run(|| runner.perform(&context, arguments()).map(PackedBuf::of));
+    let (result, status) = match outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes").into())) {
+        Ok(result) => {
+            let step_failed = runner.is_orchestration() && result.get().get("retcode").is_some_and(Packed::is_truthy);
+            (result, if context.has_failed.get() || step_failed { Status::Failed } else { Status::Succeeded })
         }
-        let name = load.str("fun").unwrap_or_default();
-        Ok(Call {
-            name,
-            runner: find(config, name)?,
-            positional: positional.unwrap_or(Packed::EMPTY_ARRAY),
-            named: named.unwrap_or(Packed::EMPTY_MAP),
-            user: load.str("user").unwrap_or("UNKNOWN"),
-            timeout: load.int("timeout").map(|timeout| seconds(timeout.into())).transpose()?,
-        })
-    }
-
-    /// It may wait for hours and call other runners, so it must not take one of their slots.
-    pub fn is_orchestration(&self) -> bool {
-        self.runner.is_orchestration()
-    }
-
-    /// Blocks, between Salt's two events. Gives what the last one holds, and the `warnings`.
-    pub fn run(&self, master: &Master, arena: &Arena, jid: &Jid) -> Map {
-        let config = &*master.config;
-        let (user, timeout) = (self.user, self.timeout.unwrap_or(config.timeout));
-        let context = Context { user, timeout, ..Context::new(master, arena, self.name, jid.clone()) };
-        let function = format!("runner.{}", self.name);
-        let named = self.is_orchestration().then(|| state::with_jid(self.named, jid));
-        let named = named.as_deref().and_then(|named| Packed::parse(named).ok()).unwrap_or(self.named);
-        let shown: Vec<_> = self.positional.items().chain(named.is_truthy().then_some(named)).collect();
-        let outline =
-            || Map::new().with("fun", &function).with("jid", jid).with("user", self.user).with("fun_args", &shown[..]);
-        audit::ran(self.user, self.name, jid);
-        master.events.fire(&format!("{}/new", tag(jid)), outline);
-
-        let session = master.stores.replication.session();
-        let memory_bytes = config.limits.runner_memory_bytes;
-        let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
-        let arguments = || Args::unpacked(arena, self.positional, self.named);
-        let outcome = budget.run(|| self.runner.perform(&context, arguments()).map(|result| result.packed()));
-        let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes").into()));
-        let ending = || match &outcome {
-            Ok(result) => {
-                let retcode = || Packed::parse(result).ok()?.get("retcode");
-                let has_failed =
-                    context.has_failed.get() || self.is_orchestration() && retcode().is_some_and(Packed::is_truthy);
-                outline().with("return", Verbatim(result)).with("success", !has_failed)
-            }
-            Err(problem) => {
-                let sentence = format!("Exception occurred in runner {}: {problem}", self.name);
-                outline().with("return", sentence).with("success", false).with("retcode", 1_i64)
-            }
-        };
-        if config.job_cache && config.runner_returns {
-            let stamp = crate::events::stamp();
-            let stored = master.jobs.record_run(jid, &function, self.user, &ending().with("_stamp", stamp).finish());
-            _ = stored.map_err(|problem| context.warn(format!("this run is not kept in the job cache: {problem}")));
+        Err(problem) => (PackedBuf::of(format!("Exception occurred in runner {name}: {problem}")), Status::Raised),
+    };
+    let mut ending = Ending { outline, result, status, warnings: context.warnings.take() };
+    if config.job_cache && config.runner_returns {
+        let record = ending.event().with("_stamp", crate::events::stamp()).finish();
+        if let Err(problem) = master.jobs.record_run(&ending.outline.jid, &ending.outline.function, user, &record) {
+            ending.warnings.push(format!("this run is not kept in the job cache: {problem}"));
         }
-        master.events.fire(&format!("{}/ret", tag(jid)), ending);
-        drop(session);
-        ending().with("warnings", &context.warnings.take()[..])
     }
+    master.events.fire(&format!("{tag}/ret"), || ending.event());
+    drop(session);
+    Ok(ending)
+}
+
+/// An orchestration's arguments are shown with its job id among them.
+fn outline(runner: &Runner, request: &RunRequest, jid: Jid) -> Outline {
+    let with_jid = runner.is_orchestration().then(|| state::with_jid(request.named.get(), &jid));
+    let named = with_jid.as_ref().unwrap_or(&request.named).get();
+    let shown: Vec<_> = request.positional.get().items().chain(named.is_truthy().then_some(named)).collect();
+    let function = format!("runner.{}", request.function);
+    Outline { function, jid, user: request.user.clone(), arguments: PackedBuf::of(&shown[..]) }
 }
 
 /// Runs a runner that only reads, without events or a record. Gives what `present` makes of its result, packed.

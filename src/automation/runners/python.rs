@@ -1,9 +1,10 @@
 //! The runners that only the site's Salt has, and what its code may ask of the daemon in its turn.
 
-use super::{Call, Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, read_request};
+use crate::jobs::RunRequest;
 use crate::master::Master;
 use crate::model::exact::{self, Exact};
-use crate::model::pack::{Map, Pack};
+use crate::model::pack::Pack;
 use crate::model::{Arena, Fields, MinionId, Packed, Value};
 use crate::pillar::requests;
 use crate::python::{Purpose, call};
@@ -36,13 +37,11 @@ pub fn answer(master: &Master, user: &str, question: &Fields<'_>) -> Result<Vec<
     let arena = Arena::default();
     match question.str("ask") {
         Some("runner") => {
-            let load = Map::copy_of(question, &["user"]).with("user", user).finish();
-            let load = Fields::parse(&load).map_err(|error| error.to_string())?;
-            let ending = Call::read(&master.config, &load)?.run(master, &arena, &master.jobs.new_jid()).finish();
-            let ending = Fields::parse(&ending).map_err(|error| error.to_string())?;
-            match ending.str("return").filter(|_| !ending.flag("success")) {
-                Some(problem) => Err(problem.into()),
-                None => Ok(ending.get("return").packed()),
+            let request = RunRequest { user: user.into(), ..read_request(&master.config, question)? };
+            let ending = super::run(master, &arena, &request, master.jobs.new_jid())?;
+            match ending.result.get().str() {
+                Some(problem) if !ending.is_success() => Err(problem.into()),
+                _ => Ok(ending.result.get().packed()),
             }
         }
         Some("pillar") => {

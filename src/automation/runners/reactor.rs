@@ -95,15 +95,23 @@ fn test<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 fn describe<'a>(context: &Context<'a>, response: &Response<'a>, reaction: &Reaction<'a>) -> Outcome<'a> {
-    let (arena, request) = (context.arena, &reaction.request);
+    let arena = context.arena;
     let sls = arena.str(&response.files[reaction.file].name);
-    let shown = arena.dict([("id", reaction.id.into()), ("sls", sls), ("type", request.action.kind().into())]);
-    let load = context.unpack(&request.load)?.as_dict().into_iter().flat_map(|load| load.iter());
+    let shown = arena.dict([("id", reaction.id.into()), ("sls", sls), ("type", reaction.action.kind().into())]);
+    let load = match &reaction.action {
+        Action::Local { load, .. } => context.unpack(load)?,
+        Action::Runner(request) | Action::Orchestration(request) | Action::Wheel(request) => {
+            let function = arena.str(&request.function);
+            let positional = request.positional.to_value(arena);
+            arena.dict([("fun", function), ("arg", positional), ("kwarg", request.named.to_value(arena))]).into()
+        }
+    };
+    let load = load.as_dict().into_iter().flat_map(|load| load.iter());
     let is_shown =
         |&(key, value): &(Value<'_>, Value<'_>)| value.is_truthy() && !matches!(key.as_str(), Some("cmd" | "user"));
     shown.update(arena.dict(load.filter(is_shown)));
-    if let Action::Local(plan) = request.action {
-        let load = Fields::parse(&request.load).map_err(|error| error.to_string())?;
+    if let Action::Local { load, plan } = &reaction.action {
+        let load = Fields::parse(load).map_err(|error| error.to_string())?;
         match context.master.jobs.expected(&load) {
             Ok(minions) => shown.insert("minions", arena.strs(minions.iter().map(|id| id.as_str()))),
             Err(problem) => shown.insert("error", arena.str(problem)),

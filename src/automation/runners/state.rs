@@ -4,7 +4,7 @@ use super::{Context, Outcome, Runner, python};
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
 use crate::model::argument::{given, word, words};
 use crate::model::pack::Map;
-use crate::model::{CallError, Jid, Packed, SaltEnv, Value};
+use crate::model::{CallError, Jid, Packed, PackedBuf, SaltEnv, Value};
 use crate::python::Purpose;
 use crate::render::jinja::Args;
 
@@ -31,10 +31,10 @@ pub const RUNNERS: &[Runner] = &[
 ];
 
 /// The keywords as Salt's events show them, which is how a listener finds the events of the steps.
-pub fn with_jid(named: Packed<'_>, jid: &Jid) -> Vec<u8> {
+pub fn with_jid(named: Packed<'_>, jid: &Jid) -> PackedBuf {
     let given = named.entries().filter_map(|(name, value)| Some((name.str()?, value)));
     let copy = given.fold(Map::new(), |map, (name, value)| map.with(name, value));
-    copy.with_some("orchestration_jid", named.get("orchestration_jid").is_none().then_some(jid)).finish()
+    PackedBuf::of(copy.with_some("orchestration_jid", named.get("orchestration_jid").is_none().then_some(jid)))
 }
 
 fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

@@ -30,7 +30,8 @@ pub async fn keep(live: Arc<Live<Master>>) {
             if !master.stores.replication.is_leader() || runners::find(&master.config, &run.job.function).is_err() {
                 continue;
             }
-            let running = runners::launch(live.clone(), run.load(&master.config), master.jobs.new_jid(), Owner::Master);
+            let running =
+                runners::launch(live.clone(), run.request(&master.config), master.jobs.new_jid(), Owner::Master);
             let live = live.clone();
             tokio::spawn(async move {
                 let outcome = running.await;

@@ -5,12 +5,14 @@ mod timetable;
 
 pub use self::clock::keep;
 pub use self::timetable::{Now, Run, Timetable};
-use super::{failure, runners};
+use super::failure;
+use super::runners::{self, Ending};
 use crate::config::{Config, Diagnostic};
+use crate::jobs::RunRequest;
 use crate::master::Master;
 use crate::model::pack::{Map, Verbatim};
-use crate::model::text::shorten;
-use crate::model::{Fields, Packed};
+use crate::model::text::{sanitize, shorten};
+use crate::model::{Packed, PackedBuf};
 
 /// Salt's status for a scheduled job that raised an exception.
 const FAILED: i64 = 254;
@@ -31,27 +33,33 @@ pub fn foreign(config: &Config) -> Vec<(String, String)> {
 }
 
 impl Run {
-    /// A packed `runner` request.
-    pub fn load(&self, config: &Config) -> Vec<u8> {
-        let load = Map::new().with("fun", &self.job.function).with("user", &config.user);
-        load.with("arg", Verbatim(&self.job.args)).with("kwarg", Verbatim(&self.job.kwargs)).finish()
+    pub fn request(&self, config: &Config) -> RunRequest {
+        RunRequest::new(&self.job.function, &config.user, Verbatim(&self.job.args), Verbatim(&self.job.kwargs))
     }
 
-    /// Logs a failure, and fires Salt's event. `outcome` is the runner's packed ending, or why it did not start.
-    pub fn finish(self, master: &Master, outcome: Result<Vec<u8>, String>) {
-        let ending = outcome.unwrap_or_else(|refusal| Map::new().with("return", refusal).finish());
-        let (Ok(ending), job) = (Fields::parse(&ending), &self.job) else { return };
-        let success = ending.flag("success");
-        if let Some(cause) = failure::cause(&ending) {
+    /// Logs a failure, and fires Salt's event. `outcome` is the runner's ending, or why it did not start.
+    pub fn finish(self, master: &Master, outcome: Result<Ending, String>) {
+        let job = &self.job;
+        let cause = match &outcome {
+            Ok(ending) if ending.is_success() => None,
+            Ok(ending) => Some(failure::cause(ending.result.get(), &ending.outline.jid)),
+            Err(refusal) => Some(sanitize(refusal).into_owned()),
+        };
+        let (arguments, result) = match outcome {
+            Ok(ending) => (ending.outline.arguments, ending.result),
+            Err(refusal) => (PackedBuf::of(Packed::EMPTY_ARRAY), PackedBuf::of(refusal)),
+        };
+        let success = cause.is_none();
+        if let Some(cause) = cause {
             tracing::error!("The scheduled job {} failed: {cause}", shorten(&job.name));
         }
         if job.return_job {
             master.events.fire("__schedule_return", || {
                 let event = Map::new().with("cmd", "_return").with("id", &master.config.id).with("jid", "req");
                 let event = event.with("fun", &job.function).with("schedule", &job.name);
-                let event = event.with("fun_args", ending.get("fun_args").unwrap_or(Packed::EMPTY_ARRAY));
+                let event = event.with("fun_args", arguments.get());
                 let event = event.with_some("metadata", job.metadata.as_deref().map(Verbatim));
-                let event = event.with("pid", u64::from(std::process::id())).with("return", ending.get("return"));
+                let event = event.with("pid", u64::from(std::process::id())).with("return", result.get());
                 event.with("retcode", if success { 0 } else { FAILED }).with("success", success)
             });
         }

@@ -5,12 +5,13 @@ mod key;
 
 use crate::access::CREDENTIALS;
 use crate::events::audit;
+use crate::jobs::RunRequest;
 use crate::jobs::follow::Plan;
 use crate::master::Master;
 use crate::model::budget::Budget;
-use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::pack::{Map, Verbatim};
 use crate::model::text::{shorten, suggestion};
-use crate::model::{Arena, Fields, Jid, Packed, Value};
+use crate::model::{Arena, Fields, Jid, Packed, PackedBuf, Value};
 use crate::render::jinja::Args;
 
 /// The fields of a request that are not the function's arguments.
@@ -37,8 +38,19 @@ pub struct Call<'c> {
     pub name: &'static str,
     function: Function,
     positional: Packed<'c>,
-    named: Vec<u8>,
+    named: PackedBuf,
     user: &'c str,
+}
+
+/// A call that is over.
+pub struct Ending {
+    /// What the function gave, or else a sentence on what went wrong. Only this holds a private key that was made.
+    pub result: PackedBuf,
+    pub is_success: bool,
+    pub jid: Jid,
+    /// The fields that the reply has in common with the events.
+    outline: Map,
+    stamp: String,
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -49,10 +61,37 @@ pub fn tag(jid: &Jid) -> String {
     format!("salt/wheel/{jid}")
 }
 
+impl Ending {
+    /// The `data` of Salt's reply.
+    pub fn reply(self) -> Map {
+        let reply = self.outline.with("return", Verbatim(self.result.get().raw()));
+        reply.with("success", self.is_success).with("_stamp", self.stamp)
+    }
+}
+
 impl<'c> Call<'c> {
-    /// Arguments are in `arg` and `kwarg`, or beside `fun`.
+    pub fn new(request: &'c RunRequest) -> Result<Self, String> {
+        let RunRequest { function, user, positional, named, .. } = request;
+        Call::checked(function, user, positional.get(), named.get(), &Fields::default())
+    }
+
+    /// From the fields that Salt's clients send. Arguments are in `arg` and `kwarg`, or beside `fun`.
     pub fn read(load: &Fields<'c>) -> Result<Self, String> {
-        let (fun, all) = (load.str("fun").unwrap_or_default(), || key::FUNCTIONS.iter().chain(OTHERS));
+        let positional = load.get("arg").unwrap_or(Packed::EMPTY_ARRAY);
+        let named = load.get("kwarg").unwrap_or(Packed::EMPTY_MAP);
+        let user = load.str("user").unwrap_or("UNKNOWN");
+        Call::checked(load.str("fun").unwrap_or_default(), user, positional, named, load)
+    }
+
+    /// Those fields of `load` that are not part of every request count as keywords too.
+    fn checked(
+        fun: &str,
+        user: &'c str,
+        positional: Packed<'c>,
+        named: Packed<'c>,
+        load: &Fields<'c>,
+    ) -> Result<Self, String> {
+        let all = || key::FUNCTIONS.iter().chain(OTHERS);
         let &(name, function) = all().find(|(name, _)| *name == fun).ok_or_else(|| {
             format!(
                 "the wheel function '{}' is not supported{}",
@@ -60,9 +99,9 @@ impl<'c> Call<'c> {
                 suggestion(fun, all().map(|(name, _)| name))
             )
         })?;
-        let positional = Some(load.get("arg").unwrap_or(Packed::EMPTY_ARRAY)).filter(|arg| arg.is_array());
-        let kwarg = Fields::parse(load.get("kwarg").unwrap_or(Packed::EMPTY_MAP).raw()).ok();
-        let (positional, kwarg) = positional.zip(kwarg).ok_or("'arg' must be a list and 'kwarg' a map")?;
+        let (true, Ok(kwarg)) = (positional.is_array(), Fields::parse(named.raw())) else {
+            return Err("'arg' must be a list and 'kwarg' a map".into());
+        };
         check_salt_key(name, positional)?;
         // Salt lets `match` stand beside any function.
         let is_idle = |field: &str| field == "match" && WITHOUT_MATCH.iter().any(|part| name.contains(part));
@@ -70,18 +109,17 @@ impl<'c> Call<'c> {
             load.iter().filter(|(field, _)| !ENVELOPE.contains(field) && !is_idle(field) && kwarg.raw(field).is_none());
         let named =
             kwarg.iter().chain(beside).filter(|(name, _)| !CREDENTIALS.contains(name) && !name.starts_with("__"));
-        let named = named.fold(Map::new(), |map, (name, value)| map.with(name, value)).finish();
-        Ok(Call { name, function, positional, named, user: load.str("user").unwrap_or("UNKNOWN") })
+        let named = PackedBuf::of(named.fold(Map::new(), |map, (name, value)| map.with(name, value)));
+        Ok(Call { name, function, positional, named, user })
     }
 
     /// The list and the map that the function will get.
     pub fn arguments(&self) -> (Packed<'_>, Packed<'_>) {
-        (self.positional, Packed::parse(&self.named).unwrap_or(Packed::EMPTY_MAP))
+        (self.positional, self.named.get())
     }
 
-    /// Blocks, between Salt's two events. Gives the `data` of Salt's reply, with `return` and `success`.
-    /// That alone holds a private key that was made.
-    pub fn run(&self, master: &Master, arena: &Arena, jid: &Jid) -> Map {
+    /// Blocks, between Salt's two events.
+    pub fn run(&self, master: &Master, arena: &Arena, jid: &Jid) -> Ending {
         let (config, function, tag) = (&master.config, format!("wheel.{}", self.name), tag(jid));
         let (positional, named) = self.arguments();
         let shown: Vec<_> = positional.items().chain(named.is_truthy().then_some(named)).collect();
@@ -94,18 +132,18 @@ impl<'c> Call<'c> {
         let context = Context { master, arena, name: self.name, user: self.user };
         let outcome = budget.run(|| {
             let result = (self.function)(&context, Args::unpacked(arena, positional, named))?;
-            let whole = result.packed();
+            let whole = PackedBuf::of(result);
             let had_key = result.as_dict().and_then(|fields| fields.remove(PRIVATE_KEY)).is_some();
-            Ok((whole, had_key.then(|| result.packed())))
+            Ok((whole, had_key.then(|| PackedBuf::of(result))))
         });
         let outcome = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes")));
         let success = outcome.is_ok();
         let (whole, censored) = outcome.unwrap_or_else(|problem: String| {
-            (format!("Exception occurred in wheel {}: {problem}", self.name).packed(), None)
+            (PackedBuf::of(format!("Exception occurred in wheel {}: {problem}", self.name)), None)
         });
-        let ending = |result| outline().with("return", Verbatim(result)).with("success", success);
         let public = || {
-            let public = ending(censored.as_ref().unwrap_or(&whole)).with("fun_args", &shown[..]);
+            let result = Verbatim(censored.as_ref().unwrap_or(&whole).get().raw());
+            let public = outline().with("return", result).with("success", success).with("fun_args", &shown[..]);
             public.with_some("retcode", (!success).then_some(1_i64))
         };
         let stamp = crate::events::stamp();
@@ -114,7 +152,7 @@ impl<'c> Call<'c> {
             _ = stored.inspect_err(|problem| tracing::warn!("Job {jid} is not stored: {problem}"));
         }
         master.events.fire(&format!("{tag}/ret"), public);
-        ending(&whole).with("_stamp", stamp)
+        Ending { result: whole, is_success: success, jid: jid.clone(), outline: outline(), stamp }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 pub use self::grants::Invocation;
 use self::grants::KEYWORDS_MARK;
-use super::{Jobs, PublishRequest};
+use super::{Jobs, PublishRequest, RunRequest};
 use crate::config::Config;
 use crate::model::argument::listed;
 use crate::model::pack::Map;
@@ -52,8 +52,8 @@ impl Peers {
         jobs.returns_so_far(&jid).map_err(text)
     }
 
-    /// The packed `runner` request for a `minion_runner`, if that is allowed.
-    pub fn runner_request(&self, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
+    /// What a `minion_runner` asks for, if that is allowed.
+    pub fn runner_request(&self, id: &MinionId, load: &Fields<'_>) -> Result<RunRequest, String> {
         let arena = Arena::default();
         let request = || {
             let function = load.str("fun").ok_or("its 'fun' is not text")?;
@@ -61,8 +61,7 @@ impl Peers {
             if !call.is_among(&grants::of(&arena, self.config.opts().get("peer_run"), id)?)? {
                 return Err(format!("peer_run does not allow this call of {}", shorten(function)));
             }
-            let request = Map::new().with("fun", function).with("user", &self.config.user);
-            Ok(request.with("arg", &call.positional[..]).with("kwarg", Value::Dict(call.named)).finish())
+            Ok(RunRequest::new(function, &self.config.user, &call.positional[..], Value::Dict(call.named)))
         };
         self.config.limits.render_budget().run(request).map_err(text)?
     }

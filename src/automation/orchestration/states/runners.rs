@@ -1,14 +1,15 @@
 //! `salt.runner`, `salt.parallel_runners` and `salt.wheel`. They run on the orchestration's own threads.
 
 use super::{ANY, Outcome, State, Task};
+use crate::automation::orchestration::Orchestration;
 use crate::automation::orchestration::lineage::Work;
 use crate::automation::orchestration::steps::is_global;
-use crate::automation::orchestration::{Orchestration, read, unpack};
 use crate::automation::{runners, wheel};
+use crate::jobs::RunRequest;
 use crate::jobs::peers::Invocation;
 use crate::model::argument::{given, listed};
 use crate::model::pack::Map;
-use crate::model::{Arena, CallError, Dict, Fields, Value, budget};
+use crate::model::{Arena, CallError, Dict, Jid, Packed, Value, budget};
 
 pub const STATES: &[State] = &[
     State {
@@ -25,12 +26,12 @@ fn runner(task: &Task<'_>) -> Result<Outcome, String> {
         return Ok(Outcome::new(None, format!("Runner function '{name}' would be executed.")));
     }
     let ending = run(task.orchestration, &request(task, name, own_arguments(task))?)?;
-    Ok(outcome("Runner", name, unpack(task.arena, &ending)))
+    Ok(outcome("Runner", name, &ending.outline.jid, ending.result.to_value(task.arena), ending.is_success()))
 }
 
 fn screen_wheel(arguments: &Dict<'_>) -> Result<(), CallError> {
-    let load = Map::new().with("fun", arguments.field("name")).finish();
-    match wheel::Call::read(&Fields::parse(&load).map_err(|error| error.to_string())?)?.name {
+    let name = arguments.field("name").and_then(Value::as_str).unwrap_or_default();
+    match wheel::Call::new(&RunRequest::new(name, "", Packed::EMPTY_ARRAY, Packed::EMPTY_MAP))?.name {
         name @ ("key.gen" | "key.gen_accept") => {
             Err(format!("'{name}' is not supported here: its private key would reach events and the job cache").into())
         }
@@ -45,30 +46,29 @@ fn wheel(task: &Task<'_>) -> Result<Outcome, String> {
     }
     let named = Value::Dict(own_arguments(task));
     task.orchestration.announce(|| Map::new().with("type", "wheel").with("name", name).with("args", named));
-    let load = Map::new().with("fun", name).with("kwarg", named).with("user", order.user).finish();
-    let load = Fields::parse(&load).map_err(|error| error.to_string())?;
-    let ending = wheel::Call::read(&load)?.run(master, &Arena::default(), &master.jobs.new_jid()).finish();
-    Ok(outcome("Wheel", name, unpack(task.arena, &ending)))
+    let request = RunRequest::new(name, order.user, Packed::EMPTY_ARRAY, named);
+    let ending = wheel::Call::new(&request)?.run(master, &Arena::default(), &master.jobs.new_jid());
+    Ok(outcome("Wheel", name, &ending.jid, ending.result.to_value(task.arena), ending.is_success))
 }
 
 fn own_arguments<'a>(task: &Task<'a>) -> &'a Dict<'a> {
     task.arena.dict(task.arguments.iter().filter(|(name, _)| !is_global(&name.to_string())))
 }
 
-fn outcome(kind: &str, name: &str, ending: Value<'_>) -> Outcome {
-    let (result, succeeded) = (Value::from(ending.field("return")), is_success(ending));
+fn outcome(kind: &str, name: &str, jid: &Jid, result: Value<'_>, says_success: bool) -> Outcome {
+    let succeeded = says_success && !holds_error(result);
     let comment = format!("{kind} function '{name}' {}.", if succeeded { "executed" } else { "failed" });
     let outcome = Outcome::new(Some(succeeded), comment).changing(Map::new().with("return", result));
-    Outcome { jid: ending.field("jid").map(|jid| jid.to_string()), ..outcome }
+    Outcome { jid: Some(jid.to_string()), ..outcome }
 }
 
-fn is_success(ending: Value<'_>) -> bool {
-    ending.field("success").is_some_and(Value::is_truthy)
-        && ending.field("return").and_then(|r| r.field("Error")).is_none()
+/// Salt's `salt.runner` and `salt.wheel` take such a result for a failure, whatever the function says.
+fn holds_error(result: Value<'_>) -> bool {
+    result.field("Error").is_some()
 }
 
-/// The packed request for a runner. `arguments` are its keywords, among which may be `arg` and `kwarg`.
-fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Result<Vec<u8>, String> {
+/// `arguments` are the runner's keywords, among which may be `arg` and `kwarg`.
+fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Result<RunRequest, String> {
     let words = given(arguments.remove("arg")).map(listed).unwrap_or_default();
     let order = &task.orchestration.order;
     let named = task.arena.empty_dict();
@@ -87,21 +87,16 @@ fn request<'a>(task: &Task<'a>, name: &'a str, arguments: &'a Dict<'a>) -> Resul
     task.orchestration.announce(|| step().with("kwargs", Value::Dict(named)));
     let call = Invocation::read(task.arena, name, words, &[]);
     call.named.update(named);
-    let load = Map::new().with("fun", name).with("user", order.user).with("arg", &call.positional[..]);
-    Ok(load.with("kwarg", Value::Dict(call.named)).finish())
+    Ok(RunRequest::new(name, order.user, &call.positional[..], Value::Dict(call.named)))
 }
 
-/// The packed result of [`runners::Call::run`].
-fn run(orchestration: &Orchestration<'_>, load: &[u8]) -> Result<Vec<u8>, String> {
-    let (master, load) = (orchestration.master, Fields::parse(load).map_err(|error| error.to_string())?);
-    let ending =
-        runners::Call::read(&master.config, &load)?.run(master, &Arena::default(), &master.jobs.new_jid()).finish();
-    let warnings = read(&ending).get("warnings");
-    warnings
-        .iter()
-        .flat_map(|list| list.items())
-        .filter_map(|text| text.str())
-        .for_each(|text| orchestration.warn(text.into()));
+/// The runner's warnings become the orchestration's.
+fn run(orchestration: &Orchestration<'_>, request: &RunRequest) -> Result<runners::Ending, String> {
+    let master = orchestration.master;
+    let ending = runners::run(master, &Arena::default(), request, master.jobs.new_jid())?;
+    for warning in &ending.warnings {
+        orchestration.warn(warning.clone());
+    }
     Ok(ending)
 }
 
@@ -130,25 +125,26 @@ fn several<'a>(task: &Task<'a>) -> Result<Outcome, String> {
     if task.is_test() {
         return Ok(Outcome::new(None, "The runner functions would be executed."));
     }
-    let load = |&(_, name, keywords): &(Value<'a>, Value<'a>, Option<Value<'a>>)| {
+    let request_of = |&(_, name, keywords): &(Value<'a>, Value<'a>, Option<Value<'a>>)| {
         let named = arena.empty_dict();
         if let Some(keywords) = given(keywords) {
             named.update(keywords.as_dict().ok_or("'kwarg' must be a dictionary")?);
         }
         request(task, arena.text(&name.to_string()), named)
     };
-    let loads = entries.iter().map(load).collect::<Result<Vec<_>, _>>()?;
+    let requests = entries.iter().map(request_of).collect::<Result<Vec<_>, _>>()?;
     let endings = std::thread::scope(|scope| {
-        let started: Vec<_> = loads.iter().map(|load| Work::start(scope, move || run(orchestration, load))).collect();
-        started.into_iter().map(|work| Ok(unpack(arena, &work.finish()?))).collect::<Result<Vec<_>, String>>()
+        let start = |request| Work::start(scope, move || run(orchestration, request));
+        let started: Vec<_> = requests.iter().map(start).collect();
+        started.into_iter().map(Work::finish).collect::<Result<Vec<_>, String>>()
     })?;
 
     let (results, mut failed) = (arena.empty_dict(), Vec::new());
     for ((id, ..), ending) in entries.into_iter().zip(endings) {
-        let result = Value::from(ending.field("return"));
-        failed.extend(
-            (!is_success(ending) || result.field("exit_code").is_some_and(Value::is_truthy)).then(|| id.to_string()),
-        );
+        let result = ending.result.to_value(arena);
+        if !ending.is_success() || holds_error(result) || result.field("exit_code").is_some_and(Value::is_truthy) {
+            failed.push(id.to_string());
+        }
         results.insert(id, result);
     }
     let outcome = match &failed[..] {
