@@ -15,7 +15,7 @@ use crate::jobs::follow::{Plan, block_on, exit_status};
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::Map;
-use crate::model::{Fields, Jid};
+use crate::model::{Fields, Jid, MinionId};
 use crate::store::batch_runs::BatchState;
 use crate::store::job_history::JobHistory;
 use crate::util::live::Live;
@@ -25,6 +25,9 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A run that nobody has driven for longer is not taken up again: its operator no longer expects it to act.
 const STALE: Duration = Duration::from_secs(600);
 
+/// How long after the daemon's start a minion may still be reconnecting, and so miss what is published.
+const RECONNECT_TIME: Duration = Duration::from_secs(60);
+
 /// Each minion's exit status, or `None` for one that stayed silent.
 type Endings = BTreeMap<String, Option<u8>>;
 
@@ -32,11 +35,13 @@ type Endings = BTreeMap<String, Option<u8>>;
 pub struct BatchDriver {
     live: Arc<Live<Master>>,
     driven: Mutex<BTreeSet<Jid>>,
+    /// When the daemon started, in seconds since 1970.
+    started: f64,
 }
 
 impl BatchDriver {
     pub fn new(live: Arc<Live<Master>>) -> Self {
-        BatchDriver { live, driven: Mutex::default() }
+        BatchDriver { live, driven: Mutex::default(), started: now() }
     }
 
     pub fn adopt_new_runs(self: &Arc<Self>) -> Result<(), String> {
@@ -58,7 +63,7 @@ impl BatchDriver {
     }
 
     fn see_through(&self, jid: &Jid, state: &BatchState) {
-        if let Err(problem) = block_on(self.drive(jid, state)) {
+        if let Err(problem) = self.take_up(state).and_then(|()| block_on(self.drive(jid, state))) {
             error!("Halted the batch run {jid}: {problem}");
             if let Err(error) = self.live.get().jobs.batch_runs.halt(jid, &problem) {
                 // It stays among the driven, so that it is not tried again each second.
@@ -68,10 +73,25 @@ impl BatchDriver {
         self.driven.lock().remove(jid);
     }
 
-    async fn drive(&self, jid: &Jid, state: &BatchState) -> Result<(), String> {
+    /// Returns once the run may go on. After a restart, that is when its minions answer pings again.
+    fn take_up(&self, state: &BatchState) -> Result<(), String> {
         if now() - state.last_progress > STALE.as_secs_f64() {
             return Err(format!("no master has driven it for over {} minutes", STALE.as_secs() / 60));
         }
+        if state.last_progress > self.started {
+            return Ok(());
+        }
+        let ids = state.active.keys().chain(&state.pending);
+        let mut silent: Vec<_> = ids.filter_map(|id| MinionId::new(id).ok()).collect();
+        while !silent.is_empty() && now() - self.started < RECONNECT_TIME.as_secs_f64() {
+            let master = self.live.get();
+            let answers = master.jobs.ping(&silent, &master.config.user, &Plan::new(&master.config))?;
+            silent.retain(|id| answers.get(id.as_str()).is_some_and(Option::is_none));
+        }
+        Ok(())
+    }
+
+    async fn drive(&self, jid: &Jid, state: &BatchState) -> Result<(), String> {
         let master = self.live.get();
         let (config, jobs) = (master.config.clone(), master.jobs.clone());
         drop(master);

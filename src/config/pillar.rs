@@ -84,6 +84,15 @@ impl PillarOptions {
         self.git_entries().map(|entry| entry.remote.clone()).collect()
     }
 
+    /// `pillar_roots`, and the directories of the sources.
+    pub fn all_roots(&self) -> impl Iterator<Item = &Roots> {
+        let of_sources = self.sources.iter().filter_map(|entry| match &entry.source {
+            Source::FileTree(tree) => Some(&tree.watched),
+            _ => None,
+        });
+        [&self.roots].into_iter().chain(of_sources)
+    }
+
     pub fn git_entries(&self) -> impl Iterator<Item = &PillarRemote> {
         let entries = self.sources.iter().filter_map(|entry| match &entry.source {
             Source::Git(remotes) => Some(remotes),

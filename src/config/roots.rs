@@ -20,6 +20,8 @@ pub struct Roots {
     /// Each environment's directories, in configured order.
     pub by_env: Vec<(String, Vec<PathBuf>)>,
     anchors: Vec<Anchor>,
+    /// Each written path that has a wildcard, with its environment.
+    pub globs: Vec<(String, String)>,
 }
 
 /// A directory whose loss would take files from an environment.
@@ -66,9 +68,10 @@ impl Roots {
             }
         };
         let by_env = written.iter().map(|(env, paths)| (env.clone(), paths.iter().flat_map(expand).collect()));
-        let mut roots = Roots { option: name, by_env: by_env.collect(), anchors: Vec::new() };
+        let mut roots = Roots { option: name, by_env: by_env.collect(), ..Roots::default() };
         for (env, path) in written.iter().flat_map(|(env, paths)| paths.iter().map(move |path| (env, path))) {
             roots.add_anchor(env, Path::new(path), true);
+            roots.globs.extend(glob::has_magic(path).then(|| (env.clone(), path.clone())));
         }
         // Environments that `__env__` serves come and go with their directories, but `base` is there to stay.
         let base = SaltEnv::new("base").ok().and_then(|base| Some(("base".to_owned(), roots.serving(&base)?)));
@@ -76,6 +79,27 @@ impl Roots {
             paths.iter().for_each(|path| roots.add_anchor(&env, path, false));
         }
         roots
+    }
+
+    /// For a directory that another option names. A relative one lies within a root, which is watched already.
+    pub(super) fn watching(option: &'static str, path: &str) -> Self {
+        let anchor = Anchor { env: String::new(), path: path.to_owned(), is_written: false };
+        Roots { option, anchors: Vec::from_iter(path.starts_with('/').then_some(anchor)), ..Roots::default() }
+    }
+
+    /// The directories that only `env` has under `__env__`. They are not among [`Roots::watched`], but for `base`.
+    pub fn dynamic(&self, env: Option<&str>) -> Vec<String> {
+        let Some(env) = env.filter(|env| *env != "base" && self.named(env).is_none()) else { return Vec::new() };
+        let of_env = |pattern: String| pattern.replace(ANY_ENV, env);
+        if SaltEnv::new(env).is_ok() { self.dynamic_patterns().map(of_env).collect() } else { Vec::new() }
+    }
+
+    /// The paths under `__env__` that have that word in them.
+    pub fn dynamic_patterns(&self) -> impl Iterator<Item = String> {
+        let paths = self.named(ANY_ENV).into_iter().flatten();
+        paths
+            .map(|path| path.components().collect::<PathBuf>().display().to_string())
+            .filter(|path| path.contains(ANY_ENV))
     }
 
     /// Of a path with `__env__` or a written wildcard, only the part before that stays put.

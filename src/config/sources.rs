@@ -2,6 +2,7 @@
 
 use super::git::PillarRemote;
 use super::reader::{Reader, as_entries, as_texts};
+use super::roots::Roots;
 use crate::model::pack::Pack;
 use crate::model::text::{WITHOUT_PYTHON, suggestion};
 use crate::model::{Arena, Secret, Value};
@@ -34,6 +35,8 @@ pub enum Source {
 /// The settings of `file_tree`, named as in Salt.
 pub struct FileTree {
     pub root_dir: String,
+    /// `root_dir` again, if it is absolute, to be watched as a root is.
+    pub watched: Roots,
     pub follow_dir_links: bool,
     /// Globs of the files that keep their last newline.
     pub keep_newline: Vec<String>,
@@ -140,6 +143,7 @@ impl FileTree {
         }
         FileTree {
             root_dir: reader.text("root_dir"),
+            watched: Roots::watching("ext_pillar", &reader.text("root_dir")),
             follow_dir_links: reader.flag("follow_dir_links"),
             keep_newline: match reader.value("keep_newline") {
                 Value::None | Value::Bool(false) => Vec::new(),

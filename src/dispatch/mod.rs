@@ -21,7 +21,7 @@ use self::local_events::DeployQueue;
 use crate::access;
 use crate::access::Principal;
 use crate::exec::Lanes;
-use crate::exec::Owner;
+use crate::exec::{Owner, SENDER};
 use crate::fileserver::{Asker, Query};
 use crate::jobs::{Pending, PublishError, PublishRequest, Receipt};
 use crate::keys::{Sender, Verified, VerifiedMinion, VerifyError};
@@ -92,6 +92,12 @@ impl Admitted {
     fn outlives_its_sender(&self) -> bool {
         matches!(self, Admitted::Sealed(Verified { sender: Sender::Minion(_, Some(MinionCommand::Return)), .. }))
     }
+}
+
+/// Each user has an allowance in the log, since all commands come from one address.
+fn log_refusal(what: &str, user: &str, refusal: &dyn std::fmt::Display) {
+    let user = shorten(user);
+    SENDER.sync_scope(Owner::Named(user.to_string()), || warn!("Refused {what} of {user}: {refusal}"));
 }
 
 impl Dispatcher {
@@ -204,14 +210,20 @@ impl Dispatcher {
     }
 
     fn sign_in(&self, version: i64, load: &Fields<'_>) -> Reply {
-        self.master().sign_ins.answer(version, load).map_err(text)
+        let master = self.master();
+        let answer = || master.sign_ins.answer(version, load).map_err(text);
+        // Many minions may share an address, and a flood of new ids from it must not hide what a known one is refused.
+        match load.str("id").filter(|id| master.sign_ins.is_accepted(id)) {
+            Some(id) => SENDER.sync_scope(Owner::Named(id.to_owned()), answer),
+            None => answer(),
+        }
     }
 
     fn publish(&self, _version: i64, load: &Fields<'_>) -> Reply {
         let narrowed = match self.master().access.authorize(load) {
             Ok(narrowed) => narrowed,
             Err(refusal) => {
-                warn!("Refused a job of {}: {refusal}", shorten(load.str("user").unwrap_or_default()));
+                log_refusal("a job", load.str("user").unwrap_or_default(), &refusal);
                 return Ok(reply::error("AuthorizationError", "Authorization error occurred."));
             }
         };
@@ -242,7 +254,7 @@ impl Dispatcher {
                 let user = shorten(load.str("user").unwrap_or_default());
                 warn!("Did not publish a job of {user}: {error}");
                 let is_of_target = matches!(error, PublishError::Target(_));
-                reply::error(if is_of_target { salt_command::BAD_TARGET } else { "PublishError" }, &error.to_string())
+                reply::error(if is_of_target { "SaltInvocationError" } else { "PublishError" }, &error.to_string())
             }
         }
     }

@@ -62,7 +62,7 @@ impl Dispatcher {
             Some(match dispatcher.master().access.authorize_job(&principal, &load) {
                 Ok(job) => dispatcher.publish_checked(&load, &Fields::parse(&job).ok()?),
                 Err(refusal) => {
-                    warn!("Refused a job of {}: {refusal}", shorten(&principal.name));
+                    super::log_refusal("a job", &principal.name, &refusal);
                     reply::error("AuthorizationError", NOT_AUTHORIZED)
                 }
             })
@@ -86,7 +86,7 @@ impl Dispatcher {
             let work = move |_: &Arena| {
                 let (master, load) = (dispatcher.master(), Fields::parse(&load).map_err(|error| error.to_string())?);
                 let job = master.access.authorize_job(&principal, &load).map_err(|refusal| {
-                    warn!("Refused a job of {}: {refusal}", shorten(&principal.name));
+                    super::log_refusal("a job", &principal.name, &refusal);
                     NOT_AUTHORIZED
                 });
                 master.jobs.publish_packed(&job?)
@@ -161,7 +161,7 @@ impl Dispatcher {
             Ok(()) if is_for_wheel => Admitted::Wheel(packed),
             Ok(()) => Admitted::Runner(packed),
             Err(refusal) => {
-                warn!("Refused a call of {}: {refusal}", shorten(&principal.name));
+                super::log_refusal("a call", &principal.name, &refusal);
                 Admitted::Answered(denial(load, Some(&principal.name)))
             }
         }

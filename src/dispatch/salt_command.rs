@@ -1,15 +1,13 @@
 //! Refusing a job of Salt's own `salt` command, so that it ends with a status other than 0.
 //!
 //! `salt.cli.salt.SaltCMD.run` prints the text of an error from the master and exits 0. It fails only if that text is
-//! empty, or if no minion matches. So its refusals are restated as one of those, and the cause goes to the log alone.
+//! empty. So the cause goes to the log alone. "No minions matched" would not do: with `--async`, that exits 0 too.
 
 use crate::model::Packed;
 use crate::model::pack::Map;
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
 use crate::wire::reply;
 
-/// The name of the error for a target that does not parse.
-pub const BAD_TARGET: &str = "SaltInvocationError";
 const BAD_LOGIN: &str = "AuthenticationError";
 const NO_RIGHT: &str = "AuthorizationError";
 
@@ -32,8 +30,6 @@ impl SaltCommand {
         let reply = Packed::parse(reply).ok().filter(|reply| reply.get("load").is_none())?;
         let field = |name| reply.get("error")?.get(name)?.str();
         match field("name") {
-            // To Salt's master, such a target matches nothing.
-            Some(BAD_TARGET) => Some(reply::no_minions(field("message").unwrap_or_default())),
             // Whoever has just typed a password must be told that it was wrong.
             Some(BAD_LOGIN) if self.has_password => None,
             Some(name @ (BAD_LOGIN | NO_RIGHT)) => Some(reply::error(name, "")),

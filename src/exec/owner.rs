@@ -12,6 +12,8 @@ pub enum Owner {
     Address(IpAddr),
     /// One who signs in with this minion's accepted key, which anyone may have seen.
     Claimant(MinionId, IpAddr),
+    /// A user who has proved their name, or whoever signs in under an accepted id. It counts only in the log.
+    Named(String),
     /// The events of all sign-ins, which anyone can cause.
     SignIns,
     /// The events of all webhooks.
@@ -30,6 +32,7 @@ impl fmt::Display for Owner {
             Owner::Minion(id) => write!(out, "the minion {id}"),
             Owner::Address(address) => write!(out, "{address}"),
             Owner::Claimant(id, address) => write!(out, "{id} at {address}"),
+            Owner::Named(name) => out.write_str(name),
             Owner::SignIns => out.write_str("sign-ins"),
             Owner::Webhooks => out.write_str("webhooks"),
             Owner::Master => out.write_str("the master"),

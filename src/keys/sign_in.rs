@@ -112,6 +112,10 @@ impl SignIns {
         (member.digest == sha256(tidy_pem(load.bytes("pub")?).as_bytes())).then(|| member.id.clone())
     }
 
+    pub fn is_accepted(&self, id: &str) -> bool {
+        self.fleet.member(id).is_some()
+    }
+
     fn allow(&self, version: i64, id: &str) -> Result<(), VerifyError> {
         self.fleet.allow_version(version)?;
         match self.fleet.member(id) {

@@ -6,7 +6,7 @@ use super::{Master, Mirrors, Python, ReactorMap};
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::pillar::requests::PillarRequests;
-use crate::remotes::settings::{missing_in_gitfs_remotes, missing_in_pillar_remotes};
+use crate::remotes::settings::{base_is_served, missing_in_gitfs_remotes, missing_in_pillar_remotes};
 use crate::sls::Evaluator;
 
 impl Master {
@@ -65,12 +65,18 @@ impl Master {
 
     /// What the running configuration lacks as well must not hold up another change.
     fn refuse_newly_missing(&self, config: &Config, mirrors: &Mirrors) -> Result<(), String> {
-        let readiness_problems = |config, mirrors| {
+        let missing = |config, mirrors| {
             missing_in_pillar_remotes(config, mirrors).into_iter().chain(missing_in_gitfs_remotes(config, mirrors))
         };
-        let known: Vec<_> = readiness_problems(&self.config, &self.mirrors).map(|lack| lack.setting).collect();
-        let new = readiness_problems(config, mirrors).filter(|lack| !known.contains(&lack.setting));
-        let faults: Vec<_> = new.map(|lack| lack.cause).collect();
+        let known: Vec<_> = missing(&self.config, &self.mirrors).map(|lack| lack.setting).collect();
+        let new = missing(config, mirrors).filter(|lack| !known.contains(&lack.setting));
+        let mut faults: Vec<_> = new.map(|lack| lack.cause).collect();
+        let before = base_is_served(&self.config, &self.mirrors);
+        for ((backend, after), (_, before)) in base_is_served(config, mirrors).into_iter().zip(before) {
+            if (before, after) == (Some(true), Some(false)) {
+                faults.push(format!("no remote of {backend} would have the branch and root of the environment 'base'"));
+            }
+        }
         if faults.is_empty() { Ok(()) } else { Err(faults.join("\n")) }
     }
 

@@ -10,7 +10,7 @@ pub fn traverse<'a>(data: Value<'a>, path: &str, delimiter: &str) -> Option<Valu
 
 pub fn step<'a>(data: Value<'a>, part: &str) -> Option<Value<'a>> {
     budget::spend(1);
-    match data {
+    match data.unless_faulty() {
         Value::Dict(dict) => dict.field(part).or_else(|| dict.get(typed_key(part)?)),
         Value::List(list) => {
             let mut dicts = list.iter().filter_map(Value::as_dict);

@@ -5,21 +5,24 @@ use crate::config::gitfs::GitfsRemote;
 use crate::config::roots::ANY_ENV;
 use crate::fileserver::gitfs::served_commit;
 use crate::model::text::shorten;
-use crate::source::git::{Mirrors, View};
+use crate::source::git::{Commit, Mirrors, View};
 
 /// A remote without a mirror is passed over.
 pub fn missing_in_pillar_remotes(config: &Config, mirrors: &Mirrors) -> Vec<Missing> {
     let lacks = config.pillar.git_entries().filter_map(|entry| {
         let view = mirrors.view(&entry.remote).ok()?;
         let has_root = |commit| view.snapshot(commit, entry.root.as_ref()).map(drop);
-        let cause = match if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) } {
-            Some(reference) => entry.commit_in(|name| view.commit(name), reference).and_then(has_root).err()?,
-            // Some environments may well do without the root, but not all.
-            None if view.branches().chain(view.tags()).any(|(_, commit)| has_root(commit).is_ok()) => return None,
-            None => has_root(view.branches().next()?.1).err()?,
-        };
+        // With `__env__`, a remote may serve only other environments than `base`, unless its branch has been chosen.
+        let base = (entry.base != "master" || view.commit(&entry.base).is_some()).then_some(&entry.base);
+        let cause =
+            match if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref().or(base) } else { Some(&entry.branch) } {
+                Some(reference) => entry.commit_in(|name| view.commit(name), reference).and_then(has_root).err()?,
+                // Some environments may well do without the root, but not all.
+                None if view.branches().chain(view.tags()).any(|(_, commit)| has_root(commit).is_ok()) => return None,
+                None => has_root(view.branches().next()?.1).err()?,
+            };
         Some(Missing {
-            setting: format!("{} {} {:?}", entry.remote, entry.branch, (&entry.all_saltenvs, &entry.root)),
+            setting: format!("{} {} {:?}", entry.remote, entry.branch, (&entry.all_saltenvs, &entry.base, &entry.root)),
             cause,
         })
     });
@@ -33,6 +36,24 @@ pub fn missing_in_gitfs_remotes(config: &Config, mirrors: &Mirrors) -> Vec<Missi
     causes.map(|cause| Missing { setting: cause.clone(), cause }).collect()
 }
 
+/// For git_pillar and for gitfs: whether any remote has files for `base`, or `None` if none is meant to.
+pub fn base_is_served(config: &Config, mirrors: &Mirrors) -> [(&'static str, Option<bool>); 2] {
+    let has =
+        |view: &View, commit: Option<Commit>, root| commit.is_some_and(|commit| view.snapshot(commit, root).is_ok());
+    let pillar = config.pillar.git_entries().filter(|entry| entry.branch == ANY_ENV).filter_map(|entry| {
+        let view = mirrors.view(&entry.remote).ok()?;
+        let commit = entry.commit_in(|name| view.commit(name), entry.all_saltenvs.as_ref().unwrap_or(&entry.base));
+        Some(has(&view, commit.ok(), entry.root.as_ref()))
+    });
+    let files = config.gitfs.remotes.iter().filter(|entry| entry.exposes("base")).filter_map(|entry| {
+        let view = mirrors.view(&entry.remote).ok()?;
+        let commit = served_commit(entry, &view, entry.reference("base")?).ok().flatten();
+        Some(has(&view, commit, entry.layout("base").root.as_ref()))
+    });
+    [("git_pillar", pillar.max()), ("gitfs", files.max())]
+}
+
+/// A setting that names something which its remote lacks.
 pub struct Missing {
     /// The same under any configuration that has this setting, whatever the commit.
     pub setting: String,

@@ -1,5 +1,7 @@
 """Salt 3008's `salt --async --batch` publishes the first batch, and leaves the rest to the master."""
 
+import time
+
 import pytest
 
 from conftest import Site, until
@@ -47,6 +49,17 @@ def test_every_batch_runs_once_even_across_a_restart(site):
     assert set(tags[:-1]) == {f"salt/batch/{jid}/progress"} and tags[-1] == f"salt/batch/{jid}/complete"
     assert log.read_text().split() == ["ran"] * 3
     assert sorted(site.runner("jobs.lookup_jid", jid)) == IDS
+
+
+def test_after_a_restart_no_batch_is_sent_before_its_minions_are_back(site):
+    log, gate, jid = start_run(site, "late", "true", "--batch-wait", "5")
+    gate.touch()
+    until(lambda: status(site, jid, "active", "pending"), [0, 2])
+    site.stop_master()
+    time.sleep(5)
+    site.start_master()
+    until(lambda: site.runner("batch.list_active"), [], 120)
+    assert log.read_text().split() == ["ran"] * 3
 
 
 @pytest.mark.parametrize("reason", ["stop", "failhard"])

@@ -89,6 +89,52 @@ def test_patterns_and_dynamic_environments_depend_on_the_folder_that_holds_them(
         ann.fetch("ntp.sls")
 
 
+@pytest.mark.parametrize("left", ["hosts/empty/.keep", "NOT_MOUNTED"])
+def test_what_lies_beneath_a_mount_does_not_pass_for_the_root(site, left):
+    ann = start(site)
+    assert ann.pillar() == {"allow": ["ssh"]}
+    site.pillar.rename(site.root / "away")
+    write_files(site.pillar, {left: ""})
+    assert "has served files" in ann.pillar()["_errors"][0]
+
+
+def test_a_match_of_a_glob_stays_lost_until_it_is_back_or_deleted(site):
+    share, away = site.root / "mnt/share", site.root / "away"
+    write_files(share / "pillar", RULES)
+    ann = start(site, pillar_roots={"base": [f"{site.root}/mnt/*/pillar"]})
+    assert ann.pillar() == {"allow": ["ssh"]}
+    share.rename(away)
+    share.mkdir()
+    for read_again in (site.restart_master, lambda: site.master_command("reload")):
+        read_again()
+        assert "has served files" in ann.pillar()["_errors"][0] and site.command("check").returncode == 1
+    away.rename(share)
+    assert "reload" in ann.pillar()["_errors"][0]
+    site.master_command("reload")
+    assert ann.pillar() == {"allow": ["ssh"]}
+    shutil.rmtree(share)
+    site.master_command("reload")
+    assert ann.pillar() == {}
+
+
+def test_a_dynamic_environment_and_a_file_tree_are_roots_too(site):
+    prod, tree = site.root / "branches/prod", site.root / "tree"
+    write_files(prod, {name: text.replace("base", "prod") for name, text in RULES.items()})
+    write_files(tree, {"hosts/ann/rank": "mate"})
+    roots = {"__env__": [f"{site.root}/branches/__env__"]}
+    ann = start(site, pillar_roots=roots, ext_pillar=[{"file_tree": {"root_dir": str(tree)}}])
+    for root in (prod, tree):
+        assert ann.pillar(pillarenv="prod") == {"allow": ["ssh"], "rank": "mate"}
+        root.rename(site.root / "away")
+        root.mkdir()
+        site.restart_master()
+        assert "_errors" in ann.pillar(pillarenv="prod")
+        site.await_logged(f"{root} has served files")
+        (site.root / "away").rename(root)
+    shutil.rmtree(prod)
+    assert ann.pillar(pillarenv="prod") == {"rank": "mate"}
+
+
 def test_a_template_that_reads_a_lost_file_root_fails(site):
     write_files(site.pillar, {"rules.sls": "motd: {{ salt['slsutil.file_exists']('motd') }}"})
     ann = start(site)

@@ -132,6 +132,30 @@ def test_a_branch_or_root_that_does_not_exist_is_refused(site):
         assert (ann.pillar(), ann.fetch("era.sls")) == ({"era": "git"}, "era: git")
 
 
+def test_a_change_that_leaves_base_without_files_is_refused(site):
+    repo, renamed = site.git_repo("sides"), site.git_repo("renamed")
+    repo.commit({"top.sls": "base: {'*': [era]}", "era.sls": "era: git"})
+    repo.git("checkout", "-q", "-b", "dev")
+    repo.commit({"side/top.sls": "{}"})
+    renamed.commit({"era.sls": "era: main"})
+    renamed.git("branch", "-m", "main")
+    good = {"ext_pillar": git_pillar(repo.url, "__env__"), "fileserver_backend": ["gitfs"], "gitfs_remotes": [repo.url]}
+    good |= {"git_pillar_base": "master", "git_pillar_root": "", "gitfs_root": ""}
+    site.start_master(**good)
+    ann = Peer(site, "ann").enrolled()
+    for change, cause in [
+        ({"git_pillar_base": "mian"}, "no branch or tag 'mian'"),
+        ({"git_pillar_root": "side"}, "no directory 'side'"),
+        ({"ext_pillar": git_pillar(renamed.url, "__env__")}, "no remote of git_pillar"),
+        ({"gitfs_root": "side"}, "no remote of gitfs"),
+        ({"gitfs_remotes": [renamed.url]}, "no remote of gitfs"),
+    ]:
+        configure(site, **good | change)
+        done = reload(site)
+        assert done.returncode == 1 and cause in done.stderr
+        assert (ann.pillar(), ann.fetch("era.sls")) == ({"era": "git"}, "era: git")
+
+
 def test_check_reads_salt_urls_from_the_commit_that_it_has_fetched(site):
     repo = site.git_repo("states")
     repo.commit({"react.sls": "{}"})

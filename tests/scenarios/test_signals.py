@@ -8,7 +8,7 @@ import pytest
 
 from conftest import Site, saltern_only, until
 from estate import write_files
-from peer import Link, Peer
+from peer import Link, Peer, publish
 
 pytestmark = saltern_only
 
@@ -50,3 +50,17 @@ def test_a_flood_of_refusals_hides_no_other_senders_and_is_counted(site):
     refused("127.0.0.3", ["honest"])
     site.await_logged("honest", "were left out")
     assert site.log().count("flood") < 500
+
+
+def test_a_flood_hides_no_user_or_known_minion_at_the_same_address():
+    with Site() as site:
+        site.start_master(publisher_acl_blacklist={"modules": ["cmd.*"]})
+        Peer(site, "known").enrolled()
+        for number in range(300):
+            publish(site, "*", fun=f"cmd.flood{number}")
+        publish(site, "*", fun="cmd.run", user="sudo_bob")
+        with Link(site) as link:
+            for name in [*(f"flood{number}" for number in range(300)), "known"]:
+                link.send(msgpack.packb({"enc": "clear", "load": {"cmd": "_auth", "id": name, "pub": "no key"}}))
+                link.receive()
+        site.await_logged("Refused a job of sudo_bob", "Refused the sign-in of 'known'", "were left out")

@@ -42,11 +42,14 @@ def test_salts_own_command_hears_of_unknown_ids_and_of_no_match(site):
 
 
 @saltern_only
+@pytest.mark.parametrize("flags", [[], ["--async"]])
 @pytest.mark.parametrize(
-    "words", [["web", "cmd.run", "true"], ["--jid", "no-jid", "web", "test.ping"], ["-E", "(", "a.b"]]
+    ("words", "cause"),
+    [(["web", "cmd.run", "true"], "publisher_acl_blacklist"), (["-C", "webs and", "a.b"], "webs and")],
 )
-def test_each_refusal_fails_salts_own_command(site, words):
-    assert site.stock("salt", *words).returncode != 0
+def test_each_refusal_fails_salts_own_command(site, flags, words, cause):
+    assert site.stock("salt", *flags, *words).returncode == (1 if flags else 2)
+    site.await_logged(cause)
 
 
 @saltern_only

@@ -14,8 +14,9 @@ use crate::sls::scope::Scope;
 use crate::sls::trace::Layer;
 
 impl<'a> Sources<'_, '_, 'a> {
-    pub(super) fn file_tree(&self, options: &FileTree) -> Result<&'a Dict<'a>, Failure> {
+    pub(super) fn file_tree(&self, options: &'a FileTree) -> Result<&'a Dict<'a>, Failure> {
         let (arena, data) = (self.run.arena, self.run.arena.empty_dict());
+        self.run.watch(&options.watched, None).map_err(|loss| self.in_configuration("file_tree", loss))?;
         for root in self.tree_roots(&options.root_dir).map_err(|cause| self.in_configuration("file_tree", cause))? {
             let (groups, mut tops) = (root.child("nodegroups"), Vec::new());
             if node(&groups)?.is_some() {

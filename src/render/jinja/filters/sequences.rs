@@ -276,8 +276,8 @@ fn named_step<'a>(
     let name = *args.positional.get(position)?;
     let function = text(name).and_then(|name| find(name, is_test, engine.options.salt_extensions));
     let rest = Args { positional: args.positional[position + 1..].to_vec(), named: args.named.clone() };
-    Some(move |item| {
-        let _level = budget::descend();
+    Some(move |item: Value<'a>| {
+        let (_level, item) = (budget::descend(), item.unless_faulty());
         function.clone()?(engine, item, &rest).map_err(|cause| python::naming(name.as_str().unwrap_or_default(), cause))
     })
 }
