@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import os
 import signal
 import socket
 from pathlib import Path
@@ -36,6 +37,10 @@ class Node(Site):
         return json.loads(self.master_command("status", "--out", "json"))
 
 
+# While other scenarios run beside these, a busy machine must not pass for a database that is away.
+STORE_LIMITS = {} if os.environ.get("LAB_SHIPPED_STORE_SECONDS") else {"store_seconds": 60}
+
+
 class Cluster(contextlib.ExitStack):
     """The nodes share their roots too, as if each had a copy."""
 
@@ -48,8 +53,7 @@ class Cluster(contextlib.ExitStack):
         self.common = {name: first.config[name] for name in ("publish_port", "ret_port", "file_roots", "pillar_roots")}
         for number, node in enumerate(self.nodes, 2):
             node.monitor, node.serial_numbers = Api(free_port(), PATIENCE), first.serial_numbers
-            # A busy machine must not pass for a database that is away.
-            limits = {"metrics": f"127.0.0.1:{node.monitor.port}", "store_seconds": 60, **(ours or {})}
+            limits = {"metrics": f"127.0.0.1:{node.monitor.port}", **STORE_LIMITS, **(ours or {})}
             node.config.update(self.common, interface=f"127.0.0.{number}", saltern=limits)
             node.use_store(self.postgres.url)
             write_files(Path(node.config["pki_dir"]), {"master.pem": key.private_pem, "master.pub": key.public_pem})
