@@ -36,6 +36,7 @@ use crate::store::operator::RootKeyFile;
 use crate::targeting;
 use crate::wire::crypto::{SharedKey, same_secret};
 
+/// Checks senders and their rights, under one configuration.
 pub struct Access {
     config: Arc<Config>,
     root_key: Secret,
@@ -53,6 +54,7 @@ struct Account {
     key: Secret,
 }
 
+/// Why a sender was not let in, or may not do what they asked.
 #[derive(Debug, thiserror::Error)]
 pub enum AccessError {
     /// The log has the reason, which a caller must not learn.

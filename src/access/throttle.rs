@@ -18,6 +18,7 @@ const PAIR: (u32, Duration) = (3, Duration::from_secs(8));
 /// Many honest users may share an address, and anyone can name a user.
 const EITHER: (u32, Duration) = (20, Duration::from_secs(2));
 
+/// Recent failed logins, from which it says how long the next attempt must wait.
 #[derive(Default)]
 pub(super) struct Throttle {
     hasher: RandomState,

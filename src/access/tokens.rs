@@ -30,6 +30,7 @@ pub struct Token {
     pub expire: f64,
 }
 
+/// The tokens that have been issued and have not expired.
 pub(super) struct Tokens {
     files: TokenFiles,
     replication: Replication,

@@ -25,6 +25,7 @@ use crate::net::byte_pool::{BytePermit, STEP_BYTES};
 use crate::net::error::ConnectionError;
 use crate::util::metrics::LIMIT_HITS;
 
+/// A request's head, with the connection and the endpoint on which it came.
 pub struct Exchange {
     pub connection: Arc<Connection>,
     pub endpoint: Arc<Endpoint>,

@@ -13,6 +13,7 @@ const LIGHT_BYTES: usize = 16 << 10;
 const LIGHT_BRACKETS: usize = 100;
 const EXPANDS: &str = "the body expands to far more than its own size";
 
+/// The format of a request's body, from its `Content-Type`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Input {
     Json,
@@ -22,6 +23,7 @@ pub enum Input {
     Text,
 }
 
+/// The format of a response, from the request's `Accept`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Output {
     Json,

@@ -14,6 +14,7 @@ use crate::util::metrics::LIMIT_HITS;
 /// Closing over unread bytes resets a connection, and a client that is still sending would never see its 413.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// A stream whose writes fail if the peer takes nothing for too long.
 pub struct Paced<S> {
     stream: S,
     peer: std::net::SocketAddr,

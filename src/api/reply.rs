@@ -12,9 +12,12 @@ use tokio::sync::mpsc;
 
 use crate::exec::lane;
 
+/// An HTTP response of the API.
 pub type Response = hyper::Response<Body>;
+/// What a route gives: its answer, or the reason for a refusal.
 pub type Outcome<T = Response> = Result<T, ApiError>;
 
+/// A response's content, whole or as a stream.
 pub enum Body {
     Whole(Option<Bytes>),
     /// It ends when the sender is dropped.

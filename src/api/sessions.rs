@@ -19,12 +19,14 @@ use crate::model::{Dict, Secret, Value};
 const HEADER: &str = "x-auth-token";
 const COOKIE_NAME: &str = "session_id";
 
+/// How a request proves its user.
 #[derive(PartialEq)]
 pub enum Credentials {
     Token(Secret),
     Password(Login),
 }
 
+/// The fields of a login with a password, named as in Salt.
 #[derive(Clone, PartialEq)]
 pub struct Login {
     eauth: String,

@@ -17,6 +17,7 @@ use zeroize::Zeroizing;
 
 use crate::config::api::{ApiOptions, Endpoint, Module, TlsFiles};
 
+/// One endpoint's TLS settings, as last loaded.
 pub struct Tls {
     module: Module,
     context: RwLock<SslContext>,

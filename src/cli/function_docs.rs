@@ -7,6 +7,7 @@ use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Packed};
 use crate::output::{self, Format};
 
+/// Each function's documentation, merged from all minions' returns.
 #[derive(Default)]
 pub struct FunctionDocs(BTreeMap<String, String>);
 

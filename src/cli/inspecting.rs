@@ -22,6 +22,7 @@ use crate::yaml::{self, Dialect};
 const MOST_GRAINS_BYTES: u64 = 16 << 20;
 const MOST_NAMES_SHOWN: usize = 8;
 
+/// The flags that stand in for what a minion would send.
 #[derive(clap::Args)]
 pub struct AsMinion {
     /// Grains as JSON or YAML [default: those that the minion last sent]
@@ -35,6 +36,7 @@ pub struct AsMinion {
     saltenv: Option<SaltEnv>,
 }
 
+/// The flags of the commands that print a report.
 #[derive(clap::Args)]
 pub struct Reporting {
     #[command(flatten)]
@@ -46,6 +48,7 @@ pub struct Reporting {
     pub show_secrets: bool,
 }
 
+/// The format of a report.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Out {
     Text,

@@ -21,6 +21,7 @@ use crate::model::{Arena, Value};
 use crate::output::{self, Format};
 use crate::store::Stores;
 
+/// The arguments of `master key`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]

@@ -7,6 +7,7 @@ use crate::config::Config;
 use crate::host::user;
 use crate::model::Secret;
 
+/// The flags for logging in.
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {

@@ -14,6 +14,7 @@ use crate::model::{Arena, Fields, Packed, Value};
 use crate::output::{self, Format};
 use crate::render::jinja::Args;
 
+/// The arguments of `master run`.
 #[derive(clap::Args)]
 #[command(after_help = listing())]
 pub struct Arguments {

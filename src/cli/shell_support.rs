@@ -12,6 +12,7 @@ use super::{Arguments, fail, print};
 /// What the first page says beyond the command line.
 const OVERVIEW: &str = include_str!("overview.roff");
 
+/// The subcommands for shells and `man`.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the completion script for a shell

@@ -19,6 +19,7 @@ const REDRAW: Duration = Duration::from_millis(100);
 const HEADING: &str =
     "stage             served  seconds  sign-ins  time-outs  ping p99 ms  master CPU s     MB  peak MB\n";
 
+/// The arguments of `master simulate`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The size of the fleet; each minion holds two connections

@@ -11,6 +11,7 @@ use crate::model::pack::Map;
 use crate::model::text::sanitize;
 use crate::remotes::status::RemoteLine;
 
+/// The arguments of `master status`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "text")]

@@ -10,6 +10,7 @@ use crate::daemon::SaltRelease;
 use crate::host::user::User;
 use crate::store::lock;
 
+/// The subcommands of `master store`.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Add the keys, minion data, tokens and jobs on this machine's disk to the database that `saltern: store` names

@@ -18,6 +18,7 @@ const READ_BYTES: usize = 64 << 10;
 const CATCHING_UP: Duration = Duration::from_secs(1);
 const SEND_PATIENCE: Duration = Duration::from_secs(5);
 
+/// A connection that reads events from the bus.
 pub struct Listener {
     stream: UnixStream,
     buffer: Vec<u8>,
@@ -26,6 +27,7 @@ pub struct Listener {
     overtime: Duration,
 }
 
+/// A connection that fires events into the bus.
 pub struct Sender(std::os::unix::net::UnixStream);
 
 impl Listener {

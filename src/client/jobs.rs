@@ -27,6 +27,7 @@ pub struct Job {
     pub options: Vec<u8>,
 }
 
+/// A command's connections to the daemon, for publishing jobs and hearing their returns.
 pub struct Client<'c> {
     config: &'c Config,
     proof: Proof,
@@ -39,6 +40,7 @@ pub struct Client<'c> {
     running: Vec<Gathering>,
 }
 
+/// A job that has been sent and is not waited for.
 pub struct Started {
     pub jid: String,
     pub minions: usize,
@@ -53,6 +55,7 @@ pub struct Answer<'a> {
     pub is_disconnected: bool,
 }
 
+/// The daemon's answer to a job that it has sent.
 pub struct Published {
     pub jid: String,
     pub minions: Vec<String>,

@@ -11,6 +11,7 @@ use crate::store::operator::RootKeyFile;
 
 const TOKEN_BYTES: u64 = 4096;
 
+/// What a command sends along to prove its user.
 pub enum Proof {
     /// The root key, or that of a user of `publisher_acl`.
     Key,

@@ -8,6 +8,7 @@ use tracing::{Event, Level};
 use crate::events::audit;
 use crate::model::text::sanitize;
 
+/// A message with its level and fields, before it is formatted.
 pub struct Entry {
     level: &'static str,
     message: String,

@@ -11,6 +11,7 @@ use crate::wire::event::Framing;
 /// Where Salt is installed, in the order in which its commands win: its own Python, pip's, the distribution's.
 const PREFIXES: [&str; 3] = ["/opt/saltstack/salt", "/usr/local", "/usr"];
 
+/// A version of Salt, such as 3007 or 3007.16.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct SaltRelease {
     major: u16,

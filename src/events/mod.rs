@@ -75,6 +75,7 @@ pub trait Tap: Send + Sync {
     fn take(&self, event: &Arc<Event>, source: Option<Source<'_>>);
 }
 
+/// The bus. An event goes to its listeners, the reactor, `event_return` and other nodes.
 pub struct Events {
     broadcast: Broadcast<Event>,
     replication: Replication,

@@ -25,10 +25,12 @@ pub enum Stream {
     Mine,
 }
 
+/// The refusal of a minion that has sent more than its share.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("it sends {} too fast (saltern: minion_bytes_per_second)", .0.name())]
 pub struct TooFast(Stream);
 
+/// One minion's use of its allowance, and its requests under way.
 #[derive(Default)]
 pub struct Pace {
     accounts: Mutex<Accounts>,

@@ -13,6 +13,7 @@ use crate::util::metrics::{LIMIT_HITS, ORCHESTRATIONS};
 /// What a waiting orchestration costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 1024;
 
+/// Limits how many orchestrations run and wait at once.
 pub struct Orchestrations {
     slots: Arc<Semaphore>,
     queue: Semaphore,

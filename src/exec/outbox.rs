@@ -11,6 +11,7 @@ use crate::util::metrics::LIMIT_HITS;
 /// What a letter costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 96;
 
+/// A queue, limited in bytes, between the daemon and a returner.
 #[derive(Default)]
 pub struct Outbox {
     queue: Mutex<Queue>,
@@ -27,6 +28,7 @@ struct Queue {
     is_urgent: bool,
 }
 
+/// One item that waits in an [`Outbox`].
 pub struct Record {
     /// The kind of call that delivers it.
     pub kind: &'static str,

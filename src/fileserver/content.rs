@@ -20,6 +20,7 @@ use crate::util::cache::Cache;
 
 const SMALL_BYTES: u64 = 64 << 10;
 
+/// A file that a backend has found for a request.
 pub struct Found {
     pub path: RelPath,
     /// For git, where Salt would keep its copy.
@@ -27,12 +28,14 @@ pub struct Found {
     pub source: Source,
 }
 
+/// Where a found file's bytes are.
 pub enum Source {
     /// A regular file, which is open unless it was only glanced at.
     Disk(Option<File>, Metadata),
     Git(GitFile),
 }
 
+/// Tells one content of a file from another, without reading it.
 #[derive(Clone)]
 pub struct Version {
     /// The id of the blob, or the file's stamp.
@@ -42,11 +45,13 @@ pub struct Version {
     pub size: u64,
 }
 
+/// A copy of a file, from which its chunks are served.
 pub enum Body {
     Memory(Arc<Vec<u8>>),
     Spooled(File),
 }
 
+/// The caches of files' bytes and digests.
 pub struct Contents {
     config: Arc<Config>,
     small: Cache<Arc<Vec<u8>>>,

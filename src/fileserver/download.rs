@@ -13,6 +13,7 @@ use crate::model::pack::{Bin, Map, Pack};
 use crate::model::text::sanitize;
 use crate::model::{Fields, MinionId, Packed};
 
+/// Who asks for a file. It tells one download from another.
 #[derive(Clone, Copy)]
 pub struct Asker<'a> {
     pub peer: SocketAddr,

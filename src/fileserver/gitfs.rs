@@ -13,6 +13,7 @@ use crate::model::{RelPath, SaltEnv};
 use crate::source::git::{Blob, Commit, Export, Item, Mirrors, View};
 use crate::util::cache::Cache;
 
+/// The `gitfs` backend, with its caches.
 pub struct Gitfs {
     config: Arc<Config>,
     mirrors: Arc<Mirrors>,
@@ -27,6 +28,7 @@ pub struct Gitfs {
     envs: Cache<Paths>,
 }
 
+/// A file in one commit of one remote.
 #[derive(Clone)]
 pub struct GitFile {
     pub export: Arc<Export>,

@@ -50,6 +50,7 @@ const STATE_OPTIONS: [&str; 15] = [
     "jinja_trim_blocks",
 ];
 
+/// The file server's commands, as a minion sends them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Query {
     Envs,
@@ -64,6 +65,7 @@ pub enum Query {
     MasterOpts,
 }
 
+/// The file server, over the backends of one configuration.
 pub struct Files {
     config: Arc<Config>,
     roots: Roots,

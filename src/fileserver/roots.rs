@@ -16,6 +16,7 @@ use crate::util::cache::Cache;
 
 const MAX_LINKS: usize = 40;
 
+/// The `roots` backend, with its cache of lists.
 pub struct Roots {
     config: Arc<Config>,
     pub watch: Arc<RootWatch>,

@@ -16,6 +16,7 @@ use crate::util::metrics::LIMIT_HITS;
 /// More than the cache counts for an entry beside its size.
 const SLACK_BYTES: u64 = 1024;
 
+/// The folder of copies, and which of them are still wanted.
 pub struct Spool {
     folder: PathBuf,
     limit: u64,

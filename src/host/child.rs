@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process_group};
 
+/// A program's input and limits.
 pub struct Terms<'t> {
     pub stdin: Option<&'t [u8]>,
     /// Send standard error to standard output.
@@ -19,6 +20,7 @@ pub struct Terms<'t> {
     pub output_bytes: usize,
 }
 
+/// A program that ended by itself, with its output.
 pub struct Finished {
     pub pid: u32,
     pub status: ExitStatus,
@@ -26,6 +28,7 @@ pub struct Finished {
     pub stderr: Vec<u8>,
 }
 
+/// Why a program gave no result: it could not be run, or passed a limit.
 #[derive(Debug)]
 pub enum Error {
     Io(io::Error),

@@ -17,6 +17,7 @@ const SYSTEM_BUNDLES: [&str; 5] = [
 ];
 const MOST_REDIRECTS: u32 = 5;
 
+/// A request's trust, proxy and limits.
 pub struct Terms {
     pub trust: Trust,
     /// A URL.
@@ -26,6 +27,7 @@ pub struct Terms {
     pub body_bytes: usize,
 }
 
+/// Which servers' certificates are accepted.
 pub enum Trust {
     System,
     Bundle(PathBuf),

@@ -12,12 +12,14 @@ const MOST_LOOKUPS: usize = 256;
 /// Each look-up under way holds a clone.
 static UNDER_WAY: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
 
+/// The version of IP whose addresses are wanted.
 #[derive(Clone, Copy)]
 pub enum Family {
     V4,
     V6,
 }
 
+/// Why a name has no answer.
 #[derive(Debug, PartialEq)]
 pub enum Error {
     Time,

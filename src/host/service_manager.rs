@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::net::{SendFlags, send};
 use rustix::time::{ClockId, clock_gettime};
 
+/// The connection to systemd, if there is one.
 pub struct ServiceManager(Option<UnixDatagram>);
 
 impl ServiceManager {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
+/// A process's memory now and at its peak, and its CPU time so far.
 #[derive(Clone, Copy)]
 pub struct Usage {
     pub resident_bytes: u64,

@@ -11,6 +11,7 @@ use rustix::fs::{Gid, Uid};
 
 use crate::model::text::shorten;
 
+/// An account of the operating system.
 pub struct User {
     name: String,
     uid: u32,

@@ -19,6 +19,7 @@ use crate::store::cached_pillars::{CachedPillar, CachedPillars, Pillarenv};
 /// Each costs two renders for every minion that differs.
 const MOST_ENVIRONMENTS: usize = 50;
 
+/// The result of `check --against-cache`.
 pub struct Comparison {
     pub minions: BTreeMap<MinionId, Verdict>,
     /// From the cached pillar to ours.
@@ -28,12 +29,14 @@ pub struct Comparison {
     pub has_dynamic_remote: bool,
 }
 
+/// How one minion's pillar compares with the cached one.
 pub struct Verdict {
     pub result: Outcome,
     pub remarks: Vec<Remark>,
     pub cached_at: Option<SystemTime>,
 }
 
+/// Whether a minion's two pillars are the same.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
     Identical,
@@ -41,6 +44,7 @@ pub enum Outcome {
     NotCompared,
 }
 
+/// Something that helps to read a verdict.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Remark {
     /// The result is that of a render with this `pillarenv`.
@@ -58,6 +62,7 @@ pub enum Remark {
     Unreadable(String),
 }
 
+/// Gathers the verdicts while the pillars are rendered.
 pub(super) struct Comparer<'c> {
     inspector: &'c Inspector,
     render_options: &'c RenderOptions,

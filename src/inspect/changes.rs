@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use crate::model::pack::Pack;
 use crate::model::{Arena, MinionId, Value};
 
+/// Changes that all happen to the same minions.
 pub struct Group {
     pub minions: Vec<MinionId>,
     pub changes: Vec<Change>,
@@ -33,6 +34,7 @@ pub(super) struct Found<'a> {
 /// A change's key, and a digest of its true values.
 type Identity = (Vec<String>, [u8; 32]);
 
+/// Each distinct change so far, with the minions that have it.
 #[derive(Default)]
 pub(super) struct Changes(Mutex<BTreeMap<Identity, (Change, Vec<MinionId>)>>);
 

@@ -15,6 +15,7 @@ use crate::source::Directory;
 use crate::store::pillar_errors::{Place, Report};
 use crate::{cluster, keys};
 
+/// The result of `master check`.
 #[derive(Default)]
 pub struct Findings {
     pub errors: Vec<Finding>,
@@ -28,6 +29,7 @@ pub struct Findings {
     pub comparison: Option<Comparison>,
 }
 
+/// One fault or doubt, with the minions that it touches.
 pub struct Finding {
     /// `config`, `remote`, `root`, `master_key`, `store`, `key_ring`, `minions`, `pillar`, `reactor`, `python` or `cache`.
     pub area: &'static str,

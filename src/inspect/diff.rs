@@ -5,6 +5,7 @@ use super::{Inspector, Progress, Proposal, Shared, Sharing};
 use crate::model::MinionId;
 use crate::sls::RenderOptions;
 
+/// The result of `master pillar diff`.
 pub struct Diff {
     /// What is served, and what stands in for it.
     pub names: [String; 2],

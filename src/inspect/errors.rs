@@ -10,6 +10,7 @@ use crate::sls::RenderOptions;
 use crate::store::pillar_errors::Mark;
 use crate::store::pillar_errors::Report;
 
+/// A minion that was sent a failed pillar, with the errors then and now.
 pub struct Failed {
     pub id: MinionId,
     pub mark: Mark,

@@ -8,6 +8,7 @@ use crate::sls::trace::Setting;
 use crate::sls::{Rendered, place_of};
 use crate::store::pillar_errors::Place;
 
+/// One key's value in the pillar, and each place that had a say in it.
 pub struct Key<'a> {
     /// `None` if the pillar has no such key.
     pub value: Option<Value<'a>>,
@@ -17,12 +18,14 @@ pub struct Key<'a> {
     pub settings: Vec<Origin<'a>>,
 }
 
+/// One place that set or removed a key.
 pub struct Origin<'a> {
     pub effect: Effect,
     pub place: Place,
     pub value: Value<'a>,
 }
 
+/// What one place did to the key's final value.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effect {
     /// The value, or with others a part of it.

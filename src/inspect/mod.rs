@@ -31,6 +31,7 @@ use crate::source::git::Mirrors;
 use crate::store::keys::{KeyStore, Status};
 use crate::store::pillar_errors::Report;
 
+/// Renders pillars for a command, from the configuration and the daemon's records.
 pub struct Inspector {
     pub evaluator: Evaluator,
     pub show_secrets: bool,

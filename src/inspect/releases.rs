@@ -14,6 +14,7 @@ type Release = (u32, u32);
 const VERSION_2: [Release; 3] = [(3002, 8), (3003, 4), (3004, 1)];
 const VERSION_3: [Release; 2] = [(3006, 12), (3007, 4)];
 
+/// Gathers the minions that are too old for `minimum_auth_version`, by release.
 pub(super) struct TooOld {
     minimum_auth_version: u8,
     minions: Mutex<BTreeMap<Release, Vec<MinionId>>>,

@@ -14,6 +14,7 @@ use crate::store::keys::{self, KeyStore};
 use crate::store::pillar_errors::PillarErrors;
 use crate::store::{self, lock};
 
+/// The result of `master status`.
 pub struct Status {
     pub is_running: bool,
     /// Then the daemon cannot record what it sees, and the rest may be old.
@@ -24,6 +25,7 @@ pub struct Status {
     pub nodes: Result<Vec<Node>, String>,
 }
 
+/// The part of the status that is about keys, minions and the daemon's own faults.
 pub struct FleetStatus {
     /// How many keys are in each state.
     pub keys: Vec<(&'static str, usize)>,
@@ -34,6 +36,7 @@ pub struct FleetStatus {
     pub python: Vec<ChildLine>,
 }
 
+/// One Python child in the status.
 pub struct ChildLine {
     pub name: String,
     /// Its id and resident bytes, unless none of that name is running.
@@ -41,6 +44,7 @@ pub struct ChildLine {
     pub restarts: u64,
 }
 
+/// One accepted minion in the status.
 pub struct MinionLine {
     pub id: MinionId,
     /// Set while it is connected.

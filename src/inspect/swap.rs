@@ -8,12 +8,14 @@ use crate::config::roots::ANY_ENV;
 use crate::model::text::shorten;
 use crate::sls::{Replaced, Replacement, Views};
 
+/// The change that `pillar diff` is asked about.
 pub enum Proposal {
     /// A branch, a tag or a commit.
     Reference(String),
     WorkingCopy(PathBuf),
 }
 
+/// A served source, and what is rendered in its place.
 pub struct Swap {
     pub replaced: Replaced,
     pub replacement: Replacement,

@@ -19,6 +19,7 @@ use crate::store::batch_runs::{BatchFiles, BatchState};
 use crate::store::jobs::JobCache;
 use crate::wire::event::Event;
 
+/// Reads and changes the states of batch runs, one change at a time.
 pub struct BatchRuns {
     /// Held from reading a state until it is written.
     files: Mutex<BatchFiles>,

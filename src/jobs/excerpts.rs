@@ -9,6 +9,7 @@ use crate::store::minion_data::{MinionData, Part};
 use crate::targeting::excerpt;
 use crate::util::cache::Cache;
 
+/// A cache of the grains and pillar keys that targets have named, for each minion.
 pub struct Excerpts {
     data: Arc<MinionData>,
     /// Each with the stamp of its file, which other programs may change.

@@ -14,6 +14,7 @@ use crate::util::broadcast::Reader;
 use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::Event;
 
+/// How a job is spread over its minions, and how long they are waited for.
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub timeout: Duration,
@@ -28,6 +29,7 @@ pub struct Plan {
 /// Each minion's return event, packed; `None` for one that stayed silent.
 pub type Answers = BTreeMap<String, Option<Vec<u8>>>;
 
+/// What came of a job that was followed to its end.
 #[derive(Default)]
 pub struct Gathered {
     /// The last one, if there were batches; `None` if no minion was there to be sent one.

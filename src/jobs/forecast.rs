@@ -19,6 +19,7 @@ pub(super) enum Cached {
     Unknown,
 }
 
+/// The minions that a target should reach, and the ids that it names and that have no key.
 #[derive(Default)]
 pub struct Forecast {
     pub minions: Vec<MinionId>,

@@ -10,6 +10,7 @@ use crate::wire::event::Event;
 pub const LOOK_UP: &str = "The minions may not have all finished running and any remaining minions will return upon \
     completion. To look up the return data for this job later, run the following command:\n\nsalt-run jobs.lookup_jid";
 
+/// The wait for one job's returns. The caller feeds it events and the time, and it says what to do next.
 pub struct Gathering {
     jid: String,
     waiting: BTreeSet<String>,

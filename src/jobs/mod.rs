@@ -40,6 +40,7 @@ use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::cache::Cache;
 use crate::util::metrics::LIMIT_HITS;
 
+/// Publishes jobs and stores their returns, under one configuration.
 #[derive(Clone)]
 pub struct Jobs {
     config: Arc<Config>,

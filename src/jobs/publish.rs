@@ -24,6 +24,7 @@ use crate::wire::reply;
 const PASSED_ON: [&str; 7] =
     ["master_id", "id", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts"];
 
+/// Why a job was not published.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the job's '{0}' is missing or malformed")]
@@ -62,6 +63,7 @@ enum Function<'a> {
     Several(Packed<'a>),
 }
 
+/// A job that has been sent, with the minions that should answer.
 pub struct Published {
     pub jid: Jid,
     pub minions: Vec<MinionId>,
@@ -70,6 +72,7 @@ pub struct Published {
     pub warning: Option<String>,
 }
 
+/// An encrypted job on its way to the subscribers.
 pub struct Publication {
     /// Sealed and packed.
     pub message: Vec<u8>,

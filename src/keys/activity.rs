@@ -21,6 +21,7 @@ use crate::store::pillar_errors::Report;
 const MINIONS_SAVED_PER_SECOND: u64 = 1000;
 const MOST_FAILED_REACTIONS: usize = 100;
 
+/// The record behind `master status`, kept in memory and saved now and then.
 pub struct Activity {
     file: ActivityFile,
     record: Mutex<Record>,

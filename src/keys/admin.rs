@@ -13,10 +13,12 @@ pub use crate::store::keys::Status;
 use crate::store::operator::Dropfile;
 use crate::wire::crypto::{MinionKey, tidy_pem};
 
+/// Minions' ids by the status of their keys.
 pub type Listing = Vec<(Status, Vec<MinionId>)>;
 /// Names with their keys or fingerprints, under `local` or the directory of a status.
 pub type Sections = Vec<(&'static str, Vec<(String, String)>)>;
 
+/// What an operator does to a key.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
     Accept,

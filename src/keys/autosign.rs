@@ -18,6 +18,7 @@ const MAX_GRAIN_BYTES: usize = 4096;
 const GROUP_WRITES: u32 = 0o020;
 const OTHERS_WRITE: u32 = 0o002;
 
+/// Decides by the `autosign_*` and `autoreject_file` options.
 pub struct Autosign<'c>(pub &'c Config);
 
 impl Autosign<'_> {

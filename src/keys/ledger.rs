@@ -31,6 +31,7 @@ pub struct Member {
     pub pace: Pace,
 }
 
+/// The key with which jobs are encrypted, which all signed-in minions share.
 pub struct PublishKey {
     pub key: SharedKey,
     /// The master's signature of the key.
@@ -39,6 +40,7 @@ pub struct PublishKey {
     pub made: u64,
 }
 
+/// The secrets, and the file that keeps them.
 pub struct Ledger {
     pub file: StateFile,
     master_digest: String,

@@ -21,6 +21,7 @@ use crate::store;
 use crate::store::replication::ClusterError;
 use crate::wire::crypto;
 
+/// A fault of the master's own in working with keys.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::Fleet;
 use crate::model::MinionId;
 
+/// Matches the subscribers of the publish port to minions.
 pub struct Presence {
     fleet: Arc<Fleet>,
     state: Mutex<State>,

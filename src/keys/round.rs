@@ -7,6 +7,7 @@ use foldhash::HashSet;
 
 use crate::model::MinionId;
 
+/// The minions that have yet to sign in since the last rotation.
 #[derive(Default)]
 pub struct Round {
     /// Those that had an earlier publish key, and lack this one.

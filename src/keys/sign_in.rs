@@ -24,6 +24,7 @@ use crate::wire::reply;
 /// How long a count of keys is trusted, in spite of what operators do meanwhile.
 const RECOUNT_AFTER: Duration = Duration::from_secs(1);
 
+/// Answers `_auth` requests.
 pub struct SignIns {
     fleet: Arc<Fleet>,
     /// Held while a key that is not accepted is judged and filed, so that two cannot take one id.
@@ -43,6 +44,7 @@ struct Count {
     taken: Instant,
 }
 
+/// What became of an offered key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Verdict {
     Accepted,

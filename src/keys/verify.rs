@@ -32,6 +32,7 @@ impl ProvenMinion for VerifiedMinion {
     }
 }
 
+/// Who sent a sealed request, as far as it proves.
 pub enum Sender {
     /// With a command that it gives in its own name, or `None` for any other.
     Minion(VerifiedMinion, Option<MinionCommand>),
@@ -39,6 +40,7 @@ pub enum Sender {
     Anonymous,
 }
 
+/// A sealed request that has been decrypted, with its sender.
 pub struct Verified {
     pub sender: Sender,
     pub command: String,
@@ -49,6 +51,7 @@ pub struct Verified {
     load: Vec<u8>,
 }
 
+/// Why a sealed request is refused.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum VerifyError {
     #[error("it uses protocol version {0}, and the lowest allowed is {1} (minimum_auth_version)")]

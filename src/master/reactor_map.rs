@@ -13,6 +13,7 @@ use crate::model::{Arena, glob};
 use crate::store::disk;
 use crate::yaml::{self, Dialect};
 
+/// The rules of the `reactor` option, read again when their file changes.
 pub struct ReactorMap {
     config: Arc<Config>,
     rules: RwLock<Vec<Rule>>,

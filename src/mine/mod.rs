@@ -20,6 +20,7 @@ use crate::util::metrics::LIMIT_HITS;
 /// Marks an entry that holds its data beside who may read it.
 const ACL_MARK: &str = "__saltmine_acl__";
 
+/// Reads and changes mine data in the minion data cache.
 pub struct Mine {
     config: Arc<Config>,
     data: Arc<MinionData>,

@@ -13,6 +13,7 @@ use super::{Dict, Flavor, List, Value, budget};
 /// An arena that grew past this is given back to the allocator when it is reset.
 const USUAL_BYTES: usize = 1 << 20;
 
+/// A bump allocator that can also keep shared values alive until it is reset.
 #[derive(Default)]
 pub struct Arena {
     bump: Bump,

@@ -3,12 +3,14 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+/// How many minions of a batch run work at once.
 #[derive(Clone, Copy)]
 pub enum Size {
     Count(usize),
     Percent(f64),
 }
 
+/// The minions of a batch run that wait and that are at work.
 pub struct Batch {
     waiting: BTreeSet<String>,
     active: BTreeSet<String>,

@@ -15,6 +15,7 @@ pub const STACK_BYTES: usize = 64 << 20;
 const MAX_DEPTH: u32 = 1500;
 const STEPS_BETWEEN_CLOCK_READS: u64 = 4096;
 
+/// The limits for one piece of work.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     pub steps: u64,
@@ -24,6 +25,7 @@ pub struct Budget {
     pub time: Duration,
 }
 
+/// Why a piece of work was stopped.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Abort {
     #[error("the render took more than {0} steps (saltern: render_steps); is there an endless loop?")]

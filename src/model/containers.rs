@@ -25,11 +25,13 @@ pub enum Flavor {
     Aggregate,
 }
 
+/// A Python list in an arena.
 pub struct List<'a> {
     items: RefCell<BumpVec<'a, Value<'a>>>,
     pub flavor: Cell<Flavor>,
 }
 
+/// A Python dict in an arena, in the order of insertion.
 pub struct Dict<'a> {
     entries: RefCell<BumpVec<'a, (Value<'a>, Value<'a>)>>,
     /// Positions of the first `index.len()` entries; brought up to date by each search.

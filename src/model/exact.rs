@@ -12,6 +12,7 @@ const BIG_INTEGER: u8 = 3;
 const BYTES: u8 = 4;
 const ORDERED: u8 = 5;
 
+/// A value that packs with extension types for what plain msgpack would blur.
 pub struct Exact<'a>(pub Value<'a>);
 
 impl Pack for Exact<'_> {

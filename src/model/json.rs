@@ -6,6 +6,7 @@
 use super::print::{self, push};
 use super::{Arena, Value, budget, sort_by_key};
 
+/// A fault in JSON text, with its offset in bytes.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}")]
 pub struct Error {
@@ -13,6 +14,7 @@ pub struct Error {
     pub offset: usize,
 }
 
+/// The options of Python's `json.dumps`.
 #[derive(Clone, Copy, Default)]
 pub struct Style<'s> {
     pub indent: Option<&'s str>,

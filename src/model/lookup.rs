@@ -33,6 +33,7 @@ fn typed_key<'a>(word: &str) -> Option<Value<'a>> {
     }
 }
 
+/// How a target's value is compared with a grain or a pillar key.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pattern {
     Glob,

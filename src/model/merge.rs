@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use super::{Arena, Dict, Flavor, Value, budget};
 
+/// A value of `pillar_source_merging_strategy`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Strategy {
     Recurse { merge_lists: bool },

@@ -10,6 +10,7 @@ pub const MAX_DEPTH: usize = 256;
 const MAX_FIELDS: usize = 256;
 const EXT_DATETIME: u8 = 78;
 
+/// Why bytes are not the msgpack that was expected.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("the msgpack value is cut short")]
@@ -33,6 +34,7 @@ pub struct PackedBuf(Vec<u8>);
 #[derive(Default)]
 pub struct Fields<'a>(Vec<(&'a str, Packed<'a>)>);
 
+/// One scalar, or the start of an array or a map.
 pub(super) enum Head<'a> {
     Nil,
     Bool(bool),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::text::shorten;
 
+/// A name that cannot be used as its kind of name.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("'{name}' is not a valid {kind}")]
 pub struct NameError {

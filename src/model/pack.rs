@@ -9,6 +9,7 @@ use super::{Fields, Jid, MinionId, Packed, RelPath, Value};
 
 const INFALLIBLE: &str = "writing to a Vec cannot fail";
 
+/// What can be written as msgpack.
 pub trait Pack {
     fn pack(&self, out: &mut Vec<u8>);
 

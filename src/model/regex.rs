@@ -15,6 +15,7 @@ const MAX_PATTERN_BYTES: usize = 256 << 10;
 
 static COMPILED: LazyLock<Cache<Arc<fancy_regex::Regex>>> = LazyLock::new(|| Cache::new("regex", CACHE_BYTES));
 
+/// The flags of Python's `re`, and whether a match must begin at the start.
 #[derive(Clone, Copy, Default)]
 pub struct Flags {
     pub ignore_case: bool,
@@ -23,6 +24,7 @@ pub struct Flags {
     pub anchored: bool,
 }
 
+/// A compiled pattern in Python's syntax.
 #[derive(Clone)]
 pub struct Regex(Arc<fancy_regex::Regex>);
 

@@ -10,6 +10,7 @@ use super::{Packed, Value, budget, glob, net};
 
 const OPERATORS: [&str; 5] = ["and", "or", "not", "(", ")"];
 
+/// Salt's `tgt_type`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Glob,
@@ -38,6 +39,7 @@ const KINDS: [(&str, Kind); 12] = [
     ("compound_pillar_exact", Kind::Compound(Pattern::Exact)),
 ];
 
+/// Why a target cannot be matched.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     /// Salt logs these and matches nothing, and working trees depend on that.
@@ -60,6 +62,7 @@ pub struct Expanded {
     ids: Option<Vec<String>>,
 }
 
+/// One minion, as a target sees it.
 #[derive(Clone, Copy)]
 pub struct Subject<'s, 'a> {
     pub id: &'s str,

@@ -28,6 +28,7 @@ pub enum Value<'a> {
     Object(&'a Object<'a>),
 }
 
+/// Python's `range`.
 pub struct Range {
     pub start: i64,
     pub stop: i64,
@@ -40,6 +41,7 @@ pub struct View<'a> {
     pub dict: &'a Dict<'a>,
 }
 
+/// Which of `dict.keys()`, `values()` and `items()` a view is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ViewKind {
     Keys,

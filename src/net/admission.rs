@@ -19,12 +19,14 @@ const STRANGERS_TOLERATED: usize = 2;
 /// How long fewer connections are admitted after descriptors have run out.
 const SHORTAGE: Duration = Duration::from_secs(10);
 
+/// The port on which a connection came.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Port {
     Requests,
     Publish,
 }
 
+/// Counts the open connections, and chooses which to close when there are too many.
 pub struct Admission {
     pub limit: usize,
     state: Mutex<State>,

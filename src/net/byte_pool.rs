@@ -14,6 +14,7 @@ pub const STEP_BYTES: usize = 64 << 10;
 /// How long a step may take while others wait for room.
 const CROWDED_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The bytes that one limit allows to all connections together.
 pub struct BytePool {
     option: &'static str,
     size: usize,
@@ -26,6 +27,7 @@ pub struct BytePool {
     time_limit: Duration,
 }
 
+/// One connection's share of a [`BytePool`], given back when it is dropped.
 pub struct BytePermit<'p> {
     pool: &'p BytePool,
     held: Option<SemaphorePermit<'p>>,

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 /// How long the requests that were taken may still run.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Tells connections to stop reading, and waits for the requests that they have taken.
 #[derive(Default)]
 pub struct Drain {
     has_begun: watch::Sender<bool>,

@@ -2,6 +2,7 @@
 
 use crate::model::text::sanitize;
 
+/// One of the colours that Salt's outputters use.
 #[derive(Clone, Copy)]
 pub enum Colour {
     Red,
@@ -16,6 +17,7 @@ pub enum Colour {
     LightMagenta,
 }
 
+/// Colours text, unless colour is off.
 #[derive(Clone, Copy)]
 pub struct Painter {
     pub enabled: bool,

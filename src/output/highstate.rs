@@ -11,6 +11,7 @@ use crate::model::{Dict, Value, print};
 const MARGIN: &str = "              ";
 const WIDTH: usize = 80;
 
+/// Prints state results as Salt's `highstate` outputter does.
 pub struct Highstate<'s> {
     pub style: &'s States,
     pub painter: Painter,

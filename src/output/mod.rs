@@ -22,6 +22,7 @@ use crate::model::text::sanitize;
 
 pub use self::plain::json;
 
+/// One of Salt's outputters.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Nested,
@@ -40,6 +41,7 @@ impl Format {
     }
 }
 
+/// The flags that choose the outputter and its destination.
 #[derive(clap::Args)]
 #[group(id = "output_options")]
 pub struct Options {

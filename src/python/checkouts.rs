@@ -14,6 +14,7 @@ use crate::model::RelPath;
 use crate::source::Snapshot;
 use crate::util::metrics::LIMIT_HITS;
 
+/// The checked-out trees that are kept, within a limit in bytes.
 pub struct Checkouts {
     folder: PathBuf,
     limit_bytes: usize,

@@ -45,6 +45,7 @@ const RUNNERS_OF_DAEMON: [&str; 12] = [
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const USERS_BYTES: usize = 2 << 20;
 
+/// The way into a site's Python under one configuration. It starts the parent process when it is needed.
 pub struct Python {
     pub config: Arc<Config>,
     files: Arc<Files>,

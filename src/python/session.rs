@@ -14,6 +14,7 @@ use crate::util::metrics::{LIMIT_HITS, PYTHON_CALLS};
 
 type Answer<'a> = &'a dyn Fn(&Fields<'_>) -> Result<Vec<u8>, String>;
 
+/// What a session's calls are for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose<'n> {
     /// A render or `master_tops`.
@@ -28,6 +29,7 @@ pub enum Purpose<'n> {
     Engine(&'n str),
 }
 
+/// The calls of one render, login or other task, and the worker that runs them.
 pub struct Session<'p> {
     python: &'p Python,
     purpose: Purpose<'p>,

@@ -9,6 +9,7 @@ use crate::model::text::WITHOUT_PYTHON;
 
 const MOST_FILES: usize = 10_000;
 
+/// The kind of Salt module that a site's file provides.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Kind {
     Module,

@@ -17,6 +17,7 @@ const SIGNATURE_HEADERS: [(&str, &str); 2] = [("x-hub-signature-256", "sha256=")
 const MAX_SECRET_BYTES: u64 = 4096;
 const URL_FIELDS: [&str; 7] = ["clone_url", "ssh_url", "git_url", "html_url", "git_http_url", "git_ssh_url", "url"];
 
+/// Why a webhook is not taken as proven.
 #[derive(Debug, thiserror::Error)]
 pub enum SignatureError {
     #[error("it has none of the headers X-Hub-Signature-256, X-Gitea-Signature and X-Gitlab-Token")]

@@ -9,6 +9,7 @@ use crate::fileserver::gitfs::{refuse_empty, served_commit};
 use crate::model::text::shorten;
 use crate::source::git::{Commit, Mirrors, View};
 
+/// One git remote in `master status` and the metrics.
 pub struct RemoteLine {
     /// `git_pillar` or `gitfs`.
     pub role: &'static str,

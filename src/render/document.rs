@@ -7,6 +7,7 @@ use super::jinja::{Output, Place, SourceFile};
 use crate::model::{Dict, Value};
 use crate::yaml::KeyOffsets;
 
+/// A file's value, with the text from which it was parsed.
 pub struct Document<'a> {
     pub value: Value<'a>,
     pub file: SourceFile<'a>,

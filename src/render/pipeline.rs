@@ -43,6 +43,7 @@ pub trait ForeignRenderers<'a> {
     ) -> Result<Value<'a>, Failure>;
 }
 
+/// One file to render, with its variables and its ways to the outside.
 pub struct Job<'j, 'a> {
     pub file: SourceFile<'a>,
     /// The pipeline of a file without a `#!` line.

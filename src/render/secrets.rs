@@ -9,6 +9,7 @@ pub const MASK: &str = "**********";
 /// A shorter secret is hidden only where it is a whole word; anywhere else it would be found by chance.
 const DISTINCT_BYTES: usize = 5;
 
+/// Gathers plaintexts during a render, and masks them in text.
 #[derive(Default)]
 pub struct Secrets(RefCell<Vec<Arc<Secret>>>);
 

@@ -3,6 +3,7 @@
 use crate::config::pillar::PillarOptions;
 use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 
+/// One renderer of a pipeline such as `jinja|yaml|gpg`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage<'t> {
     /// `jinja -s` also takes the output of a stage that is not a template.
@@ -22,6 +23,7 @@ pub enum Stage<'t> {
 
 const NAMES: [&str; 5] = ["jinja", "yaml", "yamlex", "json", "gpg"];
 
+/// A parsed pipeline of renderers.
 #[derive(Debug, Default, PartialEq)]
 pub struct Stages<'t> {
     pub stages: Vec<Stage<'t>>,

@@ -14,6 +14,7 @@ use crate::wire::event::{LISTEN_SOCKET, SEND_SOCKET};
 
 /// Salt's client takes the master for down unless this exists. It never opens it.
 const SIGN_OF_LIFE: &str = "publish_pull.ipc";
+/// The daemon's TCP ports, bound and not yet served.
 pub struct Ports {
     pub(super) publish: Port,
     pub(super) requests: Port,

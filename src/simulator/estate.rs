@@ -23,6 +23,7 @@ const POLL: Duration = Duration::from_millis(5);
 /// Below the range from which the minions' own ports come.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 
+/// A master that the simulation has started, with its directory.
 pub struct Estate {
     pub config: Config,
     master: Option<Child>,

@@ -20,6 +20,7 @@ const DIGEST_BYTES: usize = 20;
 /// Small primes that keys share. Such keys are quick to use and easy to break.
 pub struct Primes(Vec<Arc<Prime>>);
 
+/// A simulated minion's key pair.
 pub struct Key {
     pub public_pem: String,
     /// The X9.31 signature of the word `salt`.

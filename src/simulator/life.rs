@@ -25,6 +25,7 @@ pub enum Habit {
     SignIn,
 }
 
+/// The task of one simulated minion.
 pub struct Life {
     pub minion: Minion,
     pub number: usize,

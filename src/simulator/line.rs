@@ -11,6 +11,7 @@ use crate::wire::zmtp::{self, Command, GREETING_BYTES, Header, Kind};
 const READ_BYTES: usize = 1024;
 const MAX_FRAME_BYTES: u64 = 64 << 20;
 
+/// A connection to one of the master's ports.
 pub struct Line {
     stream: TcpStream,
     unread: Vec<u8>,

@@ -26,6 +26,7 @@ const RECONNECT_WAIT: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 struct Patience(Duration, usize);
 
+/// One simulated minion's identity, connection and keys.
 pub struct Minion {
     pub id: String,
     key: Arc<Key>,

@@ -16,6 +16,7 @@ pub use self::stages::run;
 pub use self::tally::Counts;
 use crate::host::usage::Usage;
 
+/// The settings of a simulation.
 pub struct Plan {
     pub minions: usize,
     /// In the throw-away master's pillar.
@@ -29,6 +30,7 @@ pub struct Plan {
     pub time_limit: Duration,
 }
 
+/// The measurements of one stage of a simulation.
 pub struct Stage {
     pub name: &'static str,
     pub time: Duration,

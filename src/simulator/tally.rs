@@ -8,9 +8,11 @@ use parking_lot::Mutex;
 /// Faults of further kinds are counted together.
 const KINDS_OF_FAULT: usize = 8;
 
+/// The counts that all simulated minions add to.
 #[derive(Default)]
 pub struct Tally(Mutex<Counts>);
 
+/// What happened in one stage.
 #[derive(Default)]
 pub struct Counts {
     /// Minions that have done what the stage asks.
@@ -27,6 +29,7 @@ pub struct Counts {
     pub faults: BTreeMap<String, usize>,
 }
 
+/// Something that a simulated minion found wrong.
 pub struct Fault(pub String);
 
 impl<E: ToString> From<E> for Fault {

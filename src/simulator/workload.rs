@@ -21,6 +21,7 @@ part@:
 {%- endfor %}
 ";
 
+/// One simulated minion's id and number, from which its grains and pillar follow.
 pub struct Profile<'p> {
     pub id: &'p str,
     pub number: usize,

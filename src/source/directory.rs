@@ -18,6 +18,7 @@ use crate::model::text::sanitize;
 const FOR_READING: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 const FOR_DESCENDING: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
+/// A snapshot that reads a directory on disk.
 pub struct Directory {
     path: PathBuf,
     follow: bool,

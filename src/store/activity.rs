@@ -12,6 +12,7 @@ use super::versioned::{self, Versioned};
 const FORMAT: i64 = 1;
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
+/// The content of the file.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
@@ -27,6 +28,7 @@ pub struct Record {
     pub python: BTreeMap<String, Children>,
 }
 
+/// The Python processes under one name, and how often one has been restarted.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Children {
@@ -34,6 +36,7 @@ pub struct Children {
     pub restarts: u64,
 }
 
+/// The last failure of one reactor file.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct FailedReaction {
@@ -51,6 +54,7 @@ pub struct Seen {
     pub last_highstate: Option<Highstate>,
 }
 
+/// The summary of a minion's last highstate.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Highstate {

@@ -32,6 +32,7 @@ pub struct BatchState {
     settings: Vec<u8>,
 }
 
+/// Reads and writes the states of batch runs, and their index.
 pub struct BatchFiles {
     index: PathBuf,
     cache: Arc<JobCache>,

@@ -9,12 +9,14 @@ use crate::model::{MinionId, Packed, SaltEnv};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
+/// Finds pillars in either layout of the cache.
 pub struct CachedPillars {
     cachedir: PathBuf,
     /// By id, those for which there is a `pillar/<id>:<pillarenv>.p`.
     pillarenvs: BTreeMap<String, Vec<SaltEnv>>,
 }
 
+/// One minion's cached pillar, with when and for which pillarenv it was rendered.
 pub struct CachedPillar {
     /// A map.
     pub packed: Vec<u8>,

@@ -7,6 +7,7 @@ use crate::model::{Jid, Packed};
 
 pub(super) const MAX_FILE_BYTES: u64 = 256 << 20;
 
+/// A read-only view of the job cache.
 pub struct JobHistory<'c> {
     root: PathBuf,
     hash_type: &'c str,

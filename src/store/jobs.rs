@@ -16,6 +16,7 @@ use crate::model::{Fields, Jid, MinionId, Packed};
 /// The most that a file and a directory for it take beyond the content.
 const FILE_OVERHEAD_BYTES: u64 = 8192;
 
+/// Writes jobs and returns, and removes old ones.
 pub struct JobCache {
     root: PathBuf,
     hash_type: String,

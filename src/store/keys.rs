@@ -43,6 +43,7 @@ pub struct Watch {
     root: PathBuf,
 }
 
+/// Which keys have changed since the last look.
 pub enum Changes {
     Only(BTreeSet<MinionId>),
     /// Notices were lost, or the directory itself was replaced.

@@ -22,6 +22,7 @@ const EXTRA_FIELD: &str = "extra_minion_data";
 /// The directories of [`Layout::Banks`], in the order of [`Part`].
 const BANKS: [&str; 3] = ["grains", "pillar", "mine"];
 
+/// How the cache is arranged: a directory for each minion, or from Salt 3008 one for each kind of data.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
     /// `minions/<id>/data.p`, up to Salt 3007.
@@ -30,6 +31,7 @@ pub enum Layout {
     Banks,
 }
 
+/// One kind of a minion's cached data.
 #[derive(Clone, Copy)]
 pub enum Part {
     Grains,

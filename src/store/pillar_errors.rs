@@ -35,6 +35,7 @@ pub struct Report {
     pub rendered: Option<String>,
 }
 
+/// Where an error is: a file, a line, and the source that has the file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Place {

@@ -28,6 +28,7 @@ const OTHERS: Holder = (0x20, u32::MAX);
 /// A tag and an id.
 type Holder = (u16, u32);
 
+/// Who, besides its owner, is let into a file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Guest {
     User(u32),

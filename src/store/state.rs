@@ -11,6 +11,7 @@ use super::disk::{self, Error, Survives};
 const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
+/// The keys and the serial numbers that must outlast a restart.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Secrets {
     /// The digest of the master's public key. Secrets do not outlive the key pair.
@@ -33,6 +34,7 @@ pub struct Member {
     pub on_version_3: bool,
 }
 
+/// What was read from the file.
 #[derive(Default)]
 pub struct Saved {
     pub secrets: Option<Secrets>,
@@ -41,6 +43,7 @@ pub struct Saved {
     pub damaged: bool,
 }
 
+/// Reads the file, appends to it, and writes it anew.
 pub struct StateFile {
     path: PathBuf,
     /// `None` while the file is not known to be whole.

@@ -10,12 +10,14 @@ use crate::model::{Arena, MinionId, Packed, Value, budget, wrong_type};
 use crate::store::keys::{KeyStore, Status};
 use crate::store::minion_data::{Layout, MinionData, Part};
 
+/// Matches targets against the keys and the cache on disk.
 pub struct Selector<'c> {
     config: &'c Config,
     keys: KeyStore,
     data: MinionData,
 }
 
+/// An expression, with its type and the delimiter of its keys.
 #[derive(Clone, Copy)]
 pub struct Target<'t> {
     pub kind: Kind,
@@ -23,6 +25,7 @@ pub struct Target<'t> {
     pub delimiter: &'t str,
 }
 
+/// Why no minions could be selected.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

@@ -10,11 +10,13 @@ use tokio::sync::Notify;
 /// What an item costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 64;
 
+/// The sending end.
 pub struct Broadcast<T: ?Sized> {
     backlog_bytes: usize,
     shared: Arc<Shared<T>>,
 }
 
+/// One reader's place in the stream.
 pub struct Reader<T: ?Sized> {
     /// The number of its next item. It is cut off once that has left the backlog.
     place: u64,

@@ -9,6 +9,7 @@ use super::metrics::{CACHE_BYTES, CACHE_EVICTIONS, CACHE_HITS, CACHE_LIMIT, CACH
 /// What an entry costs beside its key and value.
 const OVERHEAD_BYTES: usize = 96;
 
+/// Values by keys of bytes. It counts its hits, misses and evictions for the metrics.
 pub struct Cache<V> {
     limit: usize,
     inner: Mutex<Inner<V>>,

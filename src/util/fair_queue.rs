@@ -9,6 +9,7 @@ use hashlink::LinkedHashMap;
 /// Room for more senders than this is given back once the queue is empty.
 const USUAL_SENDERS: usize = 64;
 
+/// Items of type `T`, in one line for each sender `S`.
 pub struct FairQueue<S, T> {
     /// The sender whose turn is next comes first. None has an empty line.
     lines: LinkedHashMap<S, Line<T>>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+/// A shared pointer that can be swapped.
 pub struct Live<T>(RwLock<Arc<T>>);
 
 impl<T> Live<T> {

@@ -12,7 +12,9 @@ const REQUEST_SECONDS: [f64; 10] = [0.0002, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 
 
 static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::new);
 
+/// A metric that only rises, with labels.
 pub struct Counter(LazyLock<IntCounterVec>);
+/// A metric that is set, with labels.
 pub struct Gauge(LazyLock<IntGaugeVec>);
 /// Keeps a gauge one higher until it is dropped.
 pub struct Counted(IntGauge);

@@ -28,6 +28,7 @@ const X931: i32 = 5;
 /// A smaller key has no room for a key string under OAEP.
 const MINION_KEY_BITS: std::ops::RangeInclusive<u32> = 1024..=16384;
 
+/// Why a key cannot be read or used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it is not an RSA public key of 1024 to 16384 bits in PEM form")]
@@ -49,6 +50,7 @@ pub enum Hash {
 #[derive(Clone)]
 pub struct SharedKey(Zeroizing<[u8; KEY_BYTES]>);
 
+/// The master's RSA key pair.
 pub struct MasterKey {
     key: PKey<Private>,
     public_pem: String,

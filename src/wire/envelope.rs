@@ -9,6 +9,7 @@ pub const VERSION: i64 = 3;
 /// Real nonces have 32 characters. Replies repeat them.
 const MAX_NONCE_BYTES: usize = 128;
 
+/// Why a frame is no request.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -17,17 +18,20 @@ pub enum Error {
     Field(&'static str),
 }
 
+/// The outer layer of a request, with the version of Salt's protocol.
 pub struct Envelope<'a> {
     /// 0 where the sender is too old to say.
     pub version: i64,
     pub content: Content<'a>,
 }
 
+/// A request's load, in the clear or encrypted.
 pub enum Content<'a> {
     Clear(Fields<'a>),
     Sealed(Sealed<'a>),
 }
 
+/// An encrypted load, with the id that claims to have sent it.
 pub struct Sealed<'a> {
     /// Only a claim, until the load opens with that minion's key.
     pub id: Option<&'a str>,
@@ -35,12 +39,14 @@ pub struct Sealed<'a> {
     pub algorithms: Algorithms,
 }
 
+/// The hashes that a minion asks for in RSA encryption and in signatures.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Algorithms {
     pub encryption: Hash,
     pub signing: Hash,
 }
 
+/// Which of a minion's two algorithms is not supported.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum UnknownAlgorithm {
     Encryption,

@@ -12,6 +12,7 @@ const TAG_END: &[u8] = b"\n\n";
 const FRAME_START: &[u8] = b"\x82\xa4head\x80\xa4body\xc6";
 const TRIMMED: &str = "VALUE_TRIMMED";
 
+/// Why an event socket's bytes cannot be read.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("it sent something that is not an event")]
@@ -27,6 +28,7 @@ pub struct Event {
     tag_bytes: usize,
 }
 
+/// Whether each event on a socket has its length before it, which depends on the release of Salt.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {
     Bare,

@@ -8,6 +8,7 @@ const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
 
+/// How a peer has broken the protocol.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("it does not speak ZeroMQ (ZMTP 3); is its transport set to zeromq?")]
@@ -27,6 +28,7 @@ pub enum Role {
     Publisher,
 }
 
+/// Whether a frame is a command, the last part of a message, or a part before it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Command,
@@ -35,6 +37,7 @@ pub enum Kind {
     Last,
 }
 
+/// The start of a frame.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Header {
     pub kind: Kind,
@@ -42,6 +45,7 @@ pub struct Header {
     pub length: u64,
 }
 
+/// A frame that is about the connection itself.
 #[derive(Debug, PartialEq)]
 pub enum Command<'a> {
     Ready {

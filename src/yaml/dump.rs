@@ -11,6 +11,7 @@ use crate::model::{Flavor, Value, budget, print, sort_by_key};
 /// fold lines where libyaml would, and the two are then replaced by the escape.
 const ESCAPE_ROOM: &str = "_________";
 
+/// The options of PyYAML's `dump`.
 #[derive(Clone, Copy)]
 pub struct Style {
     /// PyYAML's `default_flow_style`: with `None`, only collections of scalars are written in brackets.

@@ -17,6 +17,7 @@ const CORE_TAG: &str = "tag:yaml.org,2002:";
 /// that case; unlike a newline it can be told from the author's own, and taken off again.
 const ADDED_BREAK: char = '\u{2028}';
 
+/// Which of Salt's YAML loaders to follow.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Dialect {
     /// `salt.utils.yaml.safe_load`: configuration, `import_yaml` and arguments.

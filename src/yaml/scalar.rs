@@ -6,6 +6,7 @@ use num_bigint::BigInt;
 use crate::model::text::{self, MAX_INT_DIGITS};
 use crate::model::{Arena, Value};
 
+/// The type of a scalar.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Kind {
     Null,

@@ -28,7 +28,7 @@ USES = [
     "opts.db.values() | map('default', 'none') | list",
     "opts.db.values() | select('string') | list",
     "salt['config.get']('db:password')",
-    "salt['config.get']('db:password:part', 'none')",
+    "salt['config.get']('db:password:part', 'no part of KEY')",
     "salt['config.option']('db')",
     "salt['config.items']()['db']['password']",
     "salt['config.dot_vals']('db')['db.password']",

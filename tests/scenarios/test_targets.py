@@ -45,7 +45,7 @@ def test_salts_own_command_hears_of_unknown_ids_and_of_no_match(site):
 @pytest.mark.parametrize("flags", [[], ["--async"]])
 @pytest.mark.parametrize(
     ("words", "cause"),
-    [(["web", "cmd.run", "true"], "publisher_acl_blacklist"), (["-C", "webs and", "a.b"], "webs and")],
+    [(["web", "cmd.run", "true"], "publisher_acl_blacklist"), (["-C", "webs and", "a.b"], "the target is malformed")],
 )
 def test_each_refusal_fails_salts_own_command(site, flags, words, cause):
     assert site.stock("salt", *flags, *words).returncode == (1 if flags else 2)

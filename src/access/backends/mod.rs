@@ -29,6 +29,7 @@ impl LoginError {
     }
 }
 
+/// What a back end knows of a user whose password was right.
 pub struct Identity {
     pub groups: Vec<String>,
     pub given: Option<Arc<GivenRights>>,

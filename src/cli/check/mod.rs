@@ -14,6 +14,7 @@ use crate::inspect::check::{Finding, Findings};
 use crate::model::pack::Map;
 use crate::model::text::sanitize;
 
+/// The arguments of `master check`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Also compare each minion's pillar with the one that Salt last served it. Exits 1 on a difference

@@ -24,6 +24,7 @@ use crate::output::{self, Format};
 const NO_MATCH: &str = "No minions matched the target. No command was sent, no jid was assigned.\n";
 const SWITCHING_TO_BATCHES: &str = "\nNOTICE: Too many minions targeted, switching to batch execution.\n";
 
+/// The arguments of `master cmd`.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A glob on minion ids, unless an option says otherwise

@@ -11,6 +11,7 @@ use crate::yaml;
 /// Salt's exit status when arguments cannot be shared out among several functions.
 const UNEVEN: u8 = 42;
 
+/// The flags that go into the job.
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {

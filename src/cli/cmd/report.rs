@@ -17,6 +17,7 @@ use crate::output::Format;
 const RULE: &str = "-------------------------------------------\n";
 const BAR_WIDTH: usize = 40;
 
+/// The returns of one job so far, and what has been printed of them.
 pub struct Report<'r> {
     arguments: &'r Arguments,
     config: &'r Config,

@@ -6,6 +6,7 @@ use crate::model::target::{self, Expanded, Kind, Subject};
 use crate::model::text::shorten;
 use crate::model::{MinionId, Value};
 
+/// The flags that choose the type of the target.
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Options {
@@ -41,6 +42,7 @@ pub struct Options {
     delimiter: String,
 }
 
+/// A target with its nodegroups resolved, ready to be sent.
 pub struct Target {
     pub expanded: Expanded,
     pub delimiter: String,

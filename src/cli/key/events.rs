@@ -10,6 +10,7 @@ use crate::model::MinionId;
 use crate::model::pack::Map;
 use crate::store::lock;
 
+/// Announces the changes of one `master key` command.
 pub struct KeyEventPublisher<'h> {
     config: &'h Config,
     operator: &'h str,

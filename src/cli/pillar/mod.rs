@@ -16,6 +16,7 @@ use crate::model::{Arena, MinionId};
 use crate::output::{self, Format};
 use crate::sls::RenderOptions;
 
+/// The subcommands of `master pillar`.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the pillar that a minion would get, secrets included. Exits 1 if it has _errors

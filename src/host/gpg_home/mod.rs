@@ -21,6 +21,7 @@ const MOST_FILE_BYTES: u64 = 64 << 20;
 /// File times are coarse: a file this young may change again without its times showing it.
 const SETTLING_SECONDS: u64 = 2;
 
+/// A GnuPG home, with the key ring that was last read from it.
 pub struct GpgHome {
     dir: PathBuf,
     passphrase_file: Option<PathBuf>,

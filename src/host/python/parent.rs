@@ -36,6 +36,7 @@ const START_TIME: Duration = Duration::from_secs(60);
 const END_TIME: Duration = Duration::from_secs(3);
 const LINE_BYTES: u64 = 8192;
 
+/// The Python process that has imported Salt, and forks workers.
 pub struct Parent {
     control: UnixStream,
     process: Option<(Child, Listed)>,

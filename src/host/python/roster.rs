@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 static ROSTER: Mutex<BTreeMap<String, Post>> = Mutex::new(BTreeMap::new());
 
+/// The processes that run under one name, and how often one has been restarted.
 #[derive(Clone, Default)]
 pub struct Post {
     pub pids: BTreeSet<u32>,

@@ -17,6 +17,7 @@ use crate::util::metrics::LIMIT_HITS;
 const TICK: Duration = Duration::from_millis(100);
 const LAST_WORDS_TIME: Duration = Duration::from_secs(3);
 
+/// The daemon's end of a worker process.
 pub struct Worker {
     talk: UnixStream,
     /// The parent holds its other end. A byte stops the worker, and the parent then says where it was.

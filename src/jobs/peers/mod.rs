@@ -19,6 +19,7 @@ use crate::targeting::target_text;
 use crate::targeting::{Selector, Target};
 use crate::util::cache::Cache;
 
+/// Checks minions' own jobs against `peer`, and remembers who published which.
 pub struct Peers {
     config: Arc<Config>,
     /// The recent jobs that minions published, by `id/jid`.

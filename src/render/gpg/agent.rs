@@ -15,6 +15,7 @@ use crate::model::text::shorten;
 /// An RSA key of 16,384 bits takes a fifth of this.
 const MOST_FILE_BYTES: usize = 128 * 1024;
 
+/// The secret half of a key, as gpg-agent stores it.
 pub struct AgentKey {
     /// `(rsa (n ...) (e ...) ...)`, or the like for a curve.
     parameters: Sexp,

@@ -9,6 +9,7 @@ use openssl::symm::{Cipher, decrypt_aead};
 use sequoia_openpgp::types::SymmetricAlgorithm;
 use zeroize::Zeroizing;
 
+/// Decrypted bytes, which are zeroed when they are dropped.
 pub type Plain = Zeroizing<Vec<u8>>;
 /// Takes the key, the nonce, the further data that the tag covers, the ciphertext and the tag.
 pub type OpenOcb = fn(&[u8], &[u8; 15], &[u8], &[u8], &[u8; 16]) -> Option<Plain>;

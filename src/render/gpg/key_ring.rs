@@ -19,6 +19,7 @@ use crate::model::text::shorten;
 
 type Key = sequoia_openpgp::packet::Key<PublicParts, UnspecifiedRole>;
 
+/// The keys that can decrypt, and for the others the reason why not.
 pub struct KeyRing {
     generation: u64,
     usable: Vec<(KeyID, KeyPair)>,
@@ -34,6 +35,7 @@ struct Found {
     foreign: Vec<(KeyID, Obstacle)>,
 }
 
+/// One file of a GnuPG home, already read.
 pub struct KeyFile {
     /// For messages.
     pub name: String,
@@ -41,6 +43,7 @@ pub struct KeyFile {
     pub content: Secret,
 }
 
+/// The ways in which GnuPG stores keys.
 #[derive(Clone, Copy, PartialEq)]
 pub enum KeyFormat {
     /// `pubring.kbx`

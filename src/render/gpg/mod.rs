@@ -25,6 +25,7 @@ const END: &[u8] = b"-----END PGP MESSAGE-----";
 static FIND_BEGIN: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(BEGIN));
 static FIND_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(END));
 
+/// Why a message was not decrypted.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("{}", no_key(wanted))]
@@ -59,6 +60,7 @@ impl Error {
 /// Plaintexts by ciphertext and key ring generation.
 pub struct Plaintexts(Cache<Arc<Secret>>);
 
+/// A text with its messages replaced by their plaintexts, where that worked.
 pub struct Decrypted {
     pub text: Zeroizing<Vec<u8>>,
     /// The plaintexts that `text` now holds, for masking.
@@ -66,6 +68,7 @@ pub struct Decrypted {
     pub failures: Vec<Failure>,
 }
 
+/// A message that was not decrypted, with its place in the text.
 #[derive(Debug)]
 pub struct Failure {
     /// Where the message starts in the text given.

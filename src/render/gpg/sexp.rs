@@ -4,6 +4,7 @@ use zeroize::Zeroizing;
 
 const MOST_DEPTH: usize = 16;
 
+/// A string of bytes, or a list of further expressions.
 #[derive(Clone)]
 pub enum Sexp {
     Atom(Zeroizing<Vec<u8>>),

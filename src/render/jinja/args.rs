@@ -3,6 +3,7 @@
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Packed, Value};
 
+/// The positional and named arguments of one call.
 #[derive(Clone, Default)]
 pub struct Args<'a> {
     pub positional: Vec<Value<'a>>,

@@ -31,6 +31,7 @@ use crate::util::cache::Cache;
 /// A failure is only its cause: the engine knows where it was.
 type Outcome<T> = Result<T, String>;
 
+/// A template's name and text.
 #[derive(Clone, Copy, Debug)]
 pub struct SourceFile<'a> {
     /// As errors show it.
@@ -38,6 +39,7 @@ pub struct SourceFile<'a> {
     pub text: &'a str,
 }
 
+/// A line of a template.
 #[derive(Clone, Copy, Debug)]
 pub struct Place<'a> {
     pub file: SourceFile<'a>,
@@ -83,6 +85,7 @@ pub trait TemplateHost<'a> {
     fn warn(&self, message: &str);
 }
 
+/// How a template is read and run.
 #[derive(Clone, Copy)]
 pub struct Options<'s> {
     pub syntax: &'s Syntax,

@@ -3,6 +3,7 @@
 use super::{Place, SourceFile};
 use crate::model::{Arena, budget};
 
+/// A template's text, with marks that lead back to its source.
 #[derive(Clone, Copy)]
 pub struct Output<'a> {
     pub text: &'a str,
@@ -26,6 +27,7 @@ struct Mark<'a> {
     maker: Maker<'a>,
 }
 
+/// Whether a piece of output was written by the author or printed by an expression.
 #[derive(Clone, Copy)]
 pub(super) enum Maker<'a> {
     /// Text copied from the file, line for line.

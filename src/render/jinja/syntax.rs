@@ -51,6 +51,7 @@ impl<'t> Header<'t> {
     }
 }
 
+/// Jinja's delimiters and its switches, such as `trim_blocks`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Syntax {
     markers: [Option<Box<str>>; MARKERS.len()],

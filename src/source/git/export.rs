@@ -14,6 +14,7 @@ use crate::source::{Snapshot, too_large, too_many_entries};
 /// As in Salt.
 const MAX_LINKS: usize = 100;
 
+/// The files of one commit, below a remote's `root`.
 pub struct Export {
     objects: Arc<Objects>,
     tree: Oid,
@@ -21,6 +22,7 @@ pub struct Export {
     origin: String,
 }
 
+/// A file's content in git.
 #[derive(Clone, Copy)]
 pub struct Blob {
     id: Oid,

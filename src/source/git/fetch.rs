@@ -34,6 +34,7 @@ pub struct Progress {
     work: AtomicUsize,
 }
 
+/// Why a fetch failed: because of the remote, or of the objects in the mirror.
 pub enum FetchError {
     Remote(String),
     /// What was sent did not fit what the mirror has, so the mirror may be damaged.

@@ -14,8 +14,10 @@ const SERVED: &str = "served";
 const HISTORY: &str = "fetched";
 const DRAFT: &str = "draft";
 
+/// The directory of one mirror.
 pub struct Folder(pub PathBuf);
 
+/// When a remote was last tried and last fetched, and how the last try failed.
 #[derive(Clone, Default)]
 pub struct History {
     pub attempt: Option<SystemTime>,

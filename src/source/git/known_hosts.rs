@@ -22,6 +22,7 @@ const SYSTEM_FILES: [&str; 2] = ["/etc/ssh/ssh_known_hosts", "/etc/ssh/ssh_known
 const KEY_TYPES: [&str; 5] =
     ["ssh-ed25519", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521", "ssh-rsa"];
 
+/// The keys that are trusted and revoked for one host.
 #[derive(Default)]
 pub struct HostKeys {
     /// `host`, or `[host]:port`, as the URL spells it.

@@ -35,6 +35,7 @@ pub struct Shared {
     pub repacking: Mutex<()>,
 }
 
+/// The local copy of one remote.
 pub struct Mirror {
     pub remote: Remote,
     pub folder: Folder,

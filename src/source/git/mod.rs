@@ -41,6 +41,7 @@ use crate::util::metrics::LIMIT_HITS;
 /// How soon a cache that one of Salt's tools has just made is filled.
 const SALT_CACHE_PERIOD: Duration = Duration::from_secs(1);
 
+/// The mirrors of all remotes of one configuration.
 pub struct Mirrors {
     home: PathBuf,
     mirrors: Vec<Arc<Mirror>>,
@@ -52,6 +53,7 @@ pub struct Mirrors {
     first_fetch_wait: Duration,
 }
 
+/// What is served of a remote, and how its last fetch went.
 #[derive(Default)]
 pub struct RemoteStatus {
     pub view: Option<Arc<View>>,

@@ -39,6 +39,7 @@ pub struct Caches {
     pub max_entries: usize,
 }
 
+/// Reads one store's objects through the shared caches.
 pub struct Objects {
     /// The URL without credentials.
     pub remote: String,
@@ -48,11 +49,13 @@ pub struct Objects {
     serial: u64,
 }
 
+/// The entries of one git tree, by name.
 pub struct Folder {
     pub id: Oid,
     pub names: HashMap<Arc<str>, Node, foldhash::fast::RandomState>,
 }
 
+/// One entry of a git tree.
 #[derive(Clone, Copy)]
 pub enum Node {
     File { id: Oid, is_executable: bool },

@@ -14,6 +14,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_secs(1);
 const MAX_TICKS: usize = 10;
 
+/// Limits how many fetches run at once.
 pub struct Poller {
     prompt: Semaphore,
     /// For remotes whose last fetch outstayed its turn.

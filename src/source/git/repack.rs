@@ -14,6 +14,7 @@ const MAX_PACKS: usize = 32;
 const MAX_MERGED_BYTES: u64 = 8 << 20;
 const SLACK_BYTES: u64 = 16 << 20;
 
+/// The upkeep that a mirror needs.
 pub enum Chore {
     /// Make one pack of all but these.
     Merge { kept: Vec<PackFile> },

@@ -15,6 +15,7 @@ pub const PACKS: &str = "objects/pack";
 const CHECKSUM_BYTES: u64 = 20;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
+/// An open repository. It holds a lease, so that no other process deletes it meanwhile.
 pub struct Store {
     pub path: PathBuf,
     /// A shared `flock`, which keeps every process from deleting the store.
@@ -32,6 +33,7 @@ struct Seen {
     at: Instant,
 }
 
+/// One pack of a store.
 #[derive(PartialEq)]
 pub struct PackFile {
     pub path: PathBuf,

@@ -14,6 +14,7 @@ use crate::source::{Snapshot, too_large, too_many_entries};
 /// As on Linux.
 const MAX_LINKS: usize = 40;
 
+/// The files of one commit, as git_pillar reads them.
 pub struct Tree {
     objects: Arc<Objects>,
     origin: String,

@@ -18,11 +18,13 @@ const READ_AHEAD_BYTES: usize = 1024;
 const FIRST_LOOK: Duration = Duration::from_millis(10);
 const LAST_LOOK: Duration = Duration::from_secs(2);
 
+/// A TCP stream that reads and writes ZMTP frames.
 pub struct Link {
     stream: TcpStream,
     unread: Vec<u8>,
 }
 
+/// What the other side's greeting says that it can do.
 pub struct Peer {
     pub answers_ping: bool,
 }

@@ -3,8 +3,10 @@
 use crate::render::jinja::filters::Filter;
 use crate::render::jinja::python::Operator;
 
+/// An identifier in a template.
 pub type Name = Box<str>;
 
+/// One compiled file.
 pub struct Template {
     pub root: Function,
     pub blocks: Vec<Block>,
@@ -29,12 +31,14 @@ pub struct Scope {
     pub body: Vec<Statement>,
 }
 
+/// A name, with where its value is found at run time.
 #[derive(Clone)]
 pub struct Variable {
     pub name: Name,
     pub location: Location,
 }
 
+/// Where a variable lives: in the template's context, or in a slot of a frame.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Location {
     /// Looked up by name among what the template was given.
@@ -45,16 +49,19 @@ pub enum Location {
     },
 }
 
+/// A `{% block %}`.
 pub struct Block {
     pub name: Name,
     pub function: Function,
 }
 
+/// One tag, `{{ ... }}` or run of text, with its line.
 pub struct Statement {
     pub line: u32,
     pub action: Action,
 }
 
+/// What a statement does.
 pub enum Action {
     Text(Box<str>),
     Print(Expr),
@@ -84,6 +91,7 @@ pub struct Source {
     pub at_top: bool,
 }
 
+/// A `{% for %}` loop.
 pub struct For {
     pub target: Target,
     pub items: Expr,
@@ -97,6 +105,7 @@ pub struct For {
     pub frame_size: Option<usize>,
 }
 
+/// A `{% macro %}`.
 pub struct Macro {
     pub name: Name,
     pub parameters: Vec<(Variable, Option<Expr>)>,
@@ -104,6 +113,7 @@ pub struct Macro {
     pub exported: bool,
 }
 
+/// The left side of an assignment.
 #[derive(Clone)]
 pub enum Target {
     /// One assigned outside every scope is `exported` to importers.
@@ -115,12 +125,14 @@ pub enum Target {
     Tuple(Vec<Target>),
 }
 
+/// An expression, with its line and the depth of its tree.
 pub struct Expr {
     pub line: u32,
     pub height: u32,
     pub kind: Kind,
 }
 
+/// The forms of an expression.
 pub enum Kind {
     Literal(Literal),
     Variable(Variable),
@@ -142,6 +154,7 @@ pub enum Kind {
     Conditional { then: Box<Expr>, condition: Box<Expr>, otherwise: Option<Box<Expr>> },
 }
 
+/// A constant that is written out in the template.
 #[derive(Clone, PartialEq)]
 pub enum Literal {
     None,
@@ -152,6 +165,7 @@ pub enum Literal {
     Str(Box<str>),
 }
 
+/// An operator that compares, or tests for membership.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Comparison {
     Equal,
@@ -174,8 +188,10 @@ pub struct Step {
     pub arguments: Arguments,
 }
 
+/// The arguments of a call, as written.
 pub type Arguments = Vec<(Passing, Expr)>;
 
+/// How an argument is passed: by position, by name, as `*list` or as `**dict`.
 #[derive(PartialEq)]
 pub enum Passing {
     Positional,

@@ -13,6 +13,7 @@ const OPERATORS: [&str; 26] = [
     ":", "|", ",", ";",
 ];
 
+/// One piece of a template's source.
 #[derive(Clone, PartialEq)]
 pub enum Token<'s> {
     Text(Box<str>),

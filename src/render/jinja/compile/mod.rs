@@ -14,6 +14,7 @@ use ast::Template;
 /// What the tree of a template costs for each token, roughly.
 const BYTES_PER_TOKEN: usize = 96;
 
+/// Why a template does not compile, and on which line.
 #[derive(Debug)]
 pub struct SyntaxError {
     pub cause: String,

@@ -9,6 +9,7 @@ use crate::render::jinja::Options;
 /// Names that exist only where they are used.
 const IMPLICIT: [&str; 6] = ["loop", "caller", "kwargs", "varargs", "self", "super"];
 
+/// The tokens that are left, and what has been gathered from those before.
 pub struct Parser<'s> {
     /// Those still to read, last first. The first is `End`, which is never taken.
     tokens: Vec<(Token<'s>, u32)>,

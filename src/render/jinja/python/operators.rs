@@ -14,6 +14,7 @@ use crate::render::jinja::run::Engine;
 const MAX_INT_BITS: u64 = MAX_INT_DIGITS as u64 * 3322 / 1000;
 const BY_ZERO: &str = "division by zero";
 
+/// An arithmetic operator with two operands.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operator {
     Add,

@@ -6,6 +6,7 @@ use num_traits::Signed;
 use super::{char_range, repeat};
 use crate::model::{budget, print};
 
+/// A parsed format specification, such as `>10.2f`.
 #[derive(Clone, Copy, Default)]
 pub struct Spec {
     pub fill: Option<char>,

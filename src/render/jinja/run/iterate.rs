@@ -15,6 +15,7 @@ pub struct Generator<'a> {
     taken: Cell<usize>,
 }
 
+/// An iterator over any value that Python can iterate.
 #[derive(Clone, Copy)]
 pub struct Items<'a> {
     arena: &'a Arena,

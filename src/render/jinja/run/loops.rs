@@ -12,6 +12,7 @@ use crate::render::jinja::{Args, Outcome};
 pub const ATTRIBUTES: &str =
     "index index0 revindex revindex0 first last length previtem nextitem depth depth0 cycle changed";
 
+/// The state of a running loop, which templates see as `loop`.
 pub struct Loop<'a> {
     node: &'a For,
     frame: &'a Frame<'a>,

@@ -29,6 +29,7 @@ use crate::model::{Arena, Dict, Missing, Object, Value};
 const CHAIN_ENDS: usize = 10;
 const RECENT_MISSING: usize = 8;
 
+/// Runs one template, with all that it includes and imports.
 pub struct Engine<'a, 'e> {
     pub arena: &'a Arena,
     pub host: &'e dyn TemplateHost<'a>,
@@ -59,6 +60,7 @@ pub struct Engine<'a, 'e> {
 /// An undefined value, and for a variable the frame that lacked it.
 type Miss<'a> = (&'a Missing<'a>, Option<&'a Frame<'a>>);
 
+/// A compiled template within one run, with its module once it has been imported.
 pub struct File<'a> {
     origin: &'a Origin<'a>,
     template: &'a Template,

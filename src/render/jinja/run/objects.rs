@@ -9,6 +9,7 @@ use crate::model::{Dict, Object, Value, budget};
 use crate::render::jinja::compile::ast::Macro;
 use crate::render::jinja::{Outcome, Output};
 
+/// A macro, a loop, a generator or another object that exists only while a template runs.
 #[derive(Clone, Copy)]
 pub enum RuntimeObject<'a> {
     Macro {

@@ -15,6 +15,7 @@ const NOT: u8 = 45;
 /// An operator looser than this ends a projection.
 const PROJECTION: u8 = 10;
 
+/// A parsed JMESPath expression.
 #[derive(Clone, Copy)]
 pub enum Node<'a> {
     Current,
@@ -34,6 +35,7 @@ pub enum Node<'a> {
     Reference(&'a Node<'a>),
 }
 
+/// The items to which a projection applies its right side.
 pub enum Selection<'a> {
     Items,
     Values,
