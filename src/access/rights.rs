@@ -1,4 +1,6 @@
 //! What a user of `external_auth` may do.
+//!
+//! In Salt 3007: `salt.utils.minions.CkMinions.auth_check`, `salt.utils.minions.CkMinions.spec_check`.
 
 use super::grants::{self, Bound};
 use super::{Access, AccessError, Principal, without_credentials};

@@ -1,4 +1,6 @@
 //! Running a request's chunks: `/`, `/run`, and Salt's eight clients.
+//!
+//! In Salt 3007: `salt.netapi.NetapiClient.run`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! The chunks of a request's body, read as Salt's clients take their arguments.
+//!
+//! In Salt 3007: `salt.netapi.rest_cherrypy.app.lowdata_fmt`.
 
 use std::time::Duration;
 

@@ -1,4 +1,6 @@
 //! A function's arguments on the command line, typed as Salt types them.
+//!
+//! In Salt 3007: `salt.utils.args.parse_input`.
 
 use crate::model::{Arena, Dict, Value};
 use crate::yaml::{self, keyword};

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::master::Master;
 use crate::model::pack::Pack;
+use crate::model::pack::encode;
 use crate::remotes::status::RemoteLine;
-use crate::store::replication::{Node, encode};
+use crate::store::replication::Node;
 
 /// The content of [`Node::facts`]. Nodes may run different releases, so any field may be missing.
 #[derive(Default, Serialize, Deserialize)]

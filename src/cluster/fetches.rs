@@ -10,7 +10,8 @@ use tracing::warn;
 use crate::config::git::Remote;
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
-use crate::store::replication::{ClusterClient, Kind, Record, encode};
+use crate::model::pack::encode;
+use crate::store::replication::{ClusterClient, Kind, Record};
 use crate::util::live::Live;
 
 const MOST_WAITING: usize = 256;

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::pack::encode;
 use crate::store::disk::{self, Error, Survives};
-use crate::store::replication::{Record, encode};
+use crate::store::replication::Record;
 use crate::util::metrics::LIMIT_HITS;
 
 const FORMAT: i64 = 1;

@@ -1,4 +1,6 @@
 //! Finds and reads the configuration files, and lays them over each other as Salt does.
+//!
+//! In Salt 3007: `salt.config.include_config`.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};

@@ -1,4 +1,6 @@
 //! `file_roots` and `pillar_roots`, and which files in them are ignored.
+//!
+//! In Salt 3007: `salt.config._validate_file_roots`.
 
 use std::path::{Path, PathBuf};
 

@@ -112,7 +112,12 @@ impl Dispatcher {
     }
 
     async fn check_sender(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
-        match self.check_keys(frame, peer).await {
+        let admitted = self.check_keys(frame, peer).await;
+        if matches!(admitted, Admitted::SignIn(..) | Admitted::Unproven(_)) {
+            // The key or the token may be one that another node has just accepted or issued.
+            self.master().stores.replication.catch_up_briefly().await;
+        }
+        match admitted {
             // Boxed, or every connection's task would keep room for it.
             Admitted::Unproven(frame) => Box::pin(self.check_credentials(frame, peer)).await,
             admitted => admitted,
@@ -142,7 +147,6 @@ impl Dispatcher {
             Admitted::PublishAs(principal, load) => return Box::pin(self.publish_as(principal, load, peer)).await,
             Admitted::Unproven(_) => unreachable!("its credentials were checked"),
             Admitted::SignIn(frame, known) => {
-                self.master().stores.replication.catch_up_briefly().await;
                 // A flood of new ids must not hold up the minions that share its address.
                 let owner = known.map_or(stranger, |id| Owner::Claimant(id, peer.ip()));
                 (&self.lanes.sign_in, owner, "a sign-in", frame, Dispatcher::sign_in)
@@ -176,8 +180,7 @@ impl Dispatcher {
                 Admitted::SignIn(frame, known)
             }
             (_, Err(refusal)) => refuse(peer, &refusal),
-            (Some(ClearCommand::MakeToken), _) if is_short => Admitted::Unproven(frame),
-            (Some(ClearCommand::GetToken), _) if is_short => Admitted::Answered(self.describe_token(&load)),
+            (Some(ClearCommand::MakeToken | ClearCommand::GetToken), _) if is_short => Admitted::Unproven(frame),
             (Some(command @ (ClearCommand::Publish | ClearCommand::Runner | ClearCommand::Wheel)), _) => {
                 if access::is_external(&load) {
                     return Admitted::Unproven(frame);

@@ -27,11 +27,11 @@ impl Dispatcher {
         let Ok(Envelope { content: Content::Clear(load), .. }) = Envelope::parse(&frame) else {
             unreachable!("it was admitted as a clear request")
         };
-        self.master().stores.replication.catch_up_briefly().await;
         let options = load.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
         let holder = options.as_ref().filter(|options| offers_credentials(options)).unwrap_or(&load);
         match ClearCommand::of(&load) {
             Some(ClearCommand::MakeToken) => Admitted::Answered(self.make_token(&load, peer).await),
+            Some(ClearCommand::GetToken) => Admitted::Answered(self.describe_token(&load)),
             Some(ClearCommand::Publish) => match self.identify(holder, peer).await {
                 Ok(principal) => Admitted::PublishAs(principal, Map::copy_of(&load, &[]).finish()),
                 Err(_) => Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred.")),
@@ -47,7 +47,7 @@ impl Dispatcher {
     }
 
     /// Does no I/O.
-    pub(super) fn describe_token(&self, load: &Fields<'_>) -> Vec<u8> {
+    fn describe_token(&self, load: &Fields<'_>) -> Vec<u8> {
         let token = self.master().access.redeem(load.str("token").unwrap_or_default());
         token.map_or_else(|_| Map::new(), |token| token.record()).finish()
     }

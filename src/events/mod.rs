@@ -1,4 +1,6 @@
 //! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
+//!
+//! In Salt 3007: `salt.master.AESFuncs._minion_event`.
 
 pub mod audit;
 pub mod pace;

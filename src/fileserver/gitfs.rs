@@ -1,4 +1,6 @@
 //! Salt's `gitfs` backend: which commit of which remote supplies a file, and what each list holds.
+//!
+//! In Salt 3007: `salt.utils.gitfs.GitFS`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -1,4 +1,6 @@
 //! The file server: Salt's replies to a minion's questions about the state tree.
+//!
+//! In Salt 3007: `salt.fileserver.Fileserver`.
 
 mod content;
 mod download;

@@ -1,4 +1,6 @@
 //! Salt's `roots` backend: which directory supplies a file, and what each list holds.
+//!
+//! In Salt 3007: `salt.fileserver.roots.find_file`, `salt.fileserver.roots._file_lists`.
 
 use std::collections::BTreeMap;
 use std::fs;

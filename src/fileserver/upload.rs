@@ -1,4 +1,6 @@
 //! `_file_recv`, which `cp.push` sends.
+//!
+//! In Salt 3007: `salt.master.AESFuncs._file_recv`.
 
 use std::fs::File;
 use std::io;

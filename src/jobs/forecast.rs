@@ -1,4 +1,6 @@
 //! Which minions should answer a job. Each minion matches the target itself, so this is only a forecast.
+//!
+//! In Salt 3007: `salt.utils.minions.CkMinions.check_minions`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,11 @@
 //! How long to wait for a job's returns: for its time-out, and then while any minion says that it is still at work.
+//!
+//! A wait starts by *listening* for returns until the time-out. Then it *asks* the silent minions with
+//! `saltutil.find_job`, and listens for `gather_job_timeout`. If any says that it is at work, it asks again. If none
+//! does, it gives up, once each minion that was at work before has had a whole time-out since. It is *complete* as soon
+//! as all have returned.
+//!
+//! In Salt 3007: `salt.client.LocalClient.get_iter_returns`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

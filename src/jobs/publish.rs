@@ -1,4 +1,6 @@
 //! Publishing a job. The caller has already proved its right to.
+//!
+//! In Salt 3007: `salt.master.ClearFuncs.publish`.
 
 use std::sync::Arc;
 use std::time::Instant;

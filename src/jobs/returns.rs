@@ -1,4 +1,6 @@
 //! What minions send back: stored first, then announced.
+//!
+//! In Salt 3007: `salt.master.AESFuncs._return`, `salt.utils.job.store_job`.
 
 use tracing::{info, warn};
 

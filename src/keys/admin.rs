@@ -1,4 +1,6 @@
 //! What `salt-key` does. It works on the store alone; a running daemon notices.
+//!
+//! In Salt 3007: `salt.key.Key`.
 
 use foldhash::HashSet;
 

@@ -1,4 +1,6 @@
 //! The operator's standing orders for keys that are not accepted yet. Files are read anew each time.
+//!
+//! In Salt 3007: `salt.daemons.masterapi.AutoKey`.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;

@@ -1,5 +1,9 @@
 //! The round of sign-ins that follows a rotation. A minion that cannot open a job signs in and tries once more,
 //! so another rotation before it has done so would lose the job.
+//!
+//! A rotation fills the round with the minions that had the old key. The first job under the new key starts its clock.
+//! It ends when all of them have signed in or its time is up, and a rotation that was asked for meanwhile is owed until
+//! then.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,10 @@
 //! Signing in: what becomes of an offered key, and what an accepted minion is given.
+//!
+//! A key that is not on file becomes *pending*, or *accepted* or *rejected* at once by the operator's autosign rules.
+//! Only an operator or those rules move it on from there. A key that differs from the pending or accepted one of its id
+//! is filed as *denied*, and the one on file stays. Only an accepted key is given the publish key.
+//!
+//! In Salt 3007: `salt.channel.server.ReqServerChannel._auth`.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

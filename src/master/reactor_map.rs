@@ -1,4 +1,6 @@
 //! Which SLS files react to which tags. One map belongs to one configuration.
+//!
+//! In Salt 3007: `salt.utils.reactor.Reactor.list_reactors`.
 
 use std::path::Path;
 use std::sync::Arc;

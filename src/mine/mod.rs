@@ -1,4 +1,6 @@
 //! The mine: what minions publish for each other, and who may read it.
+//!
+//! In Salt 3007: `salt.daemons.masterapi.RemoteFuncs._mine_get`.
 
 use std::collections::HashSet;
 use std::sync::Arc;

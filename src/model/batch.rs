@@ -1,4 +1,6 @@
 //! Whose turn it is in a batch run. Each minion that finishes makes room for the next.
+//!
+//! In Salt 3007: `salt.cli.batch.Batch.run`.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};

@@ -1,4 +1,6 @@
 //! Salt's `a:b:c` paths into nested data, for reading a value and for matching one.
+//!
+//! In Salt 3007: `salt.utils.data.traverse_dict_and_list`, `salt.utils.data.subdict_match`.
 
 use super::regex::Regex;
 use super::{Dict, Value, budget, glob};

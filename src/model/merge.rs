@@ -1,4 +1,6 @@
 //! Copying and merging data, as `pillar_source_merging_strategy` has it.
+//!
+//! In Salt 3007: `salt.utils.dictupdate.merge`, `salt.utils.dictupdate.update`.
 
 use foldhash::HashMap;
 

@@ -9,6 +9,11 @@ use super::{Fields, Jid, MinionId, Packed, RelPath, Value};
 
 const INFALLIBLE: &str = "writing to a Vec cannot fail";
 
+/// One of our own records as msgpack, with its fields by name.
+pub fn encode(record: &impl Serialize) -> Vec<u8> {
+    rmp_serde::to_vec_named(record).expect("our records hold nothing that msgpack lacks")
+}
+
 /// What can be written as msgpack.
 pub trait Pack {
     fn pack(&self, out: &mut Vec<u8>);
@@ -65,7 +70,7 @@ impl Map {
 
     /// Adds each field of `record`, which is a struct of ours.
     pub fn with_fields(mut self, record: &impl Serialize) -> Self {
-        let packed = rmp_serde::to_vec_named(record).expect("our records hold nothing that msgpack lacks");
+        let packed = encode(record);
         let mut entries = packed.as_slice();
         self.length += rmp::decode::read_map_len(&mut entries).expect("a struct is written as a map");
         self.bytes.extend_from_slice(entries);

@@ -1,4 +1,6 @@
 //! Target expressions: whether one minion is meant.
+//!
+//! In Salt 3007: `salt.matchers.compound_match.match`, `salt.utils.minions.nodegroup_comp`.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,6 @@
 //! The outputter of state runs.
+//!
+//! In Salt 3007: `salt.output.highstate._format_host`.
 
 use super::colour::{Colour, Painter};
 use super::{harmless_lines, nested};

@@ -1,4 +1,6 @@
 //! Salt's default outputter.
+//!
+//! In Salt 3007: `salt.output.nested.NestDisplay`.
 
 use super::colour::{Colour, Painter};
 use crate::model::Value;

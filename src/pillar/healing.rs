@@ -2,6 +2,10 @@
 //!
 //! A minion's daemon keeps the pillar it has until it is told to refresh. `pillar.items` and state
 //! runs fetch their own, so only a clean answer to a refresh shows that the minion is mended.
+//!
+//! A minion becomes *marked* when it is sent errors or its request is turned away. It is *due* when a source changes,
+//! and otherwise at doubling intervals. A due minion's pillar is rendered here, and if that is clean, the minion is
+//! sent `saltutil.refresh_pillar`. The mark goes when a refresh gets a clean answer, or when the minion's key goes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
@@ -122,7 +126,7 @@ impl Healer {
             if std::mem::replace(&mut healer_state.sources, now) != now {
                 self.marked.lock().values_mut().for_each(|retry| (retry.due, retry.wait) = (started, FIRST_RETRY));
             }
-            self.refresh(jobs, &self.take_curable(&mut healer_state.arena));
+            self.refresh(jobs, &self.take_healed(&mut healer_state.arena));
         } else {
             healer_state.sources = None;
         }
@@ -130,7 +134,7 @@ impl Healer {
         ROUND.max(started.elapsed() * 4)
     }
 
-    pub fn patients(&self) -> usize {
+    pub fn marked_count(&self) -> usize {
         self.marked.lock().len()
     }
 
@@ -172,7 +176,7 @@ impl Healer {
     }
 
     /// Renders those that are due, for about one round's time, and gives the ones that came out clean.
-    fn take_curable(&self, arena: &mut Arena) -> Vec<MinionId> {
+    fn take_healed(&self, arena: &mut Arena) -> Vec<MinionId> {
         let (started, render_options) = (Instant::now(), RenderOptions::default());
         let mut due: Vec<_> = self.marked.lock().iter().map(|(id, retry)| (retry.due, id.clone())).collect();
         due.retain(|(time, _)| *time <= started);

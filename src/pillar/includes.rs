@@ -1,4 +1,6 @@
 //! Renders the SLS files that the top gives a minion, with their includes, and merges them.
+//!
+//! In Salt 3007: `salt.pillar.Pillar.render_pstate`, `salt.pillar.Pillar.render_pillar`.
 
 use std::rc::Rc;
 

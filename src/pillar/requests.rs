@@ -1,4 +1,6 @@
 //! A minion's `_pillar`: reading the request, and recording what it sent and got.
+//!
+//! In Salt 3007: `salt.master.AESFuncs._pillar`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! Reads the top files, and finds which SLS names a minion's targets give.
+//!
+//! In Salt 3007: `salt.pillar.Pillar.get_tops`, `salt.pillar.Pillar.merge_tops`, `salt.pillar.Pillar.top_matches`.
 
 use std::rc::Rc;
 

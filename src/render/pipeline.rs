@@ -1,4 +1,6 @@
 //! Runs a file through its renderers.
+//!
+//! In Salt 3007: `salt.template.compile_template`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! Which renderers a file passes through: its `#!` line, or the default.
+//!
+//! In Salt 3007: `salt.template.template_shebang`, `salt.template.check_render_pipe_str`.
 
 use crate::config::pillar::PillarOptions;
 use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};

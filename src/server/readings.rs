@@ -133,7 +133,7 @@ fn read_fleet(master: &Master, readings: &mut Readings) {
         "Accepted keys beyond the subscribers of all nodes together.",
         master.fleet.accepted().len().saturating_sub(cluster::subscribers(master)) as f64,
     );
-    let failed = master.pillar.healer.patients();
+    let failed = master.pillar.healer.marked_count();
     readings.one(
         "minions_with_failed_pillar",
         "Minions that were sent _errors and have not refreshed since.",

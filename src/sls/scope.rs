@@ -1,4 +1,6 @@
 //! What one template sees: its variables, the files that it may import and the functions that it may call.
+//!
+//! In Salt 3007: `salt.utils.templates.generate_sls_context`, `salt.utils.jinja.SaltCacheLoader`.
 
 use std::cell::{Cell, RefCell};
 use std::time::SystemTime;

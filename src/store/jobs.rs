@@ -1,4 +1,6 @@
 //! Salt's job cache, as its `local_cache` returner keeps it.
+//!
+//! In Salt 3007: `salt.returners.local_cache.returner`, `salt.returners.local_cache.save_load`.
 
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};

@@ -1,4 +1,6 @@
 //! Salt's primitives: sealing with a key string, and its three uses of RSA.
+//!
+//! In Salt 3007: `salt.crypt.Crypticle`.
 
 use std::sync::LazyLock;
 

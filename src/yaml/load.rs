@@ -1,4 +1,6 @@
 //! Builds values from libyaml's events.
+//!
+//! In Salt 3007: `salt.utils.yamlloader.SaltYamlSafeLoader`.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,6 @@
 //! Which type a scalar has, and its value: PyYAML's rules with Salt's changes.
+//!
+//! In Salt 3007: `salt.utils.yamlloader.SaltYamlSafeLoader.construct_scalar`.
 
 use base64::Engine;
 use num_bigint::BigInt;

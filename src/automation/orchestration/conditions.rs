@@ -1,4 +1,6 @@
 //! `onlyif`, `unless` and `creates`. They are checked on the master, with the functions that templates have.
+//!
+//! In Salt 3007: `salt.state.State._run_check`.
 
 use std::path::Path;
 

@@ -1,4 +1,6 @@
 //! Runs the steps in their order, each after those that it depends on.
+//!
+//! In Salt 3007: `salt.state.State.call_chunk`, `salt.state.State.check_requisite`.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;

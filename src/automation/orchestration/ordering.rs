@@ -1,4 +1,6 @@
 //! The order in which steps take their turns.
+//!
+//! In Salt 3007: `salt.state.State.order_chunks`.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -1,4 +1,6 @@
 //! Which steps a step depends on, and what their results mean for it.
+//!
+//! In Salt 3007: `salt.state.State.requisite_in`.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 

@@ -1,4 +1,6 @@
 //! The files of an orchestration, with those that they include. The errors are Salt's word for word.
+//!
+//! In Salt 3007: `salt.state.BaseHighState.render_state`.
 
 use std::collections::HashSet;
 use std::rc::Rc;

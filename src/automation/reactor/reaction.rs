@@ -1,4 +1,6 @@
 //! One reaction as it is written, turned into the request that a client would send.
+//!
+//! In Salt 3007: `salt.utils.reactor.ReactWrap`.
 
 use std::time::Duration;
 

@@ -1,5 +1,7 @@
 //! Which scheduled jobs are due. It reads no clock. Intervals go by the steady one, and the calendar by the one on the
 //! wall, which may step: as in cron, a small step neither repeats nor loses a run, and a large one starts afresh.
+//!
+//! In Salt 3007: `salt.utils.schedule.Schedule.eval`.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;

@@ -1,4 +1,6 @@
 //! Minions that publish jobs (`peer`) or call runners (`peer_run`).
+//!
+//! In Salt 3007: `salt.master.AESFuncs.minion_pub`, `salt.daemons.masterapi.RemoteFuncs.minion_runner`.
 
 mod grants;
 

@@ -1,4 +1,6 @@
 //! `ext_pillar: file_tree`: directories become mappings, and files their values.
+//!
+//! In Salt 3007: `salt.pillar.file_tree.ext_pillar`.
 
 use std::path::Path;
 

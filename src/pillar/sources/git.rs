@@ -1,4 +1,6 @@
 //! `ext_pillar: git`: each remote is a compilation of its own.
+//!
+//! In Salt 3007: `salt.pillar.git_pillar.ext_pillar`.
 
 use std::sync::Arc;
 

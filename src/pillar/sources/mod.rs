@@ -1,4 +1,6 @@
 //! The entries of `ext_pillar`, each merged over the pillar so far.
+//!
+//! In Salt 3007: `salt.pillar.Pillar.ext_pillar`.
 
 mod command;
 mod file_tree;

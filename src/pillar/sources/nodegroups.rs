@@ -1,4 +1,6 @@
 //! `ext_pillar: nodegroups`: the groups that the minion is in.
+//!
+//! In Salt 3007: `salt.pillar.nodegroups.ext_pillar`.
 
 use super::Sources;
 use crate::model::Dict;

@@ -1,4 +1,6 @@
 //! `ext_pillar: stack`: configs list YAML files, which are merged in order and each see the result so far.
+//!
+//! In Salt 3007: `salt.pillar.stack.ext_pillar`.
 
 use std::path::Path;
 use std::rc::Rc;

@@ -1,4 +1,6 @@
 //! Salt's `gpg` renderer without the `gpg` program: finds OpenPGP messages in text and decrypts them.
+//!
+//! In Salt 3007: `salt.renderers.gpg._decrypt_ciphertexts`.
 
 mod agent;
 mod armor;

@@ -1,4 +1,6 @@
 //! Jinja 3.1 as Salt runs it, evaluated over Python's values in the request's arena.
+//!
+//! In Salt 3007: `salt.utils.templates.render_jinja_tmpl`.
 
 mod args;
 mod compile;

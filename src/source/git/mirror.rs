@@ -1,4 +1,8 @@
 //! What is served of one remote, and how fetches change it.
+//!
+//! A mirror starts with what an earlier process served, if there was one, and otherwise with nothing, so that reading
+//! it is an error. A fetch that works replaces what is served in one step. One that fails leaves it as it is, and notes
+//! the failure. A mirror whose store is found damaged rings its alarm, and the poller then fetches it into a new store.
 
 use std::io;
 use std::path::Path;

@@ -124,11 +124,6 @@ impl Replication {
     }
 }
 
-/// One of our own records as msgpack, with its fields by name.
-pub fn encode(record: &impl serde::Serialize) -> Vec<u8> {
-    rmp_serde::to_vec_named(record).expect("a record holds only text, bytes and numbers")
-}
-
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         _ = self.0.flush();

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::encode;
+use crate::model::pack::encode;
 use crate::store::disk::{self, Error, Survives};
 
 const FORMAT: i64 = 1;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::encode;
+use crate::model::pack::encode;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Packed, Value};
 use crate::store::keys::Status;

@@ -1,4 +1,6 @@
 //! `salt.state` and `salt.function`.
+//!
+//! In Salt 3007: `salt.states.saltmod.state`, `salt.states.saltmod.function`.
 
 use super::{Outcome, State, Task, screen_function};
 use crate::automation::orchestration::{has_succeeded, unpack};
