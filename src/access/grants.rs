@@ -33,7 +33,8 @@ pub fn check(
     grants: &[&Grant],
     job: &Fields<'_>,
 ) -> Result<Option<Vec<MinionId>>, AccessError> {
-    let (selector, mut targeted) = (Selector::new(config), None);
+    let selector = Selector::new(config);
+    let mut targeted = None;
     for (function, arguments) in calls(job)? {
         let bound = Bound::of(arguments);
         let fitting = grants.iter().filter(|grant| function == FIND_JOB || allows(grant, function, bound.as_ref()));
@@ -64,7 +65,8 @@ fn calls<'j>(job: &Fields<'j>) -> Result<Vec<(&'j str, Packed<'j>)>, AccessError
 }
 
 fn minions_of(selector: &Selector<'_>, job: &Fields<'_>) -> Result<Vec<MinionId>, AccessError> {
-    let (kind, target) = (job.str("tgt_type").unwrap_or("glob"), job.get("tgt").ok_or(AccessError::Field("tgt"))?);
+    let kind = job.str("tgt_type").unwrap_or("glob");
+    let target = job.get("tgt").ok_or(AccessError::Field("tgt"))?;
     let words = target.str().map(|text| vec![text]).or_else(|| target.items().map(Packed::str).collect());
     let text = words.ok_or(AccessError::Field("tgt"))?.join(if kind == "list" { "," } else { " " });
     let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter")?.str());
@@ -84,7 +86,8 @@ pub fn allows(grant: &Grant, function: &str, arguments: Option<&Bound>) -> bool 
 impl Bound {
     /// For a function of the master.
     pub fn with_keywords(arguments: Packed<'_>, keywords: Packed<'_>) -> Option<Bound> {
-        let (arena, mut bound) = (Arena::default(), Bound::of(arguments)?);
+        let arena = Arena::default();
+        let mut bound = Bound::of(arguments)?;
         let spelled = |part: Packed<'_>| part.to_value(&arena).to_string();
         bound.keywords.extend(keywords.entries().map(|(name, value)| (spelled(name), spelled(value))));
         Some(bound)
@@ -92,7 +95,8 @@ impl Bound {
 
     /// `None` if only the minion can tell which are keywords.
     fn of(arguments: Packed<'_>) -> Option<Bound> {
-        let (arena, mut bound) = (Arena::default(), Bound::default());
+        let arena = Arena::default();
+        let mut bound = Bound::default();
         for argument in arguments.is_array().then_some(arguments)?.items().map(|argument| argument.to_value(&arena)) {
             match argument {
                 Value::Str(text) if Regex::matches_start(SPELLED_KEYWORD, text) != Ok(false) => return None,

@@ -94,7 +94,8 @@ impl From<targeting::Error> for AccessError {
 impl Access {
     /// Writes new keys; Salt's tools read their file again when they are refused.
     pub fn open(config: &Arc<Config>, stores: &store::Stores, python: Arc<Python>) -> Result<Self, Error> {
-        let (mut root_key, file) = (SharedKey::random()?.text(), RootKeyFile::new(&config.cachedir, &config.user));
+        let mut root_key = SharedKey::random()?.text();
+        let file = RootKeyFile::new(&config.cachedir, &config.user);
         if let Err(error) = file.write(&root_key) {
             match file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some()) {
                 Some(old) => {
@@ -104,7 +105,8 @@ impl Access {
                 None => warn!("No job can be published until the root key is written: {error}"),
             }
         }
-        let (tokens, throttle) = (Arc::new(Tokens::open(stores)), Arc::default());
+        let tokens = Arc::new(Tokens::open(stores));
+        let throttle = Arc::default();
         if !config.external_auth.backends.is_empty() {
             tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
         }
@@ -121,7 +123,9 @@ impl Access {
 
     /// Keys stay good, but for those of users whom `config` no longer names.
     pub fn successor(&self, config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
-        obstacles(config).iter().for_each(|obstacle| warn!("{obstacle}"));
+        for obstacle in obstacles(config).iter() {
+            warn!("{obstacle}");
+        }
         let mut accounts = Vec::new();
         for (name, uid) in named_users(config) {
             if let Some(account) = self.accounts.iter().find(|account| (&account.name, account.uid) == (&name, uid)) {
@@ -134,7 +138,8 @@ impl Access {
                 Err(error) => warn!("{name} cannot use publisher_acl, which needs a master that runs as root: {error}"),
             }
         }
-        let (tokens, throttle) = (self.tokens.clone(), self.throttle.clone());
+        let tokens = self.tokens.clone();
+        let throttle = self.throttle.clone();
         Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle, python })
     }
 
@@ -207,7 +212,8 @@ impl Access {
 
     /// The name under which `publisher_acl` binds the sender, or `None` for one with every right.
     fn restricted_user<'l>(&self, load: &Fields<'l>) -> Result<Option<&'l str>, AccessError> {
-        let (acl, user) = (&self.config.publisher_acl, load.str("user"));
+        let acl = &self.config.publisher_acl;
+        let user = load.str("user");
         if offers(load, &self.root_key) {
             return Ok(user
                 .and_then(|user| user.strip_prefix("sudo_"))

@@ -17,7 +17,8 @@ const OPTION: &str = "external_auth";
 impl Access {
     /// A packed list, in the order of Salt's `/login`: texts first, then mappings.
     pub fn permissions(&self, principal: &Principal) -> Vec<u8> {
-        let (arena, rights) = (Arena::default(), self.rights(principal));
+        let arena = Arena::default();
+        let rights = self.rights(principal);
         let mut written: Vec<_> = rights.iter().filter_map(|right| Packed::parse(&right.written).ok()).collect();
         written.sort_by_cached_key(|right| (right.is_map(), right.to_value(&arena).to_string()));
         written.dedup();

@@ -29,7 +29,8 @@ impl Access {
 
     /// Keeps those whom only `former` lets in from listening to events, which hold every job's returns.
     pub fn revoke_socket_acls(&self, former: &Access) {
-        let (staying, mut gone) = (self.guests(), former.guests());
+        let staying = self.guests();
+        let mut gone = former.guests();
         gone.retain(|guest| !staying.contains(guest));
         if !gone.is_empty()
             && let Err(error) = sharing::withdraw(&self.config.sock_dir.join(LISTEN_SOCKET), &gone)

@@ -46,7 +46,8 @@ impl Throttle {
             address => address,
         };
         let subjects = [(Some(&user), Some(from)), (Some(&user), None), (None, Some(from))];
-        let (keys, mut records) = (subjects.map(|subject| self.hasher.hash_one(subject)), self.records.lock());
+        let keys = subjects.map(|subject| self.hasher.hash_one(subject));
+        let mut records = self.records.lock();
         // Others' guesses do not keep a user out where they have logged in before.
         let is_familiar = records.get(&keys[0]).is_some_and(|pair| pair.has_succeeded && pair.failures <= PAIR.0);
         let binding = &keys[..if is_familiar { 1 } else { 3 }];
@@ -65,7 +66,8 @@ impl Throttle {
     }
 
     pub fn conclude(&self, Attempt(keys): Attempt, has_succeeded: bool, now: Instant, limit: usize) {
-        let (mut records, fresh) = (self.records.lock(), Record { failures: 0, last_attempt: now, has_succeeded });
+        let mut records = self.records.lock();
+        let fresh = Record { failures: 0, last_attempt: now, has_succeeded };
         if has_succeeded {
             records.insert(keys[0], fresh);
         } else {
@@ -105,7 +107,9 @@ mod tests {
 
     #[test]
     fn pauses_double_and_are_forgotten() {
-        let (throttle, mut now, mut pauses) = (Throttle::default(), Instant::now(), Vec::new());
+        let throttle = Throttle::default();
+        let mut now = Instant::now();
+        let mut pauses = Vec::new();
         while pauses.len() < 6 {
             if let Err(wait) = attempt(&throttle, "ann", 1, false, now) {
                 pauses.push(wait.as_millis());
@@ -119,7 +123,8 @@ mod tests {
 
     #[test]
     fn spreading_over_users_or_addresses_is_slowed_but_spares_a_familiar_pair() {
-        let (throttle, now) = (Throttle::default(), Instant::now());
+        let throttle = Throttle::default();
+        let now = Instant::now();
         assert_eq!(attempt(&throttle, "ann", 1, true, now), Ok(()));
         assert_eq!((100..200).filter(|host| attempt(&throttle, "ann", *host, false, now).is_ok()).count(), 20);
         assert_eq!((0..99).filter(|user| attempt(&throttle, &user.to_string(), 1, false, now).is_ok()).count(), 20);
@@ -128,7 +133,8 @@ mod tests {
 
     #[test]
     fn memory_is_bounded() {
-        let (throttle, now) = (Throttle::default(), Instant::now());
+        let throttle = Throttle::default();
+        let now = Instant::now();
         (0..=255).for_each(|host| attempt(&throttle, &host.to_string(), host, false, now).unwrap());
         assert_eq!(throttle.records.lock().len(), 100);
     }

@@ -79,7 +79,8 @@ impl Tokens {
 
     /// Salt's files are named by their tokens, so they are removed, and their names kept from the log.
     pub fn adopt_from_salt(&self, cachedir: &Path, limit: usize) {
-        let (theirs, mut adopted) = (TokenFiles::of_salt(cachedir), 0);
+        let theirs = TokenFiles::of_salt(cachedir);
+        let mut adopted = 0;
         for name in theirs.names().unwrap_or_default() {
             let packed = theirs.read(&name).ok().flatten().unwrap_or_default();
             // Salt 3008 wraps the record.
@@ -97,9 +98,11 @@ impl Tokens {
 
     /// Returns once every node can learn of the token, since its holder may turn to any of them next.
     pub fn issue(&self, principal: &Principal, lifetime: Duration, limit: usize) -> Result<Token, AccessError> {
-        let (mut random, start) = ([0; 32], now());
+        let mut random = [0; 32];
+        let start = now();
         openssl::rand::rand_bytes(&mut random).map_err(|error| AccessError::Unavailable(error.to_string()))?;
-        let (token, expire) = (hex(&random), start + lifetime.as_secs_f64());
+        let token = hex(&random);
+        let expire = start + lifetime.as_secs_f64();
         let record = Record { principal: principal.clone().into(), start, expire };
         let principal = self.replication.write_through(|| self.keep(&token, record, limit));
         Ok(Token {
@@ -111,7 +114,8 @@ impl Tokens {
     }
 
     pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
-        let (digest, held) = (digest(token), self.held.read());
+        let digest = digest(token);
+        let held = self.held.read();
         let Record { principal, start, expire } = held.by_digest.get(&digest).ok_or(AccessError::BadToken)?;
         let token = Token { token: token.into(), principal: principal.clone(), start: *start, expire: *expire };
         if now() < *expire { Ok(token) } else { Err(AccessError::BadToken) }
@@ -130,7 +134,8 @@ impl Tokens {
     }
 
     pub fn sweep(&self) -> Result<(), store::Error> {
-        let (mut held, now) = (self.held.write(), now());
+        let mut held = self.held.write();
+        let now = now();
         let expired: Vec<_> =
             held.by_digest.extract_if(|_, record| record.expire <= now).map(|(name, _)| name).collect();
         held.principals.retain(|principal| Arc::strong_count(principal) > 1);
@@ -140,7 +145,8 @@ impl Tokens {
 
     fn keep(&self, token: &str, record: Record, limit: usize) -> Result<Arc<Principal>, store::Error> {
         self.make_room(limit)?;
-        let (digest, packed) = (digest(token), describe(&record.principal, record.start, record.expire));
+        let digest = digest(token);
+        let packed = describe(&record.principal, record.start, record.expire);
         self.files.write(&digest, &packed.with("format", FORMAT).finish())?;
         Ok(self.held.write().insert(digest, record))
     }
@@ -176,7 +182,9 @@ impl Held {
 
     fn oldest_of_greediest(&self) -> Option<(String, String)> {
         let mut counts = HashMap::<&str, usize>::default();
-        self.by_digest.values().for_each(|record| *counts.entry(&record.principal.name).or_default() += 1);
+        for record in self.by_digest.values() {
+            *counts.entry(&record.principal.name).or_default() += 1;
+        }
         let (user, _) = counts.into_iter().max_by_key(|(_, count)| *count)?;
         let own = self.by_digest.iter().filter(|(_, record)| record.principal.name == user);
         own.min_by(|(_, one), (_, other)| one.start.total_cmp(&other.start))
@@ -190,7 +198,8 @@ impl Record {
         let time = |name| packed.get(name)?.to_value(&Arena::default()).as_float().filter(|time| time.is_finite());
         let groups = packed.get("groups").into_iter().flat_map(Packed::items).filter_map(Packed::str);
         let given = packed.get("auth_list").filter(|list| list.is_array()).map(GivenRights::read).transpose().ok()?;
-        let (groups, given) = (groups.map(Into::into).collect(), given.map(Arc::new));
+        let groups = groups.map(Into::into).collect();
+        let given = given.map(Arc::new);
         let principal = Principal { name: text("name")?, eauth: text("eauth")?, groups, given };
         Some(Record { principal: principal.into(), start: time("start")?, expire: time("expire")? })
     }

@@ -74,7 +74,8 @@ impl Exchange {
             // Strangers get no place.
             self.identify(first, in_session, &mut known).await?;
         }
-        let (exchange, place) = (self.clone(), self.api().calls.take()?);
+        let exchange = self.clone();
+        let place = self.api().calls.take()?;
         let run = async move {
             let mut results = Results::default();
             for chunk in chunks {
@@ -115,7 +116,8 @@ impl Exchange {
         if !chunk.unused.is_empty() {
             warn!("The API's client {} has no use for these, which were sent: {}", chunk.client.name(), chunk.unused);
         }
-        let (client, asked) = (chunk.client, std::mem::take(&mut chunk.load));
+        let client = chunk.client;
+        let asked = std::mem::take(&mut chunk.load);
         let load = self.in_lane(asked.len(), move |master, _| authorize(master, &principal, client, &asked)).await?;
         match client {
             Client::LocalAsync => results.push(match self.publish(load).await? {
@@ -133,7 +135,8 @@ impl Exchange {
     }
 
     async fn publish(&self, load: Vec<u8>) -> Outcome<Option<Published>> {
-        let (dispatcher, bytes) = (self.dispatcher().clone(), load.len());
+        let dispatcher = self.dispatcher().clone();
+        let bytes = load.len();
         let work = move |_: &_| dispatcher.master().jobs.publish_packed(&load).map_err(ApiError::bad);
         self.dispatcher().lanes.publish().run(self.owner(), bytes, work).await?
     }
@@ -182,7 +185,8 @@ impl Exchange {
         let request = runners::read_request(&self.master().config, &fields(&load)?).map_err(ApiError::unavailable)?;
         drop(load);
         let jid = self.master().jobs.new_jid();
-        let (tag, peer) = (runners::tag(&jid), self.connection.peer);
+        let tag = runners::tag(&jid);
+        let peer = self.connection.peer;
         let running = runners::launch(self.dispatcher().live.clone(), request, jid.clone(), self.owner());
         let running = tokio::spawn(async move {
             running.await.inspect_err(|refusal| warn!("Did not run a runner for {peer}: {refusal}"))
@@ -202,11 +206,13 @@ impl Exchange {
     }
 
     async fn call_wheel(self: &Arc<Self>, chunk: &Chunk, load: Vec<u8>) -> Outcome<Map> {
-        let (jid, exchange) = (self.master().jobs.new_jid(), self.clone());
+        let jid = self.master().jobs.new_jid();
+        let exchange = self.clone();
         let tag = wheel::tag(&jid);
         let announcement = Map::new().with("tag", &tag).with("jid", &jid);
         let running = tokio::spawn(async move {
-            let (dispatcher, bytes) = (exchange.dispatcher().clone(), load.len());
+            let dispatcher = exchange.dispatcher().clone();
+            let bytes = load.len();
             let work = move |arena: &_| {
                 let call = wheel::Call::read(&fields(&load)?).map_err(ApiError::bad)?;
                 Ok::<_, ApiError>(call.run(&dispatcher.master(), arena, &jid).reply())
@@ -225,9 +231,11 @@ impl Exchange {
 
 /// The request to run, in the user's name.
 fn authorize(master: &Master, principal: &Principal, client: Client, asked: &[u8]) -> Outcome<Vec<u8>> {
-    let (access, load) = (&master.access, fields(asked)?);
+    let access = &master.access;
+    let load = fields(asked)?;
     let function = load.str("fun").unwrap_or_default();
-    let (arg, kwarg) = (load.get("arg").unwrap_or(Packed::EMPTY_ARRAY), load.get("kwarg").unwrap_or(Packed::EMPTY_MAP));
+    let arg = load.get("arg").unwrap_or(Packed::EMPTY_ARRAY);
+    let kwarg = load.get("kwarg").unwrap_or(Packed::EMPTY_MAP);
     match client {
         Client::Runner | Client::RunnerAsync => {
             access.authorize_runner(principal, function, arg, kwarg)?;

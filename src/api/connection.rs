@@ -88,7 +88,8 @@ impl Listener {
 
 impl Connection {
     async fn serve(self: Arc<Self>, stream: TcpStream) {
-        let (peer, time_limit) = (self.peer, self.listener.api.time_limit);
+        let peer = self.peer;
+        let time_limit = self.listener.api.time_limit;
         let Some(tls) = self.listener.tls.clone() else { return self.speak_http(stream).await };
         match timeout(time_limit, tls.accept(stream)).await {
             Ok(Ok(stream)) => self.speak_http(stream).await,
@@ -101,7 +102,8 @@ impl Connection {
     }
 
     async fn speak_http(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let (peer, time_limit) = (self.peer, self.listener.api.time_limit);
+        let peer = self.peer;
+        let time_limit = self.listener.api.time_limit;
         let service = service_fn(move |request| {
             let answer = Box::pin(routes::answer(self.clone(), request));
             async { Ok::<_, Infallible>(answer.await) }

@@ -31,7 +31,8 @@ impl Exchange {
 
     /// Without `cors_origin`, `rest_cherrypy` allows every origin and `rest_tornado` none.
     pub fn allow_origin(&self, response: &mut Response) {
-        let (origin, listed) = (self.header(ORIGIN), &self.endpoint.cors_origin);
+        let origin = self.header(ORIGIN);
+        let listed = &self.endpoint.cors_origin;
         let allowed = match &listed[..] {
             [] if self.endpoint.module == Module::Cherrypy => origin.or(Some("*")),
             [only] if only == "*" => Some("*"),

@@ -121,7 +121,8 @@ impl Watch {
             _ if stage == "new" || stage == "ret" => event.data().ok()?.str("user") == Some(&self.principal.name),
             Some(is_own) => return Some(*is_own),
             None => {
-                let (jid, name) = (jid.clone(), self.principal.name.clone());
+                let jid = jid.clone();
+                let name = self.principal.name.clone();
                 self.exchange.in_lane(0, move |master, _| Ok(master.access.is_job_of(&jid, &name))).await.ok()?
             }
         };

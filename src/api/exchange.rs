@@ -64,7 +64,9 @@ impl Exchange {
 
     /// From now on the connection never has to make room.
     pub fn prove(&self) {
-        self.connection.permit.lock().iter_mut().for_each(|permit| permit.prove());
+        for permit in self.connection.permit.lock().iter_mut() {
+            permit.prove();
+        }
     }
 
     /// The whole body, whose bytes `charge` pays for as they arrive.
@@ -118,7 +120,8 @@ impl Exchange {
         then: impl for<'a> FnOnce(&'a Arena, Value<'a>, &'a str) -> Outcome<T> + Send + 'static,
     ) -> Outcome<T> {
         let input = if body.is_empty() { Input::Json } else { Input::of(self.header(CONTENT_TYPE))? };
-        let (is_light, bytes) = (input.is_light(&body), body.len());
+        let is_light = input.is_light(&body);
+        let bytes = body.len();
         let work = move |arena: &Arena| input.read(arena, &body, |value, text| then(arena, value, text));
         self.compute(is_light, bytes, work).await
     }

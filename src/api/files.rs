@@ -50,7 +50,8 @@ impl Exchange {
         let ((pieces, body), exchange, length) = (Body::in_pieces(), self.clone(), metadata.len());
         // If it ends early the connection is closed, so the client knows.
         tokio::spawn(async move {
-            let (file, mut left) = (Arc::new(file), length);
+            let file = Arc::new(file);
+            let mut left = length;
             while left > 0
                 && let Ok(room) = pieces.reserve().await
             {
@@ -68,7 +69,9 @@ impl Exchange {
         let mut response = response(StatusCode::OK, content_type, body);
         set(&mut response, CONTENT_LENGTH, &length.to_string());
         set(&mut response, CACHE_CONTROL, "no-cache");
-        modified.inspect(|time| set(&mut response, LAST_MODIFIED, time));
+        if let Some(time) = &modified {
+            set(&mut response, LAST_MODIFIED, time);
+        }
         Ok(response)
     }
 }

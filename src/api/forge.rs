@@ -41,7 +41,8 @@ impl Exchange {
         if remotes.is_empty() {
             warn!("The hook {tag} fetched nothing: its body names no repository that is a configured remote");
         }
-        let (dispatcher, owner) = (self.dispatcher().clone(), self.owner());
+        let dispatcher = self.dispatcher().clone();
+        let owner = self.owner();
         let master = self.master();
         let fetch = move |_: &Arena| {
             let (outcomes, elsewhere) = update_everywhere(&master, &remotes.iter().collect::<Vec<_>>());
@@ -51,7 +52,8 @@ impl Exchange {
             };
             let errors: Vec<_> =
                 outcomes.iter().filter_map(|outcome| outcome.clone().err()).chain(elsewhere.clone()).collect();
-            let (fetched, failed) = (those(true), [those(false), elsewhere].concat());
+            let fetched = those(true);
+            let failed = [those(false), elsewhere].concat();
             master.events.fire(&tag, || data.with("fetched", &fetched[..]).with("failed", &failed[..]));
             (fetched, failed, errors)
         };

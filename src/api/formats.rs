@@ -73,7 +73,8 @@ impl Input {
     fn parse<'a>(self, arena: &'a Arena, text: &'a str) -> Outcome<Value<'a>> {
         let invalid = |kind: &str, problem: &str, offset: usize| {
             let before = &text[..text.floor_char_boundary(offset)];
-            let (line, column) = (before.split('\n').count(), before.chars().rev().take_while(|c| *c != '\n').count());
+            let line = before.split('\n').count();
+            let column = before.chars().rev().take_while(|c| *c != '\n').count();
             ApiError::bad(format!("Invalid {kind} document: {} (line {line}, column {})", shorten(problem), column + 1))
         };
         match self {

@@ -28,7 +28,8 @@ impl Exchange {
     pub async fn fire_hook(&self, segments: Vec<String>, body: Bytes) -> Outcome {
         let master = self.master();
         let guard = self.guard_of(&segments);
-        let (is_guarded, fetches) = (guard.is_some(), guard.as_ref().is_some_and(|hook| hook.fetch));
+        let is_guarded = guard.is_some();
+        let fetches = guard.as_ref().is_some_and(|hook| hook.fetch);
         match guard {
             Some(hook) => self.check_forge_secret(hook, body.clone()).await?,
             None if self.endpoint.webhook_disable_auth => {}
@@ -38,7 +39,8 @@ impl Exchange {
         if tag.len() > MAX_TAG_BYTES || tag.contains(char::is_control) {
             return Err(ApiError::bad(format!("the tag holds a control character or over {MAX_TAG_BYTES} bytes")));
         }
-        let (headers, bytes) = (self.headers_for_event(is_guarded), 2 * body.len());
+        let headers = self.headers_for_event(is_guarded);
+        let bytes = 2 * body.len();
         let query = self.head.uri.query().unwrap_or_default();
         let query = (self.endpoint.module == Module::Tornado).then(|| query.to_owned());
         let read = self.read(body, move |arena, post, text| {

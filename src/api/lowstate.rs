@@ -83,8 +83,11 @@ impl Chunk {
     /// Takes the fields out of `low`.
     pub fn read<'a>(arena: &'a Arena, low: &'a Dict<'a>, config: &Config) -> Outcome<Chunk> {
         let client = enabled(&Value::from(low.field("client")).to_string(), config)?;
-        let (credentials, function) = (Credentials::read(low)?, low.field("fun"));
-        ENVELOPE.into_iter().for_each(|name| _ = low.remove(name));
+        let credentials = Credentials::read(low)?;
+        let function = low.field("fun");
+        for name in ENVELOPE {
+            _ = low.remove(name);
+        }
         let low = Low { arena, rest: low };
         let function = function.filter(|name| name.is_truthy()).ok_or_else(|| ApiError::bad("'fun' is missing"))?;
         let mut chunk = Chunk {
@@ -136,7 +139,9 @@ impl Chunk {
             let count = count.filter(|count| *count > 0);
             self.plan.subset = Some(count.ok_or_else(|| ApiError::bad("'subset' must be a whole number above zero"))?);
         }
-        HARMLESS.into_iter().for_each(|name| _ = low.rest.remove(name));
+        for name in HARMLESS {
+            _ = low.rest.remove(name);
+        }
         let unused = low.rest.iter().filter(|(_, value)| value.is_truthy()).map(|(key, _)| key.to_string());
         self.unused = shorten(&unused.collect::<Vec<_>>().join(", "));
         Ok(load.with_some("jid", jid.transpose().map_err(ApiError::bad)?))
@@ -144,7 +149,8 @@ impl Chunk {
 
     /// What the chunk has beside its own fields are keyword arguments too.
     fn call<'a>(&mut self, low: &Low<'a>, config: &Config) -> Outcome<Map> {
-        let (arena, is_runner) = (low.arena, matches!(self.client, Client::Runner | Client::RunnerAsync));
+        let arena = low.arena;
+        let is_runner = matches!(self.client, Client::Runner | Client::RunnerAsync);
         self.full_return = low.flag("full_return");
         // It steers what Salt prints on its own terminal.
         low.take("print_event");
@@ -153,7 +159,8 @@ impl Chunk {
             let default = configured.map_or(RUNNER_PATIENCE, |seconds: u32| Duration::from_secs(seconds.into()));
             self.plan.timeout = low.seconds("timeout")?.unwrap_or(default);
         }
-        let (positional, named) = (arena.new_list(), arena.empty_dict());
+        let positional = arena.new_list();
+        let named = arena.empty_dict();
         for argument in low.arguments() {
             match argument {
                 Value::Str(word) if is_runner => match yaml::keyword(word) {

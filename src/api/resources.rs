@@ -41,7 +41,8 @@ impl Exchange {
 
     /// Those who may not see all jobs get their own. No runner's job is made, whose record would hold the rest.
     pub async fn show_jobs(&self, jid: Option<String>) -> Outcome {
-        let (principal, master) = (self.session()?, self.master());
+        let principal = self.session()?;
+        let master = self.master();
         lowstate::enabled("runner", &master.config)?;
         let jid = jid.as_deref().map(Jid::new).transpose().map_err(ApiError::bad)?;
         let only_of = (!master.access.sees_all_jobs(&principal)).then(|| principal.name.clone());
@@ -92,7 +93,9 @@ impl Exchange {
             .chunks(body, |low| {
                 low.insert("client", "wheel".into());
                 low.insert("fun", "key.gen_accept".into());
-                low.remove("mid").inspect(|id| _ = low.insert("id_", *id));
+                if let Some(id) = low.remove("mid") {
+                    _ = low.insert("id_", id);
+                }
             })
             .await?;
         let chunk =
@@ -122,7 +125,8 @@ impl Exchange {
             self.session()?;
         }
         let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let (start, now) = (seconds(self.api().started), seconds(SystemTime::now()));
+        let start = seconds(self.api().started);
+        let now = seconds(SystemTime::now());
         let figures = Map::new().with("Enabled", true).with("Start Time", start).with("Current Time", now);
         let figures = figures.with("Uptime", now.saturating_sub(start));
         let figures = figures.with("Total Requests", self.api().requests.load(Relaxed));

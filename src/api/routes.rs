@@ -187,8 +187,10 @@ impl Route {
         if let Some(tag) = segments.strip_prefix(&endpoint.webhook_url[..]) {
             return Some(Route::Hook(tag.to_vec()));
         }
-        let (has_sessions, is_tornado) = (endpoint.enable_sessions, endpoint.module == Module::Tornado);
-        let (name, item) = (segments.first().map_or("", String::as_str), segments.get(1).cloned());
+        let has_sessions = endpoint.enable_sessions;
+        let is_tornado = endpoint.module == Module::Tornado;
+        let name = segments.first().map_or("", String::as_str);
+        let item = segments.get(1).cloned();
         let in_static = segments.strip_prefix(&endpoint.static_path[..]).filter(|_| endpoint.static_dir.is_some());
         Some(match (name, segments.len()) {
             (_, 0) => Route::Root,

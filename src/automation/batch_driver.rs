@@ -51,7 +51,8 @@ impl BatchDriver {
             match state {
                 Err(error) => outcome = Err(format!("The batch run {jid} cannot go on: {error}")),
                 Ok(state) if state.is_left_to_master() && !driven.contains(&jid) => {
-                    let (driver, own) = (self.clone(), jid.clone());
+                    let driver = self.clone();
+                    let own = jid.clone();
                     let thread = std::thread::Builder::new().name("batch".into()).stack_size(STACK_BYTES);
                     thread.spawn(move || driver.see_through(&own, &state)).map_err(text)?;
                     driven.insert(jid);
@@ -93,7 +94,8 @@ impl BatchDriver {
 
     async fn drive(&self, jid: &Jid, state: &BatchState) -> Result<(), String> {
         let master = self.live.get();
-        let (config, jobs) = (master.config.clone(), master.jobs.clone());
+        let config = master.config.clone();
+        let jobs = master.jobs.clone();
         drop(master);
         // Each batch repeats the request that was authorized for the first.
         let history = JobHistory::new(&config.cachedir, config.hash_type).job(jid).map_err(text)?;

@@ -47,11 +47,14 @@ impl Route {
 
     /// Blocks for the life of the daemon.
     pub fn deliver(self, live: &Live<Master>) {
-        let (log, mut last_cleaning) = (FaultLog::new(64 << 10), Instant::now());
+        let log = FaultLog::new(64 << 10);
+        let mut last_cleaning = Instant::now();
         loop {
             let master = live.get();
             let mut session = master.python.session(Purpose::Returner(self.option()));
-            let (outbox, config, mut last_use) = (self.outbox(&master), &master.config, Instant::now());
+            let outbox = self.outbox(&master);
+            let config = &master.config;
+            let mut last_use = Instant::now();
             let batching = config
                 .python
                 .as_ref()

@@ -46,7 +46,9 @@ impl Supervisor {
         }
         let Some(python) = &config.python else { return Ok(()) };
         for engine in &python.engines {
-            let (live, engine, options) = (live.clone(), engine.clone(), python.written.clone());
+            let live = live.clone();
+            let engine = engine.clone();
+            let options = python.written.clone();
             self.engines.push(spawn("engine", move || keep_running(&live, &engine, &options))?);
         }
         Ok(())
@@ -59,7 +61,8 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
 }
 
 fn keep_running(live: &Live<Master>, engine: &Engine, options: &Secret) {
-    let (name, mut pause) = (format!("engine {}", engine.name), FIRST_PAUSE);
+    let name = format!("engine {}", engine.name);
+    let mut pause = FIRST_PAUSE;
     let is_same =
         |config: &Config| config.python.as_ref().is_some_and(|python| python.written.expose() == options.expose());
     let is_wanted = || is_same(&live.get().config);
@@ -68,7 +71,8 @@ fn keep_running(live: &Live<Master>, engine: &Engine, options: &Secret) {
         runners::python::answer(&master, &master.config.user, question)
     };
     while is_wanted() {
-        let (python, started) = (live.get().python.clone(), Instant::now());
+        let python = live.get().python.clone();
+        let started = Instant::now();
         let site = python.site();
         info!("Starting the {name}");
         let request = call("engine").with("name", &engine.module).with("kwargs", Verbatim(engine.arguments.expose()));

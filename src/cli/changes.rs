@@ -34,7 +34,8 @@ pub fn as_json(groups: &[Group]) -> Vec<Map> {
 }
 
 fn lines(change: &Change) -> String {
-    let (arena, key) = (Arena::default(), change.key.join(":"));
+    let arena = Arena::default();
+    let key = change.key.join(":");
     let key = sanitize(if key.is_empty() { "(top level)" } else { &key });
     let sides =
         [&change.before, &change.after].map(|side| Some(Packed::parse(side.as_deref()?).ok()?.to_value(&arena)));

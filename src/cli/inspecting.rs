@@ -95,7 +95,8 @@ fn read_grains(path: &Path) -> Result<Vec<u8>, Diagnostic> {
     let name = path.display();
     let bytes = disk::read_any(path, MOST_GRAINS_BYTES).map_err(|error| error.to_string())?;
     let text = str::from_utf8(&bytes).map(without_bom).map_err(|_| format!("{name} is not UTF-8; save it as UTF-8"))?;
-    let (arena, budget) = (Arena::default(), Budget { memory_bytes: 256 << 20, ..Budget::UNLIMITED });
+    let arena = Arena::default();
+    let budget = Budget { memory_bytes: 256 << 20, ..Budget::UNLIMITED };
     let read = || {
         let grains =
             json::parse(&arena, text).or_else(|_| yaml::load(&arena, text, Dialect::Plain)).map_err(|error| {

@@ -232,8 +232,9 @@ impl Arguments {
         if !self.yes && !confirm(action != Action::Delete)? {
             return Ok(ExitCode::SUCCESS);
         }
-        let (mut herald, mut exit_code, mut report) =
-            (KeyEventPublisher::new(config, operator), ExitCode::SUCCESS, String::new());
+        let mut herald = KeyEventPublisher::new(config, operator);
+        let mut exit_code = ExitCode::SUCCESS;
+        let mut report = String::new();
         for (status, id) in listing.iter().flat_map(|(status, ids)| ids.iter().map(move |id| (*status, id))) {
             if let Err(error) = admin.apply(action, status, id) {
                 exit_code = fail(format!("the key of {id} was not {done}: {error}"), 1);

@@ -166,6 +166,8 @@ fn print(text: &str) -> Result<(), String> {
 }
 
 fn fail(problem: impl ToString, status: u8) -> ExitCode {
-    problem.to_string().lines().for_each(|line| eprintln!("master: {}", sanitize(line)));
+    for line in problem.to_string().lines() {
+        eprintln!("master: {}", sanitize(line));
+    }
     ExitCode::from(status)
 }

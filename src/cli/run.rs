@@ -77,7 +77,8 @@ async fn call(
         client::run_runner(config, &proof, name, positional, keywords, arguments.timeout, !arguments.detach).await?;
     let ending = Fields::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
     if arguments.detach {
-        let (tag, jid) = (ending.str("tag").unwrap_or_default(), ending.str("jid").unwrap_or_default());
+        let tag = ending.str("tag").unwrap_or_default();
+        let jid = ending.str("jid").unwrap_or_default();
         warn(&format!(
             "Running in asynchronous mode under tag {tag}; for the result: master run jobs.lookup_jid {jid}"
         ));

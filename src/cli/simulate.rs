@@ -63,7 +63,8 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     let mut teller = Teller { is_terminal: std::io::stderr().is_terminal(), drawn: Instant::now(), stages: Vec::new() };
     let outcome = block_on(async {
         let catch = |kind| signal(kind).map_err(|error| format!("cannot catch signals: {error}"));
-        let (mut interrupt, mut terminate) = (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
+        let mut interrupt = catch(SignalKind::interrupt())?;
+        let mut terminate = catch(SignalKind::terminate())?;
         let mut tell = |news: News<'_>| teller.tell(news);
         tokio::select! {
             outcome = simulator::run(&plan, &mut tell) => outcome,
@@ -109,10 +110,13 @@ impl Teller {
 }
 
 fn as_text(stages: &[Stage], minions: usize, has_passed: bool) -> String {
-    let (mut table, mut notes) = (String::from(if stages.is_empty() { "" } else { HEADING }), String::new());
+    let mut table = String::from(if stages.is_empty() { "" } else { HEADING });
+    let mut notes = String::new();
     for stage in stages {
         let shown = |figure: Option<f64>| figure.map_or("-".into(), |figure| format!("{figure:.1}"));
-        let (name, counts, seconds) = (stage.name, &stage.counts, stage.time.as_secs_f64());
+        let name = stage.name;
+        let counts = &stage.counts;
+        let seconds = stage.time.as_secs_f64();
         let ping = shown(stage.ping_p99().map(|time| time.as_secs_f64() * 1e3));
         let cpu = shown(stage.usage.map(|usage| usage.cpu.as_secs_f64()));
         let megabytes =
@@ -132,7 +136,8 @@ fn as_text(stages: &[Stage], minions: usize, has_passed: bool) -> String {
 }
 
 fn as_json(stage: &Stage) -> Map {
-    let (counts, seconds) = (&stage.counts, |time: Duration| Value::Float(time.as_secs_f64()));
+    let counts = &stage.counts;
+    let seconds = |time: Duration| Value::Float(time.as_secs_f64());
     let numbers = [
         ("expected", stage.expected),
         ("served", counts.served),

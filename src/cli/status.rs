@@ -36,7 +36,9 @@ fn as_text(status: &Status) -> String {
     for remote in &status.remotes {
         let commit = remote.commit.as_ref().map_or("-", |commit| &commit[..8]);
         let fetched = age(remote).map_or("never fetched".into(), |seconds| format!("fetched {} ago", span(seconds)));
-        let (role, reference, url) = (remote.role, sanitize(&remote.reference), sanitize(&remote.url));
+        let role = remote.role;
+        let reference = sanitize(&remote.reference);
+        let url = sanitize(&remote.url);
         out += &format!("  {role:<10}  {commit:<8}  {fetched:<19}  {reference} {url}\n");
         out.extend(remote.error.iter().map(|error| format!("      error: {}\n", sanitize(error))));
     }
@@ -82,7 +84,8 @@ fn node_as_json(node: &Node) -> Map {
 fn fleet_as_text(fleet: &FleetStatus) -> String {
     let keys: Vec<_> = fleet.keys.iter().map(|(state, count)| format!("{count} {state}")).collect();
     let count = |counts: fn(&MinionLine) -> bool| fleet.minions.iter().filter(|minion| counts(minion)).count();
-    let (connected, failed) = (count(|minion| minion.address.is_some()), count(|minion| minion.pillar_failed));
+    let connected = count(|minion| minion.address.is_some());
+    let failed = count(|minion| minion.pillar_failed);
     let mut out = format!("\nKeys: {}\n\nMinions: {connected} connected, ", keys.join(", "));
     match count(|minion| minion.is_connected.is_none()) {
         0 => out += &format!("{failed} with a failed pillar\n"),

@@ -30,7 +30,8 @@ pub fn run(command: &Command, config: &Arc<Config>) -> ExitCode {
                 Err("the daemon is running on this cachedir; stop it first".into())
             }
             Command::Export => cluster::export(config, layout).map(|()| {
-                let (keys, cache) = (config.pki_dir.display(), config.cachedir.display());
+                let keys = config.pki_dir.display();
+                let cache = config.cachedir.display();
                 format!(
                     "Exported the store to {keys} and {cache}, as Salt {release} keeps them. \
                      For another release, set `saltern: salt_version` and export again."

@@ -7,7 +7,8 @@ use crate::yaml::{self, keyword};
 
 /// The positional arguments, and those given as `NAME=VALUE`.
 pub fn typed<'a>(arena: &'a Arena, words: &'a [String]) -> (Vec<Value<'a>>, &'a Dict<'a>) {
-    let (mut positional, keywords) = (Vec::new(), arena.empty_dict());
+    let mut positional = Vec::new();
+    let keywords = arena.empty_dict();
     for word in words {
         match keyword(word) {
             Some((name, value)) => _ = keywords.insert(name, yaml::argument(arena, value)),

@@ -70,7 +70,8 @@ impl Job {
 
     /// Another function for the same minions, whose results go nowhere else.
     pub fn asking(&self, function: &str, arguments: Vec<u8>) -> Job {
-        let (returners, options) = (String::new(), Map::new().finish());
+        let returners = String::new();
+        let options = Map::new().finish();
         Job { function: function.packed(), arguments, returners, options, ..self.clone() }
     }
 
@@ -160,7 +161,8 @@ impl<'c> Client<'c> {
             };
             if is_over {
                 let job = self.running.remove(index);
-                let (jid, silent) = (job.jid().to_owned(), job.silent());
+                let jid = job.jid().to_owned();
+                let silent = job.silent();
                 let disconnected = disconnected(self.config, &silent);
                 for id in &silent {
                     tell(Answer { jid: &jid, id, data: None, is_disconnected: disconnected.contains(&id) })?;
@@ -216,8 +218,9 @@ pub async fn publish(
     }
     let names =
         |field| load.get(field).into_iter().flat_map(Packed::items).filter_map(Packed::str).map(String::from).collect();
-    let (jid, minions, missing) =
-        (load.get("jid").and_then(Packed::str).map(String::from), names("minions"), names("missing"));
+    let jid = load.get("jid").and_then(Packed::str).map(String::from);
+    let minions = names("minions");
+    let missing = names("missing");
     Ok(jid.map(|jid| Published { jid, minions, missing, reply: packed }))
 }
 

@@ -50,7 +50,8 @@ fn tls(options: &StoreOptions) -> Result<MakeTlsConnector, openssl::error::Error
     }
     options.sslcert.iter().try_for_each(|path| builder.set_certificate_chain_file(path))?;
     options.sslkey.iter().try_for_each(|path| builder.set_private_key_file(path, SslFiletype::PEM))?;
-    let (mut connector, checks_name) = (MakeTlsConnector::new(builder.build()), options.sslmode == "verify-full");
+    let mut connector = MakeTlsConnector::new(builder.build());
+    let checks_name = options.sslmode == "verify-full";
     connector.set_callback(move |connection, _| {
         connection.set_verify_hostname(checks_name);
         Ok(())
@@ -69,7 +70,8 @@ fn password_on_file(options: &StoreOptions, driver: &tokio_postgres::Config) -> 
         Some(Host::Tcp(name)) => name,
         _ => "localhost",
     };
-    let (port, user) = (driver.get_ports().first().unwrap_or(&5432).to_string(), driver.get_user().unwrap_or_default());
+    let port = driver.get_ports().first().unwrap_or(&5432).to_string();
+    let user = driver.get_user().unwrap_or_default();
     Ok(password_in(&String::from_utf8_lossy(&content), [host, &port, driver.get_dbname().unwrap_or(user), user]))
 }
 
@@ -88,7 +90,9 @@ fn password_in(file: &str, wanted: [&str; 4]) -> Option<String> {
 }
 
 fn fields(line: &str) -> Vec<String> {
-    let (mut fields, mut field, mut chars) = (Vec::new(), String::new(), line.chars());
+    let mut fields = Vec::new();
+    let mut field = String::new();
+    let mut chars = line.chars();
     while let Some(c) = chars.next() {
         match c {
             ':' => fields.push(std::mem::take(&mut field)),

@@ -186,7 +186,8 @@ async fn nodes(client: &Client, time_limit: Duration) -> Result<Vec<Node>, Datab
     );
     let read = |row: Row| {
         let silence: f64 = row.try_get(4)?;
-        let (is_up, silence) = (row.try_get(5)?, Duration::try_from_secs_f64(silence).unwrap_or_default());
+        let is_up = row.try_get(5)?;
+        let silence = Duration::try_from_secs_f64(silence).unwrap_or_default();
         let is_leader = is_up && row.try_get(2)?;
         Ok(Node { name: row.try_get(0)?, instance: row.try_get(1)?, is_leader, is_up, silence, facts: row.try_get(3)? })
     };
@@ -239,8 +240,8 @@ impl Database {
                 and (node <> $2 or kind not in ('data', 'mine', 'pillar_errors', 'token', 'job', 'return', 'event')) \
                 order by seq limit {PAGE_RECORDS}) as new on true"
         );
-        let (append, follow) =
-            (within(time_limit, client.prepare(append)).await?, within(time_limit, client.prepare(&follow)).await?);
+        let append = within(time_limit, client.prepare(append)).await?;
+        let follow = within(time_limit, client.prepare(&follow)).await?;
         Ok(Database { client, connection, identity: identity.clone(), time_limit, append, follow })
     }
 
@@ -275,9 +276,12 @@ impl Database {
         position: Position,
         mut take: impl FnMut(Stored) -> Result<(), DatabaseError>,
     ) -> Result<(Head, Option<i64>), DatabaseError> {
-        let (asked, parameters) = (Instant::now(), [position.seq, self.identity.instance]);
+        let asked = Instant::now();
+        let parameters = [position.seq, self.identity.instance];
         let mut rows = pin!(within(self.time_limit, self.client.query_raw(&self.follow, parameters)).await?);
-        let (mut head, mut last, mut count) = (None, None, 0);
+        let mut head = None;
+        let mut last = None;
+        let mut count = 0;
         while let Some(row) = within(self.time_limit * 2, rows.try_next()).await? {
             if row.try_get::<_, i64>(6)? != position.epoch {
                 return Err(DatabaseError::Unavailable("its history has changed".into()));
@@ -300,7 +304,8 @@ impl Database {
             "select {COLUMNS} from saltern_records where kind = any ($1) and key is not null union all \
              (select {COLUMNS} from saltern_records where kind = 'secrets' order by seq desc limit 1)"
         );
-        let (asked, time_limit) = (Instant::now(), self.time_limit * 12);
+        let asked = Instant::now();
+        let time_limit = self.time_limit * 12;
         let mut rows = pin!(
             within(time_limit, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
         );

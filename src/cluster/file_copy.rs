@@ -43,7 +43,8 @@ impl FileCopy {
             (Kind::Mine, Ok(id)) => self.data.read(&id, Part::Mine)?,
             (Kind::PillarErrors, Ok(id)) => self.errors.read_packed(&id)?,
             (Kind::Data, Ok(id)) => {
-                let (grains, pillar) = (self.data.read(&id, Part::Grains)?, self.data.read(&id, Part::Pillar)?);
+                let grains = self.data.read(&id, Part::Grains)?;
+                let pillar = self.data.read(&id, Part::Pillar)?;
                 let LastRequest { saltenv, pillarenv, extra, sub_proxies } = self.data.read_last_request(&id)?;
                 let body = Map::new()
                     .with("grains", grains.as_deref().map(Verbatim))
@@ -60,11 +61,13 @@ impl FileCopy {
 
     /// Names are checked, since they become paths.
     pub fn write(&self, record: &Record) -> Result<(), Error> {
-        let (key, body) = (record.key.as_deref().unwrap_or_default(), record.body.as_deref());
+        let key = record.key.as_deref().unwrap_or_default();
+        let body = record.body.as_deref();
         let malformed =
             || Error::unusable(&self.config.cachedir, format!("the store's {} is malformed", record.kind.name()));
         let fields = || Fields::parse(body.unwrap_or_default()).map_err(|_| malformed());
-        let (id, jid) = (|id| MinionId::new(id).map_err(|_| malformed()), || Jid::new(key).map_err(|_| malformed()));
+        let id = |id| MinionId::new(id).map_err(|_| malformed());
+        let jid = || Jid::new(key).map_err(|_| malformed());
         match (record.kind, body) {
             (Kind::Token, Some(body)) => self.tokens.write(id(key)?.as_str(), body),
             (Kind::Token, None) => self.tokens.remove(id(key)?.as_str()),
@@ -113,7 +116,8 @@ impl FileCopy {
         let load = without_credentials(&job.load()?.unwrap_or_default());
         let own = Record::job(jid.as_str(), &load, job.targeted()?.as_deref().map(Verbatim), true, true);
         let returns = job.returners()?.into_iter().map(move |id| {
-            let (outcome, outputter) = (job.return_of(&id)?.unwrap_or_default(), job.outputter_of(&id)?);
+            let outcome = job.return_of(&id)?.unwrap_or_default();
+            let outputter = job.outputter_of(&id)?;
             let load = Packed::parse(&load).unwrap_or(Packed::EMPTY_MAP);
             let whole =
                 Map::copy_of(&Fields::parse(&outcome).unwrap_or_default(), &["id", "jid", "fun", "fun_args", "out"]);

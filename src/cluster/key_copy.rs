@@ -46,7 +46,8 @@ pub struct KeyComparison {
 
 impl KeyCopy {
     pub fn new(pki_dir: &Path) -> Self {
-        let (root, files) = (pki_dir.into(), KeyStore::new(pki_dir));
+        let root = pki_dir.into();
+        let files = KeyStore::new(pki_dir);
         KeyCopy { root, files, known: HashMap::default(), compared: None, watch: None, touched: BTreeSet::new() }
     }
 
@@ -60,7 +61,8 @@ impl KeyCopy {
 
     /// Says whether the file had to change.
     pub fn apply(&mut self, status: Status, id: &MinionId, pem: Option<&[u8]>) -> Result<bool, Error> {
-        let (name, wanted) = ((status, id.clone()), pem.map(digest));
+        let name = (status, id.clone());
+        let wanted = pem.map(digest);
         let differs = self.on_file(status, id)? != wanted;
         match pem {
             Some(pem) if differs => self.files.write(status, id, &String::from_utf8_lossy(pem))?,

@@ -17,7 +17,8 @@ pub struct Postponed {
 
 impl Postponed {
     pub fn open(cachedir: &Path) -> Result<Self, Error> {
-        let (folder, mut names) = (cachedir.join("saltern/changed-1"), HashSet::default());
+        let folder = cachedir.join("saltern/changed-1");
+        let mut names = HashSet::default();
         for kind in FileCopy::OF_MINION.into_iter().chain([Kind::Token]) {
             let keys = disk::names(&folder.join(kind.name()))?.into_iter().filter(|key| !key.starts_with(".draft-"));
             names.extend(keys.map(|key| (kind, key)));

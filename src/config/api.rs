@@ -178,7 +178,9 @@ impl Endpoint {
         let entries = outer.entries(module.name());
         let prefix = format!("{}: ", module.name());
         let reader = outer.nested(&prefix, arena.dict(entries.iter().map(|(key, value)| (arena.str(key), *value))));
-        entries.iter().for_each(|(key, value)| review(&reader, key, *value));
+        for (key, value) in entries.iter() {
+            review(&reader, key, *value);
+        }
         if reader.value("port").is_none() {
             outer.warn(module.name(), "has no port, so, as in Salt, it starts no API");
             return None;

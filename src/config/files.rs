@@ -62,7 +62,8 @@ impl<'a> Files<'a> {
             read.extend(salts.members.iter().map(|member| member.path.clone()));
             family = family.standing_for(salts);
         }
-        let (ours, mut places) = (arena.empty_dict(), Places::default());
+        let ours = arena.empty_dict();
+        let mut places = Places::default();
         for member in &family.members {
             merge::update(arena, ours, member.ours, true);
             places.update(&member.places);
@@ -78,7 +79,8 @@ impl<'a> Files<'a> {
 
 impl<'a> Family<'a> {
     fn read(arena: &'a Arena, main: PathBuf) -> Self {
-        let (options, members) = (arena.empty_dict(), Vec::new());
+        let options = arena.empty_dict();
+        let members = Vec::new();
         let mut family = Family { arena, main: main.clone(), options, members, faults: vec![], warnings: vec![] };
         if main.symlink_metadata().is_ok() {
             family.options = family.one(&main);

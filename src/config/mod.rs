@@ -217,7 +217,8 @@ impl Config {
         path: Option<&Path>,
         resolve: sdb::Resolver,
     ) -> Result<(Option<Config>, Vec<Diagnostic>), Diagnostic> {
-        let (files, mut unresolved) = (Files::read(arena, path)?, Vec::new());
+        let files = Files::read(arena, path)?;
+        let mut unresolved = Vec::new();
         if sdb::are_in(files.options) {
             let (draft, _) = Config::of_files(arena, &files, &[]);
             unresolved = sdb::fill_in(arena, files.options, draft.python.is_some().then(|| resolve(&draft)));
@@ -258,7 +259,8 @@ impl Config {
         ours.optional_text("salt_config");
         review_peers(reader);
         let fileserver_backend = Backend::read(reader);
-        let (file_roots, pillar) = (Roots::read(reader, "file_roots"), PillarOptions::read(arena, reader, config_dir));
+        let file_roots = Roots::read(reader, "file_roots");
+        let pillar = PillarOptions::read(arena, reader, config_dir);
         for (name, roots) in [("file_roots", &file_roots), ("pillar_roots", &pillar.roots)] {
             let as_list = |paths: &[PathBuf]| arena.strs(paths.iter().map(|path| path.to_string_lossy()));
             reader.options.insert(

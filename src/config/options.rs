@@ -106,7 +106,8 @@ impl<'a> Group<'a> {
     }
 
     fn review(&self, entry: &Entry<'a>, value: Value<'a>, reader: &Reader<'a, '_>) {
-        let (name, default) = (entry.name, entry.default.unwrap_or(Value::None));
+        let name = entry.name;
+        let default = entry.default.unwrap_or(Value::None);
         let is_for_python = self.written.field("with_python").is_some();
         if value == default || is_for_python && reader.has_python {
             return;

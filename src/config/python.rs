@@ -55,9 +55,9 @@ impl PythonOptions {
     ) -> Option<Self> {
         let engines = reader.entries("engines").into_iter().filter(|(name, _)| name != "reactor");
         let Some(interpreter) = interpreter else {
-            engines.for_each(|(name, _)| {
+            for (name, _) in engines {
                 reader.warn(&format!("engines: {name}"), format!("{WITHOUT_PYTHON} and has no effect"))
-            });
+            }
             return None;
         };
         let written = arena.dict(written.iter());

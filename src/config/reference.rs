@@ -60,7 +60,8 @@ fn default_in_words(limit: &Limit) -> String {
 
 fn section(group: &Group<'_>) -> String {
     let field = |name| group.written.field(name).and_then(Value::as_str);
-    let (title, text) = (field("title").unwrap(), group.advice.or(field("about")).unwrap());
+    let title = field("title").unwrap();
+    let text = group.advice.or(field("about")).unwrap();
     let options = if group.class == Class::Supported {
         format!("| Option | Takes | Default |\n|---|---|---|\n{}", group.entries().map(row).collect::<String>())
     } else {
@@ -89,7 +90,8 @@ fn the_page_is_made_from_the_table() {
 
 #[test]
 fn each_option_has_one_class_and_a_known_type_and_each_complaint_has_advice() {
-    let (arena, mut seen) = (Arena::default(), BTreeSet::new());
+    let arena = Arena::default();
+    let mut seen = BTreeSet::new();
     for group in Table::new(&arena).groups {
         assert!(group.advice.is_some() || matches!(group.class, Class::Supported | Class::Harmless));
         assert_eq!(group.entries().find(|entry| !seen.insert(entry.name)).map(|entry| entry.name), None);

@@ -78,7 +78,9 @@ impl Roots {
         // Environments that `__env__` serves come and go with their directories, but `base` is there to stay.
         let base = SaltEnv::new("base").ok().and_then(|base| Some(("base".to_owned(), roots.serving(&base)?)));
         for (env, paths) in roots.by_env.clone().into_iter().chain(base) {
-            paths.iter().for_each(|path| roots.add_anchor(&env, path, false));
+            for path in paths.iter() {
+                roots.add_anchor(&env, path, false);
+            }
         }
         roots
     }

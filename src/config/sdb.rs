@@ -35,7 +35,8 @@ pub(super) fn fill_in<'a>(
     options: &Dict<'a>,
     answers: Option<Result<Vec<u8>, String>>,
 ) -> Vec<Unresolved> {
-    let (answers, mut unresolved) = (answers.map(|given| given.map(|packed| arena.slice(&packed))), Vec::new());
+    let answers = answers.map(|given| given.map(|packed| arena.slice(&packed)));
+    let mut unresolved = Vec::new();
     replace_in(options, &mut |option, uri| {
         let failed = |cause: &str| format!("cannot be resolved: {cause}");
         let problem = match &answers {

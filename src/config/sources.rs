@@ -169,7 +169,8 @@ impl Stack {
             return Stack { configs: paths("ext_pillar: stack", options), ..Stack::default() };
         };
         let choice = |(matcher, table): (Value<'_>, Value<'_>)| {
-            let (name, matcher) = (format!("ext_pillar: stack: {matcher}"), matcher.to_string());
+            let name = format!("ext_pillar: stack: {matcher}");
+            let matcher = matcher.to_string();
             let (data, key) = match matcher.split_once(':') {
                 Some(("pillar", key)) => (StackData::Pillar, key),
                 Some(("grains", key)) => (StackData::Grains, key),

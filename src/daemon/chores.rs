@@ -45,7 +45,8 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
             master.activity.save_if_due(&master.fleet, &master.presence)
         },
     );
-    let (supervised, supervisor) = (live.clone(), Mutex::new(Supervisor::default()));
+    let supervised = live.clone();
+    let supervisor = Mutex::new(Supervisor::default());
     repeat(live, |_| SECOND, move |_| supervisor.lock().review(&supervised));
     let presence_events = Mutex::new(PresenceEvents::default());
     repeat(
@@ -109,11 +110,13 @@ fn repeat<E: Display + 'static>(
     period: fn(&Config) -> Duration,
     chore: impl Fn(&Master) -> Result<(), E> + Send + Sync + 'static,
 ) {
-    let (live, chore) = (live.clone(), Arc::new(chore));
+    let live = live.clone();
+    let chore = Arc::new(chore);
     tokio::spawn(async move {
         let mut last_fault = None;
         loop {
-            let (master, chore) = (live.get(), chore.clone());
+            let master = live.get();
+            let chore = chore.clone();
             let done = tokio::task::spawn_blocking(move || chore(&master).err().map(|fault| fault.to_string()));
             let fault = done.await.unwrap_or_else(|panic| Some(panic.to_string()));
             if let Some(fault) = fault.as_ref().filter(|_| fault != last_fault) {

@@ -46,7 +46,8 @@ impl Entry {
     }
 
     pub fn as_json(&self) -> String {
-        let (time, level) = (chrono::Utc::now().format("%FT%T%.3fZ"), self.level.to_lowercase());
+        let time = chrono::Utc::now().format("%FT%T%.3fZ");
+        let level = self.level.to_lowercase();
         let fields: String = self.fields.iter().map(|(name, value)| format!(r#","{name}":{value}"#)).collect();
         format!(r#"{{"time":"{time}","level":"{level}","message":{}{fields}}}"#, quoted(&self.message)) + "\n"
     }

@@ -69,9 +69,11 @@ async fn serve(
     manager: Arc<ServiceManager>,
 ) -> Result<(), String> {
     let catch = |kind| signal(kind).map_err(|error| format!("cannot catch signals: {error}"));
-    let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+    let mut terminate = catch(SignalKind::terminate())?;
+    let mut interrupt = catch(SignalKind::interrupt())?;
     let mut hangup = catch(SignalKind::hangup())?;
-    let (mut report, mut profile) = (catch(SignalKind::user_defined1())?, catch(SignalKind::user_defined2())?);
+    let mut report = catch(SignalKind::user_defined1())?;
+    let mut profile = catch(SignalKind::user_defined2())?;
     let no_thread = |error| format!("cannot start a thread: {error}");
     let release = SaltRelease::detect(config);
     let stores = Stores::new(config, release.layout(), Replication::for_daemon(config)?);
@@ -79,16 +81,21 @@ async fn serve(
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors));
     cluster::join(&live)?;
     live.get().python.checkouts.remove_all();
-    live.get().python.obstacle().inspect(|obstacle| error!("{obstacle}"));
-    if config.salt_version.is_some() {
-        SaltRelease::mismatch(config, &release.to_string()).inspect(|mismatch| error!("{mismatch}"));
+    if let Some(obstacle) = live.get().python.obstacle() {
+        error!("{obstacle}");
+    }
+    if config.salt_version.is_some()
+        && let Some(mismatch) = SaltRelease::mismatch(config, &release.to_string())
+    {
+        error!("{mismatch}");
     }
     Reactor::start(live.clone());
     let _files = server.start(ports)?;
     tokio::spawn(schedule::keep(live.clone()));
     report_configuration(config);
     info!("Writing caches and events as Salt {release} does (saltern: salt_version)");
-    let (version, address) = (env!("CARGO_PKG_VERSION"), config.interface);
+    let version = env!("CARGO_PKG_VERSION");
+    let address = config.interface;
     let status = format!("listening on {address}, ports {} and {}", config.publish_port, config.ret_port);
     info!("saltern {version} is {status}");
 
@@ -115,7 +122,9 @@ async fn serve(
     Reactor::report_unfinished(&live.get());
     Orchestration::report_unfinished();
     let master = live.get();
-    Route::ALL.into_iter().for_each(|route| route.drain(&master));
+    for route in Route::ALL {
+        route.drain(&master);
+    }
     _ = master.stores.replication.flush();
     master.python.checkouts.remove_all();
     _ = master.activity.save(&master.fleet, &master.presence).inspect_err(|error| error!("{error}"));
@@ -133,8 +142,8 @@ fn start_reloader(
     status: String,
     release: SaltRelease,
 ) -> std::io::Result<SyncSender<()>> {
-    let (config_path, log_level) =
-        (invocation.config_path.map(ToOwned::to_owned), invocation.log_level.map(String::from));
+    let config_path = invocation.config_path.map(ToOwned::to_owned);
+    let log_level = invocation.log_level.map(String::from);
     let ((sender, requests), runtime) = (sync_channel(1), tokio::runtime::Handle::current());
     let work = move || {
         let invocation = Invocation { config_path: config_path.as_deref(), log_level: log_level.as_deref() };
@@ -168,8 +177,12 @@ async fn feed_watchdog(live: Arc<Live<Master>>, manager: Arc<ServiceManager>) {
 }
 
 fn report_configuration(config: &Config) {
-    config.files_read.iter().for_each(|file| info!("Read {}", file.display()));
-    config.warnings.iter().for_each(|warning| warn!("{warning}"));
+    for file in config.files_read.iter() {
+        info!("Read {}", file.display());
+    }
+    for warning in config.warnings.iter() {
+        warn!("{warning}");
+    }
     if config.minimum_auth_version < 3 {
         warn!(
             "minimum_auth_version is below 3, so minions that use version 2 can forge each other's grains and returns"

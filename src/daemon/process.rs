@@ -46,7 +46,9 @@ impl Claim {
         let lock = create(&path, 0o600, user).or_else(|error| earlier().map_err(|_| error)).map_err(failed)?;
         match store::lock::take(&lock) {
             Ok(()) => {
-                user.inspect(|user| ownership::hand_over(config, user));
+                if let Some(user) = user {
+                    ownership::hand_over(config, user);
+                }
                 Ok(Claim { _lock: lock })
             }
             Err(TryLockError::WouldBlock) => {

@@ -43,7 +43,9 @@ pub fn reload(live: &Live<Master>, server: &Server, invocation: Invocation<'_>) 
         let mut obstacles = server.renew_certificates(&next.config);
         obstacles.extend(next.python.obstacle().map(String::from));
         obstacles.extend(SaltRelease::mismatch(&next.config, &next.salt_release).map(String::from));
-        obstacles.iter().for_each(|warning| warn!("{warning}"));
+        for warning in obstacles.iter() {
+            warn!("{warning}");
+        }
         info!("Reloaded the configuration");
         let warnings: Vec<_> = next.config.warnings.iter().map(ToString::to_string).chain(obstacles).collect();
         (restart, warnings)
@@ -54,7 +56,9 @@ pub fn reload(live: &Live<Master>, server: &Server, invocation: Invocation<'_>) 
         Ok(remarks) => (Vec::new(), remarks.clone()),
         Err(faults) => (faults.lines().collect(), Default::default()),
     };
-    faults.iter().for_each(|fault| error!("Did not reload; the old configuration stays in force: {fault}"));
+    for fault in faults.iter() {
+        error!("Did not reload; the old configuration stays in force: {fault}");
+    }
     let report = Map::new().with("success", faults.is_empty()).with("errors", &faults[..]);
     running.events.fire_here(RELOAD_ENDED, report.with("warnings", &warnings[..]).with("needs_restart", &restart[..]));
     outcome.map(drop)

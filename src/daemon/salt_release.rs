@@ -29,7 +29,8 @@ impl SaltRelease {
 
     /// Why the site's Python cannot read what is written for the release `in_use`, if so.
     pub fn mismatch(config: &Config, in_use: &str) -> Option<Diagnostic> {
-        let (theirs, ours) = (SaltRelease::in_python(config)?, SaltRelease::parse(in_use)?);
+        let theirs = SaltRelease::in_python(config)?;
+        let ours = SaltRelease::parse(in_use)?;
         ((theirs.layout(), theirs.framing()) != (ours.layout(), ours.framing())).then(|| {
             let message = format!(
                 "saltern: python has Salt {theirs}, which cannot read the events or caches that are written for {ours}; \

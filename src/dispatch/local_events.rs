@@ -40,7 +40,8 @@ impl Dispatcher {
         }
         let dispatcher = self.clone();
         tokio::spawn(async move {
-            let (queue, master) = (&dispatcher.deploys[deploy as usize], dispatcher.master());
+            let queue = &dispatcher.deploys[deploy as usize];
+            let master = dispatcher.master();
             let _turn = queue.turn.lock().await;
             queue.is_waiting.store(false, Ordering::SeqCst);
             let fetch = move |_: &Arena| deploy.fetch(&master);

@@ -31,7 +31,9 @@ impl Dispatcher {
         let started = Instant::now();
         let refusal = loop {
             let bytes = eauth.len() + username.len() + password.expose().len();
-            let (eauth, username, password) = (eauth.to_owned(), username.to_owned(), password.clone());
+            let eauth = eauth.to_owned();
+            let username = username.to_owned();
+            let password = password.clone();
             match self.on_login_lane(from, bytes, move |access| access.log_in(&eauth, &username, &password, from)).await
             {
                 Ok(principal) => return Ok(principal),

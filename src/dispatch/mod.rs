@@ -125,7 +125,8 @@ impl Dispatcher {
     }
 
     async fn check_keys(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
-        let (dispatcher, bytes) = (self.clone(), frame.len());
+        let dispatcher = self.clone();
+        let bytes = frame.len();
         if bytes <= STEP_BYTES && self.master().fleet.is_current() {
             return self.admit(frame, peer);
         }
@@ -153,7 +154,8 @@ impl Dispatcher {
             }
             Admitted::Publish(frame) => (self.lanes.publish(), stranger, "a job", frame, Dispatcher::publish),
         };
-        let (dispatcher, bytes) = (self.clone(), frame.len());
+        let dispatcher = self.clone();
+        let bytes = frame.len();
         let work = move |_: &_| match Envelope::parse(&frame).map_err(text)? {
             Envelope { version, content: Content::Clear(load) } => handler(&dispatcher, version, &load),
             _ => unreachable!("it was admitted as a clear request"),
@@ -274,7 +276,8 @@ impl Dispatcher {
             }
             self.master().files.ready().await;
         }
-        let (request, dispatcher) = (Arc::new(request), self.clone());
+        let request = Arc::new(request);
+        let dispatcher = self.clone();
         let outcome = match &request.sender {
             Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
             Sender::Minion(minion, Some(MinionCommand::MasterTops)) if self.master().python.has_tops() => {

@@ -56,7 +56,8 @@ impl Dispatcher {
         if let Some(seconds) = Fields::parse(&load).ok().and_then(|load| u32::try_from(load.int("wait")?).ok()) {
             return self.gather_as(principal, &load, Duration::from_secs(seconds.into()), peer).await;
         }
-        let (dispatcher, bytes) = (self.clone(), load.len());
+        let dispatcher = self.clone();
+        let bytes = load.len();
         let work = move |_: &Arena| {
             let load = Fields::parse(&load).ok()?;
             Some(match dispatcher.master().access.authorize_job(&principal, &load) {
@@ -82,9 +83,12 @@ impl Dispatcher {
         peer: SocketAddr,
     ) -> Vec<u8> {
         let publish = |load: Vec<u8>| {
-            let (dispatcher, principal, bytes) = (self.clone(), principal.clone(), load.len());
+            let dispatcher = self.clone();
+            let principal = principal.clone();
+            let bytes = load.len();
             let work = move |_: &Arena| {
-                let (master, load) = (dispatcher.master(), Fields::parse(&load).map_err(|error| error.to_string())?);
+                let master = dispatcher.master();
+                let load = Fields::parse(&load).map_err(|error| error.to_string())?;
                 let job = master.access.authorize_job(&principal, &load).map_err(|refusal| {
                     super::log_refusal("a job", &principal.name, &refusal);
                     NOT_AUTHORIZED
@@ -109,10 +113,13 @@ impl Dispatcher {
 
     /// `load` is a packed map whose sender has passed `access`. The reply is Salt's: `tag` and `data`, or `error`.
     pub(super) async fn answer_wheel(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
-        let (dispatcher, bytes) = (self.clone(), load.len());
+        let dispatcher = self.clone();
+        let bytes = load.len();
         let work = move |arena: &Arena| {
-            let (master, load) = (dispatcher.master(), Fields::parse(&load).map_err(|error| error.to_string())?);
-            let (call, jid) = (wheel::Call::read(&load)?, master.jobs.new_jid());
+            let master = dispatcher.master();
+            let load = Fields::parse(&load).map_err(|error| error.to_string())?;
+            let call = wheel::Call::read(&load)?;
+            let jid = master.jobs.new_jid();
             Ok(Map::new().with("tag", wheel::tag(&jid)).with("data", call.run(&master, arena, &jid).reply()).finish())
         };
         match self.lanes.runner.run(Owner::Address(peer.ip()), bytes, work).await {
@@ -144,10 +151,12 @@ impl Dispatcher {
 
     /// Checks the very arguments that will run.
     fn admit_call(&self, load: &Fields<'_>, is_for_wheel: bool, principal: &Principal) -> Admitted {
-        let (master, fun) = (self.master(), load.str("fun").unwrap_or_default());
+        let master = self.master();
+        let fun = load.str("fun").unwrap_or_default();
         let packed = if is_for_wheel { wheel_load(load, &principal.name) } else { runner_load(load, &principal.name) };
         let verdict = Fields::parse(&packed).map_err(|_| AccessError::Field("kwarg")).and_then(|call| {
-            let (arg, kwarg) = (call.get("arg"), call.get("kwarg"));
+            let arg = call.get("arg");
+            let kwarg = call.get("kwarg");
             let given = (arg.unwrap_or(Packed::EMPTY_ARRAY), kwarg.unwrap_or(Packed::EMPTY_MAP));
             if !is_for_wheel {
                 return master.access.authorize_runner(principal, fun, given.0, given.1);

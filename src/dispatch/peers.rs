@@ -18,7 +18,9 @@ impl Dispatcher {
         request: &Arc<Verified>,
         minion: &VerifiedMinion,
     ) -> Result<Vec<u8>, String> {
-        let (dispatcher, asked, asker) = (self.clone(), request.clone(), minion.clone());
+        let dispatcher = self.clone();
+        let asked = request.clone();
+        let asker = minion.clone();
         let permit = move |_: &Arena| {
             let master = dispatcher.master();
             master.fleet.confirm(&asker).then(|| master.peers.runner_request(asker.id(), &asked.load()))

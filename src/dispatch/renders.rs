@@ -17,7 +17,9 @@ impl Dispatcher {
         self.master().pillar.evaluator.ready().await;
         let owner = Owner::Minion(minion.id().clone());
         let work = |defers_python| {
-            let (dispatcher, asked, asker) = (self.clone(), request.clone(), minion.clone());
+            let dispatcher = self.clone();
+            let asked = request.clone();
+            let asker = minion.clone();
             move |arena: &Arena| {
                 dispatcher.seal_pillar(&asked, &asker, || {
                     dispatcher.master().pillar.answer(arena, &asker, &asked.load(), defers_python)
@@ -41,7 +43,9 @@ impl Dispatcher {
     }
 
     pub(super) async fn find_tops(self: &Arc<Self>, request: &Arc<Verified>, minion: &VerifiedMinion) -> Reply {
-        let (master, asked, asker) = (self.master(), request.clone(), minion.clone());
+        let master = self.master();
+        let asked = request.clone();
+        let asker = minion.clone();
         let work = move |arena: &Arena| {
             if !master.fleet.confirm(&asker) {
                 return Ok(reply::sign_in_again());

@@ -42,7 +42,9 @@ pub fn logged_in(user: &str, eauth: &str) {
 
 /// `action` is `accept`, `reject` or `delete`.
 pub fn changed_key(user: &str, action: &str, minion: impl Display) {
-    let (user, minion, done) = (shorten(user), minion.to_string(), action.trim_end_matches('e'));
+    let user = shorten(user);
+    let minion = minion.to_string();
+    let done = action.trim_end_matches('e');
     tracing::info!(target: TARGET, action, user, minion, "{user} {done}ed the key of {minion}");
 }
 

@@ -152,7 +152,9 @@ impl Events {
     pub fn show_new(&self, tag: &str, data: impl FnOnce() -> Map) {
         let event =
             self.broadcast.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
-        event.into_iter().for_each(|event| self.show(&Arc::new(event)));
+        if let Some(event) = event {
+            self.show(&Arc::new(event));
+        }
     }
 
     fn relay_here(&self, source: Option<Source<'_>>, event: Event) {
@@ -291,10 +293,14 @@ mod tests {
         let allowed = |tag: &str| speaker(&web, &tag.replace('J', "20260101120000123456"), &|id| id == "sw").is_some();
         let own = "salt/minion/web/start salt/beacon/web/load/ salt/job/J/prog/web/3 salt/job/J/start/web \
             salt/state_result/J/web/x my/app minion_start keys salt/beacon/sw/load/ salt/job/J/prog/sw/3";
-        own.split(' ').for_each(|tag| assert!(allowed(tag), "{tag}"));
+        for tag in own.split(' ') {
+            assert!(allowed(tag), "{tag}");
+        }
         let foreign = "salt/minion/web2/start salt/beacon/db/load salt/job/J/ret/web salt/job/J/new salt/job/J/prog/db/1 \
             salt/job/J/start/web/x salt/job/x/prog/web/1 saltern/reload/ret salt/auth salt/authx salt/key salt/run/J/ret \
             salt/job/J/ret/sw salt/batch/J/stop minion/refresh/web key J x\n\ny";
-        foreign.split(' ').for_each(|tag| assert!(!allowed(tag), "{tag}"));
+        for tag in foreign.split(' ') {
+            assert!(!allowed(tag), "{tag}");
+        }
     }
 }

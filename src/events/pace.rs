@@ -73,7 +73,8 @@ impl Pace {
 
     /// How long to hold back a reply.
     pub fn pause(&self, stream: Stream, id: &MinionId) -> Duration {
-        let (mut accounts, now) = (self.accounts.lock(), Instant::now());
+        let mut accounts = self.accounts.lock();
+        let now = Instant::now();
         let pause = accounts.pause(stream, now);
         if !pause.is_zero() {
             LIMIT_HITS.count("minion_bytes_per_second");
@@ -118,7 +119,8 @@ mod tests {
 
     #[test]
     fn only_a_minion_that_does_not_wait_is_refused_and_only_what_it_floods() {
-        let (pace, mut now) = (Pace::default(), Instant::now());
+        let pace = Pace::default();
+        let mut now = Instant::now();
         for _ in 0..1000 {
             assert_eq!(pace.charge(Stream::Returns, LONGEST_PAUSE, now), Ok(()));
             now += pace.accounts.lock().pause(Stream::Returns, now);

@@ -275,7 +275,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_flood_neither_delays_nor_displaces_another_sender() {
-        let (lane, order) = (held(4, Duration::from_secs(3600)), Arc::new(Mutex::new(Vec::new())));
+        let lane = held(4, Duration::from_secs(3600));
+        let order = Arc::new(Mutex::new(Vec::new()));
         let senders = ["flood", "flood", "flood", "flood", "flood", "calm"];
         let waiting = senders.map(|id| {
             let order = order.clone();
@@ -292,10 +293,12 @@ mod tests {
 
     #[tokio::test]
     async fn abandoned_work_is_skipped_and_a_panic_costs_one_request() {
-        let (lane, has_run) = (held(4, Duration::from_secs(3600)), Arc::new(Mutex::new(false)));
+        let lane = held(4, Duration::from_secs(3600));
+        let has_run = Arc::new(Mutex::new(false));
         let flag = has_run.clone();
         drop(lane.run(minion("a"), 0, move |_| *flag.lock() = true));
-        let (broken, sound) = (lane.run(minion("a"), 0, |_| panic!("fault")), lane.run(minion("a"), 0, |_| 7));
+        let broken = lane.run(minion("a"), 0, |_| panic!("fault"));
+        let sound = lane.run(minion("a"), 0, |_| 7);
         drain(&lane);
         assert_eq!(broken.await, Err::<(), _>(LaneError::Failed(Abort::Panic("fault".into()))));
         assert_eq!((sound.await, *has_run.lock()), (Ok(7), false));

@@ -39,7 +39,8 @@ pub struct Record {
 impl Outbox {
     /// Never waits. A letter for which there is no room is dropped, and counted.
     pub fn post(&self, kind: &'static str, packed: Vec<u8>, limit_bytes: usize) {
-        let (mut queue, bytes) = (self.queue.lock(), packed.len() + OVERHEAD_BYTES);
+        let mut queue = self.queue.lock();
+        let bytes = packed.len() + OVERHEAD_BYTES;
         if queue.bytes + bytes > limit_bytes && !queue.records.is_empty() {
             LIMIT_HITS.count("returner_backlog_bytes");
             (queue.dropped, queue.is_urgent) = (queue.dropped + 1, true);
@@ -99,7 +100,8 @@ mod tests {
 
     #[test]
     fn a_batch_waits_until_it_is_full_or_the_outbox_is() {
-        let (outbox, limit) = (Outbox::default(), 2 * (OVERHEAD_BYTES + 1));
+        let outbox = Outbox::default();
+        let limit = 2 * (OVERHEAD_BYTES + 1);
         let next =
             |count| outbox.next(count, Duration::MAX, Duration::ZERO).iter().map(|it| it.packed[0]).collect::<Vec<_>>();
         (1..=2).for_each(|number| outbox.post("events", vec![number], limit));

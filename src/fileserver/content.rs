@@ -162,7 +162,8 @@ impl Contents {
 
     /// Reads from the file itself. It keeps a copy if that is small, or if later chunks will need it.
     pub fn chunk(&self, found: &Found, version: &Version, offset: u64, length: usize) -> Result<Vec<u8>, FileError> {
-        let (key, size) = (version.key(), version.size);
+        let key = version.key();
+        let size = version.size;
         let spooled = || self.spool.keep(&key, size, |file| found.copy(file)).map(Body::Spooled);
         let body = if size <= SMALL_BYTES {
             let mut bytes = Vec::with_capacity(size as usize);

@@ -51,7 +51,9 @@ impl Files {
         if chunk.is_empty() {
             self.downloads.remove(&keys[0]);
         } else if is_new {
-            keys.iter().for_each(|key| self.downloads.insert(key, version.clone(), 2 * size_of::<Version>()));
+            for key in keys.iter() {
+                self.downloads.insert(key, version.clone(), 2 * size_of::<Version>());
+            }
         }
         let gzip = gzip.filter(|_| !chunk.is_empty());
         if let Some(level) = gzip.and(level) {

@@ -95,7 +95,8 @@ impl Gitfs {
     pub fn find(&self, env: &SaltEnv, path: &RelPath) -> Result<Option<GitFile>, String> {
         const FILE_BYTES: usize = 256;
         let search = || {
-            let (remotes, env) = (self.remotes(), env.as_str());
+            let remotes = self.remotes();
+            let env = env.as_str();
             for (entry, view) in &remotes.0 {
                 if let Some(inner) = below(entry.layout(env).mountpoint.as_ref(), path)
                     && let Some(Mount { export, .. }) = remotes.mount(entry, view, env)?
@@ -132,7 +133,8 @@ impl Gitfs {
     /// As in Salt, an environment that only a fallback serves has none, and of two remotes the later one counts.
     pub fn symlinks(&self, env: &SaltEnv) -> Result<Arc<BTreeMap<String, String>>, String> {
         self.links.get_or_make(&self.key(&[env.as_str()]), || {
-            let (remotes, mut links) = (self.remotes(), BTreeMap::new());
+            let remotes = self.remotes();
+            let mut links = BTreeMap::new();
             let is_known = remotes.know(env.as_str())?;
             for mount in remotes.mounts(env.as_str()).filter(|_| is_known) {
                 let mount = mount?;

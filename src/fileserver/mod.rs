@@ -390,10 +390,16 @@ impl Pack for Stat<'_> {
             Source::Disk(_, metadata) => metadata,
             Source::Git(file) => return [if file.blob.is_executable { 0o100_755_u64 } else { 0o100_644 }].pack(out),
         };
-        let (mode, user, group) = (file.mode().into(), file.uid().into(), file.gid().into());
+        let mode = file.mode().into();
+        let user = file.uid().into();
+        let group = file.gid().into();
         array_header(out, 10);
-        [mode, file.ino(), file.dev(), file.nlink(), user, group, file.size()].iter().for_each(|field| field.pack(out));
-        [file.atime(), file.mtime(), file.ctime()].iter().for_each(|time| time.pack(out));
+        for field in [mode, file.ino(), file.dev(), file.nlink(), user, group, file.size()].iter() {
+            field.pack(out);
+        }
+        for time in [file.atime(), file.mtime(), file.ctime()].iter() {
+            time.pack(out);
+        }
     }
 }
 

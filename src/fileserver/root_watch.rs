@@ -99,7 +99,8 @@ impl RootWatch {
         let serves = |own: &str| env.is_none_or(|env| own == env || own == ANY_ENV && roots.named(env).is_none());
         let loss = |path: &String| {
             roots.globs.iter().find(|(own, pattern)| serves(own) && fits(pattern, path))?;
-            let (shown, option) = (sanitize(path), roots.option);
+            let shown = sanitize(path);
+            let option = roots.option;
             Some(format!(
                 "{shown} has served files, and was gone when the glob in {option} was matched; \
                  bring it back, or delete what is left of it, and reload"
@@ -126,7 +127,8 @@ impl RootWatch {
         if !self.unmatched.read().is_empty() {
             return false;
         }
-        let (known, dynamic) = (self.known.read(), roots.dynamic(Some(env)));
+        let known = self.known.read();
+        let dynamic = roots.dynamic(Some(env));
         roots.watched(Some(env)).chain(dynamic.iter().map(String::as_str)).all(|path| match known.get(path) {
             Some(identity) => Identity::at_a_glance(Path::new(path)) == Some(Identity(*identity)),
             None => supplier.is_none_or(|file| !Path::new(file).starts_with(path)),
@@ -169,7 +171,8 @@ impl RootWatch {
 
     fn look_at(&self, roots: &Roots, path: &str) -> Result<Option<Identity>, String> {
         let known = self.known.read().get(path).copied().map(Identity);
-        let (option, shown) = (roots.option, sanitize(path));
+        let option = roots.option;
+        let shown = sanitize(path);
         let failed = |error| format!("cannot read {shown}, which is in {option}: {error}");
         let found = match Identity::of(Path::new(path)) {
             // Whoever reads it meets the fault too, and knows better what to say.
@@ -217,7 +220,8 @@ fn in_use(config: &Config) -> impl Iterator<Item = &Roots> {
 
 /// As in a shell, a wildcard stands for part of one name.
 fn fits(pattern: &str, path: &str) -> bool {
-    let (pattern, path) = (Path::new(pattern), Path::new(path));
+    let pattern = Path::new(pattern);
+    let path = Path::new(path);
     pattern.iter().count() == path.iter().count()
         && pattern.iter().zip(path).all(|(part, name)| glob::matches(&part.to_string_lossy(), &name.to_string_lossy()))
 }

@@ -57,7 +57,8 @@ impl Roots {
     fn watching<T, E: From<String>>(&self, env: &SaltEnv, read: impl Fn() -> Result<T, E>) -> Result<T, E> {
         let look = || self.watch.look(&self.config.file_roots, Some(env.as_str()));
         for _ in 0..ATTEMPTS {
-            let (before, found) = (look()?, read());
+            let before = look()?;
+            let found = read();
             if look()? == before {
                 return found;
             }
@@ -137,7 +138,8 @@ impl Roots {
         prefix: &str,
         mut visit: impl FnMut(&Path, &Entry<'_>) -> Result<(), String>,
     ) -> Result<Witnesses, String> {
-        let (config, mut witnesses) = (&self.config, Witnesses::default());
+        let config = &self.config;
+        let mut witnesses = Witnesses::default();
         for root in self.of(env) {
             root.walk_noting(Some(&mut witnesses), |entry| {
                 let may_enter = entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link);

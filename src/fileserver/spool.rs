@@ -29,7 +29,8 @@ struct Spooled(PathBuf);
 
 impl Spool {
     pub fn new(config: &Config) -> Self {
-        let (folder, limit) = (config.cachedir.join("saltern/spool"), config.limits.file_spool_bytes);
+        let folder = config.cachedir.join("saltern/spool");
+        let limit = config.limits.file_spool_bytes;
         Spool { folder, limit: limit as u64, copies: Cache::new("file_spool", limit), count: Mutex::new(0) }
     }
 

@@ -79,7 +79,8 @@ fn each_chunk_is_a_gzip_stream_of_its_own() {
 fn an_edit_that_keeps_size_and_modification_time_changes_the_hash() {
     let (folder, files) = server("");
     let path = folder.path().join("one/a");
-    let (before, modified) = (shown(&files, "_file_hash", file("a")), path.metadata().unwrap().modified().unwrap());
+    let before = shown(&files, "_file_hash", file("a"));
+    let modified = path.metadata().unwrap().modified().unwrap();
     fs::write(&path, "abd").unwrap();
     fs::File::open(&path).unwrap().set_modified(modified).unwrap();
     assert_ne!(shown(&files, "_file_hash", file("a")), before);

@@ -37,7 +37,8 @@ pub fn check(choice: usize, data: &[u8]) {
 }
 
 fn value(data: &[u8]) {
-    let (mut rest, mut their_rest) = (data, data);
+    let mut rest = data;
+    let mut their_rest = data;
     let packed = match Packed::split_from(&mut rest) {
         Err(msgpack::Error::TooDeep) => return,
         outcome => outcome.ok(),

@@ -26,7 +26,8 @@ pub fn check(choice: usize, stream: &[u8]) {
 }
 
 fn receive<'s>(pieces: impl Iterator<Item = &'s [u8]>) -> (Vec<Event>, Option<Error>) {
-    let (mut events, mut unread) = (Vec::new(), Vec::new());
+    let mut events = Vec::new();
+    let mut unread = Vec::new();
     for piece in pieces {
         unread.extend_from_slice(piece);
         let mut rest = unread.as_slice();

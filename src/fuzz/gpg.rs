@@ -63,7 +63,9 @@ fn ring(files: &[(KeyFormat, &[u8])]) -> KeyRing {
 
 fn opens(files: &[(KeyFormat, &[u8])]) -> bool {
     let ring = ring(files);
-    ring.problems().iter().for_each(|problem| assert_eq!(sanitize(problem), **problem));
+    for problem in ring.problems().iter() {
+        assert_eq!(sanitize(problem), **problem);
+    }
     let decrypted = decrypt(&ring, MESSAGE);
     assert_eq!(decrypted.failures.is_empty(), *decrypted.text == PLAINTEXT);
     decrypted.failures.is_empty()

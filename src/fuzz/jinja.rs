@@ -65,14 +65,18 @@ impl<'a> TemplateHost<'a> for Library<'a> {
 pub fn check(choice: usize, data: &[u8]) {
     let text = &*String::from_utf8_lossy(data);
     let (text, library) = text.split_once('\0').map_or((text, None), |(main, library)| (main, Some(library)));
-    let (file, library) = (SourceFile { name: "main", text }, library.map(|text| SourceFile { name: "library", text }));
+    let file = SourceFile { name: "main", text };
+    let library = library.map(|text| SourceFile { name: "library", text });
     let options = Options { syntax: &SYNTAXES[choice & 1], strict: choice & 2 == 0, salt_extensions: choice & 4 == 0 };
-    let (arena, templates) = (Arena::default(), Templates::new(1 << 20));
+    let arena = Arena::default();
+    let templates = Templates::new(1 << 20);
     let variables = variables(&arena);
     match BUDGET.run(|| jinja::render(&arena, &templates, &Library(library), file, &options, variables)) {
         Ok(Ok(output)) => {
             let length = output.text.len();
-            [0, length / 2, length.saturating_sub(1)].into_iter().for_each(|at| is_in_its_file(output.place_of(at)));
+            for at in [0, length / 2, length.saturating_sub(1)] {
+                is_in_its_file(output.place_of(at));
+            }
         }
         Ok(Err(error)) => {
             assert!(!error.cause.is_empty());
@@ -110,7 +114,9 @@ fn variables(arena: &Arena) -> &Dict<'_> {
     let floats = [1.5, -0.0, 1e308, 5e-324, f64::INFINITY, f64::NAN].map(Value::Float);
     let values = TEXTS.map(Value::Str).into_iter().chain(INTEGERS.map(Value::Int)).chain(floats).chain(others);
     let variables = arena.empty_dict();
-    letters().zip(values).for_each(|(name, value)| variables.push_new(name.into(), value));
+    for (name, value) in letters().zip(values) {
+        variables.push_new(name.into(), value);
+    }
     variables.push_new("grains".into(), nested.into());
     variables
 }
@@ -137,13 +143,17 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     for (is_test, joint) in [(false, "|"), (true, "is")] {
         let filters = jinja::filter_names(is_test, true).into_iter().zip(letters().cycle());
-        filters.for_each(|(filter, value)| call(format!("{value} {joint} {filter}")));
+        for (filter, value) in filters {
+            call(format!("{value} {joint} {filter}"));
+        }
     }
     let arena = Arena::default();
     let mut owners: Vec<_> = variables(&arena).iter().collect();
     owners.dedup_by_key(|(_, value)| value.type_name());
     for (name, value) in owners {
-        jinja::python::method_names(value).concat().iter().for_each(|method| call(format!("{name}.{method}")));
+        for method in jinja::python::method_names(value).concat().iter() {
+            call(format!("{name}.{method}"));
+        }
     }
     let operators = ["+", "-", "*", "/", "//", "%", "**", "~", "<", "==", "in"];
     seeds.extend(operators.map(|operator| seed(0, format!("{{{{ p {operator} m }}}}{{{{ b[l:p:m] {operator} n }}}}"))));

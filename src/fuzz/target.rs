@@ -43,7 +43,8 @@ static PACKED: LazyLock<Vec<u8>> =
 
 pub fn check(choice: usize, data: &[u8]) {
     let kind = Kind::named(KINDS[choice % KINDS.len()].0).unwrap();
-    let (text, delimiter) = (&*String::from_utf8_lossy(data), DELIMITERS[choice / KINDS.len() % DELIMITERS.len()]);
+    let text = &*String::from_utf8_lossy(data);
+    let delimiter = DELIMITERS[choice / KINDS.len() % DELIMITERS.len()];
     _ = BUDGET.run(|| {
         let arena = Arena::default();
         let unpack = |packed: &[u8]| Packed::parse(arena.slice(packed)).unwrap().to_value(&arena);

@@ -9,7 +9,8 @@ use crate::yaml::{self, Dialect, KeyOffsets, Style};
 const DIALECTS: [Dialect; 3] = [Dialect::Plain, Dialect::Renderer, Dialect::Extended];
 
 pub fn check(choice: usize, data: &[u8]) {
-    let (text, dialect) = (&*String::from_utf8_lossy(data), DIALECTS[choice % 3]);
+    let text = &*String::from_utf8_lossy(data);
+    let dialect = DIALECTS[choice % 3];
     let arena = &Arena::default();
     let Some(outcome) = load(arena, text, dialect, None) else { return };
     let shown = |outcome: &Result<Value<'_>, String>| BUDGET.run(|| outcome.clone().map(as_sent)).ok();

@@ -28,7 +28,8 @@ thread_local! {
 
 pub fn check(choice: usize, stream: &[u8]) {
     let role = [Role::Router, Role::Publisher][choice % 2];
-    let (mut whole, mut in_pieces) = (Frames::new(), Frames::new());
+    let mut whole = Frames::new();
+    let mut in_pieces = Frames::new();
     let fault = read_whole(role, stream, &mut whole).err();
     // Each piece costs system calls, so there are only so many.
     let pieces = stream.chunks((1 + choice / 2).max(stream.len() / 100));
@@ -55,7 +56,8 @@ fn read_whole(role: Role, stream: &[u8], frames: &mut Frames) -> Result<(), Erro
     if Greeting::parse(stream)?.is_none() {
         return Ok(());
     }
-    let (mut rest, mut is_admitted) = (&stream[GREETING_BYTES..], false);
+    let mut rest = &stream[GREETING_BYTES..];
+    let mut is_admitted = false;
     while let Some((Header { kind, length }, start)) = Header::parse(rest)? {
         if length > SMALL_FRAME_BYTES as u64 && !(is_admitted && kind == Kind::Last) {
             return Err(Error::Malformed);

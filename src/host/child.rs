@@ -73,8 +73,10 @@ fn exchange(
     terms: &Terms<'_>,
     time_left: impl Fn() -> Result<Duration, Error>,
 ) -> Result<[Vec<u8>; 2], Error> {
-    let (mut streams, mut outputs) = (streams.map(Some), [Vec::new(), Vec::new()]);
-    let (mut unsent, mut buffer) = (terms.stdin.unwrap_or_default(), vec![0; 64 << 10]);
+    let mut streams = streams.map(Some);
+    let mut outputs = [Vec::new(), Vec::new()];
+    let mut unsent = terms.stdin.unwrap_or_default();
+    let mut buffer = vec![0; 64 << 10];
     while stdin.is_some() || streams.iter().any(Option::is_some) {
         let [out, err] = streams.each_ref().map(|stream| (stream.as_ref().map(AsFd::as_fd), PollFlags::IN));
         let ready = poll([out, err, (stdin.as_ref().map(AsFd::as_fd), PollFlags::OUT)], time_left()?)?;

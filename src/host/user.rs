@@ -75,7 +75,8 @@ impl User {
     }
 
     fn look_up(name: &str) -> Result<User, String> {
-        let (entry, groups) = (output("getent", &["passwd", "--", name])?, output("id", &["-G", "--", name])?);
+        let entry = output("getent", &["passwd", "--", name])?;
+        let groups = output("id", &["-G", "--", name])?;
         let parse = || {
             let [_, _, uid, gid, _, home, ..] = entry.trim_end().split(':').collect::<Vec<_>>()[..] else {
                 return None;

@@ -113,8 +113,8 @@ impl<'c> Comparer<'c> {
                 .insert(id.clone(), Verdict::not_compared(problem.clone().map_or(Remark::NoEntry, Remark::Unreadable)));
         }
         let entries = || self.inspector.evaluator.config.pillar.git_entries();
-        let (reads_git, has_dynamic_remote) =
-            (entries().next().is_some(), entries().any(|entry| entry.branch == ANY_ENV));
+        let reads_git = entries().next().is_some();
+        let has_dynamic_remote = entries().any(|entry| entry.branch == ANY_ENV);
         Comparison { minions, groups: self.changes.grouped(), reads_git, has_dynamic_remote }
     }
 
@@ -171,7 +171,8 @@ impl<'c> Comparer<'c> {
             Pillarenv::Unset => &[],
             Pillarenv::Unrecorded => self.environments.as_slice(),
         };
-        let (mut arena, mut closest) = (Arena::default(), None);
+        let mut arena = Arena::default();
+        let mut closest = None;
         // If the usual render fails, only a perfect match shows that the entry is from elsewhere.
         let mut least = self.distance(&arena, cached, rendered).unwrap_or(1);
         let mut others = pillarenvs.iter().map(in_pillarenv).chain(self.environments.iter().map(in_saltenv));
@@ -201,7 +202,9 @@ impl<'c> Comparer<'c> {
         let old = Packed::parse(&cached.packed).map_or(Value::None, |packed| packed.to_value(arena));
         let new = rendered.pillar(arena);
         if self.inspector.evaluator.config.pillar.pillar_opts {
-            [old, new].into_iter().filter_map(Value::as_dict).for_each(|pillar| _ = pillar.remove("master"));
+            for pillar in [old, new].into_iter().filter_map(Value::as_dict) {
+                _ = pillar.remove("master");
+            }
         }
         [old, new]
     }

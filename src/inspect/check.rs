@@ -80,7 +80,8 @@ impl Inspector {
         findings.add_all(&self.evaluator.renderers.warnings);
         let mut mentioned = self.mentioned_on_disk();
         let views = self.check_remotes(findings, &mut mentioned);
-        let (config, watch) = (&self.evaluator.config, &self.evaluator.root_watch);
+        let config = &self.evaluator.config;
+        let watch = &self.evaluator.root_watch;
         findings.errors.extend(watch.lost_roots(config).into_iter().map(|loss| Finding::new("root", loss)));
         findings.warnings.extend(watch.absent_roots(config).into_iter().map(|doubt| Finding::new("root", doubt)));
         findings.errors.extend(
@@ -109,7 +110,8 @@ impl Inspector {
     fn check_remotes(&self, findings: &mut Findings, mentioned: &mut Vec<Report>) -> Views {
         let mut views = self.served_views_of(self.evaluator.config.git_remotes());
         findings.remotes = views.len();
-        let (mirrors, is_served) = (&self.evaluator.mirrors, self.daemon_is_running());
+        let mirrors = &self.evaluator.mirrors;
+        let is_served = self.daemon_is_running();
         for (remote, view) in &mut views {
             match if is_served { mirrors.fetch_now(remote) } else { mirrors.fill(remote) } {
                 Ok(fetched) => {
@@ -123,7 +125,8 @@ impl Inspector {
                 }
             }
         }
-        let (config, finding) = (&self.evaluator.config, |lack: Missing| Finding::new("remote", lack.cause));
+        let config = &self.evaluator.config;
+        let finding = |lack: Missing| Finding::new("remote", lack.cause);
         findings.errors.extend(missing_in_pillar_remotes(config, mirrors).into_iter().map(finding));
         findings.warnings.extend(missing_in_gitfs_remotes(config, mirrors).into_iter().map(finding));
         for entry in config.pillar.git_entries() {
@@ -148,7 +151,9 @@ impl Inspector {
     ) -> Result<(), String> {
         let render_options =
             RenderOptions { traced: true, show_secrets: self.show_secrets, views, ..RenderOptions::default() };
-        let (ids, errors, warnings) = (self.known()?, Sharing::default(), Sharing::default());
+        let ids = self.known()?;
+        let errors = Sharing::default();
+        let warnings = Sharing::default();
         let in_python = Sharing::default();
         let too_old = TooOld::new(self.evaluator.config.minimum_auth_version);
         let comparer =
@@ -159,7 +164,9 @@ impl Inspector {
         let skipped = self.for_each(&ids, progress, |arena, request| {
             let rendered = self.evaluator.render(arena, request, &render_options);
             too_old.note(request);
-            comparer.iter().for_each(|comparer| comparer.compare(request, &rendered));
+            for comparer in comparer.iter() {
+                comparer.compare(request, &rendered);
+            }
             in_python.add(&request.id, uses_of_python(&self.evaluator.config, &rendered.trace));
             errors.add(&request.id, rendered.errors);
             warnings.add(&request.id, rendered.warnings);

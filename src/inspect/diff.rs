@@ -37,7 +37,9 @@ impl Inspector {
             ..RenderOptions::default()
         };
         let lenses = [render_options(None), render_options(Some((swap.replaced, swap.replacement)))];
-        let (changes, errors, warnings) = (Changes::default(), Sharing::default(), Sharing::default());
+        let changes = Changes::default();
+        let errors = Sharing::default();
+        let warnings = Sharing::default();
         let ids = self.known()?;
         let skipped = self.for_each(&ids, progress, |arena, request| {
             let [old, mut new] =
@@ -55,7 +57,8 @@ impl Inspector {
                 }
             }
         })?;
-        let (compared, groups) = (ids.len() - skipped.len(), changes.grouped());
+        let compared = ids.len() - skipped.len();
+        let groups = changes.grouped();
         Ok(Diff { names: swap.names, compared, groups, errors: errors.finish(), warnings: warnings.finish(), skipped })
     }
 }

@@ -45,7 +45,8 @@ impl Inspector {
         for Setting { spot, value, depth } in
             rendered.trace.layers.iter().filter_map(|layer| layer.setting(arena, &parts))
         {
-            let (place, reaches_key) = (place_of(spot), depth == parts.len());
+            let place = place_of(spot);
+            let reaches_key = depth == parts.len();
             // An include that is merged twice says the same twice.
             origins.retain(|origin| origin.place != place || origin.value != value);
             let last = origins.iter().rfind(|origin| origin.effect == Effect::Sets).map(|origin| origin.value);
@@ -54,7 +55,9 @@ impl Inspector {
                 false => last.is_none() || joins(strategy, value, value),
             };
             if !joins {
-                origins.iter_mut().for_each(|origin| origin.effect = Effect::Overridden);
+                for origin in origins.iter_mut() {
+                    origin.effect = Effect::Overridden;
+                }
             }
             if reaches_key || !joins {
                 origins.push(Origin { effect: if reaches_key { Effect::Sets } else { Effect::Removes }, place, value });

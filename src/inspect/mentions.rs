@@ -36,7 +36,8 @@ pub fn in_tree(evaluator: &Evaluator, tree: &dyn Snapshot) -> Vec<Report> {
     let files = tree.files().unwrap_or_default();
     for path in files.iter().filter(|path| TEMPLATES.iter().any(|end| path.as_str().ends_with(end))) {
         let Ok(Some(content)) = tree.read(path, evaluator.config.limits.pillar_file_bytes) else { continue };
-        let (name, text) = (tree.location(path.as_str()), String::from_utf8_lossy(&content));
+        let name = tree.location(path.as_str());
+        let text = String::from_utf8_lossy(&content);
         reports.extend(in_file(evaluator, SourceFile { name: &name, text: &text }, tree.origin(), None));
     }
     reports
@@ -49,7 +50,9 @@ pub fn in_file(
     origin: Option<&str>,
     has_runner: Option<&dyn Fn(&str) -> bool>,
 ) -> Vec<Report> {
-    let (config, site, text) = (&*evaluator.config, evaluator.python.site(), without_bom(file.text));
+    let config = &*evaluator.config;
+    let site = evaluator.python.site();
+    let text = without_bom(file.text);
     let is_foreign = |kind, name: &str, is_built_in: bool| !is_built_in || site.file_of(kind, name).is_some();
     let renderers: Vec<_> = renderers_named(shebang(text).unwrap_or(&config.pillar.renderer)).collect();
     let mut found = Vec::new();
@@ -81,7 +84,8 @@ pub fn in_file(
 
 /// Each line of what stands within `{{ }}` and `{% %}`, after its number.
 fn jinja_code(mut text: &str) -> Vec<(u32, &str)> {
-    let (mut code, mut line) = (Vec::new(), 1);
+    let mut code = Vec::new();
+    let mut line = 1;
     while let Some((before, rest)) = text.split_once('{') {
         line += before.matches('\n').count() as u32;
         let end = [("{", "}}"), ("%", "%}"), ("#", "#}")].into_iter().find(|(start, _)| rest.starts_with(start));

@@ -97,7 +97,8 @@ impl Inspector {
     /// What a minion would be served now: the daemon's commits, or with no daemon the newest.
     /// A remote that cannot be fetched is read as it was last served, and `stale` is told why.
     pub fn current_views(&self, stale: impl Fn(&str)) -> Views {
-        let (mirrors, is_served) = (&self.evaluator.mirrors, self.daemon_is_running());
+        let mirrors = &self.evaluator.mirrors;
+        let is_served = self.daemon_is_running();
         let mut views = self.served_views_of(self.evaluator.config.git_remotes());
         for (remote, view) in views.iter_mut().filter(|(_, view)| !is_served || view.is_err()) {
             match mirrors.fetch_now(remote) {
@@ -134,7 +135,9 @@ impl Inspector {
         progress: Progress<'_>,
         work: impl Fn(&Arena, &Request<'_>) + Sync,
     ) -> Result<Vec<(MinionId, Option<String>)>, String> {
-        let (next, done, skipped) = (AtomicUsize::new(0), AtomicUsize::new(0), Mutex::new(Vec::new()));
+        let next = AtomicUsize::new(0);
+        let done = AtomicUsize::new(0);
+        let skipped = Mutex::new(Vec::new());
         let worker = || {
             let mut arena = Arena::default();
             while let Some(id) = ids.get(next.fetch_add(1, Ordering::Relaxed)) {
@@ -173,7 +176,9 @@ impl Sharing {
 
     fn finish(self) -> Shared {
         let mut shared: Shared = self.0.into_inner().into_values().collect();
-        shared.iter_mut().for_each(|(_, ids)| ids.sort());
+        for (_, ids) in shared.iter_mut() {
+            ids.sort();
+        }
         shared
     }
 }

@@ -58,8 +58,10 @@ pub struct MinionLine {
 impl FleetStatus {
     fn read(config: &Config, is_running: bool) -> Result<Self, store::Error> {
         use keys::Status::{Accepted, Denied, Pending, Rejected};
-        let (store, mut record) = (KeyStore::new(&config.pki_dir), ActivityFile::new(&config.cachedir).read()?);
-        let (mut accepted, failed) = (store.list(Accepted)?, PillarErrors::new(&config.cachedir).list()?);
+        let store = KeyStore::new(&config.pki_dir);
+        let mut record = ActivityFile::new(&config.cachedir).read()?;
+        let mut accepted = store.list(Accepted)?;
+        let failed = PillarErrors::new(&config.cachedir).list()?;
         accepted.sort();
         let mut keys = vec![("accepted", accepted.len())];
         for (name, state) in [("pending", Pending), ("rejected", Rejected), ("denied", Denied)] {
@@ -75,7 +77,8 @@ impl FleetStatus {
             pillar_failed: failed.binary_search(&id).is_ok(),
             id,
         });
-        let (minions, mut python) = (minions.collect(), Vec::new());
+        let minions = minions.collect();
+        let mut python = Vec::new();
         for (name, children) in record.python.into_iter().filter(|_| is_running) {
             let running: Vec<_> =
                 children.pids.iter().filter_map(|&pid| Some(Some((pid, usage::resident_bytes(pid)?)))).collect();

@@ -140,7 +140,8 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         rest: Duration,
     ) -> Result<Option<Gathered>, String> {
         let Some(ping) = self.start(self.question(chosen, "test.ping", &[])).await? else { return Ok(None) };
-        let (mut gathered, mut up) = (Gathered { missing: ping.missing, ..Gathered::default() }, Vec::new());
+        let mut gathered = Gathered { missing: ping.missing, ..Gathered::default() };
+        let mut up = Vec::new();
         let note = |id: &str, data: Option<&Fields<'_>>| {
             match data {
                 Some(_) => up.push(id.to_owned()),
@@ -149,7 +150,9 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             Ok(())
         };
         self.gather(note).await?;
-        let (mut batch, most_bytes, mut has_failed) = (Batch::new(up.clone(), size, rest), self.most_bytes, false);
+        let mut batch = Batch::new(up.clone(), size, rest);
+        let most_bytes = self.most_bytes;
+        let mut has_failed = false;
         while !(batch.is_done() || has_failed && self.plan.failhard) {
             let next = batch.due(Instant::now());
             if !next.is_empty() {

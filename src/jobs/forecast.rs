@@ -53,7 +53,8 @@ impl Jobs {
     }
 
     fn forecast_list(&self, names: Vec<&str>) -> Forecast {
-        let (mut forecast, mut seen) = (Forecast::default(), foldhash::HashSet::default());
+        let mut forecast = Forecast::default();
+        let mut seen = foldhash::HashSet::default();
         for name in names.into_iter().filter(|name| !name.is_empty() && seen.insert(*name)) {
             match MinionId::new(name) {
                 Ok(id) if self.fleet.is_accepted(name) => forecast.minions.push(id),
@@ -86,7 +87,8 @@ fn candidates(
     cached: impl Fn(&MinionId, Part, &[&str]) -> Cached,
 ) -> Result<Vec<MinionId>, Error> {
     let nodegroups = &Nodegroups::new();
-    let (kind, text) = (target.kind(), target.expression());
+    let kind = target.kind();
+    let text = target.expression();
     let needs = Needs::of(nodegroups, Target { kind, text, delimiter });
     let (kind_without_grains, text_without_grains) = in_every_subnet(kind, text);
     let mut arena = Arena::default();
@@ -98,7 +100,8 @@ fn candidates(
             () => Cached::Unknown,
         };
         let may_match = || {
-            let (grains, pillar) = (read(Part::Grains, &needs.grains), read(Part::Pillar, &needs.pillar));
+            let grains = read(Part::Grains, &needs.grains);
+            let pillar = read(Part::Pillar, &needs.pillar);
             let subject =
                 Subject { id: id.as_str(), grains: grains.value(&arena), pillar: pillar.value(&arena), nodegroups };
             let matches = match grains {

@@ -34,7 +34,8 @@ pub struct Gathering {
 
 impl Gathering {
     pub fn new(jid: String, minions: Vec<String>, missing: Vec<String>, now: Instant, timeout: Duration) -> Self {
-        let (waiting, missing) = (minions.into_iter().collect(), missing.into_iter().collect());
+        let waiting = minions.into_iter().collect();
+        let missing = missing.into_iter().collect();
         let deadline = now + timeout;
         Gathering { jid, waiting, missing, enquiry: None, any_at_work: true, deadline, timeout, heard: BTreeMap::new() }
     }
@@ -106,7 +107,8 @@ mod tests {
 
     #[test]
     fn waiting_goes_on_only_while_a_minion_reports_the_job_running() {
-        let (start, ten) = (Instant::now(), Duration::from_secs(10));
+        let start = Instant::now();
+        let ten = Duration::from_secs(10);
         let mut gathering = Gathering::new("1".into(), vec!["a".into(), "b".into()], vec!["typo".into()], start, ten);
         assert_eq!(gathering.take(&returned("1", "a", Map::new()), start).map(|(id, _)| id), Some("a"));
         assert_eq!(gathering.worth_asking().unwrap(), ["b"]);
@@ -123,7 +125,9 @@ mod tests {
 
     #[test]
     fn a_minion_that_was_at_work_has_the_whole_time_out_again() {
-        let (start, ten, timeout) = (Instant::now(), Duration::from_secs(10), Duration::from_secs(300));
+        let start = Instant::now();
+        let ten = Duration::from_secs(10);
+        let timeout = Duration::from_secs(300);
         let mut gathering = Gathering::new("1".into(), vec!["busy".into(), "dead".into()], vec![], start, timeout);
         let asked = start + timeout;
         gathering.asked(Some("2".into()), asked, ten);

@@ -178,7 +178,8 @@ impl Jobs {
         // For other targets the forecast may be wrong.
         let is_filtered =
             self.config.zmq_filtering && matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
-        let (job, only_to) = (order.for_minions(&jid), is_filtered.then_some(&minions[..]));
+        let job = order.for_minions(&jid);
+        let only_to = is_filtered.then_some(&minions[..]);
         match self.replication.client() {
             Some(client) => self.send_through(client, job, only_to)?,
             None => self.send(job, only_to, None)?,
@@ -198,7 +199,9 @@ impl Jobs {
     pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {
         let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
         let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
-        audience.iter_mut().for_each(|digests| digests.sort_unstable());
+        for digests in audience.iter_mut() {
+            digests.sort_unstable();
+        }
         let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);
         let _in_order = self.in_order.lock();
         let (key, own_serial) = self.fleet.next_publication();

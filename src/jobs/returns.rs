@@ -79,7 +79,8 @@ impl Jobs {
         let job = self.cache.job(jid)?;
         if !job.is_recorded() {
             let record = whole().with(commits::FIELD, self.commits(load.get("fun_args"))).finish();
-            let (minions, keeps_returns) = (std::slice::from_ref(id), !load.flag("nocache"));
+            let minions = std::slice::from_ref(id);
+            let keeps_returns = !load.flag("nocache");
             self.share_job(jid, &record, minions, keeps_returns, true);
             job.record(&record, Some(minions), keeps_returns)?;
         }

@@ -59,7 +59,8 @@ impl Activity {
         let count = |name, is_truthy| {
             states().filter(|state| state.get(name).is_some_and(|value| value.is_truthy() == is_truthy)).count() as u64
         };
-        let (failed, changed) = (count("result", false), count("changes", true));
+        let failed = count("result", false);
+        let changed = count("changes", true);
         let success = failed == 0 && !load.flag("retcode") && load.get("return").is_some_and(Packed::is_map);
         let run = Highstate { jid: jid.into(), time: now(), success, states: states().count() as u64, changed, failed };
         self.update(id, |seen| seen.last_highstate = Some(run));

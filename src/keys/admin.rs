@@ -82,7 +82,9 @@ impl<'c> KeyAdmin<'c> {
     /// `globs` are separated by commas. Statuses without a match are left out.
     pub fn matching(&self, statuses: &[Status], globs: &str) -> Result<Listing, Error> {
         let mut listing = self.list(statuses)?;
-        listing.iter_mut().for_each(|(_, ids)| ids.retain(|id| matches_any(globs, id.as_str())));
+        for (_, ids) in listing.iter_mut() {
+            ids.retain(|id| matches_any(globs, id.as_str()));
+        }
         listing.retain(|(_, ids)| !ids.is_empty());
         Ok(listing)
     }
@@ -156,7 +158,8 @@ impl Fleet {
     /// A minion asks for its own key to be deleted.
     pub fn revoke(&self, minion: &VerifiedMinion, preserve_cache: bool) -> Result<(), Error> {
         let config = self.config();
-        let (admin, id) = (KeyAdmin::new(&config, self.stores.clone()), minion.id());
+        let admin = KeyAdmin::new(&config, self.stores.clone());
+        let id = minion.id();
         if !config.keys.allow_minion_key_revoke {
             tracing::warn!("Refused 'revoke_auth' from {id}: allow_minion_key_revoke is off");
             return Ok(());

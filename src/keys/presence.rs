@@ -62,7 +62,8 @@ impl Presence {
     }
 
     pub fn subscriber(&self, address: IpAddr) -> Subscriber<'_> {
-        let (mut state, address) = (self.state.lock(), address.to_canonical());
+        let mut state = self.state.lock();
+        let address = address.to_canonical();
         *state.subscribers.entry(address).or_default() += 1;
         state.has_changed = true;
         state.subscriber_changes += 1;
@@ -72,7 +73,9 @@ impl Presence {
     /// Notes a verified request. `line` belongs to the connection that it came on. Gives the minion's open lines.
     pub fn hear<'p>(&'p self, id: &MinionId, address: IpAddr, line: &mut Option<ConnectionGuard<'p>>) -> usize {
         line.take_if(|line| line.1 != *id);
-        let (mut state, address, last_heard) = (self.state.lock(), address.to_canonical(), SystemTime::now());
+        let mut state = self.state.lock();
+        let address = address.to_canonical();
+        let last_heard = SystemTime::now();
         let place = state.minions.entry(id.clone()).or_insert(LastSeen { address, last_heard, open_connections: 0 });
         *place =
             LastSeen { address, last_heard, open_connections: place.open_connections + usize::from(line.is_none()) };

@@ -160,7 +160,8 @@ impl SignIns {
     }
 
     pub(super) fn judge(&self, id: &MinionId, pem: &str, grains: Option<Packed<'_>>) -> Result<Verdict, Error> {
-        let (config, store) = (&self.fleet.config(), &self.fleet.stores.keys);
+        let config = &self.fleet.config();
+        let store = &self.fleet.stores.keys;
         if self.is_full_without(id) {
             warn!("Refused the sign-in of {id}: {} minions are connected (max_minions)", config.max_minions);
             return Ok(Verdict::Full);
@@ -178,7 +179,9 @@ impl SignIns {
             return Ok(Verdict::Accepted);
         }
         // In the order in which operators move keys, so that one on its way is seen somewhere.
-        let (pending, accepted, rejected) = (read(Status::Pending)?, read(Status::Accepted)?, read(Status::Rejected)?);
+        let pending = read(Status::Pending)?;
+        let accepted = read(Status::Accepted)?;
+        let rejected = read(Status::Rejected)?;
         if rejected.is_some() {
             return Ok(Verdict::Rejected);
         }
@@ -222,7 +225,8 @@ impl SignIns {
         id: &MinionId,
         pem: &str,
     ) -> Result<bool, Error> {
-        let (store, limit) = (&self.fleet.stores.keys, self.fleet.config().limits.pending_keys);
+        let store = &self.fleet.stores.keys;
+        let limit = self.fleet.config().limits.pending_keys;
         let count = match count.take().filter(|count| count.taken.elapsed() < RECOUNT_AFTER) {
             Some(recent) => count.insert(recent),
             None => count.insert(Count { keys: store.list(status)?.len(), taken: Instant::now() }),
@@ -254,7 +258,8 @@ impl SignIns {
         challenge: Option<&[u8]>,
         algorithms: Algorithms,
     ) -> Result<Option<Map>, Error> {
-        let (fleet, hash) = (&self.fleet, algorithms.encryption);
+        let fleet = &self.fleet;
+        let hash = algorithms.encryption;
         let Some((member, publish_key)) = fleet.enrol(id, pem)? else { return Ok(None) };
         let session = fleet.session_key(&member, unix_time().as_secs(), 0);
         // A minion that knows another master key sends a challenge we cannot open, and is told so by its absence.

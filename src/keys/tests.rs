@@ -123,7 +123,9 @@ fn version_2_is_closed_to_an_id_seen_on_3_until_its_key_is_deleted() {
 #[test]
 fn a_restart_keeps_the_keys_and_raises_the_serial_unless_a_holder_left_meanwhile() {
     let mut site = Site::new("");
-    let (key, session, serial) = (site.publish_key(), site.session().text(), site.fleet.next_publication().1);
+    let key = site.publish_key();
+    let session = site.session().text();
+    let serial = site.fleet.next_publication().1;
     site.fleet = open(&site.config);
     assert_eq!((site.publish_key(), site.session().text()), (key.clone(), session));
     assert!(site.fleet.next_publication().1 > serial);
@@ -136,7 +138,8 @@ fn a_restart_keeps_the_keys_and_raises_the_serial_unless_a_holder_left_meanwhile
 #[test]
 fn a_delete_and_its_dropfile_make_one_rotation() {
     let site = Site::new("");
-    let (admin, first) = (KeyAdmin::new(&site.config, Stores::local(&site.config)), site.publish_key());
+    let admin = KeyAdmin::new(&site.config, Stores::local(&site.config));
+    let first = site.publish_key();
     admin.apply(Action::Delete, Status::Accepted, &id("db")).unwrap();
     assert!(!site.fleet.is_current());
     site.fleet.refresh().unwrap();

@@ -145,7 +145,8 @@ impl Fleet {
 
     /// For returns, the only requests whose `sig` Salt looks at.
     pub fn check_signature(&self, minion: &VerifiedMinion, request: &Verified) -> Result<(), VerifyError> {
-        let (options, load) = (&self.config().keys, request.load());
+        let options = &self.config().keys;
+        let load = request.load();
         let Some(signature) = load.bytes("sig") else {
             return if options.require_minion_sign_messages { Err(VerifyError::Unsigned) } else { Ok(()) };
         };

@@ -40,7 +40,8 @@ impl ReactorMap {
         let content = content.and_then(|content| content.ok_or_else(|| format!("there is no file {}", path.display())));
         let option = self.config.places.of("reactor");
         let content = content.map_err(|cause| Diagnostic::error(format!("reactor: {cause}")).at(option))?;
-        let (digest, mut seen) = (Some(openssl::sha::sha256(&content)), self.seen.lock());
+        let digest = Some(openssl::sha::sha256(&content));
+        let mut seen = self.seen.lock();
         if *seen != digest {
             let file = Location::of_file(path);
             let warn = |problem| warn(Diagnostic::warning(format!("the reactor's map {problem}")).at(&file));
@@ -86,7 +87,8 @@ fn parse(path: &Path, content: &[u8], warn: impl FnMut(String)) -> Result<Vec<Ru
             .at(&Lines::new(path, text).place(offset))
     };
     let text = str::from_utf8(content).map_err(|error| fault(content, error.valid_up_to(), "it is not UTF-8"))?;
-    let (arena, text) = (Arena::default(), without_bom(text));
+    let arena = Arena::default();
+    let text = without_bom(text);
     let written = yaml::load(&arena, text, Dialect::Plain);
     let written = written.map_err(|error| fault(text.as_bytes(), error.offset, &error.problem))?;
     // An empty file may be one that is being written, but one with only comments is meant.

@@ -82,7 +82,8 @@ impl Master {
 
     /// A remote that is in use already may be down: its last good commits are served, as before.
     fn fetch_for(&self, config: &Config, mirrors: &Mirrors) -> Result<(), String> {
-        let (remotes, known) = (config.git_remotes(), self.config.git_remotes());
+        let remotes = config.git_remotes();
+        let known = self.config.git_remotes();
         let was_required = |remote: &Remote| known.iter().any(|old| old == remote && !old.optional);
         let outcomes = mirrors.update_all(&Vec::from_iter(&remotes));
         let new = remotes.iter().zip(outcomes).filter(|(remote, _)| !remote.optional && !was_required(remote));

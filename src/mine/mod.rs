@@ -91,7 +91,8 @@ impl Mine {
         };
         let old = Packed::parse(&old).unwrap_or(Packed::EMPTY_MAP);
         let entries = || old.entries().filter(|(name, _)| stays(*name)).chain(new.entries());
-        let (mut content, limit) = (Vec::new(), self.config.limits.mine_bytes);
+        let mut content = Vec::new();
+        let limit = self.config.limits.mine_bytes;
         map_header(&mut content, entries().count());
         for (name, value) in entries() {
             name.pack(&mut content);
@@ -120,8 +121,10 @@ pub fn read<'a>(
     let mut functions: Vec<_> = names.ok_or("'fun' must be text, or a list of texts")?;
     functions.dedup();
     let by_function = functions.len() > 1 || matches!(wanted, Value::List(_));
-    let (functions, selector) = (permitted(config, asker, functions)?, Selector::new(config));
-    let (found, text) = (arena.empty_dict(), target_text(kind, target)?);
+    let functions = permitted(config, asker, functions)?;
+    let selector = Selector::new(config);
+    let found = arena.empty_dict();
+    let text = target_text(kind, target)?;
     let owners = selector.select(Target { kind: targeting::exact(kind), text: &text, delimiter: ":" });
     for id in owners.map_err(|error| format!("{}: {error}", shorten(&text)))? {
         let Some(mine) = selector.cached(&id, Part::Mine).map_err(|error| error.to_string())? else { continue };
@@ -153,7 +156,8 @@ fn permitted<'a>(config: &Config, asker: &MinionId, functions: Vec<&'a str>) -> 
     if !rules.is_map() {
         return Err("the option mine_get must be a mapping".into());
     }
-    let (arena, mut permitted) = (Arena::default(), HashSet::new());
+    let arena = Arena::default();
+    let mut permitted = HashSet::new();
     for (minions, patterns) in rules.entries() {
         if Regex::matches_start(&minions.to_value(&arena).to_string(), asker.as_str())? {
             for pattern in patterns.items().map(|pattern| pattern.to_value(&arena).to_string()) {

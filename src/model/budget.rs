@@ -72,9 +72,11 @@ impl Budget {
     /// Runs `work` with this budget. The budget of the work around it, if any, is set aside meanwhile, but its time runs on.
     pub fn run<T>(self, work: impl FnOnce() -> T) -> Result<T, Abort> {
         ACCOUNT.with(|account| {
-            let (budget, deadline) = (account.budget.replace(self), Instant::now().checked_add(self.time));
-            let (deadline, steps, bytes) =
-                (account.deadline.replace(deadline), account.steps.take(), account.bytes.take());
+            let budget = account.budget.replace(self);
+            let deadline = Instant::now().checked_add(self.time);
+            let deadline = account.deadline.replace(deadline);
+            let steps = account.steps.take();
+            let bytes = account.bytes.take();
             let outcome = catch(work);
             account.budget.set(budget);
             account.deadline.set(deadline);

@@ -155,7 +155,8 @@ pub fn sort_by_key<'a, T: Copy>(
     sort_by_key(&mut items[middle..], reverse, key)?;
     let left = items[..middle].to_vec();
     let overtakes = Some(if reverse { Ordering::Greater } else { Ordering::Less });
-    let (mut from_left, mut from_right) = (0, middle);
+    let mut from_left = 0;
+    let mut from_right = middle;
     while from_left < left.len() {
         let next = from_left + from_right - middle;
         if from_right < items.len() && key(items[from_right]).compare(key(left[from_left]))? == overtakes {

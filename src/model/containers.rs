@@ -80,7 +80,9 @@ impl<'a> List<'a> {
     pub fn extend(&self, more: impl IntoIterator<Item = Value<'a>>) {
         let more = more.into_iter();
         reserve(&mut self.items.borrow_mut(), more.size_hint().0);
-        more.for_each(|item| self.push(item));
+        for item in more {
+            self.push(item);
+        }
     }
 
     /// For changes that add no item.
@@ -191,7 +193,8 @@ impl<'a> Dict<'a> {
         }
         let mut index = self.index.borrow_mut();
         let hash_at = |position: &u32| HASHER.hash_one(entries[*position as usize].0);
-        let (indexed, capacity) = (index.len(), index.capacity());
+        let indexed = index.len();
+        let capacity = index.capacity();
         index.reserve(entries.len() - indexed, hash_at);
         if index.capacity() != capacity {
             budget::take(index.allocation_size());

@@ -31,21 +31,28 @@ impl Pack for Exact<'_> {
             }
             Value::View(view) => {
                 array_header(out, view.dict.len());
-                view.dict.iter().for_each(|(key, value)| match view.kind {
-                    ViewKind::Keys => Exact(key).pack(out),
-                    ViewKind::Values => Exact(value).pack(out),
-                    ViewKind::Items => extension(out, TUPLE, &[Exact(key), Exact(value)][..].packed()),
-                });
+                for (key, value) in view.dict.iter() {
+                    match view.kind {
+                        ViewKind::Keys => Exact(key).pack(out),
+                        ViewKind::Values => Exact(value).pack(out),
+                        ViewKind::Items => extension(out, TUPLE, &[Exact(key), Exact(value)][..].packed()),
+                    };
+                }
             }
             Value::List(list) => {
                 array_header(out, list.len());
-                list.iter().for_each(|item| Exact(item).pack(out));
+                for item in list.iter() {
+                    Exact(item).pack(out);
+                }
             }
             Value::Dict(dict) => {
-                let (is_ordered, mut ordered) = (dict.flavor.get() == Flavor::Ordered, Vec::new());
+                let is_ordered = dict.flavor.get() == Flavor::Ordered;
+                let mut ordered = Vec::new();
                 let entries = if is_ordered { &mut ordered } else { &mut *out };
                 map_header(entries, dict.len());
-                dict.iter().flat_map(|(key, value)| [key, value]).for_each(|part| Exact(part).pack(entries));
+                for part in dict.iter().flat_map(|(key, value)| [key, value]) {
+                    Exact(part).pack(entries);
+                }
                 if is_ordered {
                     extension(out, ORDERED, &ordered);
                 }
@@ -66,7 +73,9 @@ pub fn unpack<'a>(arena: &'a Arena, packed: Packed<'a>) -> Value<'a> {
     let items = |list: Packed<'a>| list.items().map(|item| unpack(arena, item));
     let dict = |map: Packed<'a>, flavor| {
         let dict = arena.new_dict(flavor);
-        map.entries().for_each(|(key, value)| _ = dict.insert(unpack(arena, key), unpack(arena, value)));
+        for (key, value) in map.entries() {
+            _ = dict.insert(unpack(arena, key), unpack(arena, value));
+        }
         Value::Dict(dict)
     };
     let inner = |content| {
@@ -93,7 +102,9 @@ pub fn assign<'a>(old: Value<'a>, new: Value<'a>) -> Value<'a> {
             let kept = |(key, value)| (key, old.get(key).map_or(value, |before| assign(before, value)));
             let entries: Vec<_> = new.iter().map(kept).collect();
             old.clear();
-            entries.into_iter().for_each(|(key, value)| old.push_new(key, value));
+            for (key, value) in entries {
+                old.push_new(key, value);
+            }
         }
         (Value::List(old), Value::List(new)) => {
             // Items may have moved, so only those that are the same keep their identity.

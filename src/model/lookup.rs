@@ -48,7 +48,8 @@ impl Pattern {
     pub fn finds(self, data: Value<'_>, expression: &str, delimiter: &str) -> bool {
         let _level = budget::descend();
         expression.rmatch_indices(delimiter).any(|(at, _)| {
-            let (path, pattern) = (&expression[..at], &expression[at + delimiter.len()..]);
+            let path = &expression[..at];
+            let pattern = &expression[at + delimiter.len()..];
             let (found, pattern) =
                 if path == "*" { (Some(data), expression) } else { (traverse(data, path, delimiter), pattern) };
             match found {
@@ -80,7 +81,8 @@ impl Pattern {
     }
 
     fn matches(self, value: Value<'_>, pattern: &str) -> bool {
-        let (text, pattern) = (value.to_string().to_lowercase(), pattern.to_lowercase());
+        let text = value.to_string().to_lowercase();
+        let pattern = pattern.to_lowercase();
         budget::scan(text.len());
         match self {
             Pattern::Glob => glob::matches(&pattern, &text),

@@ -39,7 +39,9 @@ pub fn copy_dict<'a>(arena: &'a Arena, dict: &'a Dict<'a>) -> &'a Dict<'a> {
 pub fn shallow_copy<'a>(arena: &'a Arena, dict: &Dict<'a>) -> &'a Dict<'a> {
     let copy = arena.new_dict(dict.flavor.get());
     copy.reserve(dict.len());
-    dict.iter().for_each(|(key, value)| copy.push_new(key, value));
+    for (key, value) in dict.iter() {
+        copy.push_new(key, value);
+    }
     copy
 }
 
@@ -63,7 +65,9 @@ impl<'a> Copier<'a> {
             let copy = self.arena.new_dict(dict.flavor.get());
             self.copies.insert(address, Value::Dict(copy));
             copy.reserve(dict.len());
-            dict.iter().for_each(|(key, value)| copy.push_new(key, self.copy(value)));
+            for (key, value) in dict.iter() {
+                copy.push_new(key, self.copy(value));
+            }
         } else if let Value::List(list) = value {
             let copy = self.arena.new_list();
             self.copies.insert(address, Value::List(copy));

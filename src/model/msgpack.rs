@@ -124,7 +124,8 @@ impl<'a> Packed<'a> {
 
     /// Like [`Packed::split_from`], for bytes whose depth is known to be safe: parts of a value, or our own.
     pub fn split_any_depth(input: &mut &'a [u8]) -> Option<Self> {
-        let (whole, mut unread) = (*input, 1_usize);
+        let whole = *input;
+        let mut unread = 1_usize;
         while unread > 0 {
             unread = match read_head(input).ok()? {
                 Head::Array(length) => unread.saturating_add(length),

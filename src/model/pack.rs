@@ -171,7 +171,9 @@ impl<T: Pack> Pack for Option<T> {
 impl<T: Pack> Pack for [T] {
     fn pack(&self, out: &mut Vec<u8>) {
         array_header(out, self.len());
-        self.iter().for_each(|item| item.pack(out));
+        for item in self.iter() {
+            item.pack(out);
+        }
     }
 }
 
@@ -240,5 +242,7 @@ fn pack_value(out: &mut Vec<u8>, value: Value<'_>, depth: usize) {
 
 fn pack_items<'a>(out: &mut Vec<u8>, length: usize, items: impl Iterator<Item = Value<'a>>, depth: usize) {
     array_header(out, length);
-    items.for_each(|item| pack_value(out, item, depth + 1));
+    for item in items {
+        pack_value(out, item, depth + 1);
+    }
 }

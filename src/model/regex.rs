@@ -76,7 +76,8 @@ fn gave_up(error: fancy_regex::Error) -> String {
 fn respell(pattern: &str, flags: Flags) -> Result<String, String> {
     let (inline, pattern) = leading_flags(pattern);
     let multiline = flags.multiline || inline.contains('m');
-    let (verbose, ascii) = (inline.contains('x'), inline.contains('a'));
+    let verbose = inline.contains('x');
+    let ascii = inline.contains('a');
     let mut out = String::from(if flags.anchored { r"\A" } else { "" });
     out.push_str("(?");
     let options = [('i', flags.ignore_case || inline.contains('i')), ('m', multiline), ('s', inline.contains('s'))];
@@ -161,7 +162,9 @@ fn respell_class(rest: &mut std::str::Chars<'_>, out: &mut String, ascii: bool) 
     if rest.as_str().starts_with('^') {
         out.extend(rest.next());
     }
-    let (mut first, mut may_start_range, mut ends_range) = (true, false, false);
+    let mut first = true;
+    let mut may_start_range = false;
+    let mut ends_range = false;
     loop {
         match rest.next().ok_or("a '[' is not closed")? {
             ']' if !first => break,

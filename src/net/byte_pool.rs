@@ -90,7 +90,8 @@ impl<'p> BytePermit<'p> {
 
     /// Runs one step of reading or writing.
     pub async fn step(&self, step: impl Future<Output = Result<(), ConnectionError>>) -> Result<(), ConnectionError> {
-        let (mut step, start) = (std::pin::pin!(step), Instant::now());
+        let mut step = std::pin::pin!(step);
+        let start = Instant::now();
         loop {
             match timeout(CROWDED_TIMEOUT.min(self.pool.time_limit), &mut step).await {
                 Ok(outcome) => return outcome,
@@ -129,7 +130,9 @@ mod tests {
     #[tokio::test]
     async fn one_frame_may_pass_the_budget_and_a_stalled_holder_gives_way_to_the_next() {
         let pool = BytePool::new("test_bytes", STEP_BYTES, Duration::from_secs(3600));
-        let (mut stalled, mut long, mut next) = (pool.charge(), pool.charge(), pool.charge());
+        let mut stalled = pool.charge();
+        let mut long = pool.charge();
+        let mut next = pool.charge();
         stalled.grow(STEP_BYTES).await;
         for _ in 0..10 {
             long.grow(STEP_BYTES).await;

@@ -49,7 +49,8 @@ impl Highstate<'_> {
 
     /// Also tells whether anything changed.
     fn host(&self, host: Value<'_>, data: Value<'_>) -> Option<(String, bool)> {
-        let (host, mut lines) = (host.to_string(), Vec::new());
+        let host = host.to_string();
+        let mut lines = Vec::new();
         let (colour, has_changed) = match data {
             Value::Dict(states) => self.states(&host, states, &mut lines)?,
             Value::List(errors) => {
@@ -73,7 +74,8 @@ impl Highstate<'_> {
     fn states(&self, host: &str, states: &Dict<'_>, lines: &mut Vec<String>) -> Option<(Colour, bool)> {
         let mut states: Vec<_> = states.iter().map(|(key, fields)| State::read(key, fields)).collect::<Option<_>>()?;
         states.sort_by_key(|state| state.field("__run_num__").as_int());
-        let (mut tally, mut host_colour) = (Tally::default(), Colour::Green);
+        let mut tally = Tally::default();
+        let mut host_colour = Colour::Green;
         let mode = self.style.output.trim_end_matches("_id");
         for mut state in states {
             let (has_changed, changes) = match self.orchestration(&state) {
@@ -267,7 +269,8 @@ impl Tally {
 
 /// Breaks lines between words, for text that starts at the margin.
 fn filled(text: &str) -> String {
-    let (mut out, mut column) = (String::new(), MARGIN.len());
+    let mut out = String::new();
+    let mut column = MARGIN.len();
     for word in text.split_whitespace() {
         let length = word.chars().count();
         if !out.is_empty() && column + 1 + length > WIDTH {

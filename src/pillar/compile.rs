@@ -27,7 +27,9 @@ impl Evaluator {
         if rendered.wanted_python && defers_python {
             return None;
         }
-        rendered.errors.iter().chain(&rendered.warnings).for_each(|fault| self.log.note(&request.id, fault));
+        for fault in rendered.errors.iter().chain(&rendered.warnings) {
+            self.log.note(&request.id, fault);
+        }
         RENDERS.count(if rendered.errors.is_empty() { "ok" } else { "failed" });
         Some(Compiled { packed: rendered.packed, errors: rendered.errors })
     }
@@ -52,7 +54,8 @@ impl Evaluator {
 
 impl<'a> Run<'a> {
     fn compile(&self) -> &'a Dict<'a> {
-        let (options, request) = (&self.config.pillar, self.request);
+        let options = &self.config.pillar;
+        let request = self.request;
         let named = |env: Option<&'a String>| env.map(String::as_str);
         let saltenv = named(request.saltenv.as_ref().or(options.saltenv.as_ref()));
         let fallback = if options.pillarenv_from_saltenv { &request.saltenv } else { &options.pillarenv };
@@ -91,7 +94,9 @@ impl<'a> Run<'a> {
     fn warn_of_absent_roots(&self, env: Option<&str>) {
         if self.root_identities.borrow().iter().any(|(.., found)| found.contains(&None)) {
             let absent_roots = self.evaluator.root_watch.absent_in(self.config, &self.config.pillar.roots, env);
-            absent_roots.into_iter().for_each(|doubt| self.caution(Failure::new("root", doubt)));
+            for doubt in absent_roots {
+                self.caution(Failure::new("root", doubt));
+            }
         }
     }
 

@@ -80,7 +80,8 @@ impl Healer {
 
     /// Call before the reply is sent, so that the mark is on disk by the time the minion holds the pillar.
     pub fn note_answer(&self, request: &Request<'_>, errors: &[Report], is_refresh: bool) {
-        let (id, mut marked) = (&request.id, self.marked.lock());
+        let id = &request.id;
+        let mut marked = self.marked.lock();
         let stored = if !errors.is_empty() {
             marked.entry(id.clone()).or_insert_with(RetryState::new).unsaved = None;
             drop(marked);
@@ -124,7 +125,9 @@ impl Healer {
             // With none to compare with, a change may have come since the first mark.
             let now = Some(self.state_of_sources());
             if std::mem::replace(&mut healer_state.sources, now) != now {
-                self.marked.lock().values_mut().for_each(|retry| (retry.due, retry.wait) = (started, FIRST_RETRY));
+                for retry in self.marked.lock().values_mut() {
+                    (retry.due, retry.wait) = (started, FIRST_RETRY);
+                }
             }
             self.refresh(jobs, &self.take_healed(&mut healer_state.arena));
         } else {
@@ -157,7 +160,8 @@ impl Healer {
 
     /// Differs whenever the configuration, a commit, the key ring or a file in the roots does.
     fn state_of_sources(&self) -> u64 {
-        let (config, mut state) = (&self.evaluator.config, DefaultHasher::new());
+        let config = &self.evaluator.config;
+        let mut state = DefaultHasher::new();
         (self.reloads, self.evaluator.mirrors.generation(), self.evaluator.gpg_home.key_ring().generation())
             .hash(&mut state);
         for root in config.pillar.roots.all() {
@@ -177,7 +181,8 @@ impl Healer {
 
     /// Renders those that are due, for about one round's time, and gives the ones that came out clean.
     fn take_healed(&self, arena: &mut Arena) -> Vec<MinionId> {
-        let (started, render_options) = (Instant::now(), RenderOptions::default());
+        let started = Instant::now();
+        let render_options = RenderOptions::default();
         let mut due: Vec<_> = self.marked.lock().iter().map(|(id, retry)| (retry.due, id.clone())).collect();
         due.retain(|(time, _)| *time <= started);
         due.sort();

@@ -178,7 +178,9 @@ impl<'a> Walk<'_, 'a> {
 
         let mut parts = parts.into_iter().filter_map(Value::as_dict);
         let merged = merge::copy_dict(self.run.arena, parts.next().unwrap_or_else(|| self.run.arena.empty_dict()));
-        parts.for_each(|part| self.run.merge(merged, part));
+        for part in parts {
+            self.run.merge(merged, part);
+        }
         merged
     }
 
@@ -235,8 +237,8 @@ impl<'a> Walk<'_, 'a> {
 
     fn report_missing<T>(&self, sls: &str) -> Option<T> {
         if !self.section.excused.contains(&sls) {
-            let (stem, known) =
-                (shorten(&sls.replace('.', "/")), self.environment.sls_names(self.run, "").unwrap_or_default());
+            let stem = shorten(&sls.replace('.', "/"));
+            let known = self.environment.sls_names(self.run, "").unwrap_or_default();
             let cause = match glob::has_magic(sls) {
                 true => format!("no SLS matches '{}'", shorten(sls)),
                 false if known.contains(sls) => {

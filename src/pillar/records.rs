@@ -39,7 +39,8 @@ impl Records {
                     pillarenv: mark.pillarenv,
                 });
             }
-            let (grains, last_request) = (self.data.read(id, Part::Grains)?, self.data.read_last_request(id)?);
+            let grains = self.data.read(id, Part::Grains)?;
+            let last_request = self.data.read_last_request(id)?;
             Ok(Minion { id: id.clone(), grains, saltenv: last_request.saltenv, pillarenv: last_request.pillarenv })
         };
         read().map_err(|error: crate::store::Error| error.to_string())

@@ -92,7 +92,8 @@ impl PillarRequests {
             true => sub_proxies(&compiled.packed),
             false => self.minion_data.read_last_request(&request.id).unwrap_or_default().sub_proxies,
         };
-        let (saltenv, pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
+        let saltenv = request.saltenv.clone();
+        let pillarenv = request.pillarenv.clone();
         LastRequest { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies }
     }
 }
@@ -131,7 +132,8 @@ fn sub_proxies(mut pillar: &[u8]) -> Vec<String> {
 
 /// The grains as Salt caches them, with the verified id in place of the minion's own word.
 fn with_id(grains: Packed<'_>, id: &MinionId) -> Vec<u8> {
-    let (mut entries, mut count) = (Vec::with_capacity(grains.raw().len() + 256), 1);
+    let mut entries = Vec::with_capacity(grains.raw().len() + 256);
+    let mut count = 1;
     "id".pack(&mut entries);
     id.pack(&mut entries);
     for (key, value) in grains.entries().filter(|(key, _)| key.bytes() != Some(b"id")) {

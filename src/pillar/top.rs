@@ -47,7 +47,9 @@ impl<'a> Compilation<'_, 'a> {
                 return Top::default();
             }
         }
-        top.0.iter_mut().for_each(|section| section.targets.sort_by_key(|target| target.order));
+        for section in top.0.iter_mut() {
+            section.targets.sort_by_key(|target| target.order);
+        }
         top
     }
 
@@ -118,7 +120,9 @@ impl<'a> Compilation<'_, 'a> {
         {
             let mut failure = Failure::new("top", "there is no such top file, so no SLS is read from these roots")
                 .in_file(&root.snapshot.location(path.as_str()));
-            failure.spot.iter_mut().for_each(|spot| spot.origin = root.snapshot.origin().map(str::to_owned));
+            for spot in failure.spot.iter_mut() {
+                spot.origin = root.snapshot.origin().map(str::to_owned);
+            }
             self.warn(&environment.name, None, failure);
         }
         documents

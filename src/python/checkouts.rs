@@ -83,7 +83,8 @@ impl Checkouts {
             checkout.bytes += content.len().max(4096);
             if checkout.bytes > self.limit_bytes {
                 LIMIT_HITS.count("python_checkout_bytes");
-                let (origin, limit) = (snapshot.origin().unwrap_or_default(), self.limit_bytes);
+                let origin = snapshot.origin().unwrap_or_default();
+                let limit = self.limit_bytes;
                 return Err(format!(
                     "a checkout of {origin} takes more than {limit} bytes (saltern: python_checkout_bytes)"
                 ));

@@ -105,7 +105,8 @@ impl Python {
 
     /// Notices new module files, and ends the children that have had no work.
     pub fn tend(&self) {
-        let (limits, found) = (&self.config.limits, SiteModules::find(&self.config));
+        let limits = &self.config.limits;
+        let found = SiteModules::find(&self.config);
         let has_changed = found != *self.site();
         if has_changed {
             self.site.replace(Arc::new(found));

@@ -112,7 +112,9 @@ impl Session<'_> {
     }
 
     fn engage(&mut self) -> Result<(Worker, Arc<Parent>), String> {
-        self.minion.iter_mut().for_each(|(_, is_told)| *is_told = false);
+        for (_, is_told) in self.minion.iter_mut() {
+            *is_told = false;
+        }
         let mut may_retry = true;
         loop {
             let parent = self.python.parent().map_err(String::from)?;

@@ -40,7 +40,8 @@ pub struct SiteModules(BTreeMap<Kind, BTreeMap<String, Vec<PathBuf>>>);
 
 impl SiteModules {
     pub fn find(config: &Config) -> Self {
-        let (opts, mut found) = (config.opts(), SiteModules::default());
+        let opts = config.opts();
+        let mut found = SiteModules::default();
         let paths = |option| {
             let value = opts.get(option).unwrap_or(Packed::NIL);
             value.items().chain([value]).filter_map(Packed::str).map(Path::new)
@@ -54,7 +55,8 @@ impl SiteModules {
             let folders =
                 below.chain(synced.iter().map(|base| base.join(name))).chain(paths(option).map(Path::to_owned));
             for entry in folders.flat_map(std::fs::read_dir).flatten().flatten().take(MOST_FILES) {
-                let (path, file) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+                let path = entry.path();
+                let file = entry.file_name().to_string_lossy().into_owned();
                 let module = file.strip_suffix(".py").or_else(|| path.join("__init__.py").is_file().then_some(&file));
                 if let Some(module) = module.filter(|module| !module.starts_with(['_', '.'])) {
                     found.0.entry(kind).or_default().entry(module.to_owned()).or_default().push(path);

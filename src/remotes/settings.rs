@@ -61,7 +61,8 @@ pub struct Missing {
 }
 
 fn lacks_of(entry: &GitfsRemote, view: &View) -> Vec<String> {
-    let (remote, mut causes) = (&entry.remote, Vec::new());
+    let remote = &entry.remote;
+    let mut causes = Vec::new();
     let commit_for = |env: &str| served_commit(entry, view, entry.reference(env)?).ok().flatten();
     // A remote may serve only other environments than `base`, unless its branch has been chosen.
     let base = (entry.base != "master" || entry.all_saltenvs.is_some()).then_some("base");

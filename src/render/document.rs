@@ -50,7 +50,8 @@ impl<'a> Document<'a> {
         let joins = |c: char| c.is_alphanumeric() || "._-/*".contains(c);
         let mut starts = self.text.match_indices(word).map(|(start, _)| start).take(1000);
         let start = starts.find(|&start| {
-            let (before, after) = (&self.text[..start], &self.text[start + word.len()..]);
+            let before = &self.text[..start];
+            let after = &self.text[start + word.len()..];
             let line = before.rsplit('\n').next().unwrap_or_default();
             !before.ends_with(joins) && !after.starts_with(joins) && !line.trim_start().starts_with('#')
         })?;

@@ -104,7 +104,8 @@ impl Renderers {
             )));
         }
 
-        let (secrets_before, mut previous) = (around.secrets().count(), None);
+        let secrets_before = around.secrets().count();
+        let mut previous = None;
         for stage in stages {
             let follows_template =
                 matches!(previous.replace(stage), None | Some(Stage::Jinja { .. } | Stage::Python { .. }));
@@ -133,7 +134,8 @@ impl Renderers {
 
     /// Finds the faults that show before a template runs.
     pub fn review(&self, file: SourceFile<'_>, is_sls: bool) -> Result<(), Failure> {
-        let (file, options) = (SourceFile { text: without_bom(file.text), ..file }, &self.config.pillar);
+        let file = SourceFile { text: without_bom(file.text), ..file };
+        let options = &self.config.pillar;
         let stages = Stages::parse(shebang(file.text).unwrap_or(&options.renderer), options, &|_| Ok(false));
         let stages = stages.map_err(|cause| Failure::new("shebang", cause).at(jinja::Place { file, line: 1 }))?;
         if let Some(Stage::Jinja { .. }) = stages.stages.first() {
@@ -243,7 +245,8 @@ impl Renderers {
     }
 
     fn run_gpg<'a>(&self, around: &dyn RenderContext<'a>, document: &mut Document<'a>) -> Result<(), Failure> {
-        let (encrypted, mut failed) = (document.value, Vec::new());
+        let encrypted = document.value;
+        let mut failed = Vec::new();
         let secrets_before = around.secrets().count();
         document.decrypts = true;
         document.value = self.decrypt(around, encrypted, &mut failed);
@@ -256,7 +259,8 @@ impl Renderers {
             around.caution(failure(format!("{error}; gpg_decrypt_must_succeed is off, so the ciphertext is served")));
         }
         if let Some(text) = encrypted.as_str().filter(|_| all_opened) {
-            let (mut from, mut at) = (0, 0);
+            let mut from = 0;
+            let mut at = 0;
             for (message, length) in gpg::messages(text.as_bytes()).zip(around.secrets().lengths_from(secrets_before)) {
                 let start = at + message.start - from;
                 (from, at) = (message.end, start + length);
@@ -272,7 +276,9 @@ fn may_hold_message(value: Value<'_>) -> bool {
 }
 
 fn syntax(config: &Config, option: &str, warnings: &mut Vec<Diagnostic>) -> Result<Syntax, Diagnostic> {
-    let (arena, opts, mut syntax) = (Arena::default(), config.opts(), Syntax::default());
+    let arena = Arena::default();
+    let opts = config.opts();
+    let mut syntax = Syntax::default();
     let settings = opts.get(option).and_then(|settings| settings.to_value(&arena).as_dict());
     for (key, value) in settings.iter().flat_map(|settings| settings.iter()) {
         let key = key.to_string();

@@ -52,7 +52,9 @@ impl Secrets {
         for line in lines.filter(|line| !line.is_empty()) {
             let quoted = format!("{:?}", Value::Str(line));
             for form in [line, &quoted[1..quoted.len() - 1]] {
-                occurrences(text, form).for_each(|start| hidden[start..start + form.len()].fill(true));
+                for start in occurrences(text, form) {
+                    hidden[start..start + form.len()].fill(true);
+                }
             }
         }
         let mut masked = String::new();
@@ -126,7 +128,8 @@ mod tests {
 
     #[test]
     fn a_value_computed_from_a_secret_is_hidden() {
-        let (arena, secrets) = (Arena::default(), knowing(&["hunter2"]));
+        let arena = Arena::default();
+        let secrets = knowing(&["hunter2"]);
         let data = arena.strs(["aHVudGVyMg==", "plain", "db://hunter2@host"]);
         secrets.add_computed(data, "[{{ secret | base64_encode }}, plain]");
         assert_eq!(secrets.mask_value(&arena, data), arena.strs([MASK, "plain", MASK]));

@@ -77,7 +77,8 @@ impl Server {
         if let Some(api) = &self.api {
             api.start(&self.dispatcher, ports.api)?;
         }
-        let (subscribers, requests) = (ports.publish.listen()?, ports.requests.listen()?);
+        let subscribers = ports.publish.listen()?;
+        let requests = ports.requests.listen()?;
         let server = self.clone();
         tokio::spawn(async move {
             let mut requests = Some(requests);
@@ -180,7 +181,8 @@ impl Server {
             });
         };
         // Unboxed, the task would keep room for the future twice.
-        let (work, activity) = (Box::pin(work(permit)), self.master().activity.clone());
+        let work = Box::pin(work(permit));
+        let activity = self.master().activity.clone();
         let counted = CONNECTIONS.hold(kind);
         tokio::spawn(SENDER.scope(sender, async move {
             let outcome = tokio::select! {

@@ -39,7 +39,8 @@ pub(super) struct Monitor {
 
 impl Monitor {
     pub(super) async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let (mut open, scraping) = (VecDeque::<JoinHandle<()>>::new(), Arc::new(Semaphore::new(1)));
+        let mut open = VecDeque::<JoinHandle<()>>::new();
+        let scraping = Arc::new(Semaphore::new(1));
         loop {
             let Ok((stream, peer)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -90,7 +91,8 @@ impl Monitor {
             "/readyz" => verdict([self.health_problems(), self.live.get().readiness_problems()].concat()),
             "/metrics" => {
                 // Counting keys reads the disk. If that hangs, it holds one thread and not one for each scrape.
-                let (monitor, turn) = (self.clone(), scraping.acquire_owned().await);
+                let monitor = self.clone();
+                let turn = scraping.acquire_owned().await;
                 match tokio::task::spawn_blocking(move || (monitor.exposition(), turn).0).await {
                     Ok(Ok(text)) => response(StatusCode::OK, EXPOSITION, text),
                     Ok(Err(error)) => response(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),

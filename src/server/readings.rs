@@ -41,7 +41,8 @@ struct Readings(Vec<MetricFamily>);
 impl Monitor {
     /// All metrics, in Prometheus's text format. Blocks on the disk.
     pub(super) fn exposition(&self) -> prometheus::Result<String> {
-        let (mut readings, master) = (Readings::default(), self.live.get());
+        let mut readings = Readings::default();
+        let master = self.live.get();
         read_lanes(&master, &mut readings);
         read_fleet(&master, &mut readings);
         read_remotes(&master, &mut readings);
@@ -194,7 +195,9 @@ fn read_process(started: SystemTime, readings: &mut Readings) {
         ("open_descriptors", "Open files and sockets.", usage::open_descriptors().map(|count| count as u64)),
         ("max_descriptors", "The limit on open files.", usage::max_descriptors()),
     ] {
-        value.into_iter().for_each(|value| readings.one(name, help, value as f64));
+        if let Some(value) = value {
+            readings.one(name, help, value as f64);
+        }
     }
     readings.add(
         "cpu_seconds_total",
@@ -233,14 +236,16 @@ fn labelled(mut metric: Metric, label: &str, text: &str) -> Metric {
 }
 
 fn counter(value: f64) -> Metric {
-    let (mut metric, mut counter) = (Metric::default(), Counter::default());
+    let mut metric = Metric::default();
+    let mut counter = Counter::default();
     counter.set_value(value);
     metric.set_counter(counter);
     metric
 }
 
 fn gauge(value: f64) -> Metric {
-    let (mut metric, mut gauge) = (Metric::default(), Gauge::default());
+    let mut metric = Metric::default();
+    let mut gauge = Gauge::default();
     gauge.set_value(value);
     metric.set_gauge(gauge);
     metric

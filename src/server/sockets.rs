@@ -65,7 +65,9 @@ impl SocketFiles {
 
     fn remove(&self) {
         // What is left in the way is reported when its name is taken again.
-        [SIGN_OF_LIFE, LISTEN_SOCKET, SEND_SOCKET].iter().for_each(|name| _ = fs::remove_file(self.0.join(name)));
+        for name in [SIGN_OF_LIFE, LISTEN_SOCKET, SEND_SOCKET].iter() {
+            _ = fs::remove_file(self.0.join(name));
+        }
     }
 }
 

@@ -43,7 +43,8 @@ struct Factor {
 
 impl Primes {
     pub fn generate() -> Result<Self, ErrorStack> {
-        let (mut primes, bits) = (Vec::new(), (8 * BYTES / FACTORS) as i32);
+        let mut primes = Vec::new();
+        let bits = (8 * BYTES / FACTORS) as i32;
         while primes.len() < FACTORS * CHOICES {
             let mut value = BigNum::new()?;
             value.generate_prime(bits, false, None, None)?;
@@ -63,7 +64,8 @@ impl Primes {
 
 impl Prime {
     fn new(value: &BigNumRef) -> Result<Arc<Self>, ErrorStack> {
-        let (mut order, mut exponent) = (value.to_owned()?, BigNum::new()?);
+        let mut order = value.to_owned()?;
+        let mut exponent = BigNum::new()?;
         order.sub_word(1)?;
         exponent.mod_inverse(&*BigNum::from_u32(EXPONENT)?, &order, &mut *BigNumContext::new()?)?;
         Ok(Arc::new(Prime { value: value.to_owned()?, exponent }))
@@ -88,7 +90,9 @@ impl Key {
     }
 
     fn of(primes: impl IntoIterator<Item = Arc<Prime>>) -> Result<Key, ErrorStack> {
-        let (mut modulus, mut factors, mut context) = (BigNum::from_u32(1)?, Vec::new(), BigNumContext::new()?);
+        let mut modulus = BigNum::from_u32(1)?;
+        let mut factors = Vec::new();
+        let mut context = BigNumContext::new()?;
         for prime in primes {
             let mut inverse = BigNum::new()?;
             inverse.mod_inverse(&modulus, &prime.value, &mut context)?;
@@ -104,8 +108,11 @@ impl Key {
 
     /// The private operation, one prime at a time, by Garner's method.
     fn apply(&self, input: &[u8]) -> Result<BigNum, ErrorStack> {
-        let (input, mut context) = (BigNum::from_slice(input)?, BigNumContext::new()?);
-        let (mut result, mut part, mut step) = (BigNum::new()?, BigNum::new()?, BigNum::new()?);
+        let input = BigNum::from_slice(input)?;
+        let mut context = BigNumContext::new()?;
+        let mut result = BigNum::new()?;
+        let mut part = BigNum::new()?;
+        let mut step = BigNum::new()?;
         for Factor { prime, earlier, inverse } in &self.factors {
             part.mod_exp(&input, &prime.exponent, &prime.value, &mut context)?;
             step.mod_mul(&(&part - &result), inverse, &prime.value, &mut context)?;
@@ -118,7 +125,9 @@ impl Key {
 /// MGF1.
 fn unmask(masked: &mut [u8], seed: &[u8]) {
     let mask = (0_u32..).flat_map(|counter| sha1(&[seed, &counter.to_be_bytes()].concat()));
-    masked.iter_mut().zip(mask).for_each(|(byte, mask)| *byte ^= mask);
+    for (byte, mask) in masked.iter_mut().zip(mask) {
+        *byte ^= mask;
+    }
 }
 
 #[cfg(test)]

@@ -43,8 +43,10 @@ impl Life {
     }
 
     async fn live(&mut self) -> Result<std::convert::Infallible, Fault> {
-        let (id, span) = (self.minion.id.clone(), RECONNECT_MILLISECONDS);
-        let (profile, start_tag) = (Profile { id: &id, number: self.number }, format!("salt/minion/{id}/start"));
+        let id = self.minion.id.clone();
+        let span = RECONNECT_MILLISECONDS;
+        let profile = Profile { id: &id, number: self.number };
+        let start_tag = format!("salt/minion/{id}/start");
         let delay = Duration::from_millis(span.start + u64::from_le_bytes(random_bytes()) % (span.end - span.start));
         self.minion.sign_in().await?;
         let mut publications = self.minion.subscribe().await?;
@@ -99,13 +101,16 @@ pub async fn ping(mut minion: Minion, tally: &Tally, mut habit: watch::Receiver<
 /// The id of a `test.ping` that is meant for this minion. It runs nothing else.
 fn ping_for<'j>(profile: &Profile<'_>, job: &'j [u8]) -> Option<&'j str> {
     let job = Fields::parse(job).ok().filter(|job| job.str("fun") == Some("test.ping"))?;
-    let (kind, target) = (Kind::named(job.str("tgt_type").unwrap_or("glob")).ok()?, job.get("tgt")?);
+    let kind = Kind::named(job.str("tgt_type").unwrap_or("glob")).ok()?;
+    let target = job.get("tgt")?;
     let is_meant = match target.str() {
         None => target.items().any(|id| id.str() == Some(profile.id)),
         Some(text) => {
-            let (arena, grains) = (Arena::default(), (kind != Kind::Glob).then(|| profile.grains()));
+            let arena = Arena::default();
+            let grains = (kind != Kind::Glob).then(|| profile.grains());
             let grains = grains.as_deref().and_then(|grains| Packed::parse(grains).ok());
-            let (grains, nodegroups) = (grains.map(|grains| grains.to_value(&arena)).into(), &Nodegroups::default());
+            let grains = grains.map(|grains| grains.to_value(&arena)).into();
+            let nodegroups = &Nodegroups::default();
             Subject { id: profile.id, grains, pillar: Value::None, nodegroups }.matches(kind, text, ":").ok()?
         }
     };

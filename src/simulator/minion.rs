@@ -162,7 +162,8 @@ impl Minion {
         time_limit: Patience,
     ) -> Result<(Vec<u8>, String), Fault> {
         for _ in 0..2 {
-            let (nonce, now) = (nonce(), UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+            let nonce = nonce();
+            let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
             let load = load().with("cmd", command).with("id", &self.id).with("tok", Bin(&self.key.token));
             let sealed = self.grant()?.session_key.seal(b"", &load.with("ts", now).with("nonce", &nonce).finish())?;
             let envelope = Map::new().with("enc", "aes").with("load", Bin(&sealed)).with("version", VERSION);

@@ -80,8 +80,11 @@ impl Simulation<'_> {
     }
 
     async fn exercise_own_master(&mut self) -> Result<(), String> {
-        let (estate, all) = (Estate::make(self.plan.sls_files)?, self.plan.minions);
-        let (primes, address, mut keys) = (Primes::generate().map_err(text)?, estate.address(), Vec::new());
+        let estate = Estate::make(self.plan.sls_files)?;
+        let all = self.plan.minions;
+        let primes = Primes::generate().map_err(text)?;
+        let address = estate.address();
+        let mut keys = Vec::new();
         for number in 0..=all {
             let key = primes.key(number).map_err(text)?;
             estate.accept(&self.id(number), &key.public_pem)?;
@@ -127,12 +130,15 @@ impl Simulation<'_> {
         target: &str,
         expected: usize,
     ) -> Result<bool, String> {
-        let (arguments, options) = (Packed::EMPTY_ARRAY.packed(), Map::new().finish());
+        let arguments = Packed::EMPTY_ARRAY.packed();
+        let options = Map::new().finish();
         let target = Kind::named(kind).and_then(|kind| Expanded::new(kind, target, &Nodegroups::new()));
         let target = target.map_err(|error| error.to_string())?;
-        let (function, delimiter) = ("test.ping".packed(), ":".into());
+        let function = "test.ping".packed();
+        let delimiter = ":".into();
         let job = Job { target, delimiter, function, arguments, returners: String::new(), options };
-        let (config, started) = (&self.own_master()?.config, Instant::now());
+        let config = &self.own_master()?.config;
+        let started = Instant::now();
         // On a thread of its own, so that the time is not that of the simulated minions, which are at work by then.
         let publish = || block_on(jobs::publish(config, &Proof::Key, &job, None)).map(|job| (job, started.elapsed()));
         let published = std::thread::scope(|scope| scope.spawn(publish).join());
@@ -146,7 +152,8 @@ impl Simulation<'_> {
     }
 
     async fn linger(&mut self) -> Result<(), String> {
-        let (started, all) = (Instant::now(), self.plan.linger.as_secs() as usize);
+        let started = Instant::now();
+        let all = self.plan.linger.as_secs() as usize;
         while started.elapsed() < self.plan.linger {
             (self.tell)(News::Progress { doing: "idle", done: started.elapsed().as_secs() as usize, all });
             sleep(10 * GLANCE).await;
@@ -166,7 +173,9 @@ impl Simulation<'_> {
         expected: usize,
         publishing: Option<Duration>,
     ) -> Result<bool, String> {
-        let (mut latest, mut moved, mut has_warned) = ((0, 0), Instant::now(), false);
+        let mut latest = (0, 0);
+        let mut moved = Instant::now();
+        let mut has_warned = false;
         while latest.0 < expected && moved.elapsed() < self.plan.time_limit {
             sleep(GLANCE).await;
             self.estate.as_mut().map(Estate::check_alive).transpose()?;
@@ -179,7 +188,8 @@ impl Simulation<'_> {
             }
             (self.tell)(News::Progress { doing: name, done: latest.0, all: expected });
         }
-        let (time, ended) = (started.elapsed(), Instant::now());
+        let time = started.elapsed();
+        let ended = Instant::now();
         let has_events = self.estate.is_some() && (publishing.is_some() || *self.habit.borrow() == Some(Habit::SignIn));
         let missing =
             || self.tally.note(|counts| counts.served.saturating_sub(counts.events)) * usize::from(has_events);
@@ -211,7 +221,9 @@ impl Simulation<'_> {
 
     /// With a listener that counts start events and returns. Gives the time of the start.
     async fn start_master(&mut self) -> Result<Instant, String> {
-        let (started, tally, estate) = (Instant::now(), self.tally.clone(), self.own_master()?);
+        let started = Instant::now();
+        let tally = self.tally.clone();
+        let estate = self.own_master()?;
         estate.start().await?;
         let mut listener = Listener::connect(&estate.config).await?;
         self.cpu_before = Duration::ZERO;
@@ -238,7 +250,8 @@ impl Simulation<'_> {
 
     /// It has a thread of its own, so that it times the master and not the other minions.
     fn start_pinger(&self, address: SocketAddr, key: Arc<Key>) -> Result<(), String> {
-        let (tally, habit) = (self.tally.clone(), self.habit.subscribe());
+        let tally = self.tally.clone();
+        let habit = self.habit.subscribe();
         let minion = Minion::new(self.id(self.plan.minions), key, address, Arc::default());
         let work = move || {
             let ended = block_on(async { life::ping(minion, &tally, habit).await.map_err(|fault| fault.0) });

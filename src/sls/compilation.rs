@@ -83,7 +83,8 @@ impl<'r, 'a> Compilation<'r, 'a> {
 
     pub fn opts(&self) -> &'a Dict<'a> {
         self.opts.get_or_init(|| {
-            let (arena, id) = (self.run.arena, self.run.request.id.as_str());
+            let arena = self.run.arena;
+            let id = self.run.request.id.as_str();
             let opts = self.run.config.usable_opts(arena);
             let roots = self.environments.iter().map(|environment| {
                 (arena.str(&environment.name), arena.strs(environment.roots.iter().map(|root| &root.path)))
@@ -135,7 +136,8 @@ impl<'r, 'a> Compilation<'r, 'a> {
     }
 
     pub fn decrypt_paths(&self, pillar: &'a Dict<'a>) {
-        let (run, options) = (self.run, &self.run.config.pillar);
+        let run = self.run;
+        let options = &self.run.config.pillar;
         for path in &options.decrypt_paths {
             let mut keys = path.split(&options.decrypt_delimiter).collect::<Vec<_>>().into_iter();
             let Some(last) = keys.next_back() else { continue };

@@ -12,7 +12,8 @@ use crate::render::jinja::{Args, SourceFile};
 impl Evaluator {
     /// The top files of `pillar_roots`, as Salt's `get_top` merges them.
     pub fn merged_top(&self, request: &Request<'_>) -> Compiled {
-        let (arena, render_options) = (Arena::default(), RenderOptions::default());
+        let arena = Arena::default();
+        let render_options = RenderOptions::default();
         let run = Run::new(self, &arena, request, &render_options);
         let outcome = self.config.limits.render_budget().run(|| {
             let top = compilation(&run).top();
@@ -33,7 +34,8 @@ impl Evaluator {
         positional: Packed<'_>,
         named: Packed<'_>,
     ) -> Result<Vec<u8>, CallError> {
-        let (arena, render_options) = (Arena::default(), RenderOptions::default());
+        let arena = Arena::default();
+        let render_options = RenderOptions::default();
         let run = Run::new(self, &arena, request, &render_options);
         let compilation = compilation(&run);
         if let Some(Value::Dict(pillar)) = request.overrides.map(|pillar| pillar.to_value(&arena)) {
@@ -45,7 +47,8 @@ impl Evaluator {
 }
 
 fn compilation<'r, 'a>(run: &'r Run<'a>) -> Compilation<'r, 'a> {
-    let (saltenv, pillarenv) = (run.request.saltenv.as_deref(), run.config.pillar.pillarenv.as_deref());
+    let saltenv = run.request.saltenv.as_deref();
+    let pillarenv = run.config.pillar.pillarenv.as_deref();
     let environments = Environment::configured(run, pillarenv.or(saltenv).unwrap_or("base"));
     Compilation::new(run, environments, saltenv, pillarenv)
 }

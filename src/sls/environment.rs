@@ -154,7 +154,8 @@ fn paths_of(sls: &str) -> impl Iterator<Item = RelPath> {
 
 pub fn as_source<'a>(name: &'a str, bytes: &'a [u8]) -> Result<SourceFile<'a>, Failure> {
     str::from_utf8(bytes).map(|text| SourceFile { name, text }).map_err(|error| {
-        let (at, text) = (error.valid_up_to(), String::from_utf8_lossy(bytes));
+        let at = error.valid_up_to();
+        let text = String::from_utf8_lossy(bytes);
         let line = bytes[..at].iter().filter(|&&byte| byte == b'\n').count() as u32 + 1;
         let cause = format!("the file is not UTF-8: it has the byte {:#04x}; save it as UTF-8", bytes[at]);
         Failure::new("read", cause).at(Place { file: SourceFile { name, text: &text }, line })

@@ -82,7 +82,8 @@ impl SlsError {
 
     /// The entry in `_errors`. Scripts match these sentences, so they are Salt's word for word.
     fn message(&self, safe_render_error: bool) -> String {
-        let (env, sls) = (self.env.as_deref().unwrap_or_default(), self.sls.as_deref().unwrap_or_default());
+        let env = self.env.as_deref().unwrap_or_default();
+        let sls = self.sls.as_deref().unwrap_or_default();
         let detail = self.failure.headline();
         match &self.kind {
             Kind::Missing => {

@@ -44,7 +44,8 @@ impl FaultLog {
 
     /// Counts the fault that `key` stands for, and gives the count if it is time for a line. At 1, tell it in full.
     pub fn recurrence(&self, key: &str) -> Option<u64> {
-        let (now, key) = (Instant::now(), openssl::sha::sha256(key.as_bytes()));
+        let now = Instant::now();
+        let key = openssl::sha::sha256(key.as_bytes());
         let seen = self.0.lock();
         let Some(tally) = seen.get(&key).filter(|tally| now - tally.lock().shown < REPEAT_IN_FULL_EVERY) else {
             seen.insert(&key, Arc::new(Mutex::new(Tally { count: 1, shown: now, counted: now })), size_of::<Tally>());

@@ -62,7 +62,8 @@ pub fn split(path: &str) -> (&str, &str) {
 impl<'l, 'a> Location<'l, 'a> {
     pub fn new(compilation: &'l Compilation<'_, 'a>, path: &str) -> Result<Self, String> {
         budget::spend(50);
-        let (run, tidy) = (compilation.run, normalize_path(path));
+        let run = compilation.run;
+        let tidy = normalize_path(path);
         let checkouts = checkouts(run.config);
         if !path.starts_with(&checkouts) && !tidy.starts_with(&checkouts) {
             return Ok(Location { run, path: path.to_owned(), in_git: None });
@@ -153,7 +154,8 @@ impl<'l, 'a> Location<'l, 'a> {
             }
         };
         if let Some((root, below)) = &self.in_git {
-            let (files, start) = (root.snapshot.files()?, join(below, ""));
+            let files = root.snapshot.files()?;
+            let start = join(below, "");
             budget::spend(files.len());
             for file in files.iter() {
                 let mounted = root.mountpoint.as_ref().map(|mountpoint| join(mountpoint.as_str(), file.as_str()));
@@ -184,7 +186,8 @@ impl<'l, 'a> Location<'l, 'a> {
     }
 
     fn read_named(&self) -> Result<(&'a str, &'a [u8]), String> {
-        let (run, limits) = (self.run, &self.run.config.limits);
+        let run = self.run;
+        let limits = &self.run.config.limits;
         budget::spend(100);
         let found = match &self.in_git {
             Some((root, below)) => self.read_blob(root, below)?,
@@ -226,7 +229,8 @@ impl<'l, 'a> Location<'l, 'a> {
 impl Environment {
     /// The state tree, which is where Salt looks for `salt://` paths and for the imports of a template that is no SLS.
     pub fn of_file_roots(run: &Run<'_>, name: &str) -> Result<Environment, String> {
-        let (config, env) = (run.config, SaltEnv::new(name).map_err(|error| error.to_string())?);
+        let config = run.config;
+        let env = SaltEnv::new(name).map_err(|error| error.to_string())?;
         let mut roots = Vec::new();
         for backend in &config.fileserver_backend {
             match backend {

@@ -138,9 +138,15 @@ impl Evaluator {
 
     /// Logs what is wrong with the roots, the renderers and the key ring. Blocks while it reads the keys.
     pub fn report_problems(&self) {
-        self.root_watch.absent_roots(&self.config).iter().for_each(|doubt| tracing::warn!("{doubt}"));
-        self.renderers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.gpg_home.key_ring().problems().iter().for_each(|problem| tracing::error!("{problem}"));
+        for doubt in self.root_watch.absent_roots(&self.config).iter() {
+            tracing::warn!("{doubt}");
+        }
+        for warning in self.renderers.warnings.iter() {
+            tracing::warn!("{warning}");
+        }
+        for problem in self.gpg_home.key_ring().problems().iter() {
+            tracing::error!("{problem}");
+        }
     }
 
     /// Waits, for a bounded time, until each remote has a mirror or has failed.

@@ -30,7 +30,9 @@ pub fn gather(config: &Config) -> Vec<u8> {
     let arena = Arena::default();
     let grains = of_kernel(&arena);
     let release = ["/etc/os-release", "/usr/lib/os-release"].map(|path| std::fs::read_to_string(path).ok());
-    release.into_iter().flatten().take(1).for_each(|text| grains.update(of_system(&arena, arena.text(&text))));
+    for text in release.into_iter().flatten().take(1) {
+        grains.update(of_system(&arena, arena.text(&text)));
+    }
     let main = config.opts().get("conf_file").and_then(Packed::str).unwrap_or_default();
     let path = Path::new(main).with_file_name("grains");
     // It belongs to a minion on this host, whose faults must not stop every reaction.
@@ -40,12 +42,15 @@ pub fn gather(config: &Config) -> Vec<u8> {
         Err(fault) => tracing::warn!("Reactions and orchestrations go without the static grains: {fault}"),
     }
     let configured = config.opts().get("grains").and_then(|grains| grains.to_value(&arena).as_dict());
-    configured.into_iter().for_each(|more| grains.update(more));
+    if let Some(more) = configured {
+        grains.update(more);
+    }
     Value::Dict(grains).packed()
 }
 
 fn of_kernel(arena: &Arena) -> &Dict<'_> {
-    let (host, fqdn) = (rustix::system::uname(), host_name::qualified());
+    let host = rustix::system::uname();
+    let fqdn = host_name::qualified();
     let [node, kernel, release, machine] =
         [host.nodename(), host.sysname(), host.release(), host.machine()].map(|text| text.to_string_lossy());
     let (short, domain) = fqdn.split_once('.').unwrap_or((&fqdn, ""));
@@ -60,7 +65,8 @@ fn of_system<'a>(arena: &'a Arena, os_release: &'a str) -> &'a Dict<'a> {
         values.next_back().map(|value| value.trim().trim_matches(['"', '\''])).filter(|value| !value.is_empty())
     };
     let known = |id: &str| SYSTEMS.into_iter().find(|system| system.0 == id);
-    let (name, own) = (field("NAME").unwrap_or("Linux"), field("ID").and_then(known));
+    let name = field("NAME").unwrap_or("Linux");
+    let own = field("ID").and_then(known);
     let os = own.map_or(name.strip_suffix(" Linux").unwrap_or(name), |system| system.1);
     let kin = own.or_else(|| field("ID_LIKE")?.split_whitespace().find_map(known));
     let texts = [
@@ -75,7 +81,9 @@ fn of_system<'a>(arena: &'a Arena, os_release: &'a str) -> &'a Dict<'a> {
         let major = release.split('.').next().unwrap_or(release);
         let label = if ["Debian", "Raspbian", "AlmaLinux"].contains(&os) { os } else { name };
         grains.insert("osfinger", arena.str(format!("{label}-{}", if os == "Ubuntu" { release } else { major })));
-        major.parse().into_iter().for_each(|number| _ = grains.insert("osmajorrelease", Value::Int(number)));
+        if let Ok(number) = major.parse() {
+            _ = grains.insert("osmajorrelease", Value::Int(number));
+        }
     }
     grains
 }

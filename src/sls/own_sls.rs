@@ -92,7 +92,9 @@ impl Evaluator {
         let outcome = self.config.limits.render_budget().run(|| {
             let tree = Environment::of_file_roots(&run, saltenv).map_err(unreadable)?;
             let file = find(&Compilation::new(&run, Vec::new(), None, None), &tree, source)?;
-            file.iter().for_each(|file| look(file.source, run.origin_of(file.source.name).as_deref()));
+            for file in file.iter() {
+                look(file.source, run.origin_of(file.source.name).as_deref());
+            }
             let is_sls = matches!(source, Source::Sls(_));
             file.map_or(Ok(false), |file| self.renderers.review(file.source, is_sls).map(|()| true))
         });
@@ -155,7 +157,9 @@ fn render<'a>(run: &Run<'a>, sls: &OwnSls<'_, 'a>, runners: &Runners<'_, 'a>) ->
     let mut compilation = Compilation::new(run, Environment::configured(run, sls.saltenv), saltenv, None);
     compilation.runners = Some(runners);
     compilation.has_whole_pillar = sls.pillar.is_some();
-    sls.pillar.into_iter().for_each(|pillar| compilation.pillar.set(pillar));
+    if let Some(pillar) = sls.pillar {
+        compilation.pillar.set(pillar);
+    }
     let Some(file) = find(&compilation, &tree, sls.source)? else { return Ok(None) };
     let name = if let Source::Sls(name) = sls.source { name } else { "" };
     let scope = Scope::new(&compilation, Some(&tree), file.source);

@@ -52,7 +52,8 @@ impl Program<'_> {
 
         budget::spend(10_000);
         let own_timeout = self.timeout.filter(|&timeout| timeout < budget::time_left());
-        let (time, output_bytes) = (own_timeout.unwrap_or_else(budget::time_left), config.limits.render_output_bytes);
+        let time = own_timeout.unwrap_or_else(budget::time_left);
+        let output_bytes = config.limits.render_output_bytes;
         let terms = Terms { stdin: self.stdin, merge_stderr: self.merge_stderr, time, output_bytes };
         child::run(command, &terms).map_err(|error| match (error, own_timeout) {
             (child::Error::Io(error), _) => format!("cannot run '{}': {error}", shorten(name)),
@@ -96,7 +97,9 @@ pub fn through_shell(shell: Option<&str>, line: &str) -> Vec<String> {
 
 /// Python's `shlex.split`: quotes and backslashes count, and nothing else does.
 pub fn split_words(line: &str) -> Result<Vec<String>, String> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
     let mut chars = line.chars();
     budget::take(line.len());
     while let Some(c) = chars.next() {

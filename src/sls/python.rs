@@ -43,9 +43,11 @@ impl<'a> Compilation<'_, 'a> {
         request: Map,
         given: &[Value<'a>],
     ) -> Result<Value<'a>, PythonError> {
-        let (run, arena) = (self.run, self.run.arena);
+        let run = self.run;
+        let arena = self.run.arena;
         self.await_turn();
-        let (minion, started) = (self.for_python()?, Instant::now());
+        let minion = self.for_python()?;
+        let started = Instant::now();
         let reply = {
             let mut session = run.python.session.borrow_mut();
             session.serve(minion);
@@ -55,10 +57,14 @@ impl<'a> Compilation<'_, 'a> {
         let reply = arena.slice(&reply.map_err(|fault| self.in_terms_of_git(fault))?);
         let field = |name| Packed::parse(reply).ok()?.get(name).map(|packed| exact::unpack(arena, packed));
         let changed = field("changed").and_then(Value::as_items).unwrap_or_default();
-        given.iter().zip(changed).for_each(|(old, new)| _ = exact::assign(*old, new));
+        for (old, new) in given.iter().zip(changed) {
+            _ = exact::assign(*old, new);
+        }
         let changed = field("changed_data").unwrap_or(Value::None);
         for (name, old) in self.shared_with_python() {
-            changed.field(name).into_iter().for_each(|new| _ = exact::assign(old, new));
+            if let Some(new) = changed.field(name) {
+                _ = exact::assign(old, new);
+            }
         }
         Ok(field("result").into())
     }
@@ -72,7 +78,8 @@ impl<'a> Compilation<'_, 'a> {
     }
 
     fn for_python(&self) -> Result<Vec<u8>, String> {
-        let (run, id) = (self.run, &self.run.request.id);
+        let run = self.run;
+        let id = &self.run.request.id;
         let mut roots = Map::new();
         for environment in &self.environments {
             let paths = environment.roots.iter().map(|root| self.on_disk(root)).collect::<Result<Vec<_>, _>>()?;
@@ -174,7 +181,8 @@ impl<'a> ForeignRenderers<'a> for Scope<'_, 'a> {
         variables: &'a Dict<'a>,
     ) -> Result<Value<'a>, Failure> {
         self.compilation.await_turn();
-        let (arena, on_first_line) = (self.arena, Place { file: self.file, line: 1 });
+        let arena = self.arena;
+        let on_first_line = Place { file: self.file, line: 1 };
         let text = |name| variables.field(name).and_then(Value::as_str);
         let path = text("tplpath").map_or(Ok(":string:".into()), |absolute| self.path_for_python(absolute));
         let path = path.map_err(|cause| Failure::new("python", cause).at(on_first_line))?;

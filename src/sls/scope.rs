@@ -66,7 +66,8 @@ impl<'s, 'a> Scope<'s, 'a> {
         path: Option<&'a str>,
         given: Option<&'a Dict<'a>>,
     ) -> Result<&'a Dict<'a>, Failure> {
-        let (arena, variables) = (self.arena, self.arena.empty_dict());
+        let arena = self.arena;
+        let variables = self.arena.empty_dict();
         let stem = sls.replace('.', "/");
         let within = |path: &'a str| {
             let mut endings = [".sls", "/init.sls"].into_iter();

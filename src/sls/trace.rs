@@ -150,7 +150,8 @@ impl<'a> Layer<'a> {
     /// The deepest value that this layer has on the way to `key`, if it has the key's first part.
     pub fn setting(&self, arena: &'a Arena, key: &[&str]) -> Option<Setting<'a>> {
         let mut value = self.prefix.iter().rfold(self.data, |inner, &part| arena.dict([(part, inner)]).into());
-        let (mut spot, mut depth) = (self.spot.clone(), 0);
+        let mut spot = self.spot.clone();
+        let mut depth = 0;
         while let Some(inner) = key.get(depth).and_then(|part| lookup::step(value, part)) {
             let written =
                 value.as_dict().and_then(|dict| Some((dict, dict.keys().find(|other| names(*other, key[depth]))?)));

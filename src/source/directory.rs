@@ -79,7 +79,9 @@ impl Directory {
     ) -> Result<(), String> {
         let mut look = |action, path: &Path| {
             let metadata = unless_absent(fs::metadata(path)).map_err(failed(action, path))?;
-            witnesses.iter_mut().for_each(|witnesses| witnesses.add(path, metadata.as_ref()));
+            for witnesses in witnesses.iter_mut() {
+                witnesses.add(path, metadata.as_ref());
+            }
             Ok::<_, String>(metadata)
         };
         let mut pending = vec![(String::new(), 0)];

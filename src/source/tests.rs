@@ -90,12 +90,14 @@ fn what_cannot_be_read_is_an_error_and_not_absent() {
     let set_mode =
         |name, mode| fs::set_permissions(folder.path().join(name), fs::Permissions::from_mode(mode)).unwrap();
     write(folder.path(), &[("open", "x"), ("shut", "x"), ("dir/a", "x")]);
-    [("", 0o755), ("open", 0o644), ("shut", 0), ("dir", 0)].into_iter().for_each(|(name, mode)| set_mode(name, mode));
+    for (name, mode) in [("", 0o755), ("open", 0o644), ("shut", 0), ("dir", 0)] {
+        set_mode(name, mode);
+    }
     // SAFETY: it takes a number and affects this thread alone. For anyone but root it does nothing.
     let before = unsafe { libc::setfsuid(65534) };
     let root = Directory::new(folder.path().into(), true, &Limits::default());
-    let (open, failures) =
-        (read(&root, "open"), [read(&root, "shut").err(), read(&root, "dir/a").err(), root.files().err()]);
+    let open = read(&root, "open");
+    let failures = [read(&root, "shut").err(), read(&root, "dir/a").err(), root.files().err()];
     // SAFETY: as above.
     unsafe { libc::setfsuid(before as u32) };
     set_mode("dir", 0o700);
@@ -169,7 +171,8 @@ fn a_commit_follows_links_within_the_repository_only() {
     let id = site.commit(&[("up", "-> ../origin/marker"), ("large", &"x".repeat(101))]);
     let view = site.mirrors().fetch_now(&site.remote).unwrap();
     let at = |root: &str| view.snapshot(view.commit("master").unwrap(), RelPath::new(root).ok().as_ref());
-    let (top, root) = (at("").unwrap(), at("root").unwrap());
+    let top = at("").unwrap();
+    let root = at("root").unwrap();
     assert_eq!(listed(&*root), LINKS_LISTED);
     assert_eq!(listed(&*at("root/alias").unwrap()).split(' ').next(), Some("a"));
     assert_eq!(read(&*root, "outer"), Ok(Some("outside".into())));
@@ -236,7 +239,8 @@ async fn only_the_poller_moves_what_is_served_and_it_outlives_the_remote() {
 
 #[tokio::test]
 async fn a_silent_remote_fails_at_its_deadline() {
-    let (folder, silent) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let remote = Remote { url: format!("http://{}/pillar", silent.local_addr().unwrap()), ..Remote::default() };
     let limits = Limits { git_fetch_seconds: Duration::from_secs(1), ..Limits::default() };
     let mirrors = Arc::new(Mirrors::of(folder.path(), std::slice::from_ref(&remote), &limits).unwrap());
@@ -247,7 +251,8 @@ async fn a_silent_remote_fails_at_its_deadline() {
 
 #[test]
 fn a_password_is_sent_when_asked_for_and_shown_nowhere() {
-    let (folder, server) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = server.local_addr().unwrap();
     let (sender, requests) = std::sync::mpsc::sync_channel(64);
     std::thread::spawn(move || {

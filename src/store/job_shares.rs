@@ -14,7 +14,9 @@ pub type Trimmed = BTreeMap<String, usize>;
 pub fn trim(jobs: &mut [(u64, PathBuf)], share: u64, mut excess: u64) -> Result<Trimmed, Error> {
     let (mut held, mut trimmed) = (BTreeMap::<String, u64>::new(), Trimmed::new());
     for (bytes, job) in &*jobs {
-        parts(job, *bytes)?.into_iter().for_each(|(id, _, bytes)| *held.entry(id).or_default() += bytes);
+        for (id, _, bytes) in parts(job, *bytes)? {
+            *held.entry(id).or_default() += bytes;
+        }
     }
     for (job_bytes, job) in jobs {
         held.retain(|_, bytes| *bytes > share);
@@ -24,7 +26,9 @@ pub fn trim(jobs: &mut [(u64, PathBuf)], share: u64, mut excess: u64) -> Result<
         for (id, path, bytes) in parts(job, *job_bytes)? {
             let Some(total) = held.get_mut(&id) else { continue };
             disk::remove_tree(&path)?;
-            [total, &mut *job_bytes, &mut excess].into_iter().for_each(|sum| *sum = sum.saturating_sub(bytes));
+            for sum in [total, &mut *job_bytes, &mut excess] {
+                *sum = sum.saturating_sub(bytes);
+            }
             *trimmed.entry(id).or_default() += 1;
         }
     }

@@ -65,7 +65,9 @@ impl JobCache {
         dated.sort_by_cached_key(|(made, _)| disk::recency(*made));
         let mut jobs: Vec<_> = dated.into_iter().map(|(_, job)| (disk_usage(&job), job)).collect();
         let total = |jobs: &[(u64, PathBuf)]| jobs.iter().map(|(bytes, _)| bytes).sum::<u64>();
-        let (mut used, mut removed, mut trimmed) = (total(&jobs), 0, Trimmed::new());
+        let mut used = total(&jobs);
+        let mut removed = 0;
+        let mut trimmed = Trimmed::new();
         // The newest may still be running.
         if let Some(((newest, _), older)) = jobs.split_last_mut().filter(|_| used > max_bytes) {
             let goal = max_bytes / 10 * 9;
@@ -171,7 +173,8 @@ impl Job<'_> {
 
     /// A packed `{id: {ret, out}}`. The returns may take `max_bytes` together.
     pub fn returns_for_peer(&self, max_bytes: u64) -> Result<Vec<u8>, Error> {
-        let (mut returns, mut room) = (Map::new(), max_bytes);
+        let mut returns = Map::new();
+        let mut room = max_bytes;
         for id in disk::names(&self.directory)?.iter().filter(|name| self.directory.join(name).is_dir()) {
             let read = |name| disk::read(&self.directory.join(id).join(name), room);
             let (Some(outcome), outputter) = (read("return.p")?, read("out.p")?) else { continue };
@@ -255,7 +258,8 @@ mod tests {
         assert_eq!(disk::names(&directory.join("web")).unwrap(), ["return.p"]);
         assert_eq!(std::fs::read(directory.join("web/return.p")).unwrap(), b"\x01");
 
-        let (written, hour) = (SystemTime::now(), Duration::from_secs(3600));
+        let written = SystemTime::now();
+        let hour = Duration::from_secs(3600);
         cache.expire(24 * hour, written + 23 * hour).unwrap();
         assert!(job.is_recorded());
         cache.expire(24 * hour, written + 25 * hour).unwrap();

@@ -107,7 +107,8 @@ impl KeyStore {
                 Condition { present: Some(from), ..Condition::default() },
             );
         }
-        let (from, to) = (self.path(from, id), self.path(to, id));
+        let from = self.path(from, id);
+        let to = self.path(to, id);
         self.make_directories()?;
         fs::rename(&from, &to).map_err(Error::to("move", &from))?;
         disk::sync_parent(&to)
@@ -218,7 +219,8 @@ impl Watch {
     pub fn take_changes(&self) -> Changes {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(&self.notices, &mut buffer);
-        let (mut ids, mut complete) = (BTreeSet::new(), true);
+        let mut ids = BTreeSet::new();
+        let mut complete = true;
         loop {
             match reader.next() {
                 Ok(notice) => match notice.file_name().and_then(|name| name.to_str().ok()) {

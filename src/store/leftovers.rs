@@ -25,7 +25,8 @@ const IN_CACHEDIR: [&str; 9] = [
 
 /// A directory that cannot be swept does not hold up the rest.
 pub fn sweep(cachedir: &Path, pki_dir: &Path) -> Result<(), Error> {
-    let (mut directories, minions) = (vec![pki_dir.to_owned()], cachedir.join("minions"));
+    let mut directories = vec![pki_dir.to_owned()];
+    let minions = cachedir.join("minions");
     directories.extend(Status::ALL.map(|status| pki_dir.join(status.directory())));
     directories.extend(IN_CACHEDIR.map(|name| cachedir.join(name)));
     directories.extend(disk::names(&minions)?.iter().map(|id| minions.join(id)).filter(|own| own.is_dir()));

@@ -252,7 +252,8 @@ mod tests {
     #[test]
     fn what_a_minion_usually_sends_is_kept_in_format_1_until_it_sends_nothing() {
         let cachedir = tempfile::tempdir().unwrap();
-        let (data, id) = (MinionData::new(cachedir.path(), Layout::PerMinion), MinionId::new("web").unwrap());
+        let data = MinionData::new(cachedir.path(), Layout::PerMinion);
+        let id = MinionId::new("web").unwrap();
         let last_request = LastRequest {
             saltenv: None,
             pillarenv: Some("dev".into()),

@@ -139,7 +139,8 @@ mod tests {
     #[test]
     fn format_1_is_read_and_survives_being_written_again() {
         let cachedir = tempfile::tempdir().unwrap();
-        let (store, id) = (PillarErrors::new(cachedir.path()), MinionId::new("web").unwrap());
+        let store = PillarErrors::new(cachedir.path());
+        let id = MinionId::new("web").unwrap();
         disk::replace(&store.folder.join("web"), FORMAT_1, disk::PRIVATE, Survives::Kill).unwrap();
         let mark = store.read(&id).unwrap().unwrap();
         let error = &mark.errors[0];

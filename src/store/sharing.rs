@@ -52,14 +52,18 @@ pub fn allow(path: &Path, guests: &[Guest], rights: u16) -> Result<(), Error> {
         let rights = rights | entries.get(&OTHERS).unwrap_or(&0);
         let group = entries.get(&GROUP).copied().unwrap_or(0);
         *entries.entry(MASK).or_insert(group) |= rights;
-        guests.iter().for_each(|guest| *entries.entry(guest.holder()).or_default() |= rights);
+        for guest in guests.iter() {
+            *entries.entry(guest.holder()).or_default() |= rights;
+        }
     })
 }
 
 /// Leaves them only what their groups, or everybody, may do.
 pub fn withdraw(path: &Path, guests: &[Guest]) -> Result<(), Error> {
     change(path, |entries| {
-        guests.iter().for_each(|guest| _ = entries.remove(&guest.holder()));
+        for guest in guests.iter() {
+            _ = entries.remove(&guest.holder());
+        }
         // No list may lack this entry.
         entries.entry(GROUP).or_default();
     })
@@ -67,7 +71,8 @@ pub fn withdraw(path: &Path, guests: &[Guest]) -> Result<(), Error> {
 
 fn change(path: &Path, edit: impl FnOnce(&mut BTreeMap<Holder, u16>)) -> Result<(), Error> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let (_turn, failed) = (ONE_AT_A_TIME.lock(), Error::to("set the access list of", path));
+    let _turn = ONE_AT_A_TIME.lock();
+    let failed = Error::to("set the access list of", path);
     let mut entries = read(path).map_err(failed)?;
     edit(&mut entries);
     let mut list = VERSION.to_vec();

@@ -91,7 +91,9 @@ impl StateFile {
     pub fn rewrite(&mut self, secrets: &Secrets, members: impl Iterator<Item = Member>) -> Result<(), Error> {
         self.appender = None;
         let mut content = zeroize::Zeroizing::new([encode(&Heading { format: FORMAT }), encode(secrets)].concat());
-        members.for_each(|member| content.extend(encode(&member)));
+        for member in members {
+            content.extend(encode(&member));
+        }
         self.appender = Some(disk::replace(&self.path, &content, disk::PRIVATE, Survives::PowerLoss)?);
         self.synced = true;
         Ok(())

@@ -70,8 +70,9 @@ impl<'c> Selector<'c> {
             let mut unnamed = BTreeSet::from_iter(accepted);
             return Ok(target.text.split(',').filter_map(|name| unnamed.take(name)).collect());
         }
-        let (needs, mut arena, mut selected) =
-            (Needs::of(&self.config.nodegroups, target), Arena::default(), Vec::new());
+        let needs = Needs::of(&self.config.nodegroups, target);
+        let mut arena = Arena::default();
+        let mut selected = Vec::new();
         for id in accepted {
             if self.judge(&mut arena, &id, target, &needs)? {
                 selected.push(id);
@@ -98,7 +99,8 @@ impl<'c> Selector<'c> {
 
     fn judge(&self, arena: &mut Arena, id: &MinionId, target: Target<'_>, needs: &Needs<'_>) -> Result<bool, Error> {
         let read = |part, words: &[&str]| if words.is_empty() { Ok(None) } else { self.cached(id, part) };
-        let (grains, pillar) = (read(Part::Grains, &needs.grains)?, read(Part::Pillar, &needs.pillar)?);
+        let grains = read(Part::Grains, &needs.grains)?;
+        let pillar = read(Part::Pillar, &needs.pillar)?;
         arena.reset();
         budget::lend(|| {
             let grains = named_in(arena, grains.as_deref(), &needs.grains);
@@ -111,7 +113,8 @@ impl<'c> Selector<'c> {
 
 impl<'t> Needs<'t> {
     pub fn of(nodegroups: &'t Nodegroups, target: Target<'t>) -> Self {
-        let (mut needs, mut groups) = (Needs::default(), BTreeSet::new());
+        let mut needs = Needs::default();
+        let mut groups = BTreeSet::new();
         let group = |name: &str| nodegroups.get(name).into_iter().flatten().map(String::as_str);
         let mut words = Vec::new();
         match target.kind {
@@ -161,7 +164,9 @@ pub fn excerpt(packed: &[u8], words: &[&str]) -> Vec<u8> {
     let named: Vec<_> = entries.filter(|(key, _)| key.str().is_none_or(is_named)).collect();
     let mut out = Vec::new();
     map_header(&mut out, named.len());
-    named.iter().flat_map(|(key, value)| [key, value]).for_each(|part| out.extend_from_slice(part.raw()));
+    for part in named.iter().flat_map(|(key, value)| [key, value]) {
+        out.extend_from_slice(part.raw());
+    }
     out
 }
 

@@ -46,7 +46,8 @@ pub async fn serve_sender(
     mut stream: UnixStream,
     _permit: ConnectionPermit,
 ) -> Result<(), ConnectionError> {
-    let (mut unread, mut operator) = (Vec::new(), operator_behind(&stream));
+    let mut unread = Vec::new();
+    let mut operator = operator_behind(&stream);
     loop {
         unread.reserve(READ_BYTES);
         if stream.read_buf(&mut unread).await? == 0 {

@@ -132,7 +132,9 @@ impl<T: ?Sized> Drop for Reader<T> {
         let mut backlog = self.shared.backlog.lock();
         let taken = self.place.saturating_sub(backlog.first) as usize;
         backlog.readers -= 1;
-        backlog.entries.range_mut(taken..).for_each(|entry| entry.owed -= 1);
+        for entry in backlog.entries.range_mut(taken..) {
+            entry.owed -= 1;
+        }
         backlog.drop_first_while(|entry, _| entry.owed == 0);
     }
 }
@@ -144,7 +146,8 @@ mod tests {
     #[tokio::test]
     async fn a_reader_that_falls_behind_is_cut_off_and_leaves_nothing() {
         let feed = Broadcast::new(1000);
-        let (mut quick, mut slow) = (feed.reader(), feed.reader());
+        let mut quick = feed.reader();
+        let mut slow = feed.reader();
         let items: Vec<_> = (0..5).map(Arc::new).collect();
         for item in &items {
             feed.send(item, 400);

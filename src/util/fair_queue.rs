@@ -44,7 +44,8 @@ impl<S: Clone + Hash + Eq, T> FairQueue<S, T> {
     /// A full queue drops the latest items of whoever has the most waiting, and gives the sender of each.
     /// An empty one takes an item of any size.
     pub fn push(&mut self, sender: S, item: T, bytes: usize, limit: usize) -> Vec<S> {
-        let (waiting, mut losers) = (self.lines.get(&sender).map_or(0, |line| line.bytes), Vec::new());
+        let waiting = self.lines.get(&sender).map_or(0, |line| line.bytes);
+        let mut losers = Vec::new();
         while self.bytes + bytes > limit && !self.is_empty() {
             // A flood is mostly known without a look at every line.
             let has_rivals = self.bytes - waiting > waiting + bytes;
@@ -53,7 +54,8 @@ impl<S: Clone + Hash + Eq, T> FairQueue<S, T> {
                 losers.push(sender);
                 return losers;
             };
-            let (greediest, freed) = (greediest.clone(), line.items.pop_back().map_or(0, |(_, bytes)| bytes));
+            let greediest = greediest.clone();
+            let freed = line.items.pop_back().map_or(0, |(_, bytes)| bytes);
             line.bytes -= freed;
             (self.length, self.bytes) = (self.length - 1, self.bytes - freed);
             if line.items.is_empty() {

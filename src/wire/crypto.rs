@@ -142,7 +142,8 @@ impl SharedKey {
     pub fn seal(&self, nonce: &[u8], packed: &[u8]) -> Result<Vec<u8>, Error> {
         let mut out = vec![0; 3 * BLOCK_BYTES + MARKER.len() + nonce.len() + packed.len() + MAC_BYTES];
         openssl::rand::rand_bytes(&mut out[..BLOCK_BYTES])?;
-        let (key, iv) = (&self.0[..AES_KEY_BYTES], &out[..BLOCK_BYTES]);
+        let key = &self.0[..AES_KEY_BYTES];
+        let iv = &out[..BLOCK_BYTES];
         let mut crypter = CipherCtx::new()?;
         crypter.encrypt_init(Some(aes()), Some(key), Some(iv))?;
         let mut end = BLOCK_BYTES;
@@ -162,7 +163,8 @@ impl SharedKey {
         if !openssl::memcmp::eq(&self.mac(&[body]), mac) {
             return None;
         }
-        let (mut crypter, mut plain) = (CipherCtx::new().ok()?, Vec::with_capacity(ciphertext.len() + 2 * BLOCK_BYTES));
+        let mut crypter = CipherCtx::new().ok()?;
+        let mut plain = Vec::with_capacity(ciphertext.len() + 2 * BLOCK_BYTES);
         crypter.decrypt_init(Some(aes()), Some(&self.0[..AES_KEY_BYTES]), Some(iv)).ok()?;
         crypter.cipher_update_vec(ciphertext, &mut plain).and_then(|_| crypter.cipher_final_vec(&mut plain)).ok()?;
         plain.starts_with(MARKER).then(|| {
@@ -175,10 +177,14 @@ impl SharedKey {
     fn mac(&self, parts: &[&[u8]]) -> [u8; MAC_BYTES] {
         let keyed = |pad: u8, parts: &[&[u8]]| {
             let mut block = Zeroizing::new([pad; 64]);
-            block.iter_mut().zip(&self.0[AES_KEY_BYTES..]).for_each(|(byte, key)| *byte ^= key);
+            for (byte, key) in block.iter_mut().zip(&self.0[AES_KEY_BYTES..]) {
+                *byte ^= key;
+            }
             let mut hasher = Sha256::new();
             hasher.update(&*block);
-            parts.iter().for_each(|part| hasher.update(part));
+            for part in parts.iter() {
+                hasher.update(part);
+            }
             hasher.finish()
         };
         keyed(0x5c, &[&keyed(0x36, parts)])
@@ -257,7 +263,8 @@ impl MinionKey {
     }
 
     pub fn encrypt(&self, hash: Hash, plain: &Secret) -> Result<Vec<u8>, Error> {
-        let (rsa, mut ciphertext) = (self.rsa()?, vec![0; self.modulus.len()]);
+        let rsa = self.rsa()?;
+        let mut ciphertext = vec![0; self.modulus.len()];
         if hash == Hash::Sha1 {
             rsa.public_encrypt(plain.expose(), &mut ciphertext, Padding::PKCS1_OAEP)?;
             return Ok(ciphertext);

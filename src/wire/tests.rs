@@ -27,7 +27,9 @@ fn what_salt_sealed_opens_and_no_altered_copy_does() {
 #[test]
 fn an_event_is_taken_in_either_framing_once_it_is_whole() {
     for frame in [COUNTED_EVENT, &COUNTED_EVENT[4..]] {
-        (0..frame.len()).for_each(|end| assert_eq!(Event::split_from(&mut &frame[..end], 100), Ok(None)));
+        for end in 0..frame.len() {
+            assert_eq!(Event::split_from(&mut &frame[..end], 100), Ok(None));
+        }
         let mut rest = frame;
         let event = Event::split_from(&mut rest, 100).unwrap().unwrap();
         assert_eq!((event.tag(), rest), (&b"t"[..], &[][..]));
@@ -70,8 +72,8 @@ fn signatures_are_those_of_openssls_own_signer() {
     use openssl::hash::MessageDigest;
 
     let pem = MasterKey::generate_pem(2048).unwrap();
-    let (master, reference) =
-        (MasterKey::from_pem(pem.expose()).unwrap(), openssl::pkey::PKey::private_key_from_pem(pem.expose()).unwrap());
+    let master = MasterKey::from_pem(pem.expose()).unwrap();
+    let reference = openssl::pkey::PKey::private_key_from_pem(pem.expose()).unwrap();
     let public = MinionKey::from_pem(master.public_pem()).unwrap();
     for (hash, digest) in [(Hash::Sha1, MessageDigest::sha1()), (Hash::Sha224, MessageDigest::sha224())] {
         let expected = openssl::sign::Signer::new(digest, &reference).unwrap().sign_oneshot_to_vec(b"words").unwrap();

@@ -126,7 +126,8 @@ impl<'a> Command<'a> {
             b"READY" => {
                 let (mut socket_type, mut identity): (&[u8], &[u8]) = (b"", b"");
                 while !body.is_empty() {
-                    let (name, value) = (take_sized(&mut body, 1)?, take_sized(&mut body, 4)?);
+                    let name = take_sized(&mut body, 1)?;
+                    let value = take_sized(&mut body, 4)?;
                     if name.eq_ignore_ascii_case(b"Socket-Type") {
                         socket_type = value;
                     } else if name.eq_ignore_ascii_case(b"Identity") {

@@ -98,7 +98,9 @@ impl Dumper<'_> {
             }
             None => {
                 self.seen.insert(address, (None, false));
-                self.children(value).into_iter().for_each(|child| self.find_repeats(child));
+                for child in self.children(value) {
+                    self.find_repeats(child);
+                }
             }
         }
     }
@@ -170,7 +172,8 @@ fn is_astral(c: char) -> bool {
 }
 
 fn escape_astral(text: String) -> String {
-    let (mut out, mut rest) = (String::new(), text.as_str());
+    let mut out = String::new();
+    let mut rest = text.as_str();
     while let Some((at, c)) = rest.char_indices().find(|&(_, c)| is_astral(c)) {
         print::push(&mut out, format_args!("{}\\U{:08X}", &rest[..at], u32::from(c)));
         rest = &rest[at + c.len_utf8() + ESCAPE_ROOM.len()..];

@@ -114,7 +114,8 @@ impl<'a> Reader<'a, '_> {
         if indent as isize <= parent || self.rest().get(indent).is_none_or(|&first| first == b'\n') {
             return None;
         }
-        let (mut content, mut length) = (String::with_capacity(1024), 0);
+        let mut content = String::with_capacity(1024);
+        let mut length = 0;
         for line in self.text[self.at..].split_inclusive('\n') {
             let margin = spaces(line.as_bytes()).min(indent);
             match &line[margin..] {
@@ -292,8 +293,8 @@ mod tests {
             "_".repeat(indent) + &start.replace('K', &key).replace('V', &value) + "$"
         });
         let noise = prop::option::weighted(0.4, (any::<prop::sample::Index>(), one_of(NOISE)));
-        let (documents, mut runner) =
-            ((prop::collection::vec(line, 1..5), noise, any::<bool>()), TestRunner::deterministic());
+        let documents = (prop::collection::vec(line, 1..5), noise, any::<bool>());
+        let mut runner = TestRunner::deterministic();
         let mut read = 0;
         for _ in 0..30_000 {
             let (lines, noise, is_cut) = documents.new_tree(&mut runner).unwrap().current();
@@ -302,7 +303,8 @@ mod tests {
             if let Some((place, noise)) = noise {
                 text.insert_str(text.floor_char_boundary(place.index(text.len() + 1)), &noise);
             }
-            let (arena, text) = (Arena::default(), text.replace('_', " ").replace('$', "\n"));
+            let arena = Arena::default();
+            let text = text.replace('_', " ").replace('$', "\n");
             let Some(quick) = load(&arena, &text, Flavor::Ordered) else { continue };
             // Only libyaml gives offsets.
             let full = load_with_offsets(&arena, &text, Dialect::Renderer, Some(&mut KeyOffsets::default()));

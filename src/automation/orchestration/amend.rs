@@ -20,7 +20,9 @@ pub fn settle<'a>(
     tree: Tree<'a>,
 ) -> Result<Declarations<'a>, Refusal> {
     let Tree { mut declarations, extensions, exclusions, errors: found, .. } = tree;
-    let (mut files, mut ids, mut errors) = (orchestration.order.exclude.clone(), Vec::new(), Vec::new());
+    let mut files = orchestration.order.exclude.clone();
+    let mut ids = Vec::new();
+    let mut errors = Vec::new();
     for entry in exclusions {
         files.extend(entry.as_str().map(Value::from).or(entry.field("sls")).map(|sls| sls.to_string()));
         ids.extend(entry.field("id").map(|id| id.to_string()));
@@ -37,12 +39,16 @@ pub fn settle<'a>(
         }
     }
     errors.extend(found.of_form);
-    declarations.values().for_each(|declaration| declaration.verify(&mut errors));
+    for declaration in declarations.values() {
+        declaration.verify(&mut errors);
+    }
     if errors.is_empty() {
         let amendments = declarations
             .values()
             .flat_map(|declaration| amendments_by(orchestration, arena, &declarations, declaration, &mut errors));
-        amendments.collect::<Vec<_>>().into_iter().for_each(|amendment| amendment.apply(arena, &mut declarations));
+        for amendment in amendments.collect::<Vec<_>>() {
+            amendment.apply(arena, &mut declarations);
+        }
     }
     if !errors.is_empty() {
         return Err(Refusal::Faulty(errors));

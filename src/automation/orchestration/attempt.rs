@@ -35,7 +35,8 @@ pub struct Record {
 
 /// `watched` lists the watched steps that have changes, if the step is to react.
 pub fn perform(orchestration: &Orchestration<'_>, step: &Step, pillar: &[u8], watched: Option<&[String]>) -> Record {
-    let (began, mut record) = (Instant::now(), Record::without_running(Outcome::success("")));
+    let began = Instant::now();
+    let mut record = Record::without_running(Outcome::success(""));
     let mut calls = 0;
     let mut persist = |state: &State| {
         let mut call = || {
@@ -57,7 +58,8 @@ pub fn perform(orchestration: &Orchestration<'_>, step: &Step, pillar: &[u8], wa
 
 /// Has an arena and a budget of its own, so a fault or a flood of returns costs only this step.
 fn call(orchestration: &Orchestration<'_>, step: &Step, state: &State, pillar: &[u8], watched: &[String]) -> Outcome {
-    let (arena, memory_bytes) = (Arena::default(), orchestration.master.config.limits.runner_memory_bytes);
+    let arena = Arena::default();
+    let memory_bytes = orchestration.master.config.limits.runner_memory_bytes;
     let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
         let arguments = unpack(&arena, &step.arguments).as_dict().unwrap_or_else(|| arena.empty_dict());
         let task = Task { orchestration, step, arena: &arena, arguments, pillar, watched };
@@ -102,7 +104,8 @@ impl Retry {
 
     /// In Salt a parallel step gets one more attempt, and its comment has the first in the place of the last.
     fn repeat(self, is_parallel: bool, mut call: impl FnMut() -> Outcome) -> Outcome {
-        let (mut outcome, mut lines) = (call(), Vec::new());
+        let mut outcome = call();
+        let mut lines = Vec::new();
         let line = |attempt: u32, Outcome { result, comment, .. }: &Outcome| {
             let result = Value::from(*result);
             format!("Attempt {attempt}: Returned a result of \"{result}\", with the following comment: \"{comment}\"")

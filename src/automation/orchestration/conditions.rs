@@ -33,7 +33,8 @@ pub fn screen(arguments: &Dict<'_>) -> Result<(), CallError> {
 
 /// The comment, if any of the conditions says that there is nothing to do.
 pub fn reason_to_skip(task: &Task<'_>) -> Result<Option<String>, String> {
-    let (mut comments, mut skips) = (Vec::new(), false);
+    let mut comments = Vec::new();
+    let mut skips = false;
     for (name, skips_if) in [("onlyif", false), ("unless", true)] {
         let Some(entries) = task.get(name).filter(|entries| entries.is_truthy()) else { continue };
         let mut holds = true;

@@ -46,7 +46,8 @@ pub struct Errors {
 
 impl<'a> Declaration<'a> {
     pub fn read(arena: &'a Arena, file: &Rc<File<'a>>, key: Value<'a>, body: Value<'a>, errors: &mut Errors) -> Self {
-        let (id, sls) = (key.as_str().unwrap_or_else(|| arena.text(&key.to_string())), file.sls);
+        let id = key.as_str().unwrap_or_else(|| arena.text(&key.to_string()));
+        let sls = file.sls;
         let mut declaration = Declaration { id, file: file.clone(), included_from: Vec::new(), states: Vec::new() };
         if key.as_str().is_none() {
             errors.of_form.push(format!(
@@ -69,7 +70,8 @@ impl<'a> Declaration<'a> {
     }
 
     fn add(&mut self, arena: &'a Arena, name: &'a str, list: Value<'a>, errors: &mut Errors) {
-        let (id, sls) = (self.id, self.file.sls);
+        let id = self.id;
+        let sls = self.file.sls;
         if name.starts_with("__") {
             return;
         }
@@ -108,7 +110,8 @@ impl<'a> Declaration<'a> {
     }
 
     pub fn verify(&self, errors: &mut Vec<String>) {
-        let (id, sls) = (self.id, self.file.sls);
+        let id = self.id;
+        let sls = self.file.sls;
         for state in &self.states {
             for function in state.functions().filter(|function| function.trim().contains(' ')) {
                 errors.push(format!(
@@ -137,7 +140,8 @@ impl<'a> Declaration<'a> {
     }
 
     fn verify_requisite(&self, kind: &str, list: Value<'a>, errors: &mut Vec<String>) {
-        let (id, sls) = (self.id, self.file.sls);
+        let id = self.id;
+        let sls = self.file.sls;
         // Salt checks only these closely.
         let is_strict = ["require", "watch", "onchanges"].contains(&kind);
         if list.as_items().is_none() && (is_strict || !list.is_none()) {

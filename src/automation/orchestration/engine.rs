@@ -96,7 +96,8 @@ impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
         if !matches!(self.progress[place], Progress::Waiting) {
             return ControlFlow::Continue(());
         }
-        let (_level, step) = (budget::descend(), &self.steps[place]);
+        let _level = budget::descend();
+        let step = &self.steps[place];
         self.progress[place] = Progress::Due;
         match self.prepare(step)? {
             Some(obstacle) => self.record(place, Record::without_running(Outcome::failure(obstacle))),
@@ -120,12 +121,15 @@ impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
             }
             self.visit(needed)?;
         }
-        step.needed().for_each(|needed| self.finish(needed));
+        for needed in step.needed() {
+            self.finish(needed);
+        }
         ControlFlow::Continue(None)
     }
 
     fn decide(&mut self, place: usize) {
-        let (steps, step) = (self.steps, &self.steps[place]);
+        let steps = self.steps;
+        let step = &self.steps[place];
         let skipped = |why: &str| Record::skipped(Outcome::success(format!("State was not run because {why}")));
         match requisites::judge(step, |needed| self.ending(needed)) {
             Verdict::Run => self.start(place, None),
@@ -153,7 +157,9 @@ impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
     }
 
     fn start(&mut self, place: usize, watched: Option<Vec<String>>) {
-        let (orchestration, step, pillar) = (self.orchestration, &self.steps[place], self.pillar);
+        let orchestration = self.orchestration;
+        let step = &self.steps[place];
+        let pillar = self.pillar;
         let calls = 1 + usize::from(watched.is_some());
         let work = move || attempt::perform(orchestration, step, pillar, watched.as_deref());
         if !step.is_parallel {

@@ -110,13 +110,16 @@ impl<'o> Orchestration<'o> {
 
     /// The master's own, with the inline one merged in; packed.
     fn pillar(&self) -> Result<Vec<u8>, Refusal> {
-        let (arena, render_options, evaluator) =
-            (Arena::default(), RenderOptions::default(), &self.master.pillar.evaluator);
+        let arena = Arena::default();
+        let render_options = RenderOptions::default();
+        let evaluator = &self.master.pillar.evaluator;
         let request = Request { overrides: self.order.pillar, ..self.request().map_err(|e| Refusal::Faulty(vec![e]))? };
         let rendered = evaluator.render(&arena, &request, &render_options);
         if !rendered.errors.is_empty() {
             let heading = "Pillar failed to render with the following messages:".to_owned();
-            rendered.errors.iter().for_each(|error| self.warn(error.to_string()));
+            for error in rendered.errors.iter() {
+                self.warn(error.to_string());
+            }
             let messages = rendered.errors.into_iter().map(|error| error.message);
             return Err(Refusal::Faulty([heading].into_iter().chain(messages).collect()));
         }
@@ -141,9 +144,11 @@ impl<'o> Orchestration<'o> {
         named: &Dict<'_>,
     ) -> Result<Value<'a>, String> {
         let named = named.iter().fold(Map::new(), |map, (name, value)| map.with(&name.to_string(), value)).finish();
-        let (positional, evaluator) = (positional.packed(), &self.master.pillar.evaluator);
+        let positional = positional.packed();
+        let evaluator = &self.master.pillar.evaluator;
         let request = Request { overrides: Packed::parse(pillar).ok(), ..self.request()? };
-        let (positional, named) = (read(&positional), read(&named));
+        let positional = read(&positional);
+        let named = read(&named);
         let result =
             evaluator.config.limits.render_budget().run(|| evaluator.call(&request, function, positional, named));
         let result = result.map_err(|abort| abort.to_string())?;

@@ -60,7 +60,8 @@ pub fn by_rank(steps: Vec<Step>, ranks: &[Rank]) -> Vec<Step> {
 /// From Salt 3008. Of the steps whose requisites have had their turn, the lowest goes next, and a step counts as low
 /// as those that depend on it directly. The requisites are resolved, and have no cycle.
 pub fn by_graph(steps: Vec<Step>, ranks: &[Rank]) -> Vec<Step> {
-    let (mut dependents, mut awaited) = (vec![Vec::new(); steps.len()], vec![0; steps.len()]);
+    let mut dependents = vec![Vec::new(); steps.len()];
+    let mut awaited = vec![0; steps.len()];
     let mut lowest: Vec<_> = ranks.iter().map(|rank| (0, rank.own)).collect();
     for (place, step) in steps.iter().enumerate() {
         for list in &step.requisites {
@@ -100,13 +101,17 @@ fn turns(steps: &[Step], key: impl Fn(usize) -> [f64; 2]) -> Vec<usize> {
     let mut keyed: Vec<_> = steps.iter().enumerate().map(|(place, step)| (key(place), label(step), place)).collect();
     keyed.sort_by(|a, b| a.0[0].total_cmp(&b.0[0]).then(a.0[1].total_cmp(&b.0[1])).then_with(|| a.1.cmp(&b.1)));
     let mut turns = vec![0; steps.len()];
-    keyed.into_iter().enumerate().for_each(|(turn, (.., place))| turns[place] = turn);
+    for (turn, (.., place)) in keyed.into_iter().enumerate() {
+        turns[place] = turn;
+    }
     turns
 }
 
 fn rearranged(mut steps: Vec<Step>, turns: &[usize]) -> Vec<Step> {
     let lists = steps.iter_mut().flat_map(|step| &mut step.requisites);
-    lists.flat_map(|list| &mut list.steps).for_each(|place| *place = turns[*place]);
+    for place in lists.flat_map(|list| &mut list.steps) {
+        *place = turns[*place];
+    }
     let mut numbered: Vec<_> = turns.iter().zip(steps).collect();
     numbered.sort_by_key(|(turn, _)| **turn);
     numbered.into_iter().map(|(_, step)| step).collect()

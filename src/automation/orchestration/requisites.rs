@@ -101,7 +101,8 @@ pub fn resolve(steps: &mut [Step], files: &HashSet<String>) {
         let mut requisites = std::mem::take(&mut steps[place].requisites);
         for Requisite { references, steps: found, lost, .. } in &mut requisites {
             for (key, name) in references.iter() {
-                let (before, fits) = (found.len(), |&other: &usize| is_meant(&steps[other], key, name));
+                let before = found.len();
+                let fits = |&other: &usize| is_meant(&steps[other], key, name);
                 match key == "sls" || glob::has_magic(name) {
                     true => found.extend((0..steps.len()).filter(fits)),
                     false => found.extend(by_name.get(name).into_iter().flatten().copied().filter(fits)),
@@ -214,7 +215,9 @@ fn entangled(steps: &[Step]) -> impl Iterator<Item = usize> {
     let mut awaited: Vec<_> = steps.iter().map(|step| step.needed().count()).collect();
     let mut dependents = vec![Vec::new(); steps.len()];
     for (place, step) in steps.iter().enumerate() {
-        step.needed().for_each(|needed| dependents[needed].push(place));
+        for needed in step.needed() {
+            dependents[needed].push(place);
+        }
     }
     let mut ready: Vec<_> = (0..steps.len()).filter(|&place| awaited[place] == 0).collect();
     while let Some(place) = ready.pop() {
@@ -227,7 +230,8 @@ fn entangled(steps: &[Step]) -> impl Iterator<Item = usize> {
 }
 
 fn depends_on(steps: &[Step], start: usize, goal: usize) -> bool {
-    let (mut seen, mut open) = (HashSet::from([start]), vec![start]);
+    let mut seen = HashSet::from([start]);
+    let mut open = vec![start];
     while let Some(place) = open.pop().filter(|_| !seen.contains(&goal)) {
         budget::spend(1);
         open.extend(steps[place].needed().filter(|&next| seen.insert(next)));

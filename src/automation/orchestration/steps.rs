@@ -74,7 +74,9 @@ pub fn plan<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, tree: Tree<
     let files = tree.files.iter().map(|(_, sls)| sls.to_string()).collect();
     let mut planner = Planner { orchestration, arena, steps: Vec::new(), faults: Vec::new(), unsupported: Vec::new() };
     for declaration in amend::settle(orchestration, arena, tree)?.values() {
-        declaration.states.iter().for_each(|state| planner.add(declaration, state));
+        for state in declaration.states.iter() {
+            planner.add(declaration, state);
+        }
     }
     let Planner { steps, mut faults, mut unsupported, .. } = planner;
     unsupported.dedup();
@@ -82,7 +84,8 @@ pub fn plan<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, tree: Tree<
         return Err(Refusal::Unsupported(unsupported));
     }
     let (mut steps, wishes): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
-    let (ranks, is_like_3008) = (ordering::ranks(&wishes), orchestration.master.is_like_3008());
+    let ranks = ordering::ranks(&wishes);
+    let is_like_3008 = orchestration.master.is_like_3008();
     if !is_like_3008 {
         steps = ordering::by_rank(steps, &ranks);
     }
@@ -131,7 +134,9 @@ impl<'a> Planner<'_, 'a> {
         for (place, entry) in names.into_iter().enumerate() {
             let (name, own) = entry.as_dict().and_then(|entry| entry.entry_at(0)).unwrap_or((entry, Value::None));
             let arguments = merge::shallow_copy(self.arena, common);
-            listed(own).into_iter().filter_map(Value::as_dict).for_each(|more| arguments.update(more));
+            for more in listed(own).into_iter().filter_map(Value::as_dict) {
+                arguments.update(more);
+            }
             self.add_one(declaration, state, name.to_string(), arguments, place + 1);
         }
     }

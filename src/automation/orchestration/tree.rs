@@ -41,9 +41,11 @@ struct Reader<'r, 'a> {
 impl<'a> Tree<'a> {
     pub fn render(orchestration: &Orchestration<'a>, arena: &'a Arena, pillar: &[u8]) -> Result<Self, Refusal> {
         let is_ordered = orchestration.master.config.opts().get("state_auto_order").is_none_or(Packed::is_truthy);
-        let (pillar, next_order) = (unpack(arena, pillar).as_dict(), is_ordered.then_some(FIRST_ORDER));
+        let pillar = unpack(arena, pillar).as_dict();
+        let next_order = is_ordered.then_some(FIRST_ORDER);
         let mut reader = Reader { orchestration, arena, pillar, next_order, tree: Tree::default() };
-        let (env, mut all) = (arena.text(&orchestration.order.saltenv), Declarations::new());
+        let env = arena.text(&orchestration.order.saltenv);
+        let mut all = Declarations::new();
         if !reader.has_environment(env) {
             reader.fail(format!("No matching salt environment for environment '{env}' found"));
         }
@@ -61,7 +63,9 @@ impl<'a> Tree<'a> {
     }
 
     pub fn shown(mut self, arena: &'a Arena) -> Result<Value<'a>, Refusal> {
-        self.declarations.values().for_each(|declaration| declaration.verify(&mut self.errors.of_form));
+        for declaration in self.declarations.values() {
+            declaration.verify(&mut self.errors.of_form);
+        }
         if !self.errors.of_form.is_empty() {
             return Err(Refusal::Faulty(self.errors.of_form));
         }
@@ -75,7 +79,8 @@ impl<'a> Tree<'a> {
 impl<'a> Reader<'_, 'a> {
     /// What a file declares, and then those that it includes. Nothing, if it has been read before.
     fn file(&mut self, env: &'a str, sls: &'a str, if_missing: &str) -> Declarations<'a> {
-        let (_level, mut declared) = (budget::descend(), Declarations::new());
+        let _level = budget::descend();
+        let mut declared = Declarations::new();
         if !self.tree.files.insert((env, sls)) {
             return declared;
         }
@@ -111,7 +116,9 @@ impl<'a> Reader<'_, 'a> {
                      configured fileserver"
                 );
                 let mut more = self.file(env, name, &missing);
-                more.values_mut().for_each(|declaration| declaration.included_from.push(sls));
+                for declaration in more.values_mut() {
+                    declaration.included_from.push(sls);
+                }
                 self.merge(&mut declared, more);
             }
         }
@@ -134,7 +141,9 @@ impl<'a> Reader<'_, 'a> {
         let own = OwnSls { source: Source::Sls(sls), saltenv: env, pillar: self.pillar, variables };
         match templates::render(master, arena, order.user, &own) {
             Ok(Some(rendered)) => {
-                rendered.warnings.iter().for_each(|warning| self.orchestration.warn(warning.to_string()));
+                for warning in rendered.warnings.iter() {
+                    self.orchestration.warn(warning.to_string());
+                }
                 return rendered.document.value.is_truthy().then(|| Rc::new(File { sls, env, rendered }));
             }
             Ok(None) => self.fail(if_missing.to_owned()),

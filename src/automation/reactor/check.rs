@@ -18,7 +18,8 @@ pub fn check(evaluator: &Evaluator, findings: &mut Findings) {
         findings.add(&fault);
     }
     for reference in BTreeSet::from_iter(map.rules().into_iter().flat_map(|rule| rule.files)) {
-        let (arena, mut mentioned) = (Arena::default(), Vec::new());
+        let arena = Arena::default();
+        let mut mentioned = Vec::new();
         let review = |name: String| {
             let (source, saltenv) = source_of(&name);
             let mut look = |file: SourceFile<'_>, origin: Option<&str>| {

@@ -58,7 +58,9 @@ impl Reactor {
     pub fn start(live: Arc<Live<Master>>) {
         let master = live.get();
         for kind in ["local", "runner", "wheel"] {
-            ["ok", "failed"].iter().for_each(|result| _ = REACTIONS.of(&[kind, result]));
+            for result in ["ok", "failed"].iter() {
+                _ = REACTIONS.of(&[kind, result]);
+            }
         }
         REACTIONS.of(&["unread", "failed"]);
         let log = FaultLog::new(master.config.limits.error_log_cache_bytes);
@@ -76,7 +78,8 @@ impl Reactor {
     }
 
     fn react(self: &Arc<Self>, arena: &Arena, event: &Event, origin: &Owner, sending: Option<Sending>) {
-        let (master, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
+        let master = self.live.get();
+        let tag = String::from_utf8_lossy(event.tag());
         let Some(data) = event.packed_data().filter(|data| data.is_map()) else {
             return warn!("No reaction to '{}': its data is not a map", shorten(&tag));
         };
@@ -85,7 +88,9 @@ impl Reactor {
         }
         let response = Response::to(&master, arena, &tag, data);
         for file in &response.files {
-            file.warnings.iter().for_each(|warning| self.note_warning(&tag, warning));
+            for warning in file.warnings.iter() {
+                self.note_warning(&tag, warning);
+            }
             for fault in &file.errors {
                 REACTIONS.of(&["unread", "failed"]).inc();
                 self.note_fault(&master, &tag, &file.name, fault);
@@ -111,7 +116,9 @@ impl Reactor {
                 Action::Runner(_) => &master.lanes.reactor.runners,
                 Action::Wheel(_) => &master.lanes.reactor.wheel,
             };
-            let (reactor, cause, bytes) = (self.clone(), cause(), action.bytes() + 2 * size_of::<Cause>());
+            let reactor = self.clone();
+            let cause = cause();
+            let bytes = action.bytes() + 2 * size_of::<Cause>();
             let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, action, || cause);
             self.queue(&master, lane, origin.clone(), bytes, work);
         }
@@ -185,7 +192,8 @@ impl Reactor {
         match self.recurrence(Severity::Error, fault) {
             Some(1) => error!("Reacting to '{}' failed: {fault}", shorten(tag)),
             Some(count) => {
-                let (tag, cause) = (shorten(tag), shorten(&fault.cause));
+                let tag = shorten(tag);
+                let cause = shorten(&fault.cause);
                 error!("Reacting has failed {count} times at {}, now to '{tag}': {cause}", fault.place);
             }
             None => {}
@@ -212,7 +220,8 @@ impl Tap for Arc<Reactor> {
     }
 
     fn take(&self, event: &Arc<Event>, source: Option<Source<'_>>) {
-        let (master, tag) = (self.live.get(), String::from_utf8_lossy(event.tag()));
+        let master = self.live.get();
+        let tag = String::from_utf8_lossy(event.tag());
         if let Some((_, command)) = tag.split_once(MANAGEMENT) {
             if tag.starts_with("salt/run/") {
                 Reactor::manage(&master, command);
@@ -220,8 +229,10 @@ impl Tap for Arc<Reactor> {
         } else if !event.packed_data().is_some_and(|data| is_own(&tag, data)) {
             let origin = owner_of(&tag, source);
             let sending = source.and_then(|source| source.sending);
-            let (reactor, event) = (self.clone(), event.clone());
-            let (sender, bytes) = (origin.clone(), event.body().len());
+            let reactor = self.clone();
+            let event = event.clone();
+            let sender = origin.clone();
+            let bytes = event.body().len();
             self.queue(&master, &master.lanes.reactor.events, sender, bytes, move |arena| {
                 reactor.react(arena, &event, &origin, sending)
             });

@@ -167,7 +167,8 @@ impl<'a> Written<'a> {
 
 fn read_plan(given: [Option<Value<'_>>; 6], config: &Config) -> Result<Option<Plan>, String> {
     let [timeout, gather_job_timeout, batch, batch_wait, subset, failhard] = given;
-    let (batch, subset) = (batch.filter(|size| size.is_truthy()), subset.filter(|count| count.is_truthy()));
+    let batch = batch.filter(|size| size.is_truthy());
+    let subset = subset.filter(|count| count.is_truthy());
     if batch.is_none() && subset.is_none() {
         return Ok(None);
     }

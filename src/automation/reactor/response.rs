@@ -81,7 +81,8 @@ impl<'a> Response<'a> {
         let sls = OwnSls { source, saltenv, pillar: None, variables: Some(variables) };
         let mut rendered = templates::render(master, arena, USER, &sls)?.ok_or_else(|| missing(&file.name))?;
         file.warnings = std::mem::take(&mut rendered.warnings);
-        let (ids, output) = (rendered.document.value, rendered.document.text);
+        let ids = rendered.document.value;
+        let output = rendered.document.text;
         if let Some(offset) = variables.values().find_map(|value| spill::find(output, value)) {
             let cause = "text from the event has a line break and is printed as it is, so YAML would read it as part \
                          of the file. Print it with '| json'";
@@ -126,7 +127,8 @@ impl<'a> Response<'a> {
                         shorten(&name)
                     ));
                 }
-                let (function, order) = (written.function, written.keys.remove("order").into());
+                let function = written.function;
+                let order = written.keys.remove("order").into();
                 let label = format!("{kind}{}{function}", written.keys.field("name").unwrap_or(id.into()));
                 let action = written.action(kind, &master.config)?;
                 let unused = written.unused().collect::<Vec<_>>().join(". ");

@@ -69,8 +69,8 @@ pub const RUNNERS: &[Runner] = &[
         usage: "fileserver.symlink_list saltenv=base backend=None",
         summary: "An environment's symbolic links, with their targets",
         run: |context, args| {
-            let (arena, links) =
-                (context.arena, listed(context, &args, "fileserver.symlink_list", Files::symlink_list)?);
+            let arena = context.arena;
+            let links = listed(context, &args, "fileserver.symlink_list", Files::symlink_list)?;
             Ok(arena.dict(links.iter().map(|(link, target)| (arena.str(link), arena.str(target)))).into())
         },
     },
@@ -82,7 +82,8 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     if !context.master.files.backends(&backends(context, backend)).contains(&Backend::Gitfs) {
         return Ok(true.into());
     }
-    let (all, chosen) = (&context.config.gitfs.remotes, words(chosen).unwrap_or_default());
+    let all = &context.config.gitfs.remotes;
+    let chosen = words(chosen).unwrap_or_default();
     if let Some(unknown) = chosen.iter().find(|name| !all.iter().any(|entry| entry.remote.is_called(name))) {
         context.warn(format!("no gitfs remote is named '{}'", shorten(unknown)));
     }
@@ -94,7 +95,9 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 /// Salt names the environments whose lists it had cached. We name all that were asked for.
 fn clear_lists<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [saltenv, backend] = args.bind("fileserver.clear_file_list_cache", ["saltenv", "backend"], 0)?;
-    let (files, wanted, cleared) = (&context.master.files, words(saltenv), context.arena.empty_dict());
+    let files = &context.master.files;
+    let wanted = words(saltenv);
+    let cleared = context.arena.empty_dict();
     files.clear_caches();
     for backend in files.backends(&backends(context, backend)) {
         let mut envs = files.envs(&[backend.name().to_owned()])?;

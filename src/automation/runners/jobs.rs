@@ -169,7 +169,8 @@ fn under_its_id<'a>(context: &Context<'a>, jid: &Jid) -> Outcome<'a> {
 }
 
 fn in_full<'a>(context: &Context<'a>, jid: &Jid) -> Result<&'a Dict<'a>, String> {
-    let (arena, job) = (context.arena, find(context, jid)?);
+    let arena = context.arena;
+    let job = find(context, jid)?;
     let read = |file: Result<Option<Vec<u8>>, crate::store::Error>| {
         file.map_err(|error| error.to_string())?.map(|packed| context.unpack(&packed)).transpose()
     };

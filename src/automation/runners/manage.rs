@@ -151,7 +151,8 @@ fn absent<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 
 fn versions<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly("manage.versions", [])?;
-    let (arena, own) = (context.arena, context.master.salt_release.as_str());
+    let arena = context.arena;
+    let own = context.master.salt_release.as_str();
     let numbers = |version: &str| -> Vec<u64> {
         version.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok()).collect()
     };

@@ -221,7 +221,10 @@ pub fn tag(jid: &Jid) -> String {
 impl<'a> Context<'a> {
     fn new(master: &'a Master, arena: &'a Arena, name: &'a str, jid: Jid) -> Self {
         let config = &*master.config;
-        let (user, timeout, warnings, has_failed) = (&config.user, config.timeout, RefCell::default(), false.into());
+        let user = &config.user;
+        let timeout = config.timeout;
+        let warnings = RefCell::default();
+        let has_failed = false.into();
         Context { master, config, arena, name, user, jid, timeout, warnings, has_failed }
     }
 

@@ -33,7 +33,8 @@ fn show_pillar<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
     let id = word(minion).unwrap_or(ANYONE.into());
     let grains = cached_grains(context, &id)?.unwrap_or_else(|| context.arena.dict([("fqdn", context.arena.str(&id))]));
     grains.update(context.arena.dict(extra));
-    let (saltenv, pillarenv) = (environment(saltenv)?.or(Some("base".into())), environment(pillarenv)?);
+    let saltenv = environment(saltenv)?.or(Some("base".into()));
+    let pillarenv = environment(pillarenv)?;
     let request = Request { grains: context.pack(grains.into())?, saltenv, pillarenv, ..request(&id)? };
     Ok(context.unpack(&render(context, &request))?)
 }
@@ -82,9 +83,12 @@ pub(super) fn call<'a>(context: &Context<'a>, request: &Request<'_>, function: &
 
 /// The caller is told the whole of each error, since `_errors` refers to a log that this render does not write.
 fn render(context: &Context<'_>, request: &Request<'_>) -> Vec<u8> {
-    let (arena, render_options) = (Arena::default(), RenderOptions::default());
+    let arena = Arena::default();
+    let render_options = RenderOptions::default();
     let rendered = context.master.pillar.evaluator.render(&arena, request, &render_options);
-    rendered.errors.iter().for_each(|error| context.warn(format!("{}: {}", error.place, error.cause)));
+    for error in rendered.errors.iter() {
+        context.warn(format!("{}: {}", error.place, error.cause));
+    }
     rendered.packed
 }
 

@@ -15,7 +15,8 @@ use crate::sls::RenderOptions;
 pub static ANY: Runner = Runner { usage: "", summary: "", run: |context, args| run(context, Purpose::Runner, args) };
 
 pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a>) -> Outcome<'a> {
-    let (arena, master) = (context.arena, context.master);
+    let arena = context.arena;
+    let master = context.master;
     let request = call("runner").with("name", context.name).with("jid", &context.jid).with("user", context.user);
     let request =
         request.with("args", Exact(arena.list(args.positional))).with("kwargs", Exact(arena.dict(args.named).into()));
@@ -26,7 +27,9 @@ pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a
     let reply =
         Packed::parse(arena.slice(&reply.map_err(|fault| fault.to_string())?)).map_err(|error| error.to_string())?;
     let printed = reply.get("printed").and_then(Packed::str).unwrap_or_default();
-    printed.lines().for_each(|line| context.warn(format!("{} printed: {line}", context.name)));
+    for line in printed.lines() {
+        context.warn(format!("{} printed: {line}", context.name));
+    }
     let ending = exact::unpack(arena, reply.get("result").unwrap_or(Packed::NIL));
     context.has_failed.set(!ending.field("success").is_some_and(Value::is_truthy));
     Ok(ending.field("return").into())

@@ -70,7 +70,8 @@ fn test<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     if data.field("_stamp").is_none() {
         data.insert("_stamp", arena.str(events::stamp()));
     }
-    let (tag, data) = (arena.text(&tag.to_string()), context.pack(data.into())?);
+    let tag = arena.text(&tag.to_string());
+    let data = context.pack(data.into())?;
     let mut response = Response::default();
     if reactor::is_own(tag, data) {
         context.warn("the reactor passes over events whose user is Reactor".into());
@@ -81,9 +82,9 @@ fn test<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     }
     let reactions = response.reactions.iter().map(|reaction| describe(context, &response, reaction));
     let errors: Vec<_> = response.files.iter().flat_map(|file| &file.errors).map(Report::to_string).collect();
-    response.files.iter().flat_map(|file| &file.warnings).for_each(|warning| {
+    for warning in response.files.iter().flat_map(|file| &file.warnings) {
         context.warn(format!("{}: {}", warning.place, warning.cause));
-    });
+    }
     let result = arena.dict([
         ("files", arena.strs(response.files.iter().map(|file| &file.name))),
         ("reactions", arena.list(reactions.collect::<Result<Vec<_>, _>>()?)),

@@ -79,7 +79,8 @@ fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>
     if pillar.is_some_and(|pillar| pillar.as_dict().is_none()) {
         return Err("Pillar data must be formatted as a dictionary".into());
     }
-    let (saltenv, pillarenv) = (word(saltenv).unwrap_or("base".into()), word(pillarenv));
+    let saltenv = word(saltenv).unwrap_or("base".into());
+    let pillarenv = word(pillarenv);
     for name in pillarenv.iter().chain([&saltenv]) {
         SaltEnv::new(name).map_err(|error| error.to_string())?;
     }
@@ -103,7 +104,9 @@ fn under_own_id<'a>(
     orchestration: &Orchestration<'_>,
     outcome: Result<Value<'a>, Refusal>,
 ) -> Value<'a> {
-    orchestration.take_warnings().into_iter().for_each(|warning| context.warn(warning));
+    for warning in orchestration.take_warnings() {
+        context.warn(warning);
+    }
     let result = outcome.unwrap_or_else(|refusal| context.arena.strs(orchestration.report(&refusal)));
     context.arena.dict([(context.config.id.as_str(), result)]).into()
 }

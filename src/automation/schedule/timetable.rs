@@ -104,7 +104,8 @@ impl Entry {
     }
 
     fn follow_the_clock(&mut self, now: Now) {
-        let (passed, timing) = (TimeDelta::from_std(now.steady - self.since.steady), &self.job.timing);
+        let passed = TimeDelta::from_std(now.steady - self.since.steady);
+        let timing = &self.job.timing;
         let back = passed.unwrap_or_default() - (now.local - self.since.local);
         let is_frequent = || {
             let times =
@@ -177,8 +178,8 @@ mod tests {
         }
 
         fn read(&mut self, job: &str) {
-            let (folder, main) =
-                (tempfile::tempdir().unwrap(), format!("schedule: {{a: {{function: test.arg, {job}}}}}"));
+            let folder = tempfile::tempdir().unwrap();
+            let main = format!("schedule: {{a: {{function: test.arg, {job}}}}}");
             self.0.configure(&load(folder.path(), &[("master", &main)]).unwrap().schedule, self.1, self.2);
         }
 

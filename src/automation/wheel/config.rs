@@ -41,7 +41,9 @@ fn without_settings(option: Value<'_>) -> Value<'_> {
     for backend in option.as_dict().into_iter().flat_map(|backends| backends.values()).filter_map(Value::as_dict) {
         let settings: Vec<_> =
             backend.keys().filter(|key| key.as_str().is_some_and(|key| key.starts_with('^'))).collect();
-        settings.into_iter().for_each(|key| _ = backend.remove(key));
+        for key in settings {
+            _ = backend.remove(key);
+        }
     }
     option
 }

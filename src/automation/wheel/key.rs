@@ -78,7 +78,8 @@ fn finger<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 fn finger_master<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
-    let (hash, pem) = (given(args.bind(context.name, ["hash_type"], 0)?[0]), context.master_pem()?);
+    let hash = given(args.bind(context.name, ["hash_type"], 0)?[0]);
+    let pem = context.master_pem()?;
     let print = context.admin().hashing(hash.as_deref()).fingerprint(Some(pem)).map_err(text)?;
     Ok(context.sections(vec![("local", vec![(MASTER_KEY.into(), print)])]))
 }
@@ -97,12 +98,14 @@ fn change<'a>(context: &Context<'a>, args: Args<'a>, action: Action) -> Outcome<
         _ => args.split(context.name, ["match"], [other, "include_denied"])?,
     };
     let includes = |status| if status == Status::Denied { with_denied } else { with_other }.is_some_and(Value::is_on);
-    let (admin, scope) = (context.admin(), action.scope(includes));
+    let admin = context.admin();
+    let scope = action.scope(includes);
     let named = match context.name.ends_with("_dict") {
         true => spelled_out(&admin, wanted)?,
         false => admin.matching(&Status::ALL, &globs(wanted)?).map_err(text)?,
     };
-    let (mut has_changed, mut faults) = (false, Vec::new());
+    let mut has_changed = false;
+    let mut faults = Vec::new();
     for (status, ids) in named.iter().filter(|(status, _)| scope.contains(status)) {
         for id in ids {
             match admin.apply(action, *status, id) {
@@ -138,7 +141,9 @@ fn spelled_out(admin: &KeyAdmin<'_>, wanted: Value<'_>) -> Result<Listing, Strin
 
 fn present(admin: &KeyAdmin<'_>, is_wanted: impl Fn(Status, &MinionId) -> bool) -> Result<Listing, String> {
     let mut listing = admin.list(&Status::ALL).map_err(text)?;
-    listing.iter_mut().for_each(|(status, ids)| ids.retain(|id| is_wanted(*status, id)));
+    for (status, ids) in listing.iter_mut() {
+        ids.retain(|id| is_wanted(*status, id));
+    }
     listing.retain(|(_, ids)| !ids.is_empty());
     Ok(listing)
 }
@@ -150,7 +155,8 @@ fn generate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 
 fn generate_and_accept<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let ([id], [keysize, force]) = args.split(context.name, ["id_"], ["keysize", "force"])?;
-    let (id, store) = (MinionId::new(&id.to_string()).map_err(text)?, context.store());
+    let id = MinionId::new(&id.to_string()).map_err(text)?;
+    let store = context.store();
     if store.read(Status::Accepted, &id).map_err(text)?.is_some() && !force.is_some_and(Value::is_on) {
         return Ok(context.arena.empty_dict().into());
     }
@@ -183,7 +189,8 @@ fn generate_signature<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> 
     let [private, public, folder, creates, keysize] =
         args.bind(context.name, ["priv", "pub", "signature_path", "auto_create", "keysize"], 3)?;
     let [private, public, folder] = [private, public, folder].map(|path| given(path).map(PathBuf::from));
-    let (private, public) = (private.as_deref(), public.as_deref());
+    let private = private.as_deref();
+    let public = public.as_deref();
     context.require_pki_dir("priv", private.map(|path| path.parent().unwrap_or(path)))?;
     context.require_pki_dir("pub", public.map(|path| path.parent().unwrap_or(path)))?;
     context.require_pki_dir("signature_path", folder.as_deref())?;
@@ -210,8 +217,8 @@ impl<'a> Context<'a> {
     fn new_pair(&self, keysize: Option<Value<'_>>) -> Result<(Value<'a>, MasterKey), String> {
         let pem = MasterKey::generate_pem(bits(keysize, *KEY_BITS.start())?).map_err(text)?;
         let key = MasterKey::from_pem(pem.expose()).map_err(text)?;
-        let (private, public) =
-            (self.arena.str(String::from_utf8_lossy(pem.expose())), self.arena.str(key.public_pem()));
+        let private = self.arena.str(String::from_utf8_lossy(pem.expose()));
+        let public = self.arena.str(key.public_pem());
         Ok((self.arena.dict([(PRIVATE_KEY, private), ("pub", public)]).into(), key))
     }
 

@@ -120,7 +120,9 @@ impl<'c> Call<'c> {
 
     /// Blocks, between Salt's two events.
     pub fn run(&self, master: &Master, arena: &Arena, jid: &Jid) -> Ending {
-        let (config, function, tag) = (&master.config, format!("wheel.{}", self.name), tag(jid));
+        let config = &master.config;
+        let function = format!("wheel.{}", self.name);
+        let tag = tag(jid);
         let (positional, named) = self.arguments();
         let shown: Vec<_> = positional.items().chain(named.is_truthy().then_some(named)).collect();
         let outline = || Map::new().with("fun", &function).with("jid", jid).with("tag", &tag).with("user", self.user);

@@ -26,7 +26,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
     let (config, faults) = Config::load_despite_faults(config_path, crate::host::python::sdb::resolve);
-    let (options, is_read) = (&arguments.reporting, config.is_some());
+    let options = &arguments.reporting;
+    let is_read = config.is_some();
     let mut findings = Findings::default();
     findings.add_all(faults);
     if let Some(config) = config {

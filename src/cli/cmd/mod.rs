@@ -152,7 +152,8 @@ fn preview(target: &Target, output: &output::Options, config: &Config) -> Result
 
 async fn until_interrupted(arguments: &Arguments, job: Job, config: &Config) -> Result<ExitCode, String> {
     let timeout = arguments.timeout.filter(|&seconds| seconds > 0).map(|seconds| Duration::from_secs(seconds.into()));
-    let (proof, timeout) = (arguments.login.proof(config).await?, timeout.unwrap_or(config.timeout));
+    let proof = arguments.login.proof(config).await?;
+    let timeout = timeout.unwrap_or(config.timeout);
     let mut run =
         Run { arguments, config, client: Client::connect(config, proof, timeout, !arguments.is_async).await? };
     let ending = tokio::select! {
@@ -168,7 +169,9 @@ async fn until_interrupted(arguments: &Arguments, job: Job, config: &Config) -> 
         Some(ending) => ending,
         None => {
             eprintln!("\nExiting gracefully on Ctrl-c");
-            jids.iter().for_each(|jid| eprintln!("This job's jid is: {jid}\n{LOOK_UP} {jid}"));
+            for jid in jids.iter() {
+                eprintln!("This job's jid is: {jid}\n{LOOK_UP} {jid}");
+            }
             Ok(ExitCode::FAILURE)
         }
     }
@@ -176,7 +179,8 @@ async fn until_interrupted(arguments: &Arguments, job: Job, config: &Config) -> 
 
 impl Run<'_> {
     async fn call(&mut self, mut job: Job) -> Result<ExitCode, String> {
-        let (arguments, mut report) = (self.arguments, Report::new(self.arguments, self.config));
+        let arguments = self.arguments;
+        let mut report = Report::new(self.arguments, self.config);
         if let Some(count) = arguments.subset {
             job = job.aimed_at(&self.subset(&job, count).await?);
         }
@@ -215,7 +219,8 @@ impl Run<'_> {
         if self.client.start(&job.asking("test.ping", Packed::EMPTY_ARRAY.packed())).await?.is_none() {
             print(NO_MATCH)?;
         }
-        let (mut up, is_static) = (Vec::new(), self.arguments.is_static);
+        let mut up = Vec::new();
+        let is_static = self.arguments.is_static;
         let note = |answer: Answer<'_>| {
             if answer.data.is_some() {
                 up.push(answer.id.to_owned());
@@ -235,7 +240,8 @@ impl Run<'_> {
 
     async fn in_batches(&mut self, job: &Job, size: Size, mut report: Report<'_>) -> Result<ExitCode, String> {
         let mut batch = Batch::new(self.roll_call(job, &mut report).await?, size, self.arguments.batch_wait);
-        let (fails_hard, mut culprit) = (self.arguments.failhard || self.config.display.failhard, None);
+        let fails_hard = self.arguments.failhard || self.config.display.failhard;
+        let mut culprit = None;
         while !batch.is_done() {
             let next = batch.due(Instant::now());
             if !next.is_empty() {

@@ -50,7 +50,9 @@ impl Options {
         let functions: Vec<_> = function.split(',').collect();
         let shares = if functions.len() > 1 { self.shared_out(given, functions.len()) } else { vec![given.to_vec()] };
         if shares.len() != functions.len() {
-            let (wanted, found, separator) = (functions.len(), shares.len(), &self.args_separator);
+            let wanted = functions.len();
+            let found = shares.len();
+            let separator = &self.args_separator;
             let problem =
                 format!("{wanted} functions need {wanted} lists of arguments separated by '{separator}', not {found}");
             return Err((problem, UNEVEN));
@@ -90,7 +92,8 @@ impl Options {
         if shares.len() == functions {
             return shares;
         }
-        let (mut shares, mut share) = (Vec::new(), Vec::new());
+        let mut shares = Vec::new();
+        let mut share = Vec::new();
         for word in given {
             for (number, part) in word.split(&self.args_separator).enumerate() {
                 if number > 0 {

@@ -69,7 +69,9 @@ impl<'r> Report<'r> {
 
     pub fn add(&mut self, answer: &Answer<'_>) -> Result<(), String> {
         let Some(data) = answer.data else { return self.add_silent(answer) };
-        let (id, result, code) = (answer.id, answer.result(), answer.code());
+        let id = answer.id;
+        let result = answer.result();
+        let code = answer.code();
         self.returned += 1;
         self.highest_code = self.highest_code.max(code);
         self.failed.extend((code != 0).then(|| id.to_owned()));
@@ -141,7 +143,8 @@ impl<'r> Report<'r> {
     }
 
     fn show(&self, by_minion: &[u8], format: Option<Format>, has_failed: bool) -> Result<(), String> {
-        let (output, arena) = (&self.arguments.output, Arena::default());
+        let output = &self.arguments.output;
+        let arena = Arena::default();
         let by_minion = Packed::parse(by_minion).map_err(|error| format!("cannot print a return: {error}"))?;
         // A minion cannot hide its return.
         let format = format.filter(|format| *format != Format::Quiet).unwrap_or(Format::Nested);
@@ -151,13 +154,15 @@ impl<'r> Report<'r> {
 
     fn show_progress(&self) {
         if std::io::stderr().is_terminal() {
-            let (returned, expected) = (self.returned, self.expected.max(self.returned));
+            let returned = self.returned;
+            let expected = self.expected.max(self.returned);
             eprint!("\r|{:BAR_WIDTH$}| {returned}/{expected} returned", "#".repeat(BAR_WIDTH * returned / expected));
         }
     }
 
     fn summary(&self) -> String {
-        let (returned, failed) = (self.returned, self.failed.len());
+        let returned = self.returned;
+        let failed = self.failed.len();
         let silent = self.not_connected.len() + self.not_responding.len() + self.abandoned.len();
         let mut text = format!(
             "\n\n{RULE}Summary\n{RULE}# of minions targeted: {}\n# of minions returned: {returned}\n\

@@ -34,7 +34,8 @@ fn as_text(diff: &Diff) -> String {
     if !diff.skipped.is_empty() {
         out += &format!("Not compared, for lack of grains, {}\n", naming(&skipped(diff)));
     }
-    let (changed, failed) = (distinct(diff.groups.iter().map(|group| &group.minions)), failed(diff));
+    let changed = distinct(diff.groups.iter().map(|group| &group.minions));
+    let failed = failed(diff);
     out + &format!(
         "Of {}, {} would change and {} would fail.\n",
         counted(diff.compared, "minion"),

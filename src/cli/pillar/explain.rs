@@ -13,14 +13,18 @@ use crate::sls::{RenderOptions, Rendered, place_of};
 
 pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
     let inspector = options.inspector(config)?;
-    let (minion, arena, show_secrets) = (minion(&inspector, id)?, Arena::default(), options.show_secrets);
+    let minion = minion(&inspector, id)?;
+    let arena = Arena::default();
+    let show_secrets = options.show_secrets;
     let request = minion.request();
     let render_options =
         RenderOptions { traced: true, show_secrets, views: inspector.current_views(warn), ..RenderOptions::default() };
     let mut rendered = inspector.evaluator.render(&arena, &request, &render_options);
     if !show_secrets {
         for target in &mut rendered.trace.targets {
-            target.names.iter_mut().chain([&mut target.target]).for_each(|text| *text = rendered.secrets.mask(text));
+            for text in target.names.iter_mut().chain([&mut target.target]) {
+                *text = rendered.secrets.mask(text);
+            }
         }
     }
     let key = key.map(|key| (key, inspector.explain_key(&arena, &rendered, key)));

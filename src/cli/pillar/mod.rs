@@ -76,14 +76,17 @@ pub fn run(command: Command, config: Arc<Config>) -> ExitCode {
 
 fn render(id: &MinionId, options: &AsMinion, output: &output::Options, config: Arc<Config>) -> Result<u8, String> {
     let inspector = options.inspector(config.clone(), false)?;
-    let (minion, arena) = (minion(&inspector, id)?, Arena::default());
-    let (request, render_options) =
-        (minion.request(), RenderOptions { views: inspector.current_views(warn), ..RenderOptions::default() });
+    let minion = minion(&inspector, id)?;
+    let arena = Arena::default();
+    let request = minion.request();
+    let render_options = RenderOptions { views: inspector.current_views(warn), ..RenderOptions::default() };
     let rendered = inspector.evaluator.render(&arena, &request, &render_options);
     let pillar = rendered.pillar(&arena);
     output.print(&config, pillar, Format::Nested)?;
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
-        reports.iter().for_each(|report| _ = std::io::stderr().write_all(labelled(label, report).as_bytes()));
+        for report in reports.iter() {
+            _ = std::io::stderr().write_all(labelled(label, report).as_bytes());
+        }
     }
     Ok(pillar.field("_errors").is_some().into())
 }

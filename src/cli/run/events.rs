@@ -34,7 +34,8 @@ pub async fn follow(config: &Config, args: &Args<'_>) -> Result<(), String> {
         }
         if !quiet {
             let data = event.data().map(|data| Map::copy_of(&data, &[]).finish()).unwrap_or_default();
-            let (arena, indent) = (Arena::default(), pretty.then_some("    "));
+            let arena = Arena::default();
+            let indent = pretty.then_some("    ");
             let style = json::Style { indent, sort_keys: pretty, ascii: true, lenient: true, separators: None };
             let data = json::dump(Packed::parse(&data).unwrap_or(Packed::NIL).to_value(&arena), style)?;
             print(&format!("{}\t{data}\n", sanitize(&tag)))?;

@@ -28,9 +28,10 @@ use super::spool::Spool;
 use super::{digest_of, runtime, time_limit};
 use crate::config::Config;
 use crate::model::budget::{self, STACK_BYTES};
+use crate::model::pack::encode;
 use crate::store::Stores;
 use crate::store::replication::{
-    ClusterClient, ClusterError, Done, Entry, Position, PositionFile, Replication, Stored, encode,
+    ClusterClient, ClusterError, Done, Entry, Position, PositionFile, Replication, Stored,
 };
 use crate::wire::crypto::MasterKey;
 

@@ -47,7 +47,9 @@ struct Options<'o, 'a, 'r>(&'o Reader<'a, 'r>);
 impl Ldap {
     pub(super) fn read(reader: &Reader<'_, '_>, ca_file: Option<PathBuf>) -> Ldap {
         let options = Options(reader);
-        let (starttls, tls, basedn) = (options.flag("starttls"), options.flag("tls"), options.or("basedn", ""));
+        let starttls = options.flag("starttls");
+        let tls = options.flag("tls");
+        let basedn = options.or("basedn", "");
         if starttls && tls {
             reader.refuse("auth.ldap.starttls", "cannot be used together with auth.ldap.tls");
         }

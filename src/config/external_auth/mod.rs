@@ -129,7 +129,8 @@ impl Method {
             }
             _ if reader.has_python => Method::Python,
             _ => {
-                let (near, known) = (suggestion(name, BACKENDS), BACKENDS.join(", "));
+                let near = suggestion(name, BACKENDS);
+                let known = BACKENDS.join(", ");
                 let problem = format!("{WITHOUT_PYTHON}{near}. Nobody can log in through it; built in are {known}");
                 reader.warn(&format!("{OPTION}: {}", shorten(name)), problem);
                 return None;

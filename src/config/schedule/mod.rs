@@ -82,7 +82,9 @@ pub(super) fn read(reader: &Reader<'_, '_>) -> Vec<Job> {
     if shared.value("skip_function").is_truthy() {
         shared.refuse("skip_function", "is not supported");
     }
-    let (is_on, splay, skipped) = (is_enabled(&shared), splay(&shared), span(&shared, "skip_during_range"));
+    let is_on = is_enabled(&shared);
+    let splay = splay(&shared);
+    let skipped = span(&shared, "skip_during_range");
     let jobs = all.iter().map(|(key, written)| (key.to_string(), written));
     let jobs = jobs.filter(|(key, _)| !SHARED.contains(&key.as_str())).filter_map(|(key, written)| {
         let written = written.as_dict().or_else(|| shared.expected(&key, "a mapping with a function and a time"))?;
@@ -168,7 +170,9 @@ fn timing(own: &Reader<'_, '_>) -> Option<Timing> {
     let interval = units.first().map(|(name, _)| *name);
     let mut kinds = interval.into_iter().chain(CALENDARS.into_iter().filter(|name| has(own, name)));
     let kind = kinds.next()?;
-    kinds.for_each(|other| own.refuse(other, format!("cannot be used together with {kind}")));
+    for other in kinds {
+        own.refuse(other, format!("cannot be used together with {kind}"));
+    }
     Some(match kind {
         "cron" => match CronLine::parse(&own.value(kind).to_string()) {
             Ok(line) => {

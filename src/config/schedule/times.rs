@@ -28,7 +28,8 @@ impl Moment {
         let text = text.to_lowercase().replace(',', " ").replace(" am", "am").replace(" pm", "pm");
         let mut words: Vec<_> = text.split_whitespace().collect();
         let time = words.last().and_then(|word| time_of_day(word)).inspect(|_| _ = words.pop());
-        let (day, at) = (words.join(" "), time.unwrap_or(NaiveTime::MIN));
+        let day = words.join(" ");
+        let at = time.unwrap_or(NaiveTime::MIN);
         if day.is_empty() {
             return time.map(Moment::Daily);
         }
@@ -97,7 +98,8 @@ fn unwrapped((index, field): (usize, &str)) -> String {
     };
     let split = |part: &str| {
         let ((from, to), (least, most)) = (part.split_once('-')?, BOUNDS.get(index)?);
-        let (from, to) = (number(from)?, number(to)?);
+        let from = number(from)?;
+        let to = number(to)?;
         (from > to).then(|| format!("{from}-{most},{least}-{to}"))
     };
     field.split(',').map(|part| split(part).unwrap_or_else(|| part.to_owned())).collect::<Vec<_>>().join(",")

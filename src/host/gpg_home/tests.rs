@@ -147,7 +147,8 @@ fn follows_imports_and_deletions_and_so_does_the_cache() {
     let [made, home] = [(); 2].map(|()| Home::new());
     let key_id = made.generate("late", "cv25519", "");
     let message = made.encrypt("-r late", b"here");
-    let (watched, cache) = (home.open(None), Plaintexts::new(LIMIT));
+    let watched = home.open(None);
+    let cache = Plaintexts::new(LIMIT);
     let errors = || {
         let decrypted = decrypt_text(&watched.key_ring(), &cache, message.as_bytes(), LIMIT);
         // Take the path of a home that has long been at rest, where only the stamps can show a change.
@@ -201,7 +202,8 @@ fn armor_passes_exactly_when_gpg_prints_the_secret() {
     let home = Home::new();
     home.generate("key", "cv25519", "");
     let opened = home.open(None);
-    let (mut passed, mut refused) = (0, 0);
+    let mut passed = 0;
+    let mut refused = 0;
     for plaintext in ["a", "ab", "abc"] {
         let message = home.encrypt("-r key -z0", plaintext.as_bytes()).trim_end().to_owned();
         let checksum = &message[message.rfind("\n=").unwrap()..][..6];
@@ -241,7 +243,8 @@ fn replaces_spans_as_salt_does() {
     let [home, stranger] = [(); 2].map(|()| Home::new());
     home.generate("key", "cv25519", "");
     let wanted = vec![stranger.generate("other", "cv25519", "")];
-    let (good, bad) = (home.encrypt("-r key", b"x\\n\n"), stranger.encrypt("-r other", b"y"));
+    let good = home.encrypt("-r key", b"x\\n\n");
+    let bad = stranger.encrypt("-r other", b"y");
     let text = format!("<{}|{}\n", good.trim_end().replace('\n', "\\n"), bad.trim_end().replace('\n', "\\n"));
     let decrypted = decrypt_text(&home.open(None).key_ring(), &Plaintexts::new(LIMIT), text.as_bytes(), LIMIT);
     assert_eq!(*decrypted.text, format!("<x\\n\n|{}", bad.trim_end()).into_bytes());

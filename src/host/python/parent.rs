@@ -144,7 +144,8 @@ pub(super) fn command(interpreter: &Path, program: &str) -> Command {
 
 /// A record of Python's `logging` starts with its level and a tab.
 fn log(said: PipeReader) {
-    let (mut said, mut line) = (BufReader::new(said), Vec::new());
+    let mut said = BufReader::new(said);
+    let mut line = Vec::new();
     while said.by_ref().take(LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
         let whole = String::from_utf8_lossy(line.trim_ascii_end());
         let record = whole.split_once('\t').and_then(|(level, text)| Some((level.parse::<u8>().ok()?, text)));

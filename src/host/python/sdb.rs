@@ -15,8 +15,10 @@ pub fn resolve(config: &Config) -> Result<Vec<u8>, String> {
     if let Some(user) = User::to_become(&config.user)? {
         user.lend_to(&mut command);
     }
-    let (name, seconds) = (python.interpreter.display(), config.limits.python_seconds.as_secs());
-    let (stdin, time) = (Some(python.written.expose()), config.limits.python_seconds);
+    let name = python.interpreter.display();
+    let seconds = config.limits.python_seconds.as_secs();
+    let stdin = Some(python.written.expose());
+    let time = config.limits.python_seconds;
     match child::run(command, &Terms { stdin, merge_stderr: false, time, output_bytes: MAX_ANSWER_BYTES }) {
         Ok(finished) if finished.status.success() => Ok(finished.stdout),
         Ok(finished) => {

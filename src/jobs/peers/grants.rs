@@ -17,7 +17,8 @@ pub struct Invocation<'a> {
 impl<'a> Invocation<'a> {
     /// Reads `words` as the command line would. The keywords in `verbatim` stay text.
     pub fn read(arena: &'a Arena, function: &'a str, words: Vec<Value<'a>>, verbatim: &[&str]) -> Self {
-        let (mut positional, named) = (Vec::new(), arena.empty_dict());
+        let mut positional = Vec::new();
+        let named = arena.empty_dict();
         for word in words {
             if let Some((name, text)) = word.as_str().and_then(keyword) {
                 named

@@ -70,7 +70,8 @@ impl Peers {
     }
 
     fn job_request(&self, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
-        let (arena, selector) = (Arena::default(), Selector::new(&self.config));
+        let arena = Arena::default();
+        let selector = Selector::new(&self.config);
         let entries = grants::of(&arena, self.config.opts().get("peer"), id)?;
         let calls = invocations(&arena, load)?;
         let refusal = |call: &Invocation<'_>| format!("peer does not allow this call of {}", shorten(call.function));
@@ -79,7 +80,8 @@ impl Peers {
             return Err(refusal(call));
         }
         let (limited, open): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.as_dict().is_some());
-        let (target, type_name) = (load.get("tgt").ok_or("it has no 'tgt'")?, load.str("tgt_type").unwrap_or("glob"));
+        let target = load.get("tgt").ok_or("it has no 'tgt'")?;
+        let type_name = load.str("tgt_type").unwrap_or("glob");
         let kind = Kind::named(type_name).map_err(text)?;
         let select = |kind, text: &str| selector.select(Target { kind, text, delimiter: ":" }).map_err(self::text);
         let mut doubtful = Vec::new();
@@ -118,8 +120,9 @@ impl Peers {
 
 /// With commas between several functions, each argument holds the words for one of them.
 fn invocations<'a>(arena: &'a Arena, load: &Fields<'a>) -> Result<Vec<Invocation<'a>>, String> {
-    let (names, words, verbatim) =
-        (load.str("fun").ok_or("its 'fun' is not text")?, words(arena, load), verbatim(load));
+    let names = load.str("fun").ok_or("its 'fun' is not text")?;
+    let words = words(arena, load);
+    let verbatim = verbatim(load);
     if !names.contains(',') {
         return Ok(vec![Invocation::read(arena, names, words, &verbatim)]);
     }

@@ -87,7 +87,9 @@ impl Fleet {
             round: Mutex::default(),
             round_ended: Condvar::new(),
         };
-        fleet.stores.keys.list(Status::Accepted)?.iter().for_each(|id| _ = fleet.load(id));
+        for id in fleet.stores.keys.list(Status::Accepted)?.iter() {
+            _ = fleet.load(id);
+        }
         let holder_has_left = fleet.restore(&inherited.members);
         let is_asked_for = fleet.is_asked_to_rotate();
         if is_inherited && (holder_has_left || has_left_store || is_asked_for || fleet.publish_key_is_old()) {
@@ -266,7 +268,9 @@ impl Fleet {
 
     fn reload(&self, ledger: &mut Ledger, ids: &BTreeSet<MinionId>) -> Result<(), Error> {
         let gone: Vec<_> = ids.iter().filter_map(|id| self.load(id)).collect();
-        gone.iter().for_each(|member| self.stop_awaiting(&member.id));
+        for member in gone.iter() {
+            self.stop_awaiting(&member.id);
+        }
         if self.config().rotate_aes_key && !gone.is_empty() {
             *self.last_removal.lock() = Some(Instant::now());
             let has_lost_holder = gone.iter().any(|member| member.holds_publish_key.load(Relaxed));

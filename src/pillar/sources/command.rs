@@ -16,7 +16,8 @@ pub enum Format {
 
 impl<'a> Sources<'_, '_, 'a> {
     pub(super) fn command(&self, format: Format, command: &str) -> Result<&'a Dict<'a>, Failure> {
-        let (run, is_json) = (self.run, format == Format::Json);
+        let run = self.run;
+        let is_json = format == Format::Json;
         let failure = |cause| self.in_configuration("command", cause);
         let line = with_id(command, &run.request.id).map_err(failure)?;
         // Salt gives only `cmd_yaml` a shell, and lets only it write to standard error.

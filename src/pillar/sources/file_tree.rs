@@ -17,10 +17,12 @@ use crate::sls::trace::Layer;
 
 impl<'a> Sources<'_, '_, 'a> {
     pub(super) fn file_tree(&self, options: &'a FileTree) -> Result<&'a Dict<'a>, Failure> {
-        let (arena, data) = (self.run.arena, self.run.arena.empty_dict());
+        let arena = self.run.arena;
+        let data = self.run.arena.empty_dict();
         self.run.watch(&options.watched, None).map_err(|loss| self.in_configuration("file_tree", loss))?;
         for root in self.tree_roots(&options.root_dir).map_err(|cause| self.in_configuration("file_tree", cause))? {
-            let (groups, mut tops) = (root.child("nodegroups"), Vec::new());
+            let groups = root.child("nodegroups");
+            let mut tops = Vec::new();
             if node(&groups)?.is_some() {
                 for name in groups.names().map_err(unreadable(&groups))? {
                     tops.extend(self.is_in_nodegroup(&name)?.then(|| groups.child(&name)));
@@ -64,9 +66,12 @@ impl<'a> Sources<'_, '_, 'a> {
         keys: &mut Vec<&'a str>,
     ) -> Result<&'a Dict<'a>, Failure> {
         let _level = budget::descend();
-        let (arena, data, mut files) = (self.run.arena, self.run.arena.empty_dict(), Vec::new());
+        let arena = self.run.arena;
+        let data = self.run.arena.empty_dict();
+        let mut files = Vec::new();
         for name in folder.names().map_err(unreadable(folder))? {
-            let (entry, name) = (folder.child(&name), arena.text(&name));
+            let entry = folder.child(&name);
+            let name = arena.text(&name);
             if node(&entry)? != Some(Node::Directory) {
                 files.push((name, entry));
                 continue;
@@ -97,7 +102,8 @@ impl<'a> Sources<'_, '_, 'a> {
         keeps_newline: bool,
         keys: &[&'a str],
     ) -> Result<Value<'a>, Failure> {
-        let (run, arena) = (self.run, self.run.arena);
+        let run = self.run;
+        let arena = self.run.arena;
         let value = if options.template {
             let source = file.read_source()?;
             let text = source.text.strip_suffix('\n').filter(|_| !keeps_newline).unwrap_or(source.text);
@@ -123,7 +129,8 @@ impl<'a> Sources<'_, '_, 'a> {
         let fail = |cause: String| Failure::new("file_tree", cause).in_file(file.name);
         let pipeline = shebang(file.text).or(options.render_default.as_deref());
         let pipeline = pipeline.ok_or_else(|| fail("the file has no #! line, and render_default is not set".into()))?;
-        let (barred, allowed) = (&options.renderer_blacklist, &options.renderer_whitelist);
+        let barred = &options.renderer_blacklist;
+        let allowed = &options.renderer_whitelist;
         for name in pipeline.split('|').filter_map(|stage| stage.split_whitespace().next()).map(str::to_owned) {
             if barred.contains(&name) || !allowed.is_empty() && !allowed.contains(&name) {
                 return Err(fail(format!("renderer_blacklist or renderer_whitelist bars '{}'", shorten(&name))));

@@ -23,7 +23,8 @@ fn is_pinned(remote: &PillarRemote) -> bool {
 
 impl<'a> Sources<'_, '_, 'a> {
     pub(super) fn git(&mut self, remotes: &'a [PillarRemote]) -> &'a Dict<'a> {
-        let (run, mut pillarenv) = (self.run, self.compilation.pillarenv);
+        let run = self.run;
+        let mut pillarenv = self.compilation.pillarenv;
         let mut roots = Vec::new();
         for (index, remote) in remotes.iter().enumerate() {
             let (reference, env) = self.choice(remote);
@@ -118,7 +119,8 @@ impl<'a> Sources<'_, '_, 'a> {
 
     /// `None` for an `__env__` remote that lacks the branch, which is normal.
     fn snapshot(&mut self, entry: &'a PillarRemote, reference: &str) -> Result<Option<Arc<dyn Snapshot>>, String> {
-        let (remote, root) = (&entry.remote, entry.root.as_ref());
+        let remote = &entry.remote;
+        let root = entry.root.as_ref();
         if let Some(replacement) = self.replacement(entry) {
             return match replacement {
                 Replacement::Commit(view, commit) => view.snapshot(*commit, root).map(Some),

@@ -90,7 +90,8 @@ impl<'c, 'r, 'a> Sources<'c, 'r, 'a> {
         pillar: &'a Dict<'a>,
         from_files: Option<&[u8]>,
     ) -> Result<&'a Dict<'a>, Failure> {
-        let (arena, failure) = (self.run.arena, |cause| self.in_configuration("python", cause));
+        let arena = self.run.arena;
+        let failure = |cause| self.in_configuration("python", cause);
         let arguments = Packed::parse(entry.arguments.expose()).unwrap_or(Packed::NIL).to_value(arena);
         let callee = CallKind::Source.of(&entry.name);
         let request = callee.request().with("args", Exact(arena.list([pillar.into(), arguments])));

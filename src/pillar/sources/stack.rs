@@ -78,7 +78,9 @@ impl<'a> Sources<'_, '_, 'a> {
         mut stack: &'a Dict<'a>,
         pillar: &'a Dict<'a>,
     ) -> Result<&'a Dict<'a>, Failure> {
-        let (run, arena, folder) = (self.run, self.run.arena, split(&config.path).0);
+        let run = self.run;
+        let arena = self.run.arena;
+        let folder = split(&config.path).0;
         let imports = Environment::of_directories(run, self.wanted, [Path::new(folder)].into_iter(), true);
         let globals = arena.dict([
             ("__opts__", self.opts().into()),
@@ -172,7 +174,8 @@ fn merge_values<'a>(arena: &'a Arena, old: Value<'a>, new: Value<'a>) -> Result<
     match (old, new) {
         (Value::Dict(old), Value::Dict(new)) => Ok(merge_dicts(arena, old, new)?.into()),
         (Value::List(old), Value::List(list)) => {
-            let (old, strategy) = (old.to_vec(), Strategy::named(take_list_strategy(new))?);
+            let old = old.to_vec();
+            let strategy = Strategy::named(take_list_strategy(new))?;
             let items = list.to_vec();
             Ok(match strategy {
                 Strategy::MergeLast => arena.list([old, items].concat()),
@@ -201,7 +204,9 @@ fn without_strategies(value: Value<'_>) -> Value<'_> {
     take_list_strategy(value);
     if let Value::Dict(dict) = value {
         dict.remove(STRATEGY_KEY);
-        dict.values().for_each(|inner| _ = without_strategies(inner));
+        for inner in dict.values() {
+            _ = without_strategies(inner);
+        }
     }
     value
 }

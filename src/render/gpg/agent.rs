@@ -94,7 +94,8 @@ impl AgentKey {
     /// What `gpg --batch --import` leaves until the key is first used: the fields of the OpenPGP packet.
     fn as_imported(&self, protected: &Sexp) -> Option<SecretKeyMaterial> {
         let imported = protected.child("openpgp-private-key")?;
-        let (fields, protection) = (imported.child("skey")?, imported.child("protection")?);
+        let fields = imported.child("skey")?;
+        let protection = imported.child("protection")?;
         // Each field follows a flag, and the secret ones come last.
         let from_end = |index: usize| fields.atom(fields.items().len().checked_sub(2 * index + 1)?);
         let checksum = match protection.atom(1)? {
@@ -140,7 +141,8 @@ impl<'s> Lock<'s> {
         // OpenPGP's iterated S2K, but with a count that the agent does not round to one that OpenPGP can encode.
         let seed = Zeroizing::new([salt, passphrase].concat());
         let block = Zeroizing::new(seed.repeat(1 + 8192 / seed.len()));
-        let (mut hash, mut left) = (Sha1::new(), seed.len().max(count as usize));
+        let mut hash = Sha1::new();
+        let mut left = seed.len().max(count as usize);
         while left > 0 {
             let step = left.min(block.len());
             hash.update(&block[..step]);

@@ -156,7 +156,8 @@ impl Reader<'_> {
         mut unlock: impl FnMut(Option<SymmetricAlgorithm>, &SessionKey) -> Option<T>,
     ) -> Result<T, Error> {
         self.seen.encryption = true;
-        let (mut wanted, mut failure) = (Vec::new(), None);
+        let mut wanted = Vec::new();
+        let mut failure = None;
         for recipient in &self.recipients {
             let id = recipient.recipient().map(KeyID::from).filter(|id| !id.is_wildcard());
             for pair in self.ring.candidates(id.as_ref()) {
@@ -201,7 +202,9 @@ fn decrypt_ocb(open_chunk: OpenOcb, key: &[u8], header: [u8; 4], body: &[u8]) ->
     let open = |index: u64, chunk: &[u8], total: &[u8]| {
         let (data, tag) = chunk.split_last_chunk::<TAG_BYTES>()?;
         let mut nonce = *first_nonce;
-        nonce[7..].iter_mut().zip(index.to_be_bytes()).for_each(|(byte, mask)| *byte ^= mask);
+        for (byte, mask) in nonce[7..].iter_mut().zip(index.to_be_bytes()) {
+            *byte ^= mask;
+        }
         let covered = [&[PACKET_TYPE][..], &header, &index.to_be_bytes(), total].concat();
         open_chunk(key, &nonce, &covered, data, tag)
     };

@@ -91,7 +91,8 @@ pub fn messages(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
 /// A message that fails stays, with its `\n` escapes made newlines, as in Salt's `_decrypt_ciphertext`.
 pub fn decrypt_text(ring: &KeyRing, cache: &Plaintexts, text: &[u8], max_secret_bytes: usize) -> Decrypted {
     let mut outcomes = Vec::new();
-    let (mut from, mut most_bytes) = (0, text.len());
+    let mut from = 0;
+    let mut most_bytes = text.len();
     while let Some(span) = next_message(text, from) {
         let outcome = cache.get_or_decrypt(ring, &text[span.clone()], max_secret_bytes);
         most_bytes += outcome.as_ref().map_or(0, |secret| secret.expose().len());
@@ -101,7 +102,9 @@ pub fn decrypt_text(ring: &KeyRing, cache: &Plaintexts, text: &[u8], max_secret_
 
     // Allocated once: growing would leave copies of the plaintext behind.
     let mut out = Zeroizing::new(Vec::with_capacity(most_bytes));
-    let (mut secrets, mut failures, mut copied) = (Vec::new(), Vec::new(), 0);
+    let mut secrets = Vec::new();
+    let mut failures = Vec::new();
+    let mut copied = 0;
     for (span, outcome) in outcomes {
         out.extend_from_slice(&text[copied..span.start]);
         copied = span.end;

@@ -30,7 +30,8 @@ struct Database<'f> {
 
 impl<'f> Database<'f> {
     fn rows(&mut self, root: usize) -> Option<Vec<Vec<u8>>> {
-        let (mut rows, mut pending) = (Vec::new(), vec![root]);
+        let mut rows = Vec::new();
+        let mut pending = vec![root];
         while let Some(index) = pending.pop() {
             let page = self.page(index)?;
             let header = &page[if index == 1 { 100 } else { 0 }..];
@@ -54,7 +55,8 @@ impl<'f> Database<'f> {
     fn row(&mut self, mut cell: &'f [u8]) -> Option<Vec<u8>> {
         let length = varint(&mut cell)?;
         let _row_id = varint(&mut cell)?;
-        let (most, least) = (self.usable - 35, (self.usable - 12) * 32 / 255 - 23);
+        let most = self.usable - 35;
+        let least = (self.usable - 12) * 32 / 255 - 23;
         let in_cell = match length {
             _ if length <= most => length,
             _ => Some(least + (length - least) % (self.usable - 4)).filter(|&bytes| bytes <= most).unwrap_or(least),

@@ -42,7 +42,8 @@ impl<'a> Args<'a> {
     ) -> Result<([Value<'a>; R], [Option<Value<'a>>; O]), String> {
         const MOST: usize = 12;
         const { assert!(R + O <= MOST) };
-        let (mut names, mut values) = ([""; MOST], [None; MOST]);
+        let mut names = [""; MOST];
+        let mut values = [None; MOST];
         names[..R].copy_from_slice(&required);
         names[R..R + O].copy_from_slice(&optional);
         self.fill(function, &names[..R + O], R, &mut values[..R + O])?;

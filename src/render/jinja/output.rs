@@ -50,7 +50,8 @@ impl<'a> Output<'a> {
     }
 
     pub fn place_of(&self, byte_offset: usize) -> Place<'a> {
-        let (text, offset) = (self.text.as_bytes(), byte_offset.min(self.text.len()));
+        let text = self.text.as_bytes();
+        let offset = byte_offset.min(self.text.len());
         let next = self.marks.partition_point(|mark| mark.offset <= offset);
         let Some(mark) = self.marks[..next].last() else { return self.origin.place(1 + breaks(&text[..offset])) };
         let lines_in = breaks(&text[mark.offset..offset]);
@@ -98,7 +99,8 @@ impl<'a> Buffer<'a> {
     }
 
     pub fn write(&mut self, origin: &'a Origin<'a>, line: u32, maker: Maker<'a>, write: impl FnOnce(&mut String)) {
-        let (offset, capacity) = (self.text.len(), self.marks.capacity());
+        let offset = self.text.len();
+        let capacity = self.marks.capacity();
         write(&mut self.text);
         budget::allow_output(self.text.len());
         budget::scan(self.text.len() - offset);
@@ -111,7 +113,9 @@ impl<'a> Buffer<'a> {
     /// Moves all that was written since the length was `start` into the arena.
     pub fn take_from(&mut self, start: usize, arena: &'a Arena, origin: &Origin<'a>) -> Output<'a> {
         let first = self.marks.partition_point(|mark| mark.offset < start);
-        self.marks[first..].iter_mut().for_each(|mark| mark.offset -= start);
+        for mark in self.marks[first..].iter_mut() {
+            mark.offset -= start;
+        }
         let output =
             Output { text: arena.text(&self.text[start..]), origin: *origin, marks: arena.slice(&self.marks[first..]) };
         self.text.truncate(start);

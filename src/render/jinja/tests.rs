@@ -53,7 +53,8 @@ fn run(templates: &Templates, text: &str, salt_extensions: bool, inspect: fn(Out
     let work = || {
         let arena = Arena::default();
         let grains = arena.dict([("os_family", "{{ 6 * 7 }}".into())]);
-        let (file, variables) = (SourceFile { name: "main", text }, arena.dict([("grains", grains.into())]));
+        let file = SourceFile { name: "main", text };
+        let variables = arena.dict([("grains", grains.into())]);
         let options = Options { syntax: &Syntax::default(), strict: true, salt_extensions };
         let outcome = BUDGET.run(|| render(&arena, templates, &Files, file, &options, variables)).unwrap();
         outcome.map_or_else(
@@ -74,7 +75,10 @@ fn text_of(template: &str) -> String {
 
 #[test]
 fn rule_25_runaway_templates_end_at_a_named_limit() {
-    let (steps, memory, output, depth) = ("render_steps", "render_memory_bytes", "render_output_bytes", "1500 levels");
+    let steps = "render_steps";
+    let memory = "render_memory_bytes";
+    let output = "render_output_bytes";
+    let depth = "1500 levels";
     let cases = [
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", steps),
         ("{% set l = [1] %}{% for a in l %}{% do l.append(a) %}{% endfor %}", steps),
@@ -220,7 +224,8 @@ proptest! {
         let arena = Arena::default();
         let owners = ["".into(), arena.list([Value::None]), arena.empty_dict().into(), Value::Int(0)];
         let methods: Vec<_> = owners.into_iter().flat_map(python::method_names).flatten().collect();
-        let (method, arguments) = (method.get(&methods), arguments.join(","));
+        let method = method.get(&methods);
+        let arguments = arguments.join(",");
         for template in [format!("({value}) | {filter}({arguments})"), format!("({value}).{method}({arguments})")] {
             prop_assert!(is_sound(&["{{", &template, "}}"].join(" ")), "{}", template);
         }

@@ -74,7 +74,8 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
     let is_quiet = given.text("output_loglevel")?.is_some_and(|level| level.eq_ignore_ascii_case("quiet"));
     let is_expected = given.flag("ignore_retcode", false) || is_quiet;
     let raises = matches!(variant, Variant::Run | Variant::Shell) && given.flag("raise_err", false);
-    let (strips, hides) = (given.flag("rstrip", true), given.flag("hide_output", false));
+    let strips = given.flag("rstrip", true);
+    let hides = given.flag("hide_output", false);
     given.refuse_rest()?;
 
     let finished = program.run(scope.run.config)?;
@@ -98,7 +99,8 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
 }
 
 fn command_line(given: &mut Parameters<'_>, shell_by_default: bool) -> Result<Vec<String>, String> {
-    let (command, shell) = (given.required("cmd")?, given.text("shell")?);
+    let command = given.required("cmd")?;
+    let shell = given.text("shell")?;
     match (command, given.flag("python_shell", shell_by_default)) {
         (Value::List(words), false) => Ok(words.iter().map(|word| word.to_string()).collect()),
         (line, false) => split_words(text("cmd", line)?),

@@ -31,7 +31,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
 
 /// The options, the grains, the pillar, and the master's options within the pillar.
 fn places<'a>(scope: &Scope<'_, 'a>) -> [&'a Dict<'a>; 4] {
-    let (compilation, pillar) = (scope.compilation, scope.compilation.pillar.get());
+    let compilation = scope.compilation;
+    let pillar = scope.compilation.pillar.get();
     let master = pillar.field("master").and_then(Value::as_dict).unwrap_or_else(|| scope.arena.empty_dict());
     [compilation.opts(), compilation.grains(), pillar, master]
 }
@@ -76,7 +77,8 @@ fn option<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let optional = ["default", "omit_opts", "omit_grains", "omit_pillar", "omit_master", "omit_all", "wildcard"];
     let ([name], [default, opts, grains, pillar, master, all, wildcard]) =
         args.split("config.option", ["value"], optional)?;
-    let (name, default) = (text("value", name)?, given(default));
+    let name = text("value", name)?;
+    let default = given(default);
     let omitted = if flag(all, false) { [all; 4] } else { [opts, grains, pillar, master] };
     if !flag(wildcard, false) {
         let found = searched(scope, omitted, name).into_iter().find_map(|place| place.field(name));

@@ -62,7 +62,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     }),
     ("file.contains", |scope, args| {
         let [path, wanted] = args.exactly("file.contains", ["path", "text"])?;
-        let (location, wanted) = (locate(scope, text("path", path)?)?, wanted.to_string());
+        let location = locate(scope, text("path", path)?)?;
+        let wanted = wanted.to_string();
         Ok((location.node()?.is_some() && read_text(&location)?.contains(wanted.trim_matches(is_space))).into())
     }),
     ("file.search", search),

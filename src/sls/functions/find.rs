@@ -43,7 +43,8 @@ fn find<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
             .take(name)
             .map_or(Ok(default), |depth| depth.as_int().ok_or_else(|| wrong_type(name, "an integer", depth)))
     };
-    let (least_depth, most_depth) = (depth("mindepth", 0)?, depth("maxdepth", i64::MAX)?);
+    let least_depth = depth("mindepth", 0)?;
+    let most_depth = depth("maxdepth", i64::MAX)?;
     let columns =
         given.text("print")?.unwrap_or("path").split([',', ' ']).filter(|column| !column.is_empty()).collect();
     let types = given.text("type")?;
@@ -52,7 +53,8 @@ fn find<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     }
     given.refuse_rest()?;
 
-    let (arena, found) = (scope.arena, scope.arena.new_list());
+    let arena = scope.arena;
+    let found = scope.arena.new_list();
     let search = Search { arena, patterns, types, least_depth, most_depth, columns, found };
     for location in Location::glob(scope.compilation, &start)? {
         search.visit(&location, 0)?;

@@ -40,12 +40,14 @@ fn count(name: &str, value: Option<Value<'_>>) -> Result<Option<usize>, String> 
 
 fn serialize<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let mut given = Parameters::new(args, &["serializer", "obj"])?;
-    let (serializer, data) = (text("serializer", given.required("serializer")?)?, given.take("obj").into());
+    let serializer = text("serializer", given.required("serializer")?)?;
+    let data = given.take("obj").into();
     let indent = count("indent", given.take("indent"))?;
     let written = match serializer {
         "json" => {
             let margin = indent.map(|width| python::repeat(" ", width));
-            let (sort_keys, ascii) = (given.flag("sort_keys", false), given.flag("ensure_ascii", false));
+            let sort_keys = given.flag("sort_keys", false);
+            let ascii = given.flag("ensure_ascii", false);
             json::dump(data, json::Style { indent: margin.as_deref(), sort_keys, ascii, ..json::Style::default() })?
         }
         "yaml" => {
@@ -69,9 +71,13 @@ fn unordered(value: Value<'_>) -> Value<'_> {
     let _level = budget::descend();
     if let Value::Dict(dict) = value {
         dict.flavor.set(Flavor::Plain);
-        dict.values().for_each(|inner| _ = unordered(inner));
+        for inner in dict.values() {
+            _ = unordered(inner);
+        }
     }
-    value.as_items().into_iter().flatten().for_each(|item| _ = unordered(item));
+    for item in value.as_items().into_iter().flatten() {
+        _ = unordered(item);
+    }
     value
 }
 
@@ -93,9 +99,12 @@ fn deserialize<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 fn banner<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let names = ["width", "commentchar", "borderchar", "blockstart", "blockend", "title", "text", "newline"];
     let [width, comment, border, start, end, title, notice, newline] = args.bind("slsutil.banner", names, 0)?;
-    let (arena, width, comment) =
-        (scope.arena, count("width", width)?.unwrap_or(72), text_or("commentchar", comment, "#")?);
-    let (left, right, length) = (comment.trim_end(), comment.trim(), |text: &str| text.chars().count());
+    let arena = scope.arena;
+    let width = count("width", width)?.unwrap_or(72);
+    let comment = text_or("commentchar", comment, "#")?;
+    let left = comment.trim_end();
+    let right = comment.trim();
+    let length = |text: &str| text.chars().count();
     let room = width.checked_sub(length(left) + length(right) + 2).filter(|&room| room > 0);
     let room = room.ok_or("the width leaves no room for text")?;
     let border: String = text_or("borderchar", border, "#")?.chars().take(1).collect();
@@ -122,7 +131,8 @@ fn banner<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 /// As Python's `textwrap` does by default: tabs are expanded, and other white space becomes a space.
 fn wrapped(text: &str, width: usize) -> Vec<String> {
     budget::take(32 * text.len());
-    let (mut chars, mut line_start) = (Vec::new(), 0);
+    let mut chars = Vec::new();
+    let mut line_start = 0;
     for c in text.chars() {
         let copies = if c == '\t' { 8 - (chars.len() - line_start) % 8 } else { 1 };
         chars.extend(std::iter::repeat_n(if ('\t'..='\r').contains(&c) { ' ' } else { c }, copies));

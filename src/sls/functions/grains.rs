@@ -24,7 +24,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     }),
     ("grains.item", |scope, args| {
         let [default, separator, sanitize] = keywords("grains.item", &args, ["default", "delimiter", "sanitize"])?;
-        let (grains, default) = (scope.compilation.grains(), default.unwrap_or("".into()));
+        let grains = scope.compilation.grains();
+        let default = default.unwrap_or("".into());
         let found = find_each(scope.arena, grains, &args.positional, default, delimiter(separator)?)?;
         Ok(sanitized(scope.arena, found, sanitize))
     }),

@@ -36,7 +36,9 @@ struct Wanted<'a> {
 }
 
 fn query<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
-    let (arena, config, mut given) = (scope.arena, scope.run.config, Parameters::new(args, &["url"])?);
+    let arena = scope.arena;
+    let config = scope.run.config;
+    let mut given = Parameters::new(args, &["url"])?;
     let request = request(scope, &mut given)?;
     let host = request.uri().host().unwrap_or_default().to_owned();
     let terms = terms(scope, &mut given, &host)?;
@@ -56,7 +58,8 @@ fn query<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let (status, cause, body) = match http::send(request, &terms) {
         Ok(answer) if answer.status().is_success() || !wanted.raise_error => return wanted.of(arena, &answer),
         Ok(answer) => {
-            let (code, reason) = (answer.status().as_u16(), answer.status().canonical_reason().unwrap_or("Unknown"));
+            let code = answer.status().as_u16();
+            let reason = answer.status().canonical_reason().unwrap_or("Unknown");
             (Some(code), format!("HTTP {code}: {reason}"), Some(wanted.body(arena, &answer)?))
         }
         Err(Error::Failed(cause)) => (wanted.status.then_some(0), cause, None),
@@ -129,8 +132,11 @@ fn headers(given: &mut Parameters<'_>) -> Result<HeaderMap, String> {
 }
 
 fn terms<'a>(scope: &Scope<'_, 'a>, own: &mut Parameters<'a>, host: &str) -> Result<Terms, String> {
-    let (config, opts) = (scope.run.config, merge::shallow_copy(scope.arena, scope.compilation.opts()));
-    own.take("opts").map(|more| dict("opts", more)).transpose()?.inspect(|more| opts.update(more));
+    let config = scope.run.config;
+    let opts = merge::shallow_copy(scope.arena, scope.compilation.opts());
+    if let Some(more) = own.take("opts").map(|more| dict("opts", more)).transpose()? {
+        opts.update(more);
+    }
     let option = |name| given(opts.field(name)).filter(|value| *value != "".into());
     if own.take("backend").or(option("backend")).is_some_and(|backend| backend != "tornado".into()) {
         return Err("'backend' is supported only with its default, tornado".into());

@@ -27,7 +27,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("match.filter_by", |scope, args| {
         let optional = ["tgt_type", "minion_id", "merge", "merge_lists", "default"];
         let ([table], [kind, id, extra, merge_lists, default]) = args.split("match.filter_by", ["lookup"], optional)?;
-        let (table, kind) = (dict("lookup", table)?, named_kind(kind)?);
+        let table = dict("lookup", table)?;
+        let kind = named_kind(kind)?;
         for (target, value) in table.iter() {
             if !matches(scope, kind, target, id, ":")? {
                 continue;
@@ -44,7 +45,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     }),
     ("match.search_by", |scope, args| {
         let ([table], [kind, id]) = args.split("match.search_by", ["lookup"], ["tgt_type", "minion_id"])?;
-        let (kind, found) = (named_kind(kind)?, scope.arena.new_list());
+        let kind = named_kind(kind)?;
+        let found = scope.arena.new_list();
         for (name, targets) in dict("lookup", table)?.iter() {
             for target in targets.as_items().ok_or_else(|| wrong_type("each value", "a list of targets", targets))? {
                 found.extend(matches(scope, kind, target, id, ":")?.then_some(name));

@@ -15,7 +15,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("slsutil.update", |scope, args| {
         let ([target, source], [recursive, merge_lists]) =
             args.split("slsutil.update", ["dest", "upd"], ["recursive_update", "merge_lists"])?;
-        let (target, source) = (dict("dest", target)?, dict("upd", source)?);
+        let target = dict("dest", target)?;
+        let source = dict("upd", source)?;
         match flag(recursive, true) {
             true => update(scope.arena, target, source, flag(merge_lists, false)),
             false => target.update(source),
@@ -43,7 +44,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("defaults.update", |scope, args| {
         let ([nodes, defaults], [merge_lists, in_place, converts]) =
             args.split("defaults.update", ["dest", "defaults"], DEFAULTS_OPTIONS)?;
-        let (arena, nodes) = (scope.arena, destination(scope.arena, nodes, in_place, converts)?);
+        let arena = scope.arena;
+        let nodes = destination(scope.arena, nodes, in_place, converts)?;
         for (name, own) in nodes.iter() {
             let both = copy_dict(arena, or_empty(arena, "defaults", defaults, converts)?);
             update(arena, both, or_empty(arena, "each value of dest", own, converts)?, flag(merge_lists, true));
@@ -76,7 +78,9 @@ fn merged<'a>(
         ("none", _) => recursed(false),
         ("overwrite", _) => {
             // Salt replaces these in the caller's dict too.
-            second.iter().filter(|&(key, _)| first.contains(key)).for_each(|(key, value)| _ = first.insert(key, value));
+            for (key, value) in second.iter().filter(|&(key, _)| first.contains(key)) {
+                _ = first.insert(key, value);
+            }
             recursed(flag(merge_lists, false))
         }
         ("list", _) => {

@@ -38,7 +38,8 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     }),
     ("pillar.file_exists", |scope, args| {
         let ([path], [saltenv]) = args.split("pillar.file_exists", ["path"], ["saltenv"])?;
-        let (path, saltenv) = (text("path", path)?, saltenv.filter(|env| env.is_truthy()));
+        let path = text("path", path)?;
+        let saltenv = saltenv.filter(|env| env.is_truthy());
         let environments = scope.compilation.environments.iter();
         let environments = environments.filter(|env| saltenv.is_none_or(|name| name.as_str() == Some(&env.name)));
         for root in environments.flat_map(|environment| &environment.roots) {
@@ -82,7 +83,8 @@ fn item<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let [default, separator, pillarenv, saltenv, unmask] =
         keywords("pillar.item", &args, ["default", "delimiter", "pillarenv", "saltenv", "unmask"])?;
     as_it_is([pillarenv, saltenv], unmask)?;
-    let (pillar, default) = (scope.compilation.pillar.get(), given(default).unwrap_or("".into()));
+    let pillar = scope.compilation.pillar.get();
+    let default = given(default).unwrap_or("".into());
     Ok(find_each(scope.arena, pillar, &args.positional, default, delimiter(separator)?)?.into())
 }
 

@@ -34,7 +34,8 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     let mut inner =
         Args { named: args.named.extract_if(.., |(name, _)| !OWN.contains(name)).collect(), ..Args::default() };
     let [name, listed, named, full_return, saltenv] = args.bind("saltutil.runner", OWN, 1)?;
-    let (name, full_return) = (text("name", name.into())?, full_return.is_some_and(Value::is_truthy));
+    let name = text("name", name.into())?;
+    let full_return = full_return.is_some_and(Value::is_truthy);
     let listed = given(listed).map(|listed| listed.as_items().ok_or_else(|| wrong_type("arg", "a list", listed)));
     // They are read as on the command line.
     for item in listed.transpose()?.unwrap_or_default() {
@@ -92,7 +93,8 @@ fn cached<'a>(
 
 fn each_minion<'a>(scope: &Scope<'_, 'a>, runner: &str, part: Part, args: Args<'a>) -> Outcome<'a> {
     let [target, tgt_type] = args.bind(runner, ["tgt", "tgt_type"], usize::from(runner == "cache.grains"))?;
-    let (selector, found) = (Selector::new(scope.run.config), scope.arena.empty_dict());
+    let selector = Selector::new(scope.run.config);
+    let found = scope.arena.empty_dict();
     let target = target.filter(|target| target.is_truthy() || runner == "cache.grains");
     let ids = match target {
         Some(target) => select(&selector, kind(tgt_type)?, target)?,
@@ -114,7 +116,8 @@ fn part_named(name: &str) -> Option<Part> {
 fn list<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let bank = text("bank", args.exactly("cache.list", ["bank"])?[0])?;
     let part = part_named(if bank == "minions" { "grains" } else { bank }).ok_or_else(|| unsupported_bank(bank))?;
-    let (selector, found) = (Selector::new(scope.run.config), scope.arena.new_list());
+    let selector = Selector::new(scope.run.config);
+    let found = scope.arena.new_list();
     for id in selector.accepted().map_err(|error| error.to_string())? {
         found.extend(
             selector.cached(&id, part).map_err(|error| error.to_string())?.map(|_| scope.arena.str(id.as_str())),
@@ -126,7 +129,9 @@ fn list<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
 /// The banks of either layout are answered from whichever is on disk.
 fn fetch<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let [bank, key] = args.exactly("cache.fetch", ["bank", "key"])?;
-    let (bank, key, selector) = (text("bank", bank)?, text("key", key)?, Selector::new(scope.run.config));
+    let bank = text("bank", bank)?;
+    let key = text("key", key)?;
+    let selector = Selector::new(scope.run.config);
     let (id, wanted) = bank.strip_prefix("minions/").map_or((key, bank), |id| (id, key));
     let id = MinionId::new(id).map_err(|error| error.to_string())?;
     let is_accepted = selector.is_accepted(&id).map_err(|error| error.to_string())?;

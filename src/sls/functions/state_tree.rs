@@ -63,7 +63,8 @@ fn exists<'a>(scope: &Scope<'_, 'a>, function: &str, wanted: &[Node], args: Args
 
 fn find_up<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let ([start, names], [saltenv]) = args.split("slsutil.findup", ["startpath", "filenames"], ["saltenv"])?;
-    let (tree, start) = (tree(scope, saltenv)?, text_or("startpath", Some(start), "")?);
+    let tree = tree(scope, saltenv)?;
+    let start = text_or("startpath", Some(start), "")?;
     let exists = |path: &str| has(scope, &tree, path, &[Node::File, Node::Directory]);
     let start = if start.is_empty() { String::new() } else { normalize_path(start) };
     if !start.is_empty() && !exists(&start)? {
@@ -87,7 +88,8 @@ fn read<'a>(scope: &Scope<'_, 'a>, tree: &Environment, path: &str) -> Result<Opt
 
 fn default_of_formula<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let ([key], [default]) = args.split("defaults.get", ["key"], ["default"])?;
-    let (key, tree) = (text("key", key)?, tree(scope, None)?);
+    let key = text("key", key)?;
+    let tree = tree(scope, None)?;
     let (formula, key) = key.split_once(':').unwrap_or((key, ""));
     let at = |file: SourceFile<'_>, offset: usize, problem: &str| {
         let line = file.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
@@ -113,7 +115,8 @@ fn render<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
     let variables = scope.arena.dict(extra.collect::<Vec<_>>());
     let [path, string, pipeline, saltenv, sls] = args.bind(RENDERER, OWN, 0)?;
     given(variables.field("context")).map(|context| dict("context", context)).transpose()?;
-    let (tree, sls) = (tree(scope, saltenv)?, text_or("sls", sls, "")?);
+    let tree = tree(scope, saltenv)?;
+    let sls = text_or("sls", sls, "")?;
     let (file, path) = match (text_or("path", path, "")?, text_or("string", string, "")?) {
         ("", "") => return Err("it needs a path or a string".into()),
         ("", text) => (SourceFile { name: ":string:", text }, ":string:"),
@@ -127,8 +130,8 @@ fn render<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
         },
         _ => return Err("it takes a path or a string, not both".into()),
     };
-    let (inner, pipeline) =
-        (Scope::new(scope.compilation, Some(&tree), file), text_or("default_renderer", pipeline, "jinja|yaml")?);
+    let inner = Scope::new(scope.compilation, Some(&tree), file);
+    let pipeline = text_or("default_renderer", pipeline, "jinja|yaml")?;
     let document = inner.variables(sls, Some(path), Some(variables)).and_then(|variables| {
         // Salt loads these renderers without the pillar.
         variables.insert("pillar", scope.arena.empty_dict().into());

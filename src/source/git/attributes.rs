@@ -62,10 +62,13 @@ impl Rules {
 impl Attributes {
     /// `rules` has an entry for the top and for each folder of `path`.
     pub fn of(path: &[&str], rules: &[Option<&Rules>]) -> Self {
-        let (mut found, top) = (Attributes::default(), rules.first().copied().flatten());
+        let mut found = Attributes::default();
+        let top = rules.first().copied().flatten();
         for (depth, rules) in rules.iter().enumerate().rev().filter_map(|(depth, rules)| Some((depth, (*rules)?))) {
             let matching = rules.lines.iter().rev().filter(|(pattern, _)| pattern.matches(&path[depth..]));
-            matching.for_each(|(_, settings)| found.fill(settings, top));
+            for (_, settings) in matching {
+                found.fill(settings, top);
+            }
         }
         found
     }
@@ -142,7 +145,8 @@ impl Pattern {
 /// git's globs have escapes and classes, which Python's lack.
 fn as_glob(part: &str) -> String {
     let part = CLASSES.iter().fold(part.replace("[^", "[!"), |part, (class, members)| part.replace(class, members));
-    let (mut glob, mut letters) = (String::new(), part.chars());
+    let mut glob = String::new();
+    let mut letters = part.chars();
     while let Some(letter) = letters.next() {
         match (letter == '\\').then(|| letters.next()).flatten() {
             Some(magic @ ('*' | '?' | '[')) => glob.extend(['[', magic, ']']),
@@ -194,8 +198,8 @@ fn setting(word: &str) -> (String, State) {
 fn is_plain_text(content: &[u8]) -> bool {
     let content = content.strip_suffix(b"\x1a").unwrap_or(content);
     let is_control = |byte: &&u8| byte.is_ascii_control() && !b"\x08\t\x1b\x0c\n".contains(byte);
-    let (controls, line_ends) =
-        (content.iter().filter(is_control).count(), memchr::memchr_iter(b'\n', content).count());
+    let controls = content.iter().filter(is_control).count();
+    let line_ends = memchr::memchr_iter(b'\n', content).count();
     memchr::memchr2(b'\r', 0, content).is_none() && controls <= (content.len() - controls - line_ends) / 128
 }
 
@@ -212,7 +216,8 @@ fn with_crlf(content: &[u8]) -> Vec<u8> {
 
 fn with_id(content: &[u8], id: Oid) -> Vec<u8> {
     const MARK: &[u8] = b"$Id$";
-    let (mut converted, mut start) = (Vec::new(), 0);
+    let mut converted = Vec::new();
+    let mut start = 0;
     for at in memchr::memmem::find_iter(content, MARK) {
         converted.extend([&content[start..at], format!("$Id: {id} $").as_bytes()].concat());
         start = at + MARK.len();

@@ -71,9 +71,11 @@ impl Export {
     /// Shows everything below the root, in no order. Says whether there is such a root.
     pub fn walk(&self, mut visit: impl FnMut(&str, Item<'_>)) -> Result<bool, String> {
         let Some(top) = self.top()? else { return Ok(false) };
-        let (mut pending, mut count) = (vec![(String::new(), top.id)], 0);
+        let mut pending = vec![(String::new(), top.id)];
+        let mut count = 0;
         while let Some((mut path, id)) = pending.pop() {
-            let (folder, folder_length) = (self.objects.folder(id)?, path.len());
+            let folder = self.objects.folder(id)?;
+            let folder_length = path.len();
             count += folder.names.len();
             if count > self.objects.caches.max_entries {
                 return Err(too_many_entries(&self.origin, self.objects.caches.max_entries));

@@ -95,7 +95,8 @@ pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -
     };
     // `insteadOf` in git's configuration may have changed the URL.
     let host_keys = HostKeys::for_url(&String::from_utf8_lossy(connection.url_bytes()));
-    let (host_keys, refusal) = (host_keys.transpose().map_err(FetchError::Remote)?, Cell::new(None));
+    let host_keys = host_keys.transpose().map_err(FetchError::Remote)?;
+    let refusal = Cell::new(None);
     let mut callbacks = callbacks(remote, progress);
     if let Some((keys, home)) = host_keys.as_ref().zip(STAND_IN_HOME.get()) {
         keys.hint(home).map_err(|error| FetchError::Remote(format!("cannot write in {}: {error}", home.display())))?;

@@ -107,7 +107,8 @@ impl Folder {
         let text = fs::read_to_string(self.0.join(HISTORY)).unwrap_or_default();
         let mut lines = text.splitn(3, '\n');
         let mut time = || UNIX_EPOCH.checked_add(Duration::from_secs(lines.next()?.parse().ok()?));
-        let (attempt, success) = (time(), time());
+        let attempt = time();
+        let success = time();
         History { attempt, success, error: lines.next().filter(|error| !error.is_empty()).map(str::to_owned) }
     }
 

@@ -52,7 +52,8 @@ impl HostKeys {
 
     fn in_text(text: &str, host: &str, port: u16) -> Self {
         let label = if port == 22 { host.to_owned() } else { format!("[{host}]:{port}") };
-        let (mut exact, portless) = (HostKeys::named(text, &label), HostKeys::named(text, host));
+        let mut exact = HostKeys::named(text, &label);
+        let portless = HostKeys::named(text, host);
         if exact.trusted.is_empty() {
             exact.trusted = portless.trusted;
         }
@@ -61,7 +62,8 @@ impl HostKeys {
     }
 
     fn named(text: &str, name: &str) -> Self {
-        let (mut keys, name) = (HostKeys::default(), name.to_lowercase());
+        let mut keys = HostKeys::default();
+        let name = name.to_lowercase();
         for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
             let words: Vec<_> = line.split_ascii_whitespace().collect();
             let (list, hosts, kind, encoded) = match words[..] {
@@ -93,7 +95,8 @@ impl HostKeys {
         DirBuilder::new().recursive(true).mode(0o700).create(stand_in_home.join(".ssh"))?;
         let lock = File::open(stand_in_home)?;
         lock.lock()?;
-        let (old, start) = (fs::read_to_string(&path).unwrap_or_default(), format!("{} ", self.label));
+        let old = fs::read_to_string(&path).unwrap_or_default();
+        let start = format!("{} ", self.label);
         let others = old.split_inclusive('\n').filter(|line| !line.starts_with(&start)).map(str::to_owned);
         let usable = self.trusted.iter().filter(|key| self.judge(&key.bytes).is_ok());
         // A whole key may be more than libssh2 reads in a line, and the type is all that counts.

@@ -225,7 +225,8 @@ impl Mirror {
 
     fn conclude(&self, error: Option<String>) {
         FETCHES.count(if error.is_none() { "ok" } else { "failed" });
-        let (mut history, now) = (self.history.lock(), Some(SystemTime::now()));
+        let mut history = self.history.lock();
+        let now = Some(SystemTime::now());
         *history = History { attempt: now, success: if error.is_none() { now } else { history.success }, error };
         // A disk that refuses this refuses fetches too, and those say so.
         _ = self.folder.save_history(&history);

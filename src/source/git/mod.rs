@@ -99,7 +99,8 @@ impl Mirrors {
             fetch::configure_libgit2(cachedir, limits)
                 .map_err(|error| format!("cannot set up libgit2: {}", error.message()))?;
         }
-        let (mut mirrors, mut intervals) = (Vec::<Arc<Mirror>>::new(), Vec::new());
+        let mut mirrors = Vec::<Arc<Mirror>>::new();
+        let mut intervals = Vec::new();
         for remote in remotes {
             if mirrors.iter().all(|mirror| mirror.remote != *remote) {
                 let asked = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
@@ -125,17 +126,23 @@ impl Mirrors {
     /// Fetches each remote now and then at its interval, until dropped, and deletes the mirrors of other remotes.
     /// Keeps Salt's caches at what is served. Only the daemon may call it.
     pub async fn poll(self: Arc<Self>, installed_salt: Option<String>) {
-        let (poller, mut loops) = (Arc::new(Poller::new(self.fetches)), JoinSet::new());
+        let poller = Arc::new(Poller::new(self.fetches));
+        let mut loops = JoinSet::new();
         for (mirror, every) in self.mirrors.iter().zip(&self.intervals) {
             loops.spawn(poller.clone().keep_fresh(mirror.clone(), *every));
         }
         let own = self.clone();
         loops.spawn_blocking(move || {
             own.delete_others();
-            installed_salt.inspect(|release| own.salt_caches.iter().for_each(|cache| cache.found(release)));
+            if let Some(release) = &installed_salt {
+                for cache in &own.salt_caches {
+                    cache.found(release);
+                }
+            }
         });
         while !self.salt_caches.is_empty() {
-            let (news, own) = (self.shared.news.notified(), self.clone());
+            let news = self.shared.news.notified();
+            let own = self.clone();
             _ = tokio::task::spawn_blocking(move || own.update_salt_caches(|_| true)).await;
             _ = timeout(SALT_CACHE_PERIOD, news).await;
         }
@@ -146,7 +153,9 @@ impl Mirrors {
         for cache in self.salt_caches.iter().filter(|cache| is_chosen(&cache.remote)) {
             // What an earlier process left may be older than what Salt has fetched since.
             let mirror = self.mirror(&cache.remote).ok().filter(|mirror| mirror.is_fresh());
-            mirror.and_then(|mirror| mirror.view().ok()).inspect(|view| cache.follow(view));
+            if let Some(view) = mirror.and_then(|mirror| mirror.view().ok()) {
+                cache.follow(&view);
+            }
         }
     }
 
@@ -213,7 +222,9 @@ impl Mirrors {
         let fetch_some = || {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             let indices = indices.take_while(|&index| index < remotes.len());
-            indices.filter(|&index| first_of(index) == index).for_each(|index| _ = outcome(index));
+            for index in indices.filter(|&index| first_of(index) == index) {
+                _ = outcome(index);
+            }
         };
         std::thread::scope(|scope| {
             for _ in 1..self.fetches.min(remotes.len()) {

@@ -41,7 +41,8 @@ fn offset_of(index: &File, id: Oid) -> io::Result<Option<u64>> {
         return Ok(None);
     }
     let count = u64::from(u32::from_be_bytes(bytes_at(index, IDS - 4)?));
-    let (mut low, mut high) = (0, count);
+    let mut low = 0;
+    let mut high = count;
     while low < high {
         let middle = low.midpoint(high);
         match bytes_at::<{ ID_BYTES as usize }>(index, IDS + middle * ID_BYTES)?.as_slice().cmp(id.as_bytes()) {

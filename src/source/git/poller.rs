@@ -28,7 +28,8 @@ impl Poller {
 
     pub async fn keep_fresh(self: Arc<Self>, mirror: Arc<Mirror>, every: Duration) {
         verify(&mirror).await;
-        let (mut retry, mut is_slow) = (FIRST_RETRY, false);
+        let mut retry = FIRST_RETRY;
+        let mut is_slow = false;
         loop {
             let started = Instant::now();
             is_slow = self.refresh(&mirror, is_slow).await;

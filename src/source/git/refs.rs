@@ -229,7 +229,9 @@ impl Offer {
     fn digest(&self) -> [u8; 32] {
         let mut hasher = openssl::sha::Sha256::new();
         for (name, id) in &self.0 {
-            [id.as_bytes(), name.as_bytes(), b"\0"].into_iter().for_each(|part| hasher.update(part));
+            for part in [id.as_bytes(), name.as_bytes(), b"\0"] {
+                hasher.update(part);
+            }
         }
         hasher.finish()
     }

@@ -37,7 +37,8 @@ pub fn due(store: &Path) -> io::Result<Option<Chore>> {
         return Ok(None);
     }
     // A pack that outweighs all smaller ones is left alone, so that an object is seldom packed again.
-    let (mut merged, mut bytes) = (0, 0);
+    let mut merged = 0;
+    let mut bytes = 0;
     for (index, pack) in packs.iter().enumerate() {
         if bytes + pack.bytes > MAX_MERGED_BYTES {
             break;
@@ -72,7 +73,8 @@ pub fn merge(old: &Repository, kept: &[PackFile], new: &Repository) -> Result<()
 }
 
 pub fn write_pack(builder: &mut PackBuilder<'_>, objects: &Odb<'_>) -> Result<(), Box<dyn Error>> {
-    let (mut writer, mut written) = (objects.packwriter()?, Ok(()));
+    let mut writer = objects.packwriter()?;
+    let mut written = Ok(());
     let built = builder.foreach(|bytes| {
         written = writer.write_all(bytes);
         written.is_ok()

@@ -64,7 +64,8 @@ impl SaltCache {
 
     /// Does what Salt's master does on its first start, so that [`SaltCache::follow`] can make the clone.
     pub fn found(&self, salt_release: &str) {
-        let (root, version) = (self.gitfs_root(), self.gitfs_root().join(VERSION_FILE));
+        let root = self.gitfs_root();
+        let version = self.gitfs_root().join(VERSION_FILE);
         if self.remote.role == Role::Gitfs && !root.exists() {
             // Without it, Salt's tools make the clone, and it is filled then.
             _ = fs::create_dir(root).and_then(|()| fs::write(version, salt_release));
@@ -210,7 +211,8 @@ fn keep_checked_out(clone: &Repository, view: &View) -> Result<(), Box<dyn Error
     if lost.is_empty() {
         return Ok(());
     }
-    let (mut history, mut builder) = (clone.revwalk()?, clone.packbuilder()?);
+    let mut history = clone.revwalk()?;
+    let mut builder = clone.packbuilder()?;
     lost.into_iter().try_for_each(|id| history.push(id))?;
     view.refs().commits().try_for_each(|commit| history.hide(commit.id))?;
     builder.insert_walk(&mut history)?;

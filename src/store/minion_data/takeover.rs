@@ -39,7 +39,8 @@ impl MinionData {
     /// Puts the minion's current data in the layout that is written, where the Salt to go back to will look.
     /// Says whether anything had to be copied. Nothing else may be writing the cache.
     fn adopt(&self, id: &MinionId) -> Result<bool, Error> {
-        let (own, other) = (self.grains_and_mine(id, self.layout), self.grains_and_mine(id, self.layout.other()));
+        let own = self.grains_and_mine(id, self.layout);
+        let other = self.grains_and_mine(id, self.layout.other());
         let Some(other_time) = newest(&other) else { return Ok(false) };
         let other_is_current = Some(other_time) > newest(&own);
         if own[0].exists() && other[0].exists() {
@@ -50,7 +51,8 @@ impl MinionData {
         if !other_is_current && !lacks_something {
             return Ok(false);
         }
-        let (grains, pillar) = (self.read(id, Part::Grains)?, self.read(id, Part::Pillar)?);
+        let grains = self.read(id, Part::Grains)?;
+        let pillar = self.read(id, Part::Pillar)?;
         if let Some(mine) = self.read(id, Part::Mine)? {
             update(&own[1], &mine)?;
         }
@@ -82,7 +84,8 @@ mod tests {
 
     /// Writes `{v: day}` as grains, pillar and perhaps the mine, as a Salt that knows only `layout` did on that day.
     fn cache(cachedir: &Path, layout: Layout, day: u8, has_mine: bool) -> Vec<u8> {
-        let (data, value) = (MinionData::new(cachedir, layout), vec![0x81, 0xa1, b'v', day]);
+        let data = MinionData::new(cachedir, layout);
+        let value = vec![0x81, 0xa1, b'v', day];
         data.write(&web(), &value, &value, None).unwrap();
         let [grains, mine] = data.grains_and_mine(&web(), layout);
         if has_mine {

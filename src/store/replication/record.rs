@@ -246,8 +246,8 @@ mod tests {
 
     #[test]
     fn a_seal_holds_only_under_its_key_and_name() {
-        let (key, record) =
-            (SharedKey::random().unwrap(), Record::named(Kind::Key(Status::Pending), "web", Some(b"pem".into())));
+        let key = SharedKey::random().unwrap();
+        let record = Record::named(Kind::Key(Status::Pending), "web", Some(b"pem".into()));
         let stored = Record { body: record.sealed(&key).unwrap(), ..record.clone() };
         assert_eq!(stored.clone().opened(&key).unwrap().body, record.body);
         assert!(stored.clone().opened(&SharedKey::random().unwrap()).is_none());

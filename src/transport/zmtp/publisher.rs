@@ -39,7 +39,8 @@ impl Zmtp {
         let period = self.dispatcher.master().config.limits.subscriber_ping_seconds;
         let mut pings = interval_at(Instant::now() + period, period);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut subscriptions, mut unanswered) = (Subscriptions::default(), 0);
+        let mut subscriptions = Subscriptions::default();
+        let mut unanswered = 0;
         let behind = ConnectionError::SubscriberBehind;
         loop {
             let (head, body) = tokio::select! {

@@ -29,7 +29,8 @@ fn wait(task: &Task<'_>) -> Result<Outcome, String> {
     if task.is_test() {
         return Ok(Outcome::new(None, format!("Orchestration would wait for event '{pattern}'")));
     }
-    let (began, key) = (Instant::now(), task.text("event_id").unwrap_or("id".into()));
+    let began = Instant::now();
+    let key = task.text("event_id").unwrap_or("id".into());
     let deadline = began + task.seconds("timeout")?.unwrap_or(TIMEOUT);
     let mut events = task.orchestration.master.events.listen();
     let clock = tokio::runtime::Builder::new_current_thread().enable_time().build();

@@ -82,7 +82,10 @@ fn state(task: &Task<'_>) -> Result<Outcome, String> {
     }
 
     let (excused, warnings) = excused(task);
-    let (changes, mut failed, mut details, mut unchanged) = (task.arena.empty_dict(), vec![], String::new(), vec![]);
+    let changes = task.arena.empty_dict();
+    let mut failed = vec![];
+    let mut details = String::new();
+    let mut unchanged = vec![];
     for &Return { id, result, .. } in &returns.minions {
         let states = result.unwrap_or(false.into());
         let mut each = states.as_dict().into_iter().flat_map(Dict::values);
@@ -146,7 +149,8 @@ fn function(task: &Task<'_>) -> Result<Outcome, String> {
     if returns.minions.is_empty() {
         return Ok(Outcome { warnings, ..Outcome::failure("No minions responded") });
     }
-    let (judge, mut failed) = (task.text("fail_function").filter(|name| !name.is_empty()), Vec::new());
+    let judge = task.text("fail_function").filter(|name| !name.is_empty());
+    let mut failed = Vec::new();
     for &Return { id, result, has_bad_status } in &returns.minions {
         let is_good = match (result, &judge) {
             (None | Some(Value::Bool(false)), _) => false,
@@ -184,8 +188,11 @@ fn publish<'a>(
     named: &'a Dict<'a>,
     expects_minions: bool,
 ) -> Result<Returns<'a>, String> {
-    let (orchestration, arena, plan) = (task.orchestration, task.arena, plan(task)?);
-    let (target, kind) = (Value::from(task.get("tgt")), task.text("tgt_type").unwrap_or("glob".into()));
+    let orchestration = task.orchestration;
+    let arena = task.arena;
+    let plan = plan(task)?;
+    let target = Value::from(task.get("tgt"));
+    let kind = task.text("tgt_type").unwrap_or("glob".into());
     let returners = task.get("ret").unwrap_or("".into());
     let options =
         || Map::new().with_some("ret_config", task.get("ret_config")).with_some("ret_kwargs", task.get("ret_kwargs"));
@@ -208,7 +215,8 @@ fn publish<'a>(
     let gathered = orchestration.master.jobs.run(&load.with("kwargs", options()).finish(), &plan)?.unwrap_or_default();
 
     // A batch run in Salt hands on neither the job's id, nor exit statuses, nor the minions that it could not reach.
-    let (is_batch, mut minions) = (plan.batch.is_some(), Vec::new());
+    let is_batch = plan.batch.is_some();
+    let mut minions = Vec::new();
     let unknown = gathered.missing.iter().filter(|id| !gathered.answers.contains_key(*id)).map(|id| (id, &None));
     for (id, answer) in gathered.answers.iter().chain(unknown) {
         let answer = answer.as_ref().map(|answer| unpack(arena, answer));

@@ -118,7 +118,8 @@ fn screen_several(arguments: &Dict<'_>) -> Result<(), CallError> {
 }
 
 fn several<'a>(task: &Task<'a>) -> Result<Outcome, String> {
-    let (arena, orchestration) = (task.arena, task.orchestration);
+    let arena = task.arena;
+    let orchestration = task.orchestration;
     let Some(entries) = task.get("runners").and_then(entries) else {
         return Ok(Outcome::failure("The runners parameter must be a string or dict."));
     };
@@ -139,7 +140,8 @@ fn several<'a>(task: &Task<'a>) -> Result<Outcome, String> {
         started.into_iter().map(Work::finish).collect::<Result<Vec<_>, String>>()
     })?;
 
-    let (results, mut failed) = (arena.empty_dict(), Vec::new());
+    let results = arena.empty_dict();
+    let mut failed = Vec::new();
     for ((id, ..), ending) in entries.into_iter().zip(endings) {
         let result = ending.result.to_value(arena);
         if !ending.is_success() || holds_error(result) || result.field("exit_code").is_some_and(Value::is_truthy) {

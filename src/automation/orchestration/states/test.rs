@@ -86,7 +86,8 @@ fn configurable(task: &Task<'_>) -> Result<Outcome, String> {
         other if other.to_string().eq_ignore_ascii_case("random") => Ok(RandomState::new().hash_one(name) & 1 == 0),
         _ => Err(format!("'{name}' must be True, False or 'Random'")),
     };
-    let (has_changes, result) = (choice("changes")?, choice("result")?);
+    let has_changes = choice("changes")?;
+    let result = choice("result")?;
     let mut outcome = Outcome::new(Some(result), comment(task, "comment", ""));
     outcome.warnings = task.get("warnings").into_iter().flat_map(listed).map(|line| line.to_string()).collect();
     if task.is_test() {
@@ -113,7 +114,8 @@ fn react(task: &Task<'_>) -> Result<Outcome, String> {
 
 fn check_pillar(task: &Task<'_>) -> Result<Outcome, String> {
     let pillar = unpack(task.arena, task.pillar);
-    let (mut failed, mut passed) = (LinkedHashMap::new(), LinkedHashMap::new());
+    let mut failed = LinkedHashMap::new();
+    let mut passed = LinkedHashMap::new();
     for (argument, class, suits) in PILLAR_CHECKS {
         for key in task.get(argument).filter(|keys| keys.is_truthy()).into_iter().flat_map(listed) {
             let key = key.to_string();

@@ -13,7 +13,8 @@ const MAX_HEIGHT: u32 = 500;
 impl Parser<'_> {
     /// An expression, or several with commas, which make a tuple.
     pub fn tuple(&mut self, item: fn(&mut Self) -> Parsed<Expr>) -> Parsed<Expr> {
-        let (line, first) = (self.line(), item(self)?);
+        let line = self.line();
+        let first = item(self)?;
         if !self.at(",") {
             return Ok(first);
         }
@@ -28,7 +29,8 @@ impl Parser<'_> {
         let _level = budget::descend();
         let mut result = self.unconditional()?;
         while self.skip("if") {
-            let (line, condition) = (self.line(), self.unconditional()?.into());
+            let line = self.line();
+            let condition = self.unconditional()?.into();
             let otherwise = if self.skip("else") { Some(self.expression()?.into()) } else { None };
             result = self.node(line, Kind::Conditional { then: result.into(), condition, otherwise })?;
         }
@@ -44,7 +46,8 @@ impl Parser<'_> {
     fn chain(&mut self, operators: &[&str], operand: fn(&mut Self) -> Parsed<Expr>) -> Parsed<Expr> {
         let mut left = operand(self)?;
         while operators.contains(&self.word(0)) {
-            let (line, word) = (self.line(), self.word(0));
+            let line = self.line();
+            let word = self.word(0);
             self.take();
             let pair = Box::new([left, operand(self)?]);
             let kind = match Operator::written(word) {
@@ -81,7 +84,8 @@ impl Parser<'_> {
     }
 
     fn comparison(&mut self) -> Parsed<Expr> {
-        let (line, first) = (self.line(), self.sum()?);
+        let line = self.line();
+        let first = self.sum()?;
         let mut rest = Vec::new();
         loop {
             let comparison = match self.word(0) {
@@ -107,7 +111,8 @@ impl Parser<'_> {
     }
 
     fn concatenation(&mut self) -> Parsed<Expr> {
-        let (line, first) = (self.line(), self.product()?);
+        let line = self.line();
+        let first = self.product()?;
         if !self.at("~") {
             return Ok(first);
         }
@@ -131,7 +136,8 @@ impl Parser<'_> {
                 let step = self.step(false)?;
                 self.node(line, Kind::Apply(result.into(), step.into()))?
             } else if self.skip("is") {
-                let (negated, step) = (self.skip("not"), self.step(true)?);
+                let negated = self.skip("not");
+                let step = self.step(true)?;
                 let test = self.node(line, Kind::Apply(result.into(), step.into()))?;
                 if negated { self.node(line, Kind::Not(test.into()))? } else { test }
             } else if self.skip("(") {
@@ -145,7 +151,8 @@ impl Parser<'_> {
 
     /// A filter or a test, from its name on.
     pub fn step(&mut self, is_test: bool) -> Parsed<Step> {
-        let (line, mut name) = (self.line(), self.name()?.to_owned());
+        let line = self.line();
+        let mut name = self.name()?.to_owned();
         while self.skip(".") {
             name.extend([".", self.name()?]);
         }
@@ -164,7 +171,8 @@ impl Parser<'_> {
     }
 
     fn signed(&mut self) -> Parsed<Expr> {
-        let (line, negative) = (self.line(), self.at("-"));
+        let line = self.line();
+        let negative = self.at("-");
         if !self.skip("-") && !self.skip("+") {
             return self.postfixed();
         }

@@ -69,8 +69,12 @@ impl Resolver {
     ) -> Parsed<()> {
         self.frames.push(0);
         let outer = self.open(Position { at_top, ..Position::default() });
-        parameters.iter_mut().map(|(name, _)| name).chain(&mut function.implicit).for_each(|name| self.declare(name));
-        parameters.iter_mut().flat_map(|(_, default)| default).for_each(|default| self.survey_reads(default));
+        for name in parameters.iter_mut().map(|(name, _)| name).chain(&mut function.implicit) {
+            self.declare(name);
+        }
+        for default in parameters.iter_mut().flat_map(|(_, default)| default) {
+            self.survey_reads(default);
+        }
         self.fill(&mut function.scope)?;
         parameters.iter_mut().flat_map(|(_, default)| default).try_for_each(|default| self.bind_expr(default))?;
         self.close(outer);
@@ -183,7 +187,9 @@ impl Resolver {
                 Action::Macro(variable, _) => self.write(&variable.name, start),
                 Action::CallBlock(callee, arguments, _) => {
                     self.survey_reads(callee);
-                    arguments.iter_mut().for_each(|(_, value)| self.survey_reads(value));
+                    for (_, value) in arguments.iter_mut() {
+                        self.survey_reads(value);
+                    }
                 }
                 Action::Include { source, .. } => self.survey_reads(&mut source.name),
                 Action::Import(source, variable) => {
@@ -192,7 +198,9 @@ impl Resolver {
                 }
                 Action::FromImport(source, names) => {
                     self.survey_reads(&mut source.name);
-                    names.iter().for_each(|(_, variable)| self.write(&variable.name, start));
+                    for (_, variable) in names.iter() {
+                        self.write(&variable.name, start);
+                    }
                 }
             }
         }
@@ -248,7 +256,9 @@ impl Resolver {
             Action::With(assignments, scope) => {
                 assignments.iter_mut().try_for_each(|(_, value)| self.bind_expr(value))?;
                 let outer = self.open_plain();
-                assignments.iter_mut().for_each(|(target, _)| self.declare_target(target));
+                for (target, _) in assignments.iter_mut() {
+                    self.declare_target(target);
+                }
                 self.fill(scope)?;
                 self.close(outer);
             }
@@ -273,11 +283,15 @@ impl Resolver {
             }
             Action::FromImport(source, names) => {
                 self.bind_source(source)?;
-                names.iter_mut().for_each(|(_, variable)| self.bind_variable(variable));
+                for (_, variable) in names.iter_mut() {
+                    self.bind_variable(variable);
+                }
             }
             Action::Block { at_top, locals, .. } => {
                 *at_top = self.position.at_top;
-                locals.iter_mut().for_each(|locals| *locals = self.locals());
+                for locals in locals.iter_mut() {
+                    *locals = self.locals();
+                }
             }
         }
         Ok(())
@@ -294,7 +308,9 @@ impl Resolver {
             self.close(outer);
         }
         let outer = self.open(Position { in_loop: true, ..Position::default() });
-        node.state.iter_mut().for_each(|state| self.declare(state));
+        for state in node.state.iter_mut() {
+            self.declare(state);
+        }
         self.declare_target(&mut node.target);
         self.fill(&mut node.body)?;
         self.close(Position { in_loop: outer.in_loop && !recursive, ..outer });
@@ -306,7 +322,9 @@ impl Resolver {
 
     fn bind_source(&mut self, source: &mut Source) -> Parsed<()> {
         source.at_top = self.position.at_top;
-        source.locals.iter_mut().for_each(|locals| *locals = self.locals());
+        for locals in source.locals.iter_mut() {
+            *locals = self.locals();
+        }
         self.bind_expr(&mut source.name)
     }
 

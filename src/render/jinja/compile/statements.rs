@@ -93,7 +93,8 @@ impl<'s> Parser<'s> {
                 add(Action::FilterBlock(self.scope(tag, line, "endfilter")?, steps));
             }
             "macro" => {
-                let (name, parameters) = (self.assignable_name()?, self.parameters()?);
+                let name = self.assignable_name()?;
+                let parameters = self.parameters()?;
                 add(Action::Macro(Variable::new(name), self.macro_body(name, parameters, tag, line)?));
             }
             "call" => {
@@ -163,7 +164,8 @@ impl<'s> Parser<'s> {
         if self.mentions[start..].contains(&("loop", false)) {
             return Err(SyntaxError { cause: "'loop' cannot be assigned within a loop".into(), line });
         }
-        let (body, frame_size) = (Scope { entry: Vec::new(), body }, recursive.then_some(0));
+        let body = Scope { entry: Vec::new(), body };
+        let frame_size = recursive.then_some(0);
         Ok(Action::For(For { target, items, condition, body, otherwise, state, frame_size }.into()))
     }
 
@@ -189,7 +191,9 @@ impl<'s> Parser<'s> {
     }
 
     fn block(&mut self, line: u32) -> Parsed<Action> {
-        let (name, scoped, required) = (self.name()?, self.skip("scoped"), self.skip("required"));
+        let name = self.name()?;
+        let scoped = self.skip("scoped");
+        let required = self.skip("required");
         let start = self.mentions.len();
         let body = self.scope("block", line, "endblock")?.body;
         self.skip(name);

@@ -39,7 +39,8 @@ fn zip<'a>(engine: &Engine<'a, '_>, name: &str, value: Value<'a>, args: &Args<'a
     let mut args = args.clone();
     let option = args.take_named(if name == "zip" { "strict" } else { "fillvalue" });
     let columns = columns(engine, name, value, &args)?;
-    let (shortest, longest) = (columns.iter().map(Vec::len).min(), columns.iter().map(Vec::len).max());
+    let shortest = columns.iter().map(Vec::len).min();
+    let longest = columns.iter().map(Vec::len).max();
     if name == "zip" && python::flag(option)? && shortest != longest {
         return Err("zip() was given lists of different lengths".into());
     }
@@ -92,7 +93,8 @@ fn arrange<'a>(engine: &Engine<'a, '_>, columns: &[Vec<Value<'a>>], length: usiz
     python::allow_items(length);
     let column = |place: usize| &columns[place % columns.len()];
     engine.generator(|add| {
-        let (mut chosen, mut from) = (Vec::new(), 0);
+        let mut chosen = Vec::new();
+        let mut from = 0;
         loop {
             let place = chosen.len();
             let is_allowed = |&next: &usize| {

@@ -34,7 +34,8 @@ pub const SALT: Table = &[
     }),
     ("flatten", |engine, value, args| {
         let [levels, keeps_nulls] = args.bind("flatten", ["levels", "preserve_nulls"], 0)?;
-        let (flat, levels) = (engine.arena.new_list(), given(levels).map_or(Ok(usize::MAX), count)?);
+        let flat = engine.arena.new_list();
+        let levels = given(levels).map_or(Ok(usize::MAX), count)?;
         flatten(engine, value, levels, flag(keeps_nulls)?, flat).map(|()| Value::List(flat))
     }),
     ("traverse", traverse),
@@ -70,7 +71,8 @@ fn unique<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<Value<'a>> {
     if is_hashable_type(value) {
         return python::set_operation(engine, "union", value, Value::Tuple(&[]));
     }
-    let (kept, seen) = (engine.arena.new_list(), engine.arena.empty_dict());
+    let kept = engine.arena.new_list();
+    let seen = engine.arena.empty_dict();
     for item in engine.collect(value)? {
         let is_new =
             if item.is_hashable() { seen.insert(item, item).is_none() } else { !kept.to_vec().contains(&item) };
@@ -156,7 +158,8 @@ fn compare_lists<'a>(engine: &Engine<'a, '_>, old: Value<'a>, args: &Args<'a>) -
 }
 
 fn compare_dicts<'a>(engine: &Engine<'a, '_>, old: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
-    let (old, new) = (mapping(old)?, mapping(args.exactly("compare_dicts", ["new"])?[0])?);
+    let old = mapping(old)?;
+    let new = mapping(args.exactly("compare_dicts", ["new"])?[0])?;
     budget::spend(old.len() + new.len());
     let changes = new.keys().chain(old.keys()).filter_map(|key| {
         let change = match (old.get(key), new.get(key)) {

@@ -86,7 +86,8 @@ fn uuid(name: &[u8]) -> String {
 
 /// As Python does: it skips foreign characters and stray padding, and stops at padding that ends a group.
 pub fn base64_decode(text: &[u8]) -> Outcome<Vec<u8>> {
-    let (mut symbols, mut padding) = (Vec::new(), 0);
+    let mut symbols = Vec::new();
+    let mut padding = 0;
     for &byte in text {
         if byte.is_ascii_alphanumeric() || b"+/".contains(&byte) {
             symbols.push(byte);

@@ -29,7 +29,8 @@ pub const JINJA: Table = &[
 ];
 
 fn striptags<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
-    let (mut rest, mut kept) = (str_of(engine.arena, value)?, String::new());
+    let mut rest = str_of(engine.arena, value)?;
+    let mut kept = String::new();
     while let Some((before, tag)) = rest.split_once('<')
         && let Some((_, after)) =
             tag.strip_prefix("!--").map_or(tag.split_once('>'), |comment| comment.split_once("-->"))

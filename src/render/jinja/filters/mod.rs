@@ -69,7 +69,8 @@ static KNOWN: LazyLock<[[HashMap<&str, Filter>; 2]; 2]> = LazyLock::new(|| {
 
 pub fn find(name: &str, is_test: bool, with_salt: bool) -> Outcome<Filter> {
     lookup(name, is_test, with_salt).ok_or_else(|| {
-        let (kind, near) = (if is_test { "test" } else { "filter" }, suggestion(name, names(is_test, with_salt)));
+        let kind = if is_test { "test" } else { "filter" };
+        let near = suggestion(name, names(is_test, with_salt));
         format!("unknown {kind} '{}'{near}", shorten(name))
     })
 }

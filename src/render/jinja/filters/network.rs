@@ -39,7 +39,9 @@ pub(super) const SALT: Table = &[
             // Python leaves out an IPv6 network's first address, which is its routers'.
             let skipped = usize::from(net.addr().is_ipv6() && net.prefix_len() < 127);
             let hosts = engine.arena.new_list();
-            net.hosts().skip(skipped).for_each(|host| hosts.push(engine.arena.str(address_text(host))));
+            for host in net.hosts().skip(skipped) {
+                hosts.push(engine.arena.str(address_text(host)));
+            }
             Value::List(hosts)
         })
     }),

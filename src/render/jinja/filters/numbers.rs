@@ -54,7 +54,8 @@ fn int<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcom
 
 fn round<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
     let [precision, method] = args.bind("round", ["precision", "method"], 0)?;
-    let (arena, precision) = (engine.arena, precision.unwrap_or(Value::Int(0)));
+    let arena = engine.arena;
+    let precision = precision.unwrap_or(Value::Int(0));
     let whole = |value| int_of(arena, value)?.ok_or_else(|| "NaN cannot be rounded".to_owned());
     let direction = match (method.map_or(Ok("common"), text)?, value) {
         _ if !value.is_number() => return Err(wrong_type("a number", value)),

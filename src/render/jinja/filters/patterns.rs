@@ -48,9 +48,12 @@ fn replace<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Ou
     let ([pattern, replacement], [ignore_case, multiline]) =
         args.split("regex_replace", ["rgx", "val"], ["ignorecase", "multiline"])?;
     let flags = Flags { ignore_case: flag(ignore_case)?, multiline: flag(multiline)?, anchored: false };
-    let (regex, whole) = (Regex::new(text(pattern)?, flags)?, text(value)?);
+    let regex = Regex::new(text(pattern)?, flags)?;
+    let whole = text(value)?;
     let pieces = parse_replacement(text(replacement)?, &regex)?;
-    let (mut out, mut copied, mut from) = (String::new(), 0, 0);
+    let mut out = String::new();
+    let mut copied = 0;
+    let mut from = 0;
     budget::spend(whole.len());
     while from <= whole.len()
         && let Some(found) = regex.captures(whole, from)?
@@ -83,7 +86,8 @@ fn parse_replacement(replacement: &str, regex: &Regex) -> Outcome<Vec<Piece>> {
             name.parse().ok().or_else(|| regex.group_named(name)).filter(|&number| number <= regex.group_count());
         number.map(Piece::Group).ok_or_else(|| format!("the pattern has no group '{}'", shorten(name)))
     };
-    let (mut pieces, mut chars) = (Vec::new(), replacement.chars());
+    let mut pieces = Vec::new();
+    let mut chars = replacement.chars();
     while let Some(c) = chars.next() {
         let rest = chars.as_str();
         let digits = |radix, most| &rest[..rest.chars().take(most).take_while(|c| c.is_digit(radix)).count()];

@@ -113,7 +113,9 @@ fn entries<'a>(dict: &Dict<'a>) -> Vec<(Value<'a>, Value<'a>)> {
 
 /// Cuts after each line, and after a word's spaces where the quoted piece would be wider than `room`.
 fn pieces(text: &str, room: usize, closers: usize) -> Vec<&str> {
-    let (mut pieces, mut start, mut end) = (Vec::new(), 0, 0);
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    let mut end = 0;
     for line in split_lines(text, true) {
         let line_end = end + line.len();
         while end < line_end {

@@ -51,8 +51,9 @@ pub const SALT: Table = &[
 
 pub fn lipsum<'a>(engine: &Engine<'a, '_>, args: &Args<'a>) -> Outcome<Value<'a>> {
     let [paragraphs, html, least, most] = args.bind("lipsum", ["n", "html", "min", "max"], 0)?;
-    let (least, most, html) =
-        (least.map_or(Ok(20), count)?, most.map_or(Ok(100), count)?, html.map_or(Ok(true), truth)?);
+    let least = least.map_or(Ok(20), count)?;
+    let most = most.map_or(Ok(100), count)?;
+    let html = html.map_or(Ok(true), truth)?;
     let mut twister = Twister::unseeded()?;
     let paragraphs = (0..paragraphs.map_or(Ok(5), count)?).map(|_| {
         let length = least + twister.below(most.saturating_sub(least).max(1) as u64) as usize;

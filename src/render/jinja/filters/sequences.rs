@@ -203,7 +203,8 @@ fn groupby<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Ou
         args.split("groupby", ["attribute"], ["default", "case_sensitive"])?;
     let key = Key { default: given(default), ..Key::for_order(Some(attribute), case_sensitive)? };
     let keyed = sorted(engine.collect(value)?, false, |item| key.of(engine, item))?;
-    let (as_written, groups) = (Key { ignores_case: false, ..key }, engine.arena.new_list());
+    let as_written = Key { ignores_case: false, ..key };
+    let groups = engine.arena.new_list();
     for group in keyed.chunk_by(|a, b| a.0 == b.0) {
         let members = engine.arena.list(group.iter().map(|(_, item)| *item));
         groups.push(engine.arena.tuple(&[as_written.of(engine, group[0].1)?, members]));
@@ -213,7 +214,8 @@ fn groupby<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Ou
 
 fn unique<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
     let [case_sensitive, attribute] = args.bind("unique", ["case_sensitive", "attribute"], 0)?;
-    let (key, seen) = (Key::for_order(attribute, case_sensitive)?, engine.arena.empty_dict());
+    let key = Key::for_order(attribute, case_sensitive)?;
+    let seen = engine.arena.empty_dict();
     engine.generator(|add| {
         for item in engine.iterate(value)? {
             let item = item?;
@@ -247,8 +249,10 @@ fn batch<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outc
 fn slice<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
     let ([columns], [fill]) = args.split("slice", ["slices"], ["fill_with"])?;
     engine.generator(|add| {
-        let (columns, mut items) = (positive(columns)?, engine.collect(value)?.into_iter());
-        let (height, taller) = (items.len() / columns, items.len() % columns);
+        let columns = positive(columns)?;
+        let mut items = engine.collect(value)?.into_iter();
+        let height = items.len() / columns;
+        let taller = items.len() % columns;
         for column in 0..columns {
             let own = items.by_ref().take(height + usize::from(column < taller));
             add(engine.arena.list(own.chain(given(fill).filter(|_| column >= taller))));
@@ -277,7 +281,8 @@ fn named_step<'a>(
     let function = text(name).and_then(|name| find(name, is_test, engine.options.salt_extensions));
     let rest = Args { positional: args.positional[position + 1..].to_vec(), named: args.named.clone() };
     Some(move |item: Value<'a>| {
-        let (_level, item) = (budget::descend(), item.unless_faulty());
+        let _level = budget::descend();
+        let item = item.unless_faulty();
         function.clone()?(engine, item, &rest).map_err(|cause| python::naming(name.as_str().unwrap_or_default(), cause))
     })
 }
@@ -305,7 +310,8 @@ fn select<'a>(
 ) -> Outcome<Value<'a>> {
     engine.generator(|add| {
         let attribute = by_attribute.then(|| args.positional.first().copied().ok_or("expected an attribute's name"));
-        let (key, test) = (Key::new(attribute.transpose()?)?, named_step(engine, args, by_attribute.into(), true));
+        let key = Key::new(attribute.transpose()?)?;
+        let test = named_step(engine, args, by_attribute.into(), true);
         each(engine, value, |item| {
             let subject = key.of(engine, item)?;
             if truth(test.as_ref().map_or(Ok(subject), |test| test(subject))?)? == wanted {

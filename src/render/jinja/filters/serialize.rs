@@ -111,7 +111,8 @@ fn double_quoted<'a>(arena: &'a Arena, text: &str) -> Value<'a> {
 /// Between single quotes a line break folds into a space, so each run of them takes one more.
 fn single_quoted(text: &str) -> String {
     let is_break = |c| matches!(c, '\n' | '\u{85}' | '\u{2028}' | '\u{2029}');
-    let (mut out, mut after_break) = (String::from("'"), false);
+    let mut out = String::from("'");
+    let mut after_break = false;
     for c in text.chars() {
         out.extend((c == '\'' || c == '\n' && !after_break).then_some(c).into_iter().chain([c]));
         after_break = is_break(c);

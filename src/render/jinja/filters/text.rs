@@ -99,7 +99,9 @@ fn indent<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Out
         Some(margin) => margin.to_owned(),
         None => python::repeat(" ", width.map_or(Ok(4), count)?),
     };
-    let (first, blank, whole) = (flag(first)?, flag(blank)?, text(value)?.to_owned() + "\n");
+    let first = flag(first)?;
+    let blank = flag(blank)?;
+    let whole = text(value)?.to_owned() + "\n";
     let mut out = String::with_capacity(whole.len() * 2);
     for (index, line) in split_lines(&whole, false).enumerate() {
         let indented = if index == 0 { first } else { blank || !line.is_empty() };
@@ -111,7 +113,8 @@ fn indent<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Out
 
 fn truncate<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
     let [length, cuts_words, end, leeway] = args.bind("truncate", ["length", "killwords", "end", "leeway"], 0)?;
-    let (length, leeway) = (length.map_or(Ok(255), integer)?, given(leeway).map_or(Ok(5), integer)?);
+    let length = length.map_or(Ok(255), integer)?;
+    let leeway = given(leeway).map_or(Ok(5), integer)?;
     let end = end.unwrap_or("...".into());
     let room = length.saturating_sub(text(end)?.chars().count() as i64);
     if room < 0 || leeway < 0 {
@@ -129,7 +132,8 @@ fn wordwrap<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> O
     let [width, cuts_words, between, cuts_at_hyphens] =
         args.bind("wordwrap", ["width", "break_long_words", "wrapstring", "break_on_hyphens"], 0)?;
     let between = given(between).map(text).transpose()?.unwrap_or(engine.options.syntax.marker(Marker::Newline));
-    let (width, cuts_words) = (width.map_or(Ok(79), count)?, cuts_words.map_or(Ok(true), truth)?);
+    let width = width.map_or(Ok(79), count)?;
+    let cuts_words = cuts_words.map_or(Ok(true), truth)?;
     let cuts_at_hyphens = cuts_at_hyphens.map_or(Ok(true), truth)?;
     let paragraphs = split_lines(text(value)?, false).map(|paragraph| {
         if width == 0 {
@@ -148,7 +152,8 @@ fn may_break(text: &[char], at: usize, at_hyphens: bool) -> bool {
     let is = |offset: isize, test: fn(char) -> bool| {
         at.checked_add_signed(offset).and_then(|at| text.get(at)).is_some_and(|&c| test(c))
     };
-    let (blank, hyphen) = (|c| matches!(c, '\t'..='\r' | ' '), |c| c == '-');
+    let blank = |c| matches!(c, '\t'..='\r' | ' ');
+    let hyphen = |c| c == '-';
     let letter = |c: char| is_word_character(c) && !c.is_ascii_digit();
     let ends_word = |c| is_word_character(c) || "!\"'&.,?".contains(c);
     let after_compound = is(-1, hyphen)
@@ -167,7 +172,8 @@ pub fn wrap(text: &[char], width: usize, cuts_words: bool, at_hyphens: bool) -> 
     let ends: Vec<usize> = (1..=text.len()).filter(|&at| may_break(text, at, at_hyphens)).collect();
     let word_end = |start: usize| ends[ends.partition_point(|&end| end <= start)];
     let is_blank = |part: &[char]| part.iter().copied().all(is_space);
-    let (mut lines, mut start) = (Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut start = 0;
     while start < text.len() {
         budget::take(size_of::<&str>());
         budget::spend(1);
@@ -175,7 +181,8 @@ pub fn wrap(text: &[char], width: usize, cuts_words: bool, at_hyphens: bool) -> 
             start = word_end(start);
         }
         // The line is `start..end`, and its last word starts at `last`.
-        let (mut last, mut end) = (start, start);
+        let mut last = start;
+        let mut end = start;
         while end < text.len() && word_end(end) - start <= width {
             (last, end) = (end, word_end(end));
         }
@@ -216,7 +223,9 @@ fn path_join<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> 
 }
 
 fn to_snake_case<'a>(engine: &Engine<'a, '_>, value: Value<'a>, args: &Args<'a>) -> Outcome<Value<'a>> {
-    let (mut chars, mut previous, mut out) = (text(value)?.chars().peekable(), None::<char>, String::new());
+    let mut chars = text(value)?.chars().peekable();
+    let mut previous = None::<char>;
+    let mut out = String::new();
     chars.peek().ok_or("to_snake_case() needs at least one character")?;
     while let Some(c) = chars.next() {
         budget::spend(1);

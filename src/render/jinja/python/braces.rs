@@ -132,12 +132,15 @@ fn parse_spec(mut rest: &str, is_number: bool) -> Option<Spec> {
     let mut chars = rest.chars();
     let fill = chars.next().filter(|_| chars.as_str().starts_with(['<', '>', '^', '=']));
     rest = &rest[fill.map_or(0, char::len_utf8)..];
-    let (align, sign) = (take_one(&mut rest, "<>^="), take_one(&mut rest, "+- "));
+    let align = take_one(&mut rest, "<>^=");
+    let sign = take_one(&mut rest, "+- ");
     let alternate = take_one(&mut rest, "#").is_some();
     let zeros = fill.is_none() && take_one(&mut rest, "0").is_some();
-    let (width, grouping) = (take_number(&mut rest).unwrap_or(0), take_one(&mut rest, ",_"));
+    let width = take_number(&mut rest).unwrap_or(0);
+    let grouping = take_one(&mut rest, ",_");
     let precision = if take_one(&mut rest, ".").is_some() { Some(take_number(&mut rest)?) } else { None };
     let kind = if rest.is_empty() { None } else { Some(rest.parse().ok()?) };
-    let (fill, align) = (fill.or(zeros.then_some('0')), align.or((zeros && is_number).then_some('=')));
+    let fill = fill.or(zeros.then_some('0'));
+    let align = align.or((zeros && is_number).then_some('='));
     Some(Spec { fill, align, sign, alternate, width, grouping, precision, kind })
 }

@@ -91,7 +91,8 @@ pub fn encode<'a>(
     encoding: Option<Value<'a>>,
     errors: Option<Value<'a>>,
 ) -> Outcome<Value<'a>> {
-    let (encoding, errors) = (Encoding::named(encoding)?, errors.map_or(Ok("strict"), text)?);
+    let encoding = Encoding::named(encoding)?;
+    let errors = errors.map_or(Ok("strict"), text)?;
     let last = match encoding {
         Encoding::Utf8 => return Ok(Value::Bytes(own.as_bytes())),
         Encoding::Utf16(marked) => {
@@ -116,7 +117,8 @@ pub fn encode<'a>(
 }
 
 fn decode(own: &[u8], encoding: Option<Value<'_>>, errors: Option<Value<'_>>) -> Outcome<String> {
-    let (encoding, errors) = (Encoding::named(encoding)?, errors.map_or(Ok("strict"), text)?);
+    let encoding = Encoding::named(encoding)?;
+    let errors = errors.map_or(Ok("strict"), text)?;
     let found: Vec<Option<char>> = match encoding {
         Encoding::Utf8 => (own.utf8_chunks())
             .flat_map(|chunk| chunk.valid().chars().map(Some).chain(chunk.invalid().first().map(|_| None)))
@@ -138,7 +140,9 @@ fn decode(own: &[u8], encoding: Option<Value<'_>>, errors: Option<Value<'_>>) ->
 /// `int.to_bytes`
 pub fn of_integer<'a>(arena: &'a Arena, number: &BigInt, args: &Args<'a>) -> Outcome<Value<'a>> {
     let [length, order, signed] = args.bind("to_bytes", ["length", "byteorder", "signed"], 0)?;
-    let (length, negative, signed) = (length.map_or(Ok(1), count)?, number.sign() == Sign::Minus, flag(signed)?);
+    let length = length.map_or(Ok(1), count)?;
+    let negative = number.sign() == Sign::Minus;
+    let signed = flag(signed)?;
     let mut bytes = if signed { number.to_signed_bytes_le() } else { number.magnitude().to_bytes_le() };
     if bytes.len() > length && number.sign() != Sign::NoSign || negative && !signed {
         return Err("the integer does not fit in those bytes".into());

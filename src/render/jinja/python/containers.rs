@@ -162,7 +162,9 @@ pub fn update<'a>(engine: &Engine<'a, '_>, name: &str, dict: &'a Dict<'a>, args:
         }
         _ => return Err(format!("{name}() takes at most 1 argument without a name")),
     }
-    args.named.iter().for_each(|&(key, value)| _ = dict.insert(key, value));
+    for &(key, value) in args.named.iter() {
+        _ = dict.insert(key, value);
+    }
     Ok(())
 }
 
@@ -217,7 +219,8 @@ pub fn set_operation<'a>(
         let entries = engine.iterate(value)?.map(|member| Ok((hashable(member?)?, Value::None)));
         Ok(engine.arena.dict(entries.collect::<Outcome<Vec<_>>>()?))
     };
-    let (left, right) = (members(left)?, members(right)?);
+    let left = members(left)?;
+    let right = members(right)?;
     let stays = |member: &Value<'a>| match (operation, left.contains(*member), right.contains(*member)) {
         ("intersection", in_left, in_right) => in_left && in_right,
         ("difference", _, in_right) => !in_right,

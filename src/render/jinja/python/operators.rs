@@ -67,7 +67,9 @@ impl Operator {
             (Multiply, ..) if right.is_integer() => repeated(arena, left, count(right)?)?,
             (Multiply, ..) if left.is_integer() => repeated(arena, right, count(left)?)?,
             _ => {
-                let (symbol, left, right) = (SYMBOLS[self as usize].1, left.type_name(), right.type_name());
+                let symbol = SYMBOLS[self as usize].1;
+                let left = left.type_name();
+                let right = right.type_name();
                 let advice = if self == Add && [left, right].contains(&"str") { "; '~' joins as text" } else { "" };
                 return Err(format!("'{symbol}' does not work between '{left}' and '{right}'{advice}"));
             }

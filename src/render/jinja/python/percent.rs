@@ -11,7 +11,8 @@ pub fn percent<'a>(arena: &'a Arena, format: Value<'a>, values: Value<'a>) -> Ou
         Value::Tuple(items) => items.iter(),
         _ => std::slice::from_ref(&values).iter(),
     };
-    let (mut rest, mut out) = (text(format)?, String::new());
+    let mut rest = text(format)?;
+    let mut out = String::new();
     while let Some((before, after)) = rest.split_once('%') {
         budget::spend(4);
         out.push_str(before);

@@ -82,7 +82,8 @@ pub fn bound(value: Value<'_>) -> Outcome<Option<i64>> {
 }
 
 pub fn positions(length: usize, [start, stop, step]: [Value<'_>; 3]) -> Outcome<Range> {
-    let (length, step) = (length as i64, bound(step)?.unwrap_or(1));
+    let length = length as i64;
+    let step = bound(step)?.unwrap_or(1);
     if step == 0 {
         return Err("the step of a slice must not be zero".into());
     }

@@ -139,6 +139,12 @@ pub fn take_one(rest: &mut &str, choices: &str) -> Option<char> {
 /// Python's `ascii()` of a `repr()`.
 pub fn ascii_only(text: &str) -> String {
     let mut out = String::new();
-    text.chars().for_each(|c| if c.is_ascii() { out.push(c) } else { print::write_escaped(&mut out, c) });
+    for c in text.chars() {
+        if c.is_ascii() {
+            out.push(c)
+        } else {
+            print::write_escaped(&mut out, c)
+        };
+    }
     out
 }

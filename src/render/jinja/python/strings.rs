@@ -24,7 +24,8 @@ pub(super) const TEXT_METHODS: &[&str] = &[
 ];
 
 pub(super) fn call<'a>(engine: &Engine<'a, '_>, owner: Value<'a>, name: &str, args: &Args<'a>) -> Outcome<Value<'a>> {
-    let (arena, own) = (engine.arena, text(owner)?);
+    let arena = engine.arena;
+    let own = text(owner)?;
     // Text that is put into safe text is escaped first.
     let inserted = |value| if matches!(owner, Value::Markup(_)) { escape(arena, value) } else { text(value) };
     let part = |text| like(owner, text);
@@ -144,7 +145,8 @@ pub fn replace(text: &str, old: &str, new: &str, most: usize) -> String {
 
 fn search<'a>(own: &str, name: &str, args: &Args<'a>) -> Outcome<Value<'a>> {
     let ([wanted], [start, end]) = args.split(name, ["sub"], ["start", "end"])?;
-    let (mut skipped, mut window) = (0, Some(own));
+    let mut skipped = 0;
+    let mut window = Some(own);
     if start.or(end).is_some() {
         let length = own.chars().count() as i64;
         let position = |index: i64| if index < 0 { (index + length).max(0) } else { index };
@@ -192,7 +194,8 @@ fn justify(text: &str, how: &str, width: usize, fill: char) -> String {
 }
 
 fn expand_tabs(text: &str, size: usize) -> String {
-    let (mut out, mut column) = (String::new(), 0_usize);
+    let mut out = String::new();
+    let mut column = 0_usize;
     budget::spend(text.len() / 8);
     for c in text.chars() {
         if c == '\t' {
@@ -267,7 +270,9 @@ fn translation_table<'a>(arena: &'a Arena, args: &Args<'a>) -> Outcome<Value<'a>
         let entries = mapping(from)?.iter().map(|(key, value)| Ok((code_of(character(key)?), value)));
         return Ok(arena.dict(entries.collect::<Outcome<Vec<_>>>()?).into());
     };
-    let (from, to, removed) = (text(from)?, text(to)?, removed.map_or(Ok(""), text)?);
+    let from = text(from)?;
+    let to = text(to)?;
+    let removed = removed.map_or(Ok(""), text)?;
     if from.chars().count() != to.chars().count() {
         return Err("the first two arguments of maketrans() must be equally long".into());
     }

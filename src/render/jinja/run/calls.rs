@@ -50,7 +50,8 @@ impl<'a> Engine<'a, '_> {
             Some(RuntimeObject::Loop(state)) => self.loop_method(state, name, args),
             Some(RuntimeObject::Cycler(items, position)) => {
                 args.exactly(name, [])?;
-                let (next, current) = (name == "next", position.get());
+                let next = name == "next";
+                let current = position.get();
                 position.set(if next { (current + 1) % items.len() } else { 0 });
                 Ok(if next { items[current] } else { Value::None })
             }

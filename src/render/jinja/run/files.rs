@@ -63,7 +63,9 @@ impl<'a> Engine<'a, '_> {
         let _level = budget::descend();
         let root = &file.template.root;
         let frame = self.new_frame(root, file, context);
-        root.implicit.iter().for_each(|own| frame.set(own, self.object(RuntimeObject::Blocks(context))));
+        for own in root.implicit.iter() {
+            frame.set(own, self.object(RuntimeObject::Blocks(context)));
+        }
         let autoescape = self.autoescape.replace(false);
         self.run_scope(&root.scope, frame)?;
         self.autoescape.set(autoescape);
@@ -152,7 +154,8 @@ impl<'a> Engine<'a, '_> {
         if frame.extends.get().is_some() {
             return Err("a file can extend only one other".into());
         }
-        let (parent, lineage) = (self.require(name)?, &frame.context.lineage);
+        let parent = self.require(name)?;
+        let lineage = &frame.context.lineage;
         lineage.set(self.arena.slice(&[lineage.get(), &[parent]].concat()));
         frame.extends.set(Some(parent));
         Ok(())

@@ -187,7 +187,8 @@ impl<'a, 'e> Engine<'a, 'e> {
     }
 
     fn missing(&self, missing: Missing<'a>, frame: Option<&'a Frame<'a>>) -> Value<'a> {
-        let (missing, mut recent) = (self.arena.alloc(missing), self.recent_missing.get());
+        let missing = self.arena.alloc(missing);
+        let mut recent = self.recent_missing.get();
         recent.rotate_right(1);
         recent[0] = Some((missing, frame));
         self.recent_missing.set(recent);
@@ -215,7 +216,8 @@ impl<'a, 'e> Engine<'a, 'e> {
     /// Runs code of `file` on behalf of the current line.
     fn visit<T>(&self, origin: &'a Origin<'a>, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         self.chain.borrow_mut().push(self.place());
-        let (caller, line) = (self.origin.replace(origin), self.line.get());
+        let caller = self.origin.replace(origin);
+        let line = self.line.get();
         let result = work()?;
         self.chain.borrow_mut().pop();
         self.origin.set(caller);
@@ -254,7 +256,8 @@ impl<'a, 'e> Engine<'a, 'e> {
 
     /// A frame for code that was written inside that of `outer`.
     fn inner_frame(&self, size: usize, outer: &'a Frame<'a>) -> &'a Frame<'a> {
-        let (slots, extends) = (self.arena.cells(size), Cell::new(None));
+        let slots = self.arena.cells(size);
+        let extends = Cell::new(None);
         self.arena.alloc(Frame { slots, outer: Some(outer), context: outer.context, file: outer.file, extends })
     }
 
@@ -268,7 +271,8 @@ impl<'a, 'e> Engine<'a, 'e> {
         if let Some(slot) = frame.slot(variable) {
             return slot.get();
         }
-        let (name, context) = (&*variable.name, frame.context);
+        let name = &*variable.name;
+        let context = frame.context;
         let given = [context.assigned, context.inherited, self.variables, self.made_globals];
         given.into_iter().find_map(|names| names.field(name)).or_else(|| {
             let value = self.host.lazy_global(name).or_else(|| self.global(name))?;

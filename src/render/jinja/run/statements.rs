@@ -83,7 +83,8 @@ impl<'a> Engine<'a, '_> {
                 }
             }
             Action::CallBlock(callee, arguments, body) => {
-                let (callee, mut args) = (self.eval(callee, frame)?, self.arguments(arguments, frame)?);
+                let callee = self.eval(callee, frame)?;
+                let mut args = self.arguments(arguments, frame)?;
                 args.named.push(("caller", self.define(body, frame)));
                 self.write_body(self.call(callee, args, frame)?)?;
             }

@@ -106,9 +106,11 @@ impl<'a> Query<'_, 'a, '_> {
 
     /// `None` if the name or the types are wrong.
     fn call(&self, name: &str, values: &[Value<'a>]) -> Outcome<Option<Value<'a>>> {
-        let (engine, arena) = (self.0, self.0.arena);
+        let engine = self.0;
+        let arena = self.0.arena;
         let kinds: Vec<_> = values.iter().map(|&value| kind(value)).collect();
-        let (first, last) = (values[0], values[values.len() - 1]);
+        let first = values[0];
+        let last = values[values.len() - 1];
         let items = last.as_items().unwrap_or_default();
         let all = |wanted: &str| items.iter().all(|&item| kind(item) == wanted);
         let sum = || items.iter().try_fold(Value::Int(0), |total, &item| Operator::Add.apply(engine, total, item));
