@@ -64,7 +64,7 @@ impl Exchange {
 
     /// From now on the connection never has to make room.
     pub fn prove(&self) {
-        for permit in self.connection.permit.lock().iter_mut() {
+        if let Some(permit) = self.connection.permit.lock().as_mut() {
             permit.prove();
         }
     }

@@ -172,6 +172,8 @@ async fn feed_watchdog(live: Arc<Live<Master>>, manager: Arc<ServiceManager>) {
             Some(lane) => error!("The {lane} lane is stuck (saltern: stuck_seconds), so systemd's watchdog is not fed"),
             None => manager.alive(),
         }
+        // Or it would keep the caches of a configuration that a reload has replaced.
+        drop(master);
         tokio::time::sleep(period / 4).await;
     }
 }

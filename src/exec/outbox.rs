@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::util::metrics::LIMIT_HITS;
 
-/// What a letter costs beside its own bytes.
+/// What a record costs beside its own bytes.
 const OVERHEAD_BYTES: usize = 96;
 
 /// A queue, limited in bytes, between the daemon and a returner.
@@ -20,7 +20,7 @@ pub struct Outbox {
 
 #[derive(Default)]
 struct Queue {
-    /// A letter stays until its delivery has ended.
+    /// A record stays until its delivery has ended.
     records: VecDeque<Arc<Record>>,
     bytes: usize,
     delivered: u64,
@@ -37,7 +37,7 @@ pub struct Record {
 }
 
 impl Outbox {
-    /// Never waits. A letter for which there is no room is dropped, and counted.
+    /// Never waits. A record for which there is no room is dropped, and counted.
     pub fn post(&self, kind: &'static str, packed: Vec<u8>, limit_bytes: usize) {
         let mut queue = self.queue.lock();
         let bytes = packed.len() + OVERHEAD_BYTES;
@@ -51,7 +51,7 @@ impl Outbox {
         self.has_changed.notify_all();
     }
 
-    /// Waits for what has been posted so far, until the oldest letter is `time_limit` old. Gives how many are left.
+    /// Waits for what has been posted so far, until the oldest record is `time_limit` old. Gives how many are left.
     pub fn flush(&self, time_limit: Duration) -> usize {
         let mut queue = self.queue.lock();
         let goal = queue.delivered + queue.records.len() as u64;
@@ -69,7 +69,7 @@ impl Outbox {
         self.flush(age.unwrap_or_default() + time_limit)
     }
 
-    /// The next `count` letters, or fewer once the first has waited for `time_limit`. Gives none after `timeout`.
+    /// The next `count` records, or fewer once the first has waited for `time_limit`. Gives none after `timeout`.
     pub fn next(&self, count: usize, time_limit: Duration, timeout: Duration) -> Vec<Arc<Record>> {
         let is_due = |queue: &Queue| {
             let is_late = |oldest: &Arc<Record>| queue.is_urgent || oldest.posted.elapsed() >= time_limit;
@@ -80,7 +80,7 @@ impl Outbox {
         queue.records.iter().take(if is_due(&queue) { count } else { 0 }).cloned().collect()
     }
 
-    /// Removes the letters that `next` gave. Gives how many were dropped since the last time.
+    /// Removes the records that `next` gave. Gives how many were dropped since the last time.
     pub fn finish(&self, count: usize) -> u64 {
         let mut queue = self.queue.lock();
         let bytes: usize = queue.records.drain(..count).map(|record| record.packed.len() + OVERHEAD_BYTES).sum();

@@ -118,7 +118,8 @@ impl RootWatch {
         let is_same = known.is_some() && Identity::of(nearest).ok().flatten() == known;
         let is_below_loss = |path: &Path| path.to_str().is_some_and(|path| self.known.read().contains_key(path));
         let skips_known = root.ancestors().skip(1).take_while(|path| *path != nearest).any(is_below_loss);
-        nearest != root && !skips_known && (is_same || has_content(nearest, SEARCH_DEPTH))
+        let is_mounted = || nearest.join(".git").exists() || has_content(nearest, SEARCH_DEPTH);
+        nearest != root && !skips_known && (is_same || is_mounted())
     }
 
     /// Whether [`RootWatch::look`] would find nothing new, if the kernel can tell without waiting.
@@ -183,11 +184,9 @@ impl RootWatch {
         if found == known {
             return Ok(found);
         }
-        let has_files = || match known {
-            Some(_) => has_content(Path::new(path), SEARCH_DEPTH),
-            None => std::fs::read_dir(path).is_ok_and(|mut names| names.next().is_some()),
-        };
-        match found.filter(|_| has_files()) {
+        // A `.gitkeep` shows a checkout in which the directory is empty on purpose.
+        let is_kept_empty = || known.is_some() && Path::new(path).join(".gitkeep").exists();
+        match found.filter(|_| has_content(Path::new(path), SEARCH_DEPTH) || is_kept_empty()) {
             Some(identity) => {
                 self.known.write().insert(path.to_owned(), identity.0);
                 self.save();
@@ -195,7 +194,7 @@ impl RootWatch {
             None if known.is_some() => {
                 let state = if found.is_some() { "an empty directory has taken its place" } else { "it is gone" };
                 let remedy = match roots.globs.iter().any(|(_, pattern)| fits(pattern, path)) {
-                    true => format!("reload, so that the glob in {option} is matched again"),
+                    true => format!("delete what is left of it and reload, which matches the glob in {option} anew"),
                     false if roots.watched(None).any(|other| other == path) => format!("take it out of {option}"),
                     false => "delete what is left of it".into(),
                 };

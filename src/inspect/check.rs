@@ -164,7 +164,7 @@ impl Inspector {
         let skipped = self.for_each(&ids, progress, |arena, request| {
             let rendered = self.evaluator.render(arena, request, &render_options);
             too_old.note(request);
-            for comparer in comparer.iter() {
+            if let Some(comparer) = &comparer {
                 comparer.compare(request, &rendered);
             }
             in_python.add(&request.id, uses_of_python(&self.evaluator.config, &rendered.trace));

@@ -199,7 +199,7 @@ impl Jobs {
     pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {
         let digest = |id: &MinionId| openssl::sha::sha1(id.as_str().as_bytes());
         let mut audience = only_to.map(|ids| ids.iter().map(digest).collect::<Vec<_>>());
-        for digests in audience.iter_mut() {
+        if let Some(digests) = audience.as_mut() {
             digests.sort_unstable();
         }
         let hash = Hash::for_signing(self.config.publish_signing_algorithm).filter(|_| self.config.sign_pub_messages);

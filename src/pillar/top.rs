@@ -120,7 +120,7 @@ impl<'a> Compilation<'_, 'a> {
         {
             let mut failure = Failure::new("top", "there is no such top file, so no SLS is read from these roots")
                 .in_file(&root.snapshot.location(path.as_str()));
-            for spot in failure.spot.iter_mut() {
+            if let Some(spot) = failure.spot.as_mut() {
                 spot.origin = root.snapshot.origin().map(str::to_owned);
             }
             self.warn(&environment.name, None, failure);

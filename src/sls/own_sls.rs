@@ -92,7 +92,7 @@ impl Evaluator {
         let outcome = self.config.limits.render_budget().run(|| {
             let tree = Environment::of_file_roots(&run, saltenv).map_err(unreadable)?;
             let file = find(&Compilation::new(&run, Vec::new(), None, None), &tree, source)?;
-            for file in file.iter() {
+            if let Some(file) = &file {
                 look(file.source, run.origin_of(file.source.name).as_deref());
             }
             let is_sls = matches!(source, Source::Sls(_));

@@ -79,7 +79,7 @@ impl Directory {
     ) -> Result<(), String> {
         let mut look = |action, path: &Path| {
             let metadata = unless_absent(fs::metadata(path)).map_err(failed(action, path))?;
-            for witnesses in witnesses.iter_mut() {
+            if let Some(witnesses) = witnesses.as_mut() {
                 witnesses.add(path, metadata.as_ref());
             }
             Ok::<_, String>(metadata)

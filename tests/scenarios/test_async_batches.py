@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from conftest import Site, until
+from conftest import Site, saltern_only, until
 from peer import Bus
 
 RELEASE = "3008.4"
@@ -14,6 +14,8 @@ IDS = ["a", "b", "c"]
 @pytest.fixture(scope="module")
 def site():
     with Site() as site:
+        if site.stock_version:
+            site.master_kind = f"stock:{RELEASE}"
         site.start_master(saltern={"salt_version": RELEASE})
         site.enrol({name: {"version": RELEASE} for name in IDS})
         yield site
@@ -51,6 +53,7 @@ def test_every_batch_runs_once_even_across_a_restart(site):
     assert sorted(site.runner("jobs.lookup_jid", jid)) == IDS
 
 
+@saltern_only
 def test_after_a_restart_no_batch_is_sent_before_its_minions_are_back(site):
     log, gate, jid = start_run(site, "late", "true", "--batch-wait", "5")
     gate.touch()

@@ -98,6 +98,19 @@ def test_what_lies_beneath_a_mount_does_not_pass_for_the_root(site, left):
     assert "has served files" in ann.pillar()["_errors"][0]
 
 
+def test_a_release_may_replace_another_with_roots_that_are_empty_on_purpose(site):
+    for release, spare in (("one", {"spare/a.sls": "{}"}), ("two", {"spare/.gitkeep": ""})):
+        write_files(site.root / release, {"dotfiles/.bashrc": "true", "local/.keep": "", **spare})
+    current = site.root / "current"
+    current.symlink_to("one")
+    site.config["pillar_roots"]["base"] += [str(current / name) for name in ("dotfiles", "local", "spare")]
+    ann = start(site)
+    assert ann.pillar() == {"allow": ["ssh"]}
+    current.unlink()
+    current.symlink_to("two")
+    assert ann.pillar() == {"allow": ["ssh"]}
+
+
 def test_a_match_of_a_glob_stays_lost_until_it_is_back_or_deleted(site):
     share, away = site.root / "mnt/share", site.root / "away"
     write_files(share / "pillar", RULES)

@@ -13,7 +13,7 @@ import salt.fileserver
 import salt.master
 import salt.payload
 
-from conftest import Site
+from conftest import Site, saltern_only
 from estate import write_files
 from peer import Peer
 from swarm import unpack
@@ -146,8 +146,12 @@ def test_an_edit_is_served_at_once(site):
     assert site.ann.ask("_file_list", saltenv="edits") == []
 
 
+@saltern_only
 def test_what_is_cached_gives_way_to_an_edit(site):
-    """Caches take only what has been still for two seconds, as the tree has by now or soon will."""
+    """Caches take only what has been still for two seconds, as the tree has by now or soon will.
+
+    Salt keeps the old digest of a file whose time of modification is set back.
+    """
     folder = site.tree / "two/app"
     time.sleep(max(0, folder.stat().st_ctime + 3 - time.time()))
     for content in ("only here\n", "only HERE\n"):

@@ -289,7 +289,7 @@ impl Resolver {
             }
             Action::Block { at_top, locals, .. } => {
                 *at_top = self.position.at_top;
-                for locals in locals.iter_mut() {
+                if let Some(locals) = locals.as_mut() {
                     *locals = self.locals();
                 }
             }
@@ -308,7 +308,7 @@ impl Resolver {
             self.close(outer);
         }
         let outer = self.open(Position { in_loop: true, ..Position::default() });
-        for state in node.state.iter_mut() {
+        if let Some(state) = node.state.as_mut() {
             self.declare(state);
         }
         self.declare_target(&mut node.target);
@@ -322,7 +322,7 @@ impl Resolver {
 
     fn bind_source(&mut self, source: &mut Source) -> Parsed<()> {
         source.at_top = self.position.at_top;
-        for locals in source.locals.iter_mut() {
+        if let Some(locals) = source.locals.as_mut() {
             *locals = self.locals();
         }
         self.bind_expr(&mut source.name)

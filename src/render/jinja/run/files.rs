@@ -63,7 +63,7 @@ impl<'a> Engine<'a, '_> {
         let _level = budget::descend();
         let root = &file.template.root;
         let frame = self.new_frame(root, file, context);
-        for own in root.implicit.iter() {
+        for own in &root.implicit {
             frame.set(own, self.object(RuntimeObject::Blocks(context)));
         }
         let autoescape = self.autoescape.replace(false);
