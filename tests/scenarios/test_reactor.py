@@ -191,7 +191,7 @@ def own():
 def test_local_reactions_in_both_styles_take_event_data_as_text(site, watch):
     words = "{{ 7 * 7 }} {% raise 'x' %}: \"é\"\nevil: runner.test.arg"
     site.bob.ask("_minion_event", tag="styles/1", data={"text": words})
-    until(lambda: len(watch.find("salt/job/", "/new")), 3)
+    until(lambda: sum("mark/" not in str(job["arg"]) for job in watch.find("salt/job/", "/new")), 3)
     user = getpass.getuser()
     assert [(job["fun"], job["tgt"], job["tgt_type"], job["arg"], job["user"]) for job in watch.jobs()] == [
         ("test.echo", ["ann", "bob"], "list", [1, "20300101000000000001", {"__kwarg__": True, "two": 2}], user),
