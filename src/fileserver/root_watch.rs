@@ -123,16 +123,18 @@ impl RootWatch {
     }
 
     /// Whether [`RootWatch::look`] would find nothing new, if the kernel can tell without waiting.
-    /// `supplier` is the file that was found, if any.
+    /// `supplier` is the file that was found, if any. The root that has it is plainly not gone.
     pub fn is_unchanged(&self, roots: &Roots, env: &str, supplier: Option<&str>) -> bool {
+        let is_supplier = |root| supplier.is_some_and(|file| Path::new(file).starts_with(root));
         if !self.unmatched.read().is_empty() {
             return false;
         }
         let known = self.known.read();
         let dynamic = roots.dynamic(Some(env));
         roots.watched(Some(env)).chain(dynamic.iter().map(String::as_str)).all(|path| match known.get(path) {
+            Some(_) if is_supplier(path) => true,
             Some(identity) => Identity::at_a_glance(Path::new(path)) == Some(Identity(*identity)),
-            None => supplier.is_none_or(|file| !Path::new(file).starts_with(path)),
+            None => !is_supplier(path),
         })
     }
 
