@@ -36,21 +36,21 @@ impl RootWatch {
     pub fn of_daemon(config: &Config) -> Self {
         let file = RootsFile::new(&config.cachedir);
         let known = file.read().inspect_err(|error| error!("{error}; a root that is gone will pass for empty"));
-        let watch = RootWatch {
-            known: known.unwrap_or_default().into(),
-            unmatched: RwLock::default(),
-            lost_roots: Mutex::default(),
-            file: Some(file.into()),
-        };
-        watch.forget_others(config);
-        watch
+        RootWatch::new(config, known.unwrap_or_default(), Some(file))
     }
 
     /// A user who may not read the record gets the warning about a root that does not exist.
     pub fn of_command(config: &Config) -> Self {
-        let known = RootsFile::new(&config.cachedir).read().unwrap_or_default();
-        let watch =
-            RootWatch { known: known.into(), unmatched: RwLock::default(), lost_roots: Mutex::default(), file: None };
+        RootWatch::new(config, RootsFile::new(&config.cachedir).read().unwrap_or_default(), None)
+    }
+
+    fn new(config: &Config, known: Record, file: Option<RootsFile>) -> Self {
+        let watch = RootWatch {
+            known: known.into(),
+            unmatched: RwLock::default(),
+            lost_roots: Mutex::default(),
+            file: file.map(Mutex::new),
+        };
         watch.forget_others(config);
         watch
     }
@@ -85,11 +85,15 @@ impl RootWatch {
         let mut found: RootIdentities =
             roots.watched(env).map(|path| self.look_at(roots, path)).collect::<Result<_, _>>()?;
         for path in roots.dynamic(env) {
-            // An environment that `__env__` serves ends when its directory is deleted.
-            if self.was_deleted(&path) && self.known.write().remove(&path).is_some() {
-                self.save();
-            }
-            found.push(self.look_at(roots, &path)?);
+            found.push(match self.look_at(roots, &path) {
+                // An environment that `__env__` serves ends when its directory is deleted.
+                Err(_) if self.was_deleted(&path) => {
+                    self.known.write().remove(&path);
+                    self.save();
+                    None
+                }
+                outcome => outcome?,
+            });
         }
         Ok(found)
     }
