@@ -2,6 +2,7 @@
 
 pub mod batch_driver;
 mod failure;
+mod first_fetch;
 pub mod orchestration;
 pub mod reactor;
 pub mod returners;

@@ -2,11 +2,15 @@
 
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from conftest import Site, json_documents, saltern_only
+from conftest import PATIENCE, Site, json_documents, saltern_only
 from estate import write_files
+from git_servers import Backend, git_server
 
 pytestmark = saltern_only
 
@@ -27,6 +31,7 @@ def site():
             ext_pillar=[{"git": [f"master {site.pillar_repo.url}"]}],
             git_pillar_update_interval=3600,
         )
+        site.runner("pillar.show_top")  # waits for the first fetches
         yield site
 
 
@@ -81,6 +86,24 @@ def test_a_failed_fetch_is_explained_and_bad_calls_name_their_fault(site):
     assert "branch/repo not found" in run(site, "git_pillar.update", "branch=other", code=1)[0]
     assert "did you mean 'saltenv'?" in run(site, "fileserver.file_list", "saltevn=x", code=1)[0]
     assert "did you mean 'fileserver.update'?" in site.cli("salt-run", "fileserver.updat").stderr
+
+
+def test_runners_wait_for_the_first_fetch():
+    class Held(Backend):
+        def do_GET(self):
+            released.wait(PATIENCE)
+            super().do_GET()
+
+    released = threading.Event()
+    with Site() as site, ThreadPoolExecutor() as pool, ExitStack() as servers:
+        site.repo = site.git_repo("late")
+        site.repo.commit({"top.sls": "base: {'*': [a]}", "a.sls": "a: 1"})
+        url = servers.enter_context(git_server(site, handler=Held)).url
+        site.start_master(fileserver_backend=["gitfs"], gitfs_remotes=[url], ext_pillar=[{"git": [f"master {url}"]}])
+        calls = [pool.submit(site.runner, name) for name in ("fileserver.file_list", "pillar.show_pillar")]
+        site.await_logged("runner fileserver.file_list", "runner pillar.show_pillar")
+        released.set()
+        assert [call.result() for call in calls] == [["a.sls", "top.sls"], {"a": 1}]
 
 
 def test_without_a_daemon_run_says_so_and_status_still_answers(site):

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::reaction::{Action, Written};
 use super::{USER, spill};
+use crate::automation::first_fetch::await_files;
 use crate::automation::templates::{self, OwnSls, RenderedSls, Source};
 use crate::master::Master;
 use crate::model::budget::Budget;
@@ -79,6 +80,9 @@ impl<'a> Response<'a> {
         let (source, saltenv) = source_of(&file.name);
         let variables = arena.dict([("tag", tag.into()), ("data", data.to_value(arena))]);
         let sls = OwnSls { source, saltenv, pillar: None, variables: Some(variables) };
+        if matches!(sls.source, Source::Served(_)) {
+            await_files(master).map_err(|cause| fault_of(&file.name, cause))?;
+        }
         let mut rendered = templates::render(master, arena, USER, &sls)?.ok_or_else(|| missing(&file.name))?;
         file.warnings = std::mem::take(&mut rendered.warnings);
         let ids = rendered.document.value;

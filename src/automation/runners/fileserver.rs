@@ -2,6 +2,7 @@
 
 use super::fetching::update_all;
 use super::{Context, Outcome, Runner};
+use crate::automation::first_fetch::await_files;
 use crate::config::gitfs::Backend;
 use crate::fileserver::Files;
 use crate::model::Value;
@@ -55,6 +56,7 @@ pub const RUNNERS: &[Runner] = &[
         summary: "The environments",
         run: |context, args| {
             let backends = backends(context, args.bind("fileserver.envs", ["backend"], 0)?[0]);
+            await_files(context.master)?;
             let mut envs = context.master.files.envs(&backends)?;
             envs.sort();
             Ok(context.arena.strs(envs))
@@ -95,6 +97,7 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 /// Salt names the environments whose lists it had cached. We name all that were asked for.
 fn clear_lists<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [saltenv, backend] = args.bind("fileserver.clear_file_list_cache", ["saltenv", "backend"], 0)?;
+    await_files(context.master)?;
     let files = &context.master.files;
     let wanted = words(saltenv);
     let cleared = context.arena.empty_dict();
@@ -117,6 +120,7 @@ fn listed<T>(
     list: fn(&Files, &str, &[String]) -> Result<T, String>,
 ) -> Result<T, String> {
     let [saltenv, backend] = args.bind(name, ["saltenv", "backend"], 0)?;
+    await_files(context.master)?;
     list(&context.master.files, word(saltenv).as_deref().unwrap_or("base"), &backends(context, backend))
 }
 

@@ -1,6 +1,7 @@
 //! `pillar.*` and `saltutil.cmd`.
 
 use super::{Context, Outcome, Runner};
+use crate::automation::first_fetch::await_renders;
 use crate::model::argument::{switch, word};
 use crate::model::pack::Pack;
 use crate::model::{Arena, Dict, MinionId, Packed, SaltEnv, Value};
@@ -30,6 +31,7 @@ fn show_pillar<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
     const OWN: [&str; 3] = ["minion", "saltenv", "pillarenv"];
     let extra: Vec<_> = args.named.extract_if(.., |(name, _)| !OWN.contains(name)).collect();
     let [minion, saltenv, pillarenv] = args.bind("pillar.show_pillar", OWN, 0)?;
+    await_renders(context.master)?;
     let id = word(minion).unwrap_or(ANYONE.into());
     let grains = cached_grains(context, &id)?.unwrap_or_else(|| context.arena.dict([("fqdn", context.arena.str(&id))]));
     grains.update(context.arena.dict(extra));
@@ -41,6 +43,7 @@ fn show_pillar<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
 
 fn show_top<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [minion, saltenv] = args.bind("pillar.show_top", ["minion", "saltenv"], 0)?;
+    await_renders(context.master)?;
     let id = word(minion).unwrap_or(ANYONE.into());
     let grains = context.pack(cached_grains(context, &id)?.unwrap_or(context.arena.empty_dict()).into())?;
     let request = Request { grains, saltenv: environment(saltenv)?.or(Some("base".into())), ..request(&id)? };
@@ -61,6 +64,7 @@ fn cmd<'a>(context: &Context<'a>, mut args: Args<'a>) -> Outcome<'a> {
         "test.echo" => return Ok(args.exactly("test.echo", ["text"])?[0]),
         _ => {}
     }
+    await_renders(context.master)?;
     let mut request = context.master.pillar.evaluator.own_request()?;
     if with_pillar {
         request.overrides = Some(context.pack(context.unpack(&render(context, &request))?)?);

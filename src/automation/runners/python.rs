@@ -1,6 +1,7 @@
 //! The runners that only the site's Salt has, and what its code may ask of the daemon in its turn.
 
 use super::{Context, Outcome, Runner, read_request};
+use crate::automation::first_fetch::await_renders;
 use crate::jobs::RunRequest;
 use crate::master::Master;
 use crate::model::exact::{self, Exact};
@@ -17,6 +18,7 @@ pub static ANY: Runner = Runner { usage: "", summary: "", run: |context, args| r
 pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a>) -> Outcome<'a> {
     let arena = context.arena;
     let master = context.master;
+    await_renders(master)?;
     let request = call("runner").with("name", context.name).with("jid", &context.jid).with("user", context.user);
     let request =
         request.with("args", Exact(arena.list(args.positional))).with("kwargs", Exact(arena.dict(args.named).into()));

@@ -1,6 +1,7 @@
 //! `state.orchestrate` and `state.orchestrate_show_sls`, under all their names.
 
 use super::{Context, Outcome, Runner, python};
+use crate::automation::first_fetch::await_renders;
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
 use crate::model::argument::{given, word, words};
 use crate::model::pack::Map;
@@ -84,6 +85,7 @@ fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>
     for name in pillarenv.iter().chain([&saltenv]) {
         SaltEnv::new(name).map_err(|error| error.to_string())?;
     }
+    await_renders(context.master)?;
     let tests_by_default = context.config.opts().get("test").is_some_and(|test| test.is_truthy());
     Ok(Order {
         mods: words(Some(mods)).unwrap_or_default(),

@@ -159,6 +159,11 @@ impl Mirrors {
         }
     }
 
+    /// Whether each remote has a sound mirror or a failed attempt.
+    pub fn are_settled(&self) -> bool {
+        self.mirrors.iter().all(|mirror| mirror.is_settled())
+    }
+
     /// Waits, for a bounded time, while one of these has neither a sound mirror nor a failed attempt.
     pub async fn first_fetch_of(&self, remotes: &[Remote]) {
         let are_settled = || remotes.iter().flat_map(|remote| self.mirror(remote)).all(|mirror| mirror.is_settled());
