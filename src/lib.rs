@@ -14,6 +14,7 @@ mod cluster;
 mod config;
 mod daemon;
 mod dispatch;
+mod document;
 mod events;
 mod exec;
 mod fileserver;

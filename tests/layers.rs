@@ -19,7 +19,7 @@ const ROWS: &[&[&str]] = &[
     &["fileserver", "targeting"],
     &["keys"],
     &["events"],
-    &["source", "store", "host", "exec"],
+    &["source", "store", "host", "exec", "document"],
     &["wire", "render"],
     &["config"],
     &["yaml"],

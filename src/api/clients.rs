@@ -17,19 +17,21 @@ use super::sessions::{Credentials, Login};
 use crate::access::Principal;
 use crate::automation::{runners, wheel};
 use crate::config::api::{Client, Module};
+use crate::document::{Builder, Document, Part};
 use crate::events::stamp;
 use crate::jobs::Published;
-use crate::jobs::follow::Gathered;
+use crate::jobs::follow::{Gathered, return_in};
 use crate::jobs::gather::no_response;
 use crate::master::Master;
-use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::pack::Map;
 use crate::model::{Dict, Fields, Jid, Packed};
 use crate::util::metrics::LIMIT_HITS;
 
-/// Packed: one for each chunk, but for a batch one for each minion.
+/// One for each chunk, but for a batch one for each minion.
 #[derive(Default)]
 pub struct Results {
-    items: Vec<Vec<u8>>,
+    items: Vec<Document>,
+    /// What they take of memory.
     bytes: usize,
 }
 
@@ -46,9 +48,7 @@ impl Exchange {
 
     async fn run_body(self: &Arc<Self>, body: Bytes, in_session: bool) -> Outcome {
         let (results, place) = self.run_chunks(self.chunks(body, |_| ()).await?, in_session).await?;
-        let document = results.returned().finish();
-        drop(results);
-        Ok(self.reply(StatusCode::OK, document).await?.map(|body| body.keeping(place)))
+        self.reply_in_full(StatusCode::OK, results.returned().finish(), place).await
     }
 
     /// All are checked for form before any runs. `adjust` sets what the route decides.
@@ -120,16 +120,18 @@ impl Exchange {
         let asked = std::mem::take(&mut chunk.load);
         let load = self.in_lane(asked.len(), move |master, _| authorize(master, &principal, client, &asked)).await?;
         match client {
-            Client::LocalAsync => results.push(match self.publish(load).await? {
+            Client::LocalAsync => results.push(Document::of(match self.publish(load).await? {
                 Some(job) => Map::new().with("jid", job.jid).with("minions", &job.minions[..]),
                 None => Map::new(),
-            }),
+            })),
             Client::Local | Client::LocalSubset => {
-                results.push(self.by_minion(&chunk, &self.follow(&chunk, &load).await?)?)
+                results.push(by_minion(&chunk, &self.follow(&chunk, &load).await?).map_err(ApiError::internal)?)
             }
-            Client::LocalBatch => one_by_one(&chunk, &self.follow(&chunk, &load).await?, results)?,
-            Client::Runner | Client::RunnerAsync => results.push(Verbatim(&self.call_runner(&chunk, load).await?)),
-            Client::Wheel | Client::WheelAsync => results.push(self.call_wheel(&chunk, load).await?),
+            Client::LocalBatch => {
+                one_by_one(&chunk, &self.follow(&chunk, &load).await?, results).map_err(ApiError::internal)?
+            }
+            Client::Runner | Client::RunnerAsync => results.push(self.call_runner(&chunk, load).await?),
+            Client::Wheel | Client::WheelAsync => results.push(Document::of(self.call_wheel(&chunk, load).await?)),
         }
         Ok(())
     }
@@ -154,34 +156,7 @@ impl Exchange {
         following.await.map(Option::unwrap_or_default).map_err(|reason| ApiError::new(*status.lock(), reason))
     }
 
-    fn by_minion(&self, chunk: &Chunk, gathered: &Gathered) -> Outcome<Map> {
-        let silence = |all: Map, id: &str| {
-            let sentence = no_response(gathered.jid.as_ref().map_or("", Jid::as_str));
-            match chunk.full_return {
-                true => all.with(id, Map::new().with("out", "no_return").with("ret", sentence).with("retcode", 1_i64)),
-                false => all.with(id, sentence),
-            }
-        };
-        let mut all = Map::new();
-        for (id, answer) in &gathered.answers {
-            all = match answer.as_deref().map(fields).transpose()? {
-                Some(data) if chunk.full_return => {
-                    let full = Map::new().with("ret", data.get("return"));
-                    all.with(
-                        id,
-                        ["out", "retcode", "jid"].iter().fold(full, |full, name| full.with_some(name, data.get(name))),
-                    )
-                }
-                Some(data) => all.with(id, data.get("return")),
-                None if chunk.names_silence => silence(all, id),
-                None => all.with(id, false),
-            };
-        }
-        let missing = gathered.missing.iter().filter(|id| !gathered.answers.contains_key(*id));
-        Ok(missing.fold(all, |all, id| silence(all, id)))
-    }
-
-    async fn call_runner(&self, chunk: &Chunk, load: Vec<u8>) -> Outcome<Vec<u8>> {
+    async fn call_runner(&self, chunk: &Chunk, load: Vec<u8>) -> Outcome<Document> {
         let request = runners::read_request(&self.master().config, &fields(&load)?).map_err(ApiError::unavailable)?;
         drop(load);
         let jid = self.master().jobs.new_jid();
@@ -192,17 +167,17 @@ impl Exchange {
             running.await.inspect_err(|refusal| warn!("Did not run a runner for {peer}: {refusal}"))
         });
         if chunk.client == Client::RunnerAsync {
-            return Ok(Map::new().with("tag", tag).with("jid", jid).finish());
+            return Ok(Document::of(Map::new().with("tag", tag).with("jid", jid)));
         }
         let late =
             |_| ApiError::new(StatusCode::GATEWAY_TIMEOUT, format!("RunnerClient job '{jid}' timed out; it runs on"));
         let ending = timeout(chunk.plan.timeout, running).await.map_err(late)?;
         let ending = ending.map_err(ApiError::internal)?.map_err(ApiError::unavailable)?;
         if !chunk.full_return {
-            return Ok(ending.result.get().packed());
+            return Ok(ending.result);
         }
-        let data = ending.event().with("_stamp", stamp());
-        Ok(Map::new().with("data", data).with("tag", format!("{tag}/ret")).finish())
+        let data = ending.data(ending.result.clone()).with("_stamp", Document::of(stamp())).finish();
+        Ok(Document::map([("data", data), ("tag", Document::of(format!("{tag}/ret")))]))
     }
 
     async fn call_wheel(self: &Arc<Self>, chunk: &Chunk, load: Vec<u8>) -> Outcome<Map> {
@@ -252,15 +227,47 @@ fn authorize(master: &Master, principal: &Principal, client: Client, asked: &[u8
     Ok(Map::copy_of(&load, &[]).with("user", &principal.name).finish())
 }
 
-fn one_by_one(chunk: &Chunk, gathered: &Gathered, results: &mut Results) -> Outcome<()> {
+fn by_minion(chunk: &Chunk, gathered: &Gathered) -> Result<Document, String> {
+    let sentence = no_response(gathered.jid.as_ref().map_or("", Jid::as_str));
+    let silence = match chunk.full_return {
+        true => Document::of(Map::new().with("out", "no_return").with("ret", sentence).with("retcode", 1_i64)),
+        false => Document::of(sentence),
+    };
+    let mut all = Vec::new();
+    for (id, answer) in &gathered.answers {
+        let result = match answer {
+            Some(event) if chunk.full_return => event.then(in_full)?,
+            Some(event) => return_in(event)?,
+            None if chunk.names_silence => silence.clone(),
+            None => Document::of(false),
+        };
+        all.push((id, result));
+    }
+    let missing = gathered.missing.iter().filter(|id| !gathered.answers.contains_key(*id));
+    Ok(Document::map(all.into_iter().chain(missing.map(|id| (id, silence.clone())))))
+}
+
+/// What `full_return` gives of a return's event.
+fn in_full(event: &Document) -> Result<Document, String> {
+    let event = event.load()?;
+    let data = Fields::parse(event.raw()).map_err(|error| error.to_string())?;
+    let full = Map::new().with("ret", data.get("return"));
+    Ok(Document::of(["out", "retcode", "jid"].iter().fold(full, |full, name| full.with_some(name, data.get(name)))))
+}
+
+fn one_by_one(chunk: &Chunk, gathered: &Gathered, results: &mut Results) -> Result<(), String> {
     for id in &gathered.finished {
-        results.push(match gathered.answers.get(id).and_then(Option::as_deref).map(fields).transpose()? {
-            Some(data) if chunk.raw => {
-                let tag = format!("salt/job/{}/ret/{id}", data.str("jid").unwrap_or_default());
-                Map::new().with("data", Map::copy_of(&data, &[])).with("tag", tag)
+        results.push(match gathered.answers.get(id).and_then(Option::as_ref) {
+            Some(event) if chunk.raw => {
+                let id = id.clone();
+                event.then(move |event| {
+                    let data = event.load()?;
+                    let jid = data.get().get("jid").and_then(Packed::str).unwrap_or_default();
+                    Ok(Document::of(Map::new().with("data", &data).with("tag", format!("salt/job/{jid}/ret/{id}"))))
+                })?
             }
-            Some(data) => Map::new().with(id, data.get("return")),
-            None => Map::new().with(id, Map::new()),
+            Some(event) => Document::map([(id, return_in(event)?)]),
+            None => Document::of(Map::new().with(id, Map::new())),
         });
     }
     Ok(())
@@ -271,17 +278,17 @@ fn fields(packed: &[u8]) -> Outcome<Fields<'_>> {
 }
 
 impl Results {
-    pub fn iter(&self) -> impl Iterator<Item = Packed<'_>> {
-        self.items.iter().filter_map(|item| Packed::split_any_depth(&mut item.as_slice()))
+    /// As a list, for results that are in memory, as all but those of jobs and runners are.
+    pub fn packed(&self) -> Part {
+        Document::list(self.items.iter().cloned()).outline("")
     }
 
-    pub fn returned(&self) -> Map {
-        Map::new().with("return", &self.items.iter().map(|item| Verbatim(item)).collect::<Vec<_>>()[..])
+    pub fn returned(self) -> Builder {
+        Builder::default().with("return", Document::list(self.items))
     }
 
-    fn push(&mut self, result: impl Pack) {
-        let packed = result.packed();
-        self.bytes += packed.len();
-        self.items.push(packed);
+    fn push(&mut self, result: Document) {
+        self.bytes += result.outline("").raw().len();
+        self.items.push(result);
     }
 }

@@ -3,6 +3,7 @@
 use hyper::StatusCode;
 
 use super::reply::{ApiError, Outcome};
+use crate::document::{Document, text};
 use crate::model::budget::{Abort, Budget};
 use crate::model::text::{shorten, without_bom};
 use crate::model::{Arena, Dict, Packed, Value, json};
@@ -126,6 +127,14 @@ impl Output {
 
     pub fn is_light(self, packed: &[u8]) -> bool {
         self == Output::Json && packed.len() <= LIGHT_BYTES
+    }
+
+    /// The same text as [`Output::write`] gives, for a value of any size.
+    pub fn stream(self, document: &Document, sink: text::Sink<'_>) -> Result<(), String> {
+        match self {
+            Output::Json => text::json(document, json::Style { lenient: true, ..Default::default() }, sink),
+            Output::Yaml => text::yaml(document, yaml::Style::BLOCK, sink),
+        }
     }
 
     pub fn write(self, arena: &Arena, mut packed: &[u8], memory_bytes: usize) -> Outcome<String> {

@@ -9,6 +9,7 @@ mod files;
 mod forge;
 mod formats;
 mod hook;
+mod long_replies;
 mod lowstate;
 mod pacing;
 mod reply;
@@ -48,6 +49,8 @@ pub struct Api {
     bodies: BytePool,
     calls: Slots,
     streams: Slots,
+    /// How many long replies are being turned into text.
+    long_replies: Arc<Semaphore>,
     requests: AtomicU64,
     certificates: Mutex<Vec<Arc<Tls>>>,
 }
@@ -86,6 +89,7 @@ impl Api {
             bodies: BytePool::new("api_body_bytes", limits.api_body_bytes, time_limit),
             calls: Slots::new("call", "api_calls", limits.api_calls),
             streams: Slots::new("stream", "api_streams", limits.api_streams),
+            long_replies: Arc::new(Semaphore::new(limits.api_slots)),
             requests: AtomicU64::default(),
             certificates: Mutex::default(),
         }))

@@ -1,6 +1,5 @@
 //! Responses, and the reasons for refusing a request.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -22,7 +21,14 @@ pub enum Body {
     Whole(Option<Bytes>),
     /// It ends when the sender is dropped.
     Pieces(mpsc::Receiver<Bytes>),
+    /// The same, but an error closes the connection before the body's end, so the client knows that it is incomplete.
+    Fallible(mpsc::Receiver<Result<Bytes, CutShort>>),
 }
+
+/// The rest of a body cannot be had.
+#[derive(Debug, thiserror::Error)]
+#[error("the reply was cut short")]
+pub struct CutShort;
 
 /// The reason is shown to the client, so it holds no secret.
 pub struct ApiError {
@@ -83,6 +89,11 @@ impl Body {
         (sender, Body::Pieces(receiver))
     }
 
+    pub fn fallible() -> (mpsc::Sender<Result<Bytes, CutShort>>, Body) {
+        let (sender, receiver) = mpsc::channel(1);
+        (sender, Body::Fallible(receiver))
+    }
+
     pub(super) fn keeping(self, held: impl Send + 'static) -> Self {
         match self {
             Body::Whole(Some(bytes)) => Body::of(Bytes::from_owner(Owed { bytes, _held: held })),
@@ -93,12 +104,13 @@ impl Body {
 
 impl hyper::body::Body for Body {
     type Data = Bytes;
-    type Error = Infallible;
+    type Error = CutShort;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, CutShort>>> {
         let piece = match self.get_mut() {
             Body::Whole(bytes) => Poll::Ready(bytes.take()),
             Body::Pieces(pieces) => pieces.poll_recv(context),
+            Body::Fallible(pieces) => return pieces.poll_recv(context).map_ok(Frame::data),
         };
         piece.map(|piece| piece.map(|bytes| Ok(Frame::data(bytes))))
     }
@@ -110,7 +122,7 @@ impl hyper::body::Body for Body {
     fn size_hint(&self) -> SizeHint {
         match self {
             Body::Whole(bytes) => SizeHint::with_exact(bytes.as_ref().map_or(0, Bytes::len) as u64),
-            Body::Pieces(_) => SizeHint::default(),
+            Body::Pieces(_) | Body::Fallible(_) => SizeHint::default(),
         }
     }
 }

@@ -14,8 +14,11 @@ use super::exchange::Exchange;
 use super::lowstate::{self, Chunk};
 use super::reply::{ApiError, Body, Outcome, response, set};
 use crate::automation::runners;
+use crate::document::Document;
+use crate::jobs::follow::return_in;
+use crate::master::Master;
 use crate::model::pack::Map;
-use crate::model::{Arena, Jid, Packed, Value};
+use crate::model::{Arena, Jid, Packed};
 use crate::util::metrics::{API_BUSY, CONNECTIONS};
 
 const IN_FILE_NAMES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'%');
@@ -25,18 +28,19 @@ impl Exchange {
         self.session()?;
         let fields = [("client", "local"), ("fun", "grains.items"), ("tgt", id.as_deref().unwrap_or("*"))];
         let (results, place) = self.run_chunks(vec![self.chunk(&fields)?], true).await?;
-        Ok(self.reply(StatusCode::OK, results.returned().finish()).await?.map(|body| body.keeping(place)))
+        self.reply_in_full(StatusCode::OK, results.returned().finish(), place).await
     }
 
     pub async fn start_jobs(self: &Arc<Self>, body: Bytes) -> Outcome {
         self.session()?;
         let chunks = self.chunks(body, |low| _ = low.insert("client", "local_async".into())).await?;
-        let (results, _place) = self.run_chunks(chunks, true).await?;
+        let (results, place) = self.run_chunks(chunks, true).await?;
         let prefix: String = self.endpoint.root_prefix.iter().map(|segment| format!("/{segment}")).collect();
-        let jids = results.iter().filter_map(|job| job.get("jid")?.str());
+        let jobs = results.packed();
+        let jids = jobs.get().items().filter_map(|job| job.get("jid")?.str());
         let links: Vec<_> = jids.map(|jid| Map::new().with("href", format!("{prefix}/jobs/{jid}"))).collect();
-        let document = results.returned().with("_links", Map::new().with("jobs", &links[..]));
-        self.reply(StatusCode::ACCEPTED, document.finish()).await
+        let document = results.returned().with("_links", Document::of(Map::new().with("jobs", &links[..])));
+        self.reply_in_full(StatusCode::ACCEPTED, document.finish(), place).await
     }
 
     /// Those who may not see all jobs get their own. No runner's job is made, whose record would hold the rest.
@@ -48,32 +52,16 @@ impl Exchange {
         let only_of = (!master.access.sees_all_jobs(&principal)).then(|| principal.name.clone());
         let work = move |arena: &Arena| {
             let Some(jid) = jid else {
-                // A job without a user is listed as root's, so its record decides.
-                let is_own = |name: &str, jid: Value<'_>, job: Value<'_>| {
-                    job.field("User").and_then(Value::as_str) == Some(name)
-                        && Jid::new(&jid.to_string()).is_ok_and(|jid| master.access.is_job_of(&jid, name))
-                };
-                let document = runners::look(&master, arena, "jobs.list_jobs", &[], |jobs| {
-                    let jobs = jobs.as_dict().into_iter().flat_map(|jobs| jobs.iter());
-                    let shown =
-                        jobs.filter(|(jid, job)| only_of.as_deref().is_none_or(|name| is_own(name, *jid, *job)));
-                    arena.dict([("return", arena.list([arena.dict(shown)]))]).into()
-                });
-                return document.map_err(ApiError::internal);
+                return all_jobs(&master, arena, only_of.as_deref()).map_err(ApiError::internal);
             };
             if only_of.is_some_and(|name| !master.access.is_job_of(&jid, &name)) {
                 return Err(ApiError::unauthorized(format!("there is no job {jid} that you may see")));
             }
-            let document = runners::look(&master, arena, "jobs.list_job", &[jid.as_str()], |job| {
-                let results = job.field("Result").and_then(Value::as_dict).into_iter().flat_map(|all| all.iter());
-                let returns = arena.dict(results.map(|(id, result)| (id, result.field("return").into())));
-                arena.dict([("info", arena.list([job])), ("return", arena.list([returns]))]).into()
-            });
-            document.map_err(ApiError::internal)
+            one_job(&master, arena, &jid).map_err(ApiError::internal)
         };
         let place = self.api().calls.take()?;
         let document = self.dispatcher().lanes.runner.run(self.owner(), 0, work).await??;
-        Ok(self.reply(StatusCode::OK, document).await?.map(|body| body.keeping(place)))
+        self.reply_in_full(StatusCode::OK, document, place).await
     }
 
     pub async fn show_keys(self: &Arc<Self>, id: Option<String>) -> Outcome {
@@ -83,7 +71,8 @@ impl Exchange {
             None => self.chunk(&[("client", "wheel"), ("fun", "key.list_all")]),
         };
         let (results, place) = self.run_chunks(vec![chunk?], true).await?;
-        let keys = results.iter().find_map(|result| result.get("data")?.get("return"));
+        let results = results.packed();
+        let keys = results.get().items().find_map(|result| result.get("data")?.get("return"));
         Ok(self.reply(StatusCode::OK, Map::new().with("return", keys).finish()).await?.map(|body| body.keeping(place)))
     }
 
@@ -104,7 +93,8 @@ impl Exchange {
         let id = utf8_percent_encode(id.ok_or_else(|| ApiError::bad("'mid' is missing"))?, IN_FILE_NAMES).to_string();
         let in_session = chunk.credentials.is_none();
         let (results, _place) = self.run_chunks(vec![chunk], in_session).await?;
-        let pair = results.iter().find_map(|result| result.get("data")?.get("return")).unwrap_or(Packed::NIL);
+        let results = results.packed();
+        let pair = results.get().items().find_map(|result| result.get("data")?.get("return")).unwrap_or(Packed::NIL);
         let [Some(public), Some(private)] = ["pub", "priv"].map(|half| pair.get(half)?.bytes()) else {
             return Err(match pair.str() {
                 Some(problem) => ApiError::bad(problem),
@@ -141,6 +131,31 @@ impl Exchange {
         let low = arena.dict(fields.iter().map(|(name, value)| (*name, (*value).into())));
         Chunk::read(&arena, low, &self.master().config)
     }
+}
+
+fn all_jobs(master: &Master, arena: &Arena, only_of: Option<&str>) -> Result<Document, String> {
+    let mut jobs = runners::look(master, arena, "jobs.list_jobs", &[])?;
+    if let Some(name) = only_of {
+        let mut own = Vec::new();
+        for (jid, job) in jobs.entries()?.unwrap_or_default().iter() {
+            // A job without a user is listed as root's, so its record decides.
+            if job.load()?.get().get("User").and_then(Packed::str) == Some(name)
+                && Jid::new(jid.get().str().unwrap_or_default()).is_ok_and(|jid| master.access.is_job_of(&jid, name))
+            {
+                own.push((jid.clone(), job.clone()));
+            }
+        }
+        jobs = Document::map(own);
+    }
+    Ok(Document::map([("return", Document::list([jobs]))]))
+}
+
+fn one_job(master: &Master, arena: &Arena, jid: &Jid) -> Result<Document, String> {
+    let job = runners::look(master, arena, "jobs.list_job", &[jid.as_str()])?;
+    let results = job.field("Result")?.unwrap_or_else(Document::nil).entries()?.unwrap_or_default();
+    let returns = results.iter().map(|(id, result)| Ok((id, return_in(result)?)));
+    let returns = Document::map(returns.collect::<Result<Vec<_>, String>>()?);
+    Ok(Document::map([("info", Document::list([job])), ("return", Document::list([returns]))]))
 }
 
 fn archive(files: [(&str, u32, &[u8]); 2]) -> io::Result<Vec<u8>> {

@@ -27,11 +27,12 @@ fn run<'a>(master: &Master, arena: &'a Arena, user: &str, call: RunnerCall<'a>) 
     }
     let request = RunRequest::new(call.name, user, &call.args.positional[..], Value::Dict(named));
     let ending = runners::run(master, &Arena::default(), &request, master.jobs.new_jid())?;
+    let result = ending.whole(&master.config)?;
     if call.full_return {
-        return Ok(PackedBuf::of(ending.reply()).to_value(arena));
+        return Ok(PackedBuf::of(ending.event(&result).with("warnings", &ending.warnings[..])).to_value(arena));
     }
-    match ending.result.get().str() {
+    match result.get().str() {
         Some(problem) if !ending.is_success() => Err(problem.into()),
-        _ => Ok(ending.result.to_value(arena)),
+        _ => Ok(result.to_value(arena)),
     }
 }

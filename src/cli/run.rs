@@ -9,8 +9,10 @@ use super::{USAGE, fail, words};
 use crate::automation::runners;
 use crate::client;
 use crate::config::Config;
+use crate::document::text::with_value;
+use crate::document::{Document, find};
 use crate::model::pack::Pack;
-use crate::model::{Arena, Fields, Packed, Value};
+use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 use crate::render::jinja::Args;
 
@@ -75,27 +77,39 @@ async fn call(
     let proof = arguments.login.proof(config).await?;
     let ending =
         client::run_runner(config, &proof, name, positional, keywords, arguments.timeout, !arguments.detach).await?;
-    let ending = Fields::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
+    let field =
+        |name| find(&ending, name).map_or(Ok(Value::None), |value| value.load().map(|part| part.to_value(&arena)));
     if arguments.detach {
-        let tag = ending.str("tag").unwrap_or_default();
-        let jid = ending.str("jid").unwrap_or_default();
+        let tag = field("tag")?;
+        let jid = field("jid")?;
         warn(&format!(
             "Running in asynchronous mode under tag {tag}; for the result: master run jobs.lookup_jid {jid}"
         ));
         return Ok(ExitCode::SUCCESS);
     }
-    ending.get("warnings").into_iter().flat_map(Packed::items).filter_map(Packed::str).for_each(warn);
-    let result = ending.get("return").unwrap_or(Packed::NIL).to_value(&arena);
-    let (shown, format) = match (result.field("data"), result.field("outputter"), result.length()) {
-        (Some(data), Some(outputter), Some(2)) => (data, outputter.as_str().and_then(Format::named)),
-        // An orchestration's result, which outputters for scripts show with its `retcode`.
-        (Some(_), Some(outputter), _) => (result, outputter.as_str().and_then(Format::named)),
-        _ => (result, None),
+    field("warnings")?.as_items().unwrap_or_default().into_iter().filter_map(Value::as_str).for_each(warn);
+    let result = find(&ending, "return").cloned().unwrap_or_else(Document::nil);
+    let retcode = print(arguments, config, &result)?;
+    Ok(ExitCode::from(retcode.map_or(u8::from(!field("success")?.is_truthy()), |code| code.try_into().unwrap_or(1))))
+}
+
+/// Gives the result's `retcode`. As in Salt, that sets the status, even if it is only that of `cmd.run_all`.
+fn print(arguments: &Arguments, config: &Config, result: &Document) -> Result<Option<i64>, String> {
+    // Each is split here once, since that reads through all of it.
+    let result = Document::from(result.open()?);
+    let fields = result.entries()?.unwrap_or_default();
+    let data = find(&fields, "data").map(Document::open).transpose()?.map(Document::from);
+    let outputter = find(&fields, "outputter").filter(|_| data.is_some()).map(Document::load).transpose()?;
+    let format = outputter.as_ref().and_then(|name| Format::named(name.get().str()?));
+    let shown = match &data {
+        Some(data) if outputter.is_some() && fields.len() == 2 => data,
+        // Outputters for scripts show an orchestration's result with its `retcode`.
+        _ => &result,
     };
-    arguments.output.print(config, shown, format.unwrap_or(Format::Nested))?;
-    // As in Salt, a result with a `retcode`, such as that of cmd.run_all, sets the status.
-    let own = result.field("retcode").or_else(|| result.field("data")?.field("retcode")).and_then(Value::as_int);
-    Ok(ExitCode::from(own.map_or(u8::from(!ending.flag("success")), |code| code.try_into().unwrap_or(1))))
+    arguments.output.stream(config, shown, format.unwrap_or(Format::Nested), false)?;
+    let of_data = data.as_ref().map(|data| data.field("retcode")).transpose()?.flatten();
+    let retcode = find(&fields, "retcode").or(of_data.as_ref()).map(Document::load).transpose()?;
+    Ok(retcode.and_then(|code| with_value(&code, |code| code.as_int())))
 }
 
 fn listing() -> String {

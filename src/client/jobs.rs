@@ -3,11 +3,13 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::events::Listener;
-use super::{Proof, TIMEOUT, ask, refusal, require_master};
+use super::events::{self, Listener};
+use super::{Proof, TIMEOUT, ask, ask_at_length, checked, refusal, require_master};
 use crate::config::Config;
+use crate::document::{Document, Entries, Opened, find};
 use crate::jobs::follow::exit_status;
 use crate::jobs::gather::Gathering;
+use crate::jobs::stored_returns::StoredReturns;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::Expanded;
 use crate::model::text::sanitize;
@@ -15,6 +17,10 @@ use crate::model::{Fields, MinionId, Packed};
 use crate::store::activity::{ActivityFile, Record};
 use crate::store::minion_data::Part;
 use crate::targeting::Selector;
+use crate::wire::event::Event;
+
+/// A master that closes the event socket so often in a row, without an event between, is stopping or has no room.
+const MOST_CUTS: u32 = 3;
 
 /// The bytes are packed, and hold what Salt's client would send.
 #[derive(Clone)]
@@ -33,8 +39,11 @@ pub struct Client<'c> {
     proof: Proof,
     /// `None` for a user who may not listen to events. The master then gathers the returns, all at once.
     listener: Option<Listener>,
-    /// The replies in which it did, until they are told of.
-    gathered: VecDeque<Vec<u8>>,
+    /// Each of those jobs with its returns, until they are told of.
+    gathered: VecDeque<(String, Option<Entries>)>,
+    stored: StoredReturns,
+    /// How often the listener has been cut off since its last event.
+    cuts: u32,
     waits: bool,
     timeout: Duration,
     running: Vec<Gathering>,
@@ -60,7 +69,8 @@ pub struct Published {
     pub jid: String,
     pub minions: Vec<String>,
     pub missing: Vec<String>,
-    pub reply: Vec<u8>,
+    /// Each minion's event, if the daemon has waited for them.
+    pub returns: Option<Entries>,
 }
 
 impl Job {
@@ -104,18 +114,29 @@ impl<'c> Client<'c> {
             Err(_) if proof.is_external() => require_master(config).await.map(|()| None)?,
             listener => Some(listener?),
         };
-        Ok(Client { config, proof, listener, gathered: VecDeque::new(), waits, timeout, running: Vec::new() })
+        let stored = StoredReturns::new(config);
+        Ok(Client {
+            config,
+            proof,
+            listener,
+            gathered: VecDeque::new(),
+            stored,
+            cuts: 0,
+            waits,
+            timeout,
+            running: Vec::new(),
+        })
     }
 
     /// `None` if the target matches no minion.
     pub async fn start(&mut self, job: &Job) -> Result<Option<Started>, String> {
         let wait = (self.waits && self.listener.is_none()).then_some(self.timeout);
         let published = publish(self.config, &self.proof, job, wait).await?;
-        let Some(Published { jid, minions, missing, reply }) = published else { return Ok(None) };
+        let Some(Published { jid, minions, missing, returns }) = published else { return Ok(None) };
         let started = Started { jid: jid.clone(), minions: minions.len() };
         match self.listener {
             Some(_) => self.running.push(Gathering::new(jid, minions, missing, Instant::now(), self.timeout)),
-            None => self.gathered.push_back(reply),
+            None => self.gathered.push_back((jid, returns)),
         }
         Ok(Some(started))
     }
@@ -138,16 +159,11 @@ impl<'c> Client<'c> {
         wake: Option<Instant>,
         mut tell: impl FnMut(Answer<'_>) -> Result<(), String>,
     ) -> Result<(), String> {
-        if let Some(reply) = self.gathered.pop_front() {
-            return tell_gathered(&reply, tell);
+        if let Some((jid, returns)) = self.gathered.pop_front() {
+            return tell_gathered(&jid, returns, tell);
         }
         let Some(deadline) = self.running.iter().map(Gathering::deadline).chain(wake).min() else { return Ok(()) };
-        let Some(listener) = &mut self.listener else {
-            tokio::time::sleep_until(deadline.into()).await;
-            return Ok(());
-        };
-        // Events that have arrived come before the deadline, however long printing has kept us.
-        let event = listener.next(deadline).await?;
+        let event = self.next_event(deadline).await?;
         for index in (0..self.running.len()).rev() {
             let job = &mut self.running[index];
             let is_over = match &event {
@@ -157,7 +173,8 @@ impl<'c> Client<'c> {
                     }
                     job.is_complete()
                 }
-                None => job.deadline() <= deadline && !enquire(self.config, &self.proof, job).await?,
+                None if job.deadline() > deadline || self.stored.look_for(job).await => false,
+                None => !enquire(self.config, &self.proof, job).await?,
             };
             if is_over {
                 let job = self.running.remove(index);
@@ -171,16 +188,51 @@ impl<'c> Client<'c> {
         }
         Ok(())
     }
+
+    /// From the job cache or the bus. Events that have arrived come before the deadline, however long printing has
+    /// kept us. `None` once they are read.
+    async fn next_event(&mut self, deadline: Instant) -> Result<Option<Event>, String> {
+        loop {
+            if let Some(event) = self.stored.next(&mut self.running).await {
+                return Ok(Some(event));
+            }
+            let Some(listener) = &mut self.listener else {
+                tokio::time::sleep_until(deadline.into()).await;
+                return Ok(None);
+            };
+            match listener.next(deadline).await {
+                Ok(Some(event)) => {
+                    self.cuts = 0;
+                    return Ok(self.stored.untrimmed(&self.running, &event).await.or(Some(event)));
+                }
+                Ok(None) => return Ok(None),
+                Err(events::Error::Closed) if self.listen_again().await => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Says whether it can go on, with the job cache making up for what it has missed.
+    async fn listen_again(&mut self) -> bool {
+        self.cuts += 1;
+        let listener = Listener::connect(self.config).await.ok().filter(|_| self.cuts <= MOST_CUTS);
+        let is_listening = listener.is_some();
+        self.listener = listener.or(self.listener.take());
+        self.stored.make_up_for_gap(&mut self.running).await
+            && (is_listening || self.running.iter().any(Gathering::has_stored))
+    }
 }
 
-fn tell_gathered(reply: &[u8], mut tell: impl FnMut(Answer<'_>) -> Result<(), String>) -> Result<(), String> {
-    let load = Packed::parse(reply).ok().and_then(|reply| reply.get("load")).unwrap_or(Packed::NIL);
-    let jid = load.get("jid").and_then(Packed::str).unwrap_or_default();
-    let returns =
-        load.get("returns").ok_or_else(|| format!("job {jid} was sent, but this user cannot hear its returns"))?;
-    returns.entries().try_for_each(|(id, event)| {
+fn tell_gathered(
+    jid: &str,
+    returns: Option<Entries>,
+    mut tell: impl FnMut(Answer<'_>) -> Result<(), String>,
+) -> Result<(), String> {
+    let returns = returns.ok_or_else(|| format!("job {jid} was sent, but this user cannot hear its returns"))?;
+    returns.iter().try_for_each(|(id, event)| {
+        let event = event.load()?;
         let data = Fields::parse(event.raw()).ok();
-        tell(Answer { jid, id: id.str().unwrap_or_default(), data: data.as_ref(), is_disconnected: false })
+        tell(Answer { jid, id: id.get().str().unwrap_or_default(), data: data.as_ref(), is_disconnected: false })
     })
 }
 
@@ -210,9 +262,16 @@ pub async fn publish(
         .with_some("wait", wait.map(|timeout| timeout.as_secs().max(1)))
         .with("ret", &job.returners)
         .with("jid", "");
-    let packed = ask(config, load, wait.map_or(TIMEOUT, |_| Duration::MAX)).await?;
-    let reply = Packed::parse(&packed).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
-    let load = reply.get("load").ok_or_else(|| refusal(reply))?;
+    let reply = match wait {
+        Some(_) => ask_at_length(config, load).await?,
+        None => checked(ask(config, load, TIMEOUT).await?)?.into(),
+    };
+    let Some(load) = reply.field("load")? else { return Err(refusal(reply.load()?.get())) };
+    let mut fields = Vec::clone(&*load.entries()?.unwrap_or_default());
+    let returns = find(&fields, "returns").map(Document::entries).transpose()?.flatten();
+    fields.retain(|(name, _)| name.get().str() != Some("returns"));
+    let load = Document::from(Opened::Map(fields.into())).load()?;
+    let load = load.get();
     if let Some(warning) = load.get("warning").and_then(Packed::str) {
         eprintln!("warning: {}", sanitize(warning));
     }
@@ -221,7 +280,7 @@ pub async fn publish(
     let jid = load.get("jid").and_then(Packed::str).map(String::from);
     let minions = names("minions");
     let missing = names("missing");
-    Ok(jid.map(|jid| Published { jid, minions, missing, reply: packed }))
+    Ok(jid.map(|jid| Published { jid, minions, missing, returns }))
 }
 
 /// As in Salt, that is said only of a minion that has been seen before, and only while another is connected.

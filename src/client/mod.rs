@@ -13,11 +13,13 @@ use self::events::Listener;
 pub use self::jobs::{Answer, Client, Job, Started};
 pub use self::proof::Proof;
 use crate::config::Config;
+use crate::document::{Document, Entries, Part, Spool, find};
 use crate::events::{RELOAD_BEGUN, RELOAD_ENDED};
 use crate::model::Packed;
 use crate::model::pack::{Map, Verbatim};
 use crate::store::lock;
 use crate::wire::envelope::Envelope;
+use crate::wire::reply::{NEXT, PIECE};
 
 /// Longer than a request may wait in the master's queue by default.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,7 +29,7 @@ pub fn block_on<T>(work: impl Future<Output = Result<T, String>>) -> Result<T, S
     runtime.map_err(|error| format!("cannot start the runtime: {error}"))?.block_on(work)
 }
 
-/// Waits for the runner, however long it takes. Gives the packed fields of its last event.
+/// Waits for the runner, however long it takes. Gives the fields of its last event.
 /// Unless it `waits`, gives the `tag` and `jid` at once.
 pub async fn run_runner(
     config: &Config,
@@ -37,7 +39,7 @@ pub async fn run_runner(
     keywords: &[u8],
     timeout: Option<u32>,
     waits: bool,
-) -> Result<Vec<u8>, String> {
+) -> Result<Entries, String> {
     match proof {
         Proof::Key => drop(Listener::connect(config).await?),
         _ => require_master(config).await?,
@@ -45,15 +47,13 @@ pub async fn run_runner(
     let load = proof.request(config, "runner")?.with("fun", function).with("wait", waits);
     let load = load.with_some("timeout", timeout.map(i64::from));
     let load = load.with("arg", Verbatim(positional)).with("kwarg", Verbatim(keywords));
-    let ending = ask(config, load, Duration::MAX).await?;
-    let reply = Packed::parse(&ending).map_err(|error| format!("the master's reply is unreadable: {error}"))?;
-    match reply.get("success") {
-        Some(_) => Ok(ending),
-        None if !waits && reply.get("tag").is_some() => Ok(ending),
-        None if reply.get("tag").is_some() => {
-            Err("Salt's own master is running, and took the job; use salt-run".into())
-        }
-        None => Err(refusal(reply)),
+    let reply = ask_at_length(config, load).await?;
+    let ending = reply.entries()?.unwrap_or_default();
+    match (find(&ending, "success"), find(&ending, "tag")) {
+        (Some(_), _) => Ok(ending),
+        (None, Some(_)) if !waits => Ok(ending),
+        (None, Some(_)) => Err("Salt's own master is running, and took the job; use salt-run".into()),
+        (None, None) => Err(refusal(reply.load()?.get())),
     }
 }
 
@@ -98,8 +98,11 @@ fn sudo_user() -> Option<String> {
 }
 
 fn refusal(reply: Packed<'_>) -> String {
-    let reason = reply.get("error").and_then(|error| error.get("message")).unwrap_or(reply).str();
-    format!("the master refused the job: {}", reason.unwrap_or("it gave no reason"))
+    format!("the master refused the job: {}", reason_in(reply))
+}
+
+fn reason_in(reply: Packed<'_>) -> &str {
+    reply.get("error").and_then(|error| error.get("message")).unwrap_or(reply).str().unwrap_or("it gave no reason")
 }
 
 fn request_port(config: &Config) -> SocketAddr {
@@ -111,16 +114,53 @@ fn request_port(config: &Config) -> SocketAddr {
     SocketAddr::new(host, config.ret_port)
 }
 
+/// Waits for ever, for a reply of any size. A long one comes in pieces, which go to a temporary file.
+async fn ask_at_length(config: &Config, load: Map) -> Result<Document, String> {
+    let mut connection = Connection::open(request_port(config)).await?;
+    let mut reply = checked(connection.exchange(Envelope::clear(load)).await?)?;
+    if reply.get().get(PIECE).is_none() {
+        return Ok(reply.into());
+    }
+    let mut spool = Spool::temporary();
+    loop {
+        let [piece, next] = [PIECE, NEXT].map(|name| reply.get().get(name).and_then(Packed::bytes));
+        spool.add_piece(piece.ok_or_else(|| format!("the result broke off: {}", reason_in(reply.get())))?)?;
+        let Some(next) = next else { return Ok(spool.joined()) };
+        reply = checked(connection.exchange(next.to_vec()).await?)?;
+    }
+}
+
+fn checked(reply: Vec<u8>) -> Result<Part, String> {
+    Part::parse(reply).map_err(|error| format!("the master's reply is unreadable: {error}"))
+}
+
+struct Connection {
+    socket: ReqSocket,
+    address: SocketAddr,
+}
+
+impl Connection {
+    async fn open(address: SocketAddr) -> Result<Self, String> {
+        let mut connection = Connection { socket: ReqSocket::new(), address };
+        connection.socket.connect(&format!("tcp://{address}")).await.map_err(|error| connection.fault(error))?;
+        Ok(connection)
+    }
+
+    async fn exchange(&mut self, request: Vec<u8>) -> Result<Vec<u8>, String> {
+        self.socket.send(request.into()).await.map_err(|error| self.fault(error))?;
+        Ok(self.socket.recv().await.map_err(|error| self.fault(error))?.into_vec().concat())
+    }
+
+    fn fault(&self, error: ZmqError) -> String {
+        format!("cannot talk to the master at {}: {error}", self.address)
+    }
+}
+
 async fn ask(config: &Config, load: Map, time_limit: Duration) -> Result<Vec<u8>, String> {
     let address = request_port(config);
-    let exchange = async {
-        let mut socket = ReqSocket::new();
-        socket.connect(&format!("tcp://{address}")).await?;
-        socket.send(Envelope::clear(load).into()).await?;
-        Ok::<_, ZmqError>(socket.recv().await?.into_vec().concat())
-    };
+    let exchange = async { Connection::open(address).await?.exchange(Envelope::clear(load)).await };
     match tokio::time::timeout(time_limit, exchange).await {
-        Ok(reply) => reply.map_err(|error| format!("cannot talk to the master at {address}: {error}")),
+        Ok(reply) => reply,
         Err(_) => Err(format!("the master at {address} did not answer in {} s", time_limit.as_secs())),
     }
 }

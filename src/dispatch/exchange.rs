@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::long_replies::LongReply;
 use super::pacing::Turn;
 use super::salt_command::SaltCommand;
 use super::{Admitted, Dispatcher};
@@ -23,11 +24,12 @@ pub struct Requester<'p> {
     presence: &'p Presence,
     /// Set once a minion has proved its id on it.
     counted: Option<ConnectionGuard<'p>>,
+    long_reply: LongReply,
 }
 
 impl<'p> Requester<'p> {
     pub fn new(address: SocketAddr, permit: ConnectionPermit, presence: &'p Presence) -> Self {
-        Requester { address, permit, presence, counted: None }
+        Requester { address, permit, presence, counted: None, long_reply: LongReply::default() }
     }
 
     pub fn is_proven(&self) -> bool {
@@ -46,6 +48,10 @@ impl Dispatcher {
         leaving: &mut BytePermit<'_>,
         closed: impl Future<Output = ()>,
     ) -> Option<Vec<u8>> {
+        if let Some(piece) = requester.long_reply.answer(&frame).await {
+            leaving.settle(piece.len());
+            return Some(piece);
+        }
         let peer = requester.address;
         let arrived = Instant::now();
         let salt_command = SaltCommand::behind(&frame);
@@ -64,7 +70,7 @@ impl Dispatcher {
         let turn = SENDER.sync_scope(sender.clone(), || Turn::take(&mut admitted, &self.master().config.limits));
         let reply = tokio::select! {
             biased;
-            reply = SENDER.scope(sender, self.answer(admitted, peer, leaving)) => reply,
+            reply = SENDER.scope(sender, self.answer(admitted, peer, leaving, &mut requester.long_reply)) => reply,
             () = closed, if may_be_dropped => return None,
         };
         let reply = salt_command.and_then(|command| command.restate(&reply)).unwrap_or(reply);

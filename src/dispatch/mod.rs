@@ -3,6 +3,7 @@
 mod exchange;
 mod local_events;
 mod logins;
+mod long_replies;
 mod operators;
 mod pacing;
 mod peers;
@@ -18,6 +19,7 @@ use tracing::{info, warn};
 
 pub use self::exchange::Requester;
 use self::local_events::DeployQueue;
+use self::long_replies::LongReply;
 use crate::access;
 use crate::access::Principal;
 use crate::exec::Lanes;
@@ -137,15 +139,23 @@ impl Dispatcher {
     }
 
     /// `leaving` pays for the reply, where its size is known beforehand.
-    async fn answer(self: &Arc<Self>, admitted: Admitted, peer: SocketAddr, leaving: &mut BytePermit<'_>) -> Vec<u8> {
+    async fn answer(
+        self: &Arc<Self>,
+        admitted: Admitted,
+        peer: SocketAddr,
+        leaving: &mut BytePermit<'_>,
+        long: &mut LongReply,
+    ) -> Vec<u8> {
         let label = admitted.label();
         let stranger = Owner::Address(peer.ip());
         let (lane, owner, what, frame, handler): (_, _, _, _, ClearHandler) = match admitted {
             Admitted::Answered(reply) => return reply,
             Admitted::Sealed(request) => return self.answer_sealed(request, peer, leaving).await,
-            Admitted::Runner(load) => return self.answer_runner(load, peer).await,
+            Admitted::Runner(load) => return Box::pin(self.answer_runner(load, peer, long)).await,
             Admitted::Wheel(load) => return Box::pin(self.answer_wheel(load, peer)).await,
-            Admitted::PublishAs(principal, load) => return Box::pin(self.publish_as(principal, load, peer)).await,
+            Admitted::PublishAs(principal, load) => {
+                return Box::pin(self.publish_as(principal, load, peer, long)).await;
+            }
             Admitted::Unproven(_) => unreachable!("its credentials were checked"),
             Admitted::SignIn(frame, known) => {
                 // A flood of new ids must not hold up the minions that share its address.

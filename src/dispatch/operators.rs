@@ -9,11 +9,13 @@ use tracing::warn;
 
 use super::Admitted;
 use super::Dispatcher;
+use super::long_replies::LongReply;
 use crate::access::{AccessError, CREDENTIALS, Principal};
 use crate::automation::wheel;
+use crate::document::{Builder, Document};
 use crate::exec::Owner;
 use crate::jobs::follow::{Gathered, Plan};
-use crate::model::pack::{Map, Pack, Verbatim};
+use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
 use crate::model::{Arena, Fields, Packed, Secret};
 use crate::wire::envelope::{ClearCommand, Content, Envelope};
@@ -52,9 +54,18 @@ impl Dispatcher {
         token.map_or_else(|_| Map::new(), |token| token.record()).finish()
     }
 
-    pub(super) async fn publish_as(self: &Arc<Self>, principal: Principal, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
+    pub(super) async fn publish_as(
+        self: &Arc<Self>,
+        principal: Principal,
+        load: Vec<u8>,
+        peer: SocketAddr,
+        long: &mut LongReply,
+    ) -> Vec<u8> {
         if let Some(seconds) = Fields::parse(&load).ok().and_then(|load| u32::try_from(load.int("wait")?).ok()) {
-            return self.gather_as(principal, &load, Duration::from_secs(seconds.into()), peer).await;
+            return match self.gather_as(principal, &load, Duration::from_secs(seconds.into()), peer).await {
+                Ok(reply) => long.begin(reply).await,
+                Err(problem) => reply::error("PublishError", &problem),
+            };
         }
         let dispatcher = self.clone();
         let bytes = load.len();
@@ -81,7 +92,7 @@ impl Dispatcher {
         load: &[u8],
         timeout: Duration,
         peer: SocketAddr,
-    ) -> Vec<u8> {
+    ) -> Result<Document, String> {
         let publish = |load: Vec<u8>| {
             let dispatcher = self.clone();
             let principal = principal.clone();
@@ -100,15 +111,12 @@ impl Dispatcher {
         };
         let plan = Plan { timeout, ..Plan::new(&self.master().config) };
         let following = self.master().jobs.follow(load, &plan, publish);
-        let Gathered { jid, answers, missing, .. } = match following.await {
-            Ok(gathered) => gathered.unwrap_or_default(),
-            Err(problem) => return reply::error("PublishError", &problem),
-        };
-        let returns = answers.iter().fold(Map::new(), |all, (id, event)| all.with(id, event.as_deref().map(Verbatim)));
-        let returns = missing.iter().fold(returns, |all, id| all.with(id, Packed::NIL));
-        reply::clear(
-            Map::new().with("jid", jid).with("minions", &Vec::from_iter(answers.keys())[..]).with("returns", returns),
-        )
+        let Gathered { jid, answers, missing, .. } = following.await?.unwrap_or_default();
+        let job = Map::new().with("jid", jid).with("minions", &Vec::from_iter(answers.keys())[..]);
+        let returns = answers.into_iter().chain(missing.into_iter().map(|id| (id, None)));
+        let returns = Document::map(returns.map(|(id, event)| (id, event.unwrap_or_else(Document::nil))));
+        let load = Builder::from(job).with("returns", returns).finish();
+        Ok(Document::map([("enc", Document::of("clear")), ("load", load)]))
     }
 
     /// `load` is a packed map whose sender has passed `access`. The reply is Salt's: `tag` and `data`, or `error`.

@@ -29,11 +29,14 @@ impl Dispatcher {
         let permitted = self.lanes.runner.run(owner.clone(), request.size(), permit).await;
         let result = match permitted.map_err(|refusal| refusal.to_string())? {
             None => return Ok(reply::sign_in_again()),
-            Some(Ok(call)) => match runners::launch(self.live.clone(), call, self.master().jobs.new_jid(), owner).await
-            {
-                Ok(ending) => ending.result.get().packed(),
-                Err(problem) => problem.packed(),
-            },
+            Some(Ok(call)) => {
+                let ending = runners::launch(self.live.clone(), call, self.master().jobs.new_jid(), owner).await;
+                let config = self.master().config.clone();
+                // A minion takes its reply in one piece.
+                let read = move || ending?.whole(&config).map(|result| result.get().packed());
+                let result = tokio::task::spawn_blocking(read).await.map_err(|error| error.to_string())?;
+                result.unwrap_or_else(|problem| problem.packed())
+            }
             Some(Err(reason)) => {
                 warn!("Refused '{}' from {}: {reason}", request.command, minion.id());
                 Map::new().finish()

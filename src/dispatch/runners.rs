@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Dispatcher;
+use super::long_replies::LongReply;
 use crate::automation::runners;
 use crate::exec::Owner;
 use crate::jobs::RunRequest;
@@ -14,7 +15,12 @@ use crate::wire::reply;
 impl Dispatcher {
     /// `load` is a packed map whose sender has passed `access`. Salt answers at once with the tag of the events to
     /// come. With `wait` the answer is the result itself, which unlike an event is never trimmed.
-    pub(super) async fn answer_runner(self: &Arc<Self>, load: Vec<u8>, peer: SocketAddr) -> Vec<u8> {
+    pub(super) async fn answer_runner(
+        self: &Arc<Self>,
+        load: Vec<u8>,
+        peer: SocketAddr,
+        long: &mut LongReply,
+    ) -> Vec<u8> {
         let (request, waits) = match self.read_runner(load) {
             Ok(read) => read,
             Err(problem) => return reply::error("SaltInvocationError", &problem),
@@ -29,7 +35,7 @@ impl Dispatcher {
         match waits {
             false => announcement,
             true => match running.await {
-                Ok(Ok(ending)) => ending.reply().finish(),
+                Ok(Ok(ending)) => long.begin(ending.reply()).await,
                 Ok(Err(refusal)) => reply::error("SaltRunnerError", &refusal),
                 Err(_) => reply::failure("the runner failed; see the master's log"),
             },

@@ -136,6 +136,16 @@ impl Events {
         self.relay_here(source, event);
     }
 
+    /// For an event with results that every node has already. The others get it with the `brief` data.
+    pub fn fire_briefly_elsewhere(&self, tag: &str, data: Map, brief: impl FnOnce() -> Map) {
+        if let Some(client) = self.replication.client()
+            && let Some(event) = stamped(tag, brief(), self.max_event_size.load(Relaxed))
+        {
+            client.post(Record::unnamed(Kind::Event, event.body().into()), None);
+        }
+        self.fire_here(tag, data);
+    }
+
     /// For an event that is about this node alone, or that the others learn of in another way.
     pub fn fire_here(&self, tag: &str, data: Map) {
         stamped(tag, data, self.max_event_size.load(Relaxed))

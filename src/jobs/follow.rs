@@ -1,17 +1,21 @@
 //! Publishing a job from inside the daemon and waiting for its returns: at once, in batches or on a subset.
 
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::gather::Gathering;
+use super::gathered::Collector;
+pub use super::gathered::{Answers, Gathered, return_in};
+use super::stored_returns::StoredReturns;
 use super::{Jobs, PublishRequest, Published};
 use crate::config::Config;
+use crate::events::Events;
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::util::broadcast::Reader;
-use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::Event;
 
 /// How a job is spread over its minions, and how long they are waited for.
@@ -26,33 +30,16 @@ pub struct Plan {
     pub subset: Option<usize>,
 }
 
-/// Each minion's return event, packed; `None` for one that stayed silent.
-pub type Answers = BTreeMap<String, Option<Vec<u8>>>;
-
-/// What came of a job that was followed to its end.
-#[derive(Default)]
-pub struct Gathered {
-    /// The last one, if there were batches; `None` if no minion was there to be sent one.
-    pub jid: Option<Jid>,
-    /// A minion that did not answer the ping before a batch run counts as silent.
-    pub answers: Answers,
-    /// The minions that were sent the job, in the order in which they finished.
-    pub finished: Vec<String>,
-    /// The minions that `failhard` kept from being sent the job or waited for.
-    pub abandoned: Vec<String>,
-    /// Listed names that have no key.
-    pub missing: Vec<String>,
-    bytes: usize,
-}
-
 /// Publishes with `P`, and waits for the returns of all that it has published.
 pub struct Follower<'f, P> {
     load: Fields<'f>,
     plan: &'f Plan,
     publish: P,
+    bus: Arc<Events>,
     events: Reader<Event>,
+    stored: StoredReturns,
     running: Vec<Gathering>,
-    most_bytes: usize,
+    cachedir: PathBuf,
 }
 
 impl Plan {
@@ -96,8 +83,16 @@ impl Jobs {
     /// Listens from now on, and has published nothing yet.
     pub fn follower<'f, P>(&self, load: &'f [u8], plan: &'f Plan, publish: P) -> Result<Follower<'f, P>, String> {
         let load = Fields::parse(load).map_err(|error| error.to_string())?;
-        let most_bytes = self.config.limits.runner_memory_bytes;
-        Ok(Follower { load, plan, publish, events: self.events.listen(), running: Vec::new(), most_bytes })
+        Ok(Follower {
+            load,
+            plan,
+            publish,
+            bus: self.events.clone(),
+            events: self.events.listen(),
+            stored: StoredReturns::new(&self.config),
+            running: Vec::new(),
+            cachedir: self.config.cachedir.clone(),
+        })
     }
 }
 
@@ -111,10 +106,16 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             return self.in_batches(chosen.as_deref(), size, rest).await;
         }
         let Some(job) = self.start(self.job(chosen.as_deref())).await? else { return Ok(None) };
-        let mut gathered = Gathered { jid: Some(job.jid), missing: job.missing, ..Gathered::default() };
-        let most_bytes = self.most_bytes;
-        self.gather(|id, data| gathered.add(id, data, most_bytes)).await?;
-        Ok(Some(gathered))
+        let mut collector = Collector::new(&self.cachedir);
+        while !self.running.is_empty() {
+            let note = |id: &str, data: Option<&Fields<'_>>| {
+                collector.add(id, data);
+                Ok(())
+            };
+            self.step(None, note).await?;
+            collector.spool().await?;
+        }
+        Ok(Some(Gathered { jid: Some(job.jid), missing: job.missing, ..collector.gathered }))
     }
 
     /// As in Salt, only minions that answer and have the function are picked.
@@ -140,37 +141,38 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         rest: Duration,
     ) -> Result<Option<Gathered>, String> {
         let Some(ping) = self.start(self.question(chosen, "test.ping", &[])).await? else { return Ok(None) };
-        let mut gathered = Gathered { missing: ping.missing, ..Gathered::default() };
+        let mut collector = Collector::new(&self.cachedir);
+        let mut jid = None;
         let mut up = Vec::new();
         let note = |id: &str, data: Option<&Fields<'_>>| {
             match data {
                 Some(_) => up.push(id.to_owned()),
-                None => _ = gathered.answers.insert(id.to_owned(), None),
+                None => _ = collector.gathered.answers.insert(id.to_owned(), None),
             }
             Ok(())
         };
         self.gather(note).await?;
         let mut batch = Batch::new(up.clone(), size, rest);
-        let most_bytes = self.most_bytes;
         let mut has_failed = false;
         while !(batch.is_done() || has_failed && self.plan.failhard) {
             let next = batch.due(Instant::now());
             if !next.is_empty() {
                 let load = Map::copy_of(&self.load, &["jid", "tgt", "tgt_type"]);
                 let job = self.start(aimed_at(load, &next)).await?;
-                gathered.jid = Some(job.ok_or_else(|| format!("the keys of {} are gone", next.join(", ")))?.jid);
+                jid = Some(job.ok_or_else(|| format!("the keys of {} are gone", next.join(", ")))?.jid);
             }
             let wake = batch.next_opening();
             let note = |id: &str, data: Option<&Fields<'_>>| {
                 batch.finished(id, Instant::now());
                 has_failed |= data.is_none_or(|data| exit_status(data) != 0);
-                gathered.add(id, data, most_bytes)
+                collector.add(id, data);
+                Ok(())
             };
             self.step(wake, note).await?;
+            collector.spool().await?;
         }
-        up.retain(|id| !gathered.answers.contains_key(id));
-        gathered.abandoned = up;
-        Ok(Some(gathered))
+        up.retain(|id| !collector.gathered.answers.contains_key(id));
+        Ok(Some(Gathered { jid, missing: ping.missing, abandoned: up, ..collector.gathered }))
     }
 
     fn job(&self, only: Option<&[String]>) -> Vec<u8> {
@@ -220,11 +222,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         mut tell: impl FnMut(&str, Option<&Fields<'_>>) -> Result<(), String>,
     ) -> Result<(), String> {
         let Some(deadline) = self.running.iter().map(Gathering::deadline).chain(wake).min() else { return Ok(()) };
-        let event = match tokio::time::timeout_at(deadline.into(), self.events.next()).await {
-            Ok(None) => return Err("events came faster than they were read (saltern: listener_backlog_bytes)".into()),
-            Ok(event) => event,
-            Err(_) => None,
-        };
+        let event = self.next_event(deadline).await?;
         for index in (0..self.running.len()).rev() {
             if let Some((id, data)) = event.as_ref().and_then(|event| self.running[index].take(event, Instant::now())) {
                 tell(id, Some(&data))?;
@@ -238,8 +236,27 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         Ok(())
     }
 
-    /// Asks who is still at work. False if it is time to give up.
+    /// From the job cache or the bus. `None` if there is none by `deadline`.
+    async fn next_event(&mut self, deadline: Instant) -> Result<Option<Arc<Event>>, String> {
+        if let Some(event) = self.stored.next(&mut self.running).await {
+            return Ok(Some(event.into()));
+        }
+        let Ok(heard) = tokio::time::timeout_at(deadline.into(), self.events.next()).await else { return Ok(None) };
+        if let Some(event) = heard {
+            return Ok(Some(self.stored.untrimmed(&self.running, &event).await.map_or(event, Arc::new)));
+        }
+        self.events = self.bus.listen();
+        if !self.stored.make_up_for_gap(&mut self.running).await {
+            return Err("events came faster than they were read, and the job cache does not keep the returns".into());
+        }
+        Ok(None)
+    }
+
+    /// Asks who is still at work, unless the job cache has news. False if it is time to give up.
     async fn enquire(&mut self, index: usize) -> Result<bool, String> {
+        if self.running[index].has_stored() || self.stored.look_for(&mut self.running[index]).await {
+            return Ok(true);
+        }
         let job = &self.running[index];
         let Some(silent) = job.worth_asking() else { return Ok(false) };
         let silent: Vec<_> = silent.into_iter().cloned().collect();
@@ -247,26 +264,6 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         let enquiry = enquiry.map(|enquiry| enquiry.jid.to_string());
         self.running[index].asked(enquiry, Instant::now(), self.plan.gather_job_timeout);
         Ok(true)
-    }
-}
-
-impl Gathered {
-    fn add(&mut self, id: &str, data: Option<&Fields<'_>>, most_bytes: usize) -> Result<(), String> {
-        if self.answers.contains_key(id) {
-            return Ok(());
-        }
-        let data = data.map(|data| Map::copy_of(data, &[]).finish());
-        self.bytes += data.as_ref().map_or(0, Vec::len);
-        if self.bytes > most_bytes {
-            LIMIT_HITS.count("runner_memory_bytes");
-            return Err(format!(
-                "the job's returns take more than {most_bytes} bytes (saltern: runner_memory_bytes); \
-                 they are in the job cache"
-            ));
-        }
-        self.finished.push(id.to_owned());
-        self.answers.insert(id.to_owned(), data);
-        Ok(())
     }
 }
 

@@ -3,7 +3,7 @@
 //! A wait starts by *listening* for returns until the time-out. Then it *asks* the silent minions with
 //! `saltutil.find_job`, and listens for `gather_job_timeout`. If any says that it is at work, it asks again. If none
 //! does, it gives up, once each minion that was at work before has had a whole time-out since. It is *complete* as soon
-//! as all have returned.
+//! as all have returned. Before it asks or gives up, the caller looks in the job cache (`stored_returns`).
 //!
 //! In Salt 3007: `salt.client.LocalClient.get_iter_returns`.
 
@@ -30,14 +30,32 @@ pub struct Gathering {
     timeout: Duration,
     /// When each minion last said that it was at work.
     heard: BTreeMap<String, Instant>,
+    /// A minion sends its return again if it is not acknowledged in time.
+    returned: BTreeSet<String>,
+    /// The minions whose stored return has been tried.
+    tried: BTreeSet<String>,
+    /// Those whose stored answer to the latest enquiry has been tried.
+    answered: BTreeSet<String>,
+    /// The job and the minion of each return that is yet to be read from the job cache, with the next at the end.
+    stored: Vec<(String, String)>,
 }
 
 impl Gathering {
     pub fn new(jid: String, minions: Vec<String>, missing: Vec<String>, now: Instant, timeout: Duration) -> Self {
-        let waiting = minions.into_iter().collect();
-        let missing = missing.into_iter().collect();
-        let deadline = now + timeout;
-        Gathering { jid, waiting, missing, enquiry: None, any_at_work: true, deadline, timeout, heard: BTreeMap::new() }
+        Gathering {
+            jid,
+            waiting: minions.into_iter().collect(),
+            missing: missing.into_iter().collect(),
+            enquiry: None,
+            any_at_work: true,
+            deadline: now + timeout,
+            timeout,
+            heard: BTreeMap::new(),
+            returned: BTreeSet::new(),
+            tried: BTreeSet::new(),
+            answered: BTreeSet::new(),
+            stored: Vec::new(),
+        }
     }
 
     pub fn jid(&self) -> &str {
@@ -45,7 +63,7 @@ impl Gathering {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.waiting.is_empty()
+        self.waiting.is_empty() && self.stored.is_empty()
     }
 
     pub fn deadline(&self) -> Instant {
@@ -69,13 +87,43 @@ impl Gathering {
     pub fn asked(&mut self, enquiry: Option<String>, now: Instant, time_limit: Duration) {
         self.deadline = if enquiry.is_some() { now + time_limit } else { now };
         (self.enquiry, self.any_at_work) = (enquiry, false);
+        self.answered.clear();
     }
 
-    /// The minion and its return, if the event is one for this job.
+    /// This job, and the enquiry if nobody seems to have answered it.
+    pub fn jobs_to_look_up(&self) -> Vec<String> {
+        [self.jid.clone()].into_iter().chain(self.enquiry.clone().filter(|_| !self.any_at_work)).collect()
+    }
+
+    /// The job cache has the returns of these minions for one of [`Gathering::jobs_to_look_up`].
+    pub fn note_stored(&mut self, jid: &str, ids: Vec<String>) {
+        self.stored.retain(|(other, _)| other != jid);
+        let is_new = |id: &String| match jid == self.jid {
+            true => !self.returned.contains(id) && !self.tried.contains(id),
+            false => self.waiting.contains(id) && !self.answered.contains(id),
+        };
+        let new: Vec<_> = ids.into_iter().rev().filter(is_new).map(|id| (jid.to_owned(), id)).collect();
+        self.stored.extend(new);
+    }
+
+    pub fn has_stored(&self) -> bool {
+        !self.stored.is_empty()
+    }
+
+    /// A job and a minion, of which each pair is given once.
+    pub fn next_stored(&mut self) -> Option<(String, String)> {
+        let (jid, id) = self.stored.pop()?;
+        let tried = if jid == self.jid { &mut self.tried } else { &mut self.answered };
+        tried.insert(id.clone());
+        Some((jid, id))
+    }
+
+    /// The minion and its return, if the event is that minion's first for this job.
     pub fn take<'e>(&mut self, event: &'e Event, now: Instant) -> Option<(&'e str, Fields<'e>)> {
-        let (jid, id) = str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/")?.split_once("/ret/")?;
-        if jid == self.jid {
+        let (jid, id) = return_tag(event)?;
+        if jid == self.jid && !self.returned.contains(id) {
             let data = event.data().ok()?;
+            self.returned.insert(id.to_owned());
             self.waiting.remove(id);
             self.missing.remove(id);
             self.heard.remove(id);
@@ -90,6 +138,11 @@ impl Gathering {
         }
         None
     }
+}
+
+/// The job and the minion, if the event is a return.
+pub fn return_tag(event: &Event) -> Option<(&str, &str)> {
+    str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/")?.split_once("/ret/")
 }
 
 pub fn no_response(jid: &str) -> String {
@@ -121,6 +174,21 @@ mod tests {
         gathering.take(&returned("3", "b", Map::new()), start + 2 * ten);
         assert_eq!((gathering.worth_asking(), gathering.is_complete()), (None, false));
         assert_eq!(gathering.silent(), ["b", "typo"]);
+    }
+
+    #[test]
+    fn a_return_counts_once_whether_it_is_heard_or_found_in_the_job_cache() {
+        let now = Instant::now();
+        let ids = || ["a", "b", "c"].map(String::from).to_vec();
+        let mut gathering = Gathering::new("1".into(), ids(), vec![], now, Duration::ZERO);
+        assert!(gathering.take(&returned("1", "b", Map::new()), now).is_some());
+        assert!(gathering.take(&returned("1", "b", Map::new()), now).is_none());
+        gathering.note_stored("1", ids());
+        let stored: Vec<_> = std::iter::from_fn(|| gathering.next_stored()).map(|(_, id)| id).collect();
+        assert_eq!(stored, ["a", "c"]);
+        // One that could not be read is not tried for ever.
+        gathering.note_stored("1", ids());
+        assert!(!gathering.has_stored());
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod excerpts;
 pub mod follow;
 pub mod forecast;
 pub mod gather;
+mod gathered;
 pub mod peers;
 pub mod presence;
 mod publish;
@@ -14,6 +15,7 @@ mod replication;
 mod returns;
 mod run_request;
 pub mod runs;
+pub mod stored_returns;
 
 use std::sync::Arc;
 use std::time::SystemTime;

@@ -1,17 +1,26 @@
 //! What runners need of jobs: a place in the cache, and asking minions from inside the daemon.
 
+use std::io;
+
 use super::Jobs;
 use super::follow::{Answers, Plan};
-use crate::model::pack::{Map, Verbatim};
+use crate::document::Document;
+use crate::model::pack::Map;
 use crate::model::target::Expanded;
 use crate::model::{Jid, MinionId, Packed};
 use crate::store::replication::Record;
 
+/// Of a larger result, the job's load, other nodes and `master_job_cache` get an outline without the minions' returns.
+const MOST_COPY_BYTES: usize = 8 << 20;
+
 impl Jobs {
     /// Stores a finished runner as Salt's `store_job` does: as a return of the master's id. `ending` is its last event.
-    pub fn record_run(&self, jid: &Jid, function: &str, user: &str, ending: &[u8]) -> Result<(), String> {
+    pub fn record_run(&self, jid: &Jid, function: &str, user: &str, ending: &Document) -> Result<(), String> {
         let id = MinionId::new(&self.config.id).map_err(|error| error.to_string())?;
-        let result = || Map::new().with("return", Verbatim(ending));
+        let copy = ending.load_up_to(MOST_COPY_BYTES)?.unwrap_or_else(|| {
+            ending.outline(&format!("Too large to copy; the job cache of {id} has it under job {jid}"))
+        });
+        let result = || Map::new().with("return", &copy);
         let load =
             || result().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function).with("user", user);
         self.copy_job(load(), &[]);
@@ -22,7 +31,9 @@ impl Jobs {
         }
         let job = self.cache.job(jid).map_err(|error| error.to_string())?;
         job.record(&load().finish(), Some(&[]), true).map_err(|error| error.to_string())?;
-        job.add_return(&id, &result().finish(), None).map(drop).map_err(|error| error.to_string())
+        let pieces = Document::map([("return", ending.clone())]).pieces();
+        job.add_return_in_pieces(&id, pieces.map(|piece| piece.map_err(io::Error::other)))
+            .map_err(|error| error.to_string())
     }
 
     /// Runs a function without arguments. Blocks as long as `salt` would wait. Not for a thread of the runtime.

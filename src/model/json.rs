@@ -177,8 +177,20 @@ impl<'a> Parser<'a, '_> {
 }
 
 pub fn dump(value: Value<'_>, style: Style<'_>) -> Result<String, String> {
-    let mut writer = Writer { out: String::new(), style, depth: 0 };
+    dump_within(value, style, 0)
+}
+
+/// Indented for a place inside `depth` lists and maps.
+pub fn dump_within(value: Value<'_>, style: Style<'_>, depth: usize) -> Result<String, String> {
+    let mut writer = Writer { out: String::new(), style, depth };
     writer.value(value)?;
+    Ok(writer.out)
+}
+
+/// A map's key, which JSON has only as text.
+pub fn dump_key(key: Value<'_>, style: Style<'_>) -> Result<String, String> {
+    let mut writer = Writer { out: String::new(), style, depth: 0 };
+    writer.key(key)?;
     Ok(writer.out)
 }
 
@@ -220,12 +232,17 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn entry<'a>(&mut self, (key, value): (Value<'a>, Value<'a>)) -> Result<(), String> {
+    fn key(&mut self, key: Value<'_>) -> Result<(), String> {
         match (key.as_str(), scalar(key)) {
             (Some(text), _) => self.string(text),
             (_, Some(text)) => self.string(&text),
             _ => self.foreign(key)?,
         }
+        Ok(())
+    }
+
+    fn entry<'a>(&mut self, (key, value): (Value<'a>, Value<'a>)) -> Result<(), String> {
+        self.key(key)?;
         self.out.push_str(self.style.separators.map_or(": ", |separators| separators.1));
         self.value(value)
     }
@@ -267,7 +284,10 @@ impl Writer<'_> {
     fn string(&mut self, text: &str) {
         budget::scan(text.len());
         self.out.push('"');
-        for c in text.chars() {
+        let plain =
+            text.bytes().take_while(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\')).count();
+        self.out.push_str(&text[..plain]);
+        for c in text[plain..].chars() {
             match "\"\\\x08\x0c\n\r\t".find(c) {
                 Some(position) => self.out.extend(['\\', char::from(b"\"\\bfnrt"[position])]),
                 None if c < ' ' || (self.style.ascii && c > '~') => {
@@ -287,6 +307,7 @@ fn scalar(value: Value<'_>) -> Option<String> {
         Value::None => "null".into(),
         Value::Bool(flag) => flag.to_string(),
         Value::Int(_) | Value::Big(_) => value.to_string(),
+        Value::Float(number) if number.is_finite() => print::float(number),
         Value::Float(number) => print::float(number).replace("nan", "NaN").replace("inf", "Infinity"),
         _ => return None,
     })

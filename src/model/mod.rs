@@ -19,6 +19,7 @@ pub mod pack;
 pub mod print;
 pub mod regex;
 mod secret;
+pub mod shape;
 pub mod target;
 pub mod text;
 mod value;

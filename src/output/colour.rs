@@ -31,6 +31,11 @@ impl Painter {
 
     /// For text that is harmless already.
     pub fn wrap(self, colour: Colour, text: &str) -> String {
+        [&self.start(colour), text, self.end()].concat()
+    }
+
+    /// What goes before coloured text.
+    pub fn start(self, colour: Colour) -> String {
         let code = match colour {
             Colour::Red => "31",
             Colour::Green => "32",
@@ -43,6 +48,11 @@ impl Painter {
             Colour::LightBlue => "1;34",
             Colour::LightMagenta => "1;35",
         };
-        if self.enabled { format!("\x1b[0;{code}m{text}\x1b[0;0m") } else { text.into() }
+        if self.enabled { format!("\x1b[0;{code}m") } else { String::new() }
+    }
+
+    /// What goes after it.
+    pub fn end(self) -> &'static str {
+        if self.enabled { "\x1b[0;0m" } else { "" }
     }
 }

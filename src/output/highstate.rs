@@ -3,11 +3,13 @@
 //! In Salt 3007: `salt.output.highstate._format_host`.
 
 use super::colour::{Colour, Painter};
+use super::state_runs::{Changes, Run, Runs, State};
 use super::{harmless_lines, nested};
 use crate::config::display::States;
+use crate::document::text::{Sink, with_value};
 use crate::model::argument::listed;
 use crate::model::text::{sanitize, split_lines};
-use crate::model::{Dict, Value, print};
+use crate::model::{Arena, Value, budget, print};
 
 /// Where the values of a state's block start.
 const MARGIN: &str = "              ";
@@ -17,16 +19,6 @@ const WIDTH: usize = 80;
 pub struct Highstate<'s> {
     pub style: &'s States,
     pub painter: Painter,
-}
-
-struct State<'a> {
-    module: &'a str,
-    id: &'a str,
-    name: &'a str,
-    function: &'a str,
-    /// `None` for what a test run would change.
-    result: Option<bool>,
-    fields: &'a Dict<'a>,
 }
 
 #[derive(Default)]
@@ -41,60 +33,58 @@ struct Tally {
 }
 
 impl Highstate<'_> {
-    /// `None` if `hosts` does not hold the results of state runs.
-    pub fn write(&self, hosts: Value<'_>) -> Option<String> {
-        let hosts = hosts.field("data").filter(|_| hosts.field("outputter").is_some()).unwrap_or(hosts);
-        hosts.as_dict()?.iter().map(|(host, data)| Some(self.host(host, data)?.0 + "\n")).collect()
+    pub fn write(&self, runs: &Runs, sink: Sink<'_>) -> Result<(), String> {
+        self.hosts(runs, ["", "\n"], sink)
     }
 
-    /// Also tells whether anything changed.
-    fn host(&self, host: Value<'_>, data: Value<'_>) -> Option<(String, bool)> {
-        let host = host.to_string();
+    /// One at a time, each between `before` and `after`.
+    fn hosts(&self, runs: &Runs, [before, after]: [&str; 2], sink: Sink<'_>) -> Result<(), String> {
+        let _level = budget::descend();
+        for (host, run) in runs.hosts.iter() {
+            let arena = Arena::default();
+            let run = Run::read(&arena, run)?.ok_or("a result changed while it was printed")?;
+            sink(before)?;
+            self.host(&with_value(host, |host| host.to_string()), run, sink)?;
+            sink(after)?;
+        }
+        Ok(())
+    }
+
+    /// Without a final line end.
+    fn host(&self, host: &str, run: Run<'_>, sink: Sink<'_>) -> Result<(), String> {
+        let title = |colour| self.painter.line(colour, &format!("{host}:"));
         let mut lines = Vec::new();
-        let (colour, has_changed) = match data {
-            Value::Dict(states) => self.states(&host, states, &mut lines)?,
-            Value::List(errors) => {
+        match run {
+            Run::States(states) => {
+                let last_unsuccessful = states.iter().rfind(|state| state.result != Some(true));
+                sink(&title(last_unsuccessful.map_or(Colour::Green, State::colour)))?;
+                return self.states(host, states, sink);
+            }
+            Run::Errors(errors) => {
+                lines.push(title(Colour::LightRed));
                 lines.push(format!("    {}", self.paint(Colour::LightRed, "Data failed to compile:")));
                 lines.extend(
                     errors.iter().map(|error| self.paint(Colour::LightRed, &format!("----------\n    {error}"))),
                 );
-                (Colour::LightRed, false)
             }
-            Value::Str(_) | Value::Int(_) | Value::Bool(_) => {
-                let text = data.to_string();
+            Run::Text(text) => {
+                lines.push(title(Colour::Cyan));
                 lines.extend(split_lines(&text, false).map(|line| self.paint(Colour::Green, &format!("    {line}"))));
-                (Colour::Cyan, true)
             }
-            _ => return None,
-        };
-        lines.insert(0, self.painter.line(colour, &format!("{host}:")));
-        Some((lines.join("\n"), has_changed))
+        }
+        sink(&lines.join("\n"))
     }
 
-    fn states(&self, host: &str, states: &Dict<'_>, lines: &mut Vec<String>) -> Option<(Colour, bool)> {
-        let mut states: Vec<_> = states.iter().map(|(key, fields)| State::read(key, fields)).collect::<Option<_>>()?;
-        states.sort_by_key(|state| state.field("__run_num__").as_int());
+    /// A line end goes before each line.
+    fn states(&self, host: &str, states: Vec<State<'_>>, sink: Sink<'_>) -> Result<(), String> {
         let mut tally = Tally::default();
-        let mut host_colour = Colour::Green;
         let mode = self.style.output.trim_end_matches("_id");
         for mut state in states {
-            let (has_changed, changes) = match self.orchestration(&state) {
-                Some(steps) => (true, steps),
-                None => self.changes(state.field("changes")),
-            };
+            let has_changed = state.has_changed();
             tally.add(&state, has_changed);
             let is_clean = state.result == Some(true) && !has_changed;
             if is_clean && (self.style.diff || !self.style.verbose) {
                 continue;
-            }
-            let colour = match state.result {
-                Some(true) if has_changed => Colour::Cyan,
-                Some(true) => Colour::Green,
-                Some(false) => Colour::Red,
-                None => Colour::LightYellow,
-            };
-            if state.result != Some(true) {
-                host_colour = colour;
             }
             if self.style.output.ends_with("_id") {
                 state.name = state.id;
@@ -108,46 +98,49 @@ impl Highstate<'_> {
                 _ => false,
             };
             if is_terse {
-                lines.push(self.terse(&state, colour));
+                sink(&format!("\n{}", self.terse(&state)))?;
             } else if mode != "filter" || !self.style.exclude.contains(&result) {
-                self.full(&state, colour, &changes, lines);
+                self.full(&state, sink)?;
                 tally.warned += usize::from(state.warnings().is_some());
             }
         }
-        self.summary(host, &tally, lines);
-        Some((host_colour, tally.changed > 0))
+        let mut lines = vec![String::new()];
+        self.summary(host, &tally, &mut lines);
+        sink(&lines.join("\n"))
     }
 
-    /// The steps of an orchestration that this step ran.
-    fn orchestration(&self, state: &State<'_>) -> Option<String> {
-        let result = state.field("changes").field("return").filter(|_| state.function == "runner")?;
-        let steps = self.write(result.field("data").filter(|_| result.field("outputter").is_some())?)?;
-        Some(MARGIN.chars().chain(steps.lines().flat_map(|line| ["\n", MARGIN, line]).flat_map(str::chars)).collect())
-    }
-
-    fn changes(&self, changes: Value<'_>) -> (bool, String) {
-        if !changes.is_truthy() {
-            return (false, String::new());
-        }
-        if changes.as_dict().is_none() {
-            return (true, harmless_lines(&format!("Invalid Changes data: {changes}")));
-        }
-        // A step of an orchestration holds the state runs that it caused.
-        let is_step = changes.field("out").and_then(Value::as_str) == Some("highstate");
-        let runs = changes.field("ret").filter(|_| is_step).and_then(Value::as_dict);
-        match runs.and_then(|runs| runs.iter().map(|(host, data)| self.host(host, data)).collect::<Option<Vec<_>>>()) {
-            Some(runs) => {
-                let lines = runs.iter().flat_map(|(text, _)| text.lines()).flat_map(|line| ["\n", MARGIN, line]);
-                (runs.iter().any(|(_, has_changed)| *has_changed), lines.collect())
+    fn changes(&self, changes: &Changes, sink: Sink<'_>) -> Result<(), String> {
+        let margin = format!("\n{MARGIN}");
+        match changes {
+            Changes::None => Ok(()),
+            Changes::Invalid(text) => sink(&harmless_lines(&format!("Invalid Changes data: {text}"))),
+            Changes::Runs(runs) => self.hosts(runs, ["\n", ""], &mut |text| sink(&text.replace('\n', &margin))),
+            Changes::Steps(runs) => {
+                sink(MARGIN)?;
+                self.hosts(runs, ["\n", ""], &mut |text| sink(&text.replace('\n', &margin)))
             }
-            None => (true, format!("\n{}", nested::write(changes, MARGIN.len(), self.painter, false).trim_end())),
+            Changes::Other(changes) => {
+                sink("\n")?;
+                // White space is held back until more follows, since none may end the text.
+                let mut held = String::new();
+                nested::stream(changes, MARGIN.len(), self.painter, false, &mut |text| {
+                    let (words, space) = text.split_at(text.trim_end().len());
+                    if !words.is_empty() {
+                        sink(&std::mem::take(&mut held))?;
+                        sink(words)?;
+                    }
+                    held += space;
+                    Ok(())
+                })
+            }
         }
     }
 
-    fn terse(&self, state: &State<'_>, colour: Colour) -> String {
+    fn terse(&self, state: &State<'_>) -> String {
+        let colour = state.colour();
         let State { module, name, function, .. } = state;
         let result = match state.result {
-            Some(true) if state.field("changes").is_truthy() => "Changed",
+            Some(true) if !matches!(state.changes, Changes::None) => "Changed",
             Some(true) => "Clean",
             Some(false) => "Failed",
             None => "Differs",
@@ -160,8 +153,9 @@ impl Highstate<'_> {
         format!("{} {}", warnings.unwrap_or_default(), self.paint(colour, &line))
     }
 
-    fn full(&self, state: &State<'_>, colour: Colour, changes: &str, lines: &mut Vec<String>) {
-        lines.push(self.paint(colour, "----------"));
+    fn full(&self, state: &State<'_>, sink: Sink<'_>) -> Result<(), String> {
+        let colour = state.colour();
+        let mut lines = vec![String::new(), self.paint(colour, "----------")];
         let mut row = |label: &str, text: &str| {
             lines.push(format!("    {}", self.paint(colour, &format!("{label:>8}: {text}"))));
         };
@@ -176,10 +170,12 @@ impl Highstate<'_> {
             row("Started", &start.to_string());
             row("Duration", &state.fields.field("duration").map(|ms| format!("{ms} ms")).unwrap_or_default());
         }
-        lines.push(self.painter.wrap(colour, &format!("     Changes:   {changes}")));
-        if let Some(warnings) = state.warnings() {
-            lines.push(format!("   {}", self.paint(Colour::LightRed, &format!(" Warnings: {}", filled(&warnings)))));
-        }
+        lines.push(self.painter.start(colour) + "     Changes:   ");
+        sink(&lines.join("\n"))?;
+        self.changes(&state.changes, sink)?;
+        sink(self.painter.end())?;
+        let Some(warnings) = state.warnings() else { return Ok(()) };
+        sink(&format!("\n   {}", self.paint(Colour::LightRed, &format!(" Warnings: {}", filled(&warnings)))))
     }
 
     fn summary(&self, host: &str, tally: &Tally, lines: &mut Vec<String>) {
@@ -221,17 +217,14 @@ impl Highstate<'_> {
     }
 }
 
-impl<'a> State<'a> {
-    fn read(key: Value<'a>, fields: Value<'a>) -> Option<Self> {
-        let (module, rest) = key.as_str()?.split_once("_|-")?;
-        let (id, rest) = rest.split_once("_|-")?;
-        let (name, function) = rest.rsplit_once("_|-")?;
-        let result = Some(fields.field("result")?).filter(|result| !result.is_none()).map(Value::is_truthy);
-        Some(State { module, id, name, function, result, fields: fields.as_dict()? })
-    }
-
-    fn field(&self, name: &str) -> Value<'a> {
-        self.fields.field(name).unwrap_or(Value::None)
+impl State<'_> {
+    fn colour(&self) -> Colour {
+        match self.result {
+            Some(true) if self.has_changed() => Colour::Cyan,
+            Some(true) => Colour::Green,
+            Some(false) => Colour::Red,
+            None => Colour::LightYellow,
+        }
     }
 
     fn comment(&self) -> String {

@@ -4,9 +4,10 @@ mod colour;
 mod highstate;
 mod nested;
 mod plain;
+mod state_runs;
 
 use std::fs::OpenOptions;
-use std::io::{IsTerminal, Write};
+use std::io::{BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,12 +16,21 @@ use clap::builder::BoolishValueParser;
 
 use self::colour::Painter;
 use self::highstate::Highstate;
+use self::state_runs::Runs;
 use crate::config::Config;
 use crate::config::display::{Indent, STATE_OUTPUTS, States};
+use crate::document::Document;
+use crate::document::text::{self, Sink};
 use crate::model::Value;
+use crate::model::budget::{self, Abort};
 use crate::model::text::sanitize;
+use crate::yaml;
 
 pub use self::plain::json;
+
+const BUFFER_BYTES: usize = 64 << 10;
+/// A larger result is no list of keys.
+const MOST_KEY_LIST_BYTES: usize = 16 << 20;
 
 /// One of Salt's outputters.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -77,33 +87,81 @@ pub struct Options {
     excluded_results: Vec<String>,
 }
 
+/// What the flags and the configuration come to.
+struct Style {
+    format: Format,
+    painter: Painter,
+    indent: Option<Indent>,
+    on_terminal: bool,
+}
+
 impl Options {
     /// `default` is the data's own outputter, which `--out` and the option `output` override.
     pub fn print(&self, config: &Config, value: Value<'_>, default: Format) -> Result<(), String> {
-        self.write(&self.text(config, value, default, false)?)
-    }
-
-    /// With a final line end. The nested outputter shows in red what `has_failed`.
-    pub fn text(&self, config: &Config, value: Value<'_>, default: Format, has_failed: bool) -> Result<String, String> {
-        let display = &config.display;
-        let on_terminal = self.out_file.is_none() && std::io::stdout().is_terminal();
-        let painter = Painter { enabled: self.force_color || on_terminal && display.color && !self.no_color };
-        let indent = self.out_indent.or(display.output_indent);
-        let text = match self.out.or_else(|| Format::named(display.output.as_deref()?)).unwrap_or(default) {
-            Format::Highstate if default == Format::Highstate || holds_only_dicts(value) => {
-                Highstate { style: &self.state_style(&display.states), painter }.write(value)
+        let Style { format, painter, indent, on_terminal } = self.style(config, default);
+        let text = match format {
+            Format::Highstate => {
+                let packed = budget::catch(|| Document::of(value)).map_err(unprintable)?;
+                return self.stream(config, &packed, default, false);
             }
-            Format::Nested | Format::Highstate => None,
+            Format::Nested => None,
             Format::Json if on_terminal => Some(plain::json_for_terminal(&json(value, indent)?)),
             Format::Json => Some(json(value, indent)?),
-            Format::Yaml if on_terminal => Some(harmless_lines(&plain::yaml(value, indent)?)),
-            Format::Yaml => Some(plain::yaml(value, indent)?),
+            Format::Yaml if on_terminal => Some(harmless_lines(&yaml::dump(value, plain::yaml_style(indent))?)),
+            Format::Yaml => Some(yaml::dump(value, plain::yaml_style(indent))?),
             Format::Txt => Some(plain::txt(value)),
             Format::Key => plain::keys(value, painter),
             Format::Quiet => Some(String::new()),
         };
         // As in Salt, data that does not suit its outputter is shown nested.
-        Ok(text.unwrap_or_else(|| nested::write(value, 0, painter, has_failed)))
+        self.write(&text.unwrap_or_else(|| nested::write(value, 0, painter, false)))
+    }
+
+    /// The same for a value of any size. The nested outputter shows in red what `has_failed`.
+    pub fn stream(
+        &self,
+        config: &Config,
+        document: &Document,
+        default: Format,
+        has_failed: bool,
+    ) -> Result<(), String> {
+        let Style { format, painter, indent, on_terminal } = self.style(config, default);
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, self.destination()?);
+        let sink: Sink<'_> = &mut |text| out.write_all(text.as_bytes()).map_err(|error| self.fault(error));
+        let highstate = Highstate { style: &self.state_style(&config.display.states), painter };
+        let mut print = || match format {
+            Format::Json if on_terminal => {
+                plain::stream_json(document, indent, &mut |text| sink(&plain::json_for_terminal(text)))
+            }
+            Format::Json => plain::stream_json(document, indent, sink),
+            Format::Yaml if on_terminal => {
+                text::yaml(document, plain::yaml_style(indent), &mut |text| sink(&harmless_lines(text)))
+            }
+            Format::Yaml => text::yaml(document, plain::yaml_style(indent), sink),
+            Format::Txt => plain::stream_txt(document, sink),
+            Format::Quiet => Ok(()),
+            Format::Key if let Some(text) = key_lists(document, painter)? => sink(&text),
+            Format::Highstate
+                if (default == Format::Highstate || holds_only_maps(document)?)
+                    && let Some(runs) = Runs::of(document)? =>
+            {
+                highstate.write(&runs, sink)
+            }
+            Format::Nested | Format::Key | Format::Highstate => nested::stream(document, 0, painter, has_failed, sink),
+        };
+        budget::catch(&mut print).map_err(unprintable)??;
+        out.flush().map_err(|error| self.fault(error))
+    }
+
+    fn style(&self, config: &Config, default: Format) -> Style {
+        let display = &config.display;
+        let on_terminal = self.out_file.is_none() && std::io::stdout().is_terminal();
+        Style {
+            format: self.out.or_else(|| Format::named(display.output.as_deref()?)).unwrap_or(default),
+            painter: Painter { enabled: self.force_color || on_terminal && display.color && !self.no_color },
+            indent: self.out_indent.or(display.output_indent),
+            on_terminal,
+        }
     }
 
     /// The mode `filter` goes by a job's own arguments `terse=` and `exclude=`.
@@ -126,22 +184,44 @@ impl Options {
         }
     }
 
-    /// To `--out-file`, which the first call empties, or else to stdout.
     pub fn write(&self, text: &str) -> Result<(), String> {
-        let Some(path) = &self.out_file else {
-            let mut out = std::io::stdout().lock();
-            let written = out.write_all(text.as_bytes()).and_then(|()| out.flush());
-            return written.map_err(|error| format!("cannot print: {error}"));
-        };
+        let mut out = self.destination()?;
+        out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|error| self.fault(error))
+    }
+
+    /// `--out-file`, which the first call empties, or else stdout.
+    fn destination(&self) -> Result<Box<dyn Write>, String> {
+        let Some(path) = &self.out_file else { return Ok(Box::new(std::io::stdout().lock())) };
         let keeps = self.has_written.swap(true, Ordering::Relaxed) || self.out_file_append;
         let file = OpenOptions::new().create(true).write(true).append(keeps).truncate(!keeps).open(path);
-        let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
-        written.map_err(|error| format!("cannot write {}: {error}", path.display()))
+        Ok(Box::new(file.map_err(|error| self.fault(error))?))
+    }
+
+    fn fault(&self, error: std::io::Error) -> String {
+        match &self.out_file {
+            Some(path) => format!("cannot write {}: {error}", path.display()),
+            None => format!("cannot print: {error}"),
+        }
     }
 }
 
-fn holds_only_dicts(value: Value<'_>) -> bool {
-    value.as_dict().is_some_and(|dict| dict.values().all(|value| value.as_dict().is_some()))
+fn unprintable(abort: Abort) -> String {
+    format!("cannot print the result: {abort}")
+}
+
+fn key_lists(document: &Document, painter: Painter) -> Result<Option<String>, String> {
+    let sections = document.load_up_to(MOST_KEY_LIST_BYTES)?;
+    Ok(sections.and_then(|sections| text::with_value(&sections, |sections| plain::keys(sections, painter))))
+}
+
+fn holds_only_maps(document: &Document) -> Result<bool, String> {
+    let Some(entries) = document.entries()? else { return Ok(false) };
+    for (_, value) in entries.iter() {
+        if value.entries()?.is_none() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// Like [`sanitize`], but line ends stay.

@@ -2,19 +2,29 @@
 
 use super::colour::{Colour, Painter};
 use crate::config::display::Indent;
+use crate::document::text::{self, Sink, with_value};
+use crate::document::{Document, Opened};
 use crate::model::text::{sanitize, split_lines};
 use crate::model::{Value, json};
 use crate::yaml;
 
 pub fn json(value: Value<'_>, indent: Option<Indent>) -> Result<String, String> {
+    Ok(with_json_style(indent, |style| json::dump(value, style))? + "\n")
+}
+
+pub fn stream_json(document: &Document, indent: Option<Indent>, sink: Sink<'_>) -> Result<(), String> {
+    with_json_style(indent, |style| text::json(document, style, sink))?;
+    sink("\n")
+}
+
+fn with_json_style<T>(indent: Option<Indent>, write: impl FnOnce(json::Style<'_>) -> T) -> T {
     let spaces = match indent {
         None | Some(Indent::Pretty) => Some(" ".repeat(4)),
         Some(Indent::Spaces(count)) => Some(" ".repeat(count.into())),
         Some(Indent::OneLine) => None,
     };
     let sort_keys = matches!(indent, Some(Indent::Pretty));
-    let style = json::Style { indent: spaces.as_deref(), sort_keys, lenient: true, ..json::Style::default() };
-    Ok(json::dump(value, style)? + "\n")
+    write(json::Style { indent: spaces.as_deref(), sort_keys, lenient: true, ..json::Style::default() })
 }
 
 /// JSON lets some characters through that a terminal obeys. Escaped, they are the same data.
@@ -30,23 +40,43 @@ pub fn json_for_terminal(text: &str) -> String {
     out
 }
 
-pub fn yaml(value: Value<'_>, indent: Option<Indent>) -> Result<String, String> {
-    let style = match indent {
+pub fn yaml_style(indent: Option<Indent>) -> yaml::Style {
+    match indent {
         None | Some(Indent::Pretty) => yaml::Style::BLOCK,
         Some(Indent::Spaces(count)) => yaml::Style { indent: count.into(), ..yaml::Style::BLOCK },
         Some(Indent::OneLine) => yaml::Style { flow: Some(true), ..yaml::Style::BLOCK },
-    };
-    yaml::dump(value, style)
+    }
 }
 
 pub fn txt(value: Value<'_>) -> String {
-    let lines = |prefix: &str, value: Value<'_>| -> String {
-        split_lines(&value.to_string(), false).map(|line| format!("{prefix}{}\n", sanitize(line))).collect()
-    };
     match value {
-        Value::Dict(dict) => dict.iter().map(|(key, value)| lines(&sanitize(&format!("{key}: ")), value)).collect(),
-        other => lines("", other),
+        Value::Dict(dict) => dict.iter().map(|(key, value)| txt_lines(&txt_prefix(key), value)).collect(),
+        other => txt_lines("", other),
     }
+}
+
+pub fn stream_txt(document: &Document, sink: Sink<'_>) -> Result<(), String> {
+    let mut write = |prefix: &str, value: &Document| match value.open()? {
+        Opened::Whole(part) => sink(&with_value(&part, |value| txt_lines(prefix, value))),
+        // Python prints a list or a dict on one line.
+        large => {
+            sink(prefix)?;
+            text::python(&large.into(), &mut |text| sink(&sanitize(text)))?;
+            sink("\n")
+        }
+    };
+    match document.entries()? {
+        Some(entries) => entries.iter().try_for_each(|(key, value)| write(&with_value(key, txt_prefix), value)),
+        None => write("", document),
+    }
+}
+
+fn txt_prefix(key: Value<'_>) -> String {
+    sanitize(&format!("{key}: ")).into_owned()
+}
+
+fn txt_lines(prefix: &str, value: Value<'_>) -> String {
+    split_lines(&value.to_string(), false).map(|line| format!("{prefix}{}\n", sanitize(line))).collect()
 }
 
 /// For a dict of sections that each hold names, or names with their keys or fingerprints. `None` for other data.

@@ -78,7 +78,7 @@ pub fn read_any(path: &Path, max_bytes: u64) -> Result<Vec<u8>, Error> {
 
 /// Puts the whole content in place at once, making directories as needed. Gives the file, open at its end.
 pub fn replace(path: &Path, content: &[u8], mode: u32, survives: Survives) -> Result<File, Error> {
-    let draft = Draft::write(path, content, mode, survives)?;
+    let draft = Draft::write(path, [Ok(content)], mode, survives)?;
     let placed = fs::rename(&draft.path, path).inspect_err(|_| _ = fs::remove_file(&draft.path));
     placed.map_err(Error::to("write", path))?;
     if survives == Survives::PowerLoss {
@@ -89,7 +89,15 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, survives: Survives) -> Re
 
 /// Like [`replace`], but leaves an existing file alone. Says whether it wrote.
 pub fn create(path: &Path, content: &[u8]) -> Result<bool, Error> {
-    let draft = Draft::write(path, content, PRIVATE, Survives::Kill)?;
+    create_in_pieces(path, [Ok(content)])
+}
+
+/// The same, for content that comes a piece at a time.
+pub fn create_in_pieces(
+    path: &Path,
+    pieces: impl IntoIterator<Item = io::Result<impl AsRef<[u8]>>>,
+) -> Result<bool, Error> {
+    let draft = Draft::write(path, pieces, PRIVATE, Survives::Kill)?;
     let linked = fs::hard_link(&draft.path, path);
     remove(&draft.path)?;
     match linked {
@@ -155,7 +163,12 @@ struct Draft {
 }
 
 impl Draft {
-    fn write(place: &Path, content: &[u8], mode: u32, survives: Survives) -> Result<Draft, Error> {
+    fn write(
+        place: &Path,
+        pieces: impl IntoIterator<Item = io::Result<impl AsRef<[u8]>>>,
+        mode: u32,
+        survives: Survives,
+    ) -> Result<Draft, Error> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let failed = Error::to("write", place);
         let (path, mut file) = loop {
@@ -172,8 +185,8 @@ impl Draft {
                 created => break (path, created.map_err(failed)?),
             }
         };
-        let written =
-            file.write_all(content).and_then(|()| if survives == Survives::Kill { Ok(()) } else { file.sync_all() });
+        let written = pieces.into_iter().try_for_each(|piece| file.write_all(piece?.as_ref()));
+        let written = written.and_then(|()| if survives == Survives::Kill { Ok(()) } else { file.sync_all() });
         written.inspect_err(|_| _ = fs::remove_file(&path)).map_err(failed)?;
         Ok(Draft { path, file })
     }

@@ -1,9 +1,16 @@
 //! Reading Salt's job cache, which Salt's own tools write to as well.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::disk::{self, Error};
+use crate::model::pack::map_header;
+use crate::model::shape::Shape;
 use crate::model::{Jid, Packed};
+
+/// So much of a load is read in the hope that only its `return` lies beyond.
+const LOAD_START_BYTES: u64 = 4096;
 
 pub(super) const MAX_FILE_BYTES: u64 = 256 << 20;
 
@@ -30,21 +37,51 @@ impl<'c> JobHistory<'c> {
     /// Oldest first.
     pub fn all(&self) -> Result<Vec<(Jid, PastJob)>, Error> {
         let mut jobs = Vec::new();
+        self.visit(|jid, job| {
+            jobs.push((jid, job));
+            Ok::<_, Error>(())
+        })??;
+        jobs.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
+        Ok(jobs)
+    }
+
+    /// Shows `visit` each job, in no order. The inner error is its own, and ends the walk.
+    pub fn visit<E>(&self, mut visit: impl FnMut(Jid, PastJob) -> Result<(), E>) -> Result<Result<(), E>, Error> {
         for group in directories(&self.root)? {
             let group = self.root.join(group);
             for job in directories(&group)? {
                 let job = PastJob(group.join(job));
-                jobs.extend(job.text("jid")?.and_then(|jid| Jid::new(jid.trim()).ok()).map(|jid| (jid, job)));
+                if let Some(jid) = job.text("jid")?.and_then(|jid| Jid::new(jid.trim()).ok())
+                    && let Err(error) = visit(jid, job)
+                {
+                    return Ok(Err(error));
+                }
             }
         }
-        jobs.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
-        Ok(jobs)
+        Ok(Ok(()))
     }
 }
 
 impl PastJob {
     pub fn load(&self) -> Result<Option<Vec<u8>>, Error> {
         self.packed(".load.p")
+    }
+
+    /// The load of a runner or of a minion's own job holds its whole result. This gives all the rest.
+    pub fn load_without_return(&self) -> Result<Option<Vec<u8>>, Error> {
+        let path = self.0.join(".load.p");
+        let Some((file, _)) = disk::open(&path)? else { return Ok(None) };
+        let mut start = Vec::with_capacity(LOAD_START_BYTES as usize);
+        file.take(LOAD_START_BYTES).read_to_end(&mut start).map_err(Error::to("read", &path))?;
+        if let Some(load) = without_return(&start) {
+            return Ok(Some(load));
+        }
+        Ok(self.load()?.map(|whole| without_return(&whole).unwrap_or(whole)))
+    }
+
+    /// False also if there is no such job, or this user may not read it.
+    pub fn keeps_returns(&self) -> bool {
+        self.0.join(".load.p").is_file() && !self.0.join("nocache").exists()
     }
 
     pub fn targeted(&self) -> Result<Option<Vec<u8>>, Error> {
@@ -68,6 +105,12 @@ impl PastJob {
         self.packed(&format!("{id}/return.p"))
     }
 
+    /// The same, unread and unchecked, with its length and path. An orchestration's can be of any size.
+    pub fn open_return(&self, id: &str) -> Result<Option<(File, u64, PathBuf)>, Error> {
+        let path = self.0.join(id).join("return.p");
+        Ok(disk::open(&path)?.map(|(file, metadata)| (file, metadata.len(), path)))
+    }
+
     pub fn outputter_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {
         self.packed(&format!("{id}/out.p"))
     }
@@ -82,6 +125,24 @@ impl PastJob {
         content.as_deref().map(Packed::parse).transpose().map_err(|error| Error::unusable(&path, error))?;
         Ok(content)
     }
+}
+
+/// `None` unless `bytes` start with a map, and hold all of it but for a `return` that is its last entry.
+fn without_return(mut bytes: &[u8]) -> Option<Vec<u8>> {
+    let Ok(Shape::Map(length)) = Shape::read(&mut bytes) else { return None };
+    let mut kept = Vec::new();
+    for place in 1..=length {
+        let key = Packed::split_from(&mut bytes).ok()?;
+        if key.str() != Some("return") {
+            kept.push([key.raw(), Packed::split_from(&mut bytes).ok()?.raw()]);
+        } else if place < length {
+            Packed::split_from(&mut bytes).ok()?;
+        }
+    }
+    let mut load = Vec::new();
+    map_header(&mut load, kept.len());
+    load.extend(kept.concat().concat());
+    Some(load)
 }
 
 fn directories(parent: &Path) -> Result<Vec<String>, Error> {

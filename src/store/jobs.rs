@@ -164,6 +164,16 @@ impl Job<'_> {
         Ok(())
     }
 
+    /// The same, for a result that may be too large to hold.
+    pub fn add_return_in_pieces(
+        &self,
+        id: &MinionId,
+        pieces: impl Iterator<Item = std::io::Result<Vec<u8>>>,
+    ) -> Result<(), Error> {
+        let counted = pieces.inspect(|piece| self.count(piece.as_deref().unwrap_or_default()));
+        disk::create_in_pieces(&self.directory.join(id.as_str()).join("return.p"), counted).map(drop)
+    }
+
     /// The same, from a whole `_return` request.
     pub fn add_return_in(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), Error> {
         let outcome =

@@ -10,7 +10,8 @@ pub const SEND_SOCKET: &str = "master_event_pull.ipc";
 const TAG_END: &[u8] = b"\n\n";
 /// `{head: {}, body: ` and the marker of a bin with a four-byte length. Salt 3006 needs bin.
 const FRAME_START: &[u8] = b"\x82\xa4head\x80\xa4body\xc6";
-const TRIMMED: &str = "VALUE_TRIMMED";
+/// Salt's stand-in for a value that `max_event_size` has no room for.
+pub const TRIMMED: &str = "VALUE_TRIMMED";
 
 /// Why an event socket's bytes cannot be read.
 #[derive(Debug, PartialEq, thiserror::Error)]

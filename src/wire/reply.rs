@@ -5,6 +5,10 @@ use super::envelope::{Algorithms, UnknownAlgorithm};
 use crate::model::Packed;
 use crate::model::pack::{Bin, Map, Pack, Verbatim};
 
+/// The fields of a reply that is too long to send at once. Only our own commands get one.
+pub const PIECE: &str = "saltern_piece";
+pub const NEXT: &str = "saltern_next";
+
 /// Makes a minion sign in and repeat its request.
 pub fn sign_in_again() -> Vec<u8> {
     "bad load".packed()

@@ -30,20 +30,37 @@ impl Style {
 /// One document, with its final newline.
 pub fn dump(value: Value<'_>, style: Style) -> Result<String, String> {
     let mut out = Bounded(Vec::new());
+    emit_document(style, &mut out, |dumper| dumper.write(value))?;
+    String::from_utf8(out.0).map(escape_astral).map_err(|error| error.to_string())
+}
+
+/// One document, whose content `write` gives a part at a time. `sink` gets whole lines.
+pub fn dump_in_parts(
+    style: Style,
+    sink: &mut dyn FnMut(&str) -> Result<(), String>,
+    write: impl FnOnce(&mut Dumper<'_>) -> Result<(), String>,
+) -> Result<(), String> {
+    let mut out = Lines { unfinished: Vec::new(), sink, fault: None };
+    let emitted = emit_document(style, &mut out, write);
+    out.fault.map_or(emitted, Err)
+}
+
+fn emit_document(
+    style: Style,
+    out: &mut dyn std::io::Write,
+    write: impl FnOnce(&mut Dumper<'_>) -> Result<(), String>,
+) -> Result<(), String> {
     let mut emitter = Emitter::new();
-    emitter.set_output(&mut out);
+    emitter.set_output(out);
     emitter.set_unicode(style.unicode);
     emitter.set_indent(style.indent.try_into().unwrap_or(2));
     emitter.set_width(style.width.try_into().unwrap_or(i32::MAX));
     let mut dumper = Dumper { emitter, style, seen: HashMap::default(), anchors: 0 };
-    dumper.find_repeats(value);
     dumper.emit(Event::stream_start(Encoding::Utf8))?;
     dumper.emit(Event::document_start(None, &[], true))?;
-    dumper.node(value)?;
+    write(&mut dumper)?;
     dumper.emit(Event::document_end(true))?;
-    dumper.emit(Event::stream_end())?;
-    drop(dumper);
-    String::from_utf8(out.0).map(escape_astral).map_err(|error| error.to_string())
+    dumper.emit(Event::stream_end())
 }
 
 /// The text of a scalar that is not a string, before any quoting.
@@ -78,7 +95,34 @@ impl std::io::Write for Bounded {
     }
 }
 
-struct Dumper<'w> {
+struct Lines<'s> {
+    unfinished: Vec<u8>,
+    sink: &'s mut dyn FnMut(&str) -> Result<(), String>,
+    /// Why the sink took no more.
+    fault: Option<String>,
+}
+
+impl std::io::Write for Lines<'_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let (ended, rest) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |at| at + 1));
+        if !ended.is_empty() {
+            self.unfinished.extend_from_slice(ended);
+            let lines = String::from_utf8(std::mem::take(&mut self.unfinished)).map_err(std::io::Error::other)?;
+            if let Err(fault) = (self.sink)(&escape_astral(lines)) {
+                return Err(std::io::Error::other(self.fault.insert(fault).clone()));
+            }
+        }
+        self.unfinished.extend_from_slice(rest);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Writes the nodes of one document.
+pub struct Dumper<'w> {
     emitter: Emitter<'w>,
     style: Style,
     /// For each collection by address: its anchor if it occurs twice, and whether it was written.
@@ -87,6 +131,29 @@ struct Dumper<'w> {
 }
 
 impl Dumper<'_> {
+    /// The next node, whole.
+    pub fn write(&mut self, value: Value<'_>) -> Result<(), String> {
+        self.seen.clear();
+        self.find_repeats(value);
+        self.node(value)
+    }
+
+    /// The next node is a mapping, whose keys and values `write` gives in turn.
+    pub fn mapping(&mut self, write: impl FnOnce(&mut Self) -> Result<(), String>) -> Result<(), String> {
+        let style = if self.style.flow == Some(true) { MappingStyle::Flow } else { MappingStyle::Block };
+        self.emit(Event::mapping_start(None, None, true, style))?;
+        write(self)?;
+        self.emit(Event::mapping_end())
+    }
+
+    /// The next node is a sequence, whose items `write` gives.
+    pub fn sequence(&mut self, write: impl FnOnce(&mut Self) -> Result<(), String>) -> Result<(), String> {
+        let style = if self.style.flow == Some(true) { SequenceStyle::Flow } else { SequenceStyle::Block };
+        self.emit(Event::sequence_start(None, None, true, style))?;
+        write(self)?;
+        self.emit(Event::sequence_end())
+    }
+
     fn find_repeats(&mut self, value: Value<'_>) {
         let _level = budget::descend();
         let Some(address) = address_of(value) else { return };

@@ -7,7 +7,7 @@ mod quick;
 mod scalar;
 
 pub use argument::{argument, keyword};
-pub use dump::{Style, dump, scalar_text};
+pub use dump::{Dumper, Style, dump, dump_in_parts, scalar_text};
 #[cfg(any(test, fuzzing))]
 pub use load::is_panic_for_tag;
 pub use load::{Dialect, KeyOffsets, load, load_with_offsets};

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use super::requisites::Ending;
 use super::states::{self, Outcome, State, Task};
 use super::steps::Step;
-use super::{Orchestration, conditions, read, unpack};
+use super::{Orchestration, conditions, unpack};
+use crate::document::{Builder, Document};
 use crate::model::budget::{self, Budget};
-use crate::model::pack::{Map, Verbatim};
+use crate::model::pack::Map;
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Value};
 
@@ -148,16 +149,20 @@ impl Record {
     }
 
     pub fn ending(&self) -> Ending {
-        let has_changes = read(&self.outcome.changes).is_truthy();
+        let has_changes = self.outcome.changes.is_some();
         Ending { result: self.outcome.result, has_changes, has_run: !self.is_skipped }
     }
 
+    /// What it takes of memory. Minions' returns are on disk.
+    pub fn bytes(&self) -> usize {
+        self.outcome.comment.len() + self.outcome.changes.as_ref().map_or(0, |changes| changes.outline("").raw().len())
+    }
+
     /// All but `__run_num__`.
-    pub fn packed(&self, step: &Step) -> Vec<u8> {
+    pub fn result(&self, step: &Step) -> Builder {
         let Outcome { result, comment, changes, warnings, jid, skips_watch } = &self.outcome;
-        Map::new()
-            .with("name", &step.name)
-            .with("changes", Verbatim(changes))
+        let changes = changes.clone().unwrap_or_else(|| Document::of(Map::new()));
+        let rest = Map::new()
             .with("result", result)
             .with("comment", comment)
             .with_some("warnings", Some(&warnings[..]).filter(|warnings| !warnings.is_empty()))
@@ -168,7 +173,7 @@ impl Record {
             .with("__sls__", &step.sls)
             .with("start_time", &self.start_time)
             .with("duration", Value::Float(self.duration.as_micros() as f64 / 1000.0))
-            .with("__id__", &step.id)
-            .finish()
+            .with("__id__", &step.id);
+        Builder::default().with("name", Document::of(&step.name)).with("changes", changes).with_all(rest)
     }
 }

@@ -7,55 +7,55 @@ use std::ops::ControlFlow;
 use std::thread::Scope;
 use std::time::Duration;
 
+use super::Orchestration;
 use super::attempt::{self, Record};
 use super::lineage::Work;
 use super::requisites::{self, Ending, Verdict};
 use super::states::Outcome;
 use super::steps::Step;
-use super::{Orchestration, unpack};
-use crate::model::{Arena, Value, budget};
+use crate::document::{Builder, Document};
+use crate::model::budget;
 
 /// How often steps that are put off are looked at, once no other is left.
 const GLANCE: Duration = Duration::from_millis(50);
 
-struct Engine<'scope, 'e, 'a> {
+struct Engine<'scope, 'e> {
     orchestration: &'e Orchestration<'e>,
     steps: &'e [Step],
     pillar: &'e [u8],
     scope: &'scope Scope<'scope, 'e>,
-    arena: &'a Arena,
-    progress: Vec<Progress<'scope, 'a>>,
+    progress: Vec<Progress<'scope>>,
     /// The places of the steps in the order of their turns, each with its `__run_num__`.
     turns: Vec<(usize, usize)>,
     calls: usize,
 }
 
-enum Progress<'scope, 'a> {
+enum Progress<'scope> {
     Waiting,
     /// What it depends on is being run.
     Due,
     Started(Work<'scope, Record>),
-    Ended(Ending, Value<'a>),
+    /// With the step's result, but for its `__run_num__`.
+    Ended(Ending, Builder),
 }
 
-pub fn run<'a>(orchestration: &Orchestration<'_>, arena: &'a Arena, steps: &[Step], pillar: &[u8]) -> Value<'a> {
+pub fn run(orchestration: &Orchestration<'_>, steps: &[Step], pillar: &[u8]) -> Document {
     std::thread::scope(|scope| {
         let progress = steps.iter().map(|_| Progress::Waiting).collect();
-        let mut engine = Engine { orchestration, steps, pillar, scope, arena, progress, turns: Vec::new(), calls: 0 };
+        let mut engine = Engine { orchestration, steps, pillar, scope, progress, turns: Vec::new(), calls: 0 };
         _ = engine.visit_all();
-        let results = arena.empty_dict();
+        let mut results = Vec::new();
         for (place, number) in std::mem::take(&mut engine.turns) {
             engine.finish(place);
-            if let Progress::Ended(_, Value::Dict(result)) = engine.progress[place] {
-                result.insert("__run_num__", number.into());
-                results.insert(arena.str(steps[place].tag()), result.into());
+            if let Progress::Ended(_, result) = std::mem::replace(&mut engine.progress[place], Progress::Due) {
+                results.push((steps[place].tag(), result.with("__run_num__", Document::of(number as u64)).finish()));
             }
         }
-        results.into()
+        Document::map(results)
     })
 }
 
-impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
+impl<'scope, 'e: 'scope> Engine<'scope, 'e> {
     fn visit_all(&mut self) -> ControlFlow<()> {
         let mut put_off = Vec::new();
         for place in 0..self.steps.len() {
@@ -195,7 +195,8 @@ impl<'scope, 'e: 'scope> Engine<'scope, 'e, '_> {
     }
 
     fn keep(&mut self, place: usize, record: &Record) {
-        self.progress[place] = Progress::Ended(record.ending(), unpack(self.arena, &record.packed(&self.steps[place])));
+        budget::take(record.bytes());
+        self.progress[place] = Progress::Ended(record.ending(), record.result(&self.steps[place]));
     }
 
     fn ending(&self, place: usize) -> Ending {

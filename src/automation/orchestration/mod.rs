@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 
 use self::lineage::Lineage;
 use self::tree::Tree;
+use crate::document::Document;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Arena, Dict, Jid, Packed, Value, budget};
@@ -69,14 +70,14 @@ impl<'o> Orchestration<'o> {
     }
 
     /// Each step's result under Salt's key for it. Blocks until all have ended.
-    pub fn run<'a>(&self, arena: &'a Arena) -> Result<Value<'a>, Refusal> {
+    pub fn run(&self) -> Result<Document, Refusal> {
         let _inside = Lineage::enter(&self.master.config.limits).map_err(|problem| Refusal::Faulty(vec![problem]))?;
         let pillar = self.pillar()?;
         let plan = budget::lend(|| {
             let arena = Arena::default();
             steps::plan(self, &arena, Tree::render(self, &arena, &pillar)?)
         })?;
-        Ok(engine::run(self, arena, &plan, &pillar))
+        Ok(engine::run(self, &plan, &pillar))
     }
 
     /// The rendered files, as `state.show_sls` has them.

@@ -149,7 +149,7 @@ impl Reactor {
             }
             Action::Runner(request) => runners::run(master, arena, &request, jobs.new_jid())?,
         };
-        if ending.is_success() { Ok(()) } else { Err(failure::cause(ending.result.get(), &ending.outline.jid)) }
+        if ending.is_success() { Ok(()) } else { Err(failure::cause(ending.brief().get(), &ending.outline.jid)) }
     }
 
     fn queue(

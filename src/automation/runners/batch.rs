@@ -1,6 +1,6 @@
 //! `batch.*`, for the batch runs of Salt 3008's `salt`.
 
-use super::{Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, Work};
 use crate::jobs::batch_runs::summary;
 use crate::model::argument::switch;
 use crate::model::pack::{Map, Pack};
@@ -8,9 +8,9 @@ use crate::model::{Jid, Value};
 use crate::render::jinja::Args;
 
 pub const RUNNERS: &[Runner] = &[
-    Runner { usage: "batch.list_active", summary: "The batch runs that are under way", run: list_active },
-    Runner { usage: "batch.status jid", summary: "How far a batch run has come", run: status },
-    Runner { usage: "batch.stop jid kill=False", summary: "Send no further batch of a run", run: stop },
+    Runner { usage: "batch.list_active", summary: "The batch runs that are under way", run: Work::Value(list_active) },
+    Runner { usage: "batch.status jid", summary: "How far a batch run has come", run: Work::Value(status) },
+    Runner { usage: "batch.stop jid kill=False", summary: "Send no further batch of a run", run: Work::Value(stop) },
 ];
 
 fn list_active<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

@@ -1,6 +1,6 @@
 //! `cache.*` and `mine.get`.
 
-use super::{Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, Work};
 use crate::model::Value;
 use crate::model::argument::{word, words};
 use crate::model::target::Kind;
@@ -14,63 +14,67 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "cache.clear_all tgt=None tgt_type=glob",
         summary: "Drops minions' cached grains, pillar and mine",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             clear(context, args.bind("cache.clear_all", WHOM, 0)?, &[Part::Grains, Part::Pillar, Part::Mine], None)
-        },
+        }),
     },
     Runner {
         usage: "cache.clear_grains tgt=None tgt_type=glob",
         summary: "Drops minions' cached grains",
-        run: |context, args| clear(context, args.bind("cache.clear_grains", WHOM, 0)?, &[Part::Grains], None),
+        run: Work::Value(|context, args| {
+            clear(context, args.bind("cache.clear_grains", WHOM, 0)?, &[Part::Grains], None)
+        }),
     },
     Runner {
         usage: "cache.clear_mine tgt=None tgt_type=glob",
         summary: "Drops minions' mine",
-        run: |context, args| clear(context, args.bind("cache.clear_mine", WHOM, 0)?, &[Part::Mine], None),
+        run: Work::Value(|context, args| clear(context, args.bind("cache.clear_mine", WHOM, 0)?, &[Part::Mine], None)),
     },
     Runner {
         usage: "cache.clear_mine_func tgt=None tgt_type=glob clear_mine_func_flag=None",
         summary: "Drops one function from minions' mine",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let [whom @ .., function] =
                 args.bind("cache.clear_mine_func", ["tgt", "tgt_type", "clear_mine_func_flag"], 0)?;
             word(function).map_or(Ok(false.into()), |function| clear(context, whom, &[Part::Mine], Some(&function)))
-        },
+        }),
     },
     Runner {
         usage: "cache.clear_pillar tgt=None tgt_type=glob",
         summary: "Drops minions' cached pillar",
-        run: |context, args| clear(context, args.bind("cache.clear_pillar", WHOM, 0)?, &[Part::Pillar], None),
+        run: Work::Value(|context, args| {
+            clear(context, args.bind("cache.clear_pillar", WHOM, 0)?, &[Part::Pillar], None)
+        }),
     },
     Runner {
         usage: "cache.fetch bank key",
         summary: "One entry of the minion data cache",
-        run: |context, args| read(context, "cache.fetch", ["bank", "key"], &args),
+        run: Work::Value(|context, args| read(context, "cache.fetch", ["bank", "key"], &args)),
     },
     Runner {
         usage: "cache.grains tgt tgt_type=glob",
         summary: "Minions' cached grains",
-        run: |context, args| read(context, "cache.grains", WHOM, &args),
+        run: Work::Value(|context, args| read(context, "cache.grains", WHOM, &args)),
     },
     Runner {
         usage: "cache.list bank",
         summary: "The minions in a bank of the minion data cache",
-        run: |context, args| read(context, "cache.list", ["bank"], &args),
+        run: Work::Value(|context, args| read(context, "cache.list", ["bank"], &args)),
     },
     Runner {
         usage: "cache.mine tgt=None tgt_type=glob",
         summary: "Minions' whole mine",
-        run: |context, args| read(context, "cache.mine", WHOM, &args),
+        run: Work::Value(|context, args| read(context, "cache.mine", WHOM, &args)),
     },
     Runner {
         usage: "cache.pillar tgt=None tgt_type=glob",
         summary: "Minions' cached pillar",
-        run: |context, args| read(context, "cache.pillar", WHOM, &args),
+        run: Work::Value(|context, args| read(context, "cache.pillar", WHOM, &args)),
     },
     Runner {
         usage: "mine.get tgt fun tgt_type=glob",
         summary: "What minions have put in the mine",
-        run: |context, args| read(context, "mine.get", ["tgt", "fun", "tgt_type"], &args),
+        run: Work::Value(|context, args| read(context, "mine.get", ["tgt", "fun", "tgt_type"], &args)),
     },
 ];
 

@@ -1,7 +1,11 @@
 //! How a runner has ended, and the forms in which Salt's events and clients get that.
 
+use crate::config::Config;
+use crate::document::{Builder, Document, Part};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Jid, PackedBuf};
+use crate::util::metrics::LIMIT_HITS;
+use crate::wire::event::TRIMMED;
 
 /// What the two events of a run have in common.
 pub struct Outline {
@@ -17,7 +21,7 @@ pub struct Outline {
 pub struct Ending {
     pub outline: Outline,
     /// What the runner gave, or else a sentence on what went wrong.
-    pub result: PackedBuf,
+    pub result: Document,
     pub status: Status,
     /// Faults that Salt's result has no room for; the caller's terminal shows them.
     pub warnings: Vec<String>,
@@ -46,14 +50,36 @@ impl Ending {
         self.status == Status::Succeeded
     }
 
-    /// The data of the `ret` event.
-    pub fn event(&self) -> Map {
-        let event = self.outline.event().with("return", Verbatim(self.result.get().raw()));
-        event.with("success", self.is_success()).with_some("retcode", (self.status == Status::Raised).then_some(1_i64))
+    /// The result without what is on disk, for which no event has room.
+    pub fn brief(&self) -> Part {
+        self.result.outline(TRIMMED)
+    }
+
+    /// For a caller that can only take the result in one piece, as a template does.
+    pub fn whole(&self, config: &Config) -> Result<Part, String> {
+        let most_bytes = config.limits.runner_memory_bytes;
+        self.result.load_up_to(most_bytes)?.ok_or_else(|| {
+            LIMIT_HITS.count("runner_memory_bytes");
+            format!("the result takes more than {most_bytes} bytes (saltern: runner_memory_bytes)")
+        })
+    }
+
+    /// The data of the `ret` event, with `result` as its `return`.
+    pub fn event(&self, result: &Part) -> Map {
+        self.verdict(self.outline.event().with("return", result))
+    }
+
+    /// The same, with a result of any size.
+    pub fn data(&self, result: Document) -> Builder {
+        Builder::from(self.outline.event()).with("return", result).with_all(self.verdict(Map::new()))
     }
 
     /// For a caller that has waited.
-    pub fn reply(&self) -> Map {
-        self.event().with("warnings", &self.warnings[..])
+    pub fn reply(&self) -> Document {
+        self.data(self.result.clone()).with("warnings", Document::of(&self.warnings[..])).finish()
+    }
+
+    fn verdict(&self, data: Map) -> Map {
+        data.with("success", self.is_success()).with_some("retcode", (self.status == Status::Raised).then_some(1_i64))
     }
 }

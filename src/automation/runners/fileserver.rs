@@ -1,7 +1,7 @@
 //! `fileserver.*`.
 
 use super::fetching::update_all;
-use super::{Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, Work};
 use crate::automation::first_fetch::await_files;
 use crate::config::gitfs::Backend;
 use crate::fileserver::Files;
@@ -14,7 +14,7 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "fileserver.clear_cache backend=None",
         summary: "Drops what is cached of served files; the mirrors stay",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let backends = backends(context, args.bind("fileserver.clear_cache", ["backend"], 0)?[0]);
             context.master.files.clear_caches();
             Ok(match context.master.files.backends(&backends).contains(&Backend::Gitfs) {
@@ -24,59 +24,67 @@ pub const RUNNERS: &[Runner] = &[
                 }
                 false => "No cache was cleared".into(),
             })
-        },
+        }),
     },
     Runner {
         usage: "fileserver.clear_file_list_cache saltenv=None backend=None",
         summary: "Drops the cached lists, though none can be stale",
-        run: clear_lists,
+        run: Work::Value(clear_lists),
     },
     Runner {
         usage: "fileserver.clear_lock backend=None remote=None",
         summary: "Does nothing, since no lock outlives its holder",
-        run: |_, args| {
+        run: Work::Value(|_, args| {
             args.bind("fileserver.clear_lock", ["backend", "remote"], 0)?;
             Ok("No locks were removed".into())
-        },
+        }),
     },
     Runner {
         usage: "fileserver.dir_list saltenv=base backend=None",
         summary: "An environment's directories",
-        run: |context, args| Ok(context.arena.strs(listed(context, &args, "fileserver.dir_list", Files::dir_list)?)),
+        run: Work::Value(|context, args| {
+            Ok(context.arena.strs(listed(context, &args, "fileserver.dir_list", Files::dir_list)?))
+        }),
     },
     Runner {
         usage: "fileserver.empty_dir_list saltenv=base backend=None",
         summary: "An environment's empty directories",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             Ok(context.arena.strs(listed(context, &args, "fileserver.empty_dir_list", Files::empty_dir_list)?))
-        },
+        }),
     },
     Runner {
         usage: "fileserver.envs backend=None",
         summary: "The environments",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let backends = backends(context, args.bind("fileserver.envs", ["backend"], 0)?[0]);
             await_files(context.master)?;
             let mut envs = context.master.files.envs(&backends)?;
             envs.sort();
             Ok(context.arena.strs(envs))
-        },
+        }),
     },
     Runner {
         usage: "fileserver.file_list saltenv=base backend=None",
         summary: "An environment's files",
-        run: |context, args| Ok(context.arena.strs(listed(context, &args, "fileserver.file_list", Files::file_list)?)),
+        run: Work::Value(|context, args| {
+            Ok(context.arena.strs(listed(context, &args, "fileserver.file_list", Files::file_list)?))
+        }),
     },
     Runner {
         usage: "fileserver.symlink_list saltenv=base backend=None",
         summary: "An environment's symbolic links, with their targets",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let arena = context.arena;
             let links = listed(context, &args, "fileserver.symlink_list", Files::symlink_list)?;
             Ok(arena.dict(links.iter().map(|(link, target)| (arena.str(link), arena.str(target)))).into())
-        },
+        }),
     },
-    Runner { usage: "fileserver.update backend=None remotes=None", summary: "Fetches gitfs remotes now", run: update },
+    Runner {
+        usage: "fileserver.update backend=None remotes=None",
+        summary: "Fetches gitfs remotes now",
+        run: Work::Value(update),
+    },
 ];
 
 fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

@@ -1,7 +1,7 @@
 //! `git_pillar.update`.
 
 use super::fetching::update_all;
-use super::{Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, Work};
 use crate::model::Value;
 use crate::model::argument::word;
 use crate::render::jinja::Args;
@@ -9,7 +9,7 @@ use crate::render::jinja::Args;
 pub const RUNNERS: &[Runner] = &[Runner {
     usage: "git_pillar.update branch=None repo=None",
     summary: "Fetches pillar remotes now: true for a change, null for none, false for a failure",
-    run: update,
+    run: Work::Value(update),
 }];
 
 fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

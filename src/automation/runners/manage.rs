@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use super::{Context, Outcome, Runner, seconds};
+use super::{Context, Outcome, Runner, Work, seconds};
 use crate::events::audit;
 use crate::jobs::follow::{Answers, Plan};
 use crate::jobs::forecast;
@@ -21,42 +21,54 @@ use crate::targeting::Selector;
 const LIKE_PRESENT: &str = "The same as manage.present";
 
 pub const RUNNERS: &[Runner] = &[
-    Runner { usage: "manage.alived subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
-    Runner { usage: "manage.allowed subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner { usage: "manage.alived subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
+    Runner { usage: "manage.allowed subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
     Runner {
         usage: "manage.down removekeys=False tgt=* tgt_type=glob timeout=None gather_job_timeout=None",
         summary: "The minions that do not answer a ping",
-        run: down,
+        run: Work::Value(down),
     },
-    Runner { usage: "manage.joined subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
-    Runner { usage: "manage.list_not_state subset=None", summary: "The same as manage.not_present", run: absent },
-    Runner { usage: "manage.list_state subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner { usage: "manage.joined subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
+    Runner {
+        usage: "manage.list_not_state subset=None",
+        summary: "The same as manage.not_present",
+        run: Work::Value(absent),
+    },
+    Runner { usage: "manage.list_state subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
     Runner {
         usage: "manage.not_present subset=None",
         summary: "The accepted minions that are not connected",
-        run: absent,
+        run: Work::Value(absent),
     },
-    Runner { usage: "manage.present subset=None show_ip=False", summary: "The connected minions", run: present },
-    Runner { usage: "manage.reaped subset=None show_ip=False", summary: LIKE_PRESENT, run: present },
+    Runner {
+        usage: "manage.present subset=None show_ip=False",
+        summary: "The connected minions",
+        run: Work::Value(present),
+    },
+    Runner { usage: "manage.reaped subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
     Runner {
         usage: "manage.status output=True tgt=* tgt_type=glob timeout=None gather_job_timeout=None",
         summary: "The minions that answer a ping, and those that do not",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let names = ["output", "tgt", "tgt_type", "timeout", "gather_job_timeout"];
             let [_, whom @ ..] = args.bind("manage.status", names, 0)?;
             let [up, down] = ping(context, whom)?.map(|ids| context.arena.strs(ids));
             Ok(context.arena.dict([("up", up), ("down", down)]).into())
-        },
+        }),
     },
     Runner {
         usage: "manage.up tgt=* tgt_type=glob timeout=None gather_job_timeout=None",
         summary: "The minions that answer a ping",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let whom = args.bind("manage.up", ["tgt", "tgt_type", "timeout", "gather_job_timeout"], 0)?;
             Ok(context.arena.strs(&ping(context, whom)?[0]))
-        },
+        }),
     },
-    Runner { usage: "manage.versions", summary: "Each minion's version of Salt, beside the master's", run: versions },
+    Runner {
+        usage: "manage.versions",
+        summary: "Each minion's version of Salt, beside the master's",
+        run: Work::Value(versions),
+    },
 ];
 
 /// From the arguments `tgt`, `tgt_type`, `timeout` and `gather_job_timeout`.
@@ -158,7 +170,7 @@ fn versions<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     };
     let groups = arena.empty_dict();
     for (id, answer) in context.ask_all("test.version")? {
-        let answer = answer.map(|answer| context.unpack(&answer)).transpose()?;
+        let answer = answer.map(|answer| context.unpack(answer.load()?.raw())).transpose()?;
         let version = answer.filter(|answer| !switch(answer.field("retcode"), false));
         let version = version.and_then(|answer| answer.field("return")?.as_str());
         let label = match version.map(|version| numbers(version).cmp(&numbers(own))) {

@@ -8,8 +8,9 @@ mod ending;
 mod fetching;
 mod fileserver;
 mod git_pillar;
+mod job_list;
+mod job_results;
 mod job_search;
-mod jobs;
 mod launch;
 mod manage;
 mod pillar;
@@ -25,13 +26,14 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use crate::config::Config;
+use crate::document::{Document, PART_BYTES, Part};
 use crate::events::audit;
 use crate::jobs::RunRequest;
 use crate::jobs::follow::{Answers, Plan};
 use crate::master::Master;
 use crate::model::argument::duration;
 use crate::model::budget::Budget;
-use crate::model::pack::{Pack, Verbatim};
+use crate::model::pack::Verbatim;
 use crate::model::target::{self, Expanded};
 use crate::model::text::shorten;
 use crate::model::{Arena, CallError, Fields, Jid, Packed, PackedBuf, Value};
@@ -41,14 +43,30 @@ use crate::render::jinja::Args;
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
 
+/// The longest result of a [`Work::Listing`] that goes into the job cache.
+const MOST_LISTING_BYTES: usize = 1 << 20;
+
 type Outcome<'a> = Result<Value<'a>, CallError>;
+type LargeOutcome = Result<Document, CallError>;
+type LargeWork = for<'a> fn(&Context<'a>, Args<'a>) -> LargeOutcome;
 
 /// A built-in runner: its help, and the function that does the work.
 pub struct Runner {
     /// The name and parameters, such as `fileserver.file_list saltenv=base backend=None`.
     pub usage: &'static str,
     pub summary: &'static str,
-    run: for<'a> fn(&Context<'a>, Args<'a>) -> Outcome<'a>,
+    run: Work,
+}
+
+/// A runner's function, by the kind of its result. All but the first may be of any size.
+#[derive(Clone, Copy)]
+enum Work {
+    Value(for<'a> fn(&Context<'a>, Args<'a>) -> Outcome<'a>),
+    Document(LargeWork),
+    /// What a cache holds. It can be read again, so only a short one is stored as the runner's result.
+    Listing(LargeWork),
+    /// A job's returns, which are neither stored again nor sent to other nodes.
+    Lookup(LargeWork),
 }
 
 const MODULES: &[&[Runner]] = &[
@@ -57,7 +75,8 @@ const MODULES: &[&[Runner]] = &[
     doc::RUNNERS,
     fileserver::RUNNERS,
     git_pillar::RUNNERS,
-    jobs::RUNNERS,
+    job_list::RUNNERS,
+    job_results::RUNNERS,
     manage::RUNNERS,
     pillar::RUNNERS,
     reactor::RUNNERS,
@@ -116,7 +135,7 @@ impl Runner {
     }
 
     /// Python gets the call if the site has its own runner of that name, or this use of ours is not built in.
-    fn perform<'a>(&self, context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    fn perform<'a>(&self, context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
         let Context { master, config, name, .. } = *context;
         let reads_returner = master.jobs.has_returner() && name.starts_with("jobs.") && name != "jobs.active";
         if reads_returner {
@@ -124,12 +143,37 @@ impl Runner {
         }
         let site = master.python.site();
         if !reads_returner && !site.replaces(config, Kind::Runner, name).map_err(CallError::NotBuiltIn)? {
-            match (self.run)(context, args.clone()) {
+            let outcome = match self.run {
+                Work::Value(run) => run(context, args.clone()).map(Document::of),
+                Work::Document(run) | Work::Listing(run) | Work::Lookup(run) => run(context, args.clone()),
+            };
+            match outcome {
                 Err(error) if error.is_for_python() && config.python.is_some() => {}
                 outcome => return outcome,
             }
         }
-        python::run(context, if self.is_orchestration() { Purpose::Orchestration } else { Purpose::Runner }, args)
+        let purpose = if self.is_orchestration() { Purpose::Orchestration } else { Purpose::Runner };
+        python::run(context, purpose, args).map(Document::of)
+    }
+
+    /// Within `runner_memory_bytes`. A result that an event has room for is read whole, and so are its faults.
+    fn perform_within_limit<'a>(&self, context: &Context<'a>, args: impl FnOnce() -> Args<'a>) -> LargeOutcome {
+        let memory_bytes = context.config.limits.runner_memory_bytes;
+        let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
+        let outcome = budget.run(|| self.perform(context, args()));
+        let result = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes").into()))?;
+        Ok(result.load_up_to(context.config.max_event_size.max(PART_BYTES))?.map_or(result, Document::from))
+    }
+
+    /// What stands for its result in the job cache, if that is not to be stored.
+    fn stand_in(&self, ending: &Ending) -> Option<Part> {
+        let is_stored = match self.run {
+            _ if ending.status == Status::Raised => true,
+            Work::Value(_) | Work::Document(_) => true,
+            Work::Listing(_) => ending.result.at_hand(MOST_LISTING_BYTES).is_some(),
+            Work::Lookup(_) => false,
+        };
+        (!is_stored).then(|| Part::of(format!("The result is not stored; run {} again to see it", self.name())))
     }
 }
 
@@ -161,25 +205,30 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
     master.events.fire(&format!("{tag}/new"), || outline.event());
 
     let session = master.stores.replication.session();
-    let memory_bytes = config.limits.runner_memory_bytes;
-    let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
     let arguments = || Args::unpacked(arena, request.positional.get(), request.named.get());
-    let outcome = budget.run(|| runner.perform(&context, arguments()).map(PackedBuf::of));
-    let (result, status) = match outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes").into())) {
+    let (result, status) = match runner.perform_within_limit(&context, arguments) {
         Ok(result) => {
-            let step_failed = runner.is_orchestration() && result.get().get("retcode").is_some_and(Packed::is_truthy);
+            let step_failed = runner.is_orchestration() && state::has_retcode(&result);
             (result, if context.has_failed.get() || step_failed { Status::Failed } else { Status::Succeeded })
         }
-        Err(problem) => (PackedBuf::of(format!("Exception occurred in runner {name}: {problem}")), Status::Raised),
+        Err(problem) => (Document::of(format!("Exception occurred in runner {name}: {problem}")), Status::Raised),
     };
     let mut ending = Ending { outline, result, status, warnings: context.warnings.take() };
+    let stand_in = runner.stand_in(&ending);
     if config.job_cache && config.runner_returns {
-        let record = ending.event().with("_stamp", crate::events::stamp()).finish();
+        let result = stand_in.clone().map_or_else(|| ending.result.clone(), Document::from);
+        let record = ending.data(result).with("_stamp", Document::of(crate::events::stamp())).finish();
         if let Err(problem) = master.jobs.record_run(&ending.outline.jid, &ending.outline.function, user, &record) {
             ending.warnings.push(format!("this run is not kept in the job cache: {problem}"));
         }
     }
-    master.events.fire(&format!("{tag}/ret"), || ending.event());
+    let event = || ending.event(&ending.brief());
+    match stand_in {
+        Some(stand_in) => {
+            master.events.fire_briefly_elsewhere(&format!("{tag}/ret"), event(), || ending.event(&stand_in))
+        }
+        None => master.events.fire(&format!("{tag}/ret"), event),
+    }
     drop(session);
     Ok(ending)
 }
@@ -193,25 +242,12 @@ fn outline(runner: &Runner, request: &RunRequest, jid: Jid) -> Outline {
     Outline { function, jid, user: request.user.clone(), arguments: PackedBuf::of(&shown[..]) }
 }
 
-/// Runs a runner that only reads, without events or a record. Gives what `present` makes of its result, packed.
-pub fn look<'a>(
-    master: &'a Master,
-    arena: &'a Arena,
-    name: &'a str,
-    arguments: &[&str],
-    present: impl FnOnce(Value<'a>) -> Value<'a>,
-) -> Result<Vec<u8>, String> {
-    let config = &*master.config;
+/// Runs a runner that only reads, without events or a record.
+pub fn look<'a>(master: &'a Master, arena: &'a Arena, name: &'a str, arguments: &[&str]) -> Result<Document, String> {
     let runner = named(name).map_err(|error| error.to_string())?;
     let context = Context::new(master, arena, name, master.jobs.new_jid());
-    let memory_bytes = config.limits.runner_memory_bytes;
-    let outcome = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED }.run(|| {
-        let arguments = Packed::parse(arena.slice(&arguments.packed())).map_err(|error| error.to_string())?;
-        runner
-            .perform(&context, Args::unpacked(arena, arguments, Packed::EMPTY_MAP))
-            .map(|result| present(result).packed())
-    });
-    outcome.map_err(|abort| abort.for_option("runner_memory_bytes"))?.map_err(|error| error.to_string())
+    let arguments = || Args { positional: arguments.iter().map(|word| arena.str(word)).collect(), named: Vec::new() };
+    runner.perform_within_limit(&context, arguments).map_err(|error| error.to_string())
 }
 
 pub fn tag(jid: &Jid) -> String {

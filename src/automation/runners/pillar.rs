@@ -1,6 +1,6 @@
 //! `pillar.*` and `saltutil.cmd`.
 
-use super::{Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, Work};
 use crate::automation::first_fetch::await_renders;
 use crate::model::argument::{switch, word};
 use crate::model::pack::Pack;
@@ -16,14 +16,22 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "pillar.show_pillar minion=* saltenv=base pillarenv=None GRAIN=VALUE...",
         summary: "Renders a minion's pillar from its cached grains",
-        run: show_pillar,
+        run: Work::Value(show_pillar),
     },
-    Runner { usage: "pillar.show_top minion=None saltenv=base", summary: "The merged pillar top file", run: show_top },
-    Runner { usage: "salt.cmd fun ARGUMENT... with_pillar=False", summary: "The same as saltutil.cmd", run: cmd },
+    Runner {
+        usage: "pillar.show_top minion=None saltenv=base",
+        summary: "The merged pillar top file",
+        run: Work::Value(show_top),
+    },
+    Runner {
+        usage: "salt.cmd fun ARGUMENT... with_pillar=False",
+        summary: "The same as saltutil.cmd",
+        run: Work::Value(cmd),
+    },
     Runner {
         usage: "saltutil.cmd fun ARGUMENT... with_pillar=False",
         summary: "Runs on the master a function that pillar templates have, test.ping or test.echo",
-        run: cmd,
+        run: Work::Value(cmd),
     },
 ];
 

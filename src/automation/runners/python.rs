@@ -1,6 +1,6 @@
 //! The runners that only the site's Salt has, and what its code may ask of the daemon in its turn.
 
-use super::{Context, Outcome, Runner, read_request};
+use super::{Context, Outcome, Runner, Work, read_request};
 use crate::automation::first_fetch::await_renders;
 use crate::jobs::RunRequest;
 use crate::master::Master;
@@ -13,7 +13,8 @@ use crate::render::jinja::Args;
 use crate::sls::RenderOptions;
 
 /// Stands for each runner that is not built in.
-pub static ANY: Runner = Runner { usage: "", summary: "", run: |context, args| run(context, Purpose::Runner, args) };
+pub static ANY: Runner =
+    Runner { usage: "", summary: "", run: Work::Value(|context, args| run(context, Purpose::Runner, args)) };
 
 pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a>) -> Outcome<'a> {
     let arena = context.arena;
@@ -44,9 +45,10 @@ pub fn answer(master: &Master, user: &str, question: &Fields<'_>) -> Result<Vec<
         Some("runner") => {
             let request = RunRequest { user: user.into(), ..read_request(&master.config, question)? };
             let ending = super::run(master, &arena, &request, master.jobs.new_jid())?;
-            match ending.result.get().str() {
+            let result = ending.whole(&master.config)?;
+            match result.get().str() {
                 Some(problem) if !ending.is_success() => Err(problem.into()),
-                _ => Ok(ending.result.get().packed()),
+                _ => Ok(result.get().packed()),
             }
         }
         Some("pillar") => {

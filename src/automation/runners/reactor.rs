@@ -1,6 +1,6 @@
 //! `reactor.*`.
 
-use super::{Context, Outcome, Runner};
+use super::{Context, Outcome, Runner, Work};
 use crate::automation::reactor::response::{Reaction, Response};
 use crate::automation::reactor::{self, Action};
 use crate::config::reactor::Rule;
@@ -16,26 +16,30 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "reactor.add event reactors",
         summary: "Adds SLS files for a tag, until the next reload",
-        run: add,
+        run: Work::Value(add),
     },
     Runner {
         usage: "reactor.delete event",
         summary: "Removes the SLS files of a tag, until the next reload",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let ([tag], _) = args.split("reactor.delete", ["event"], UNUSED)?;
             let is_done = changeable(context)?.delete(&tag.to_string());
             Ok(verdict(context, is_done, "Reactor deleted.", "Reactor does not exists."))
-        },
+        }),
     },
     Runner {
         usage: "reactor.list",
         summary: "The tags that are reacted to, with their SLS files",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             args.bind("reactor.list", UNUSED, 0)?;
             Ok(context.unpack(&running(context)?.rules()[..].packed())?)
-        },
+        }),
     },
-    Runner { usage: "reactor.test tag data=None", summary: "What an event would start; starts none of it", run: test },
+    Runner {
+        usage: "reactor.test tag data=None",
+        summary: "What an event would start; starts none of it",
+        run: Work::Value(test),
+    },
 ];
 
 /// Salt takes these, and has no use for them either.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Context, Outcome, Runner, STREAMING, seconds};
+use super::{Context, Outcome, Runner, STREAMING, Work, seconds};
 use crate::model::Fields;
 use crate::model::argument::word;
 use crate::model::lookup::traverse;
@@ -15,53 +15,63 @@ const NAMES: [(&str, &str); 2] = [
 ];
 
 pub const RUNNERS: &[Runner] = &[
-    Runner { usage: "config.get key default='' delimiter=:", summary: "An option of the master", run: option },
-    Runner { usage: "event.send tag data=None", summary: "Fires an event", run: send },
+    Runner {
+        usage: "config.get key default='' delimiter=:",
+        summary: "An option of the master",
+        run: Work::Value(option),
+    },
+    Runner { usage: "event.send tag data=None", summary: "Fires an event", run: Work::Value(send) },
     Runner {
         usage: "state.event tagmatch=* count=-1 quiet=False pretty=False",
         summary: "Prints events as they come",
-        run: |_, _| Err(format!("{STREAMING} prints as it goes, so only the command line can run it").into()),
+        run: Work::Value(|_, _| {
+            Err(format!("{STREAMING} prints as it goes, so only the command line can run it").into())
+        }),
     },
-    Runner { usage: "test.arg ARGUMENT...", summary: "Its arguments", run: |context, args| echo(context, args, false) },
+    Runner {
+        usage: "test.arg ARGUMENT...",
+        summary: "Its arguments",
+        run: Work::Value(|context, args| echo(context, args, false)),
+    },
     Runner {
         usage: "test.get_opts",
         summary: "All the master's options",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             args.exactly("test.get_opts", [])?;
             Ok(context.config.usable_opts(context.arena).into())
-        },
+        }),
     },
     Runner {
         usage: "test.metasyntactic locality=us",
         summary: "Placeholder names",
-        run: |context, args| {
+        run: Work::Value(|context, args| {
             let locality = word(args.bind("test.metasyntactic", ["locality"], 0)?[0]).unwrap_or("us".into());
             let names = NAMES.iter().find(|(known, _)| *known == locality);
             Ok(names.map(|(_, names)| context.arena.strs(names.split(' '))).into())
-        },
+        }),
     },
     Runner {
         usage: "test.raw_arg ARGUMENT...",
         summary: "Its arguments, even those named __*",
-        run: |context, args| echo(context, args, true),
+        run: Work::Value(|context, args| echo(context, args, true)),
     },
     Runner {
         usage: "test.sleep s_time=10",
         summary: "Waits",
-        run: |_, args| {
+        run: Work::Value(|_, args| {
             std::thread::sleep(seconds(args.bind("test.sleep", ["s_time"], 0)?[0].unwrap_or(10_i64.into()))?);
             Ok(true.into())
-        },
+        }),
     },
     Runner {
         usage: "test.stdout_print",
         summary: "Returns bar",
-        run: |_, args| {
+        run: Work::Value(|_, args| {
             args.exactly("test.stdout_print", [])?;
             Ok("bar".into())
-        },
+        }),
     },
-    Runner { usage: "test.stream", summary: "Fires progress events for ten seconds", run: stream },
+    Runner { usage: "test.stream", summary: "Fires progress events for ten seconds", run: Work::Value(stream) },
 ];
 
 fn option<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {

@@ -1,8 +1,10 @@
 //! `state.orchestrate` and `state.orchestrate_show_sls`, under all their names.
 
-use super::{Context, Outcome, Runner, python};
+use super::{Context, LargeOutcome, Runner, Work, python};
 use crate::automation::first_fetch::await_renders;
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
+use crate::document::text::with_value;
+use crate::document::{Builder, Document};
 use crate::model::argument::{given, word, words};
 use crate::model::pack::Map;
 use crate::model::{CallError, Jid, Packed, PackedBuf, SaltEnv, Value};
@@ -12,23 +14,31 @@ use crate::render::jinja::Args;
 pub const ORCHESTRATING: [&str; 3] = ["state.orchestrate", "state.orch", "state.sls"];
 
 pub const RUNNERS: &[Runner] = &[
-    Runner { usage: "state.orch mods saltenv=base ...", summary: "The same as state.orchestrate", run: orchestrate },
+    Runner {
+        usage: "state.orch mods saltenv=base ...",
+        summary: "The same as state.orchestrate",
+        run: Work::Document(orchestrate),
+    },
     Runner {
         usage: "state.orch_show_sls mods saltenv=base ...",
         summary: "The same as state.orchestrate_show_sls",
-        run: show,
+        run: Work::Document(show),
     },
     Runner {
         usage: "state.orchestrate mods saltenv=base test=None exclude=None pillar=None pillarenv=None orchestration_jid=None",
         summary: "Runs an orchestration",
-        run: orchestrate,
+        run: Work::Document(orchestrate),
     },
     Runner {
         usage: "state.orchestrate_show_sls mods saltenv=base test=None queue=False pillar=None pillarenv=None",
         summary: "Renders an orchestration without running it",
-        run: show,
+        run: Work::Document(show),
     },
-    Runner { usage: "state.sls mods saltenv=base ...", summary: "The same as state.orchestrate", run: orchestrate },
+    Runner {
+        usage: "state.sls mods saltenv=base ...",
+        summary: "The same as state.orchestrate",
+        run: Work::Document(orchestrate),
+    },
 ];
 
 /// The keywords as Salt's events show them, which is how a listener finds the events of the steps.
@@ -38,7 +48,12 @@ pub fn with_jid(named: Packed<'_>, jid: &Jid) -> PackedBuf {
     PackedBuf::of(copy.with_some("orchestration_jid", named.get("orchestration_jid").is_none().then_some(jid)))
 }
 
-fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+/// Whether an orchestration's result says that a step has failed.
+pub fn has_retcode(result: &Document) -> bool {
+    matches!(result.field("retcode"), Ok(Some(retcode)) if retcode.is_truthy() == Ok(true))
+}
+
+fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
     let optional = ["saltenv", "test", "exclude", "pillar", "pillarenv", "pillar_enc", "orchestration_jid"];
     let ([mods], [saltenv, test, exclude, pillar, pillarenv, encryption, jid]) =
         args.split("state.orchestrate", ["mods"], optional)?;
@@ -49,27 +64,30 @@ fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     }
     let tagging = context.arena.str(order.jid.as_str());
     let orchestration = Orchestration::new(context.master, order);
-    let outcome = orchestration.run(context.arena);
+    let outcome = orchestration.run();
     if let (Err(Refusal::Unsupported(causes)), Some(_)) = (&outcome, &context.config.python) {
         tracing::info!("Handing the orchestration {} to Python, as {} of its parts need it", context.jid, causes.len());
         let mut args = args;
         args.take_named("orchestration_jid");
         args.named.push(("orchestration_jid", tagging));
-        return python::run(context, Purpose::Orchestration, args);
+        return python::run(context, Purpose::Orchestration, args).map(Document::of);
     }
+    let retcode = i64::from(!outcome.as_ref().is_ok_and(|steps| with_value(&steps.outline(""), has_succeeded)));
     let data = under_own_id(context, &orchestration, outcome);
-    let retcode = i64::from(!data.field(&context.config.id).is_some_and(has_succeeded));
-    Ok(context.arena.dict([("data", data), ("outputter", "highstate".into()), ("retcode", retcode.into())]).into())
+    Ok(Builder::default()
+        .with("data", data)
+        .with_all(Map::new().with("outputter", "highstate").with("retcode", retcode))
+        .finish())
 }
 
-fn show<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+fn show<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
     // `queue` waits for another state run, and nothing here has to.
     let optional = ["saltenv", "test", "queue", "pillar", "pillarenv", "pillar_enc"];
     let ([mods], [saltenv, test, _queue, pillar, pillarenv, encryption]) =
         args.split("state.orchestrate_show_sls", ["mods"], optional)?;
     let order = order(context, mods, [saltenv, test, pillar, pillarenv, encryption])?;
     let orchestration = Orchestration::new(context.master, order);
-    Ok(under_own_id(context, &orchestration, orchestration.show(context.arena)))
+    Ok(under_own_id(context, &orchestration, orchestration.show(context.arena).map(Document::of)))
 }
 
 fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>; 5]) -> Result<Order<'a>, CallError> {
@@ -101,14 +119,14 @@ fn order<'a>(context: &Context<'a>, mods: Value<'a>, options: [Option<Value<'a>>
     })
 }
 
-fn under_own_id<'a>(
-    context: &Context<'a>,
+fn under_own_id(
+    context: &Context<'_>,
     orchestration: &Orchestration<'_>,
-    outcome: Result<Value<'a>, Refusal>,
-) -> Value<'a> {
+    outcome: Result<Document, Refusal>,
+) -> Document {
     for warning in orchestration.take_warnings() {
         context.warn(warning);
     }
-    let result = outcome.unwrap_or_else(|refusal| context.arena.strs(orchestration.report(&refusal)));
-    context.arena.dict([(context.config.id.as_str(), result)]).into()
+    let result = outcome.unwrap_or_else(|refusal| Document::of(&orchestration.report(&refusal)[..]));
+    Document::map([(&context.config.id, result)])
 }

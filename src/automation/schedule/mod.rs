@@ -8,6 +8,7 @@ pub use self::timetable::{Now, Run, Timetable};
 use super::failure;
 use super::runners::{self, Ending};
 use crate::config::{Config, Diagnostic};
+use crate::document::Part;
 use crate::jobs::RunRequest;
 use crate::master::Master;
 use crate::model::pack::{Map, Verbatim};
@@ -42,12 +43,12 @@ impl Run {
         let job = &self.job;
         let cause = match &outcome {
             Ok(ending) if ending.is_success() => None,
-            Ok(ending) => Some(failure::cause(ending.result.get(), &ending.outline.jid)),
+            Ok(ending) => Some(failure::cause(ending.brief().get(), &ending.outline.jid)),
             Err(refusal) => Some(sanitize(refusal).into_owned()),
         };
-        let (arguments, result) = match outcome {
-            Ok(ending) => (ending.outline.arguments, ending.result),
-            Err(refusal) => (PackedBuf::of(Packed::EMPTY_ARRAY), PackedBuf::of(refusal)),
+        let (result, arguments) = match outcome {
+            Ok(ending) => (ending.brief(), ending.outline.arguments),
+            Err(refusal) => (Part::of(refusal), PackedBuf::of(Packed::EMPTY_ARRAY)),
         };
         let success = cause.is_none();
         if let Some(cause) = cause {

@@ -4,6 +4,7 @@ mod config;
 mod key;
 
 use crate::access::CREDENTIALS;
+use crate::document::Document;
 use crate::events::audit;
 use crate::jobs::RunRequest;
 use crate::jobs::follow::Plan;
@@ -150,7 +151,8 @@ impl<'c> Call<'c> {
         };
         let stamp = crate::events::stamp();
         if config.job_cache {
-            let stored = master.jobs.record_run(jid, &function, self.user, &public().with("_stamp", &stamp).finish());
+            let record = Document::of(public().with("_stamp", &stamp));
+            let stored = master.jobs.record_run(jid, &function, self.user, &record);
             _ = stored.inspect_err(|problem| tracing::warn!("Job {jid} is not stored: {problem}"));
         }
         master.events.fire(&format!("{tag}/ret"), public);

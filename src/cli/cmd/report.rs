@@ -8,10 +8,10 @@ use crate::cli::function_docs::FunctionDocs;
 use crate::cli::print;
 use crate::client::{Answer, Started};
 use crate::config::Config;
+use crate::document::{Document, Part, Spool};
 use crate::jobs::gather::no_response;
-use crate::model::pack::{Map, Pack};
+use crate::model::pack::Verbatim;
 use crate::model::text::sanitize;
-use crate::model::{Arena, Packed, budget};
 use crate::output::Format;
 
 const RULE: &str = "-------------------------------------------\n";
@@ -23,7 +23,8 @@ pub struct Report<'r> {
     config: &'r Config,
     docs: Option<FunctionDocs>,
     /// The returns so far, with `--static`.
-    held: Map,
+    held: Vec<(String, Document)>,
+    spool: Spool,
     held_format: Option<Format>,
     expected: usize,
     returned: usize,
@@ -41,7 +42,8 @@ impl<'r> Report<'r> {
             arguments,
             config,
             docs: (arguments.function.as_deref() == Some("sys.doc")).then(FunctionDocs::default),
-            held: Map::new(),
+            held: Vec::new(),
+            spool: Spool::temporary(),
             held_format: None,
             expected: 0,
             returned: 0,
@@ -79,12 +81,12 @@ impl<'r> Report<'r> {
         if let Some(docs) = &mut self.docs {
             docs.add(id, result);
         } else if self.arguments.is_static {
-            self.held = std::mem::replace(&mut self.held, Map::new()).with(id, result);
+            self.held.push((id.to_owned(), self.spool.keep(Part::of(Verbatim(result.raw())))?));
             self.held_format = self.held_format.or(format);
         } else if self.arguments.progress {
             self.show_progress();
         } else {
-            return self.show(&Map::new().with(id, result).finish(), format, code != 0);
+            return self.show(&Document::map([(id, Document::of(Verbatim(result.raw())))]), format, code != 0);
         }
         Ok(())
     }
@@ -115,7 +117,7 @@ impl<'r> Report<'r> {
             tracing::warn!("{} did not return", sanitize(answer.id));
             return Ok(());
         }
-        self.show(&Map::new().with(answer.id, text).packed(), None, true)
+        self.show(&Document::map([(answer.id, Document::of(text))]), None, true)
     }
 
     pub fn finish(mut self) -> Result<ExitCode, String> {
@@ -124,8 +126,8 @@ impl<'r> Report<'r> {
             return docs.print(output, self.config).map(|()| ExitCode::SUCCESS);
         }
         if *is_static {
-            let held = std::mem::replace(&mut self.held, Map::new());
-            self.show(&held.finish(), self.held_format, false)?;
+            let held = Document::map(std::mem::take(&mut self.held));
+            self.show(&held, self.held_format, false)?;
         }
         if *progress || (*summary || self.config.display.cli_summary) && output.out.is_none() && !is_static {
             print(&self.summary())?;
@@ -142,14 +144,10 @@ impl<'r> Report<'r> {
         })
     }
 
-    fn show(&self, by_minion: &[u8], format: Option<Format>, has_failed: bool) -> Result<(), String> {
-        let output = &self.arguments.output;
-        let arena = Arena::default();
-        let by_minion = Packed::parse(by_minion).map_err(|error| format!("cannot print a return: {error}"))?;
+    fn show(&self, by_minion: &Document, format: Option<Format>, has_failed: bool) -> Result<(), String> {
         // A minion cannot hide its return.
         let format = format.filter(|format| *format != Format::Quiet).unwrap_or(Format::Nested);
-        let text = budget::catch(|| output.text(self.config, by_minion.to_value(&arena), format, has_failed));
-        output.write(&text.map_err(|abort| format!("cannot print a return: {abort}"))??)
+        self.arguments.output.stream(self.config, by_minion, format, has_failed)
     }
 
     fn show_progress(&self) {

@@ -2,13 +2,17 @@
 //!
 //! In Salt 3007: `salt.states.saltmod.state`, `salt.states.saltmod.function`.
 
+use std::collections::BTreeSet;
+
 use super::{Outcome, State, Task, screen_function};
-use crate::automation::orchestration::{has_succeeded, unpack};
-use crate::jobs::follow::Plan;
+use crate::automation::orchestration::has_succeeded;
+use crate::document::Document;
+use crate::document::text::with_value;
+use crate::jobs::follow::{Plan, return_in};
 use crate::model::argument::listed;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
-use crate::model::{CallError, Dict, Value, merge};
+use crate::model::{CallError, Dict, Packed, Value, merge};
 
 #[rustfmt::skip]
 pub const STATES: &[State] = &[
@@ -24,17 +28,17 @@ pub const STATES: &[State] = &[
 ];
 
 /// A job, and what became of it.
-struct Returns<'a> {
+struct Returns {
     jid: Option<String>,
-    minions: Vec<Return<'a>>,
+    minions: Vec<Return>,
     /// Those that `failhard` kept from running it.
     abandoned: Vec<String>,
 }
 
-struct Return<'a> {
-    id: &'a str,
+struct Return {
+    id: String,
     /// `None` if the minion stayed silent.
-    result: Option<Value<'a>>,
+    result: Option<Document>,
     has_bad_status: bool,
 }
 
@@ -82,40 +86,42 @@ fn state(task: &Task<'_>) -> Result<Outcome, String> {
     }
 
     let (excused, warnings) = excused(task);
-    let changes = task.arena.empty_dict();
+    let mut changed = vec![];
     let mut failed = vec![];
     let mut details = String::new();
     let mut unchanged = vec![];
-    for &Return { id, result, .. } in &returns.minions {
-        let states = result.unwrap_or(false.into());
-        let mut each = states.as_dict().into_iter().flat_map(Dict::values);
-        if has_succeeded(states) && !each.any(|state| state.field("changes").is_some_and(Value::is_truthy)) {
-            unchanged.push(id);
-            continue;
-        }
-        changes.insert(id, states);
-        if !has_succeeded(states) && !excused.iter().any(|other| other == id) {
-            failed.push(id);
-            details.extend(why_no_states(result).map(|reason| format!("\nMinion {id} {reason}")));
-        }
+    for minion in &returns.minions {
+        let id = minion.id.as_str();
+        minion.inspect(|result| {
+            let states = result.unwrap_or(false.into());
+            let mut each = states.as_dict().into_iter().flat_map(Dict::values);
+            if has_succeeded(states) && !each.any(|state| state.field("changes").is_some_and(Value::is_truthy)) {
+                return unchanged.push(id);
+            }
+            changed.push(minion);
+            if !has_succeeded(states) && !excused.iter().any(|other| other == id) {
+                failed.push(id);
+                details.extend(why_no_states(result).map(|reason| format!("\nMinion {id} {reason}")));
+            }
+        })?;
     }
-    let sentence = |words: &str, ids: Vec<String>| match ids.is_empty() {
+    let sentence = |words: &str, ids: Vec<&str>| match ids.is_empty() {
         true => String::new(),
         false => format!(" {words} {}.", ids.join(", ")),
     };
     let mut outcome = match failed.len() as f64 > allowed {
         true => Outcome::failure(format!("Run failed on minions: {}{details}", failed.join(", "))),
         false => Outcome::new(
-            Some(true).filter(|_| changes.is_empty() || !(task.is_test() || task.flag("test", false))),
+            Some(true).filter(|_| changed.is_empty() || !(task.is_test() || task.flag("test", false))),
             format!(
                 "States ran successfully.{}{}",
-                sentence("Updating", changes.keys().map(|id| id.to_string()).collect()),
-                sentence("No changes made to", unchanged.into_iter().map(String::from).collect())
+                sentence("Updating", changed.iter().map(|minion| minion.id.as_str()).collect()),
+                sentence("No changes made to", unchanged)
             ),
         ),
     };
-    if !changes.is_empty() {
-        outcome = outcome.changing(Map::new().with("out", "highstate").with("ret", Value::Dict(changes)));
+    if !changed.is_empty() {
+        outcome = outcome.reporting(Some("highstate"), "ret", by_minion(changed));
     }
     Ok(returns.conclude(Outcome { warnings, ..outcome }))
 }
@@ -151,24 +157,32 @@ fn function(task: &Task<'_>) -> Result<Outcome, String> {
     }
     let judge = task.text("fail_function").filter(|name| !name.is_empty());
     let mut failed = Vec::new();
-    for &Return { id, result, has_bad_status } in &returns.minions {
-        let is_good = match (result, &judge) {
-            (None | Some(Value::Bool(false)), _) => false,
-            (Some(result), Some(judge)) => task.call_on_master(judge, &[result], task.arena.empty_dict())?.is_truthy(),
-            (Some(_), None) => true,
-        };
-        failed.extend((has_bad_status || !is_good && !excused.iter().any(|other| other == id)).then_some(id));
+    for minion in &returns.minions {
+        let id = minion.id.as_str();
+        let is_good = minion.inspect(|result| match (result, &judge) {
+            (None | Some(Value::Bool(false)), _) => Ok(false),
+            (Some(result), Some(judge)) => {
+                task.call_on_master(judge, &[result], task.arena.empty_dict()).map(Value::is_truthy)
+            }
+            (Some(_), None) => Ok(true),
+        })??;
+        failed.extend((minion.has_bad_status || !is_good && !excused.iter().any(|other| other == id)).then_some(id));
     }
     let verdict = match failed.is_empty() {
         true => "Function ran successfully.".into(),
         false => format!("Running function {name} failed on minions: {}", failed.join(", ")),
     };
-    let ids: Vec<_> = returns.minions.iter().map(|minion| minion.id).collect();
-    let results =
-        task.arena.dict(returns.minions.iter().map(|minion| (minion.id, minion.result.unwrap_or(false.into()))));
+    let ids: Vec<_> = returns.minions.iter().map(|minion| minion.id.as_str()).collect();
     let outcome =
         Outcome::new(Some(failed.is_empty()), format!("{verdict} Function {name} ran on {}.", ids.join(", ")));
-    Ok(returns.conclude(Outcome { warnings, ..outcome.changing(Map::new().with("ret", Value::Dict(results))) }))
+    let outcome = outcome.reporting(None, "ret", by_minion(&returns.minions));
+    Ok(returns.conclude(Outcome { warnings, ..outcome }))
+}
+
+/// One that stayed silent has `False`.
+fn by_minion<'r>(minions: impl IntoIterator<Item = &'r Return>) -> Document {
+    let result = |minion: &Return| minion.result.clone().unwrap_or_else(|| Document::of(false));
+    Document::map(minions.into_iter().map(|minion| (&minion.id, result(minion))))
 }
 
 /// `fail_minions`, and the warning if that is of no use.
@@ -187,7 +201,7 @@ fn publish<'a>(
     mut arguments: Vec<Value<'a>>,
     named: &'a Dict<'a>,
     expects_minions: bool,
-) -> Result<Returns<'a>, String> {
+) -> Result<Returns, String> {
     let orchestration = task.orchestration;
     let arena = task.arena;
     let plan = plan(task)?;
@@ -216,13 +230,14 @@ fn publish<'a>(
 
     // A batch run in Salt hands on neither the job's id, nor exit statuses, nor the minions that it could not reach.
     let is_batch = plan.batch.is_some();
+    let finished = BTreeSet::from_iter(&gathered.finished);
     let mut minions = Vec::new();
     let unknown = gathered.missing.iter().filter(|id| !gathered.answers.contains_key(*id)).map(|id| (id, &None));
     for (id, answer) in gathered.answers.iter().chain(unknown) {
-        let answer = answer.as_ref().map(|answer| unpack(arena, answer));
-        let has_bad_status = answer.and_then(|answer| answer.field("retcode")).is_some_and(Value::is_truthy);
+        let event = answer.as_ref().map(Document::load).transpose()?;
+        let has_bad_status = event.is_some_and(|event| event.get().get("retcode").is_some_and(Packed::is_truthy));
         let is_counted = match is_batch {
-            true => gathered.finished.contains(id),
+            true => finished.contains(id),
             false => answer.is_some() || expects_minions || gathered.missing.contains(id),
         };
         if !is_counted {
@@ -232,8 +247,8 @@ fn publish<'a>(
         if is_batch && has_bad_status && task.step.state.function() == "function" {
             task.warn(&format!("{function} failed on {id}, but with 'batch' its exit status does not fail the step"));
         }
-        let result = answer.map(|answer| answer.field("return").into());
-        minions.push(Return { id: arena.text(id), result, has_bad_status: has_bad_status && !is_batch });
+        let result = answer.as_ref().map(return_in).transpose()?;
+        minions.push(Return { id: id.clone(), result, has_bad_status: has_bad_status && !is_batch });
     }
     let jid = gathered.jid.filter(|_| !is_batch).map(|jid| jid.to_string());
     Ok(Returns { jid, minions, abandoned: gathered.abandoned })
@@ -253,7 +268,17 @@ fn plan(task: &Task<'_>) -> Result<Plan, String> {
     })
 }
 
-impl Returns<'_> {
+impl Return {
+    /// The result is in memory only while `look` runs.
+    fn inspect<T>(&self, look: impl FnOnce(Option<Value<'_>>) -> T) -> Result<T, String> {
+        match &self.result {
+            Some(result) => Ok(with_value(&result.load()?, |result| look(Some(result)))),
+            None => Ok(look(None)),
+        }
+    }
+}
+
+impl Returns {
     /// A step that has left minions out cannot count as a success.
     fn conclude(self, outcome: Outcome) -> Outcome {
         if self.abandoned.is_empty() || outcome.result == Some(false) {

@@ -10,10 +10,11 @@ use std::time::Duration;
 pub use self::test::REACTION;
 use super::Orchestration;
 use super::steps::Step;
+use crate::document::{Builder, Document, Part};
 use crate::model::argument::{flag, given, loose_duration, word};
-use crate::model::pack::Pack;
+use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
-use crate::model::{Arena, CallError, Dict, Packed, Value};
+use crate::model::{Arena, CallError, Dict, Value};
 use crate::sls::function_names;
 
 /// Among `parameters`, says that any other argument is passed on, or is there to be ignored.
@@ -48,8 +49,8 @@ pub struct Outcome {
     /// `None` for what a test run would change.
     pub result: Option<bool>,
     pub comment: String,
-    /// A packed map.
-    pub changes: Vec<u8>,
+    /// A map that is not empty.
+    pub changes: Option<Document>,
     pub warnings: Vec<String>,
     pub jid: Option<String>,
     pub skips_watch: bool,
@@ -135,8 +136,7 @@ impl<'a> Task<'a> {
 
 impl Outcome {
     pub fn new(result: Option<bool>, comment: impl Into<String>) -> Self {
-        let changes = Packed::EMPTY_MAP.packed();
-        Outcome { result, comment: comment.into(), changes, warnings: Vec::new(), jid: None, skips_watch: false }
+        Outcome { result, comment: comment.into(), changes: None, warnings: Vec::new(), jid: None, skips_watch: false }
     }
 
     pub fn success(comment: impl Into<String>) -> Self {
@@ -148,6 +148,13 @@ impl Outcome {
     }
 
     fn changing(self, changes: impl Pack) -> Self {
-        Outcome { changes: changes.packed(), ..self }
+        let changes = Part::of(changes);
+        Outcome { changes: changes.get().is_truthy().then(|| changes.into()), ..self }
+    }
+
+    /// With changes whose one field may be of any size. `outputter` is for showing it.
+    fn reporting(self, outputter: Option<&str>, field: &str, content: Document) -> Self {
+        let changes = Builder::from(Map::new().with_some("out", outputter)).with(field, content);
+        Outcome { changes: Some(changes.finish()), ..self }
     }
 }

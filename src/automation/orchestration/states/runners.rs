@@ -5,6 +5,7 @@ use crate::automation::orchestration::Orchestration;
 use crate::automation::orchestration::lineage::Work;
 use crate::automation::orchestration::steps::is_global;
 use crate::automation::{runners, wheel};
+use crate::document::Document;
 use crate::jobs::RunRequest;
 use crate::jobs::peers::Invocation;
 use crate::model::argument::{given, listed};
@@ -26,7 +27,7 @@ fn runner(task: &Task<'_>) -> Result<Outcome, String> {
         return Ok(Outcome::new(None, format!("Runner function '{name}' would be executed.")));
     }
     let ending = run(task.orchestration, &request(task, name, own_arguments(task))?)?;
-    Ok(outcome("Runner", name, &ending.outline.jid, ending.result.to_value(task.arena), ending.is_success()))
+    outcome("Runner", name, &ending.outline.jid, ending.result.clone(), ending.is_success())
 }
 
 fn screen_wheel(arguments: &Dict<'_>) -> Result<(), CallError> {
@@ -48,23 +49,23 @@ fn wheel(task: &Task<'_>) -> Result<Outcome, String> {
     task.orchestration.announce(|| Map::new().with("type", "wheel").with("name", name).with("args", named));
     let request = RunRequest::new(name, order.user, Packed::EMPTY_ARRAY, named);
     let ending = wheel::Call::new(&request)?.run(master, &Arena::default(), &master.jobs.new_jid());
-    Ok(outcome("Wheel", name, &ending.jid, ending.result.to_value(task.arena), ending.is_success))
+    outcome("Wheel", name, &ending.jid, Document::of(ending.result.get()), ending.is_success)
 }
 
 fn own_arguments<'a>(task: &Task<'a>) -> &'a Dict<'a> {
     task.arena.dict(task.arguments.iter().filter(|(name, _)| !is_global(&name.to_string())))
 }
 
-fn outcome(kind: &str, name: &str, jid: &Jid, result: Value<'_>, says_success: bool) -> Outcome {
-    let succeeded = says_success && !holds_error(result);
+fn outcome(kind: &str, name: &str, jid: &Jid, result: Document, says_success: bool) -> Result<Outcome, String> {
+    let succeeded = says_success && !holds_error(&result)?;
     let comment = format!("{kind} function '{name}' {}.", if succeeded { "executed" } else { "failed" });
-    let outcome = Outcome::new(Some(succeeded), comment).changing(Map::new().with("return", result));
-    Outcome { jid: Some(jid.to_string()), ..outcome }
+    let outcome = Outcome::new(Some(succeeded), comment).reporting(None, "return", result);
+    Ok(Outcome { jid: Some(jid.to_string()), ..outcome })
 }
 
 /// Salt's `salt.runner` and `salt.wheel` take such a result for a failure, whatever the function says.
-fn holds_error(result: Value<'_>) -> bool {
-    result.field("Error").is_some()
+fn holds_error(result: &Document) -> Result<bool, String> {
+    Ok(result.field("Error")?.is_some())
 }
 
 /// `arguments` are the runner's keywords, among which may be `arg` and `kwarg`.
@@ -140,37 +141,51 @@ fn several<'a>(task: &Task<'a>) -> Result<Outcome, String> {
         started.into_iter().map(Work::finish).collect::<Result<Vec<_>, String>>()
     })?;
 
-    let results = arena.empty_dict();
+    let mut results = Vec::new();
+    let mut state_runs = Vec::new();
     let mut failed = Vec::new();
     for ((id, ..), ending) in entries.into_iter().zip(endings) {
-        let result = ending.result.to_value(arena);
-        if !ending.is_success() || holds_error(result) || result.field("exit_code").is_some_and(Value::is_truthy) {
+        let result = &ending.result;
+        let has_exit_code = result.field("exit_code")?.map_or(Ok(false), |code| code.is_truthy())?;
+        if !ending.is_success() || holds_error(result)? || has_exit_code {
             failed.push(id.to_string());
         }
-        results.insert(id, result);
+        if names_highstate(result, "outputter")? {
+            state_runs.extend(result.field("data")?.map(|data| (id, data)));
+        }
+        results.push((id, ending.result));
     }
     let outcome = match &failed[..] {
         [] => Outcome::success("All runner functions executed successfully."),
         [id] => Outcome::failure(format!("Runner {id} failed.")),
         ids => Outcome::failure(format!("Runners {} failed.", ids.join(", "))),
     };
-    let states =
-        |result: Value<'a>| result.field("data").filter(|_| result.field("outputter") == Some("highstate".into()));
-    Ok(match results.iter().map(|(id, result)| Some((id, states(result)?))).collect::<Option<Vec<_>>>() {
-        Some(runs) => outcome.changing(changes_in(arena, arena.dict(runs).into())),
-        None => outcome.changing(Map::new().with("ret", Value::Dict(results))),
-    })
+    if state_runs.len() < results.len() {
+        return Ok(outcome.reporting(None, "ret", Document::map(results)));
+    }
+    Ok(Outcome { changes: changes_in(&Document::map(state_runs))?, ..outcome })
 }
 
-/// The results of state runs, cut down to their changes.
-fn changes_in<'a>(arena: &'a Arena, results: Value<'a>) -> Value<'a> {
+fn names_highstate(result: &Document, field: &str) -> Result<bool, String> {
+    let outputter = result.field(field)?.map(|name| name.load()).transpose()?;
+    Ok(outputter.is_some_and(|name| name.get().str() == Some("highstate")))
+}
+
+/// The results of state runs, cut down to their changes. `None` if there are none.
+fn changes_in(results: &Document) -> Result<Option<Document>, String> {
     let _level = budget::descend();
-    let parts = results.as_dict().into_iter().flat_map(Dict::iter).map(|(key, part)| match part.field("changes") {
-        Some(changes) if changes.field("out") == Some("highstate".into()) => {
-            (key, changes.field("ret").unwrap_or(changes))
+    let mut kept = Vec::new();
+    for (key, part) in results.entries()?.unwrap_or_default().iter() {
+        let changes = match part.field("changes")? {
+            Some(changes) if names_highstate(&changes, "out")? => changes.field("ret")?.or(Some(changes)),
+            Some(changes) => Some(changes),
+            None => changes_in(part)?,
+        };
+        if let Some(changes) = changes
+            && changes.is_truthy()?
+        {
+            kept.push((key.clone(), changes));
         }
-        Some(changes) => (key, changes),
-        None => (key, changes_in(arena, part)),
-    });
-    arena.dict(parts.filter(|(_, changes)| changes.is_truthy())).into()
+    }
+    Ok((!kept.is_empty()).then(|| Document::map(kept)))
 }
