@@ -39,7 +39,7 @@ impl Access {
     /// Whether the job was started under that name. Reads the job cache.
     pub fn is_job_of(&self, jid: &Jid, user: &str) -> bool {
         let history = JobHistory::new(&self.config.cachedir, self.config.hash_type);
-        let load = history.job(jid).and_then(|job| job.load()).ok().flatten().unwrap_or_default();
+        let load = history.job(jid).and_then(|job| job.load_without_return()).ok().flatten().unwrap_or_default();
         Fields::parse(&load).is_ok_and(|load| load.str("user") == Some(user))
     }
 

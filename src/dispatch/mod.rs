@@ -413,7 +413,11 @@ impl Dispatcher {
                 received.inspect_err(|reason| warn!("Refused a file from {}: {reason}", minion.id())).is_ok().packed()
             }
             MinionCommand::PeerPublish => or_empty(peers.publish(jobs, minion.id(), &request.load())),
-            MinionCommand::PeerReturns => or_empty(peers.returns(jobs, minion.id(), &request.load())),
+            MinionCommand::PeerReturns => match peers.own_job(minion.id(), &request.load()) {
+                // After a fault, an empty answer would say that nobody has returned.
+                Ok(jid) => jobs.returns_so_far(&jid).map_err(text)?,
+                Err(refusal) => or_empty(Err(refusal)),
+            },
             MinionCommand::RegisterResources => unsupported("".packed()),
             MinionCommand::Pillar | MinionCommand::PeerRunner => unreachable!("it takes another lane"),
         })

@@ -6,15 +6,15 @@ import os
 import pty
 import signal
 import subprocess
-import time
 
 import pytest
 import salt.config
 import salt.output
 
+from commands import play, start
 from conftest import PATIENCE, Site, saltern_only, until
 from estate import write_files
-from peer import Bus, Link, Peer, job_return
+from peer import Link, Peer
 
 pytestmark = saltern_only
 
@@ -45,28 +45,6 @@ def site():
         for number, (name, peer) in enumerate(site.peers.items()):
             peer.pillar(grains={"id": name, "site": {"rack": f"r{number}"}, "ipv4": [f"10.0.{number}.1"]})
         yield site
-
-
-def start(site, *args, stdout=subprocess.PIPE):
-    return subprocess.Popen([*site.master_argv("salt", "cmd"), *args], stdout=stdout, stderr=subprocess.PIPE, text=True)
-
-
-def play(site, *args, answer=lambda _job, _name: {}, stdout=subprocess.PIPE):
-    """Runs the command while each minion returns the fields that `answer` gives, or for None nothing."""
-    jobs, deadline = [], time.monotonic() + PATIENCE
-    with Bus(site) as bus, start(site, *args, stdout=stdout) as command:
-        while command.poll() is None:
-            if time.monotonic() > deadline:
-                command.kill()
-            for job in (data for tag, data in bus.events() if tag.endswith("/new")):
-                jobs.append(job)
-                for name in job["minions"]:
-                    if (fields := answer(job, name)) is not None:
-                        site.peers[name].ask("_return", **job_return(job["jid"]) | fields)
-            time.sleep(0.01)
-        command.out, command.err = command.communicate()
-    command.jobs = jobs
-    return command
 
 
 @pytest.mark.parametrize(

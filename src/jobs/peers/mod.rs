@@ -47,12 +47,12 @@ impl Peers {
         Ok(Map::new().with("jid", &job.jid).with("minions", &job.minions[..]).finish())
     }
 
-    /// The packed answer to a `pub_ret`.
-    pub fn returns(&self, jobs: &Jobs, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
+    /// The job whose returns a `pub_ret` asks for, if the minion may have them.
+    pub fn own_job(&self, id: &MinionId, load: &Fields<'_>) -> Result<Jid, String> {
         let jid = Jid::new(load.str("jid").unwrap_or_default()).map_err(text)?;
         self.published
             .get_or_make(format!("{id}/{jid}").as_bytes(), || Err(format!("it did not publish job {jid}")))?;
-        jobs.returns_so_far(&jid).map_err(text)
+        Ok(jid)
     }
 
     /// What a `minion_runner` asks for, if that is allowed.
