@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use hashlink::LruCache;
 use hyper::StatusCode;
 use hyper::header::CACHE_CONTROL;
@@ -14,10 +15,11 @@ use super::exchange::Exchange;
 use super::formats::Output;
 use super::reply::{ApiError, Body, Outcome, response, set};
 use crate::access::Principal;
+use crate::events::Listener;
 use crate::model::Jid;
-use crate::model::pack::Map;
+use crate::model::pack::{Map, Verbatim};
 use crate::model::text::sanitize;
-use crate::util::broadcast::Reader;
+use crate::net::byte_pool::STEP_BYTES;
 use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::Event;
 
@@ -31,7 +33,7 @@ pub struct Watch {
     exchange: Arc<Exchange>,
     token: String,
     principal: Arc<Principal>,
-    events: Reader<Event>,
+    events: Listener,
     checks: Interval,
     own_jobs: LruCache<Jid, bool>,
     _place: Slot,
@@ -44,19 +46,19 @@ impl Exchange {
         }
         let (mut watch, (pieces, body)) = (Watch::open(self, self.token())?, Body::in_pieces());
         tokio::spawn(async move {
-            let mut piece = "retry: 400\n".to_owned();
             // A client that does not read is closed by its connection.
-            while pieces.send(piece.into()).await.is_ok() {
-                piece = loop {
-                    let event = tokio::select! {
-                        event = watch.next() => event,
-                        () = pieces.closed() => None,
-                    };
-                    let Some(event) = event else { return };
-                    if let Some(json) = watch.show(&event).await {
-                        break format!("tag: {}\ndata: {json}\n\n", sanitize(&String::from_utf8_lossy(event.tag())));
-                    }
+            pieces.send("retry: 400\n".into()).await.ok()?;
+            loop {
+                let event = tokio::select! {
+                    event = watch.next() => event?,
+                    () = pieces.closed() => return Some(()),
                 };
+                let Some(json) = watch.show(&event).await else { continue };
+                let start = format!("tag: {}\ndata: ", sanitize(&String::from_utf8_lossy(event.tag())));
+                drop(event);
+                for piece in in_pieces(&start, &json, "\n\n") {
+                    pieces.send(piece).await.ok()?;
+                }
             }
         });
         let mut response = response(StatusCode::OK, "text/event-stream", body);
@@ -92,9 +94,11 @@ impl Watch {
             match event {
                 Some(Some(event)) => return Some(event),
                 Some(None) => {
-                    LIMIT_HITS.count("listener_backlog_bytes");
-                    let peer = self.exchange.connection.peer;
-                    warn!("Closed the event stream of {peer}: it reads too slowly (saltern: listener_backlog_bytes)");
+                    let cause = self.events.cause();
+                    if let Some(limit) = cause.limit() {
+                        LIMIT_HITS.count(limit);
+                    }
+                    warn!("Closed the event stream of {}: {cause}", self.exchange.connection.peer);
                     return None;
                 }
                 None => {}
@@ -102,13 +106,20 @@ impl Watch {
         }
     }
 
-    /// The event as JSON, if the user may see it.
-    pub async fn show(&mut self, event: &Event) -> Option<String> {
+    /// The event that [`Watch::next`] has just given, as JSON, if the user may see it.
+    pub async fn show(&mut self, event: &Event) -> Option<Bytes> {
         let tag = String::from_utf8_lossy(event.tag());
         let sees_all = self.exchange.master().access.sees_all_jobs(&self.principal);
         (sees_all || self.is_of_own_job(&tag, event).await?).then_some(())?;
-        let document = Map::new().with("tag", &*tag).with("data", event.packed_data()?);
-        let json = self.exchange.write(Output::Json, document.finish()).await;
+        let write = async {
+            let data = event.packed_data().ok_or_else(|| ApiError::bad("its data is not msgpack"))?;
+            let document = Map::new().with("tag", &*tag).with("data", Verbatim(data.raw()));
+            self.exchange.write(Output::Json, document.finish()).await.map(Bytes::from)
+        };
+        let json = match event.body().len() {
+            ..=STEP_BYTES => write.await,
+            bytes => self.exchange.api().event_texts.get(self.events.place() - 1, bytes, write).await,
+        };
         json.inspect_err(|failure| warn!("An event stream of the API lacks an event: {}", failure.reason)).ok()
     }
 
@@ -129,4 +140,22 @@ impl Watch {
         self.own_jobs.insert(jid, is_own);
         Some(is_own)
     }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.exchange.api().event_texts.clear();
+    }
+}
+
+/// A long text goes out in short pieces of the shared copy, so that no connection's buffer gets a copy of it all.
+pub fn in_pieces(start: &str, json: &Bytes, end: &'static str) -> Vec<Bytes> {
+    if json.len() <= STEP_BYTES {
+        return vec![[start.as_bytes(), json, end.as_bytes()].concat().into()];
+    }
+    let mut pieces = vec![Bytes::copy_from_slice(start.as_bytes())];
+    pieces.extend(json.chunks(STEP_BYTES).map(|piece| json.slice_ref(piece)));
+    pieces.push(end.into());
+    pieces.retain(|piece| !piece.is_empty());
+    pieces
 }

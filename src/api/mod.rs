@@ -3,6 +3,7 @@
 mod clients;
 mod connection;
 mod cors;
+mod event_texts;
 mod events;
 mod exchange;
 mod files;
@@ -28,6 +29,7 @@ use hyper::StatusCode;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::event_texts::EventTexts;
 use self::reply::ApiError;
 use self::tls::Tls;
 use crate::config::Config;
@@ -51,6 +53,7 @@ pub struct Api {
     streams: Slots,
     /// How many long replies are being turned into text.
     long_replies: Arc<Semaphore>,
+    event_texts: EventTexts,
     requests: AtomicU64,
     certificates: Mutex<Vec<Arc<Tls>>>,
 }
@@ -90,6 +93,7 @@ impl Api {
             calls: Slots::new("call", "api_calls", limits.api_calls),
             streams: Slots::new("stream", "api_streams", limits.api_streams),
             long_replies: Arc::new(Semaphore::new(limits.api_slots)),
+            event_texts: EventTexts::new(),
             requests: AtomicU64::default(),
             certificates: Mutex::default(),
         }))

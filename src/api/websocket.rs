@@ -10,10 +10,12 @@ use hyper::header::{CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEB
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-use super::events::Watch;
+use super::events::{Watch, in_pieces};
 use super::exchange::Exchange;
 use super::reply::{ApiError, Outcome, empty, set};
 use crate::config::api::Module;
@@ -74,8 +76,14 @@ async fn converse(stream: Upgraded, mut watch: Watch, module: Module) -> Result<
             event = watch.next() => {
                 let Some(event) = event else { return socket.close(None).await };
                 if is_ready && let Some(json) = watch.show(&event).await {
-                    let text = if module == Module::Cherrypy { format!("data: {json}\n\n") } else { json };
-                    socket.send(Message::text(text)).await?;
+                    drop(event);
+                    let (start, end) = if module == Module::Cherrypy { ("data: ", "\n\n") } else { ("", "") };
+                    let pieces = in_pieces(start, &json, end);
+                    let last = pieces.len() - 1;
+                    for (index, piece) in pieces.into_iter().enumerate() {
+                        let kind = OpCode::Data(if index == 0 { Data::Text } else { Data::Continue });
+                        socket.send(Message::Frame(Frame::message(piece, kind, index == last))).await?;
+                    }
                 }
             }
         }

@@ -214,7 +214,10 @@ limits! {
     api_queue_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
     subscriber_backlog_bytes: Bytes = Fixed(32 * MIB), Restart, Counted;
     subscriber_ping_seconds: Seconds = Fixed(30), Restart, Counted;
-    listener_backlog_bytes: Bytes = Fixed(64 * MIB), Restart, Counted;
+    /// Events that a listener has not read, nearly all of them on disk.
+    listener_backlog_bytes: Bytes = Fixed(32 << 30), Restart, Counted;
+    /// How long a listener may read nothing while its events are kept on disk.
+    listener_seconds: Seconds = Fixed(600), Restart, Counted;
     /// Requests that made a job for a minion's own return.
     replay_cache_bytes: Bytes = Fixed(2 * MIB), Restart, Uncounted;
     job_cache_bytes: Bytes = Fixed(16 << 30), Reload, Counted;

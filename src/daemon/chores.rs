@@ -56,6 +56,7 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     );
     let driver = Arc::new(BatchDriver::new(live.clone()));
     repeat(live, |_| SECOND, move |_| driver.adopt_new_runs());
+    repeat(live, |_| SECOND, cut_off_stopped_listeners);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| SECOND, watch_roots);
     repeat(live, |_| SECOND, report_left_out_warnings);
@@ -84,6 +85,11 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
 fn watch_roots(master: &Master) -> Result<(), String> {
     let lost_roots = master.pillar.evaluator.root_watch.lost_roots(&master.config);
     if lost_roots.is_empty() { Ok(()) } else { Err(lost_roots.join(". ")) }
+}
+
+fn cut_off_stopped_listeners(master: &Master) -> Result<(), Infallible> {
+    master.events.cut_off_stopped_listeners();
+    Ok(())
 }
 
 fn release_memory(_: &Master) -> Result<(), Infallible> {

@@ -3,15 +3,21 @@
 //! In Salt 3007: `salt.master.AESFuncs._minion_event`.
 
 pub mod audit;
+mod backlog;
+mod enquiries;
 pub mod pace;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tracing::{error, warn};
 
+use self::backlog::Backlog;
+pub use self::backlog::{CutOff, Listener};
+use self::enquiries::Enquiries;
+pub use self::enquiries::Noticed;
 use self::pace::{Pace, TooFast};
 use crate::config::Config;
 use crate::config::python::EventReturn;
@@ -20,8 +26,8 @@ use crate::model::pack::Map;
 use crate::model::text::shorten;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::replication::{Kind, Record, Replication};
-use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::metrics::LIMIT_HITS;
+use crate::util::spill::Spill;
 use crate::wire::event::Event;
 
 pub const RELOAD_BEGUN: &str = "saltern/reload/new";
@@ -79,7 +85,8 @@ pub trait Tap: Send + Sync {
 
 /// The bus. An event goes to its listeners, the reactor, `event_return` and other nodes.
 pub struct Events {
-    broadcast: Broadcast<Event>,
+    backlog: Backlog,
+    enquiries: Mutex<Enquiries>,
     replication: Replication,
     tap: OnceLock<Box<dyn Tap>>,
     /// What waits for `event_return`.
@@ -92,9 +99,12 @@ pub struct Events {
 
 impl Events {
     pub fn new(config: &Config, replication: Replication) -> Self {
+        let limits = &config.limits;
+        let spill = |name| Spill::new(name, config.cachedir.join("saltern"));
         Events {
             replication,
-            broadcast: Broadcast::new(config.limits.listener_backlog_bytes),
+            backlog: Backlog::new(spill("listeners"), limits.listener_backlog_bytes, limits.listener_seconds),
+            enquiries: Mutex::default(),
             tap: OnceLock::new(),
             outbox: Outbox::default(),
             returned: returned(config).into(),
@@ -109,8 +119,17 @@ impl Events {
         self.minion_bytes_per_second.store(config.limits.minion_bytes_per_second, Relaxed);
     }
 
-    pub fn listen(&self) -> Reader<Event> {
-        self.broadcast.reader()
+    pub fn listen(&self) -> Listener {
+        self.backlog.listen()
+    }
+
+    pub fn cut_off_stopped_listeners(&self) {
+        self.backlog.cut_off_stopped_listeners();
+    }
+
+    /// What a listener that is behind gets ahead of its backlog, in case it is Salt's own client.
+    pub fn notices_for(&self, listener: &Listener, noticed: &mut Noticed) -> Vec<Event> {
+        self.enquiries.lock().notices(listener.place(), noticed)
     }
 
     /// There is one for the life of the daemon: the reactor.
@@ -155,13 +174,16 @@ impl Events {
 
     /// Gives listeners an event of another node, which has the reactions and the returners for it.
     pub fn show(&self, event: &Arc<Event>) {
-        self.broadcast.send(event, event.body().len());
+        if let Some(number) = self.backlog.add(event) {
+            let oldest = self.backlog.oldest();
+            self.enquiries.lock().note(event, number, oldest);
+        }
     }
 
     /// The same, from its parts.
     pub fn show_new(&self, tag: &str, data: impl FnOnce() -> Map) {
         let event =
-            self.broadcast.has_readers().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
+            self.backlog.has_listeners().then(|| stamped(tag, data(), self.max_event_size.load(Relaxed))).flatten();
         if let Some(event) = event {
             self.show(&Arc::new(event));
         }
@@ -242,7 +264,7 @@ impl Events {
     }
 
     fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
-        let is_wanted = self.broadcast.has_readers()
+        let is_wanted = self.backlog.has_listeners()
             || self.tap.get().is_some_and(|tap| tap.wants(tag))
             || self.room_in_outbox(tag).is_some()
             || !self.replication.is_local();

@@ -11,11 +11,10 @@ pub use super::gathered::{Answers, Gathered, return_in};
 use super::stored_returns::StoredReturns;
 use super::{Jobs, PublishRequest, Published};
 use crate::config::Config;
-use crate::events::Events;
+use crate::events::{Events, Listener};
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId, Packed};
-use crate::util::broadcast::Reader;
 use crate::wire::event::Event;
 
 /// How a job is spread over its minions, and how long they are waited for.
@@ -36,7 +35,7 @@ pub struct Follower<'f, P> {
     plan: &'f Plan,
     publish: P,
     bus: Arc<Events>,
-    events: Reader<Event>,
+    events: Listener,
     stored: StoredReturns,
     running: Vec<Gathering>,
     cachedir: PathBuf,

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 
+use crate::events::CutOff;
 use crate::wire::{event, zmtp};
 
 /// Why a connection ends.
@@ -19,8 +20,8 @@ pub enum ConnectionError {
     Stalled,
     #[error("it stalled in a frame while others waited for room (saltern: {0})")]
     Crowded(&'static str),
-    #[error("it reads too slowly (saltern: listener_backlog_bytes)")]
-    ListenerBehind,
+    #[error(transparent)]
+    ListenerBehind(#[from] CutOff),
     #[error("it reads too slowly (saltern: subscriber_backlog_bytes)")]
     SubscriberBehind,
     #[error("it has stopped answering pings (saltern: subscriber_ping_seconds)")]
@@ -43,7 +44,7 @@ impl ConnectionError {
             ConnectionError::Vanished => Some("keepalive_seconds"),
             ConnectionError::Dismissed => Some("connections"),
             ConnectionError::NotSmall(_) => Some("small_frame_bytes"),
-            ConnectionError::ListenerBehind => Some("listener_backlog_bytes"),
+            ConnectionError::ListenerBehind(cause) => cause.limit(),
             ConnectionError::SubscriberBehind => Some("subscriber_backlog_bytes"),
             ConnectionError::Crowded(limit) => Some(limit),
             ConnectionError::Gone | ConnectionError::Zmtp(_) | ConnectionError::Event(_) => None,

@@ -145,8 +145,9 @@ impl Server {
         let zmtp = self.zmtp.clone();
         match arrival {
             Arrival::Listener(stream) => {
-                let events = self.master().events.listen();
-                let work = |permit| event_sockets::serve_listener(self.framing, stream, events, permit);
+                let events = self.master().events.clone();
+                let listener = events.listen();
+                let work = |permit| event_sockets::serve_listener(self.framing, stream, events, listener, permit);
                 self.attend("listener", "an event listener", None, work).await;
             }
             Arrival::Sender(stream) => {
@@ -197,7 +198,7 @@ impl Server {
                         LIMIT_HITS.count(limit);
                     }
                     match fault {
-                        ConnectionError::ListenerBehind => activity.count(|faults| &mut faults.listeners_cut_off),
+                        ConnectionError::ListenerBehind(_) => activity.count(|faults| &mut faults.listeners_cut_off),
                         ConnectionError::SubscriberBehind => activity.count(|faults| &mut faults.subscribers_cut_off),
                         _ => {}
                     }

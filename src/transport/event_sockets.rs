@@ -1,43 +1,64 @@
 //! Salt's two event sockets: local programs listen on one and fire events into the other.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::dispatch::Dispatcher;
-use crate::events::audit;
+use crate::events::{Events, Listener, Noticed, audit};
 use crate::model::text::shorten;
 use crate::net::admission::ConnectionPermit;
 use crate::net::error::ConnectionError;
-use crate::util::broadcast::Reader;
 use crate::wire::event::Event;
 use crate::wire::event::Framing;
 
 const READ_BYTES: usize = 16 << 10;
+/// How often a listener that stays behind is looked at, for notices that are due to it.
+const NOTICE_PERIOD: Duration = Duration::from_millis(250);
 
 pub async fn serve_listener(
     framing: Framing,
     mut stream: UnixStream,
-    mut events: Reader<Event>,
+    events: Arc<Events>,
+    mut listener: Listener,
     _permit: ConnectionPermit,
 ) -> Result<(), ConnectionError> {
-    let behind = ConnectionError::ListenerBehind;
     let mut ignored = [0; 64];
+    let mut noticed = Noticed::default();
+    let mut behind_since = None;
     loop {
         let event = tokio::select! {
-            event = events.next() => event,
+            event = listener.next() => event,
             read = stream.read(&mut ignored) => if read? == 0 { return Ok(()) } else { continue },
         };
-        let Some(event) = event else { return Err(behind) };
-        let start = event.frame_start(framing);
-        let mut frame = Buf::chain(start.as_slice(), event.body());
-        tokio::select! {
-            biased;
-            written = stream.write_all_buf(&mut frame) => written?,
-            () = events.cut_off() => return Err(behind),
+        let event = event.ok_or_else(|| listener.cause())?;
+        write_event(&mut stream, framing, &event, &listener).await?;
+        if listener.is_up_to_date() {
+            behind_since = None;
+        } else if behind_since.get_or_insert_with(Instant::now).elapsed() >= NOTICE_PERIOD {
+            behind_since = Some(Instant::now());
+            for notice in events.notices_for(&listener, &mut noticed) {
+                write_event(&mut stream, framing, &notice, &listener).await?;
+            }
         }
+    }
+}
+
+async fn write_event(
+    stream: &mut UnixStream,
+    framing: Framing,
+    event: &Event,
+    listener: &Listener,
+) -> Result<(), ConnectionError> {
+    let start = event.frame_start(framing);
+    let mut frame = Buf::chain(start.as_slice(), event.body());
+    tokio::select! {
+        biased;
+        written = stream.write_all_buf(&mut frame) => Ok(written?),
+        cause = listener.cut_off() => Err(cause.into()),
     }
 }
 

@@ -51,10 +51,6 @@ impl<T: ?Sized> Broadcast<T> {
         Broadcast { backlog_bytes, shared: Arc::new(shared) }
     }
 
-    pub fn has_readers(&self) -> bool {
-        self.shared.backlog.lock().readers > 0
-    }
-
     /// The reader gets what is sent from now on.
     pub fn reader(&self) -> Reader<T> {
         let mut backlog = self.shared.backlog.lock();
@@ -97,11 +93,6 @@ impl<T: ?Sized> Reader<T> {
             }
             has_grown.await;
         }
-    }
-
-    pub fn is_up_to_date(&self) -> bool {
-        let backlog = self.shared.backlog.lock();
-        self.place == backlog.first + backlog.entries.len() as u64
     }
 
     pub async fn cut_off(&mut self) {
@@ -158,6 +149,6 @@ mod tests {
         drop(slow);
         assert!(items.iter().all(|item| Arc::strong_count(item) == 1));
         drop(quick);
-        assert!(!feed.has_readers());
+        assert_eq!(feed.shared.backlog.lock().readers, 0);
     }
 }

@@ -49,6 +49,7 @@ metrics! {
     Gauge(IntGaugeVec) API_BUSY "api_open" ["kind"] "Calls and event streams that the HTTP API is serving."
     Gauge(IntGaugeVec) CACHE_BYTES "cache_bytes" ["cache"] "Bytes in a cache."
     Gauge(IntGaugeVec) CACHE_LIMIT "cache_limit_bytes" ["cache"] "The most that a cache may hold."
+    Gauge(IntGaugeVec) SPILLED_BYTES "spilled_bytes" ["queue"] "Bytes that a queue keeps on disk."
     Gauge(IntGaugeVec) CONNECTIONS "connections" ["kind"] "Open connections."
     Gauge(IntGaugeVec) ORCHESTRATIONS "orchestrations" ["state"] "Orchestrations that are running or waiting."
     Gauge(IntGaugeVec) RELOAD_FAILED "last_reload_failed" [] "1 while the configuration on disk has been refused."

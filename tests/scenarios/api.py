@@ -77,11 +77,14 @@ class Websocket:
     def receive(self):
         """The next text, or None once the server closes."""
         read = self.response.fp.read
-        kind, length = read(2)
-        if length > 125:
-            (length,) = struct.unpack(">H", read(2)) if length == 126 else struct.unpack(">Q", read(8))
-        payload = read(length)
-        return payload.decode() if kind == 0x81 else None
+        message = b""
+        while True:
+            kind, length = read(2)
+            if length > 125:
+                (length,) = struct.unpack(">H", read(2)) if length == 126 else struct.unpack(">Q", read(8))
+            message += read(length)
+            if kind & 0x80:  # the last fragment
+                return message.decode() if kind in (0x80, 0x81) else None
 
 
 def file_users(folder, passwords, rights):

@@ -42,7 +42,7 @@ fn wait(task: &Task<'_>) -> Result<Outcome, String> {
         let Ok(event) = clock.block_on(async { tokio::time::timeout_at(deadline.into(), events.next()).await }) else {
             break;
         };
-        let event = event.ok_or("events came faster than they were read (saltern: listener_backlog_bytes)")?;
+        let event = event.ok_or_else(|| format!("the wait for events was cut off: {}", events.cause()))?;
         for id in identifiers(&event, pattern, &key) {
             seen.extend(awaited.iter().position(|(packed, _)| *packed == id).map(|place| awaited.remove(place).1));
         }

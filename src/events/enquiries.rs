@@ -1,0 +1,114 @@
+//! Keeps Salt's own client waiting while the returns that it waits for are in its backlog.
+//!
+//! After its time-out, `salt.client.LocalClient.get_iter_returns` publishes `saltutil.find_job`: an *enquiry*. Unless it
+//! soon reads that some minion is at work, it gives up on all whose returns it has not read yet. It takes any event under
+//! the enquiry's job id for such an answer, if that has an `id` and a `return`. So a listener that is behind on the job
+//! gets a *notice* of that shape, ahead of its backlog. Its tag is not that of a return, so nobody takes it for one.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use hashlink::LinkedHashMap;
+
+use super::stamped;
+use crate::model::pack::Map;
+use crate::model::{Jid, Packed};
+use crate::wire::event::Event;
+
+const MOST_JOBS: usize = 100_000;
+const MOST_ENQUIRIES: usize = 1024;
+/// Far longer than any `gather_job_timeout`.
+const ENQUIRY_LIFE: Duration = Duration::from_secs(600);
+
+/// What the events in the backlog say of jobs and of the enquiries about them.
+#[derive(Default)]
+pub struct Enquiries {
+    /// For each job, the number of its last return or sign of life. The oldest come first.
+    last_news: LinkedHashMap<Jid, u64>,
+    recent: VecDeque<Enquiry>,
+}
+
+/// The enquiries for which one listener has had its notice.
+#[derive(Default)]
+pub struct Noticed(HashSet<Jid>);
+
+struct Enquiry {
+    jid: Jid,
+    about: Jid,
+    /// Any of those that were asked.
+    minion: String,
+    time: Instant,
+}
+
+impl Enquiries {
+    /// `number` is the event's in the backlog, where none is older than `oldest`.
+    pub fn note(&mut self, event: &Event, number: u64, oldest: u64) -> Option<()> {
+        let (jid, stage) = str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/")?.split_once('/')?;
+        let jid = Jid::new(jid).ok()?;
+        if stage == "new" {
+            return self.note_publication(jid, event);
+        }
+        stage.strip_prefix("ret/")?;
+        let job = match self.recent.iter().rfind(|enquiry| enquiry.jid == jid) {
+            Some(enquiry) if event.data().ok()?.flag("return") => enquiry.about.clone(),
+            _ => jid,
+        };
+        self.last_news.insert(job, number);
+        while self.last_news.len() > MOST_JOBS || self.last_news.front().is_some_and(|(_, last)| *last < oldest) {
+            self.last_news.pop_front();
+        }
+        Some(())
+    }
+
+    /// The notices that are due to a listener whose next event has the number `place`.
+    pub fn notices(&self, place: u64, noticed: &mut Noticed) -> Vec<Event> {
+        let is_behind_on = |job| self.last_news.get(job).is_some_and(|last| *last >= place);
+        let open: Vec<_> = self.recent.iter().filter(|enquiry| is_behind_on(&enquiry.about)).collect();
+        let due = open.iter().filter(|enquiry| !noticed.0.contains(&enquiry.jid));
+        let notices = due.filter_map(|enquiry| enquiry.notice()).collect();
+        noticed.0 = open.iter().map(|enquiry| enquiry.jid.clone()).collect();
+        notices
+    }
+
+    fn note_publication(&mut self, jid: Jid, event: &Event) -> Option<()> {
+        let job = event.data().ok().filter(|job| job.str("fun") == Some("saltutil.find_job"))?;
+        let first = |name| job.get(name)?.items().next().and_then(Packed::str);
+        let about = Jid::new(first("arg")?).ok()?;
+        let enquiry = Enquiry { jid, about, minion: first("minions")?.into(), time: Instant::now() };
+        self.recent.retain(|earlier| earlier.time.elapsed() < ENQUIRY_LIFE);
+        if self.recent.len() == MOST_ENQUIRIES {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(enquiry);
+        Some(())
+    }
+}
+
+impl Enquiry {
+    fn notice(&self) -> Option<Event> {
+        let data = Map::new().with("id", &self.minion).with("return", Map::new().with("jid", &self.about));
+        stamped(&format!("salt/job/{}/backlog", self.jid), data, usize::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_gets_one_notice_for_each_enquiry_and_only_while_it_is_behind_on_the_job() {
+        let [job, enquiry] = ["20260101120000000001", "20260101120000000002"];
+        let event = |tag: String, data| Event::new(&tag, data, usize::MAX).unwrap();
+        let asking = Map::new().with("fun", "saltutil.find_job").with("arg", &[job][..]).with("minions", &["a"][..]);
+        let mut enquiries = Enquiries::default();
+        enquiries.note(&event(format!("salt/job/{job}/ret/a"), Map::new()), 5, 0);
+        enquiries.note(&event(format!("salt/job/{enquiry}/new"), asking), 6, 0);
+        enquiries.note(&event(format!("salt/job/{enquiry}/ret/a"), Map::new().with("return", Map::new())), 7, 0);
+        let mut noticed = Noticed::default();
+        assert_eq!([6, 5, 5].map(|place| enquiries.notices(place, &mut noticed).len()), [0, 1, 0]);
+
+        let at_work = Map::new().with("return", Map::new().with("jid", job));
+        enquiries.note(&event(format!("salt/job/{enquiry}/ret/b"), at_work), 8, 0);
+        assert_eq!(enquiries.notices(6, &mut Noticed::default()).len(), 1);
+    }
+}
