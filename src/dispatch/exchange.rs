@@ -11,7 +11,7 @@ use super::{Admitted, Dispatcher};
 use crate::exec::SENDER;
 use crate::keys::presence::{ConnectionGuard, Presence};
 use crate::net::admission::ConnectionPermit;
-use crate::net::byte_pool::BytePermit;
+use crate::net::byte_pool::{BytePermit, STEP_BYTES};
 use crate::util::metrics;
 
 /// So many of a minion's connections are safe from being closed to make room for others.
@@ -39,7 +39,7 @@ impl<'p> Requester<'p> {
 
 impl Dispatcher {
     /// The reply to `frame`, or `None` if the connection has `closed` and nobody needs the work any more.
-    /// `arriving` pays for the frame until it is answered, and `leaving` comes to pay for the reply.
+    /// `arriving` pays for the frame, and `leaving` comes to pay for the reply.
     pub async fn exchange(
         self: &Arc<Self>,
         frame: Vec<u8>,
@@ -55,6 +55,7 @@ impl Dispatcher {
         let peer = requester.address;
         let arrived = Instant::now();
         let salt_command = SaltCommand::behind(&frame);
+        let is_long = frame.len() > STEP_BYTES;
         let mut admitted = self.check_sender(frame, peer).await;
         if let Admitted::Sealed(request) = &admitted
             && let Some(minion) = request.minion()
@@ -65,6 +66,9 @@ impl Dispatcher {
             self.master().activity.note_contact(minion.id(), peer.ip());
         }
         let may_be_dropped = !admitted.outlives_its_sender();
+        // These are paid for until they are answered, so that a burst of them waits in its senders' buffers and not in
+        // ours. The others are bounded by their lanes.
+        let arriving = arriving.filter(|_| is_long || !may_be_dropped);
         let command = admitted.label();
         let sender = admitted.sender(peer);
         let turn = SENDER.sync_scope(sender.clone(), || Turn::take(&mut admitted, &self.master().config.limits));

@@ -132,9 +132,12 @@ impl Dispatcher {
         if bytes <= STEP_BYTES && self.master().fleet.is_current() {
             return self.admit(frame, peer);
         }
+        // It may be a return.
+        let is_sealed = matches!(Envelope::parse(&frame), Ok(Envelope { content: Content::Sealed(_), .. }));
         let admit =
             move |_: &_| dispatcher.master().fleet.refresh().map(|()| dispatcher.admit(frame, peer)).map_err(text);
-        let admitted = self.lanes.request.run(Owner::Address(peer.ip()), bytes, admit).await.map_err(text).flatten();
+        let admitted = self.lanes.request.run_or_expire(!is_sealed, Owner::Address(peer.ip()), bytes, admit);
+        let admitted = admitted.await.map_err(text).flatten();
         admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, None, &problem)))
     }
 
@@ -306,13 +309,14 @@ impl Dispatcher {
                     }
                     _ => &self.lanes.request,
                 };
+                let is_return = matches!(request.sender, Sender::Minion(_, Some(MinionCommand::Return)));
                 let request = request.clone();
                 let bytes = request.size();
                 let serve = move |_: &_| {
                     let mut pending = None;
                     dispatcher.serve(&request, peer, &mut pending).map(|reply| (reply, pending))
                 };
-                match lane.run(owner, bytes, serve).await.map_err(text).flatten() {
+                match lane.run_or_expire(!is_return, owner, bytes, serve).await.map_err(text).flatten() {
                     // A return is acknowledged once the store has it.
                     Ok((reply, Some(pending))) => match pending.await {
                         Ok(stored) => stored.map(|()| reply).map_err(|error| error.to_string()),

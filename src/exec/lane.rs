@@ -121,11 +121,22 @@ impl Lane {
         bytes: usize,
         work: W,
     ) -> impl Future<Output = Result<T, LaneError>> + use<T, W> {
+        self.run_or_expire(true, owner, bytes, work)
+    }
+
+    /// The same. Work that must not be lost, however long it waits, is not one that `may_expire`.
+    pub fn run_or_expire<T: Send + 'static, W: FnOnce(&Arena) -> T + Send + 'static>(
+        &self,
+        may_expire: bool,
+        owner: Owner,
+        bytes: usize,
+        work: W,
+    ) -> impl Future<Output = Result<T, LaneError>> + use<T, W> {
         let (sender, receiver) = oneshot::channel();
         let name = self.name;
         let deadline = Instant::now() + self.time_limit;
         let job = Box::new(move |arena: &Arena| {
-            if Instant::now() > deadline {
+            if may_expire && Instant::now() > deadline {
                 _ = sender.send(Err(LaneError::Expired(name)));
             } else if !sender.is_closed() {
                 _ = sender.send(budget::catch(|| work(arena)).map_err(LaneError::Failed));

@@ -48,7 +48,7 @@ fn fire(tag: &str, data: &Fields<'_>) {
     let sent = event.data().unwrap();
     assert_eq!(event.tag(), tag.as_bytes());
     assert!(sent.iter().map(|(name, _)| name).eq(data.iter().map(|(name, _)| name)));
-    assert!(sent.iter().all(|(_, value)| value.raw().len() <= EVENT_BYTES));
+    assert!(sent.iter().filter_map(|(_, value)| value.bytes()).all(|text| text.len() <= EVENT_BYTES));
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -104,7 +104,7 @@ async fn receive(stream: TcpStream, role: Role, frames: &mut Frames) -> Result<(
     loop {
         frames.push(match link.peek().await? {
             (Header { kind: Kind::Last, length: length @ ..=LONGEST_FRAME }, start) => {
-                (Kind::Last, link.body(start, length as usize, &mut pool.charge()).await?)
+                (Kind::Last, link.body(start, length as usize, &mut pool.charge(), true).await?)
             }
             (Header { kind: Kind::Last, length }, _) => {
                 return Err(ConnectionError::TooLong(length, LONGEST_FRAME as usize));

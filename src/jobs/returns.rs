@@ -9,7 +9,7 @@ use super::{Jobs, Pending, commits};
 use crate::events::pace::TooFast;
 use crate::events::{Source, WITHHELD};
 use crate::keys::VerifiedMinion;
-use crate::model::pack::Map;
+use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::util::metrics::RETURNS;
 
@@ -28,7 +28,8 @@ impl Jobs {
     /// A return that cannot be stored is still announced, so that whoever waits for it is served.
     pub fn take_return(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<Receipt, Error> {
         let id = minion.id();
-        load.raw("return").ok_or(Error::Field("return"))?;
+        // It may be long, so its texts get their types only once.
+        let result = load.raw("return").ok_or(Error::Field("return"))?.packed();
         let named = load.str("jid").ok_or(Error::Field("jid"))?;
         let jid = match named {
             "nocache" => None,
@@ -36,8 +37,9 @@ impl Jobs {
             jid => Some(Jid::new(jid)?),
         };
         let jid_text = jid.as_ref().map_or(named, Jid::as_str);
-        let whole = || describe(id, jid_text, load, named == "req");
-        let stored = jid.as_ref().filter(|_| self.config.job_cache).map(|jid| self.store_return(id, jid, load, whole));
+        let whole = || describe(id, jid_text, load, &result, named == "req");
+        let store = |jid| self.store_return(id, jid, load, &result, whole);
+        let stored = jid.as_ref().filter(|_| self.config.job_cache).map(store);
         if stored.is_some() {
             if named == "req" && self.has_returner() {
                 self.copy_job(whole(), std::slice::from_ref(id));
@@ -75,7 +77,14 @@ impl Jobs {
         self.assigned.get_or_make(&request, || Ok((self.new_jid(), 48)))
     }
 
-    fn store_return(&self, id: &MinionId, jid: &Jid, load: &Fields<'_>, whole: impl Fn() -> Map) -> Result<(), Error> {
+    fn store_return(
+        &self,
+        id: &MinionId,
+        jid: &Jid,
+        load: &Fields<'_>,
+        result: &[u8],
+        whole: impl Fn() -> Map,
+    ) -> Result<(), Error> {
         let job = self.cache.job(jid)?;
         if !job.is_recorded() {
             let record = whole().with(commits::FIELD, self.commits(load.get("fun_args"))).finish();
@@ -84,7 +93,7 @@ impl Jobs {
             self.share_job(jid, &record, minions, keeps_returns, true);
             job.record(&record, Some(minions), keeps_returns)?;
         }
-        Ok(job.add_return_in(id, load)?)
+        Ok(job.add_result(id, Some(Verbatim(result)), load)?)
     }
 
     fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {
@@ -117,10 +126,14 @@ impl Jobs {
 }
 
 /// The return as listeners see it. A minion's own job is made to look as if it had been sent to that minion.
-fn describe(id: &MinionId, jid: &str, load: &Fields<'_>, is_own_job: bool) -> Map {
+fn describe(id: &MinionId, jid: &str, load: &Fields<'_>, result: &[u8], is_own_job: bool) -> Map {
     let replaced: &[&str] = if is_own_job { &["jid", "arg", "tgt", "tgt_type"] } else { &["jid"] };
-    let map =
-        Map::copy_of(load, &[&WITHHELD[..], replaced, &[commits::FIELD]].concat()).with("id", id).with("jid", jid);
+    let left_out = [&WITHHELD[..], replaced, &[commits::FIELD]].concat();
+    let mut map = Map::new();
+    for (name, value) in load.iter().filter(|(name, _)| !left_out.contains(name)) {
+        map = if name == "return" { map.with(name, Verbatim(result)) } else { map.with(name, value) };
+    }
+    let map = map.with("id", id).with("jid", jid);
     if !is_own_job {
         return map;
     }

@@ -52,17 +52,29 @@ impl Activity {
 
     /// Takes note of a return, if it is that of a highstate that was run, and not as a trial.
     pub fn note_return(&self, id: &MinionId, jid: &str, load: &Fields<'_>) {
-        if !is_highstate(load) || load.get("return").is_some_and(was_not_run) {
+        if !is_highstate(load) {
             return;
         }
-        let states = || load.get("return").into_iter().flat_map(Packed::entries).map(|(_, state)| state);
-        let count = |name, is_truthy| {
-            states().filter(|state| state.get(name).is_some_and(|value| value.is_truthy() == is_truthy)).count() as u64
-        };
-        let failed = count("result", false);
-        let changed = count("changes", true);
-        let success = failed == 0 && !load.flag("retcode") && load.get("return").is_some_and(Packed::is_map);
-        let run = Highstate { jid: jid.into(), time: now(), success, states: states().count() as u64, changed, failed };
+        let result = load.get("return").unwrap_or(Packed::NIL);
+        let mut run = Highstate { jid: jid.into(), time: now(), success: false, states: 0, changed: 0, failed: 0 };
+        let mut has_results = false;
+        for (_, state) in result.entries() {
+            run.states += 1;
+            for (name, value) in state.entries() {
+                match name.bytes() {
+                    Some(b"result") => {
+                        has_results = true;
+                        run.failed += u64::from(!value.is_truthy());
+                    }
+                    Some(b"changes") => run.changed += u64::from(value.is_truthy()),
+                    _ => {}
+                }
+            }
+        }
+        if !has_results && was_not_run(result) {
+            return;
+        }
+        run.success = run.failed == 0 && !load.flag("retcode") && result.is_map();
         self.update(id, |seen| seen.last_highstate = Some(run));
     }
 

@@ -11,7 +11,7 @@ use crate::events::ProvenMinion;
 use crate::events::pace::Pace;
 use crate::model::pack::Map;
 use crate::model::text::shorten;
-use crate::model::{Fields, MinionId};
+use crate::model::{Fields, FieldsBuf, MinionId};
 use crate::wire::crypto::{MinionKey, SharedKey, same_secret, sha256};
 use crate::wire::envelope::{self, Algorithms, MinionCommand, Sealed, VERSION};
 
@@ -48,7 +48,7 @@ pub struct Verified {
     pub algorithms: Algorithms,
     /// Seals the reply.
     pub key: SharedKey,
-    load: Vec<u8>,
+    load: FieldsBuf,
 }
 
 /// Why a sealed request is refused.
@@ -102,11 +102,11 @@ impl VerifiedMinion {
 
 impl Verified {
     pub fn load(&self) -> Fields<'_> {
-        Fields::parse(&self.load).expect("it was parsed when it was verified")
+        self.load.get()
     }
 
     pub fn size(&self) -> usize {
-        self.load.len()
+        self.load.size()
     }
 
     pub fn minion(&self) -> Option<&VerifiedMinion> {
@@ -172,7 +172,8 @@ impl Fleet {
             None => open(self.publish_key().key.clone()),
         };
         let (plain, key) = opened.ok_or(VerifyError::WrongKey)?;
-        let load = Fields::parse(&plain).map_err(envelope::Error::from)?;
+        let plain = FieldsBuf::parse(plain).map_err(envelope::Error::from)?;
+        let load = plain.get();
         let nonce = envelope::nonce(&load)?.to_owned();
         let sender = match claimed {
             Some(member) => self.prove_version_3(member, &load, now)?,

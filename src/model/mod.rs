@@ -28,7 +28,7 @@ pub use arena::Arena;
 pub use call_error::CallError;
 pub use compare::sort_by_key;
 pub use containers::{Dict, Flavor, List};
-pub use msgpack::{Fields, Packed, PackedBuf};
+pub use msgpack::{Fields, FieldsBuf, Packed, PackedBuf};
 pub use names::{Jid, MinionId, NameError, RelPath, SaltEnv};
 pub use secret::{CREDENTIALS, Secret};
 pub use value::{Missing, Object, Range, Value, View, ViewKind, wrong_type};

@@ -1,5 +1,7 @@
 //! Reading msgpack in place. A message is checked once, and only the parts needed are decoded.
 
+use std::ops::Range;
+
 use rmp::Marker;
 
 use super::pack::Pack;
@@ -33,6 +35,13 @@ pub struct PackedBuf(Vec<u8>);
 /// The entries of a map with text keys. Of a repeated key only the last value is kept.
 #[derive(Default)]
 pub struct Fields<'a>(Vec<(&'a str, Packed<'a>)>);
+
+/// Owned [`Fields`], whose values are not read again at each use.
+pub struct FieldsBuf {
+    bytes: Vec<u8>,
+    /// Where each key's text and its value are.
+    places: Vec<(Range<usize>, Range<usize>)>,
+}
 
 /// One scalar, or the start of an array or a map.
 pub(super) enum Head<'a> {
@@ -93,16 +102,45 @@ pub(super) fn read_head<'a>(input: &mut &'a [u8]) -> Result<Head<'a>, Error> {
     })
 }
 
-fn skip(input: &mut &[u8], depth: usize) -> Result<(), Error> {
-    let children = match read_head(input)? {
-        Head::Array(length) => length,
-        Head::Map(length) => 2 * length,
-        _ => return Ok(()),
+/// Passes over what [`read_head`] would read. Gives the number of values within, if it is an array or a map.
+/// A highstate's return has tens of thousands of values, so the usual markers are told apart here.
+#[inline(always)]
+pub(super) fn skip_head(input: &mut &[u8]) -> Result<Option<usize>, Error> {
+    let (length, children) = match **input {
+        // Short texts.
+        [marker @ 0xa0..=0xbf, ..] => (1 + usize::from(marker & 0x1f), None),
+        [0xd9, length, ..] => (2 + usize::from(length), None),
+        [0xda, high, low, ..] => (3 + usize::from(u16::from_be_bytes([high, low])), None),
+        // Short maps.
+        [marker @ 0x80..=0x8f, ..] => (1, Some(2 * usize::from(marker & 0x0f))),
+        // Small numbers, nil and the booleans; then numbers of 1, 2 and 8 bytes.
+        [..=0x7f | 0xc0 | 0xc2 | 0xc3, ..] => (1, None),
+        [0xcc, ..] => (2, None),
+        [0xcd, ..] => (3, None),
+        [0xcb, ..] => (9, None),
+        _ => {
+            let mut rest = *input;
+            let children = match read_head(&mut rest)? {
+                Head::Array(length) => Some(length),
+                Head::Map(length) => Some(2 * length),
+                _ => None,
+            };
+            (input.len() - rest.len(), children)
+        }
     };
-    if depth == MAX_DEPTH {
-        return Err(Error::TooDeep);
+    take(input, length).map(|_| children)
+}
+
+/// Gives what follows `count` values.
+fn skip(mut input: &[u8], count: usize, depth: usize) -> Result<&[u8], Error> {
+    for _ in 0..count {
+        match skip_head(&mut input)? {
+            Some(_) if depth == MAX_DEPTH => return Err(Error::TooDeep),
+            Some(children @ 1..) => input = skip(input, children, depth + 1)?,
+            _ => {}
+        }
     }
-    (0..children).try_for_each(|_| skip(input, depth + 1))
+    Ok(input)
 }
 
 impl<'a> Packed<'a> {
@@ -118,21 +156,19 @@ impl<'a> Packed<'a> {
     /// Takes the first value off `input`.
     pub fn split_from(input: &mut &'a [u8]) -> Result<Self, Error> {
         let whole = *input;
-        skip(input, 0)?;
+        *input = skip(whole, 1, 0)?;
         Ok(Packed(&whole[..whole.len() - input.len()]))
     }
 
     /// Like [`Packed::split_from`], for bytes whose depth is known to be safe: parts of a value, or our own.
     pub fn split_any_depth(input: &mut &'a [u8]) -> Option<Self> {
         let whole = *input;
+        let mut rest = whole;
         let mut unread = 1_usize;
         while unread > 0 {
-            unread = match read_head(input).ok()? {
-                Head::Array(length) => unread.saturating_add(length),
-                Head::Map(length) => unread.saturating_add(2 * length),
-                _ => unread,
-            } - 1;
+            unread = unread.saturating_add(skip_head(&mut rest).ok()?.unwrap_or(0)) - 1;
         }
+        *input = rest;
         Some(Packed(&whole[..whole.len() - input.len()]))
     }
 
@@ -305,9 +341,51 @@ impl<'a> Fields<'a> {
     }
 }
 
+impl FieldsBuf {
+    pub fn parse(bytes: Vec<u8>) -> Result<Self, Error> {
+        let place = |part: &[u8]| {
+            let start = part.as_ptr().addr() - bytes.as_ptr().addr();
+            start..start + part.len()
+        };
+        let places =
+            Fields::parse(&bytes)?.iter().map(|(key, value)| (place(key.as_bytes()), place(value.0))).collect();
+        Ok(FieldsBuf { bytes, places })
+    }
+
+    pub fn get(&self) -> Fields<'_> {
+        let field = |(key, value): &(Range<usize>, Range<usize>)| {
+            let key = str::from_utf8(&self.bytes[key.clone()]).expect("it was text when it was parsed");
+            (key, Packed(&self.bytes[value.clone()]))
+        };
+        Fields(self.places.iter().map(field).collect())
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn skipping_and_reading_agree_on_every_marker() {
+        for marker in 0..=u8::MAX {
+            for length in 0..300 {
+                let bytes = [&[marker, 0, 3][..], &[0; 300]].concat();
+                let mut read = &bytes[..length];
+                let mut skipped = read;
+                let children = read_head(&mut read).map(|head| match head {
+                    Head::Array(length) => Some(length),
+                    Head::Map(length) => Some(2 * length),
+                    _ => None,
+                });
+                assert_eq!(skip_head(&mut skipped), children);
+                assert!(children.is_err() || read == skipped);
+            }
+        }
+    }
 
     #[test]
     fn a_declared_length_allocates_nothing_and_nesting_is_limited() {

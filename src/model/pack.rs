@@ -4,10 +4,12 @@ use rmp::encode;
 use serde::Serialize;
 
 use super::budget::{self, Abort};
-use super::msgpack::{Head, MAX_DEPTH, read_head};
+use super::msgpack::{Head, MAX_DEPTH, read_head, skip_head};
 use super::{Fields, Jid, MinionId, Packed, RelPath, Value};
 
 const INFALLIBLE: &str = "writing to a Vec cannot fail";
+/// Room for the short fields that follow a long value, so that it is not moved for their sake.
+const SPARE_BYTES: usize = 512;
 
 /// One of our own records as msgpack, with its fields by name.
 pub fn encode(record: &impl Serialize) -> Vec<u8> {
@@ -93,6 +95,10 @@ pub fn array_header(out: &mut Vec<u8>, length: usize) {
     encode::write_array_len(out, length as u32).expect(INFALLIBLE);
 }
 
+fn make_room(out: &mut Vec<u8>, bytes: usize) {
+    out.reserve(if bytes > 8 * SPARE_BYTES { bytes + SPARE_BYTES } else { bytes });
+}
+
 impl Pack for Map {
     fn pack(&self, out: &mut Vec<u8>) {
         map_header(out, self.length as usize);
@@ -108,6 +114,7 @@ impl Pack for Bin<'_> {
 
 impl Pack for Verbatim<'_> {
     fn pack(&self, out: &mut Vec<u8>) {
+        make_room(out, self.0.len());
         out.extend_from_slice(self.0);
     }
 }
@@ -181,13 +188,26 @@ impl<T: Pack> Pack for [T] {
 impl Pack for Packed<'_> {
     fn pack(&self, out: &mut Vec<u8>) {
         let mut rest = self.raw();
-        out.reserve(rest.len());
+        make_room(out, rest.len());
+        // Most is right as it is, and is copied in long runs.
+        let mut run = rest;
         loop {
             let before = rest;
-            match read_head(&mut rest) {
-                Ok(Head::Raw(bytes)) => pack_text_or_bytes(out, bytes),
-                Ok(_) => out.extend_from_slice(&before[..before.len() - rest.len()]),
-                Err(_) => return,
+            if skip_head(&mut rest).is_err() {
+                return out.extend_from_slice(run);
+            }
+            let mut value = &before[..before.len() - rest.len()];
+            let may_change = match value {
+                // A str with the shortest header that its length allows.
+                [0xa0..=0xbf, text @ ..] | [0xd9, 32.., text @ ..] => !text.is_ascii(),
+                // Any other str or bin.
+                [0xc4..=0xc6 | 0xd9..=0xdb, ..] => true,
+                _ => false,
+            };
+            if may_change && let Ok(Head::Raw(bytes)) = read_head(&mut value) {
+                out.extend_from_slice(&run[..run.len() - before.len()]);
+                pack_text_or_bytes(out, bytes);
+                run = rest;
             }
         }
     }

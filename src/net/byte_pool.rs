@@ -11,8 +11,13 @@ use super::error::ConnectionError;
 
 /// Frames are paid for, and timed, in steps of this size.
 pub const STEP_BYTES: usize = 64 << 10;
+/// A proven connection pays for so much at once. Most of its frames are then never left half read for want of room.
+const PROVEN_STEP_BYTES: usize = 16 * STEP_BYTES;
 /// How long a step may take while others wait for room.
 const CROWDED_TIMEOUT: Duration = Duration::from_secs(2);
+/// The same for a proven connection. A whole fleet that sends at once may share a slow link, and a minion waits up to
+/// this long for its reply.
+const PROVEN_CROWDED_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The bytes that one limit allows to all connections together.
 pub struct BytePool {
@@ -21,6 +26,10 @@ pub struct BytePool {
     room: Semaphore,
     /// Room that only proven connections may take, so that they do not queue behind strangers.
     reserve: Semaphore,
+    reserve_size: usize,
+    /// Those that hold nothing yet wait for room one at a time, so that the frames which have begun get it first.
+    /// Strangers have one turnstile, and proven connections the other.
+    turnstiles: [Semaphore; 2],
     /// Lets one connection finish past the budget, so that many half-read frames cannot block each other.
     overdraft: Semaphore,
     waiting: AtomicUsize,
@@ -43,11 +52,12 @@ impl BytePool {
     pub fn new(option: &'static str, bytes: usize, time_limit: Duration) -> Self {
         let size = bytes.clamp(STEP_BYTES, u32::MAX as usize);
         let [room, reserve, overdraft] = [size, 0, 1].map(Semaphore::new);
-        BytePool { option, size, room, reserve, overdraft, waiting: 0.into(), time_limit }
+        let turnstiles = [1, 1].map(Semaphore::new);
+        BytePool { option, size, room, reserve, reserve_size: 0, turnstiles, overdraft, waiting: 0.into(), time_limit }
     }
 
     pub fn with_reserve(self, bytes: usize) -> Self {
-        BytePool { reserve: Semaphore::new(bytes), ..self }
+        BytePool { reserve: Semaphore::new(bytes), reserve_size: bytes, ..self }
     }
 
     /// Such a charge may grow, but is never settled.
@@ -61,6 +71,11 @@ impl BytePool {
 }
 
 impl<'p> BytePermit<'p> {
+    /// How much of a frame it pays for at once.
+    pub fn step_bytes(&self) -> usize {
+        if self.reserved.is_some() { PROVEN_STEP_BYTES } else { STEP_BYTES }
+    }
+
     pub async fn grow(&mut self, bytes: usize) {
         if self.overdraft.is_some() || self.try_grow(bytes) {
             return;
@@ -73,8 +88,17 @@ impl<'p> BytePermit<'p> {
         }
         pool.waiting.fetch_add(1, Relaxed);
         let _waiter = Waiter(&pool.waiting);
+        let is_proven = self.reserved.is_some();
+        let has_begun = [&self.held, &self.reserved].into_iter().flatten().any(|permit| permit.num_permits() > 0);
+        let _turn = if has_begun { None } else { pool.turnstiles[usize::from(is_proven)].acquire().await.ok() };
         tokio::select! {
+            biased;
             Ok(permit) = pool.room.acquire_many(bytes.min(pool.size) as u32) => self.add(permit),
+            Ok(permit) = pool.reserve.acquire_many(bytes as u32), if is_proven && bytes <= pool.reserve_size => {
+                if let Some(reserved) = &mut self.reserved {
+                    reserved.merge(permit);
+                }
+            }
             Ok(permit) = pool.overdraft.acquire() => self.overdraft = Some(permit),
         }
     }
@@ -92,8 +116,9 @@ impl<'p> BytePermit<'p> {
     pub async fn step(&self, step: impl Future<Output = Result<(), ConnectionError>>) -> Result<(), ConnectionError> {
         let mut step = std::pin::pin!(step);
         let start = Instant::now();
+        let patience = if self.reserved.is_some() { PROVEN_CROWDED_TIMEOUT } else { CROWDED_TIMEOUT };
         loop {
-            match timeout(CROWDED_TIMEOUT.min(self.pool.time_limit), &mut step).await {
+            match timeout(patience.min(self.pool.time_limit), &mut step).await {
                 Ok(outcome) => return outcome,
                 Err(_) if start.elapsed() >= self.pool.time_limit => return Err(ConnectionError::Stalled),
                 Err(_) if self.is_unpaid || self.pool.waiting.load(Relaxed) > 0 => {
@@ -143,5 +168,23 @@ mod tests {
         assert_eq!(pool.room.available_permits(), 0);
         next.settle(100);
         assert_eq!(pool.room.available_permits(), STEP_BYTES - 100);
+    }
+
+    #[tokio::test]
+    async fn a_frame_that_has_begun_does_not_wait_behind_all_that_have_not() {
+        use futures_util::FutureExt;
+
+        let pool = BytePool::new("test_bytes", 3 * STEP_BYTES, Duration::from_secs(3600));
+        let [mut begun, mut first, mut second, mut overdrawn] = [(); 4].map(|()| pool.charge());
+        for charge in [&mut begun, &mut first, &mut second, &mut overdrawn] {
+            charge.grow(STEP_BYTES).await;
+        }
+        let mut crowd: Vec<_> = (0..10).map(|_| pool.charge()).collect();
+        let mut crowd: Vec<_> = crowd.iter_mut().map(|charge| Box::pin(charge.grow(STEP_BYTES))).collect();
+        assert!(crowd.iter_mut().all(|waiting| waiting.now_or_never().is_none()));
+        let mut next_step = Box::pin(begun.grow(STEP_BYTES));
+        assert!((&mut next_step).now_or_never().is_none());
+        drop((first, second));
+        assert!(next_step.now_or_never().is_some());
     }
 }

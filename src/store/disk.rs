@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use openssl::hash::MessageDigest;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::model::text::{hex, sanitize, shorten};
 
@@ -98,6 +99,10 @@ pub fn create_in_pieces(
     pieces: impl IntoIterator<Item = io::Result<impl AsRef<[u8]>>>,
 ) -> Result<bool, Error> {
     let draft = Draft::write(path, pieces, PRIVATE, Survives::Kill)?;
+    if renameat_with(CWD, &draft.path, CWD, path, RenameFlags::NOREPLACE).is_ok() {
+        return Ok(true);
+    }
+    // The file exists, or its file system has no such way to rename.
     let linked = fs::hard_link(&draft.path, path);
     remove(&draft.path)?;
     match linked {

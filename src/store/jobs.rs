@@ -176,8 +176,13 @@ impl Job<'_> {
 
     /// The same, from a whole `_return` request.
     pub fn add_return_in(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), Error> {
-        let outcome =
-            ["return", "retcode", "success"].iter().fold(Map::new(), |map, name| map.with_some(name, load.raw(name)));
+        self.add_result(id, load.raw("return"), load)
+    }
+
+    /// The same, with `result` for the request's `return`.
+    pub fn add_result(&self, id: &MinionId, result: Option<impl Pack>, load: &Fields<'_>) -> Result<(), Error> {
+        let outcome = Map::new().with_some("return", result);
+        let outcome = outcome.with_some("retcode", load.raw("retcode")).with_some("success", load.raw("success"));
         self.add_return(id, &outcome.finish(), load.get("out"))
     }
 

@@ -1,6 +1,7 @@
 //! Events, and the frames that carry them over Salt's two event sockets.
 
-use crate::model::pack::{Map, Pack, map_header};
+use super::trim::trim;
+use crate::model::pack::{Map, Pack};
 use crate::model::{Fields, Packed, msgpack};
 
 /// Their names in `sock_dir`.
@@ -38,14 +39,19 @@ pub enum Framing {
 }
 
 impl Event {
-    /// Long values are replaced to bring the data under `max_bytes`. `None` if the tag would end early,
+    /// Long values are replaced if the data has over `max_bytes`. `None` if the tag would end early,
     /// and so could pass its own text off as the data.
     pub fn new(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
         if tag.contains("\n\n") || tag.ends_with('\n') {
             return None;
         }
-        let data = trim(data.finish(), max_bytes);
-        Some(Event { body: [tag.as_bytes(), TAG_END, &data].concat().into(), tag_bytes: tag.len() })
+        let mut body = [tag.as_bytes(), TAG_END].concat();
+        let start = body.len();
+        data.pack(&mut body);
+        if let Some(trimmed) = trim(&body[start..], max_bytes) {
+            body = [&body[..start], &trimmed].concat();
+        }
+        Some(Event { body: body.into(), tag_bytes: tag.len() })
     }
 
     /// Takes one frame of either framing off `input`, or nothing while more bytes are needed.
@@ -100,37 +106,5 @@ impl Event {
             Framing::Bare => start,
             Framing::Counted => [&((start.len() + self.body.len()) as u32).to_be_bytes(), start.as_slice()].concat(),
         }
-    }
-}
-
-/// As Salt does, replaces ever shorter values at any depth. Salt's last resort is to replace every value, the
-/// minion's id included; ours is to replace the long fields whole.
-fn trim(data: Vec<u8>, max_bytes: usize) -> Vec<u8> {
-    if data.len() <= max_bytes {
-        return data;
-    }
-    // What a minion sent may be as deep as is allowed, and we have wrapped it since.
-    let Some(whole) = Packed::split_any_depth(&mut data.as_slice()) else { return data };
-    let trimmed = |tenths: usize, levels: usize| {
-        let mut out = Vec::new();
-        copy_trimmed(&mut out, whole, max_bytes / 10 * tenths, levels);
-        out
-    };
-    // Each level reads all that is below it again, so the depth bounds the work.
-    let mut attempts = (1..=5).rev().map(|tenths| trimmed(tenths, 8));
-    attempts.find(|attempt| attempt.len() <= max_bytes).unwrap_or_else(|| trimmed(1, 1))
-}
-
-fn copy_trimmed(out: &mut Vec<u8>, value: Packed<'_>, longest: usize, levels: usize) {
-    if value.raw().len() <= longest {
-        out.extend_from_slice(value.raw());
-    } else if value.is_map() && levels > 0 {
-        map_header(out, value.entries().count());
-        for (key, value) in value.entries() {
-            out.extend_from_slice(key.raw());
-            copy_trimmed(out, value, longest, levels - 1);
-        }
-    } else {
-        TRIMMED.pack(out);
     }
 }

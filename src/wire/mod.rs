@@ -4,6 +4,7 @@ pub mod crypto;
 pub mod envelope;
 pub mod event;
 pub mod reply;
+mod trim;
 pub mod zmtp;
 
 #[cfg(test)]

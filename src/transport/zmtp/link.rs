@@ -80,39 +80,48 @@ impl Link {
         Ok((header.kind, body))
     }
 
-    /// The frame that [`Link::peek`] saw. Memory follows the bytes that arrive, not the length declared.
+    /// Whether so many bytes can be read without waiting.
+    pub fn has_at_hand(&self, bytes: usize) -> bool {
+        rustix::io::ioctl_fionread(&self.stream).is_ok_and(|waiting| self.unread.len() + waiting as usize >= bytes)
+    }
+
+    /// The frame that [`Link::peek`] saw. Memory follows what `charge` has paid for, not the length declared.
+    /// If it is `urgent`, a frame that has arrived whole does not wait for room.
     pub async fn body(
         &mut self,
         start: usize,
         length: usize,
         charge: &mut BytePermit<'_>,
+        is_urgent: bool,
     ) -> Result<Vec<u8>, ConnectionError> {
         let at_hand = self.unread.len().min(start + length);
         let mut body = self.unread[start..at_hand].to_vec();
         self.consume(at_hand);
         while body.len() < length {
-            let step = STEP_BYTES.min(length - body.len());
-            if length <= STEP_BYTES {
+            let paid = charge.step_bytes().min(length - body.len());
+            tokio::select! {
+                biased;
+                () = charge.grow(paid) => {}
                 // One that is whole is gone at once, so it need not queue behind thousands that never will be.
-                tokio::select! {
-                    biased;
-                    () = charge.grow(step) => {}
-                    () = self.has_arrived(step) => {}
-                }
-            } else {
-                charge.grow(step).await;
+                () = self.has_arrived(paid), if is_urgent => {}
             }
-            body.reserve(step);
-            let mut part = (&mut self.stream).take(step as u64);
-            let read = async {
-                while part.limit() > 0 {
-                    if part.read_buf(&mut body).await? == 0 {
-                        return Err(ConnectionError::Gone);
+            let end = body.len() + paid;
+            if body.capacity() < end {
+                body.reserve_exact(length.min(end.max(2 * body.len())) - body.len());
+            }
+            while body.len() < end {
+                let goal = end.min(body.len() + STEP_BYTES);
+                let mut part = (&mut self.stream).take((end - body.len()) as u64);
+                let read = async {
+                    while body.len() < goal {
+                        if part.read_buf(&mut body).await? == 0 {
+                            return Err(ConnectionError::Gone);
+                        }
                     }
-                }
-                Ok(())
-            };
-            charge.step(read).await?;
+                    Ok(())
+                };
+                charge.step(read).await?;
+            }
         }
         Ok(body)
     }

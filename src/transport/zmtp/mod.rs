@@ -16,6 +16,8 @@ pub struct Zmtp {
     frame_timeout: Duration,
     /// Short frames have a share of their own, so that long ones cannot keep sign-ins and pings out.
     short_frames: BytePool,
+    /// Short frames that may be returns, once it is sure that they will not stall.
+    middling_frames: BytePool,
     long_frames: BytePool,
     replies: BytePool,
 }
@@ -28,6 +30,7 @@ impl Zmtp {
         let long_frames = BytePool::new("unverified_bytes", limits.unverified_bytes - 2 * quarter, frame_timeout);
         Zmtp {
             short_frames: BytePool::new("unverified_bytes", quarter, frame_timeout),
+            middling_frames: BytePool::new("unverified_bytes", quarter, frame_timeout),
             long_frames: long_frames.with_reserve(quarter),
             replies: BytePool::new("reply_bytes", limits.reply_bytes, frame_timeout),
             frame_timeout,

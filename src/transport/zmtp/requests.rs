@@ -16,6 +16,8 @@ use crate::wire::zmtp::{self, Command, Kind, Role};
 
 /// Room for the delimiter, and for the names that a chain of proxies puts before it.
 const MAX_ROUTE_BYTES: usize = 1024;
+/// Sign-ins and pings are shorter, and a whole fleet's requests of this size fit in a lane's queue.
+const URGENT_BYTES: usize = 4096;
 
 impl Zmtp {
     pub async fn serve_requests(
@@ -50,14 +52,17 @@ impl Zmtp {
             return Err(ConnectionError::TooLong(header.length, limit));
         }
         let length = header.length as usize;
-        let mut arriving = match length <= STEP_BYTES {
-            true => self.short_frames.charge(),
-            false if requester.is_proven() => self.long_frames.charge_proven(),
-            false => self.long_frames.charge(),
+        let is_proven = requester.is_proven();
+        let (pool, is_urgent) = match length {
+            _ if length > STEP_BYTES => (&self.long_frames, false),
+            _ if length > URGENT_BYTES && (is_proven || link.has_at_hand(start + length)) => {
+                (&self.middling_frames, false)
+            }
+            _ => (&self.short_frames, true),
         };
-        let frame = link.body(start, length, &mut arriving).await?;
-        // A burst of long requests waits in its senders' buffers, not in ours. Short ones are bounded by their lanes.
-        let arriving = (length > STEP_BYTES).then_some(arriving);
+        let mut arriving = if is_proven && !is_urgent { pool.charge_proven() } else { pool.charge() };
+        let frame = link.body(start, length, &mut arriving, is_urgent).await?;
+        let arriving = (!is_urgent).then_some(arriving);
         let mut leaving = self.replies.charge();
         let answering = self.dispatcher.exchange(frame, requester, arriving, &mut leaving, link.closed());
         let reply = answering.await.ok_or(ConnectionError::Gone)?;
