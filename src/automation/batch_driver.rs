@@ -22,6 +22,9 @@ use crate::util::live::Live;
 
 /// A run's state is saved at least this often, which shows that somebody drives it.
 const HEARTBEAT: Duration = Duration::from_secs(5);
+/// A step reads and writes a state that names every minion. While minions are at work, their endings are collected for
+/// so many times as long as the last step took, so that a large run takes fewer steps and not more of the CPU.
+const COLLECTING_FACTOR: u32 = 20;
 /// A run that nobody has driven for longer is not taken up again: its operator no longer expects it to act.
 const STALE: Duration = Duration::from_secs(600);
 
@@ -116,20 +119,26 @@ impl BatchDriver {
         let mut endings: Endings = ended.into_iter().map(|id| (id.clone(), stored(&id))).collect();
         follower.expect(jid, awaited);
         loop {
+            let step_began = Instant::now();
             let advanced = jobs.batch_runs.change(jid, |state| advance(state, std::mem::take(&mut endings), now()));
-            let Some(Next { minions, pause }) = advanced.map_err(text)? else { return Ok(()) };
+            let Some(Next { minions, active, pause }) = advanced.map_err(text)? else { return Ok(()) };
             if !minions.is_empty() {
                 let reached = self.publish(&load, &minions)?;
                 endings.extend(minions.into_iter().filter(|id| !reached.contains(id)).map(|id| (id, None)));
                 follower.expect(jid, reached.into_iter().collect());
             }
             let wake = Instant::now() + pause;
-            while endings.is_empty() && Instant::now() < wake {
+            let collected = wake.min(Instant::now() + step_began.elapsed() * COLLECTING_FACTOR);
+            loop {
+                let until = if endings.is_empty() { wake } else { collected };
+                if Instant::now() >= until || endings.len() >= active.max(1) {
+                    break;
+                }
                 let note = |id: &str, data: Option<&Fields<'_>>| {
                     endings.insert(id.to_owned(), data.map(exit_status));
                     Ok(())
                 };
-                follower.step(Some(wake), note).await?;
+                follower.step(Some(until), note).await?;
             }
         }
     }
@@ -149,22 +158,26 @@ impl BatchDriver {
 struct Next {
     /// To be sent the job now.
     minions: Vec<String>,
+    /// How many are at work, these included.
+    active: usize,
     /// Until the next step, unless a minion ends first.
     pause: Duration,
 }
 
 /// As in Salt's `progress_batch`, `failhard` halts at an exit status above 0, and not at a minion that stays silent.
 fn advance(state: &mut BatchState, endings: Endings, now: f64) -> Next {
+    let batch_wait = state.setting("batch_wait").float().unwrap_or_default();
+    let is_failhard = state.setting("failhard").is_truthy();
     for (id, status) in endings {
         if state.active.remove(&id).is_none() {
             continue;
         }
-        state.wait.push(now + state.setting("batch_wait").float().unwrap_or_default());
+        state.wait.push(now + batch_wait);
         match status {
             Some(status) => _ = state.done.insert(id, status.into()),
             None => _ = state.failed.insert(id, "timeout".into()),
         }
-        if status.is_some_and(|status| status > 0) && state.setting("failhard").is_truthy() {
+        if status.is_some_and(|status| status > 0) && is_failhard {
             state.halted_reason = Some("failhard".into());
         }
     }
@@ -178,7 +191,7 @@ fn advance(state: &mut BatchState, endings: Endings, now: f64) -> Next {
     state.active.extend(minions.iter().map(|id| (id.clone(), now)));
     let next_opening = state.wait.iter().filter_map(|until| Duration::try_from_secs_f64(until - now).ok());
     let pause = if state.is_over() { Duration::ZERO } else { next_opening.fold(HEARTBEAT, Duration::min) };
-    Next { minions, pause }
+    Next { minions, active: state.active.len(), pause }
 }
 
 fn text(error: impl ToString) -> String {
@@ -199,7 +212,10 @@ mod tests {
         let mut state = run_of_four(Map::new().with("batch_wait", 2_i64));
         assert_eq!(advance(&mut state, Endings::new(), 0.0).minions, ["a", "b"]);
         let endings = Endings::from([("a".into(), Some(1)), ("d".into(), Some(0))]);
-        assert_eq!(advance(&mut state, endings, 10.0), Next { minions: vec![], pause: Duration::from_secs(2) });
+        assert_eq!(
+            advance(&mut state, endings, 10.0),
+            Next { minions: vec![], active: 1, pause: Duration::from_secs(2) }
+        );
         assert_eq!(advance(&mut state, Endings::new(), 12.0).minions, ["c"]);
     }
 

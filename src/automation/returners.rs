@@ -63,14 +63,15 @@ impl Route {
             let (count, time_limit) =
                 batching.map_or((1, Duration::ZERO), |options| (options.queue, options.time_limit));
             while Arc::ptr_eq(&master, &live.get()) && last_use.elapsed() < config.limits.python_idle_seconds {
-                let records = outbox.next(count, time_limit, TICK);
-                let Some(first) = records.first() else { continue };
-                let packed: Vec<_> = records.iter().map(|record| Bin(&record.packed)).collect();
-                self.hand_over(config, &mut session, &log, &|| call(first.kind).with("packed", &packed[..]));
-                match outbox.finish(records.len()) {
+                let Some(batch) = outbox.next(count, time_limit, TICK) else { continue };
+                let packed: Vec<_> = batch.records.iter().map(|record| Bin(record)).collect();
+                if !packed.is_empty() {
+                    self.hand_over(config, &mut session, &log, &|| call(batch.kind).with("packed", &packed[..]));
+                }
+                match outbox.finish(batch) {
                     0 => {}
                     dropped => error!(
-                        "{} is too slow, and lost {dropped} records (saltern: returner_backlog_bytes)",
+                        "{} is too slow, and lost {dropped} records (saltern: returner_backlog_bytes, spill_bytes)",
                         self.option()
                     ),
                 }

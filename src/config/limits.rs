@@ -173,7 +173,9 @@ limits! {
     orchestration_depth: Count = Fixed(8), Reload, Counted;
     /// Parallel steps and runners of one orchestration, with those nested in it.
     orchestration_parallel_steps: Count = Fixed(64), Reload, Counted;
-    /// Each of the reactor's queues: that of events, and the three of reactions that wait for a thread.
+    /// What waits on disk for each of the reactor, `event_return` and `master_job_cache`.
+    spill_bytes: Bytes = Fixed(32 << 30), Reload, Uncounted;
+    /// The memory of each of the reactor's queues: that of events, and the three of reactions that wait for a thread.
     reactor_queue_bytes: Bytes = Fixed(64 * MIB), Reload, Counted;
     /// Renders and `master_tops` that are in Python at once.
     python_slots: Count = PerCore(4), Restart, Uncounted;
@@ -190,7 +192,7 @@ limits! {
     python_idle_seconds: Seconds = Fixed(60), Reload, Counted;
     /// Trees from git that are written to disk for Python.
     python_checkout_bytes: Bytes = Fixed(1024 * MIB), Reload, Counted;
-    /// What waits for each of `event_return` and `master_job_cache`.
+    /// What waits in memory for each of `event_return` and `master_job_cache`.
     returner_backlog_bytes: Bytes = Fixed(64 * MIB), Reload, Counted;
     /// Connecting to PostgreSQL, and each statement, with a second more for each MiB.
     store_seconds: Seconds = Fixed(5), Restart, Uncounted;
@@ -220,7 +222,7 @@ limits! {
     listener_seconds: Seconds = Fixed(600), Restart, Counted;
     /// Requests that made a job for a minion's own return.
     replay_cache_bytes: Bytes = Fixed(2 * MIB), Restart, Uncounted;
-    job_cache_bytes: Bytes = Fixed(16 << 30), Reload, Counted;
+    job_cache_bytes: Bytes = Fixed(1 << 40), Reload, Counted;
     /// One minion's mine.
     mine_bytes: Bytes = Fixed(4 * MIB), Reload, Counted;
     /// Files, directories and listings read from git.

@@ -21,7 +21,7 @@ pub use self::enquiries::Noticed;
 use self::pace::{Pace, TooFast};
 use crate::config::Config;
 use crate::config::python::EventReturn;
-use crate::exec::outbox::Outbox;
+use crate::exec::outbox::{Outbox, Room};
 use crate::model::pack::Map;
 use crate::model::text::shorten;
 use crate::model::{Fields, Jid, MinionId, Packed};
@@ -91,8 +91,8 @@ pub struct Events {
     tap: OnceLock<Box<dyn Tap>>,
     /// What waits for `event_return`.
     pub outbox: Outbox,
-    /// Its options and the outbox's limit, if it is on.
-    returned: RwLock<Option<(EventReturn, usize)>>,
+    /// Its options and the outbox's limits, if it is on.
+    returned: RwLock<Option<(EventReturn, Room)>>,
     max_event_size: AtomicUsize,
     minion_bytes_per_second: AtomicUsize,
 }
@@ -100,13 +100,13 @@ pub struct Events {
 impl Events {
     pub fn new(config: &Config, replication: Replication) -> Self {
         let limits = &config.limits;
-        let spill = |name| Spill::new(name, config.cachedir.join("saltern"));
+        let spill = Spill::new("listeners", config.cachedir.join("saltern"));
         Events {
             replication,
-            backlog: Backlog::new(spill("listeners"), limits.listener_backlog_bytes, limits.listener_seconds),
+            backlog: Backlog::new(spill, limits.listener_backlog_bytes, limits.listener_seconds),
             enquiries: Mutex::default(),
             tap: OnceLock::new(),
-            outbox: Outbox::default(),
+            outbox: Outbox::new("event_return", config),
             returned: returned(config).into(),
             max_event_size: config.max_event_size.into(),
             minion_bytes_per_second: config.limits.minion_bytes_per_second.into(),
@@ -193,8 +193,8 @@ impl Events {
         let event = Arc::new(event);
         self.show(&event);
         let tag = String::from_utf8_lossy(event.tag());
-        if let Some(limit) = self.room_in_outbox(&tag) {
-            self.outbox.post("events", Map::new().with("tag", &*tag).with("data", event.packed_data()).finish(), limit);
+        if let Some(room) = self.room_in_outbox(&tag) {
+            self.outbox.post("events", Map::new().with("tag", &*tag).with("data", event.packed_data()).finish(), room);
         }
         if let Some(tap) = self.tap.get().filter(|tap| tap.wants(&tag)) {
             tap.take(&event, source);
@@ -259,8 +259,8 @@ impl Events {
         Ok(())
     }
 
-    fn room_in_outbox(&self, tag: &str) -> Option<usize> {
-        self.returned.read().as_ref().filter(|(options, _)| options.wants(tag)).map(|(_, limit)| *limit)
+    fn room_in_outbox(&self, tag: &str) -> Option<Room> {
+        self.returned.read().as_ref().filter(|(options, _)| options.wants(tag)).map(|(_, room)| *room)
     }
 
     fn for_listeners(&self, tag: &str, data: impl FnOnce() -> Map) -> Option<Event> {
@@ -272,8 +272,8 @@ impl Events {
     }
 }
 
-fn returned(config: &Config) -> Option<(EventReturn, usize)> {
-    Some((config.python.as_ref()?.event_return.clone()?, config.limits.returner_backlog_bytes))
+fn returned(config: &Config) -> Option<(EventReturn, Room)> {
+    Some((config.python.as_ref()?.event_return.clone()?, Room::of(config)))
 }
 
 /// An event with the time at which it was fired.

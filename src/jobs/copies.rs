@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Jobs;
+use crate::exec::outbox::Room;
 use crate::model::MinionId;
 use crate::model::pack::{Map, Pack};
 
@@ -31,7 +32,7 @@ impl Jobs {
 
     fn copy(&self, kind: &'static str, record: impl FnOnce() -> Map) {
         if self.has_returner() {
-            self.outbox.post(kind, record().finish(), self.config.limits.returner_backlog_bytes);
+            self.outbox.post(kind, record().finish(), Room::of(&self.config));
         }
     }
 }

@@ -35,7 +35,7 @@ use crate::exec::outbox::Outbox;
 use crate::keys::activity::Activity;
 use crate::model::Jid;
 use crate::source::git::Mirrors;
-use crate::store::jobs::JobCache;
+use crate::store::jobs::{JobCache, Shortage};
 use crate::store::replication::Replication;
 use crate::store::{self, Stores};
 use crate::util::broadcast::{Broadcast, Reader};
@@ -82,7 +82,7 @@ impl Jobs {
             publications: Broadcast::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
             excerpts: Excerpts::new(stores.minion_data.clone(), config.limits.target_cache_bytes).into(),
-            outbox: Arc::default(),
+            outbox: Outbox::new("master_job_cache", &config).into(),
             in_order: Arc::default(),
             last_jid_time: Arc::default(),
             config,
@@ -113,18 +113,17 @@ impl Jobs {
 
     pub fn keep_within_limit(&self) -> Result<(), store::Error> {
         let limit = self.config.limits.job_cache_bytes;
-        let (removed, trimmed) = self.cache.shrink(limit as u64)?;
-        LIMIT_HITS.of(&["job_cache_bytes"]).inc_by((removed > 0 || !trimmed.is_empty()).into());
-        for (id, count) in trimmed {
-            tracing::warn!(
-                "Removed the {count} oldest returns of {id}: it held over a quarter of a full job cache \
-                 (saltern: job_cache_bytes)"
-            );
+        let Some((shortage, trimmed)) = self.cache.shrink(limit as u64)? else { return Ok(()) };
+        LIMIT_HITS.count("job_cache_bytes");
+        let cause = match shortage {
+            Shortage::Limit => format!("the job cache took over {limit} bytes (saltern: job_cache_bytes)"),
+            Shortage::Disk(free) => format!("the job cache's file system had only {free} bytes free"),
+        };
+        for (id, count) in trimmed.returns {
+            tracing::warn!("Removed the {count} oldest returns of {id}, which held over a quarter of all: {cause}");
         }
-        if removed > 0 {
-            tracing::warn!(
-                "Removed the {removed} oldest jobs: they took over {limit} bytes (saltern: job_cache_bytes)"
-            );
+        if trimmed.jobs > 0 {
+            tracing::error!("Removed the {} oldest jobs before keep_jobs_seconds was over: {cause}", trimmed.jobs);
         }
         Ok(())
     }

@@ -11,20 +11,31 @@ use std::time::{Duration, SystemTime};
 
 use super::disk::{self, Error, Survives};
 use super::job_history::MAX_FILE_BYTES;
-use super::job_shares::{self, Trimmed};
+use super::job_trimming::Trimmed;
 use crate::model::pack::{Map, Pack};
 use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::util::disk_space::DiskSpace;
 
 /// The most that a file and a directory for it take beyond the content.
 const FILE_OVERHEAD_BYTES: u64 = 8192;
+/// Jobs up to this age may be running, so they stay even if the disk is short of room, which may be another's doing.
+const RECENT: Duration = Duration::from_secs(3600);
 
 /// Writes jobs and returns, and removes old ones.
 pub struct JobCache {
     root: PathBuf,
     hash_type: String,
-    /// Bytes written since the cache was measured, and how many fitted then.
+    /// Bytes written since the cache was measured, and how many fitted within its limit then.
     written: AtomicU64,
     room: AtomicU64,
+}
+
+/// Why the cache was trimmed.
+#[derive(Debug, PartialEq)]
+pub enum Shortage {
+    Limit,
+    /// With the bytes that were free.
+    Disk(u64),
 }
 
 /// One job's directory, which need not exist yet.
@@ -47,63 +58,64 @@ impl JobCache {
 
     /// Removes the jobs that are older than `keep`. A job that cannot be removed does not hold up the rest.
     pub fn expire(&self, keep: Duration, now: SystemTime) -> Result<(), Error> {
-        let is_old = |(made, _): &(SystemTime, PathBuf)| now.duration_since(*made).is_ok_and(|age| age > keep);
-        let outcomes: Vec<_> =
-            self.jobs()?.into_iter().filter(is_old).map(|(_, job)| disk::remove_tree(&job)).collect();
-        outcomes.into_iter().collect()
+        let mut outcome = Ok(());
+        self.each_job(|made, job| {
+            if now.duration_since(made).is_ok_and(|age| age > keep)
+                && let Err(error) = disk::remove_tree(&job)
+            {
+                outcome = Err(error);
+            }
+        })?;
+        outcome
     }
 
-    /// Once the cache takes over `max_bytes` of disk, brings it down to nine tenths of that: first by the returns of
-    /// minions that hold over a quarter, then by the oldest jobs, whose number it gives.
-    /// It looks at the disk only when enough has been written to matter.
-    pub fn shrink(&self, max_bytes: u64) -> Result<(usize, Trimmed), Error> {
-        if self.written.load(Relaxed) < self.room.load(Relaxed) {
-            return Ok(Default::default());
+    /// Once the cache takes over `max_bytes`, brings it down to nine tenths of that. Once its file system is down to its
+    /// reserve, frees as much again. It measures the cache only when enough has been written to matter.
+    pub fn shrink(&self, max_bytes: u64) -> Result<Option<(Shortage, Trimmed)>, Error> {
+        self.shrink_within(max_bytes, DiskSpace::at(&self.root).unwrap_or(DiskSpace { size: 0, free: 0 }))
+    }
+
+    fn shrink_within(&self, max_bytes: u64, space: DiskSpace) -> Result<Option<(Shortage, Trimmed)>, Error> {
+        let written = self.written.load(Relaxed);
+        let could_be_over = space.size == 0 || space.size.saturating_sub(space.free) > max_bytes;
+        let may_be_over = could_be_over && written >= self.room.load(Relaxed);
+        let is_short = space.free < space.reserve();
+        // The less is free, the sooner it looks again.
+        if !(may_be_over || is_short && written > space.free / 8) {
+            return Ok(None);
         }
         self.written.store(0, Relaxed);
-        let mut dated = self.jobs()?;
-        dated.sort_by_cached_key(|(made, _)| disk::recency(*made));
-        let mut jobs: Vec<_> = dated.into_iter().map(|(_, job)| (disk_usage(&job), job)).collect();
-        let total = |jobs: &[(u64, PathBuf)]| jobs.iter().map(|(bytes, _)| bytes).sum::<u64>();
-        let mut used = total(&jobs);
-        let mut removed = 0;
-        let mut trimmed = Trimmed::new();
-        // The newest may still be running.
-        if let Some(((newest, _), older)) = jobs.split_last_mut().filter(|_| used > max_bytes) {
-            let goal = max_bytes / 10 * 9;
-            trimmed = job_shares::trim(older, max_bytes / 4, used - goal)?;
-            used = *newest + total(older);
-            for (bytes, job) in older.iter().filter(|(bytes, _)| *bytes > 0) {
-                if used <= goal {
-                    break;
-                }
-                disk::remove_tree(job)?;
-                (used, removed) = (used - bytes, removed + 1);
-            }
-        }
-        self.room.store(max_bytes.saturating_sub(used).max(max_bytes / 100 + 1), Relaxed);
-        Ok((removed, trimmed))
+        let survey = self.survey()?;
+        let used = survey.bytes;
+        let (shortage, trimmed) = if used > max_bytes {
+            (Shortage::Limit, self.trim(survey, used - max_bytes / 10 * 9, max_bytes / 4, |_| true)?)
+        } else if is_short {
+            let is_old = |made: SystemTime| made.elapsed().is_ok_and(|age| age > RECENT);
+            // In a small cache, a quarter is no sign of a flood.
+            let share = (used / 4).max(space.reserve());
+            (Shortage::Disk(space.free), self.trim(survey, 2 * space.reserve() - space.free, share, is_old)?)
+        } else {
+            (Shortage::Limit, Trimmed::default())
+        };
+        let left = used.saturating_sub(trimmed.bytes);
+        self.room.store(max_bytes.saturating_sub(left).max(max_bytes / 100 + 1), Relaxed);
+        Ok((trimmed.bytes > 0).then_some((shortage, trimmed)))
     }
 
-    /// Each job's age and directory.
-    fn jobs(&self) -> Result<Vec<(SystemTime, PathBuf)>, Error> {
-        let mut jobs = Vec::new();
+    /// Gives `visit` each job's time and directory, in no order.
+    pub(super) fn each_job(&self, mut visit: impl FnMut(SystemTime, PathBuf)) -> Result<(), Error> {
         let groups = disk::names(&self.root)?.into_iter().map(|group| self.root.join(group));
         for group in groups.filter(|group| group.is_dir()) {
             for job in disk::names(&group)?.into_iter().map(|name| group.join(name)) {
                 // A job without its `jid` file may be in the making, so it goes by its directory's age.
                 let modified = job.join("jid").metadata().or_else(|_| job.metadata()).and_then(|file| file.modified());
-                jobs.extend(modified.ok().map(|modified| (modified, job)));
+                if let Ok(modified) = modified {
+                    visit(modified, job);
+                }
             }
         }
-        Ok(jobs)
+        Ok(())
     }
-}
-
-pub(super) fn disk_usage(path: &Path) -> u64 {
-    let Ok(metadata) = path.symlink_metadata() else { return 0 };
-    let inner = metadata.is_dir().then(|| path.read_dir().ok()).flatten().into_iter().flatten().flatten();
-    (metadata.blocks() * 512).max(metadata.len()) + inner.map(|entry| disk_usage(&entry.path())).sum::<u64>()
 }
 
 impl Job<'_> {
@@ -230,19 +242,38 @@ impl Job<'_> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_full_cache_loses_its_oldest_jobs() {
-        let cachedir = tempfile::tempdir().unwrap();
-        let cache = JobCache::new(cachedir.path(), "sha256");
-        let jobs = [0, 1, 2].map(|age| {
-            let job = cache.job(&Jid::new(&format!("2026010112000012345{age}")).unwrap()).unwrap();
+    /// Jobs of 1 MiB, with their ages in minutes.
+    fn jobs_aged<const N: usize>(cache: &JobCache, ages: [u64; N]) -> [Job<'_>; N] {
+        ages.map(|age| {
+            let job = cache.job(&Jid::new(&format!("20260101120000{age:06}")).unwrap()).unwrap();
             job.record(&[0; 1 << 20], None, true).unwrap();
             let jid = std::fs::File::open(job.directory.join("jid")).unwrap();
             jid.set_modified(SystemTime::now() - Duration::from_secs(60 * age)).unwrap();
             job
-        });
-        assert_eq!(cache.shrink(5 << 19).unwrap().0, 1);
+        })
+    }
+
+    #[test]
+    fn a_full_cache_loses_its_oldest_jobs() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let cache = JobCache::new(cachedir.path(), "sha256");
+        let jobs = jobs_aged(&cache, [0, 1, 2]);
+        let (shortage, trimmed) = cache.shrink(5 << 19).unwrap().unwrap();
+        assert_eq!((shortage, trimmed.jobs), (Shortage::Limit, 1));
         assert_eq!(jobs.map(|job| job.is_recorded()), [true, true, false]);
+    }
+
+    #[test]
+    fn by_default_jobs_go_early_only_when_the_disk_is_short_and_recent_ones_never() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let cache = JobCache::new(cachedir.path(), "sha256");
+        let jobs = jobs_aged(&cache, [0, 30, 90, 120]);
+        let limit = crate::config::Limits::default().job_cache_bytes as u64;
+        // A day of hourly highstates on 10,000 minions takes 60 GB.
+        assert!(cache.shrink_within(limit, DiskSpace { size: 100 << 30, free: 30 << 30 }).unwrap().is_none());
+        let (shortage, trimmed) = cache.shrink_within(limit, DiskSpace { size: 100 << 30, free: 9 }).unwrap().unwrap();
+        assert_eq!((shortage, trimmed.jobs), (Shortage::Disk(9), 2));
+        assert_eq!(jobs.map(|job| job.is_recorded()), [true, true, false, false]);
     }
 
     #[test]

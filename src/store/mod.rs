@@ -6,7 +6,7 @@ pub mod batch_runs;
 pub mod cached_pillars;
 pub mod disk;
 pub mod job_history;
-pub mod job_shares;
+pub mod job_trimming;
 pub mod jobs;
 pub mod keys;
 pub mod leftovers;

@@ -42,6 +42,7 @@ pub struct Extent {
 }
 
 /// An item of a queue, wherever there was room for it.
+#[derive(Clone)]
 pub enum Parked {
     InMemory(Vec<u8>),
     OnDisk(Extent),

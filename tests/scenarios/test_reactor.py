@@ -367,6 +367,20 @@ def test_the_queue_holds_a_fleets_start_and_slow_runners_hold_up_no_job(own):
 
 
 @saltern_only
+def test_long_events_wait_on_disk_and_none_is_lost(own):
+    limits = {"render_seconds": 600, "reactor_queue_bytes": 200_000}
+    start(own, {"hold": ["hold.sls"], "count": ["count.sls"]}, limits=limits)
+    watch = Watch(own)
+    with hold(own, watch):
+        for number in range(30):
+            watch.fire("count", {"n": number, "filler": "x" * 50_000})
+        until(lambda: metric(own, 'reactor_waiting{queue="events"}'), 30)
+        assert metric(own, 'spilled_bytes{queue="reactor"}') > 1_000_000
+    until(lambda: sorted(event["n"] for event in watch.find("counted")), list(range(30)))
+    until(lambda: metric(own, 'spilled_bytes{queue="reactor"}'), 0)
+
+
+@saltern_only
 def test_a_flooding_minion_loses_only_its_own_events(own):
     limits = {"render_seconds": 600, "reactor_queue_bytes": 20_000}
     start(own, {"hold": ["hold.sls"], "from/*": ["mark.sls"]}, limits=limits)

@@ -6,6 +6,7 @@ mod fault_key;
 mod reaction;
 pub mod response;
 mod spill;
+mod waiting;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use tracing::{debug, error, warn};
 use self::fault_key::FaultKey;
 pub use self::reaction::Action;
 use self::response::{Response, about};
+use self::waiting::Overflow;
 use super::{failure, runners, wheel};
 use crate::cluster::copies::Copies;
 use crate::config::Severity;
@@ -42,6 +44,7 @@ pub struct Reactor {
     live: Arc<Live<Master>>,
     log: FaultLog,
     copies: Copies,
+    overflow: Overflow,
 }
 
 /// What is kept of a reaction to tell of its failure.
@@ -65,7 +68,7 @@ impl Reactor {
         REACTIONS.of(&["unread", "failed"]);
         let log = FaultLog::new(master.config.limits.error_log_cache_bytes);
         let copies = Copies::new(&master.config.limits, master.stores.replication.clone());
-        let reactor = Reactor { live, log, copies };
+        let reactor = Reactor { live, log, copies, overflow: Overflow::new(&master) };
         master.events.tap(Box::new(Arc::new(reactor)));
     }
 
@@ -118,9 +121,12 @@ impl Reactor {
             };
             let reactor = self.clone();
             let cause = cause();
-            let bytes = action.bytes() + 2 * size_of::<Cause>();
-            let work = move |arena: &Arena| reactor.run(&reactor.live.get(), arena, action, || cause);
-            self.queue(&master, lane, origin.clone(), bytes, work);
+            let (waiting, bytes) = self.overflow.hold_action(&master, lane, action);
+            let work = move |arena: &Arena| match waiting.resume() {
+                Ok(action) => reactor.run(&reactor.live.get(), arena, action, || cause),
+                Err(error) => reactor.note_loss(&format!("a reaction to '{}'", cause.tag), &error),
+            };
+            self.queue(&master, lane, origin.clone(), bytes + 2 * size_of::<Cause>(), work);
         }
     }
 
@@ -169,11 +175,16 @@ impl Reactor {
                 let what = if is_event { "an event" } else { "the reaction to an event" };
                 warn!(
                     "The reactor dropped {what} of {loser}, {count} so far: its queue '{}' is full \
-                     (saltern: reactor_queue_bytes)",
+                     (saltern: reactor_queue_bytes, spill_bytes)",
                     lane.name
                 );
             }
         }
+    }
+
+    fn note_loss(&self, what: &str, error: &std::io::Error) {
+        self.live.get().activity.count(|faults| &mut faults.reactions_dropped);
+        error!("The reactor dropped {what}, which it cannot read back from disk: {error}");
     }
 
     /// Counts the fault, and gives the count if it is time for a line in the log.
@@ -230,11 +241,11 @@ impl Tap for Arc<Reactor> {
             let origin = owner_of(&tag, source);
             let sending = source.and_then(|source| source.sending);
             let reactor = self.clone();
-            let event = event.clone();
             let sender = origin.clone();
-            let bytes = event.body().len();
-            self.queue(&master, &master.lanes.reactor.events, sender, bytes, move |arena| {
-                reactor.react(arena, &event, &origin, sending)
+            let (waiting, bytes) = self.overflow.hold_event(&master, event);
+            self.queue(&master, &master.lanes.reactor.events, sender, bytes, move |arena| match waiting.resume() {
+                Ok(event) => reactor.react(arena, &event, &origin, sending),
+                Err(error) => reactor.note_loss(&format!("an event of {origin}"), &error),
             });
         }
     }
