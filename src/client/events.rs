@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout_at;
 
 use crate::config::Config;
-use crate::events::stamped;
+use crate::events::{NOTICE, stamped};
 use crate::model::pack::Map;
 use crate::wire::event::{self, Event, Framing, LISTEN_SOCKET, SEND_SOCKET};
 
@@ -114,6 +114,9 @@ impl Listener {
 impl Place {
     fn of(event: &Event, deadline: Instant) -> Place {
         let Some(lateness) = Instant::now().checked_duration_since(deadline) else { return Place::InTime };
+        if event.tag().ends_with(NOTICE.as_bytes()) {
+            return Place::Behind;
+        }
         let fired = event.data().ok().and_then(|data| data.str("_stamp")?.parse::<NaiveDateTime>().ok());
         let age = fired.and_then(|fired| (Utc::now().naive_utc() - fired).to_std().ok());
         if age.is_some_and(|age| age > lateness) { Place::Behind } else { Place::Past }

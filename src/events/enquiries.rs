@@ -15,6 +15,9 @@ use crate::model::pack::Map;
 use crate::model::{Jid, Packed};
 use crate::wire::event::Event;
 
+/// The end of a notice's tag.
+pub const NOTICE: &str = "/backlog";
+
 const MOST_JOBS: usize = 100_000;
 const MOST_ENQUIRIES: usize = 1024;
 /// Far longer than any `gather_job_timeout`.
@@ -87,7 +90,7 @@ impl Enquiries {
 impl Enquiry {
     fn notice(&self) -> Option<Event> {
         let data = Map::new().with("id", &self.minion).with("return", Map::new().with("jid", &self.about));
-        stamped(&format!("salt/job/{}/backlog", self.jid), data, usize::MAX)
+        stamped(&format!("salt/job/{}{NOTICE}", self.jid), data, usize::MAX)
     }
 }
 

@@ -17,7 +17,7 @@ use tracing::{error, warn};
 use self::backlog::Backlog;
 pub use self::backlog::{CutOff, Listener};
 use self::enquiries::Enquiries;
-pub use self::enquiries::Noticed;
+pub use self::enquiries::{NOTICE, Noticed};
 use self::pace::{Pace, TooFast};
 use crate::config::Config;
 use crate::config::python::EventReturn;
@@ -156,13 +156,15 @@ impl Events {
     }
 
     /// For an event with results that every node has already. The others get it with the `brief` data.
-    pub fn fire_briefly_elsewhere(&self, tag: &str, data: Map, brief: impl FnOnce() -> Map) {
+    pub fn fire_briefly_elsewhere(&self, tag: &str, data: impl FnOnce() -> Map, brief: impl FnOnce() -> Map) {
         if let Some(client) = self.replication.client()
             && let Some(event) = stamped(tag, brief(), self.max_event_size.load(Relaxed))
         {
             client.post(Record::unnamed(Kind::Event, event.body().into()), None);
         }
-        self.fire_here(tag, data);
+        if let Some(event) = self.for_listeners(tag, data) {
+            self.relay_here(None, event);
+        }
     }
 
     /// For an event that is about this node alone, or that the others learn of in another way.

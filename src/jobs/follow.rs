@@ -244,9 +244,9 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         if let Some(event) = heard {
             return Ok(Some(self.stored.untrimmed(&self.running, &event).await.map_or(event, Arc::new)));
         }
-        self.events = self.bus.listen();
+        let cause = std::mem::replace(&mut self.events, self.bus.listen()).cause();
         if !self.stored.make_up_for_gap(&mut self.running).await {
-            return Err("events came faster than they were read, and the job cache does not keep the returns".into());
+            return Err(format!("the wait was cut off, and the job cache does not keep the returns: {cause}"));
         }
         Ok(None)
     }

@@ -37,8 +37,9 @@ impl Jobs {
             jid => Some(Jid::new(jid)?),
         };
         let jid_text = jid.as_ref().map_or(named, Jid::as_str);
-        let whole = || describe(id, jid_text, load, &result, named == "req");
-        let store = |jid| self.store_return(id, jid, load, &result, whole);
+        let outline = || describe(id, jid_text, load, named == "req");
+        let whole = || outline().with("return", Verbatim(&result));
+        let store = |jid| self.store_return(id, jid, load, &result, outline);
         let stored = jid.as_ref().filter(|_| self.config.job_cache).map(store);
         if stored.is_some() {
             if named == "req" && self.has_returner() {
@@ -83,11 +84,13 @@ impl Jobs {
         jid: &Jid,
         load: &Fields<'_>,
         result: &[u8],
-        whole: impl Fn() -> Map,
+        outline: impl Fn() -> Map,
     ) -> Result<(), Error> {
         let job = self.cache.job(jid)?;
         if !job.is_recorded() {
-            let record = whole().with(commits::FIELD, self.commits(load.get("fun_args"))).finish();
+            // With the return last, a list of jobs need not read it.
+            let record = outline().with(commits::FIELD, self.commits(load.get("fun_args")));
+            let record = record.with("return", Verbatim(result)).finish();
             let minions = std::slice::from_ref(id);
             let keeps_returns = !load.flag("nocache");
             self.share_job(jid, &record, minions, keeps_returns, true);
@@ -125,15 +128,11 @@ impl Jobs {
     }
 }
 
-/// The return as listeners see it. A minion's own job is made to look as if it had been sent to that minion.
-fn describe(id: &MinionId, jid: &str, load: &Fields<'_>, result: &[u8], is_own_job: bool) -> Map {
+/// What listeners see of a return beside the result. A minion's own job is made to look as if it had been sent to it.
+fn describe(id: &MinionId, jid: &str, load: &Fields<'_>, is_own_job: bool) -> Map {
     let replaced: &[&str] = if is_own_job { &["jid", "arg", "tgt", "tgt_type"] } else { &["jid"] };
-    let left_out = [&WITHHELD[..], replaced, &[commits::FIELD]].concat();
-    let mut map = Map::new();
-    for (name, value) in load.iter().filter(|(name, _)| !left_out.contains(name)) {
-        map = if name == "return" { map.with(name, Verbatim(result)) } else { map.with(name, value) };
-    }
-    let map = map.with("id", id).with("jid", jid);
+    let left_out = [&WITHHELD[..], replaced, &["return", commits::FIELD]].concat();
+    let map = Map::copy_of(load, &left_out).with("id", id).with("jid", jid);
     if !is_own_job {
         return map;
     }

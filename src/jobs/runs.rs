@@ -20,9 +20,10 @@ impl Jobs {
         let copy = ending.load_up_to(MOST_COPY_BYTES)?.unwrap_or_else(|| {
             ending.outline(&format!("Too large to copy; the job cache of {id} has it under job {jid}"))
         });
-        let result = || Map::new().with("return", &copy);
-        let load =
-            || result().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function).with("user", user);
+        let load = || {
+            let job = Map::new().with("id", &id).with("tgt", &id).with("jid", jid).with("fun", function);
+            job.with("user", user).with("return", &copy)
+        };
         self.copy_job(load(), &[]);
         self.copy_return(load);
         if let Some(client) = self.replication.client() {

@@ -199,7 +199,7 @@ impl Pack for Packed<'_> {
             let mut value = &before[..before.len() - rest.len()];
             let may_change = match value {
                 // A str with the shortest header that its length allows.
-                [0xa0..=0xbf, text @ ..] | [0xd9, 32.., text @ ..] => !text.is_ascii(),
+                [0xa0..=0xbf, text @ ..] | [0xd9, 32..=0xff, text @ ..] => !text.is_ascii(),
                 // Any other str or bin.
                 [0xc4..=0xc6 | 0xd9..=0xdb, ..] => true,
                 _ => false,

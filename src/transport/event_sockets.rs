@@ -35,10 +35,11 @@ pub async fn serve_listener(
             read = stream.read(&mut ignored) => if read? == 0 { return Ok(()) } else { continue },
         };
         let event = event.ok_or_else(|| listener.cause())?;
+        let began = Instant::now();
         write_event(&mut stream, framing, &event, &listener).await?;
         if listener.is_up_to_date() {
             behind_since = None;
-        } else if behind_since.get_or_insert_with(Instant::now).elapsed() >= NOTICE_PERIOD {
+        } else if behind_since.get_or_insert(began).elapsed() >= NOTICE_PERIOD {
             behind_since = Some(Instant::now());
             for notice in events.notices_for(&listener, &mut noticed) {
                 write_event(&mut stream, framing, &notice, &listener).await?;

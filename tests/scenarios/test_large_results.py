@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -16,8 +17,8 @@ import salt.output
 import yaml
 
 from api import file_users
-from commands import answering, play
-from conftest import PATIENCE, Site, saltern_only
+from commands import answering, play, start
+from conftest import PATIENCE, Site, json_documents, saltern_only
 from estate import write_files
 from peer import Peer, job_return
 
@@ -150,11 +151,26 @@ def test_static_prints_one_document(site):
 
 
 def test_a_return_that_its_event_has_no_room_for_is_shown_whole(site):
-    large = highstate("ann", 300)
+    large = {"log": "tide " * MB}
     done = play(site, "--out=json", "ann", "state.apply", answer=lambda *_: {"return": large})
     assert json.loads(done.out) == {"ann": large}
     call = {"client": "local", "tgt": "ann", "fun": "state.apply"}
     assert answering(site, lambda: site.api.call(site.token, **call), lambda *_: {"return": large})[0] == {"ann": large}
+
+
+def test_a_command_that_is_cut_off_carries_on_from_the_job_cache():
+    with Site() as site:
+        site.start_master(saltern={"listener_backlog_bytes": 1})
+        peers = [Peer(site, name).enrolled() for name in IDS]
+        with start(site, "--out=json", "--show-jid", "-t", str(PATIENCE), "*", "state.apply") as command:
+            jid = command.stdout.readline().split()[1]
+            command.send_signal(signal.SIGSTOP)
+            for peer in peers:
+                peer.ask("_return", **job_return(jid, RETURNS[peer.id]))
+            site.await_logged("listener_backlog_bytes")
+            command.send_signal(signal.SIGCONT)
+            shown = json_documents(command.communicate(timeout=PATIENCE)[0])
+        assert (command.returncode, shown) == (0, [{name: RETURNS[name]} for name in IDS])
 
 
 def test_the_api_gives_all_returns(site):

@@ -7,6 +7,8 @@ use crate::model::{Jid, PackedBuf};
 use crate::util::metrics::LIMIT_HITS;
 use crate::wire::event::TRIMMED;
 
+const MOST_EVENT_BYTES: usize = 8 << 20;
+
 /// What the two events of a run have in common.
 pub struct Outline {
     /// Such as `runner.jobs.active`.
@@ -50,9 +52,9 @@ impl Ending {
         self.status == Status::Succeeded
     }
 
-    /// The result without what is on disk, for which no event has room.
+    /// The result for an event. A very long one lacks its parts on disk, which are minions' returns and the like.
     pub fn brief(&self) -> Part {
-        self.result.outline(TRIMMED)
+        self.result.load_up_to(MOST_EVENT_BYTES).ok().flatten().unwrap_or_else(|| self.result.outline(TRIMMED))
     }
 
     /// For a caller that can only take the result in one piece, as a template does.

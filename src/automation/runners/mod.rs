@@ -26,7 +26,7 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use crate::config::Config;
-use crate::document::{Document, PART_BYTES, Part};
+use crate::document::{Document, Part};
 use crate::events::audit;
 use crate::jobs::RunRequest;
 use crate::jobs::follow::{Answers, Plan};
@@ -43,8 +43,8 @@ use crate::render::jinja::Args;
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
 
-/// The longest result of a [`Work::Listing`] that goes into the job cache.
-const MOST_LISTING_BYTES: usize = 1 << 20;
+/// A result of up to this size is read whole when the runner ends. Only such a [`Work::Listing`] is stored.
+const SHORT_BYTES: usize = 1 << 20;
 
 type Outcome<'a> = Result<Value<'a>, CallError>;
 type LargeOutcome = Result<Document, CallError>;
@@ -156,13 +156,13 @@ impl Runner {
         python::run(context, purpose, args).map(Document::of)
     }
 
-    /// Within `runner_memory_bytes`. A result that an event has room for is read whole, and so are its faults.
+    /// Within `runner_memory_bytes`. A short result is read now, so a fault in it fails the runner.
     fn perform_within_limit<'a>(&self, context: &Context<'a>, args: impl FnOnce() -> Args<'a>) -> LargeOutcome {
         let memory_bytes = context.config.limits.runner_memory_bytes;
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let outcome = budget.run(|| self.perform(context, args()));
         let result = outcome.unwrap_or_else(|abort| Err(abort.for_option("runner_memory_bytes").into()))?;
-        Ok(result.load_up_to(context.config.max_event_size.max(PART_BYTES))?.map_or(result, Document::from))
+        Ok(result.load_up_to(SHORT_BYTES)?.map_or(result, Document::from))
     }
 
     /// What stands for its result in the job cache, if that is not to be stored.
@@ -170,7 +170,7 @@ impl Runner {
         let is_stored = match self.run {
             _ if ending.status == Status::Raised => true,
             Work::Value(_) | Work::Document(_) => true,
-            Work::Listing(_) => ending.result.at_hand(MOST_LISTING_BYTES).is_some(),
+            Work::Listing(_) => ending.result.at_hand(SHORT_BYTES).is_some(),
             Work::Lookup(_) => false,
         };
         (!is_stored).then(|| Part::of(format!("The result is not stored; run {} again to see it", self.name())))
@@ -225,7 +225,7 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
     let event = || ending.event(&ending.brief());
     match stand_in {
         Some(stand_in) => {
-            master.events.fire_briefly_elsewhere(&format!("{tag}/ret"), event(), || ending.event(&stand_in))
+            master.events.fire_briefly_elsewhere(&format!("{tag}/ret"), event, || ending.event(&stand_in))
         }
         None => master.events.fire(&format!("{tag}/ret"), event),
     }
