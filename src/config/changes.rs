@@ -19,6 +19,7 @@ impl Config {
         let mut names = Vec::new();
         keep!(self, running, names, "":
             id, user, interface, ipv6, ret_port, publish_port, pki_dir, cachedir, sock_dir, pidfile, hash_type,
+            worker_threads,
             keys.master_sign_pubkey, keys.master_sign_key_name, keys.master_use_pubkey_signature,
             keys.master_pubkey_signature,
         );

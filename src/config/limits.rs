@@ -95,7 +95,8 @@ macro_rules! limits {
 limits! {
     /// Evaluation steps in one minion's render.
     render_steps: Count = Fixed(200_000_000), Reload, Counted;
-    render_seconds: Seconds = Fixed(20), Reload, Counted;
+    /// A minion gives up on its pillar after 60 s.
+    render_seconds: Seconds = Fixed(55), Reload, Counted;
     render_memory_bytes: Bytes = Fixed(256 * MIB), Reload, Counted;
     /// One file's output, any single text, and the packed pillar.
     render_output_bytes: Bytes = Fixed(32 * MIB), Reload, Counted;
@@ -104,6 +105,7 @@ limits! {
     /// One decrypted and decompressed secret.
     secret_bytes: Bytes = Fixed(16 * MIB), Reload, Counted;
     template_cache_bytes: Bytes = Fixed(32 * MIB), Reload, Uncounted;
+    yaml_cache_bytes: Bytes = Fixed(32 * MIB), Reload, Uncounted;
     plaintext_cache_bytes: Bytes = Fixed(16 * MIB), Reload, Uncounted;
     /// Digests of served files.
     file_hash_cache_bytes: Bytes = Fixed(4 * MIB), Restart, Uncounted;
@@ -159,7 +161,11 @@ limits! {
     sign_in_slots: Count = PerCore(1), Restart, Uncounted;
     sign_in_queue_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
     render_slots: Count = PerCore(1), Restart, Uncounted;
-    render_queue_bytes: Bytes = Fixed(128 * MIB), Restart, Uncounted;
+    /// Most of them wait on disk.
+    render_queue_bytes: Bytes = Fixed(4 << 30), Restart, Uncounted;
+    /// Renders that wait for a command, HTTP or DNS at once, and their memory. `worker_threads` may wait in any case.
+    render_waits: Count = Fixed(100), Restart, Uncounted;
+    render_wait_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
     /// For all other requests, which mostly wait for the disk.
     request_slots: Count = PerCore(4), Restart, Uncounted;
     request_queue_bytes: Bytes = Fixed(256 * MIB), Restart, Uncounted;
@@ -177,11 +183,12 @@ limits! {
     spill_bytes: Bytes = Fixed(32 << 30), Reload, Uncounted;
     /// The memory of each of the reactor's queues: that of events, and the three of reactions that wait for a thread.
     reactor_queue_bytes: Bytes = Fixed(64 * MIB), Reload, Counted;
-    /// Renders and `master_tops` that are in Python at once.
+    /// Renders and `master_tops` that compute in Python at once, and further ones whose Python waits for something.
     python_slots: Count = PerCore(4), Restart, Uncounted;
-    python_queue_bytes: Bytes = Fixed(128 * MIB), Restart, Uncounted;
+    python_waits: Count = Fixed(32), Restart, Uncounted;
+    python_queue_bytes: Bytes = Fixed(4 << 30), Restart, Uncounted;
     /// One call, other than a runner or an engine.
-    python_seconds: Seconds = Fixed(15), Reload, Counted;
+    python_seconds: Seconds = Fixed(50), Reload, Counted;
     python_runner_seconds: Seconds = Fixed(3600), Reload, Counted;
     /// A worker is replaced after this many calls, or after a call that leaves it this much larger than its parent.
     python_calls: Count = Fixed(10_000), Reload, Counted;
@@ -200,7 +207,7 @@ limits! {
     store_queue_bytes: Bytes = Fixed(64 * MIB), Restart, Counted;
     /// Jobs and returns that wait on disk while PostgreSQL is away.
     store_spool_bytes: Bytes = Fixed(1024 * MIB), Restart, Counted;
-    /// A request's wait for a slot. A minion gives up on its pillar after 60 s.
+    /// A request's wait for a slot, unless it is for a render.
     queue_seconds: Seconds = Fixed(45), Restart, Uncounted;
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.
     stuck_seconds: Seconds = Fixed(120), Reload, Uncounted;

@@ -95,6 +95,8 @@ pub struct Config {
     pub ipv6: bool,
     pub api: api::ApiOptions,
     pub max_minions: usize,
+    /// So many renders may always wait at once.
+    pub worker_threads: usize,
     pub minimum_auth_version: u8,
     /// Zero turns the check off.
     pub request_server_ttl: Duration,
@@ -325,6 +327,7 @@ impl Config {
                 .flag("file_recv")
                 .then(|| reader.number("file_recv_max_size", 0..=1_u64 << 30) << 20),
             file_roots,
+            worker_threads: worker_threads(reader),
             file_buffer_size: reader.number("file_buffer_size", 1..=1 << 30),
             file_ignore: Ignored::read(reader),
             fileserver_followsymlinks: reader.flag("fileserver_followsymlinks"),
@@ -428,6 +431,17 @@ fn keep_jobs(reader: &Reader<'_, '_>) -> Duration {
     match reader.seconds("keep_jobs_seconds") {
         DAY => reader.seconds("keep_jobs") * 3600,
         other => other,
+    }
+}
+
+fn worker_threads(reader: &Reader<'_, '_>) -> usize {
+    const SALTS_DEFAULT: usize = 5;
+    match reader.value("worker_threads") {
+        Value::None => SALTS_DEFAULT,
+        given => given.to_string().trim().parse().unwrap_or_else(|_| {
+            reader.tolerate("worker_threads", "a number", &format!("It counts as {SALTS_DEFAULT}"));
+            SALTS_DEFAULT
+        }),
     }
 }
 

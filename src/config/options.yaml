@@ -232,6 +232,14 @@
     schedule: [mapping, {}]
 
 - class: supported
+  title: Renders that wait
+  about: >-
+    At least so many renders may [wait](limits.md#renders-that-wait) at once for a command, a server or Python. The
+    default limits allow far more.
+  options:
+    worker_threads: [number, 5]
+
+- class: supported
   title: Output
   about: >-
     Defaults for the flags of [`master cmd`](commands.md).
@@ -371,7 +379,6 @@
     sock_pool_size: [number, 1]
     worker_pools: [mapping, {}]
     worker_pools_enabled: [flag, true]
-    worker_threads: [number, 5]
     zmq_backlog: [number, 1000]
 
 - class: harmless

@@ -16,7 +16,6 @@ use crate::host::heap;
 use crate::jobs::presence::PresenceEvents;
 use crate::keys;
 use crate::master::Master;
-use crate::model::budget::STACK_BYTES;
 use crate::pillar::healing::HealerState;
 use crate::store::leftovers;
 use crate::util::live::Live;
@@ -73,12 +72,13 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
         let mut healer_state = HealerState::default();
         loop {
             let master = live.get();
-            let pause = master.pillar.healer.round(&master.fleet, &master.jobs, &mut healer_state);
+            let pause =
+                master.pillar.healer.round(&master.fleet, &master.jobs, &master.lanes.healing, &mut healer_state);
             drop(master);
             std::thread::sleep(pause);
         }
     };
-    let healer = std::thread::Builder::new().name("healer".into()).stack_size(STACK_BYTES).spawn(heal);
+    let healer = std::thread::Builder::new().name("healer".into()).spawn(heal);
     healer.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
 }
 

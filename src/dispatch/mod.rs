@@ -1,5 +1,6 @@
 //! From a frame to its reply: who sent it, which lane it takes, and which service answers.
 
+mod backlog;
 mod exchange;
 mod local_events;
 mod logins;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 use tracing::{info, warn};
 
+use self::backlog::Backlog;
 pub use self::exchange::Requester;
 use self::local_events::DeployQueue;
 use self::long_replies::LongReply;
@@ -53,6 +55,7 @@ pub struct Dispatcher {
     /// Each login that pauses holds a copy, since it holds its request too.
     pausing_logins: Arc<()>,
     deploys: [DeployQueue; 2],
+    backlog: Backlog,
 }
 
 /// A request whose sender has been checked as far as its command needs.
@@ -105,7 +108,14 @@ fn log_refusal(what: &str, user: &str, refusal: &dyn std::fmt::Display) {
 impl Dispatcher {
     pub fn new(live: Arc<Live<Master>>) -> Self {
         let lanes = live.get().lanes.clone();
-        Dispatcher { live, lanes, drain: Drain::default(), pausing_logins: Arc::default(), deploys: Default::default() }
+        Dispatcher {
+            live,
+            lanes,
+            drain: Drain::default(),
+            pausing_logins: Arc::default(),
+            deploys: Default::default(),
+            backlog: Backlog::default(),
+        }
     }
 
     /// That of the configuration in force. Whatever waits for long must not keep it.
@@ -289,13 +299,19 @@ impl Dispatcher {
             }
             self.master().files.ready().await;
         }
+        if let Sender::Minion(minion, Some(command)) = &request.sender {
+            let minion = minion.clone();
+            match command {
+                MinionCommand::Pillar => return Box::pin(self.answer_pillar(request, minion, peer, leaving)).await,
+                MinionCommand::MasterTops if self.master().python.has_tops() => {
+                    return Box::pin(self.answer_tops(request, minion, peer)).await;
+                }
+                _ => {}
+            }
+        }
         let request = Arc::new(request);
         let dispatcher = self.clone();
         let outcome = match &request.sender {
-            Sender::Minion(minion, Some(MinionCommand::Pillar)) => self.render(&request, minion).await,
-            Sender::Minion(minion, Some(MinionCommand::MasterTops)) if self.master().python.has_tops() => {
-                self.find_tops(&request, minion).await
-            }
             Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
             _ => {
                 if request.command == "_serve_file" {

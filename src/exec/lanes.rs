@@ -3,8 +3,9 @@
 use std::io;
 use std::time::Duration;
 
-use super::lane::{Lane, Priority, Size};
+use super::lane::{Lane, Priority, Size, WhenFull};
 use super::orchestrations::Orchestrations;
+use super::waiting_room::RoomSize;
 use crate::config::{Config, Limits};
 
 /// An LDAP login takes up to so many steps, each within `login_seconds`.
@@ -23,6 +24,8 @@ pub struct Lanes {
     pub login: Lane,
     /// Renders that wait for Python, so that no other does.
     pub python: Lane,
+    /// The renders that tell whether a failed pillar is mended. No minion awaits them.
+    pub healing: Lane,
     /// Reading and writing the API's long documents, and its files.
     pub api: Lane,
     pub reactor: ReactorLanes,
@@ -46,6 +49,22 @@ impl Lanes {
             Lane::new(name, Size { slots, queue_bytes }, limits.queue_seconds, priority)
         };
         let for_requests = |name| lane(name, limits.request_slots, limits.request_queue_bytes, Priority::Normal);
+        // These wait for as long as their minion does. It asks again after a time-out, but not after a refusal.
+        let for_renders = |name, slots, queue_bytes, most, when_full| {
+            let room = RoomSize { least: config.worker_threads, most, bytes: limits.render_wait_bytes };
+            Lane::new(name, Size { slots, queue_bytes }, Duration::MAX, Priority::Low)
+                .with_waiting_room(room, when_full)
+        };
+        let render =
+            for_renders("render", limits.render_slots, limits.render_queue_bytes, limits.render_waits, WhenFull::Stop);
+        let python = for_renders(
+            "python",
+            limits.python_slots,
+            limits.python_queue_bytes,
+            limits.python_waits,
+            WhenFull::KeepSlot,
+        );
+        let healing = for_renders("healing", 1, limits.render_queue_bytes, limits.render_waits, WhenFull::KeepSlot);
         let [events, runners, wheel, long] =
             ["events", "runners", "wheel", "long"].map(|name| lane(name, 0, 0, Priority::Normal));
         let reactor = ReactorLanes { events, runners, wheel, long };
@@ -53,12 +72,13 @@ impl Lanes {
         Ok(Lanes {
             sign_in: lane("sign_in", limits.sign_in_slots, limits.sign_in_queue_bytes, Priority::Low)
                 .start_threads()?,
-            render: lane("render", limits.render_slots, limits.render_queue_bytes, Priority::Low).start_threads()?,
+            render: render.start_threads()?,
             request: for_requests("request").start_threads()?,
             publish: config.store.is_some().then(|| for_requests("publish").start_threads()).transpose()?,
             runner: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Normal).start_threads()?,
             login: lane("login", limits.login_slots, limits.login_queue_bytes, Priority::Low),
-            python: lane("python", limits.python_slots, limits.python_queue_bytes, Priority::Low),
+            python,
+            healing: healing.start_threads()?,
             api: lane("api", limits.api_slots, limits.api_queue_bytes, Priority::Low),
             reactor,
             orchestrations: Orchestrations::new(limits),
@@ -87,7 +107,7 @@ impl Lanes {
     /// What each is doing, line by line.
     pub fn describe(&self, limits: &Limits) -> Vec<String> {
         let mut lines = Vec::new();
-        for lane in self.all(limits) {
+        for lane in self.all(limits).into_iter().chain([&self.healing]) {
             lines.extend(lane.describe(&format!("The {} lane", lane.name)));
         }
         for lane in self.reactor.all() {
@@ -98,8 +118,19 @@ impl Lanes {
 
     /// Each with the time that one piece of its work may rightly take.
     fn with_work_times(&self, limits: &Limits) -> Vec<(&Lane, Duration)> {
-        let Lanes { sign_in, render, request, publish, runner, login, python, api, reactor: _, orchestrations: _ } =
-            self;
+        let Lanes {
+            sign_in,
+            render,
+            request,
+            publish,
+            runner,
+            login,
+            python,
+            healing: _,
+            api,
+            reactor: _,
+            orchestrations: _,
+        } = self;
         let mut lanes = vec![
             (sign_in, Duration::ZERO),
             (render, limits.render_seconds),

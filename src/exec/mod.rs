@@ -5,6 +5,7 @@ mod lanes;
 pub mod orchestrations;
 pub mod outbox;
 mod owner;
+mod waiting_room;
 
 pub use self::lanes::Lanes;
 pub use self::owner::{Owner, SENDER};

@@ -69,7 +69,7 @@ pub fn check(choice: usize, data: &[u8]) {
     let library = library.map(|text| SourceFile { name: "library", text });
     let options = Options { syntax: &SYNTAXES[choice & 1], strict: choice & 2 == 0, salt_extensions: choice & 4 == 0 };
     let arena = Arena::default();
-    let templates = Templates::new(1 << 20);
+    let templates = Templates::new(1 << 20, 1 << 20);
     let variables = variables(&arena);
     match BUDGET.run(|| jinja::render(&arena, &templates, &Library(library), file, &options, variables)) {
         Ok(Ok(output)) => {

@@ -42,6 +42,12 @@ pub fn anonymous_bytes(pid: u32) -> Option<u64> {
     Some(pages.next()??.saturating_sub(pages.next()??) * rustix::param::page_size() as u64)
 }
 
+/// Whether its first thread waits for something other than the CPU.
+pub fn is_asleep(pid: u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('S'))
+}
+
 /// Gives the number of files that the process may now have open.
 pub fn raise_descriptor_limit() -> usize {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);

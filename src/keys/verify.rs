@@ -105,6 +105,11 @@ impl Verified {
         self.load.get()
     }
 
+    /// Leaves an empty one.
+    pub fn take_load(&mut self) -> Vec<u8> {
+        self.load.take()
+    }
+
     pub fn size(&self) -> usize {
         self.load.size()
     }

@@ -30,6 +30,15 @@ impl Arena {
         self.bump.reset();
     }
 
+    /// What it has from the allocator, without the items that it holds.
+    pub fn bytes(&self) -> usize {
+        self.bump.allocated_bytes()
+    }
+
+    pub(super) fn bump(&self) -> &Bump {
+        &self.bump
+    }
+
     /// `item` is never dropped, so it must own nothing outside the arena.
     pub fn alloc<T>(&self, item: T) -> &T {
         budget::take(size_of::<T>());
@@ -75,7 +84,7 @@ impl Arena {
     }
 
     pub fn new_list<'a>(&'a self) -> &'a List<'a> {
-        self.alloc(List::new(&self.bump))
+        self.alloc(List::new(&self.bump, None))
     }
 
     pub fn list<'a, T: Into<Value<'a>>>(&'a self, items: impl IntoIterator<Item = T>) -> Value<'a> {
@@ -90,7 +99,7 @@ impl Arena {
     }
 
     pub fn new_dict<'a>(&'a self, flavor: Flavor) -> &'a Dict<'a> {
-        self.alloc(Dict::new(&self.bump, flavor))
+        self.alloc(Dict::new(&self.bump, flavor, None))
     }
 
     pub fn dict<'a, K: Into<Value<'a>>>(&'a self, entries: impl IntoIterator<Item = (K, Value<'a>)>) -> &'a Dict<'a> {

@@ -40,6 +40,8 @@ pub enum Abort {
     Depth,
     #[error("the render has to wait for Python")]
     NeedsPython,
+    #[error("the render has to wait for a seat among those that wait")]
+    NeedsRoom,
     /// A value that cannot be used was met deep inside another.
     #[error("{0}")]
     Unusable(String),
@@ -100,7 +102,7 @@ impl Abort {
 
     /// Whether nothing more can be done within the same budget.
     pub fn is_final(&self) -> bool {
-        matches!(self, Abort::Steps(_) | Abort::Memory(_) | Abort::Time(_) | Abort::NeedsPython)
+        matches!(self, Abort::Steps(_) | Abort::Memory(_) | Abort::Time(_) | Abort::NeedsPython | Abort::NeedsRoom)
     }
 }
 
@@ -121,7 +123,7 @@ pub fn abort(reason: Abort) -> ! {
         Abort::Memory(_) => LIMIT_HITS.count("render_memory_bytes"),
         Abort::Output(_) => LIMIT_HITS.count("render_output_bytes"),
         Abort::Time(_) => LIMIT_HITS.count("render_seconds"),
-        Abort::Depth | Abort::NeedsPython | Abort::Unusable(_) | Abort::Panic(_) => {}
+        Abort::Depth | Abort::NeedsPython | Abort::NeedsRoom | Abort::Unusable(_) | Abort::Panic(_) => {}
     }
     panic::resume_unwind(Box::new(reason))
 }
@@ -181,6 +183,17 @@ pub fn allow_output(bytes: usize) {
 pub fn time_left() -> Duration {
     let deadline = ACCOUNT.with(|account| account.deadline.get());
     deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()))
+}
+
+/// For time that the work has lost through no fault of its own.
+pub fn extend_time(lost: Duration) {
+    ACCOUNT
+        .with(|account| account.deadline.set(account.deadline.get().and_then(|deadline| deadline.checked_add(lost))));
+}
+
+/// The memory that the work has taken so far.
+pub fn taken_bytes() -> usize {
+    ACCOUNT.with(|account| account.bytes.get())
 }
 
 /// One level of recursion, and one step; hold it for as long as the level lasts.

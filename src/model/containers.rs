@@ -8,6 +8,7 @@ use bumpalo::Bump;
 use bumpalo::collections::Vec as BumpVec;
 use hashbrown::HashTable;
 
+use super::folded::Folded;
 use super::{Value, budget};
 
 /// Dicts up to this size are searched without an index.
@@ -27,13 +28,17 @@ pub enum Flavor {
 
 /// A Python list in an arena.
 pub struct List<'a> {
+    /// Empty while the list is folded, so use [`List::items`].
     items: RefCell<BumpVec<'a, Value<'a>>>,
+    pub(super) folded: Cell<Option<Folded<'a>>>,
     pub flavor: Cell<Flavor>,
 }
 
 /// A Python dict in an arena, in the order of insertion.
 pub struct Dict<'a> {
+    /// Empty while the dict is folded, so use [`Dict::entries`].
     entries: RefCell<BumpVec<'a, (Value<'a>, Value<'a>)>>,
+    pub(super) folded: Cell<Option<Folded<'a>>>,
     /// Positions of the first `index.len()` entries; brought up to date by each search.
     index: RefCell<HashTable<u32, &'a Bump>>,
     pub flavor: Cell<Flavor>,
@@ -49,16 +54,34 @@ fn reserve<T>(items: &mut BumpVec<'_, T>, more: usize) {
 }
 
 impl<'a> List<'a> {
-    pub(super) fn new(bump: &'a Bump) -> Self {
-        List { items: RefCell::new(BumpVec::new_in(bump)), flavor: Cell::new(Flavor::Plain) }
+    pub(super) fn new(bump: &'a Bump, folded: Option<Folded<'a>>) -> Self {
+        List { items: RefCell::new(BumpVec::new_in(bump)), folded: Cell::new(folded), flavor: Cell::new(Flavor::Plain) }
+    }
+
+    #[inline]
+    fn items(&self) -> &RefCell<BumpVec<'a, Value<'a>>> {
+        if let Some(folded) = self.folded.get() {
+            self.unfold(folded);
+        }
+        &self.items
+    }
+
+    /// If the budget runs out meanwhile, the list is still folded.
+    #[inline(never)]
+    fn unfold(&self, folded: Folded<'a>) {
+        let bump = self.items.borrow().bump();
+        let parts = folded.parts(bump);
+        budget::take(parts.len() * size_of::<Value<'_>>());
+        self.items.replace(BumpVec::from_iter_in(parts, bump));
+        self.folded.set(None);
     }
 
     pub fn len(&self) -> usize {
-        self.items.borrow().len()
+        self.items().borrow().len()
     }
 
     pub fn get(&self, index: usize) -> Option<Value<'a>> {
-        self.items.borrow().get(index).copied()
+        self.items().borrow().get(index).copied()
     }
 
     /// Sees changes made while it runs, as Python's iterator does.
@@ -68,18 +91,18 @@ impl<'a> List<'a> {
 
     pub fn to_vec(&self) -> Vec<Value<'a>> {
         budget::spend(self.len() / 4);
-        self.items.borrow().to_vec()
+        self.items().borrow().to_vec()
     }
 
     pub fn push(&self, item: Value<'a>) {
-        let mut items = self.items.borrow_mut();
+        let mut items = self.items().borrow_mut();
         reserve(&mut items, 1);
         items.push(item);
     }
 
     pub fn extend(&self, more: impl IntoIterator<Item = Value<'a>>) {
         let more = more.into_iter();
-        reserve(&mut self.items.borrow_mut(), more.size_hint().0);
+        reserve(&mut self.items().borrow_mut(), more.size_hint().0);
         for item in more {
             self.push(item);
         }
@@ -87,7 +110,7 @@ impl<'a> List<'a> {
 
     /// For changes that add no item.
     pub fn edit<T>(&self, change: impl FnOnce(&mut BumpVec<'a, Value<'a>>) -> T) -> T {
-        change(&mut self.items.borrow_mut())
+        change(&mut self.items().borrow_mut())
     }
 
     pub fn replace_all(&self, items: impl IntoIterator<Item = Value<'a>>) {
@@ -97,16 +120,39 @@ impl<'a> List<'a> {
 }
 
 impl<'a> Dict<'a> {
-    pub(super) fn new(bump: &'a Bump, flavor: Flavor) -> Self {
+    pub(super) fn new(bump: &'a Bump, flavor: Flavor, folded: Option<Folded<'a>>) -> Self {
         Dict {
             entries: RefCell::new(BumpVec::new_in(bump)),
             index: RefCell::new(HashTable::new_in(bump)),
+            folded: Cell::new(folded),
             flavor: Cell::new(flavor),
         }
     }
 
+    #[inline]
+    fn entries(&self) -> &RefCell<BumpVec<'a, (Value<'a>, Value<'a>)>> {
+        if let Some(folded) = self.folded.get() {
+            self.unfold(folded);
+        }
+        &self.entries
+    }
+
+    /// If the budget runs out meanwhile, the dict is still folded.
+    #[inline(never)]
+    fn unfold(&self, folded: Folded<'a>) {
+        let bump = self.entries.borrow().bump();
+        let mut parts = folded.parts(bump);
+        budget::take(parts.len() * size_of::<Value<'_>>());
+        let mut entries = BumpVec::with_capacity_in(parts.len() / 2, bump);
+        while let (Some(key), Some(value)) = (parts.next(), parts.next()) {
+            entries.push((key, value));
+        }
+        self.entries.replace(entries);
+        self.folded.set(None);
+    }
+
     pub fn len(&self) -> usize {
-        self.entries.borrow().len()
+        self.entries().borrow().len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -114,11 +160,11 @@ impl<'a> Dict<'a> {
     }
 
     pub fn reserve(&self, more: usize) {
-        reserve(&mut self.entries.borrow_mut(), more);
+        reserve(&mut self.entries().borrow_mut(), more);
     }
 
     pub fn entry_at(&self, position: usize) -> Option<(Value<'a>, Value<'a>)> {
-        self.entries.borrow().get(position).copied()
+        self.entries().borrow().get(position).copied()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Value<'a>, Value<'a>)> {
@@ -135,12 +181,12 @@ impl<'a> Dict<'a> {
 
     pub fn get(&self, key: Value<'a>) -> Option<Value<'a>> {
         let position = self.search(|| HASHER.hash_one(key), |other| other == key)?;
-        Some(self.entries.borrow()[position].1)
+        Some(self.entries().borrow()[position].1)
     }
 
     pub fn field(&self, key: &str) -> Option<Value<'a>> {
         let position = self.search(|| HASHER.hash_one(key), |other| other.as_str() == Some(key))?;
-        Some(self.entries.borrow()[position].1)
+        Some(self.entries().borrow()[position].1)
     }
 
     pub fn contains(&self, key: Value<'a>) -> bool {
@@ -151,7 +197,7 @@ impl<'a> Dict<'a> {
     pub fn insert(&self, key: impl Into<Value<'a>>, value: Value<'a>) -> Option<Value<'a>> {
         let key = key.into();
         match self.search(|| HASHER.hash_one(key), |other| other == key) {
-            Some(position) => Some(std::mem::replace(&mut self.entries.borrow_mut()[position].1, value)),
+            Some(position) => Some(std::mem::replace(&mut self.entries().borrow_mut()[position].1, value)),
             None => {
                 self.push_new(key, value);
                 None
@@ -161,7 +207,7 @@ impl<'a> Dict<'a> {
 
     /// Adds a key that is known to be absent.
     pub fn push_new(&self, key: Value<'a>, value: Value<'a>) {
-        let mut entries = self.entries.borrow_mut();
+        let mut entries = self.entries().borrow_mut();
         reserve(&mut entries, 1);
         entries.push((key, value));
     }
@@ -178,16 +224,16 @@ impl<'a> Dict<'a> {
         let position = self.search(|| HASHER.hash_one(key), |other| other == key)?;
         budget::spend(self.len() / 4);
         self.index.borrow_mut().clear();
-        Some(self.entries.borrow_mut().remove(position).1)
+        Some(self.entries().borrow_mut().remove(position).1)
     }
 
     pub fn clear(&self) {
         self.index.borrow_mut().clear();
-        self.entries.borrow_mut().clear();
+        self.entries().borrow_mut().clear();
     }
 
     fn search(&self, hash: impl FnOnce() -> u64, matches: impl Fn(Value<'a>) -> bool) -> Option<usize> {
-        let entries = self.entries.borrow();
+        let entries = self.entries().borrow();
         if entries.len() <= SMALL {
             return entries.iter().position(|&(key, _)| matches(key));
         }

@@ -61,20 +61,31 @@ impl<'a> Copier<'a> {
             return copy;
         }
         let _level = budget::descend();
-        if let Value::Dict(dict) = value {
-            let copy = self.arena.new_dict(dict.flavor.get());
-            self.copies.insert(address, Value::Dict(copy));
-            copy.reserve(dict.len());
-            for (key, value) in dict.iter() {
-                copy.push_new(key, self.copy(value));
+        match value {
+            Value::Dict(dict) => {
+                let copy = self.arena.new_dict(dict.flavor.get());
+                self.copies.insert(address, Value::Dict(copy));
+                copy.folded.set(value.folded());
+                if value.folded().is_none() {
+                    copy.reserve(dict.len());
+                    for (key, value) in dict.iter() {
+                        copy.push_new(key, self.copy(value));
+                    }
+                }
+                Value::Dict(copy)
             }
-        } else if let Value::List(list) = value {
-            let copy = self.arena.new_list();
-            self.copies.insert(address, Value::List(copy));
-            copy.flavor.set(list.flavor.get());
-            copy.extend(list.to_vec().into_iter().map(|item| self.copy(item)));
+            Value::List(list) => {
+                let copy = self.arena.new_list();
+                self.copies.insert(address, Value::List(copy));
+                copy.flavor.set(list.flavor.get());
+                copy.folded.set(value.folded());
+                if value.folded().is_none() {
+                    copy.extend(list.to_vec().into_iter().map(|item| self.copy(item)));
+                }
+                Value::List(copy)
+            }
+            _ => value,
         }
-        self.copies[&address]
     }
 }
 

@@ -8,6 +8,7 @@ mod call_error;
 mod compare;
 mod containers;
 pub mod exact;
+pub mod folded;
 pub mod glob;
 pub mod json;
 pub mod lookup;

@@ -363,6 +363,12 @@ impl FieldsBuf {
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
+
+    /// Gives the packed map, and leaves no fields.
+    pub fn take(&mut self) -> Vec<u8> {
+        self.places.clear();
+        std::mem::take(&mut self.bytes)
+    }
 }
 
 #[cfg(test)]

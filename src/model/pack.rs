@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::budget::{self, Abort};
 use super::msgpack::{Head, MAX_DEPTH, read_head, skip_head};
-use super::{Fields, Jid, MinionId, Packed, RelPath, Value};
+use super::{Fields, Jid, MinionId, Packed, RelPath, Value, folded};
 
 const INFALLIBLE: &str = "writing to a Vec cannot fail";
 /// Room for the short fields that follow a long value, so that it is not moved for their sake.
@@ -97,6 +97,10 @@ pub fn array_header(out: &mut Vec<u8>, length: usize) {
 
 fn make_room(out: &mut Vec<u8>, bytes: usize) {
     out.reserve(if bytes > 8 * SPARE_BYTES { bytes + SPARE_BYTES } else { bytes });
+}
+
+pub fn bin_header(out: &mut Vec<u8>, length: usize) {
+    encode::write_bin_len(out, length as u32).expect(INFALLIBLE);
 }
 
 impl Pack for Map {
@@ -232,6 +236,13 @@ fn pack_value(out: &mut Vec<u8>, value: Value<'_>, depth: usize) {
     // Room for the messages that the value will be wrapped in.
     if depth > MAX_DEPTH - 8 {
         budget::abort(Abort::Unusable(format!("the data is nested deeper than {depth} levels")));
+    }
+    if let Some(folded) = value.folded()
+        && depth + folded::MAX_DEPTH <= MAX_DEPTH - 8
+    {
+        budget::scan(folded.bytes.len());
+        budget::allow_output(out.len() + folded.bytes.len());
+        return out.extend_from_slice(folded.bytes);
     }
     match value {
         Value::None => None::<bool>.pack(out),

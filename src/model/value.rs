@@ -2,6 +2,7 @@
 
 use num_bigint::BigInt;
 
+use super::folded::Folded;
 use super::{Dict, List, budget};
 
 /// Lists and dicts are shared and mutable, as in Python: copying a `Value` copies the reference.
@@ -210,6 +211,15 @@ impl<'a> Value<'a> {
         match self {
             Value::List(list) => Some(list.to_vec()),
             Value::Tuple(items) => Some(items.to_vec()),
+            _ => None,
+        }
+    }
+
+    /// The bytes of a list or a dict that nothing has looked into yet.
+    pub fn folded(self) -> Option<Folded<'a>> {
+        match self {
+            Value::List(list) => list.folded.get(),
+            Value::Dict(dict) => dict.folded.get(),
             _ => None,
         }
     }

@@ -4,6 +4,7 @@
 use std::rc::Rc;
 
 use super::sources::Sources;
+use crate::exec::lane;
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Dict, Value, budget, merge};
 use crate::render::{Document, Failure, RenderContext, gpg};
@@ -19,10 +20,13 @@ const ATTEMPTS: usize = 3;
 
 impl Evaluator {
     /// Renders for a minion, and logs what went wrong.
-    /// `None` if the render needs Python, and `defers_python` forbids it to wait.
+    /// `None` if the render has to be repeated: it needs Python and `defers_python` is set, or it found no room to wait.
     pub fn compile(&self, arena: &Arena, request: &Request<'_>, defers_python: bool) -> Option<Compiled> {
         let render_options = RenderOptions { defers_python, ..RenderOptions::default() };
         let rendered = self.render(arena, request, &render_options);
+        if lane::was_turned_away() {
+            return None;
+        }
         self.python.note_render(&request.id, rendered.wanted_python);
         if rendered.wanted_python && defers_python {
             return None;
@@ -131,6 +135,7 @@ impl<'a> Run<'a> {
     fn find_ciphertext(&self, value: Value<'a>, path: &mut Vec<Value<'a>>, documents: &[Rc<Document<'a>>]) {
         let _level = budget::descend();
         match value {
+            _ if !gpg::may_hold_message(value) => {}
             Value::Dict(dict) => {
                 for (key, value) in dict.iter() {
                     path.push(key);

@@ -11,6 +11,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -19,6 +20,8 @@ use tracing::{info, warn};
 
 use super::records::Records;
 use crate::config::roots::ANY_ENV;
+use crate::exec::Owner;
+use crate::exec::lane::Lane;
 use crate::jobs::{Jobs, PublishRequest};
 use crate::keys::Fleet;
 use crate::model::pack::Pack;
@@ -48,7 +51,6 @@ pub struct Healer {
 /// What one round leaves for the next.
 #[derive(Default)]
 pub struct HealerState {
-    arena: Arena,
     sources: Option<u64>,
 }
 
@@ -117,8 +119,8 @@ impl Healer {
         }
     }
 
-    /// Gives the pause before the next round. Blocks, and needs a render thread's stack.
-    pub fn round(&self, fleet: &Fleet, jobs: &Jobs, healer_state: &mut HealerState) -> Duration {
+    /// Gives the pause before the next round. Blocks while the renders run in `lane`.
+    pub fn round(&self, fleet: &Fleet, jobs: &Jobs, lane: &Lane, healer_state: &mut HealerState) -> Duration {
         let started = Instant::now();
         self.bring_marks_up_to_date(fleet);
         if self.evaluator.config.heal_pillar && self.replication.is_leader() && !self.marked.lock().is_empty() {
@@ -129,7 +131,7 @@ impl Healer {
                     (retry.due, retry.wait) = (started, FIRST_RETRY);
                 }
             }
-            self.refresh(jobs, &self.take_healed(&mut healer_state.arena));
+            self.refresh(jobs, &self.take_healed(lane));
         } else {
             healer_state.sources = None;
         }
@@ -180,40 +182,46 @@ impl Healer {
     }
 
     /// Renders those that are due, for about one round's time, and gives the ones that came out clean.
-    fn take_healed(&self, arena: &mut Arena) -> Vec<MinionId> {
+    fn take_healed(&self, lane: &Lane) -> Vec<MinionId> {
         let started = Instant::now();
-        let render_options = RenderOptions::default();
         let mut due: Vec<_> = self.marked.lock().iter().map(|(id, retry)| (retry.due, id.clone())).collect();
         due.retain(|(time, _)| *time <= started);
         due.sort();
+        let most = self.evaluator.config.limits.heal_per_second;
         let mut curable = Vec::new();
-        for (_, id) in due {
-            if curable.len() >= self.evaluator.config.limits.heal_per_second {
+        let mut due = due.into_iter().map(|(_, id)| id).peekable();
+        while due.peek().is_some() && started.elapsed() <= ROUND / 4 {
+            if curable.len() >= most {
                 LIMIT_HITS.count("heal_per_second");
                 break;
             }
-            if started.elapsed() > ROUND / 4 {
-                break;
-            }
-            if let Some(retry) = self.marked.lock().get_mut(&id) {
-                (retry.due, retry.wait) = (started + retry.wait, (retry.wait * 2).min(LAST_RETRY));
-            }
-            match self.records.minion(&id) {
-                // Only its next request mends its cached data.
-                Err(error) => {
-                    warn!("Cannot tell whether the pillar of {id} renders, so it is told to refresh: {error}");
-                    curable.push(id);
+            let batch = due.by_ref().take(most - curable.len()).collect();
+            for (id, is_curable) in self.try_all(lane, batch, started + ROUND / 4) {
+                if let Some(retry) = self.marked.lock().get_mut(&id) {
+                    (retry.due, retry.wait) = (started + retry.wait, (retry.wait * 2).min(LAST_RETRY));
                 }
-                // Without grains it has never had a pillar, so a refresh can cost it nothing.
-                Ok(minion) if minion.grains.is_none() => curable.push(id),
-                Ok(minion) if self.evaluator.render(arena, &minion.request(), &render_options).errors.is_empty() => {
-                    curable.push(id)
-                }
-                Ok(_) => {}
+                curable.extend(is_curable.then_some(id));
             }
-            arena.reset();
         }
         curable
+    }
+
+    /// Renders that wait do so side by side. Those that have not begun by the `deadline` are left out.
+    fn try_all(&self, lane: &Lane, ids: Vec<MinionId>, deadline: Instant) -> Vec<(MinionId, bool)> {
+        let (sender, outcomes) = mpsc::sync_channel(ids.len());
+        for id in ids {
+            let sender = sender.clone();
+            let evaluator = self.evaluator.clone();
+            let records = self.records.clone();
+            lane.spawn(Owner::Master, 0, move |arena| {
+                if Instant::now() <= deadline {
+                    let is_curable = is_curable(&evaluator, &records, arena, &id);
+                    _ = sender.send((id, is_curable));
+                }
+            });
+        }
+        drop(sender);
+        outcomes.into_iter().collect()
     }
 
     fn refresh(&self, jobs: &Jobs, ids: &[MinionId]) {
@@ -225,6 +233,20 @@ impl Healer {
             Ok(_) => info!("The pillar of {} minion(s) renders again; sent saltutil.refresh_pillar", ids.len()),
             Err(error) => warn!("Cannot send saltutil.refresh_pillar: {error}"),
         }
+    }
+}
+
+/// Whether a refresh would do the minion good.
+fn is_curable(evaluator: &Evaluator, records: &Records, arena: &Arena, id: &MinionId) -> bool {
+    match records.minion(id) {
+        // Only its next request mends its cached data.
+        Err(error) => {
+            warn!("Cannot tell whether the pillar of {id} renders, so it is told to refresh: {error}");
+            true
+        }
+        // Without grains it has never had a pillar, so a refresh can cost it nothing.
+        Ok(minion) if minion.grains.is_none() => true,
+        Ok(minion) => evaluator.render(arena, &minion.request(), &RenderOptions::default()).errors.is_empty(),
     }
 }
 

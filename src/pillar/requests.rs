@@ -26,7 +26,7 @@ pub struct PillarRequests {
 }
 
 impl PillarRequests {
-    /// Blocks, and needs a render thread's stack. `None` if it needs Python, and `defers_python` forbids it to wait.
+    /// Blocks, and needs a render thread's stack. `None` if the render has to be repeated; see [`Evaluator::compile`].
     /// An `Err` says why no render was tried.
     pub fn answer(
         &self,

@@ -1,12 +1,14 @@
 //! A run of calls that share a worker, which is replaced between two of them when it is spent. No worker outlasts its
 //! session, so a process that has seen one minion's data never serves another.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tracing::{debug, info};
 
 use super::{Python, PythonError};
+use crate::exec::lane;
 use crate::host::python::{Parent, Terms, Worker, roster};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::{Fields, budget};
@@ -105,10 +107,18 @@ impl Session<'_> {
             None => self.engage()?,
         };
         let terms = self.terms(answer, is_wanted);
+        // A worker that computes keeps its slot, so that no more of them compete for the CPU than there are slots.
+        let wait = Cell::new(None);
+        let step_aside = || wait.set(wait.take().or_else(|| lane::step_aside(terms.time.0)));
+        let terms = Terms { on_sleep: (self.purpose == Purpose::Minion).then_some(&step_aside), ..terms };
         let (worker, _) = self.worker.insert(engaged);
         let untold =
             self.minion.as_mut().and_then(|(minion, is_told)| (!std::mem::replace(is_told, true)).then_some(minion));
-        worker.call(&request.with_some("minion", untold.map(|minion| Verbatim(minion))).finish(), &terms)
+        let reply = worker.call(&request.with_some("minion", untold.map(|minion| Verbatim(minion))).finish(), &terms);
+        if let (Some(mut wait), Ok(reply)) = (wait.take(), &reply) {
+            wait.answer_bytes = reply.len();
+        }
+        reply
     }
 
     fn engage(&mut self) -> Result<(Worker, Arc<Parent>), String> {
@@ -161,6 +171,7 @@ impl Session<'_> {
             },
             answer,
             is_wanted,
+            on_sleep: None,
         }
     }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::gpg::{self, KeyRing, Plaintexts};
+use super::gpg::{self, KeyRing, Plaintexts, may_hold_message};
 use super::jinja::{self, SourceFile, Syntax, TemplateHost, Templates};
 use super::secrets::{Secrets, mask_quoted};
 use super::stages::{Stage, Stages, shebang};
@@ -12,7 +12,7 @@ use super::{Document, Failure};
 use crate::config::{Config, Diagnostic};
 use crate::model::text::{is_space, without_bom};
 use crate::model::{Arena, Dict, Value, budget, json};
-use crate::yaml::{self, Dialect, KeyOffsets};
+use crate::yaml::{self, Dialect, KeyOffsets, Provenance};
 
 /// What the renderers keep between requests.
 pub struct Renderers {
@@ -27,6 +27,8 @@ pub struct Renderers {
 /// What a request gives the renderers.
 pub trait RenderContext<'a> {
     fn arena(&self) -> &'a Arena;
+    /// The id of the minion that the render is for.
+    fn minion(&self) -> &str;
     fn key_ring(&self) -> &KeyRing;
     fn secrets(&self) -> &Secrets;
     fn caution(&self, failure: Failure);
@@ -74,7 +76,7 @@ impl Renderers {
         Stages::parse(&config.pillar.renderer, &config.pillar, &|_| Ok(false))
             .map_err(|fault| Diagnostic::error(format!("renderer: {fault}")).at(config.places.of("renderer")))?;
         Ok(Renderers {
-            templates: Templates::new(config.limits.template_cache_bytes),
+            templates: Templates::new(config.limits.template_cache_bytes, config.limits.yaml_cache_bytes),
             plaintexts: Plaintexts::new(config.limits.plaintext_cache_bytes),
             sls_syntax: syntax(&config, "jinja_sls_env", &mut warnings)?,
             top_syntax: syntax(&config, "jinja_env", &mut warnings)?,
@@ -235,7 +237,14 @@ impl Renderers {
             _ => {
                 let dialect = if stage == Stage::Yaml { Dialect::Renderer } else { Dialect::Extended };
                 document.offsets = job.traced.then(KeyOffsets::default);
-                let loaded = yaml::load_with_offsets(arena, text, dialect, document.offsets.as_mut());
+                let loaded = if job.traced || document.tainted {
+                    yaml::load_with_offsets(arena, text, dialect, document.offsets.as_mut())
+                } else {
+                    let is_written = std::ptr::eq(text, document.file.text);
+                    let provenance =
+                        if is_written { Provenance::Written } else { Provenance::MadeFor(around.minion()) };
+                    self.templates.documents.load(arena, text, dialect, provenance)
+                };
                 let value =
                     loaded.map_err(|error| document.parser_failure(stage.name(), &error.problem, error.offset))?;
                 if value.is_truthy() { value } else { arena.empty_dict().into() }
@@ -269,10 +278,6 @@ impl Renderers {
         }
         Ok(())
     }
-}
-
-fn may_hold_message(value: Value<'_>) -> bool {
-    matches!(value, Value::Dict(_) | Value::List(_)) || value.as_bytes().is_some_and(gpg::has_message)
 }
 
 fn syntax(config: &Config, option: &str, warnings: &mut Vec<Diagnostic>) -> Result<Syntax, Diagnostic> {

@@ -72,6 +72,7 @@ fn read_lanes(master: &Master, readings: &mut Readings) {
     each("lane_waiting_bytes", "Bytes in a lane's queue.", |load| load.waiting_bytes);
     each("lane_busy_slots", "Threads of a lane that are at work.", |load| load.busy);
     each("lane_slots", "Threads of a lane.", |load| load.slots);
+    each("lane_seated", "Renders of a lane that hold a seat in its waiting room.", |load| load.seated);
     let stuck = master.lanes.stuck(&master.config.limits);
     let flags = loads.iter().map(|(lane, _)| (*lane, stuck.contains(lane).into()));
     readings.each("lane_stuck", "1 while a lane starts none of the work that waits.", "lane", flags);

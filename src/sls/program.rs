@@ -9,6 +9,7 @@ use rustix::fs::{Access, access};
 
 use super::location::checkouts;
 use crate::config::Config;
+use crate::exec::lane;
 use crate::host::child::{self, Finished, Terms};
 use crate::model::budget::{self, Abort};
 use crate::model::text::shorten;
@@ -55,7 +56,12 @@ impl Program<'_> {
         let time = own_timeout.unwrap_or_else(budget::time_left);
         let output_bytes = config.limits.render_output_bytes;
         let terms = Terms { stdin: self.stdin, merge_stderr: self.merge_stderr, time, output_bytes };
-        child::run(command, &terms).map_err(|error| match (error, own_timeout) {
+        let wait = lane::step_aside(time);
+        let finished = child::run(command, &terms);
+        if let (Some(mut wait), Ok(finished)) = (wait, &finished) {
+            wait.answer_bytes = finished.stdout.len() + finished.stderr.len();
+        }
+        finished.map_err(|error| match (error, own_timeout) {
             (child::Error::Io(error), _) => format!("cannot run '{}': {error}", shorten(name)),
             (child::Error::Time, Some(timeout)) => format!("the command was killed after its timeout of {timeout:?}"),
             (child::Error::Time, None) => format!("the command was killed: {}", out_of_time(config)),

@@ -48,11 +48,14 @@ impl<'a> Compilation<'_, 'a> {
         self.await_turn();
         let minion = self.for_python()?;
         let started = Instant::now();
-        let reply = {
+        // It is held here, in the request and in the request's frame, for as long as Python takes.
+        let held_bytes = 3 * minion.len();
+        let reply = budget::lend(|| {
+            budget::take(held_bytes);
             let mut session = run.python.session.borrow_mut();
             session.serve(minion);
             session.call(request)
-        };
+        });
         run.observe(|trace| trace.python.push(PythonCall { callee, spot, time: started.elapsed() }));
         let reply = arena.slice(&reply.map_err(|fault| self.in_terms_of_git(fault))?);
         let field = |name| Packed::parse(reply).ok()?.get(name).map(|packed| exact::unpack(arena, packed));

@@ -264,6 +264,10 @@ impl<'a> RenderContext<'a> for Run<'a> {
         self.arena
     }
 
+    fn minion(&self) -> &str {
+        self.request.id.as_str()
+    }
+
     fn key_ring(&self) -> &KeyRing {
         self.key_ring.get_or_init(|| self.evaluator.gpg_home.key_ring())
     }

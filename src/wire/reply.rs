@@ -3,7 +3,7 @@
 use super::crypto::{Error, Hash, MasterKey, MinionKey, SharedKey};
 use super::envelope::{Algorithms, UnknownAlgorithm};
 use crate::model::Packed;
-use crate::model::pack::{Bin, Map, Pack, Verbatim};
+use crate::model::pack::{Bin, Map, Pack, bin_header, map_header};
 
 /// The fields of a reply that is too long to send at once. Only our own commands get one.
 pub const PIECE: &str = "saltern_piece";
@@ -59,15 +59,45 @@ pub fn pillar(
     minion: &MinionKey,
     algorithms: Algorithms,
     nonce: &str,
-    packed_pillar: &[u8],
+    packed_pillar: Vec<u8>,
 ) -> Result<Vec<u8>, Error> {
     let key = SharedKey::random()?;
     let wrapped = minion.encrypt(algorithms.encryption, &key.text())?;
-    let data = Map::new().with("key", Bin(&wrapped)).with("pillar", Verbatim(packed_pillar)).with("nonce", nonce);
-    let data = data.finish();
+    // A pillar may be long, so the three maps around it are written by hand, in its own buffer.
+    let mut data = packed_pillar;
+    let mut head = Vec::new();
+    map_header(&mut head, 3);
+    "key".pack(&mut head);
+    Bin(&wrapped).pack(&mut head);
+    "pillar".pack(&mut head);
+    prepend(&mut data, &head);
+    "nonce".pack(&mut data);
+    nonce.pack(&mut data);
+
     let signature = master.sign(algorithms.signing, &data)?;
-    let sealed = key.seal(b"", &Map::new().with("data", Bin(&data)).with("sig", Bin(&signature)).finish())?;
-    Ok(Map::new().with("key", Bin(&wrapped)).with("pillar", Bin(&sealed)).finish())
+    head.clear();
+    map_header(&mut head, 2);
+    "data".pack(&mut head);
+    bin_header(&mut head, data.len());
+    prepend(&mut data, &head);
+    "sig".pack(&mut data);
+    Bin(&signature).pack(&mut data);
+
+    let mut sealed = key.seal(b"", &data)?;
+    head.clear();
+    map_header(&mut head, 2);
+    "key".pack(&mut head);
+    Bin(&wrapped).pack(&mut head);
+    "pillar".pack(&mut head);
+    bin_header(&mut head, sealed.len());
+    prepend(&mut sealed, &head);
+    Ok(sealed)
+}
+
+/// Leaves room for a nonce or a signature at the end.
+fn prepend(bytes: &mut Vec<u8>, head: &[u8]) {
+    bytes.reserve_exact(head.len() + 1024);
+    bytes.splice(..0, head.iter().copied());
 }
 
 pub fn publication(key: &SharedKey, signer: Option<(&MasterKey, Hash)>, job: Map) -> Result<Vec<u8>, Error> {

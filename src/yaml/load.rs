@@ -3,6 +3,7 @@
 //! In Salt 3007: `salt.utils.yamlloader.SaltYamlSafeLoader`.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use libyaml_safer::{Encoding, Event, EventData, Parser, ScalarStyle};
@@ -10,6 +11,7 @@ use libyaml_safer::{Encoding, Event, EventData, Parser, ScalarStyle};
 use super::quick;
 use super::scalar::{Kind, without_leading_zeros};
 use crate::model::budget::{self, Abort};
+use crate::model::folded::Folded;
 use crate::model::text::{self, shorten};
 use crate::model::{Arena, Dict, Flavor, Value, merge};
 
@@ -45,7 +47,7 @@ pub struct Error {
 pub struct KeyOffsets<'a>(HashMap<*const Dict<'a>, &'a Dict<'a>>);
 
 impl Dialect {
-    fn flavor(self) -> Flavor {
+    pub(super) fn flavor(self) -> Flavor {
         if self == Dialect::Plain { Flavor::Plain } else { Flavor::Ordered }
     }
 }
@@ -66,13 +68,28 @@ pub fn load_with_offsets<'a>(
     dialect: Dialect,
     offsets: Option<&mut KeyOffsets<'a>>,
 ) -> Result<Value<'a>, Error> {
-    let body = text.trim_start_matches('\u{feff}');
+    let read_quickly = || {
+        let bytes = quick::fold(arena, text)?;
+        budget::take(bytes.len());
+        Some(Folded { bytes: arena.hold(Arc::new(bytes)).as_slice(), flavor: dialect.flavor() }.to_value(arena))
+    };
     if offsets.is_none()
         && dialect != Dialect::Extended
-        && let Ok(Some(value)) = budget::catch(|| quick::load(arena, body, dialect.flavor()))
+        && let Ok(Some(value)) = budget::catch(read_quickly)
     {
         return Ok(value);
     }
+    load_fully(arena, text, dialect, offsets)
+}
+
+/// With libyaml.
+pub(super) fn load_fully<'a>(
+    arena: &'a Arena,
+    text: &str,
+    dialect: Dialect,
+    offsets: Option<&mut KeyOffsets<'a>>,
+) -> Result<Value<'a>, Error> {
+    let body = text.trim_start_matches('\u{feff}');
     let padded = !body.is_empty() && !body.ends_with(['\n', '\r', '\u{85}', '\u{2028}', '\u{2029}']);
     let input = if padded { Cow::Owned(format!("{body}{ADDED_BREAK}")) } else { Cow::Borrowed(body) };
     let mut parser = Parser::new();

@@ -38,6 +38,9 @@ impl Kind {
             "<<" => Kind::Merge,
             "=" => Kind::Default,
             _ if !text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)) => Kind::Text,
+            // Many are addresses and versions.
+            _ if text.bytes().filter(|&byte| byte == b'.').count() > 1 => Kind::Text,
+            _ if !text.starts_with('0') && text.bytes().all(|byte| byte.is_ascii_digit()) => Kind::Int,
             _ if is_int(unsigned(text)) => Kind::Int,
             _ if is_float(text) => Kind::Float,
             _ if is_timestamp(text) => Kind::Timestamp,
@@ -65,11 +68,11 @@ impl Kind {
     pub fn value<'a>(self, arena: &'a Arena, text: &str) -> Option<Value<'a>> {
         match self {
             Kind::Null => Some(Value::None),
-            Kind::Bool => match text.to_lowercase().as_str() {
-                "yes" | "true" | "on" => Some(Value::Bool(true)),
-                "no" | "false" | "off" => Some(Value::Bool(false)),
-                _ => None,
-            },
+            Kind::Bool => {
+                let is_among = |words: [&str; 3]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
+                let is_true = is_among(["yes", "true", "on"]);
+                (is_true || is_among(["no", "false", "off"])).then_some(Value::Bool(is_true))
+            }
             Kind::Int => int(arena, without_leading_zeros(text)),
             Kind::Float => float(text).map(Value::Float),
             Kind::Text | Kind::Timestamp => Some(arena.str(text)),

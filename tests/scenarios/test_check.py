@@ -115,7 +115,7 @@ def test_check_changes_none_of_salts_files_and_says_what_will_differ(site):
         told = check(site, "--against-cache")
     assert told.endswith("\n2 minions: 2 identical\n")
     assert "master.d/git.conf:3: ext_pillar: git is fetched every 300 s" in told
-    assert "worker_threads has no effect" in told
+    assert "worker_threads has no effect" not in told
     (too_old,) = (each for each in json.loads(check(site, "--out=json"))["warnings"] if each["area"] == "minions")
     assert too_old["minions"] == ["db"] and "3007.3 are too old for minimum_auth_version" in too_old["cause"]
     write_files(site.conf_dir, {"master.d/more.conf": "minimum_auth_version: 2\ngit_pillar_update_interval: 60\n"})

@@ -131,8 +131,8 @@ def test_a_stuck_lane_fails_healthz_and_starves_the_watchdog(site, monkeypatch):
         systemd.settimeout(PATIENCE)
         monkeypatch.setenv("NOTIFY_SOCKET", f"@{site.root}")
         monkeypatch.setenv("WATCHDOG_USEC", "2000000")
-        site.config["saltern"] |= {"render_slots": 1, "render_seconds": 600, "stuck_seconds": 1}
-        site.start_master()
+        site.config["saltern"] |= {"render_waits": 1, "render_seconds": 600, "stuck_seconds": 1}
+        site.start_master(worker_threads=1)
 
         def await_notice(start):
             while not systemd.recv(4096).decode().startswith(start):

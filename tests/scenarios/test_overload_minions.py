@@ -12,6 +12,7 @@ pytestmark = saltern_only
 
 RELEASES = {"old": "3006.9", "lts": "3006.29", "main": "3007.16", "new": "3008.4"}
 WAITS = "{% do salt['cmd.run']('touch GATE.reached; flock GATE true', python_shell=True) %}"
+WAITS_WITH_HOG = "{% if salt['file.file_exists']('GATE.reached') %}{% do salt['cmd.run']('true') %}{% endif %}"
 RULES = (
     "rules: {file.managed: [name: 'OUT/{{ grains.id }}', contents: '{{ salt.pillar.get(\"allow\", \"nothing\") }}']}"
 )
@@ -19,7 +20,7 @@ RULES = (
 
 @contextlib.contextmanager
 def overloaded(site):
-    """Pillars that wait for a lock take the only render slot and the only place in its queue."""
+    """Pillars that wait for a lock take the only seat in the waiting room and the only place in its queue."""
     gate = site.root / "gate"
     with ThreadPoolExecutor(3) as pool, gate.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -45,16 +46,18 @@ def held(site):
 
 def test_a_minion_keeps_its_pillar_and_is_healed():
     with Site() as site:
-        top = "base: {'hog': [waits], 'not hog': [match: compound, rules]}"
+        top = "base: {'hog': [waits], 'not hog': [match: compound, brief, rules]}"
         waits = WAITS.replace("GATE", str(site.root / "gate"))
         write_files(site.pillar, {"top.sls": top, "waits.sls": waits, "rules.sls": "allow: ssh"})
+        write_files(site.pillar, {"brief.sls": WAITS_WITH_HOG.replace("GATE", str(site.root / "gate"))})
         write_files(site.states, {"top.sls": "base: {'*': [rules]}", "rules.sls": RULES.replace("OUT", str(site.out))})
         limits = {
             "render_slots": 1,
+            "render_waits": 1,
             "render_queue_bytes": 1,
             **dict.fromkeys(("queue_seconds", "render_seconds"), 10 * PATIENCE),
         }
-        site.start_master(auto_accept=True, minimum_auth_version=2, saltern=limits)
+        site.start_master(auto_accept=True, minimum_auth_version=2, worker_threads=1, saltern=limits)
         site.hog = Peer(site, "hog").enrolled()
 
         with overloaded(site):

@@ -180,7 +180,7 @@ def test_a_pillar_without_python_does_not_wait_for_it(site):
     with ThreadPoolExecutor(4) as pool:
         try:
             held = [pool.submit(call, peer, "odd.waits", gate=str(gate)) for peer in waiting]
-            until(lambda: len(list(site.root.glob("gate.*"))), 2)
+            until(lambda: len(list(site.root.glob("gate.*"))), 4)
             assert pillar_of(Peer(site, "plain").enrolled(), "plain") == {"plain": True}
             assert not any(request.done() for request in held)
         finally:

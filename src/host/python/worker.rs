@@ -15,6 +15,8 @@ use crate::util::metrics::LIMIT_HITS;
 
 /// How often a worker that says nothing is looked at.
 const TICK: Duration = Duration::from_millis(100);
+/// The same, for one whose sleep somebody wants to know of.
+const QUICK_TICK: Duration = Duration::from_millis(20);
 const LAST_WORDS_TIME: Duration = Duration::from_secs(3);
 
 /// The daemon's end of a worker process.
@@ -38,6 +40,8 @@ pub struct Terms<'t> {
     /// Gives the packed answer to what the worker asks of the daemon meanwhile.
     pub answer: &'t dyn Fn(&Fields<'_>) -> Result<Vec<u8>, String>,
     pub is_wanted: &'t dyn Fn() -> bool,
+    /// Is called whenever the worker is found waiting for something.
+    pub on_sleep: Option<&'t dyn Fn()>,
 }
 
 enum Break {
@@ -92,6 +96,9 @@ impl Worker {
 
     fn converse(&self, request: &[u8], terms: &Terms<'_>) -> Result<Vec<u8>, Break> {
         let started = Instant::now();
+        if terms.on_sleep.is_some() {
+            _ = self.talk.set_read_timeout(Some(QUICK_TICK));
+        }
         self.send(request, terms, started)?;
         loop {
             let message = self.receive(terms, started)?;
@@ -152,6 +159,11 @@ impl Worker {
     }
 
     fn look(&self, terms: &Terms<'_>) -> Result<(), Break> {
+        if let Some(on_sleep) = terms.on_sleep
+            && usage::is_asleep(self.pid())
+        {
+            on_sleep();
+        }
         let (limit, option) = terms.memory_bytes;
         match () {
             // Something that it started may hold the socket open.

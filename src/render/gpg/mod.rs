@@ -18,7 +18,7 @@ use memchr::memmem::Finder;
 use zeroize::Zeroizing;
 
 pub use self::key_ring::{KeyFile, KeyFormat, KeyRing, Obstacle};
-use crate::model::Secret;
+use crate::model::{Secret, Value};
 use crate::util::cache::Cache;
 use crate::util::metrics::LIMIT_HITS;
 
@@ -80,6 +80,15 @@ pub struct Failure {
 
 pub fn has_message(text: &[u8]) -> bool {
     next_message(text, 0).is_some()
+}
+
+/// Whether any text in `value` has the start of a message, as far as that shows without unfolding it.
+pub fn may_hold_message(value: Value<'_>) -> bool {
+    match (value, value.folded()) {
+        (_, Some(folded)) => FIND_BEGIN.find(folded.bytes).is_some(),
+        (Value::Dict(_) | Value::List(_), None) => true,
+        _ => value.as_bytes().is_some_and(|text| FIND_BEGIN.find(text).is_some()),
+    }
 }
 
 /// Where each message is.

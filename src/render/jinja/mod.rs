@@ -29,6 +29,7 @@ use syntax::Header;
 use crate::model::budget::{self, Abort};
 use crate::model::{Arena, Dict, RelPath, Value, json};
 use crate::util::cache::Cache;
+use crate::yaml::Documents;
 
 /// A failure is only its cause: the engine knows where it was.
 type Outcome<T> = Result<T, String>;
@@ -97,19 +98,17 @@ pub struct Options<'s> {
     pub salt_extensions: bool,
 }
 
-/// Parsed templates, by their options and text.
-pub struct Templates(Cache<Parsed>);
-
-#[derive(Clone)]
-enum Parsed {
-    Template(Arc<Template>),
-    /// The data of a YAML file that a template imported, as msgpack.
-    Document(Arc<Vec<u8>>),
+/// What is kept of parsing.
+pub struct Templates {
+    /// By their options and text.
+    parsed: Cache<Arc<Template>>,
+    /// The YAML that templates import or make.
+    pub documents: Documents,
 }
 
 impl Templates {
-    pub fn new(limit_bytes: usize) -> Self {
-        Templates(Cache::new("template", limit_bytes))
+    pub fn new(template_bytes: usize, yaml_bytes: usize) -> Self {
+        Templates { parsed: Cache::new("template", template_bytes), documents: Documents::new(yaml_bytes) }
     }
 }
 

@@ -1,7 +1,12 @@
 //! Rendered text, and where the author wrote each part of it.
 
+use std::sync::Arc;
+
 use super::{Place, SourceFile};
 use crate::model::{Arena, budget};
+
+/// A longer output is handed to the arena, and not copied into it.
+const LONG_BYTES: usize = 64 << 10;
 
 /// A template's text, with marks that lead back to its source.
 #[derive(Clone, Copy)]
@@ -32,6 +37,8 @@ struct Mark<'a> {
 pub(super) enum Maker<'a> {
     /// Text copied from the file, line for line.
     Author,
+    /// The same, with values printed in that have no line break. One mark then serves a whole run of lines.
+    Both,
     /// A printed value, and the last body that was rendered to compute it, such as a macro's.
     Expression(Option<&'a Output<'a>>),
 }
@@ -41,6 +48,8 @@ pub(super) enum Maker<'a> {
 pub(super) struct Buffer<'a> {
     text: String,
     marks: Vec<Mark<'a>>,
+    /// The line of its file that the last mark has reached, if more text may join it.
+    open_line: Option<u32>,
 }
 
 impl<'a> Output<'a> {
@@ -56,7 +65,7 @@ impl<'a> Output<'a> {
         let Some(mark) = self.marks[..next].last() else { return self.origin.place(1 + breaks(&text[..offset])) };
         let lines_in = breaks(&text[mark.offset..offset]);
         match mark.maker {
-            Maker::Author => mark.origin.place(mark.line + lines_in),
+            Maker::Author | Maker::Both => mark.origin.place(mark.line + lines_in),
             Maker::Expression(body) => {
                 let printed = &text[mark.offset..self.marks.get(next).map_or(text.len(), |mark| mark.offset)];
                 let place = body.and_then(|body| body.place_in_copy(printed, offset - mark.offset));
@@ -94,20 +103,41 @@ impl<'a> Origin<'a> {
 }
 
 impl<'a> Buffer<'a> {
-    pub fn len(&self) -> usize {
+    /// Gives the place for [`Buffer::take_from`].
+    pub fn start_body(&mut self) -> usize {
+        self.open_line = None;
         self.text.len()
     }
 
     pub fn write(&mut self, origin: &'a Origin<'a>, line: u32, maker: Maker<'a>, write: impl FnOnce(&mut String)) {
         let offset = self.text.len();
-        let capacity = self.marks.capacity();
         write(&mut self.text);
         budget::allow_output(self.text.len());
-        budget::scan(self.text.len() - offset);
-        if self.text.len() > offset {
-            self.marks.push(Mark { offset, origin, line, maker });
-            budget::take((self.marks.capacity() - capacity) * size_of::<Mark<'_>>());
+        let written = &self.text.as_bytes()[offset..];
+        budget::scan(written.len());
+        if written.is_empty() {
+            return;
         }
+        let lines = breaks(written);
+        let follows_file = match maker {
+            Maker::Author | Maker::Both => true,
+            Maker::Expression(body) => body.is_none() && lines == 0,
+        };
+        let is_open = std::mem::replace(&mut self.open_line, follows_file.then(|| line + lines)) == Some(line);
+        let maker = if follows_file && !matches!(maker, Maker::Author) { Maker::Both } else { maker };
+        if let Some(last) = self.marks.last_mut()
+            && is_open
+            && follows_file
+            && std::ptr::eq(last.origin, origin)
+        {
+            if matches!(maker, Maker::Both) {
+                last.maker = maker;
+            }
+            return;
+        }
+        let capacity = self.marks.capacity();
+        self.marks.push(Mark { offset, origin, line, maker });
+        budget::take((self.marks.capacity() - capacity) * size_of::<Mark<'_>>());
     }
 
     /// Moves all that was written since the length was `start` into the arena.
@@ -116,8 +146,14 @@ impl<'a> Buffer<'a> {
         for mark in self.marks[first..].iter_mut() {
             mark.offset -= start;
         }
-        let output =
-            Output { text: arena.text(&self.text[start..]), origin: *origin, marks: arena.slice(&self.marks[first..]) };
+        let text = if start == 0 && self.text.len() > LONG_BYTES {
+            budget::take(self.text.len());
+            arena.hold(Arc::new(std::mem::take(&mut self.text))).as_str()
+        } else {
+            arena.text(&self.text[start..])
+        };
+        let output = Output { text, origin: *origin, marks: arena.slice(&self.marks[first..]) };
+        self.open_line = None;
         self.text.truncate(start);
         self.marks.truncate(first);
         output
@@ -125,5 +161,9 @@ impl<'a> Buffer<'a> {
 }
 
 fn breaks(text: &[u8]) -> u32 {
-    memchr::memchr_iter(b'\n', text).count() as u32
+    match text.len() {
+        // Most pieces of output are too short for `memchr` to pay.
+        ..32 => text.iter().map(|&byte| u32::from(byte == b'\n')).sum(),
+        _ => memchr::memchr_iter(b'\n', text).count() as u32,
+    }
 }

@@ -70,7 +70,7 @@ fn run(templates: &Templates, text: &str, salt_extensions: bool, inspect: fn(Out
 }
 
 fn text_of(template: &str) -> String {
-    run(&Templates::new(0), template, true, |output| output.text.into())
+    run(&Templates::new(0, 0), template, true, |output| output.text.into())
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn errors_name_the_line_the_way_there_and_a_near_spelling() {
 fn each_line_of_output_leads_back_to_the_line_that_was_written() {
     let template = "#jinja2: {}\n{% from 'lib' import site -%}\n{% for n in 'ab' -%}\n{{ n }}: 1\n{% endfor -%}\n\
                     c:{{ site('x') | indent(2) }}d: {{ 'one\n  two' }}\n{% include 'data' %}\ne: 1\n";
-    let places = run(&Templates::new(0), template, true, |output| {
+    let places = run(&Templates::new(0, 0), template, true, |output| {
         let starts = output.text.match_indices([':', 'w']).map(|(at, _)| show(output.place_of(at)));
         Vec::from_iter(starts).join(" ")
     });
@@ -172,12 +172,12 @@ fn each_line_of_output_leads_back_to_the_line_that_was_written() {
 
 #[test]
 fn cached_templates_and_data_are_not_changed_by_a_render() {
-    let templates = Templates(Cache::new("templates_under_test", 1 << 20));
+    let templates = Templates { parsed: Cache::new("templates_under_test", 1 << 20), ..Templates::new(0, 1 << 20) };
     let template = "{% import_yaml 'data' as d %}{% do d.a.append(2) %}{{ d }}";
     for _ in 0..2 {
         assert_eq!(run(&templates, template, true, |output| output.text.into()), "{'a': [1, 2], 1: {'b': None}}");
     }
-    assert_eq!([&CACHE_MISSES, &CACHE_HITS].map(|counter| counter.of(&["templates_under_test"]).get()), [3, 3]);
+    assert_eq!([&CACHE_MISSES, &CACHE_HITS].map(|counter| counter.of(&["templates_under_test"]).get()), [2, 2]);
     let salts = "{{ 'a' | md5 | length }}";
     assert_eq!(run(&templates, salts, true, |output| output.text.into()), "32");
     assert_eq!(run(&templates, salts, false, |output| output.text.into()), "main:1 unknown filter 'md5'");
@@ -187,7 +187,7 @@ fn cached_templates_and_data_are_not_changed_by_a_render() {
 fn without_salts_extensions_the_filters_are_jinjas() {
     let template = "{{ ['a', 'A'] | unique | list }} {{ ['a', 'B'] | max }} {{ {'b': 1, 'a': 2} | tojson }} \
                     {{ __salt__['test.echo'](salt is defined) }}\n";
-    let text = run(&Templates::new(0), template, false, |output| output.text.into());
+    let text = run(&Templates::new(0, 0), template, false, |output| output.text.into());
     assert_eq!(text, r#"['a'] B {"a": 2, "b": 1} False"#);
 }
 

@@ -2,6 +2,7 @@
 
 use super::arguments::text;
 use super::{Function, Outcome};
+use crate::exec::lane;
 use crate::host::resolver::{self, Family};
 use crate::model::argument::{flag, given};
 use crate::model::text::shorten;
@@ -47,7 +48,10 @@ fn addresses<'a>(scope: &Scope<'_, 'a>, function: &str, family: Family, args: Ar
         return Ok(scope.arena.strs(dig(scope, host, function.trim_start_matches("dnsutil."), server)?));
     }
     budget::spend(10_000);
-    match resolver::addresses(host, family, budget::time_left()) {
+    let wait = lane::step_aside(budget::time_left());
+    let found = resolver::addresses(host, family, budget::time_left());
+    drop(wait);
+    match found {
         Ok(found) if found.is_empty() => {
             scope.warn(&format!(
                 "{function} found no address for {}, so it gives a sentence and no list",

@@ -9,6 +9,7 @@ use ureq::http::{Request, Response, Uri};
 
 use super::arguments::{Parameters, bytes, dict, seconds, text};
 use super::{Function, Outcome};
+use crate::exec::lane;
 use crate::host::http::{self, Error, Terms, Trust};
 use crate::model::argument::given;
 use crate::model::budget::{self, Abort};
@@ -55,7 +56,12 @@ fn query<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     given.refuse_rest()?;
 
     budget::spend(10_000);
-    let (status, cause, body) = match http::send(request, &terms) {
+    let wait = lane::step_aside(terms.connect_time.min(terms.time));
+    let answer = http::send(request, &terms);
+    if let (Some(mut wait), Ok(answer)) = (wait, &answer) {
+        wait.answer_bytes = answer.body().len();
+    }
+    let (status, cause, body) = match answer {
         Ok(answer) if answer.status().is_success() || !wanted.raise_error => return wanted.of(arena, &answer),
         Ok(answer) => {
             let code = answer.status().as_u16();

@@ -44,9 +44,7 @@ pub const SALT: Table = &[
         };
         bare("yaml_encode", args, text)
     }),
-    ("load_yaml", |engine, value, args| {
-        bare("load_yaml", args, if_defined(value, || engine.document(value, || load_yaml(engine, value)))?)
-    }),
+    ("load_yaml", |engine, value, args| bare("load_yaml", args, if_defined(value, || load_yaml(engine, value))?)),
     ("load_json", |engine, value, args| bare("load_json", args, if_defined(value, || load_json(engine, value))?)),
     ("load_text", |_, value, args| bare("load_text", args, module_text(value).map_or(value, Value::Str))),
 ];
@@ -133,10 +131,11 @@ fn document(value: Value<'_>) -> Outcome<&str> {
 
 fn load_yaml<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<Value<'a>> {
     let text = document(value)?;
-    let data = yaml::load(engine.arena, text, yaml::Dialect::Plain);
+    let data = engine.load_yaml(value, text);
     let data = data.map_err(|error| malformed(engine, "YAML", value, error.offset, &error.problem))?;
     // Only aliases and tags make what needs decoding.
-    if memchr::memchr2(b'*', b'!', text.as_bytes()).is_some() { decoded(engine.arena, data) } else { Ok(data) }
+    let is_plain = data.folded().is_some() || memchr::memchr2(b'*', b'!', text.as_bytes()).is_none();
+    if is_plain { Ok(data) } else { decoded(engine.arena, data) }
 }
 
 fn load_json<'a>(engine: &Engine<'a, '_>, value: Value<'a>) -> Outcome<Value<'a>> {

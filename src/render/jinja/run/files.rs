@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::{Context, Engine, File, Frame, RuntimeObject};
 use crate::model::merge::shallow_copy;
-use crate::model::pack::Pack;
 use crate::model::text::{normalize_path, shorten};
-use crate::model::{Dict, Packed, RelPath, Value, budget};
+use crate::model::{Dict, RelPath, Value, budget};
 use crate::render::jinja::compile::ast::{Function, Name, Source, Variable};
 use crate::render::jinja::compile::{SyntaxError, compile};
 use crate::render::jinja::output::{Maker, Origin};
-use crate::render::jinja::{Outcome, Parsed, python};
+use crate::render::jinja::{Outcome, python};
+use crate::yaml::{self, Dialect, Provenance};
 
 impl<'a> Engine<'a, '_> {
     pub(super) fn compile(&self, origin: &'a Origin<'a>, source: &str) -> Outcome<&'a File<'a>> {
@@ -20,43 +20,23 @@ impl<'a> Engine<'a, '_> {
         self.options.syntax.write_key(&mut key);
         key.extend_from_slice(source.as_bytes());
         budget::scan(key.len());
-        let template = match self.templates.0.get(&key) {
-            Some(Parsed::Template(template)) => template,
-            _ => {
-                let (template, bytes) = compile(source, &self.options).map_err(|SyntaxError { cause, line }| {
-                    self.line.set(line);
-                    cause
-                })?;
-                let template = Arc::new(template);
-                self.templates.0.insert(&key, Parsed::Template(template.clone()), bytes);
-                template
-            }
-        };
+        let template = self
+            .templates
+            .parsed
+            .get_or_make(&key, || compile(source, &self.options).map(|(template, bytes)| (Arc::new(template), bytes)));
+        let template = template.map_err(|SyntaxError { cause, line }| {
+            self.line.set(line);
+            cause
+        })?;
         Ok(self.arena.alloc(File { origin, template: self.arena.hold(template), module: Cell::new(None) }))
     }
 
-    /// What `parse` gives for a document. It is kept if nothing was printed into the document, such as a secret.
-    pub fn document(&self, source: Value<'a>, parse: impl FnOnce() -> Outcome<Value<'a>>) -> Outcome<Value<'a>> {
-        /// The key of a template starts with 0 or 1.
-        const KEY_START: &[u8] = &[2];
-        let Some(body) = self.body_of(source).filter(|body| body.is_as_written()) else { return parse() };
-        budget::scan(body.text.len());
-        let key = [KEY_START, body.text.as_bytes()].concat();
-        let unpack =
-            |bytes| Packed::parse(self.arena.hold::<Vec<u8>>(bytes)).ok().map(|data| data.to_value(self.arena));
-        if let Some(Parsed::Document(bytes)) = self.templates.0.get(&key)
-            && let Some(data) = unpack(bytes)
-        {
-            return Ok(data);
+    /// `text` is that of `source`. Its data is kept if nothing was printed into it, such as a secret.
+    pub fn load_yaml(&self, source: Value<'a>, text: &str) -> Result<Value<'a>, yaml::Error> {
+        match self.body_of(source).is_some_and(|body| body.is_as_written()) {
+            true => self.templates.documents.load(self.arena, text, Dialect::Plain, Provenance::Written),
+            false => yaml::load(self.arena, text, Dialect::Plain),
         }
-        let data = parse()?;
-        // Sets, very long integers and very deep data do not survive packing.
-        if let Ok(bytes) = budget::catch(|| Arc::new(data.packed()))
-            && unpack(bytes.clone()) == Some(data)
-        {
-            self.templates.0.insert(&key, Parsed::Document(bytes.clone()), bytes.capacity());
-        }
-        Ok(data)
     }
 
     pub(super) fn run_file(&self, file: &'a File<'a>, context: &'a Context<'a>) -> Outcome<()> {

@@ -231,7 +231,7 @@ impl<'a, 'e> Engine<'a, 'e> {
 
     /// What `work` writes, which is kept from the output.
     fn capture<T>(&self, work: impl FnOnce() -> Outcome<T>) -> Outcome<(&'a Output<'a>, T)> {
-        let start = self.buffer.borrow().len();
+        let start = self.buffer.borrow_mut().start_body();
         let result = work()?;
         let output = self.arena.alloc(self.buffer.borrow_mut().take_from(start, self.arena, self.origin.get()));
         self.last_capture.set(Some(output));
