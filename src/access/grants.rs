@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::AccessError;
-use crate::config::Config;
 use crate::config::acl::{Condition, Grant, Pattern};
 use crate::model::regex::Regex;
 use crate::model::target::Kind;
@@ -27,13 +26,12 @@ pub struct Bound {
 
 /// The minions to send the job to, or `None` if it is granted on all minions. `option` holds the grants.
 pub fn check(
-    config: &Config,
+    selector: &Selector,
     option: &'static str,
     user: &str,
     grants: &[&Grant],
     job: &Fields<'_>,
 ) -> Result<Option<Vec<MinionId>>, AccessError> {
-    let selector = Selector::new(config);
     let mut targeted = None;
     for (function, arguments) in calls(job)? {
         let bound = Bound::of(arguments);
@@ -41,9 +39,9 @@ pub fn check(
         let Some(scopes) = fitting.map(|grant| grant.target.as_deref()).collect::<Option<Vec<_>>>() else { continue };
         let mut covered = BTreeSet::new();
         for scope in scopes {
-            covered.extend(select(&selector, "compound", scope, ":")?);
+            covered.extend(select(selector, "compound", scope, ":")?);
         }
-        let minions = targeted.take().map_or_else(|| minions_of(&selector, job), Ok)?;
+        let minions = targeted.take().map_or_else(|| minions_of(selector, job), Ok)?;
         if !minions.iter().all(|id| covered.contains(id)) {
             return Err(AccessError::NotGranted { option, user: shorten(user), function: shorten(function) });
         }
@@ -64,7 +62,7 @@ fn calls<'j>(job: &Fields<'j>) -> Result<Vec<(&'j str, Packed<'j>)>, AccessError
     Ok(names.ok_or(AccessError::Field("fun"))?.into_iter().zip(arguments).collect())
 }
 
-fn minions_of(selector: &Selector<'_>, job: &Fields<'_>) -> Result<Vec<MinionId>, AccessError> {
+fn minions_of(selector: &Selector, job: &Fields<'_>) -> Result<Vec<MinionId>, AccessError> {
     let kind = job.str("tgt_type").unwrap_or("glob");
     let target = job.get("tgt").ok_or(AccessError::Field("tgt"))?;
     let words = target.str().map(|text| vec![text]).or_else(|| target.items().map(Packed::str).collect());
@@ -74,7 +72,7 @@ fn minions_of(selector: &Selector<'_>, job: &Fields<'_>) -> Result<Vec<MinionId>
     if minions.is_empty() { Err(AccessError::NoMinions) } else { Ok(minions) }
 }
 
-fn select(selector: &Selector<'_>, kind: &str, text: &str, delimiter: &str) -> Result<Vec<MinionId>, targeting::Error> {
+fn select(selector: &Selector, kind: &str, text: &str, delimiter: &str) -> Result<Vec<MinionId>, targeting::Error> {
     selector.select(Target { kind: Kind::named(kind)?, text, delimiter })
 }
 

@@ -33,7 +33,7 @@ use crate::model::{Fields, Jid, MinionId, Packed, Secret};
 use crate::store;
 use crate::store::job_history::JobHistory;
 use crate::store::operator::RootKeyFile;
-use crate::targeting;
+use crate::targeting::{self, Selector};
 use crate::wire::crypto::{SharedKey, same_secret};
 
 /// Checks senders and their rights, under one configuration.
@@ -44,6 +44,7 @@ pub struct Access {
     tokens: Arc<Tokens>,
     throttle: Arc<Throttle>,
     python: Arc<Python>,
+    selector: Arc<Selector>,
 }
 
 /// A user of this machine whom `publisher_acl` names.
@@ -93,7 +94,12 @@ impl From<targeting::Error> for AccessError {
 
 impl Access {
     /// Writes new keys; Salt's tools read their file again when they are refused.
-    pub fn open(config: &Arc<Config>, stores: &store::Stores, python: Arc<Python>) -> Result<Self, Error> {
+    pub fn open(
+        config: &Arc<Config>,
+        stores: &store::Stores,
+        python: Arc<Python>,
+        selector: Arc<Selector>,
+    ) -> Result<Self, Error> {
         let mut root_key = SharedKey::random()?.text();
         let file = RootKeyFile::new(&config.cachedir, &config.user);
         if let Err(error) = file.write(&root_key) {
@@ -110,8 +116,17 @@ impl Access {
         if !config.external_auth.backends.is_empty() {
             tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
         }
-        Access { config: config.clone(), root_key, accounts: Vec::new(), tokens, throttle, python: python.clone() }
-            .successor(config, python)
+        let accounts = Vec::new();
+        Access {
+            config: config.clone(),
+            root_key,
+            accounts,
+            tokens,
+            throttle,
+            python: python.clone(),
+            selector: selector.clone(),
+        }
+        .successor(config, python, selector)
     }
 
     /// Writes the root key again if its file is missing, cut short or from an earlier start.
@@ -122,7 +137,7 @@ impl Access {
     }
 
     /// Keys stay good, but for those of users whom `config` no longer names.
-    pub fn successor(&self, config: &Arc<Config>, python: Arc<Python>) -> Result<Self, Error> {
+    pub fn successor(&self, config: &Arc<Config>, python: Arc<Python>, selector: Arc<Selector>) -> Result<Self, Error> {
         for obstacle in obstacles(config).iter() {
             warn!("{obstacle}");
         }
@@ -140,7 +155,15 @@ impl Access {
         }
         let tokens = self.tokens.clone();
         let throttle = self.throttle.clone();
-        Ok(Access { config: config.clone(), root_key: self.root_key.clone(), accounts, tokens, throttle, python })
+        Ok(Access {
+            config: config.clone(),
+            root_key: self.root_key.clone(),
+            accounts,
+            tokens,
+            throttle,
+            python,
+            selector,
+        })
     }
 
     /// Does no I/O.
@@ -191,7 +214,7 @@ impl Access {
     ) -> Result<Option<Vec<MinionId>>, AccessError> {
         self.check_jid_is_free(user, load)?;
         let minions =
-            self.config.limits.render_budget().run(|| grants::check(&self.config, option, user, granted, load));
+            self.config.limits.render_budget().run(|| grants::check(&self.selector, option, user, granted, load));
         minions.map_err(|abort| AccessError::Target(abort.to_string()))?
     }
 

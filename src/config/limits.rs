@@ -108,18 +108,18 @@ limits! {
     yaml_cache_bytes: Bytes = Fixed(32 * MIB), Reload, Uncounted;
     plaintext_cache_bytes: Bytes = Fixed(16 * MIB), Reload, Uncounted;
     /// Digests of served files.
-    file_hash_cache_bytes: Bytes = Fixed(4 * MIB), Restart, Uncounted;
+    file_hash_cache_bytes: Bytes = Fixed(16 * MIB), Restart, Uncounted;
     /// Served files of up to 64 KiB.
     file_cache_bytes: Bytes = Fixed(8 * MIB), Restart, Uncounted;
     /// Lists of `file_roots`.
     file_list_cache_bytes: Bytes = Fixed(8 * MIB), Reload, Uncounted;
     /// The version of its file that each download began with.
-    file_download_cache_bytes: Bytes = Fixed(4 * MIB), Restart, Uncounted;
+    file_download_cache_bytes: Bytes = Fixed(16 * MIB), Restart, Uncounted;
     /// Copies on disk of larger files.
     file_spool_bytes: Bytes = Fixed(4 << 30), Restart, Counted;
     /// The lists of gitfs, and where it found each file.
     gitfs_cache_bytes: Bytes = Fixed(16 * MIB), Reload, Uncounted;
-    /// The grains and pillar keys that targets have named.
+    /// The grains, pillar keys and mine entries that have been asked for, and whom each target means.
     target_cache_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
     /// Distinct render errors, kept so that each is logged in full only once.
     error_log_cache_bytes: Bytes = Fixed(512 * KIB), Reload, Uncounted;
@@ -232,6 +232,15 @@ limits! {
     job_cache_bytes: Bytes = Fixed(1 << 40), Reload, Counted;
     /// One minion's mine.
     mine_bytes: Bytes = Fixed(4 * MIB), Reload, Counted;
+    /// The answer to one minion's `mine.get`.
+    mine_answer_bytes: Bytes = Fixed(1024 * MIB), Reload, Counted;
+    /// Long answers of the mine that are being made or sent, beside one that may always finish.
+    mine_reply_bytes: Bytes = Fixed(32 * MIB), Restart, Counted;
+    mine_slots: Count = PerCore(4), Restart, Uncounted;
+    mine_queue_bytes: Bytes = Fixed(128 * MIB), Restart, Uncounted;
+    /// Files that are hashed or copied to the spool at once.
+    large_file_slots: Count = Fixed(4), Restart, Uncounted;
+    large_file_queue_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
     /// Files, directories and listings read from git.
     git_cache_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
     /// Fetches that run at once.

@@ -58,6 +58,7 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     repeat(live, |_| SECOND, cut_off_stopped_listeners);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| SECOND, watch_roots);
+    repeat(live, |_| SECOND, follow_minion_data);
     repeat(live, |_| SECOND, report_left_out_warnings);
     repeat(live, |_| 5 * SECOND, |master| master.access.mend_root_key());
     repeat(live, |_| 60 * SECOND, |master| master.access.sweep_tokens());
@@ -89,6 +90,11 @@ fn watch_roots(master: &Master) -> Result<(), String> {
 
 fn cut_off_stopped_listeners(master: &Master) -> Result<(), Infallible> {
     master.events.cut_off_stopped_listeners();
+    Ok(())
+}
+
+fn follow_minion_data(master: &Master) -> Result<(), Infallible> {
+    master.selector.take_notices();
     Ok(())
 }
 

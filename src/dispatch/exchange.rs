@@ -40,12 +40,12 @@ impl<'p> Requester<'p> {
 impl Dispatcher {
     /// The reply to `frame`, or `None` if the connection has `closed` and nobody needs the work any more.
     /// `arriving` pays for the frame, and `leaving` comes to pay for the reply.
-    pub async fn exchange(
-        self: &Arc<Self>,
+    pub async fn exchange<'p>(
+        self: &'p Arc<Self>,
         frame: Vec<u8>,
         requester: &mut Requester<'_>,
         arriving: Option<BytePermit<'_>>,
-        leaving: &mut BytePermit<'_>,
+        leaving: &mut BytePermit<'p>,
         closed: impl Future<Output = ()>,
     ) -> Option<Vec<u8>> {
         if let Some(piece) = requester.long_reply.answer(&frame).await {

@@ -2,9 +2,11 @@
 
 mod backlog;
 mod exchange;
+mod files;
 mod local_events;
 mod logins;
 mod long_replies;
+mod mine;
 mod operators;
 mod pacing;
 mod peers;
@@ -26,14 +28,14 @@ use crate::access;
 use crate::access::Principal;
 use crate::exec::Lanes;
 use crate::exec::{Owner, SENDER};
-use crate::fileserver::{Asker, Query};
+use crate::fileserver::Query;
 use crate::jobs::{Pending, PublishError, PublishRequest, Receipt};
 use crate::keys::{Sender, Verified, VerifiedMinion, VerifyError};
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
 use crate::model::{Fields, MinionId, Packed, msgpack};
-use crate::net::byte_pool::{BytePermit, STEP_BYTES};
+use crate::net::byte_pool::{BytePermit, BytePool, STEP_BYTES};
 use crate::net::drain::Drain;
 use crate::util::live::Live;
 use crate::util::metrics::{FAILED_REQUESTS, LIMIT_HITS};
@@ -56,6 +58,8 @@ pub struct Dispatcher {
     pausing_logins: Arc<()>,
     deploys: [DeployQueue; 2],
     backlog: Backlog,
+    /// Long answers of the mine have room of their own, so that downloads do not wait behind them.
+    mine_replies: BytePool,
 }
 
 /// A request whose sender has been checked as far as its command needs.
@@ -108,9 +112,12 @@ fn log_refusal(what: &str, user: &str, refusal: &dyn std::fmt::Display) {
 impl Dispatcher {
     pub fn new(live: Arc<Live<Master>>) -> Self {
         let lanes = live.get().lanes.clone();
+        let limits = live.get().config.limits.clone();
+        let mine_replies = BytePool::new("mine_reply_bytes", limits.mine_reply_bytes, limits.frame_seconds);
         Dispatcher {
             live,
             lanes,
+            mine_replies,
             drain: Drain::default(),
             pausing_logins: Arc::default(),
             deploys: Default::default(),
@@ -152,11 +159,11 @@ impl Dispatcher {
     }
 
     /// `leaving` pays for the reply, where its size is known beforehand.
-    async fn answer(
-        self: &Arc<Self>,
+    async fn answer<'p>(
+        self: &'p Arc<Self>,
         admitted: Admitted,
         peer: SocketAddr,
-        leaving: &mut BytePermit<'_>,
+        leaving: &mut BytePermit<'p>,
         long: &mut LongReply,
     ) -> Vec<u8> {
         let label = admitted.label();
@@ -287,17 +294,18 @@ impl Dispatcher {
         }
     }
 
-    async fn answer_sealed(
-        self: &Arc<Self>,
+    async fn answer_sealed<'p>(
+        self: &'p Arc<Self>,
         request: Verified,
         peer: SocketAddr,
-        leaving: &mut BytePermit<'_>,
+        leaving: &mut BytePermit<'p>,
     ) -> Vec<u8> {
         if let Some(query) = Query::named(&request.command) {
             if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
                 return reply;
             }
-            self.master().files.ready().await;
+            let request = Arc::new(request);
+            return or_failure(Box::pin(self.serve_file(query, &request, peer, leaving)).await, &request, peer);
         }
         if let Sender::Minion(minion, Some(command)) = &request.sender {
             let minion = minion.clone();
@@ -312,11 +320,11 @@ impl Dispatcher {
         let request = Arc::new(request);
         let dispatcher = self.clone();
         let outcome = match &request.sender {
+            Sender::Minion(minion, Some(MinionCommand::MineGet)) => {
+                Box::pin(self.read_mine(&request, minion, leaving)).await
+            }
             Sender::Minion(minion, Some(MinionCommand::PeerRunner)) => self.run_for_peer(&request, minion).await,
             _ => {
-                if request.command == "_serve_file" {
-                    leaving.grow(self.master().config.file_buffer_size).await;
-                }
                 let owner =
                     request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
                 let lane = match request.sender {
@@ -342,29 +350,16 @@ impl Dispatcher {
                 }
             }
         };
-        let minion = request.minion().map(VerifiedMinion::id);
-        outcome.unwrap_or_else(|problem| failure(label_of(&request), &request.command, peer, minion, &problem))
-    }
-
-    /// Handing a request to a lane costs more than most questions about a file do.
-    fn serve_file_at_once(&self, query: Query, request: &Verified, peer: SocketAddr) -> Option<Vec<u8>> {
-        if request.size() > STEP_BYTES || request.minion().is_some_and(|minion| !minion.is_on_record()) {
-            return None;
-        }
-        let result = self.master().files.answer_at_once(query, &request.load(), asker(request, peer))?;
-        reply::sealed(&request.key, &request.nonce, &result).ok()
+        or_failure(outcome, &request, peer)
     }
 
     fn serve(&self, request: &Verified, peer: SocketAddr, pending: &mut Option<Pending>) -> Reply {
         if request.minion().is_some_and(|minion| !self.master().fleet.confirm(minion)) {
             return Ok(reply::sign_in_again());
         }
-        let result = match (&request.sender, Query::named(&request.command)) {
-            (Sender::Minion(minion, Some(command)), _) => {
-                self.serve_minion(minion, *command, request, peer, pending)?
-            }
-            (_, Some(query)) => self.master().files.answer(query, &request.load(), asker(request, peer))?,
-            (_, None) => {
+        let result = match &request.sender {
+            Sender::Minion(minion, Some(command)) => self.serve_minion(minion, *command, request, peer, pending)?,
+            _ => {
                 let sender = request.minion().map_or("a minion", |minion| minion.id().as_str());
                 warn!("Refused '{}' from {sender}: there is no such command", request.command);
                 Map::new().finish()
@@ -423,8 +418,6 @@ impl Dispatcher {
             // None is configured.
             MinionCommand::MasterTops => Map::new().finish(),
             MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
-            // After a fault, any sealed answer would pass for an empty mine, and end up in the minion's files.
-            MinionCommand::MineGet => mine.get(minion.id(), &request.load())?,
             MinionCommand::Mine => done(mine.update(minion.id(), &request.load())),
             MinionCommand::MineDelete => done(mine.delete(minion.id(), &request.load())),
             MinionCommand::MineFlush => done(mine.flush(minion.id())),
@@ -439,7 +432,9 @@ impl Dispatcher {
                 Err(refusal) => or_empty(Err(refusal)),
             },
             MinionCommand::RegisterResources => unsupported("".packed()),
-            MinionCommand::Pillar | MinionCommand::PeerRunner => unreachable!("it takes another lane"),
+            MinionCommand::Pillar | MinionCommand::PeerRunner | MinionCommand::MineGet => {
+                unreachable!("it takes another lane")
+            }
         })
     }
 }
@@ -451,8 +446,9 @@ fn label_of(request: &Verified) -> &'static str {
     }
 }
 
-fn asker(request: &Verified, peer: SocketAddr) -> Asker<'_> {
-    Asker { peer, minion: request.minion().map(VerifiedMinion::id) }
+fn or_failure(outcome: Reply, request: &Verified, peer: SocketAddr) -> Vec<u8> {
+    let minion = request.minion().map(VerifiedMinion::id);
+    outcome.unwrap_or_else(|problem| failure(label_of(request), &request.command, peer, minion, &problem))
 }
 
 fn refuse(peer: SocketAddr, refusal: &VerifyError) -> Admitted {

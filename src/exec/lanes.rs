@@ -10,6 +10,11 @@ use crate::config::{Config, Limits};
 
 /// An LDAP login takes up to so many steps, each within `login_seconds`.
 const LOGIN_STEPS: u32 = 8;
+/// How long it may take to read a large file, or a file of each minion, from a slow disk.
+const LONG_READ: Duration = Duration::from_secs(600);
+/// For work that waits for as long as its minion does, which asks again after a time-out, but not after a refusal. It is
+/// skipped once the connection has closed.
+const PATIENCE: Duration = Duration::MAX;
 
 /// Every lane. They last as long as the process, through any reload.
 pub struct Lanes {
@@ -17,8 +22,12 @@ pub struct Lanes {
     pub render: Lane,
     /// All other requests of minions.
     pub request: Lane,
-    /// With several nodes a publication waits for the database, which pillar and files must not.
-    publish: Option<Lane>,
+    /// A publication may read each minion's grains, or wait for the database, which returns and files must not.
+    publish: Lane,
+    /// Minions' `mine.get`.
+    pub mine: Lane,
+    /// Hashing large files, and copying them to the spool.
+    pub large_file: Lane,
     pub runner: Lane,
     /// A back end may take seconds, and anyone may ask.
     pub login: Lane,
@@ -49,10 +58,9 @@ impl Lanes {
             Lane::new(name, Size { slots, queue_bytes }, limits.queue_seconds, priority)
         };
         let for_requests = |name| lane(name, limits.request_slots, limits.request_queue_bytes, Priority::Normal);
-        // These wait for as long as their minion does. It asks again after a time-out, but not after a refusal.
         let for_renders = |name, slots, queue_bytes, most, when_full| {
             let room = RoomSize { least: config.worker_threads, most, bytes: limits.render_wait_bytes };
-            Lane::new(name, Size { slots, queue_bytes }, Duration::MAX, Priority::Low)
+            Lane::new(name, Size { slots, queue_bytes }, PATIENCE, Priority::Low)
                 .with_waiting_room(room, when_full)
         };
         let render =
@@ -65,6 +73,7 @@ impl Lanes {
             WhenFull::KeepSlot,
         );
         let healing = for_renders("healing", 1, limits.render_queue_bytes, limits.render_waits, WhenFull::KeepSlot);
+        let patient = |name, slots, queue_bytes| Lane::new(name, Size { slots, queue_bytes }, PATIENCE, Priority::Low);
         let [events, runners, wheel, long] =
             ["events", "runners", "wheel", "long"].map(|name| lane(name, 0, 0, Priority::Normal));
         let reactor = ReactorLanes { events, runners, wheel, long };
@@ -74,7 +83,9 @@ impl Lanes {
                 .start_threads()?,
             render: render.start_threads()?,
             request: for_requests("request").start_threads()?,
-            publish: config.store.is_some().then(|| for_requests("publish").start_threads()).transpose()?,
+            publish: for_requests("publish").start_threads()?,
+            mine: patient("mine", limits.mine_slots, limits.mine_queue_bytes),
+            large_file: patient("large_file", limits.large_file_slots, limits.large_file_queue_bytes),
             runner: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Normal).start_threads()?,
             login: lane("login", limits.login_slots, limits.login_queue_bytes, Priority::Low),
             python,
@@ -86,7 +97,7 @@ impl Lanes {
     }
 
     pub fn publish(&self) -> &Lane {
-        self.publish.as_ref().unwrap_or(&self.request)
+        &self.publish
     }
 
     /// Those whose work somebody awaits.
@@ -123,6 +134,8 @@ impl Lanes {
             render,
             request,
             publish,
+            mine,
+            large_file,
             runner,
             login,
             python,
@@ -131,19 +144,18 @@ impl Lanes {
             reactor: _,
             orchestrations: _,
         } = self;
-        let mut lanes = vec![
+        vec![
             (sign_in, Duration::ZERO),
             (render, limits.render_seconds),
             (request, Duration::ZERO),
+            (publish, limits.store_seconds),
+            (mine, LONG_READ),
+            (large_file, LONG_READ),
             (runner, limits.git_fetch_seconds),
             (login, (limits.login_seconds * LOGIN_STEPS).max(limits.python_seconds)),
             (python, limits.render_seconds.max(limits.python_seconds)),
             (api, Duration::ZERO),
-        ];
-        if let Some(publish) = publish {
-            lanes.push((publish, limits.store_seconds));
-        }
-        lanes
+        ]
     }
 }
 

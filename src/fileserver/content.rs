@@ -4,10 +4,11 @@
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use openssl::hash::{Hasher, MessageDigest};
+use parking_lot::Mutex;
 
 use super::gitfs::GitFile;
 use super::spool::Spool;
@@ -19,6 +20,12 @@ use crate::source::Stamp;
 use crate::util::cache::Cache;
 
 const SMALL_BYTES: u64 = 64 << 10;
+/// Going through a file of up to this size takes no longer than serving one chunk.
+const BRIEF_BYTES: u64 = 1 << 20;
+
+/// Whoever goes through the whole of one large file holds this meanwhile. The others wait for it, and find the work done.
+pub type Turns = Arc<TurnLock>;
+type TurnLock = tokio::sync::Mutex<()>;
 
 /// A file that a backend has found for a request.
 pub struct Found {
@@ -56,7 +63,11 @@ pub struct Contents {
     config: Arc<Config>,
     small: Cache<Arc<Vec<u8>>>,
     digests: Cache<Arc<str>>,
+    /// Apart, so that many small files cannot push out a digest that took minutes.
+    large_digests: Cache<Arc<str>>,
     spool: Spool,
+    /// By the identity of each large file that somebody waits for.
+    turns: Mutex<foldhash::HashMap<Arc<[u8]>, Weak<TurnLock>>>,
 }
 
 impl Found {
@@ -120,9 +131,12 @@ impl Body {
 
 impl Contents {
     pub fn new(config: Arc<Config>) -> Self {
+        let quarter = config.limits.file_hash_cache_bytes / 4;
         Contents {
             small: Cache::new("file", config.limits.file_cache_bytes),
-            digests: Cache::new("file_hash", config.limits.file_hash_cache_bytes),
+            digests: Cache::new("file_hash", 3 * quarter),
+            large_digests: Cache::new("large_file_hash", quarter),
+            turns: Mutex::default(),
             spool: Spool::new(&config),
             config,
         }
@@ -131,22 +145,24 @@ impl Contents {
     pub fn clear(&self) {
         self.small.clear();
         self.digests.clear();
+        self.large_digests.clear();
         self.spool.clear();
     }
 
     /// In hex, of the kind that `hash_type` names.
     pub fn digest(&self, found: &Found, io_mode: IoMode) -> Result<Arc<str>, FileError> {
         let version = found.version();
-        if let Some(digest) = self.digests.get(&version.key()) {
+        let digests = if version.size > BRIEF_BYTES { &self.large_digests } else { &self.digests };
+        if let Some(digest) = digests.get(&version.key()) {
             return Ok(digest);
         }
-        io_mode.may_wait()?;
+        self.may_read_whole(&version, io_mode)?;
         let kind = MessageDigest::from_name(self.config.hash_type).ok_or("OpenSSL lacks the hash_type".to_owned())?;
         let mut hasher = Hasher::new(kind).map_err(|error| found.failed(error.into()))?;
         found.copy(&mut hasher)?;
         let digest: Arc<str> = hex(&hasher.finish().map_err(|error| found.failed(error.into()))?).into();
         if version.reading == 0 {
-            self.digests.insert(&version.key(), digest.clone(), digest.len());
+            digests.insert(&version.key(), digest.clone(), digest.len());
         }
         Ok(digest)
     }
@@ -161,7 +177,14 @@ impl Contents {
     }
 
     /// Reads from the file itself. It keeps a copy if that is small, or if later chunks will need it.
-    pub fn chunk(&self, found: &Found, version: &Version, offset: u64, length: usize) -> Result<Vec<u8>, FileError> {
+    pub fn chunk(
+        &self,
+        found: &Found,
+        version: &Version,
+        offset: u64,
+        length: usize,
+        io_mode: IoMode,
+    ) -> Result<Vec<u8>, FileError> {
         let key = version.key();
         let size = version.size;
         let spooled = || self.spool.keep(&key, size, |file| found.copy(file)).map(Body::Spooled);
@@ -172,10 +195,14 @@ impl Contents {
             self.small.insert(&key, bytes.clone(), bytes.len());
             Body::Memory(bytes)
         } else if matches!(found.source, Source::Git(_)) {
+            self.may_read_whole(version, io_mode)?;
             spooled().map_err(|halt| found.failed(io::Error::other(halt.to_string())))?
         } else {
             // A copy only lets a download outlive an edit, so one that cannot be made is done without.
             let is_worth_a_copy = offset == 0 && size > length as u64 && self.spool.has_room_to_spare(size);
+            if is_worth_a_copy {
+                self.may_read_whole(version, io_mode)?;
+            }
             let warn =
                 |halt: &FileError| tracing::warn!("Serving {} without a copy: {halt}", sanitize(&found.location));
             match is_worth_a_copy.then(spooled).and_then(|body| body.inspect_err(warn).ok()) {
@@ -184,6 +211,21 @@ impl Contents {
             }
         };
         body.chunk(offset, length).map_err(|error| found.failed(error))
+    }
+
+    fn may_read_whole(&self, version: &Version, io_mode: IoMode) -> Result<(), FileError> {
+        io_mode.may_wait()?;
+        if io_mode == IoMode::Blocking || version.size <= BRIEF_BYTES {
+            return Ok(());
+        }
+        let mut all = self.turns.lock();
+        if let Some(turns) = all.get(&version.identity).and_then(Weak::upgrade) {
+            return Err(FileError::Long(turns));
+        }
+        all.retain(|_, turns| turns.strong_count() > 0);
+        let turns = Turns::default();
+        all.insert(version.identity.clone(), Arc::downgrade(&turns));
+        Err(FileError::Long(turns))
     }
 }
 

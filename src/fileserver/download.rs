@@ -88,7 +88,7 @@ impl Files {
             let found = found.map_or_else(|| self.find(wanted, io_mode), |found| Ok(Some(found)))?;
             let found = found.filter(|found| found.version().looks_like(&version));
             let found = found.ok_or_else(|| FileError::Changed(wanted.name()))?;
-            self.contents.chunk(&found, &version, offset, length)?
+            self.contents.chunk(&found, &version, offset, length, io_mode)?
         };
         Ok(Some((version, chunk)))
     }

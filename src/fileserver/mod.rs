@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 pub use self::download::Asker;
 
+pub use self::content::Turns;
 use self::content::{Contents, Found, Source, Version};
 use self::gitfs::Gitfs;
 use self::root_watch::RootWatch;
@@ -78,6 +79,13 @@ pub struct Files {
     state_options: Vec<(&'static str, Vec<u8>)>,
 }
 
+/// What came of a request that was not to take long.
+pub enum Brief {
+    Reply(Vec<u8>),
+    /// A large file has to be hashed or copied first, which [`Files::answer`] does.
+    Long(Turns),
+}
+
 #[derive(Clone, Copy)]
 enum Listing {
     Files,
@@ -92,6 +100,8 @@ type Paths = Arc<[String]>;
 #[derive(Clone, Copy, PartialEq)]
 enum IoMode {
     NonBlocking,
+    /// It may, but not go through the whole of a large file.
+    Brief,
     Blocking,
 }
 
@@ -99,6 +109,8 @@ enum IoMode {
 enum FileError {
     #[error("it cannot be answered at once")]
     WouldWait,
+    #[error("it needs the whole of a large file")]
+    Long(Turns),
     #[error("{0} changed while it was being sent")]
     Changed(String),
     #[error(transparent)]
@@ -179,11 +191,16 @@ impl Files {
     /// Blocks on the disk. An error must make the minion raise: it takes any ordinary reply for the whole truth,
     /// and deletes what a list lacks.
     pub fn answer(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Result<Vec<u8>, String> {
-        let attempt = || self.reply(query, load, asker, IoMode::Blocking);
-        let early = std::iter::repeat_with(attempt)
-            .take(ATTEMPTS - 1)
-            .find(|reply| !matches!(reply, Err(FileError::Changed(_))));
-        early.unwrap_or_else(attempt).map_err(|halt| halt.to_string())
+        self.steady_reply(query, load, asker, IoMode::Blocking).map_err(|halt| halt.to_string())
+    }
+
+    /// Like [`Files::answer`], but it leaves large files alone.
+    pub fn answer_briefly(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>) -> Result<Brief, String> {
+        match self.steady_reply(query, load, asker, IoMode::Brief) {
+            Ok(reply) => Ok(Brief::Reply(reply)),
+            Err(FileError::Long(turns)) => Ok(Brief::Long(turns)),
+            Err(halt) => Err(halt.to_string()),
+        }
     }
 
     /// `backends` is Salt's `backend` argument: those to ask, or each with a `-` those to leave out. Empty means all.
@@ -233,6 +250,21 @@ impl Files {
                 names.iter().filter_map(|name| Backend::named(name)).filter(|one| configured.contains(one)).collect()
             }
         }
+    }
+
+    /// Tries again if the file changes while it is read.
+    fn steady_reply(
+        &self,
+        query: Query,
+        load: &Fields<'_>,
+        asker: Asker<'_>,
+        io_mode: IoMode,
+    ) -> Result<Vec<u8>, FileError> {
+        let attempt = || self.reply(query, load, asker, io_mode);
+        let early = std::iter::repeat_with(attempt)
+            .take(ATTEMPTS - 1)
+            .find(|reply| !matches!(reply, Err(FileError::Changed(_))));
+        early.unwrap_or_else(attempt)
     }
 
     fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
@@ -323,7 +355,7 @@ impl Files {
     fn find_in_git(&self, Wanted { env, path, .. }: &Wanted, io_mode: IoMode) -> Result<Option<Found>, FileError> {
         let file = match io_mode {
             IoMode::NonBlocking => self.gitfs.recall(env, path).ok_or(FileError::WouldWait)?,
-            IoMode::Blocking => self.gitfs.find(env, path)?,
+            IoMode::Brief | IoMode::Blocking => self.gitfs.find(env, path)?,
         };
         Ok(file.map(|file| Found {
             path: path.clone(),
@@ -347,7 +379,7 @@ impl Files {
 
 impl IoMode {
     fn may_wait(self) -> Result<(), FileError> {
-        if self == IoMode::Blocking { Ok(()) } else { Err(FileError::WouldWait) }
+        if self == IoMode::NonBlocking { Err(FileError::WouldWait) } else { Ok(()) }
     }
 }
 

@@ -36,7 +36,7 @@ impl Roots {
 
     /// The file of the first root that has it.
     pub fn find(&self, wanted: &Wanted, io_mode: IoMode) -> Result<Option<Found>, FileError> {
-        if io_mode == IoMode::Blocking {
+        if io_mode != IoMode::NonBlocking {
             return self.watching(&wanted.env, || self.search(wanted, io_mode));
         }
         let found = self.search(wanted, io_mode)?;
@@ -77,7 +77,9 @@ impl Roots {
                 IoMode::NonBlocking => {
                     root.glance(path).ok_or(FileError::WouldWait)?.map(|metadata| Source::Disk(None, metadata))
                 }
-                IoMode::Blocking => root.open(path)?.map(|(file, metadata)| Source::Disk(Some(file), metadata)),
+                IoMode::Brief | IoMode::Blocking => {
+                    root.open(path)?.map(|(file, metadata)| Source::Disk(Some(file), metadata))
+                }
             };
             if let Some(source) = source {
                 return Ok(Some(Found { path: path.clone(), location, source }));

@@ -21,7 +21,7 @@ pub struct Spool {
     folder: PathBuf,
     limit: u64,
     copies: Cache<Arc<Spooled>>,
-    /// How many copies were begun. It is held while one is made, so a crowd that wants one file copies it once.
+    /// How many copies were begun.
     count: Mutex<u64>,
 }
 
@@ -59,21 +59,22 @@ impl Spool {
             LIMIT_HITS.count("file_spool_bytes");
             return Err(format!("it does not fit in {} bytes (saltern: file_spool_bytes)", self.limit).into());
         }
-        let mut count = self.count.lock();
-        if let Some(file) = self.open(key) {
-            return Ok(file);
-        }
-        if *count == 0 {
-            disk::remove_tree(&self.folder)?;
-        }
-        disk::make_private_dir(&self.folder)?;
-        *count += 1;
-        let copy = Spooled(self.folder.join(count.to_string()));
+        let copy = self.next_place()?;
         let created = File::options().read(true).write(true).create_new(true).mode(disk::PRIVATE).open(&copy.0);
         let mut file = created.map_err(disk::Error::to("write", &copy.0))?;
         fill(&mut file)?;
         self.copies.insert(key, Arc::new(copy), size as usize);
         Ok(file)
+    }
+
+    fn next_place(&self) -> Result<Spooled, FileError> {
+        let mut count = self.count.lock();
+        if *count == 0 {
+            disk::remove_tree(&self.folder)?;
+        }
+        disk::make_private_dir(&self.folder)?;
+        *count += 1;
+        Ok(Spooled(self.folder.join(count.to_string())))
     }
 }
 

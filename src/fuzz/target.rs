@@ -52,7 +52,8 @@ pub fn check(choice: usize, data: &[u8]) {
         let outcome = minion.matches(kind, text, delimiter);
 
         let needs = Needs::of(&NODEGROUPS, Target { kind, text, delimiter });
-        let read = |words: &[&str]| unpack(&excerpt(if words.is_empty() { &[] } else { &PACKED }, words));
+        let whole = Packed::parse(&PACKED).unwrap();
+        let read = |words: &[&str]| if words.is_empty() { Value::None } else { unpack(&excerpt(whole, words)) };
         let selected = Subject { grains: read(&needs.grains), pillar: read(&needs.pillar), ..minion };
         assert_eq!(selected.matches(kind, text, delimiter), outcome);
 

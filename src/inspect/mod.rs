@@ -30,6 +30,7 @@ use crate::sls::{Evaluator, Request, Views};
 use crate::source::git::Mirrors;
 use crate::store::keys::{KeyStore, Status};
 use crate::store::pillar_errors::Report;
+use crate::targeting::Selector;
 
 /// Renders pillars for a command, from the configuration and the daemon's records.
 pub struct Inspector {
@@ -60,9 +61,10 @@ impl Inspector {
         let root_watch = Arc::new(RootWatch::of_command(&config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Arc::new(Python::new(config.clone(), files));
+        let selector = Arc::new(Selector::new(&config));
         Ok(Inspector {
             records: Records::new(&crate::store::Stores::local(&config)),
-            evaluator: Evaluator::new(config, mirrors, root_watch, python)?,
+            evaluator: Evaluator::new(config, mirrors, root_watch, python, selector)?,
             show_secrets,
             given,
         })

@@ -2,24 +2,12 @@
 //!
 //! In Salt 3007: `salt.utils.minions.CkMinions.check_minions`.
 
-use std::sync::Arc;
-
 use super::Jobs;
 use super::publish::{Error, PublishRequest};
 use crate::config::Config;
-use crate::model::target::{Expanded, Kind, Nodegroups, Subject};
-use crate::model::{Arena, Fields, MinionId, Packed, Value, glob};
-use crate::store::minion_data::Part;
-use crate::targeting::{Needs, Selector, Target, excerpt};
-
-/// What the cache has of one minion's grains or pillar.
-pub(super) enum Cached {
-    /// A packed map of the keys that the target names.
-    Excerpt(Arc<[u8]>),
-    Nothing,
-    /// The cache is off, or the file cannot be read. The minion may match anything.
-    Unknown,
-}
+use crate::model::target::{Expanded, Kind};
+use crate::model::{Fields, MinionId, glob};
+use crate::targeting::{self, Selector, Target};
 
 /// The minions that a target should reach, and the ids that it names and that have no key.
 #[derive(Default)]
@@ -45,8 +33,10 @@ impl Jobs {
                 Ok(Forecast { missing: Vec::new(), ..self.forecast_list(vec![target.expression()]) })
             }
             _ => {
-                let cached = |id: &MinionId, part, words: &[&str]| self.excerpts.of(id, part, words);
-                let minions = candidates(&self.config, self.fleet.accepted(), target, order.delimiter(), cached)?;
+                let mut minions = candidates(&self.selector, target, order.delimiter())?;
+                // A file among the accepted keys may hold no key.
+                minions.retain(|id| self.fleet.is_accepted(id.as_str()));
+                minions.sort();
                 Ok(Forecast { minions, missing: self.forecast_list(target.listed()).missing })
             }
         }
@@ -67,76 +57,16 @@ impl Jobs {
 
 /// The forecast without a daemon, from the keys and the cache on disk.
 pub fn preview(config: &Config, target: &Expanded, delimiter: &str) -> Result<Vec<MinionId>, String> {
-    let selector = Selector::new(config);
-    let accepted = selector.accepted().map_err(|error| error.to_string())?;
-    let cached = |id: &MinionId, part, words: &[&str]| match selector.cached(id, part) {
-        Ok(Some(packed)) => Cached::Excerpt(excerpt(&packed, words).into()),
-        Ok(None) => Cached::Nothing,
-        Err(_) => Cached::Unknown,
-    };
-    candidates(config, accepted, target, delimiter, cached).map_err(|error| error.to_string())
+    candidates(&Selector::new(config), target, delimiter).map_err(|error| error.to_string())
 }
 
-/// A minion without cached data has no grain and no pillar key, as in Salt's `CkMinions._check_cache_minions`. It is
-/// in every subnet, as in `_check_ipcidr_minions`.
-fn candidates(
-    config: &Config,
-    accepted: impl IntoIterator<Item = MinionId>,
-    target: &Expanded,
-    delimiter: &str,
-    cached: impl Fn(&MinionId, Part, &[&str]) -> Cached,
-) -> Result<Vec<MinionId>, Error> {
-    let nodegroups = &Nodegroups::new();
-    let kind = target.kind();
-    let text = target.expression();
-    let needs = Needs::of(nodegroups, Target { kind, text, delimiter });
-    let (kind_without_grains, text_without_grains) = in_every_subnet(kind, text);
-    let mut arena = Arena::default();
-    let mut minions = Vec::new();
-    for id in accepted {
-        let read = |part, words: &[&str]| match () {
-            () if words.is_empty() => Cached::Nothing,
-            () if config.minion_data_cache => cached(&id, part, words),
-            () => Cached::Unknown,
-        };
-        let may_match = || {
-            let grains = read(Part::Grains, &needs.grains);
-            let pillar = read(Part::Pillar, &needs.pillar);
-            let subject =
-                Subject { id: id.as_str(), grains: grains.value(&arena), pillar: pillar.value(&arena), nodegroups };
-            let matches = match grains {
-                Cached::Nothing => subject.matches(kind_without_grains, &text_without_grains, delimiter),
-                _ => subject.matches(kind, text, delimiter),
-            };
-            matches.map(|matches| matches || matches!((&grains, &pillar), (Cached::Unknown, _) | (_, Cached::Unknown)))
-        };
-        if config.limits.render_budget().run(may_match).map_err(Error::Costly)?? {
-            minions.push(id);
-        }
-        arena.reset();
-    }
-    Ok(minions)
-}
-
-/// The target with `*` in place of each subnet.
-fn in_every_subnet(kind: Kind, text: &str) -> (Kind, String) {
-    match kind {
-        Kind::Subnet => (Kind::Glob, "*".into()),
-        Kind::Compound(_) => {
-            let words = text.split_whitespace().map(|word| if word.starts_with("S@") { "*" } else { word });
-            (kind, words.collect::<Vec<_>>().join(" "))
-        }
-        _ => (kind, text.into()),
-    }
-}
-
-impl Cached {
-    fn value<'a>(&self, arena: &'a Arena) -> Value<'a> {
-        match self {
-            Cached::Excerpt(packed) => {
-                Packed::parse(arena.slice(packed)).map_or(Value::None, |map| map.to_value(arena))
-            }
-            Cached::Nothing | Cached::Unknown => Value::None,
-        }
-    }
+/// In Salt's order, which ignores case.
+pub fn candidates(selector: &Selector, target: &Expanded, delimiter: &str) -> Result<Vec<MinionId>, Error> {
+    selector.forecast(Target { kind: target.kind(), text: target.expression(), delimiter }).map_err(|error| match error
+    {
+        targeting::Error::Target(error) => Error::Target(error),
+        targeting::Error::Costly(abort) => Error::Costly(abort),
+        targeting::Error::Store(error) => Error::Store(error),
+        targeting::Error::NoCache => unreachable!("without the cache, a minion may match anything"),
+    })
 }

@@ -3,7 +3,6 @@
 pub mod batch_runs;
 mod commits;
 mod copies;
-mod excerpts;
 pub mod follow;
 pub mod forecast;
 pub mod gather;
@@ -23,7 +22,6 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 
 use self::batch_runs::BatchRuns;
-use self::excerpts::Excerpts;
 pub use self::publish::{Error as PublishError, Publication, PublishRequest, Published};
 pub use self::replication::Pending;
 pub use self::returns::Receipt;
@@ -38,6 +36,7 @@ use crate::source::git::Mirrors;
 use crate::store::jobs::{JobCache, Shortage};
 use crate::store::replication::Replication;
 use crate::store::{self, Stores};
+use crate::targeting::Selector;
 use crate::util::broadcast::{Broadcast, Reader};
 use crate::util::cache::Cache;
 use crate::util::metrics::LIMIT_HITS;
@@ -48,7 +47,7 @@ pub struct Jobs {
     config: Arc<Config>,
     fleet: Arc<Fleet>,
     events: Arc<Events>,
-    excerpts: Arc<Excerpts>,
+    selector: Arc<Selector>,
     mirrors: Arc<Mirrors>,
     activity: Arc<Activity>,
     replication: Replication,
@@ -73,6 +72,7 @@ impl Jobs {
         stores: &Stores,
         mirrors: Arc<Mirrors>,
         activity: Arc<Activity>,
+        selector: Arc<Selector>,
     ) -> Self {
         let cache = stores.jobs.clone();
         Jobs {
@@ -81,7 +81,7 @@ impl Jobs {
             cache,
             publications: Broadcast::new(config.limits.subscriber_backlog_bytes).into(),
             assigned: Cache::new("replay", config.limits.replay_cache_bytes).into(),
-            excerpts: Excerpts::new(stores.minion_data.clone(), config.limits.target_cache_bytes).into(),
+            selector,
             outbox: Outbox::new("master_job_cache", &config).into(),
             in_order: Arc::default(),
             last_jid_time: Arc::default(),
@@ -93,8 +93,8 @@ impl Jobs {
         }
     }
 
-    pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>) -> Self {
-        Jobs { config, mirrors, ..self.clone() }
+    pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>, selector: Arc<Selector>) -> Self {
+        Jobs { config, mirrors, selector, ..self.clone() }
     }
 
     /// Publications from now on.

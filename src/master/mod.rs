@@ -24,6 +24,7 @@ use crate::python::Python;
 use crate::sls::Evaluator;
 use crate::source::git::Mirrors;
 use crate::store::Stores;
+use crate::targeting::Selector;
 
 /// All that the daemon serves, under one configuration.
 pub struct Master {
@@ -44,6 +45,7 @@ pub struct Master {
     pub reactor: ReactorMap,
     /// The release of Salt that the master stands in for, such as `3007.16`.
     pub salt_release: String,
+    pub selector: Arc<Selector>,
     pub sign_ins: Arc<SignIns>,
     pub stores: Stores,
 }
@@ -67,7 +69,9 @@ impl Master {
         let root_watch = Arc::new(RootWatch::of_daemon(config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
-        let evaluator = Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
+        let selector = Arc::new(Selector::of_daemon(config));
+        let evaluator =
+            Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone(), selector.clone())?);
         let healer = Healer::new(evaluator.clone(), &stores).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
         let presence = Arc::new(Presence::new(fleet.clone(), activity.last_seen()));
@@ -75,12 +79,21 @@ impl Master {
         // The daemon reads it again each second, and logs the fault then.
         _ = reactor.refresh();
         Ok(Master {
-            access: Access::open(config, &stores, python.clone()).map_err(|error| error.to_string())?,
+            access: Access::open(config, &stores, python.clone(), selector.clone())
+                .map_err(|error| error.to_string())?,
             config: config.clone(),
             files,
-            jobs: Jobs::new(config.clone(), fleet.clone(), events.clone(), &stores, mirrors.clone(), activity.clone()),
+            jobs: Jobs::new(
+                config.clone(),
+                fleet.clone(),
+                events.clone(),
+                &stores,
+                mirrors.clone(),
+                activity.clone(),
+                selector.clone(),
+            ),
             lanes: Arc::new(Lanes::start(config).map_err(|error| format!("cannot start a thread: {error}"))?),
-            mine: Mine::new(config.clone(), minion_data.clone()),
+            mine: Mine::new(config.clone(), minion_data.clone(), selector.clone()),
             peers: Peers::new(config.clone()),
             pillar: PillarRequests { config: config.clone(), evaluator, healer, minion_data, events: events.clone() },
             sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
@@ -89,6 +102,7 @@ impl Master {
             reactor,
             activity,
             salt_release,
+            selector,
             mirrors,
             events,
             fleet,

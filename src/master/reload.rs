@@ -16,7 +16,9 @@ impl Master {
         let files = Arc::new(self.files.successor(config.clone(), mirrors.clone()));
         let python = Arc::new(Python::new(config.clone(), files.clone()));
         let root_watch = self.pillar.evaluator.root_watch.clone();
-        let evaluator = Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone())?);
+        let selector = Arc::new(self.selector.successor(&config));
+        let evaluator =
+            Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone(), selector.clone())?);
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {
@@ -24,14 +26,17 @@ impl Master {
             self.refuse_newly_missing(&config, &mirrors)?;
         }
         Ok(Master {
-            access: self.access.successor(&config, python.clone()).map_err(|error| error.to_string())?,
+            access: self
+                .access
+                .successor(&config, python.clone(), selector.clone())
+                .map_err(|error| error.to_string())?,
             activity: self.activity.clone(),
             events: self.events.clone(),
             files,
             fleet: self.fleet.clone(),
-            jobs: self.jobs.successor(config.clone(), mirrors.clone()),
+            jobs: self.jobs.successor(config.clone(), mirrors.clone(), selector.clone()),
             lanes: self.lanes.clone(),
-            mine: self.mine.successor(config.clone()),
+            mine: self.mine.successor(config.clone(), selector.clone()),
             peers: self.peers.successor(config.clone()),
             pillar: PillarRequests {
                 config: config.clone(),
@@ -44,6 +49,7 @@ impl Master {
             python,
             reactor,
             salt_release: self.salt_release.clone(),
+            selector,
             sign_ins: self.sign_ins.clone(),
             stores: self.stores.clone(),
             mirrors,

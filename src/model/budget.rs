@@ -170,6 +170,14 @@ pub fn lend<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
+/// For work that the asker cannot make larger, such as reading a minion's cached data. It costs no steps, memory or time.
+pub fn aside<T>(work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let outcome = Budget::UNLIMITED.run(work);
+    ACCOUNT.with(|account| account.deadline.set(account.deadline.get().map(|deadline| deadline + start.elapsed())));
+    outcome.unwrap_or_else(|reason| abort(reason))
+}
+
 /// Call before or while building a text or buffer of this length.
 #[inline]
 pub fn allow_output(bytes: usize) {

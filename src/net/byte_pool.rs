@@ -112,6 +112,11 @@ impl<'p> BytePermit<'p> {
         }
     }
 
+    /// Gives back all that it holds.
+    pub fn release(&mut self) {
+        *self = self.pool.charge();
+    }
+
     /// Runs one step of reading or writing.
     pub async fn step(&self, step: impl Future<Output = Result<(), ConnectionError>>) -> Result<(), ConnectionError> {
         let mut step = std::pin::pin!(step);

@@ -33,6 +33,7 @@ use crate::python::Python;
 use crate::render::{Failure, Renderers, Secrets};
 use crate::source::git::{Commit, Mirrors, View};
 use crate::store::pillar_errors::Report;
+use crate::targeting::Selector;
 use crate::util::metrics::RENDERS;
 
 /// What all renders of one configuration share: the sources of files, the renderers, the key ring and Python.
@@ -41,6 +42,7 @@ pub struct Evaluator {
     pub mirrors: Arc<Mirrors>,
     pub root_watch: Arc<RootWatch>,
     pub python: Arc<Python>,
+    pub selector: Arc<Selector>,
     pub gpg_home: GpgHome,
     pub renderers: Renderers,
     remotes: Vec<Remote>,
@@ -121,12 +123,14 @@ impl Evaluator {
         mirrors: Arc<Mirrors>,
         root_watch: Arc<RootWatch>,
         python: Arc<Python>,
+        selector: Arc<Selector>,
     ) -> Result<Self, Diagnostic> {
         let renderers = Renderers::new(config.clone())?;
         Ok(Evaluator {
             mirrors,
             root_watch,
             python,
+            selector,
             remotes: config.pillar.git_remotes(),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
             log: FaultLog::new(config.limits.error_log_cache_bytes),

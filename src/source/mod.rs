@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use directory::{Directory, Entry};
 pub use identity::Identity;
-pub use stamp::{Stamp, Witnesses};
+pub use stamp::{Stamp, Witnesses, is_local};
 
 use crate::model::RelPath;
 use crate::model::text::sanitize;

@@ -64,7 +64,8 @@ impl Witnesses {
     }
 }
 
-pub(super) fn is_local(path: &Path, file: &Metadata) -> bool {
+/// Whether it is on a file system that no other machine changes.
+pub fn is_local(path: &Path, file: &Metadata) -> bool {
     let ask = || rustix::fs::statfs(path).map(|system| (LOCAL_FILE_SYSTEMS.contains(&(system.f_type as u32)), 0));
     IS_LOCAL.get_or_make(&file.dev().to_le_bytes(), ask) == Ok(true)
 }

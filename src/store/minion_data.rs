@@ -1,6 +1,8 @@
 //! Salt's minion data cache: the grains and pillar of each minion's last pillar request.
 
+mod reading;
 mod takeover;
+mod watch;
 
 use std::fs::Metadata;
 use std::io::Read;
@@ -9,6 +11,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::watch::{Changes, Watch};
 use super::disk::{self, Error, Survives};
 use super::replication::{Kind, Replication};
 use super::versioned::{self, Versioned};
@@ -32,7 +35,7 @@ pub enum Layout {
 }
 
 /// One kind of a minion's cached data.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Grains,
     Pillar,
@@ -61,6 +64,8 @@ pub struct MinionData {
 }
 
 impl Part {
+    pub const ALL: [Part; 3] = [Part::Grains, Part::Pillar, Part::Mine];
+
     fn name(self) -> &'static str {
         BANKS[self as usize]
     }
@@ -96,29 +101,20 @@ impl MinionData {
         }
     }
 
-    /// One well-formed packed value, from the layout that has the newer file.
-    pub fn read(&self, id: &MinionId, part: Part) -> Result<Option<Vec<u8>>, Error> {
-        let (path, is_banked, _) = self.newer_file(id, part);
-        let Some(content) = disk::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
-        let whole = Packed::parse(&content).map_err(|error| Error::unusable(&path, error))?;
-        let is_alone = is_banked || matches!(part, Part::Mine);
-        Ok(if is_alone { Some(content) } else { whole.get(part.name()).map(|part| part.raw().to_vec()) })
-    }
-
     /// Of the file that [`MinionData::read`] would read.
     pub fn metadata(&self, id: &MinionId, part: Part) -> Option<Metadata> {
         self.newer_file(id, part).2
     }
 
     pub fn write_mine(&self, id: &MinionId, packed: &[u8]) -> Result<(), Error> {
-        let [shared, banked] = self.mine_files(id);
+        let [shared, banked] = self.files(id, Part::Mine);
         let (current, other) = if self.layout == Layout::Banks { (banked, shared) } else { (shared, banked) };
         update(&current, packed).map(self.announcer(Kind::Mine, id))?;
         disk::remove(&other).map(drop)
     }
 
     pub fn remove_mine(&self, id: &MinionId) -> Result<(), Error> {
-        self.mine_files(id).iter().try_for_each(|path| disk::remove(path).map(self.announcer(Kind::Mine, id)))
+        self.files(id, Part::Mine).iter().try_for_each(|path| disk::remove(path).map(self.announcer(Kind::Mine, id)))
     }
 
     pub fn write_last_request(&self, id: &MinionId, last_request: &LastRequest) -> Result<(), Error> {
@@ -168,20 +164,21 @@ impl MinionData {
         Ok(())
     }
 
-    /// With whether it is in a bank, and its metadata if it exists.
+    /// With whether the part has it to itself, and its metadata if it exists.
     fn newer_file(&self, id: &MinionId, part: Part) -> (PathBuf, bool, Option<Metadata>) {
-        let shared = self.own_directory(id).join(if let Part::Mine = part { "mine.p" } else { "data.p" });
-        let [shared, banked] =
-            [(shared, false), (self.in_bank(part.name(), id.as_str()), true)].map(|(path, is_banked)| {
-                let metadata = path.metadata().ok();
-                (path, is_banked, metadata)
-            });
+        let [shared, banked] = self.files(id, part);
+        let [shared, banked] = [(shared, part == Part::Mine), (banked, true)].map(|(path, is_alone)| {
+            let metadata = path.metadata().ok();
+            (path, is_alone, metadata)
+        });
         let modified = |metadata: &Option<Metadata>| metadata.as_ref()?.modified().ok().map(disk::recency);
         if modified(&banked.2) > modified(&shared.2) { banked } else { shared }
     }
 
-    fn mine_files(&self, id: &MinionId) -> [PathBuf; 2] {
-        [self.own_directory(id).join("mine.p"), self.in_bank("mine", id.as_str())]
+    /// In the minion's own directory, and in a bank.
+    fn files(&self, id: &MinionId, part: Part) -> [PathBuf; 2] {
+        let name = if part == Part::Mine { "mine.p" } else { "data.p" };
+        [self.own_directory(id).join(name), self.in_bank(part.name(), id.as_str())]
     }
 
     /// Removes a part from both layouts, or only one `entry` of the mine.

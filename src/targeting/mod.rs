@@ -1,24 +1,49 @@
-//! Which accepted minions a target means, judged by their cached grains and pillar.
+//! Which accepted minions a target means, judged by their cached grains and pillar. Jobs, rights, the mine and the
+//! `cache.*` runners all ask here, and share one index of what is on disk.
 
-use std::collections::BTreeSet;
+mod excerpts;
+mod index;
+mod matching;
+mod needs;
+#[cfg(test)]
+mod tests;
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use self::index::Index;
+pub use self::index::{Column, Minion};
+use self::matching::{Purpose, Verdicts};
+pub use self::needs::{Needs, excerpt};
 use crate::config::Config;
+use crate::model::budget::{self, Abort, Budget};
 use crate::model::lookup::Pattern;
-use crate::model::pack::map_header;
-use crate::model::target::{self, Kind, Nodegroups, Subject};
-use crate::model::{Arena, MinionId, Packed, Value, budget, wrong_type};
-use crate::store::keys::{KeyStore, Status};
-use crate::store::minion_data::{Layout, MinionData, Part};
+use crate::model::pack::Verbatim;
+use crate::model::target::{self, Kind, Nodegroups};
+use crate::model::text::shorten;
+use crate::model::{MinionId, PackedBuf, Value, glob, wrong_type};
+use crate::store::minion_data::Part;
+use crate::util::cache::Cache;
 
-/// Matches targets against the keys and the cache on disk.
-pub struct Selector<'c> {
-    config: &'c Config,
-    keys: KeyStore,
-    data: MinionData,
+/// What reading one file costs of a budget. Its size and time are not counted: they are the fleet's, not the asker's.
+const READ_STEPS: usize = 500;
+/// Verdicts get one of so many shares of `target_cache_bytes`, and excerpts the others.
+const CACHE_SHARES: usize = 8;
+
+/// Matches targets against the keys and the cache on disk, under one configuration.
+pub struct Selector {
+    index: Arc<Index>,
+    /// By target. The lock makes those who ask at once get the same entry.
+    verdicts: Mutex<Cache<Arc<Mutex<Verdicts>>>>,
+    nodegroups: Nodegroups,
+    keeps_data: bool,
+    keeps_mine: bool,
+    budget: Budget,
 }
 
 /// An expression, with its type and the delimiter of its keys.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Target<'t> {
     pub kind: Kind,
     pub text: &'t str,
@@ -34,116 +59,123 @@ pub enum Error {
     Store(#[from] crate::store::Error),
     #[error("it needs the minions' cached data, and minion_data_cache is off")]
     NoCache,
+    #[error(transparent)]
+    Costly(Abort),
 }
 
-/// The words of a target that look at grains, and those that look at pillar.
-#[derive(Default)]
-pub struct Needs<'t> {
-    pub grains: Vec<&'t str>,
-    pub pillar: Vec<&'t str>,
-}
+impl Selector {
+    /// For a command. It learns of changes by looking at each file's metadata.
+    pub fn new(config: &Config) -> Self {
+        Selector::sharing(Arc::new(Index::new(config, excerpt_bytes(config))), config)
+    }
 
-impl<'c> Selector<'c> {
-    pub fn new(config: &'c Config) -> Self {
-        // The layout matters only for writing.
-        let data = MinionData::new(&config.cachedir, Layout::PerMinion);
-        Selector { config, keys: KeyStore::new(&config.pki_dir), data }
+    /// It has the kernel tell it of changes.
+    pub fn of_daemon(config: &Config) -> Self {
+        Selector::sharing(Arc::new(Index::new(config, excerpt_bytes(config)).watching()), config)
+    }
+
+    /// What was read carries over. Verdicts do not, since the nodegroups may differ.
+    pub fn successor(&self, config: &Config) -> Self {
+        Selector::sharing(self.index.clone(), config)
+    }
+
+    fn sharing(index: Arc<Index>, config: &Config) -> Self {
+        Selector {
+            index,
+            verdicts: Cache::new("target_verdicts", config.limits.target_cache_bytes / CACHE_SHARES).into(),
+            nodegroups: config.nodegroups.clone(),
+            keeps_data: config.minion_data_cache,
+            keeps_mine: config.keeps_mine,
+            budget: config.limits.render_budget(),
+        }
+    }
+
+    /// Call it about once a second. The kernel keeps only so many notices, and without them all is read again.
+    pub fn take_notices(&self) {
+        self.index.take_notices();
     }
 
     /// In Salt's order, which ignores case.
     pub fn accepted(&self) -> Result<Vec<MinionId>, Error> {
-        let mut ids = self.keys.list(Status::Accepted)?;
-        budget::spend(10 * ids.len());
-        ids.sort_by_cached_key(|id| (id.as_str().to_lowercase(), id.clone()));
-        Ok(ids)
+        Ok(ids(&self.index.view()?.roster.minions))
     }
 
     pub fn is_accepted(&self, id: &MinionId) -> Result<bool, Error> {
         budget::spend(100);
-        Ok(self.keys.read(Status::Accepted, id)?.is_some())
+        Ok(self.index.has_key(id)?)
     }
 
-    /// In the order of [`accepted`](Self::accepted), or for a list in its own. One minion's data is held at a time.
+    /// In the order of [`accepted`](Self::accepted), or for a list in its own.
     pub fn select(&self, target: Target<'_>) -> Result<Vec<MinionId>, Error> {
-        let accepted = self.accepted()?;
-        if target.kind == Kind::List {
-            let mut unnamed = BTreeSet::from_iter(accepted);
-            return Ok(target.text.split(',').filter_map(|name| unnamed.take(name)).collect());
+        Ok(ids(&self.minions(target)?))
+    }
+
+    /// Like [`select`](Self::select), for one who goes on to read a [`Column`].
+    pub fn minions(&self, target: Target<'_>) -> Result<Vec<Arc<Minion>>, Error> {
+        let view = self.index.view()?;
+        let names = match target.kind {
+            Kind::List => target.text.split(',').collect(),
+            Kind::Glob if !glob::has_magic(target.text) => vec![target.text],
+            _ => return self.matching(&view, target, Purpose::Selection),
+        };
+        let mut seen = foldhash::HashSet::default();
+        let named = names.into_iter().filter_map(|name| view.roster.by_id.get(name));
+        Ok(named.filter(|minion| seen.insert(&minion.id)).cloned().collect())
+    }
+
+    /// Those who should answer a job, in the order of [`accepted`](Self::accepted).
+    pub fn forecast(&self, target: Target<'_>) -> Result<Vec<MinionId>, Error> {
+        Ok(ids(&self.matching(&self.index.view()?, target, Purpose::Forecast)?))
+    }
+
+    /// What each minion's mine has under the name of `function`.
+    pub fn mine_entries<'s>(&'s self, function: &'s str) -> Result<Column<'s>, Error> {
+        self.check_is_kept(Part::Mine)?;
+        Ok(self.index.mine_entries(function))
+    }
+
+    /// Whom `cache.grains`, `cache.pillar` or `cache.mine` lists: those that the target means, or without one those
+    /// that have the part.
+    pub fn listed_by_runner(&self, part: Part, kind: Kind, target: Option<Value<'_>>) -> Result<Vec<MinionId>, String> {
+        if let Some(target) = target.filter(|target| target.is_truthy() || part == Part::Grains) {
+            let text = target_text(kind, target)?;
+            let selected = self.select(Target { kind, text: &text, delimiter: ":" });
+            return selected.map_err(|error| format!("{}: {error}", shorten(&text)));
         }
-        let needs = Needs::of(&self.config.nodegroups, target);
-        let mut arena = Arena::default();
-        let mut selected = Vec::new();
-        for id in accepted {
-            if self.judge(&mut arena, &id, target, &needs)? {
-                selected.push(id);
+        self.holders(part).map_err(|error| error.to_string())
+    }
+
+    /// The whole of a part. It is read from disk each time.
+    pub fn cached(&self, id: &MinionId, part: Part) -> Result<Option<PackedBuf>, Error> {
+        self.check_is_kept(part)?;
+        budget::spend(READ_STEPS);
+        Ok(self.index.data.read_with(id, part, |whole| PackedBuf::of(Verbatim(whole.raw())))?)
+    }
+
+    /// The accepted minions of whom this part is cached.
+    pub fn holders(&self, part: Part) -> Result<Vec<MinionId>, Error> {
+        let mut holders = Vec::new();
+        for id in self.accepted()? {
+            self.check_is_kept(part)?;
+            budget::spend(READ_STEPS);
+            if self.index.data.has(&id, part)? {
+                holders.push(id);
             }
         }
-        Ok(selected)
+        Ok(holders)
     }
 
-    /// Whether [`select`](Self::select) would have this minion.
-    pub fn includes(&self, id: &MinionId, target: Target<'_>) -> Result<bool, Error> {
-        Ok(self.judge(&mut Arena::default(), id, target, &Needs::of(&self.config.nodegroups, target))?
-            && self.is_accepted(id)?)
-    }
-
-    /// One well-formed packed value.
-    pub fn cached(&self, id: &MinionId, part: Part) -> Result<Option<Vec<u8>>, Error> {
-        if !(self.config.minion_data_cache || matches!(part, Part::Mine) && self.config.keeps_mine) {
-            return Err(Error::NoCache);
-        }
-        let packed = self.data.read(id, part)?;
-        budget::spend(500 + packed.as_ref().map_or(0, Vec::len) / 64);
-        Ok(packed)
-    }
-
-    fn judge(&self, arena: &mut Arena, id: &MinionId, target: Target<'_>, needs: &Needs<'_>) -> Result<bool, Error> {
-        let read = |part, words: &[&str]| if words.is_empty() { Ok(None) } else { self.cached(id, part) };
-        let grains = read(Part::Grains, &needs.grains)?;
-        let pillar = read(Part::Pillar, &needs.pillar)?;
-        arena.reset();
-        budget::lend(|| {
-            let grains = named_in(arena, grains.as_deref(), &needs.grains);
-            let pillar = named_in(arena, pillar.as_deref(), &needs.pillar);
-            let subject = Subject { id: id.as_str(), grains, pillar, nodegroups: &self.config.nodegroups };
-            Ok(subject.matches(target.kind, target.text, target.delimiter)?)
-        })
+    fn check_is_kept(&self, part: Part) -> Result<(), Error> {
+        if self.keeps_data || part == Part::Mine && self.keeps_mine { Ok(()) } else { Err(Error::NoCache) }
     }
 }
 
-impl<'t> Needs<'t> {
-    pub fn of(nodegroups: &'t Nodegroups, target: Target<'t>) -> Self {
-        let mut needs = Needs::default();
-        let mut groups = BTreeSet::new();
-        let group = |name: &str| nodegroups.get(name).into_iter().flatten().map(String::as_str);
-        let mut words = Vec::new();
-        match target.kind {
-            Kind::Glob | Kind::Pcre | Kind::List => {}
-            Kind::Grain(_) => needs.grains.push(first_key(target.text, target.delimiter)),
-            Kind::Pillar(_) => needs.pillar.push(first_key(target.text, target.delimiter)),
-            Kind::Subnet => needs.grains.extend(["ipv4", "ipv6"]),
-            Kind::Nodegroup => words.extend(group(target.text)),
-            Kind::Compound(_) => words.extend(target.text.split_whitespace()),
-        }
-        while let Some(word) = words.pop() {
-            let Some((prefix, rest)) = word.split_once('@') else { continue };
-            match prefix.as_bytes() {
-                b"G" | b"P" if !rest.starts_with('@') => needs.grains.push(first_key(rest, ":")),
-                b"I" | b"J" if !rest.starts_with('@') => needs.pillar.push(first_key(rest, ":")),
-                [b'G' | b'P', ..] => needs.grains.push(rest),
-                [b'I' | b'J', ..] => needs.pillar.push(rest),
-                b"S" => needs.grains.extend(["ipv4", "ipv6"]),
-                b"N" if groups.insert(rest) => words.extend(group(rest)),
-                _ => {}
-            }
-        }
-        needs
-    }
+fn excerpt_bytes(config: &Config) -> usize {
+    config.limits.target_cache_bytes / CACHE_SHARES * (CACHE_SHARES - 1)
 }
 
-/// All that decides which top-level key an expression reads, so that `roles:web` and `roles:db` share their excerpts.
-fn first_key<'t>(expression: &'t str, delimiter: &str) -> &'t str {
-    expression.split_once(delimiter).filter(|_| delimiter.len() == 1).map_or(expression, |(key, _)| key)
+fn ids(minions: &[Arc<Minion>]) -> Vec<MinionId> {
+    minions.iter().map(|minion| minion.id.clone()).collect()
 }
 
 /// For a minion's targets: with wildcards it could guess another's pillar.
@@ -153,26 +185,6 @@ pub fn exact(kind: Kind) -> Kind {
         Kind::Compound(_) => Kind::Compound(Pattern::Exact),
         other => other,
     }
-}
-
-/// A packed map of only the top-level keys that the words could mean, which is a small part of most grains.
-pub fn excerpt(packed: &[u8], words: &[&str]) -> Vec<u8> {
-    // In `G@@*@x` the delimiter is itself an `@`.
-    let is_named =
-        |key: &str| words.iter().any(|word| word.trim_start_matches('@').starts_with('*') || word.contains(key));
-    let entries = Packed::parse(packed).into_iter().flat_map(Packed::entries);
-    let named: Vec<_> = entries.filter(|(key, _)| key.str().is_none_or(is_named)).collect();
-    let mut out = Vec::new();
-    map_header(&mut out, named.len());
-    for part in named.iter().flat_map(|(key, value)| [key, value]) {
-        out.extend_from_slice(part.raw());
-    }
-    out
-}
-
-fn named_in<'a>(arena: &'a Arena, packed: Option<&[u8]>, words: &[&str]) -> Value<'a> {
-    let named = arena.slice(&excerpt(packed.unwrap_or_default(), words));
-    Packed::parse(named).unwrap_or(Packed::EMPTY_MAP).to_value(arena)
 }
 
 /// A target that is given as a list, in the form that it has as text.

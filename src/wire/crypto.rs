@@ -156,6 +156,28 @@ impl SharedKey {
         Ok(out)
     }
 
+    /// Like [`SharedKey::seal`], in the memory that `packed` has.
+    pub fn seal_in_place(&self, nonce: &[u8], packed: Vec<u8>) -> Result<Vec<u8>, Error> {
+        const PIECE_BYTES: usize = 256 * BLOCK_BYTES;
+        let mut iv = [0; BLOCK_BYTES];
+        openssl::rand::rand_bytes(&mut iv)?;
+        let mut out = packed;
+        out.splice(..0, [&iv[..], MARKER, nonce].concat());
+        // PKCS #7. With whole blocks, each piece comes out as long as it went in.
+        let padding = BLOCK_BYTES - out.len() % BLOCK_BYTES;
+        out.resize(out.len() + padding, padding as u8);
+        let mut crypter = CipherCtx::new()?;
+        crypter.encrypt_init(Some(aes()), Some(&self.0[..AES_KEY_BYTES]), Some(&iv))?;
+        crypter.set_padding(false);
+        let mut encrypted = [0; PIECE_BYTES + BLOCK_BYTES];
+        for piece in out[BLOCK_BYTES..].chunks_mut(PIECE_BYTES) {
+            let length = crypter.cipher_update(piece, Some(&mut encrypted))?;
+            piece.copy_from_slice(&encrypted[..length]);
+        }
+        out.extend(self.mac(&[&out]));
+        Ok(out)
+    }
+
     /// `None` unless it was sealed with this key.
     pub fn open(&self, sealed: &[u8]) -> Option<Vec<u8>> {
         let (body, mac) = sealed.split_last_chunk::<MAC_BYTES>()?;

@@ -3,7 +3,7 @@
 use super::crypto::{Error, Hash, MasterKey, MinionKey, SharedKey};
 use super::envelope::{Algorithms, UnknownAlgorithm};
 use crate::model::Packed;
-use crate::model::pack::{Bin, Map, Pack, bin_header, map_header};
+use crate::model::pack::{Bin, Map, Pack, Verbatim, bin_header, map_header};
 
 /// The fields of a reply that is too long to send at once. Only our own commands get one.
 pub const PIECE: &str = "saltern_piece";
@@ -22,6 +22,16 @@ pub fn failure(reason: &str) -> Vec<u8> {
 
 pub fn sealed(key: &SharedKey, nonce: &str, packed_result: &[u8]) -> Result<Vec<u8>, Error> {
     Ok(Bin(&key.seal(nonce.as_bytes(), packed_result)?).packed())
+}
+
+/// Like [`sealed`], for a result that is too long to copy.
+pub fn sealed_in_place(key: &SharedKey, nonce: &str, packed_result: Vec<u8>) -> Result<Vec<u8>, Error> {
+    let mut reply = key.seal_in_place(nonce.as_bytes(), packed_result)?;
+    let mut header = Vec::new();
+    bin_header(&mut header, reply.len());
+    reply.splice(..0, header);
+    reply.shrink_to_fit();
+    Ok(reply)
 }
 
 /// The answer to a sign-in, whether granted or not.

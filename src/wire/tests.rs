@@ -25,6 +25,16 @@ fn what_salt_sealed_opens_and_no_altered_copy_does() {
 }
 
 #[test]
+fn what_is_sealed_in_place_opens_at_any_length() {
+    let key = SharedKey::random().unwrap();
+    for length in (0..40).chain(4070..4110) {
+        let packed: Vec<_> = (0..=u8::MAX).cycle().take(length).collect();
+        let sealed = key.seal_in_place(b"nonce", packed.clone()).unwrap();
+        assert_eq!(key.open(&sealed), Some([b"nonce", &packed[..]].concat()));
+    }
+}
+
+#[test]
 fn an_event_is_taken_in_either_framing_once_it_is_whole() {
     for frame in [COUNTED_EVENT, &COUNTED_EVENT[4..]] {
         for end in 0..frame.len() {

@@ -1,12 +1,14 @@
 //! `cache.*` and `mine.get`.
 
-use super::{Context, Outcome, Runner, Work};
-use crate::model::Value;
+use super::{Context, LargeOutcome, Outcome, Runner, Work};
+use crate::document::{Document, Spool};
+use crate::mine::Answer;
 use crate::model::argument::{word, words};
 use crate::model::target::Kind;
+use crate::model::{MinionId, Packed, PackedBuf, Value};
 use crate::render::jinja::Args;
 use crate::store::minion_data::Part;
-use crate::targeting::{Selector, Target};
+use crate::targeting::Target;
 
 const WHOM: [&str; 2] = ["tgt", "tgt_type"];
 
@@ -14,9 +16,7 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "cache.clear_all tgt=None tgt_type=glob",
         summary: "Drops minions' cached grains, pillar and mine",
-        run: Work::Value(|context, args| {
-            clear(context, args.bind("cache.clear_all", WHOM, 0)?, &[Part::Grains, Part::Pillar, Part::Mine], None)
-        }),
+        run: Work::Value(|context, args| clear(context, args.bind("cache.clear_all", WHOM, 0)?, &Part::ALL, None)),
     },
     Runner {
         usage: "cache.clear_grains tgt=None tgt_type=glob",
@@ -54,7 +54,7 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "cache.grains tgt tgt_type=glob",
         summary: "Minions' cached grains",
-        run: Work::Value(|context, args| read(context, "cache.grains", WHOM, &args)),
+        run: Work::Listing(|context, args| each_minion(context, "cache.grains", Part::Grains, args)),
     },
     Runner {
         usage: "cache.list bank",
@@ -64,34 +64,65 @@ pub const RUNNERS: &[Runner] = &[
     Runner {
         usage: "cache.mine tgt=None tgt_type=glob",
         summary: "Minions' whole mine",
-        run: Work::Value(|context, args| read(context, "cache.mine", WHOM, &args)),
+        run: Work::Listing(|context, args| each_minion(context, "cache.mine", Part::Mine, args)),
     },
     Runner {
         usage: "cache.pillar tgt=None tgt_type=glob",
         summary: "Minions' cached pillar",
-        run: Work::Value(|context, args| read(context, "cache.pillar", WHOM, &args)),
+        run: Work::Listing(|context, args| each_minion(context, "cache.pillar", Part::Pillar, args)),
     },
     Runner {
         usage: "mine.get tgt fun tgt_type=glob",
         summary: "What minions have put in the mine",
-        run: Work::Value(|context, args| read(context, "mine.get", ["tgt", "fun", "tgt_type"], &args)),
+        run: Work::Listing(mine_get),
     },
 ];
 
-/// Templates call these too, so the work is `saltutil.runner`'s. Salt reads the mine as the minion on the master's host.
+/// Each minion's data is read when it is sent, so a fleet's pillars are neither in memory nor copied on disk.
+fn each_minion<'a>(context: &Context<'a>, name: &str, part: Part, args: Args<'a>) -> LargeOutcome {
+    let [target, kind] = args.bind(name, WHOM, usize::from(part == Part::Grains))?;
+    let selector = &context.master.selector;
+    let ids = selector.listed_by_runner(part, kind_named(kind)?, target)?;
+    Ok(Document::map(ids.into_iter().map(|id| {
+        let selector = selector.clone();
+        let owner = id.clone();
+        let read = move || {
+            let data = selector.cached(&owner, part).map_err(|error| error.to_string())?;
+            Ok(Document::of(data.as_ref().map_or(Packed::EMPTY_MAP, PackedBuf::get)))
+        };
+        (id, Document::deferred(read))
+    })))
+}
+
+fn mine_get<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
+    let ([target, wanted], [kind]) = args.split("mine.get", ["tgt", "fun"], ["tgt_type"])?;
+    let asker = MinionId::new(own_id(context)).map_err(|error| error.to_string())?;
+    let answer = Answer::find(context.config, &context.master.selector, &asker, kind_named(kind)?, target, wanted)?;
+    Ok(answer.to_document(&mut Spool::new(&context.config.cachedir))?)
+}
+
+/// Templates call these too, so the work is `saltutil.runner`'s.
 fn read<'a, const N: usize>(context: &Context<'a>, name: &'a str, names: [&'a str; N], args: &Args<'a>) -> Outcome<'a> {
     let given = names.into_iter().zip(args.bind(name, names, 0)?).filter_map(|(name, value)| Some((name, value?)));
     let args = Args { positional: vec![name.into()], named: given.collect() };
-    let id = context.config.id.strip_suffix("_master").unwrap_or(&context.config.id);
-    super::pillar::call(context, &super::pillar::request(id)?, "saltutil.runner", &args)
+    super::pillar::call(context, &super::pillar::request(own_id(context))?, "saltutil.runner", &args)
+}
+
+/// Salt reads the mine as the minion on the master's host.
+fn own_id<'a>(context: &Context<'a>) -> &'a str {
+    context.config.id.strip_suffix("_master").unwrap_or(&context.config.id)
+}
+
+fn kind_named(name: Option<Value<'_>>) -> Result<Kind, String> {
+    Kind::named(word(name).as_deref().unwrap_or("glob")).map_err(|error| error.to_string())
 }
 
 fn clear<'a>(context: &Context<'a>, whom: [Option<Value<'a>>; 2], parts: &[Part], entry: Option<&str>) -> Outcome<'a> {
     let [target, kind] = whom;
-    let kind = Kind::named(word(kind).as_deref().unwrap_or("glob")).map_err(|error| error.to_string())?;
+    let kind = kind_named(kind)?;
     let text = if kind == Kind::List { words(target).map(|ids| ids.join(",")) } else { word(target) };
     let Some(text) = text else { return Ok(false.into()) };
-    let ids = Selector::new(context.config).select(Target { kind, text: &text, delimiter: ":" });
+    let ids = context.master.selector.select(Target { kind, text: &text, delimiter: ":" });
     for id in ids.map_err(|error| error.to_string())? {
         let data = &context.master.pillar.minion_data;
         parts.iter().try_for_each(|&part| data.clear(&id, part, entry)).map_err(|error| error.to_string())?;

@@ -16,7 +16,6 @@ use crate::model::target::Expanded;
 use crate::model::{MinionId, Packed, Value};
 use crate::render::jinja::Args;
 use crate::store::keys::Status;
-use crate::targeting::Selector;
 
 const LIKE_PRESENT: &str = "The same as manage.present";
 
@@ -106,7 +105,7 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     }
     // They are pinged by name. One whose grains differ from the cached ones would otherwise not feel addressed.
     let (target, plan) = target_and_plan(context, whom)?;
-    let minions = forecast::preview(context.config, &target, ":")?;
+    let minions = forecast::candidates(&context.master.selector, &target, ":").map_err(|error| error.to_string())?;
     let asked = SystemTime::now();
     let [_, mut down] = up_and_down(&context.master.jobs.ping(&minions, context.user, &plan)?);
     for id in down.extract_if(.., |id| context.master.presence.has_heard_since(id, asked)) {
@@ -156,7 +155,7 @@ fn present<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 fn absent<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let subset = words(args.bind("manage.not_present", ["subset", "show_ip"], 0)?[0]);
     let connected = connected(context, subset.as_ref())?;
-    let accepted = Selector::new(context.config).accepted().map_err(|error| error.to_string())?;
+    let accepted = context.master.selector.accepted().map_err(|error| error.to_string())?;
     let ids = accepted.iter().map(MinionId::as_str);
     Ok(context.arena.strs(ids.filter(|id| !connected.contains_key(*id) && is_in(subset.as_ref(), id))))
 }

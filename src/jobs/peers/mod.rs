@@ -39,7 +39,8 @@ impl Peers {
 
     /// The packed answer to a `minion_pub`.
     pub fn publish(&self, jobs: &Jobs, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
-        let request = self.config.limits.render_budget().run(|| self.job_request(id, load)).map_err(text)??;
+        let request =
+            self.config.limits.render_budget().run(|| self.job_request(&jobs.selector, id, load)).map_err(text)??;
         let request = Fields::parse(&request).map_err(text)?;
         let order = PublishRequest::read(&request, &self.config).map_err(text)?;
         let job = jobs.publish(&order).map_err(text)?.ok_or("its target matches no minion")?;
@@ -69,9 +70,8 @@ impl Peers {
         self.config.limits.render_budget().run(request).map_err(text)?
     }
 
-    fn job_request(&self, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
+    fn job_request(&self, selector: &Selector, id: &MinionId, load: &Fields<'_>) -> Result<Vec<u8>, String> {
         let arena = Arena::default();
-        let selector = Selector::new(&self.config);
         let entries = grants::of(&arena, self.config.opts().get("peer"), id)?;
         let calls = invocations(&arena, load)?;
         let refusal = |call: &Invocation<'_>| format!("peer does not allow this call of {}", shorten(call.function));

@@ -8,7 +8,7 @@ use crate::model::lookup::Pattern;
 use crate::model::target::{self, Kind};
 use crate::render::{Failure, RenderContext};
 use crate::targeting;
-use crate::targeting::{Selector, Target};
+use crate::targeting::Target;
 
 impl<'a> Sources<'_, '_, 'a> {
     pub(super) fn nodegroups(&self, pillar_name: &'a str, names: &'a [String]) -> Result<&'a Dict<'a>, Failure> {
@@ -27,7 +27,7 @@ impl<'a> Sources<'_, '_, 'a> {
             true => Target { kind: Kind::Nodegroup, text: name, delimiter: ":" },
             false => Target { kind: Kind::Compound(Pattern::Glob), text: &words.join(" "), delimiter: ":" },
         };
-        Selector::new(self.run.config).includes(&self.run.request.id, target).or_else(|error| {
+        self.run.evaluator.selector.includes(&self.run.request.id, target).or_else(|error| {
             let failure = self.in_configuration("nodegroups", format!("the nodegroup '{name}': {error}"));
             if !matches!(error, targeting::Error::Target(target::Error::Malformed(_))) {
                 return Err(failure);

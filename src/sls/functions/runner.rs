@@ -7,13 +7,12 @@ use crate::model::argument::given;
 use crate::model::target::Kind;
 use crate::model::text::{shorten, suggestion};
 use crate::model::wrong_type;
-use crate::model::{CallError, MinionId, Packed, Value};
+use crate::model::{CallError, MinionId, Value};
 use crate::render::jinja::Args;
 use crate::sls::own_sls::RunnerCall;
 use crate::sls::scope::Scope;
 use crate::store::minion_data::Part;
-use crate::targeting::target_text;
-use crate::targeting::{Selector, Target};
+use crate::targeting::Selector;
 use crate::yaml;
 
 const PARTS: [(&str, Part); 3] = [("grains", Part::Grains), ("pillar", Part::Pillar), ("mine", Part::Mine)];
@@ -73,38 +72,23 @@ fn kind(name: Option<Value<'_>>) -> Result<Kind, String> {
     Kind::named(text_or("tgt_type", name, "glob")?).map_err(|error| error.to_string())
 }
 
-fn select(selector: &Selector<'_>, kind: Kind, target: Value<'_>) -> Result<Vec<MinionId>, String> {
-    let text = target_text(kind, target)?;
-    selector
-        .select(Target { kind, text: &text, delimiter: ":" })
-        .map_err(|error| format!("{}: {error}", shorten(&text)))
-}
-
 /// The whole of a part, unpacked.
 fn cached<'a>(
     scope: &Scope<'_, 'a>,
-    selector: &Selector<'_>,
+    selector: &Selector,
     id: &MinionId,
     part: Part,
 ) -> Result<Option<Value<'a>>, String> {
-    let bytes = selector.cached(id, part).map_err(|error| error.to_string())?;
-    Ok(bytes.and_then(|bytes| Packed::parse(scope.arena.slice(&bytes)).ok()).map(|packed| packed.to_value(scope.arena)))
+    Ok(selector.cached(id, part).map_err(|error| error.to_string())?.map(|packed| packed.to_value(scope.arena)))
 }
 
 fn each_minion<'a>(scope: &Scope<'_, 'a>, runner: &str, part: Part, args: Args<'a>) -> Outcome<'a> {
     let [target, tgt_type] = args.bind(runner, ["tgt", "tgt_type"], usize::from(runner == "cache.grains"))?;
-    let selector = Selector::new(scope.run.config);
+    let selector = &*scope.run.evaluator.selector;
     let found = scope.arena.empty_dict();
-    let target = target.filter(|target| target.is_truthy() || runner == "cache.grains");
-    let ids = match target {
-        Some(target) => select(&selector, kind(tgt_type)?, target)?,
-        None => selector.accepted().map_err(|error| error.to_string())?,
-    };
-    for id in ids {
-        let if_none = target.map(|_| scope.arena.empty_dict().into());
-        if let Some(data) = cached(scope, &selector, &id, part)?.or(if_none) {
-            found.push_new(scope.arena.str(id.as_str()), data);
-        }
+    for id in selector.listed_by_runner(part, kind(tgt_type)?, target)? {
+        let data = cached(scope, selector, &id, part)?.unwrap_or_else(|| scope.arena.empty_dict().into());
+        found.push_new(scope.arena.str(id.as_str()), data);
     }
     Ok(found.into())
 }
@@ -116,14 +100,8 @@ fn part_named(name: &str) -> Option<Part> {
 fn list<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let bank = text("bank", args.exactly("cache.list", ["bank"])?[0])?;
     let part = part_named(if bank == "minions" { "grains" } else { bank }).ok_or_else(|| unsupported_bank(bank))?;
-    let selector = Selector::new(scope.run.config);
-    let found = scope.arena.new_list();
-    for id in selector.accepted().map_err(|error| error.to_string())? {
-        found.extend(
-            selector.cached(&id, part).map_err(|error| error.to_string())?.map(|_| scope.arena.str(id.as_str())),
-        );
-    }
-    Ok(Value::List(found))
+    let holders = scope.run.evaluator.selector.holders(part).map_err(|error| error.to_string())?;
+    Ok(scope.arena.strs(holders.iter().map(MinionId::as_str)))
 }
 
 /// The banks of either layout are answered from whichever is on disk.
@@ -131,11 +109,11 @@ fn fetch<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let [bank, key] = args.exactly("cache.fetch", ["bank", "key"])?;
     let bank = text("bank", bank)?;
     let key = text("key", key)?;
-    let selector = Selector::new(scope.run.config);
+    let selector = &*scope.run.evaluator.selector;
     let (id, wanted) = bank.strip_prefix("minions/").map_or((key, bank), |id| (id, key));
     let id = MinionId::new(id).map_err(|error| error.to_string())?;
     let is_accepted = selector.is_accepted(&id).map_err(|error| error.to_string())?;
-    let read = |part| if is_accepted { cached(scope, &selector, &id, part) } else { Ok(None) };
+    let read = |part| if is_accepted { cached(scope, selector, &id, part) } else { Ok(None) };
     if wanted == "data" {
         let both = [("grains", read(Part::Grains)?), ("pillar", read(Part::Pillar)?)];
         return Ok(scope.arena.dict(both.into_iter().filter_map(|(name, data)| Some((name, data?)))).into());
@@ -149,5 +127,8 @@ fn unsupported_bank(bank: &str) -> String {
 
 fn mine_get<'a>(scope: &Scope<'_, 'a>, args: Args<'a>) -> Outcome<'a> {
     let ([target, wanted], [tgt_type]) = args.split("mine.get", ["tgt", "fun"], ["tgt_type"])?;
-    Ok(mine::read(scope.run.config, scope.arena, &scope.run.request.id, kind(tgt_type)?, target, wanted)?)
+    let run = scope.run;
+    let answer =
+        mine::Answer::find(run.config, &run.evaluator.selector, &run.request.id, kind(tgt_type)?, target, wanted)?;
+    Ok(answer.to_value(scope.arena)?)
 }
