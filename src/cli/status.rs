@@ -62,7 +62,18 @@ fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {
             (false, _) => format!("DOWN for {}", span(node.silence.as_secs())),
         };
         out += &format!("  {}  {state}\n", sanitize(&node.name));
-        for remote in NodeFacts::of(node).remotes.unwrap_or_default() {
+        let facts = NodeFacts::of(node);
+        if node.is_up && facts.behind_seconds > 0 {
+            out += &format!("    catching up, {} behind\n", span(facts.behind_seconds));
+        }
+        if facts.spool_bytes > 0 {
+            out += &format!("    {} MiB wait on its disk for the database\n", facts.spool_bytes.div_ceil(1 << 20));
+        }
+        if facts.rejected > 0 {
+            let files = counted(facts.rejected, "file");
+            out += &format!("    error: the database rejected records; its cachedir has {files} in saltern/rejected\n");
+        }
+        for remote in facts.remotes.unwrap_or_default() {
             let [role, reference, url] = [&remote.role, &remote.reference, &remote.url].map(|text| sanitize(text));
             let commit = sanitize(remote.commit.as_deref().unwrap_or("-"));
             out += &format!("    {role:<10}  {commit:<8.8}  {reference} {url}\n");
@@ -78,7 +89,8 @@ fn node_as_json(node: &Node) -> Map {
     let map = Map::new().with("name", &node.name).with("up", node.is_up).with("leader", node.is_leader);
     let facts = NodeFacts::of(node);
     let map = map.with("silent_seconds", node.silence.as_secs()).with("version", &facts.version);
-    map.with("remotes", facts.remotes.as_deref())
+    let map = map.with("behind_seconds", facts.behind_seconds).with("spool_bytes", facts.spool_bytes as u64);
+    map.with("rejected", facts.rejected as u64).with("remotes", facts.remotes.as_deref())
 }
 
 fn fleet_as_text(fleet: &FleetStatus) -> String {

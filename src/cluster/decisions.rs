@@ -1,4 +1,4 @@
-//! What a process decides when it connects to the database. These functions do no I/O; `replicator::joining` asks the
+//! What a process decides when it connects to the database. These functions do no I/O; `control::joining` asks the
 //! database for their arguments, and carries out their answers.
 //!
 //! Joining has three steps. [`import`] says whether this machine's files go into the database. [`has_lost_records`] says
@@ -62,12 +62,17 @@ pub fn has_lost_records(position: Position, head: Head, is_in_gap: bool) -> bool
     position.epoch == head.epoch && (position.seq > head.seq || is_in_gap)
 }
 
+/// Whether this node was away for so long that the database has dropped rows which told of removals.
+pub fn has_missed_removals(position: Position, head: Head) -> bool {
+    position.seq < head.forgotten
+}
+
 /// `has_joined`: this process has compared all keys on an earlier connection.
 pub fn resume(role: Role, position: Option<Position>, head: Head, has_joined: bool) -> Resume {
     let known = known_position(position, head);
     let seq = match role {
         Role::KeysBesideDaemon | Role::Import => return Resume::Unchanged,
-        _ if has_joined && known.is_some() => return Resume::Unchanged,
+        _ if has_joined && known.is_some_and(|own| !has_missed_removals(own, head)) => return Resume::Unchanged,
         // Only what the command itself does is left to follow.
         Role::KeysAlone => head.seq,
         Role::Export => 0,
@@ -84,7 +89,7 @@ pub fn is_in_epoch(position: Option<Position>, seq: i64) -> bool {
 
 /// A daemon that has followed the database before starts while it is unavailable, and serves from its files.
 pub fn starts_despite(error: &DatabaseError, role: Role, saved: Option<Position>) -> bool {
-    role == Role::Node && saved.is_some() && matches!(error, DatabaseError::Unavailable(_))
+    role == Role::Node && saved.is_some() && !matches!(error, DatabaseError::Incompatible(_))
 }
 
 /// A position in another epoch says nothing about this one.
@@ -96,7 +101,8 @@ fn known_position(position: Option<Position>, head: Head) -> Option<Position> {
 mod tests {
     use super::*;
 
-    const HEAD: Head = Head { epoch: 100, seq: 200, key_epoch: 0 };
+    const HEAD: Head = Head { epoch: 100, seq: 200, key_epoch: 0, forgotten: 120 };
+    const STALE: Option<Position> = Some(Position { epoch: 100, seq: 110 });
     const BEHIND: Option<Position> = Some(Position { epoch: 100, seq: 150 });
     const OTHER_EPOCH: Option<Position> = Some(Position { epoch: 10, seq: 150 });
 
@@ -153,6 +159,7 @@ mod tests {
             (Role::Node, None, false, compare(None, 0)),
             (Role::Node, BEHIND, false, compare(BEHIND, 150)),
             (Role::Node, BEHIND, true, Resume::Unchanged),
+            (Role::Node, STALE, true, compare(STALE, 110)),
             (Role::Node, OTHER_EPOCH, false, compare(None, 0)),
             (Role::Node, OTHER_EPOCH, true, compare(None, 0)),
             (Role::KeysAlone, None, false, compare(None, 200)),

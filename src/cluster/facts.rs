@@ -6,7 +6,7 @@ use crate::master::Master;
 use crate::model::pack::Pack;
 use crate::model::pack::encode;
 use crate::remotes::status::RemoteLine;
-use crate::store::replication::Node;
+use crate::store::replication::{ClusterClient, Node};
 
 /// The content of [`Node::facts`]. Nodes may run different releases, so any field may be missing.
 #[derive(Default, Serialize, Deserialize)]
@@ -16,6 +16,11 @@ pub struct NodeFacts {
     /// The connections to its publish port.
     pub subscribers: usize,
     pub remotes: Option<Vec<RemoteFacts>>,
+    /// How far it is behind the database.
+    pub behind_seconds: u64,
+    pub spool_bytes: usize,
+    /// The files with records that the database did not take.
+    pub rejected: usize,
 }
 
 /// What a node serves of one git remote. These fields are also what `--out json` prints.
@@ -36,7 +41,7 @@ impl NodeFacts {
         rmp_serde::from_slice(&node.facts).unwrap_or_default()
     }
 
-    pub(super) fn own(master: &Master) -> Self {
+    pub(super) fn own(master: &Master, client: &ClusterClient) -> Self {
         let remotes = RemoteLine::all(&master.config, &master.mirrors).into_iter().map(|remote| RemoteFacts {
             role: remote.role.into(),
             url: remote.url,
@@ -48,6 +53,9 @@ impl NodeFacts {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             subscribers: master.presence.subscribers(),
             remotes: Some(remotes.collect()),
+            behind_seconds: client.status().lag().as_secs(),
+            spool_bytes: client.spool_bytes(),
+            rejected: client.rejects.files(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -11,7 +11,7 @@ use crate::config::git::Remote;
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::encode;
-use crate::store::replication::{ClusterClient, Kind, Record};
+use crate::store::replication::{ClusterClient, Kind, Record, Stream};
 use crate::util::live::Live;
 
 const MOST_WAITING: usize = 256;
@@ -57,8 +57,7 @@ pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bo
     match asked {
         Ok(nodes) => {
             for node in nodes.iter().filter(|node| node.instance != client.instance) {
-                let may_come = || is_up(client, node.instance) && Instant::now() <= deadline;
-                let answer = client.answers.wait_for(&request.id, node.instance, may_come);
+                let answer = await_answer(client, &request.id, node.instance, deadline);
                 for problem in answer.unwrap_or_else(|| vec!["it has not said that it fetched".into()]) {
                     problems.push(format!("the node {}: {problem}", node.name));
                 }
@@ -73,9 +72,20 @@ pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bo
     (outcomes, problems)
 }
 
+/// `None` if the node has gone down, or the time is up.
+fn await_answer(client: &ClusterClient, request: &str, node: i64, deadline: Instant) -> Option<Vec<String>> {
+    loop {
+        let answer = client.answers.wait_for(request, node, Instant::now() + Duration::from_secs(1));
+        if answer.is_some() || !is_up(client, node) || Instant::now() > deadline {
+            return answer;
+        }
+    }
+}
+
 fn is_up(client: &ClusterClient, instance: i64) -> bool {
-    let status = client.status();
-    status.outage.is_none() && status.nodes.iter().any(|node| node.instance == instance && node.is_up)
+    let mut status = client.status();
+    status.of(Stream::Control).outage.is_none()
+        && status.nodes.iter().any(|node| node.instance == instance && node.is_up)
 }
 
 /// One fetch stands for all that were asked for before it began.

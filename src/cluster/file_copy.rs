@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use crate::config::Config;
+use crate::model::budget;
 use crate::model::pack::{Bin, Map, Verbatim};
 use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::{LastRequest, MinionData, Part};
 use crate::store::pillar_errors::PillarErrors;
-use crate::store::replication::{Kind, Record};
+use crate::store::replication::{Kind, Record, shared_job};
 use crate::store::tokens::TokenFiles;
 use crate::store::{Error, Stores};
 
 /// Turns files into records, and records into files.
+#[derive(Clone)]
 pub struct FileCopy {
     config: Arc<Config>,
     data: Arc<MinionData>,
@@ -36,9 +38,31 @@ impl FileCopy {
         }
     }
 
+    /// What [`FileCopy::read`] takes to read the record again, if it can.
+    pub fn name_of(record: &Record) -> Option<(Kind, String)> {
+        let key = record.key.as_deref()?;
+        match record.kind {
+            Kind::Token | Kind::Data | Kind::Mine | Kind::PillarErrors | Kind::Job => Some((record.kind, key.into())),
+            Kind::Return => Some((Kind::Return, format!("{key}/{}", record.part))),
+            _ => None,
+        }
+    }
+
+    /// Whether the job cache has a job or a return of this name.
+    pub fn has(&self, record: &Record) -> bool {
+        let jid = Jid::new(record.key.as_deref().unwrap_or_default());
+        let Some(job) = jid.ok().and_then(|jid| self.jobs.job(&jid).ok()) else { return false };
+        match (record.kind, MinionId::new(&record.part)) {
+            (Kind::Job, _) => job.is_recorded(),
+            (Kind::Return, Ok(id)) => job.directory().join(id.as_str()).join("return.p").exists(),
+            _ => false,
+        }
+    }
+
     /// The record as the files have it now.
     pub fn read(&self, kind: Kind, key: &str) -> Result<Record, Error> {
         let body = match (kind, MinionId::new(key)) {
+            (Kind::Job | Kind::Return, _) => return self.read_from_job_cache(key),
             (Kind::Token, _) => self.tokens.read(key)?,
             (Kind::Mine, Ok(id)) => self.data.read(&id, Part::Mine)?,
             (Kind::PillarErrors, Ok(id)) => self.errors.read_packed(&id)?,
@@ -59,8 +83,28 @@ impl FileCopy {
         Ok(Record::named(kind, key, body))
     }
 
-    /// Names are checked, since they become paths.
+    /// `name` is a job's id, with a slash and a minion's id for a return.
+    fn read_from_job_cache(&self, name: &str) -> Result<Record, Error> {
+        let gone = || Error::unusable(&self.config.cachedir, format!("its job cache no longer has {name}"));
+        let (jid, id) = name.split_once('/').unwrap_or((name, ""));
+        let jid = Jid::new(jid).map_err(|_| gone())?;
+        let job = JobHistory::new(&self.config.cachedir, self.config.hash_type).job(&jid)?;
+        let load = without_credentials(&job.load()?.ok_or_else(gone)?);
+        if id.is_empty() {
+            let keeps_returns = self.jobs.job(&jid)?.keeps_returns();
+            return job_record(&jid, &job, &load, keeps_returns);
+        }
+        let outcome = job.return_of(MinionId::new(id).map_err(|_| gone())?.as_str())?.ok_or_else(gone)?;
+        return_record(&jid, &job, &load, id, &outcome)
+    }
+
+    /// A panic is an error like any other, or the record would come again for ever.
     pub fn write(&self, record: &Record) -> Result<(), Error> {
+        budget::catch(|| self.write_files(record)).map_err(|fault| Error::unusable(&self.config.cachedir, fault))?
+    }
+
+    /// Names are checked, since they become paths.
+    fn write_files(&self, record: &Record) -> Result<(), Error> {
         let key = record.key.as_deref().unwrap_or_default();
         let body = record.body.as_deref();
         let malformed =
@@ -77,13 +121,10 @@ impl FileCopy {
             (Kind::PillarErrors, None) => self.errors.remove(&id(key)?),
             (Kind::Data, Some(_)) => self.write_data(&id(key)?, &fields()?),
             (Kind::Data, None) => self.write_data(&id(key)?, &Fields::default()),
-            (Kind::Job, Some(_)) => {
-                let job = fields()?;
-                let minions = job
-                    .get("minions")
-                    .map(|ids| Vec::from_iter(ids.items().filter_map(|id| MinionId::new(id.str()?).ok())));
-                let load = job.get("load").ok_or_else(malformed)?;
-                self.jobs.job(&jid()?)?.record(load.raw(), minions.as_deref(), job.flag("keeps_returns"))
+            (Kind::Job, Some(_)) => shared_job::write(&self.jobs.job(&jid()?)?, &fields()?),
+            (Kind::Unsent, Some(body)) => {
+                let cause = Packed::parse(body).ok().and_then(Packed::str).ok_or_else(malformed)?;
+                shared_job::note_unsent(&self.jobs.job(&jid()?)?, &record.part, cause)
             }
             (Kind::Return, Some(_)) => self.jobs.job(&jid()?)?.add_return_in(&id(&record.part)?, &fields()?),
             _ => Ok(()),
@@ -114,26 +155,27 @@ impl FileCopy {
     /// The job's own record, and then those of its returns, each read when it is asked for.
     pub fn records_of(jid: Jid, job: PastJob) -> Result<impl Iterator<Item = Result<Record, Error>>, Error> {
         let load = without_credentials(&job.load()?.unwrap_or_default());
-        let own = Record::job(jid.as_str(), &load, job.targeted()?.as_deref().map(Verbatim), true, true);
-        let returns = job.returners()?.into_iter().map(move |id| {
-            let outcome = job.return_of(&id)?.unwrap_or_default();
-            let outputter = job.outputter_of(&id)?;
-            let load = Packed::parse(&load).unwrap_or(Packed::EMPTY_MAP);
-            let whole =
-                Map::copy_of(&Fields::parse(&outcome).unwrap_or_default(), &["id", "jid", "fun", "fun_args", "out"]);
-            let whole = whole
-                .with("id", &id)
-                .with("jid", &jid)
-                .with("fun", load.get("fun"))
-                .with_some("fun_args", load.get("arg"));
-            Ok(Record::job_return(
-                jid.as_str(),
-                &id,
-                whole.with_some("out", outputter.as_deref().map(Verbatim)).finish(),
-            ))
-        });
+        let own = job_record(&jid, &job, &load, true)?;
+        let returners = job.returners()?.into_iter();
+        let returns =
+            returners.map(move |id| return_record(&jid, &job, &load, &id, &job.return_of(&id)?.unwrap_or_default()));
         Ok([Ok(own)].into_iter().chain(returns))
     }
+}
+
+/// It does not replace one that the database has.
+fn job_record(jid: &Jid, job: &PastJob, load: &[u8], keeps_returns: bool) -> Result<Record, Error> {
+    Ok(Record::job(jid.as_str(), load, job.targeted()?.as_deref().map(Verbatim), keeps_returns, true))
+}
+
+/// The job cache keeps only the `outcome` of a return, so the rest comes from the job's `load`.
+fn return_record(jid: &Jid, job: &PastJob, load: &[u8], id: &str, outcome: &[u8]) -> Result<Record, Error> {
+    let outputter = job.outputter_of(id)?;
+    let load = Packed::parse(load).unwrap_or(Packed::EMPTY_MAP);
+    let whole = Map::copy_of(&Fields::parse(outcome).unwrap_or_default(), &["id", "jid", "fun", "fun_args", "out"]);
+    let whole =
+        whole.with("id", id).with("jid", jid).with("fun", load.get("fun")).with_some("fun_args", load.get("arg"));
+    Ok(Record::job_return(jid.as_str(), id, whole.with_some("out", outputter.as_deref().map(Verbatim)).finish()))
 }
 
 /// Salt stores passwords, tokens and its root key with a job.

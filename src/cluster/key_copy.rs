@@ -107,16 +107,18 @@ impl KeyCopy {
     }
 
     /// Deals with the files that the store lacks. If this node has followed the store before (`is_member`), the keys of
-    /// minions that the store has never heard of stay, and are sent later. All others are moved to `not_in_store`.
-    pub fn finish(&mut self, mut comparison: KeyComparison, is_member: bool) -> Result<(), Error> {
+    /// minions that the store has never heard of stay, and are sent later. All others are moved to `not_in_store`. So are
+    /// pending and denied keys if the node `is_stale`, since the store may have forgotten that it has removed them.
+    pub fn finish(&mut self, mut comparison: KeyComparison, is_member: bool, is_stale: bool) -> Result<(), Error> {
         let mut moved = 0;
         for status in Status::ALL {
             for id in self.files.list(status)?.into_iter().filter(|id| !self.known.contains_key(&(status, id.clone())))
             {
-                if !is_member || comparison.ids.contains(&id) {
+                let may_be_forgotten = is_stale && matches!(status, Status::Pending | Status::Denied);
+                if !is_member || may_be_forgotten || comparison.ids.contains(&id) {
                     self.set_aside(status, &id)?;
                     moved += 1;
-                    comparison.overruled.extend(is_member.then_some(id));
+                    comparison.overruled.extend((is_member && !may_be_forgotten).then_some(id));
                 }
             }
         }

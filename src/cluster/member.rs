@@ -1,4 +1,4 @@
-//! What the daemon does about the cluster's records, once the replicator has written them to the files.
+//! What the daemon does about the cluster's records, once they are in the files.
 
 use std::sync::Arc;
 
@@ -6,16 +6,16 @@ use tracing::error;
 
 use super::facts::NodeFacts;
 use super::fetches::{FetchAnswer, Fetcher};
-use super::replicator::Follower;
+use super::threads::Follower;
 use crate::config::Config;
 use crate::master::Master;
-use crate::model::{Fields, MinionId};
+use crate::model::{Fields, MinionId, budget};
 use crate::store::keys::Status;
 use crate::store::replication::{ClusterClient, Kind, Secrets, Stored};
 use crate::util::live::Live;
 use crate::wire::event::Event;
 
-/// The daemon, as the replicator sees it.
+/// The daemon, as the threads of the streams see it.
 pub struct Member {
     live: Arc<Live<Master>>,
     client: Arc<ClusterClient>,
@@ -42,9 +42,11 @@ impl Member {
             Kind::Token => master.access.adopt_token(key, body),
             Kind::PillarErrors => master.pillar.healer.adopt(MinionId::new(key)?, body.is_some()),
             _ if !is_live => {}
-            Kind::Publication => master.jobs.deliver(&fields()?, stored)?,
+            Kind::Publication => master.jobs.deliver(&self.client, &fields()?, stored),
             Kind::Return => master.jobs.adopt_return(key, &record.part, &fields()?),
-            Kind::Event => master.events.show(&Arc::new(body.and_then(Event::from_body).ok_or("it is malformed")?)),
+            Kind::Event | Kind::Announcement => {
+                master.events.show(&Arc::new(body.and_then(Event::from_body).ok_or("it is malformed")?))
+            }
             Kind::Fetch => self.fetcher.take(rmp_serde::from_slice(body.unwrap_or_default())?),
             Kind::Fetched => {
                 let answer: FetchAnswer = rmp_serde::from_slice(body.unwrap_or_default())?;
@@ -57,14 +59,15 @@ impl Member {
 }
 
 impl Follower for Member {
-    fn take(&mut self, stored: &Stored, is_live: bool) {
-        if let Err(problem) = self.act_on(stored, is_live) {
+    fn take(&self, stored: &Stored, is_live: bool) {
+        let outcome = budget::catch(|| self.act_on(stored, is_live));
+        if let Err(problem) = outcome.unwrap_or_else(|fault| Err(fault.to_string().into())) {
             error!("The store's {} did not take effect on this node: {problem}", stored.record.kind.name());
         }
     }
 
-    fn facts(&mut self) -> NodeFacts {
-        NodeFacts::own(&self.live.get())
+    fn facts(&self) -> NodeFacts {
+        NodeFacts::own(&self.live.get(), &self.client)
     }
 
     fn config(&self) -> Arc<Config> {

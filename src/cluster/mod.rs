@@ -1,10 +1,12 @@
 //! Several masters on one PostgreSQL database.
 //!
 //! The database holds the truth, as records in one order. Each node keeps a copy on its disk in Salt's layout, and serves
-//! from that. The rest of the master sees only `store::replication`, which queues what it has to say. One thread, the
-//! [`replicator`], does all the talking to the database, and hands what other nodes did to [`member`].
+//! from that. The rest of the master sees only `store::replication`, which queues what it has to say. The records fall
+//! into three streams, each with a thread and a connection of its own: [`control`], and the two of [`bulk`]. Those threads do
+//! all the talking to the database, and hand what other nodes did to [`member`].
 
-mod connect;
+mod bulk;
+mod control;
 pub mod copies;
 mod database;
 mod decisions;
@@ -14,21 +16,24 @@ mod file_copy;
 mod key_copy;
 mod member;
 mod postponed;
-mod replicator;
-mod spool;
+mod recent;
+mod sender;
+mod threads;
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use self::database::Identity;
 use self::decisions::Role;
 pub use self::facts::NodeFacts;
+use self::file_copy::FileCopy;
 use self::member::Member;
+use self::threads::{Follower, Setup};
 use crate::config::Config;
 use crate::keys;
 use crate::master::Master;
 use crate::store::minion_data::Layout;
 pub use crate::store::replication::Node;
-use crate::store::replication::{ClusterClient, Replication};
+use crate::store::replication::{ClusterClient, Position, PositionFile, Purpose, Replication, Stream};
 use crate::store::{Stores, lock};
 use crate::util::live::Live;
 use crate::wire::crypto::{MasterKey, sha256};
@@ -38,7 +43,7 @@ pub fn join(live: &Arc<Live<Master>>) -> Result<(), String> {
     let master = live.get();
     let Replication::Postgres(client) = &master.stores.replication else { return Ok(()) };
     let member = Box::new(Member::start(live.clone(), client.clone())?);
-    replicator::start(&master.config, master.fleet.master(), Role::Node, &master.stores, Some(member)).map(drop)
+    start(&master.config, master.fleet.master(), Role::Node, &master.stores, Some(member)).map(drop)
 }
 
 /// For `master key`. A running daemon keeps the key files current; without one, they are brought up to date here.
@@ -66,7 +71,7 @@ pub fn export(config: &Arc<Config>, layout: Layout) -> Result<(), String> {
 pub fn nodes(config: &Config) -> Result<Vec<Node>, String> {
     let Some(options) = &config.store else { return Ok(Vec::new()) };
     let digest = keys::existing_master_key(config).ok().flatten().as_ref().map(digest_of);
-    let nodes = runtime()?.block_on(database::list_nodes(options, digest.as_ref(), time_limit(config)));
+    let nodes = runtime()?.block_on(database::list_nodes(options, digest.as_ref(), config.limits.store_seconds));
     nodes.map_err(|error| format!("cannot use the store {options}: {error}"))
 }
 
@@ -82,10 +87,58 @@ fn start_command(config: &Arc<Config>, role: Role, layout: Layout) -> Result<(St
     let master = master.ok_or_else(|| {
         format!("{} has no master key; copy it from a node, or start the daemon", config.pki_dir.display())
     })?;
-    let client = ClusterClient::new(config, role == Role::KeysBesideDaemon)?;
+    let purpose = match role {
+        Role::Node | Role::Export => Purpose::Everything,
+        Role::KeysAlone | Role::Import => Purpose::Command,
+        Role::KeysBesideDaemon => Purpose::CommandBesideDaemon,
+    };
+    let client = ClusterClient::new(config, purpose)?;
     let stores = Stores::new(config, layout, Replication::Postgres(Arc::new(client)));
-    let report = replicator::start(config, &master, role, &stores, None)?;
+    let report = start(config, &master, role, &stores, None)?;
     Ok((stores, report))
+}
+
+/// Starts the threads, and blocks until the process has caught up. The daemon does not wait for history, but it would give
+/// wrong answers without the minions' data.
+fn start(
+    config: &Arc<Config>,
+    master: &MasterKey,
+    role: Role,
+    stores: &Stores,
+    follower: Option<Box<dyn Follower>>,
+) -> Result<String, String> {
+    let Replication::Postgres(client) = &stores.replication else { return Ok(String::new()) };
+    // While it started, the daemon may have rewritten files, as for another release of Salt. They can be older than the
+    // database's records, so they are not sent.
+    for stream in Stream::ALL {
+        while client.queue(stream).take_change().is_some() {}
+    }
+    let saved = PositionFile::new(&config.cachedir).read();
+    if let Some(saved) = saved.filter(|_| role == Role::Node) {
+        let mut status = client.status_mut();
+        status.of(Stream::MinionData).position = Some(Position { seq: saved.minion_data, ..saved.control });
+        status.of(Stream::History).position = Some(Position { seq: saved.history, ..saved.control });
+    }
+    let key = master.derive(b"saltern store").map_err(|error| error.to_string())?;
+    let setup = Arc::new(Setup {
+        config: config.clone(),
+        client: client.clone(),
+        identity: Identity { instance: client.instance, master: digest_of(master), key },
+        files: FileCopy::new(config.clone(), stores),
+        follower,
+    });
+    let report = control::start(setup.clone(), role, saved)?;
+    if client.purpose == Purpose::Everything {
+        bulk::start(setup.clone(), Stream::MinionData)?;
+        bulk::start(setup, Stream::History)?;
+        let awaited: &[Stream] = if role == Role::Node { &[Stream::MinionData] } else { &Stream::ALL };
+        if let Err(error) = client.catch_up_on(awaited)
+            && (role == Role::Export || saved.is_none())
+        {
+            return Err(error.to_string());
+        }
+    }
+    Ok(report)
 }
 
 /// The database keeps this, and refuses nodes that have another master key.
@@ -98,8 +151,4 @@ fn runtime() -> Result<tokio::runtime::Runtime, String> {
         .enable_all()
         .build()
         .map_err(|error| format!("cannot start a runtime: {error}"))
-}
-
-fn time_limit(config: &Config) -> Duration {
-    config.limits.store_seconds
 }

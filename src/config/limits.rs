@@ -203,11 +203,11 @@ limits! {
     returner_backlog_bytes: Bytes = Fixed(64 * MIB), Reload, Counted;
     /// Connecting to PostgreSQL, and each statement, with a second more for each MiB.
     store_seconds: Seconds = Fixed(5), Restart, Uncounted;
-    /// Records that wait to be sent.
-    store_queue_bytes: Bytes = Fixed(64 * MIB), Restart, Counted;
-    /// Jobs and returns that wait on disk while PostgreSQL is away.
-    store_spool_bytes: Bytes = Fixed(1024 * MIB), Restart, Counted;
-    /// A request's wait for a slot, unless it is for a render.
+    /// Records that wait in memory to be sent.
+    store_queue_bytes: Bytes = Fixed(16 * MIB), Restart, Counted;
+    /// Records that wait on disk while PostgreSQL is away or too slow.
+    store_spool_bytes: Bytes = Fixed(16 * 1024 * MIB), Restart, Counted;
+    /// A request's wait for a slot, unless it is for a render, the mine or a large file.
     queue_seconds: Seconds = Fixed(45), Restart, Uncounted;
     /// How long a lane may start no waiting work, beyond what its own work may take, before it counts as stuck.
     stuck_seconds: Seconds = Fixed(120), Reload, Uncounted;

@@ -125,7 +125,7 @@ async fn serve(
     for route in Route::ALL {
         route.drain(&master);
     }
-    _ = master.stores.replication.flush();
+    master.stores.replication.finish();
     master.python.checkouts.remove_all();
     _ = master.activity.save(&master.fleet, &master.presence).inspect_err(|error| error!("{error}"));
     _ = master.fleet.sync().inspect_err(|error| error!("{error}"));

@@ -25,7 +25,7 @@ use crate::exec::outbox::{Outbox, Room};
 use crate::model::pack::Map;
 use crate::model::text::shorten;
 use crate::model::{Fields, Jid, MinionId, Packed};
-use crate::store::replication::{Kind, Record, Replication};
+use crate::store::replication::{Record, Replication};
 use crate::util::metrics::LIMIT_HITS;
 use crate::util::spill::Spill;
 use crate::wire::event::Event;
@@ -150,7 +150,7 @@ impl Events {
 
     fn relay_from(&self, source: Option<Source<'_>>, event: Event) {
         if let Some(client) = self.replication.client() {
-            client.post(Record::unnamed(Kind::Event, event.body().into()), None);
+            client.post(Record::event(&event), None);
         }
         self.relay_here(source, event);
     }
@@ -160,7 +160,7 @@ impl Events {
         if let Some(client) = self.replication.client()
             && let Some(event) = stamped(tag, brief(), self.max_event_size.load(Relaxed))
         {
-            client.post(Record::unnamed(Kind::Event, event.body().into()), None);
+            client.post(Record::event(&event), None);
         }
         if let Some(event) = self.for_listeners(tag, data) {
             self.relay_here(None, event);

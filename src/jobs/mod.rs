@@ -3,6 +3,7 @@
 pub mod batch_runs;
 mod commits;
 mod copies;
+mod delivery;
 pub mod follow;
 pub mod forecast;
 pub mod gather;

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use tracing::warn;
 
+use super::delivery::Delivery;
 use super::forecast::Forecast;
 use super::{Jobs, commits};
 use crate::config::Config;
@@ -17,7 +18,7 @@ use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{self, Expanded, Kind};
 use crate::model::{Fields, Jid, MinionId, NameError, Packed};
 use crate::store;
-use crate::store::replication::Stored;
+use crate::store::replication::{Record, Stored};
 use crate::util::metrics::JOBS;
 use crate::wire::crypto::{self, Hash};
 use crate::wire::reply;
@@ -37,6 +38,9 @@ pub enum Error {
     Target(#[from] target::Error),
     #[error("the target cannot be matched: {0}")]
     Costly(Abort),
+    /// The other nodes have sent it, so it must not simply be tried again.
+    #[error("job {jid} was published, but some minions may not get it: {causes}")]
+    Unsent { jid: Jid, causes: String },
     #[error(transparent)]
     Keys(#[from] keys::Error),
     #[error(transparent)]
@@ -70,7 +74,7 @@ pub struct Published {
     pub jid: Jid,
     pub minions: Vec<MinionId>,
     pub missing: Vec<String>,
-    /// Says that the job could not be stored.
+    /// Says that the job could not be stored, or that a node is down.
     pub warning: Option<String>,
 }
 
@@ -157,33 +161,40 @@ impl Jobs {
     pub fn publish(&self, order: &PublishRequest<'_>) -> Result<Option<Published>, Error> {
         self.replication.sync_keys().map_err(keys::Error::Cluster)?;
         self.fleet.rotate_if_due()?;
+        let is_by_id = matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
+        if !is_by_id {
+            self.replication.sync_minion_data();
+        }
         let Forecast { minions, missing } = self.forecast(order)?;
         if minions.is_empty() {
             return Ok(None);
         }
         let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
         let record = order.record(&jid).with(commits::FIELD, self.commits(Some(order.arguments))).finish();
-        let stored = self.cache.job(&jid)?.record(&record, Some(&minions), !order.options.flag("nocache"));
+        let keeps_returns = !order.options.flag("nocache");
+        let stored = self.cache.job(&jid)?.record(&record, Some(&minions), keeps_returns);
         let warning = stored.err().map(|error| {
             warn!("Job {jid} is not stored: {error}");
             self.activity.count(|faults| &mut faults.jobs_not_stored);
             format!("the job was sent, but its history is not being kept: {error}")
         });
-        self.share_job(&jid, &record, &minions, !order.options.flag("nocache"), false);
         self.copy_job(Verbatim(&record), &minions);
         self.await_returner();
         self.events.fire(jid.as_str(), || Map::new().with("minions", &minions[..]));
         let announcement = || order.outline(&jid).with("minions", &minions[..]).with("missing", &missing[..]);
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);
         // For other targets the forecast may be wrong.
-        let is_filtered =
-            self.config.zmq_filtering && matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
+        let only_to = (self.config.zmq_filtering && is_by_id).then_some(&minions[..]);
         let job = order.for_minions(&jid);
-        let only_to = is_filtered.then_some(&minions[..]);
-        match self.replication.client() {
-            Some(client) => self.send_through(client, job, only_to)?,
-            None => self.send(job, only_to, None)?,
-        }
+        let delivery = match self.replication.client() {
+            Some(client) => {
+                let record = Record::job(jid.as_str(), &record, Some(&minions[..]), keeps_returns, false);
+                // A failed enquiry would end the wait for another job, which is still running.
+                let is_enquiry = matches!(order.function, Function::One("saltutil.find_job"));
+                self.send_through(client, &jid, record, job, only_to, !is_enquiry)?
+            }
+            None => self.send(job, only_to, None).map(|()| Delivery::default())?,
+        };
         JOBS.count(if warning.is_none() { "ok" } else { "not_stored" });
         audit::published(
             &order.author(),
@@ -193,7 +204,10 @@ impl Jobs {
             minions.len(),
             &jid,
         );
-        Ok(Some(Published { jid, minions, missing, warning }))
+        if !delivery.failures.is_empty() {
+            return Err(Error::Unsent { jid, causes: delivery.failures.join("; ") });
+        }
+        Ok(Some(Published { jid, minions, missing, warning: warning.or(delivery.warning) }))
     }
 
     pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {

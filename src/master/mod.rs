@@ -120,7 +120,7 @@ impl Master {
     pub fn readiness_problems(&self) -> Vec<String> {
         let required = self.config.git_remotes().into_iter().filter(|remote| !remote.optional);
         let missing = required.filter(|remote| self.mirrors.view(remote).is_err());
-        let store = self.stores.replication.client().and_then(|client| client.status().outage);
+        let store = self.stores.replication.client().and_then(|client| client.status().outage());
         let unfetched = missing.map(|remote| format!("{remote} has not been fetched yet"));
         unfetched.chain(store).chain(self.pillar.evaluator.root_watch.last_lost_roots()).collect()
     }

@@ -161,10 +161,12 @@ fn read_remotes(master: &Master, readings: &mut Readings) {
 
 fn read_store(client: &ClusterClient, readings: &mut Readings) {
     let status = client.status();
-    readings.one("store_up", "1 while PostgreSQL can be used.", status.outage.is_none().into());
+    readings.one("store_up", "1 while PostgreSQL can be used.", status.outage().is_none().into());
     readings.one("store_leader", "1 on the node that runs the schedule and heals.", client.is_leader().into());
     readings.one("store_nodes", "Nodes that are up.", status.nodes.iter().filter(|node| node.is_up).count() as f64);
-    readings.one("store_spool_bytes", "Jobs and returns that wait on disk for PostgreSQL.", status.spool_bytes as f64);
+    readings.one("store_spool_bytes", "Records that wait on disk for PostgreSQL.", client.spool_bytes() as f64);
+    readings.one("store_behind_seconds", "How far this node is behind PostgreSQL.", status.lag().as_secs_f64());
+    readings.one("store_rejected", "Files with records that PostgreSQL did not take.", client.rejects.files() as f64);
 }
 
 fn read_python(readings: &mut Readings) {

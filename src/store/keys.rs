@@ -12,7 +12,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
 use super::disk::{self, Error, Survives};
-use super::replication::{ClusterClient, ClusterError, Condition, FOLLOWING_TIME, Kind, Record, Replication};
+use super::replication::{ClusterClient, ClusterError, Condition, FOLLOWING_TIME, Kind, Purpose, Record, Replication};
 use crate::model::MinionId;
 
 const MAX_KEY_BYTES: u64 = 64 << 10;
@@ -27,7 +27,7 @@ pub enum Status {
     Denied,
 }
 
-/// The minions' keys. In a cluster a change is committed to the database, and the replicator then writes the files.
+/// The minions' keys. In a cluster a change is committed to the database, and the cluster's thread then writes the files.
 #[derive(Clone)]
 pub struct KeyStore {
     root: PathBuf,
@@ -140,7 +140,7 @@ impl KeyStore {
         match outcome {
             Ok(()) => {
                 let asked = Instant::now();
-                while client.is_beside_daemon && !is_done() && asked.elapsed() < FOLLOWING_TIME {
+                while client.purpose == Purpose::CommandBesideDaemon && !is_done() && asked.elapsed() < FOLLOWING_TIME {
                     std::thread::sleep(Duration::from_millis(1));
                 }
                 Ok(())

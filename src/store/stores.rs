@@ -41,7 +41,7 @@ impl Stores {
         Stores::new(config, Layout::PerMinion, Replication::Local)
     }
 
-    /// The same files, for the replicator: what it writes came from the cluster, and must not be sent back.
+    /// The same files, for the cluster's threads: what they write came from the cluster, and must not be sent back.
     pub fn unreplicated(&self) -> Self {
         self.clone().with_replication(Replication::Local)
     }
@@ -61,10 +61,10 @@ mod tests {
     use super::*;
     use crate::config;
     use crate::model::MinionId;
-    use crate::store::replication::Kind;
+    use crate::store::replication::{Kind, Stream};
 
     #[test]
-    fn a_change_is_queued_unless_the_replicator_made_it() {
+    fn a_change_is_queued_unless_it_came_from_the_cluster() {
         let folder = tempfile::tempdir().unwrap();
         let text = "root_dir: @ROOT@\nsaltern: {store: 'postgresql://salt@127.0.0.1/salt'}";
         let config = config::tests::load(folder.path(), &[("master", text)]).unwrap();
@@ -78,7 +78,8 @@ mod tests {
         };
         change(&stores.unreplicated(), "theirs");
         change(&stores, "ours");
-        let expected = [Kind::Mine, Kind::PillarErrors, Kind::Token].map(|kind| (kind, "ours".to_owned()));
-        assert_eq!(client.take_changed(), expected.into_iter().collect());
+        let expected = [Kind::Token, Kind::Mine, Kind::PillarErrors].map(|kind| (kind, "ours".to_owned()));
+        let changes = Stream::ALL.map(|stream| std::iter::from_fn(move || client.queue(stream).take_change()));
+        assert_eq!(Vec::from_iter(changes.into_iter().flatten()), expected);
     }
 }

@@ -41,7 +41,7 @@ metrics! {
     Counter(IntCounterVec) REACTIONS "reactions_total" ["type", "result"] "Reactions that have run or failed."
     Counter(IntCounterVec) REACTOR_DROPS "reactor_drops_total" ["queue"] "Events and reactions dropped for want of room."
     Counter(IntCounterVec) PYTHON_CALLS "python_calls_total" ["result"] "Calls handed to Python."
-    Counter(IntCounterVec) STORE_RECORDS "store_records_total" ["way"] "Records sent to PostgreSQL, and received."
+    Counter(IntCounterVec) STORE_RECORDS "store_records_total" ["way"] "Records sent to PostgreSQL, received, and rejected."
     Counter(IntCounterVec) CACHE_HITS "cache_hits_total" ["cache"] "Look-ups that found their entry."
     Counter(IntCounterVec) CACHE_MISSES "cache_misses_total" ["cache"] "Look-ups that did not."
     Counter(IntCounterVec) CACHE_EVICTIONS "cache_evictions_total" ["cache"] "Entries dropped to make room."

@@ -1,12 +1,13 @@
-"""A PostgreSQL server of a test's own, on loopback."""
+"""A PostgreSQL server of a test's own, on loopback, with a standby or a pooler if it needs one."""
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
-from estate import free_port
+from estate import free_port, wait_for
 from meter import cpu_seconds_below
 
 PASSWORD = "high:water"
@@ -63,10 +64,14 @@ class Postgres:
             self.stop()
         shutil.rmtree(self.root, ignore_errors=True)
 
-    def sql(self, statement: str, database: str = "salt", user: str = "salt") -> list[list[str]]:
+    def psql(self, database: str = "salt", user: str = "salt") -> list[str]:
+        """The command line of a session."""
         where = [f"--host={self.root}", f"--port={self.port}", f"--username={user}", f"--dbname={database}"]
         form = ["--no-psqlrc", "--quiet", "--tuples-only", "--no-align", "--field-separator=\t"]
-        rows = self.run(program("psql"), *where, *form, "--command", statement)
+        return [program("psql"), *where, *form]
+
+    def sql(self, statement: str, database: str = "salt", user: str = "salt") -> list[list[str]]:
+        rows = self.run(*self.psql(database, user), "--command", statement)
         return [row.split("\t") for row in rows.splitlines()]
 
     def cpu_seconds(self) -> float:
@@ -78,3 +83,58 @@ class Postgres:
         if done.returncode:
             raise RuntimeError(f"{argv[0]} failed: {done.stdout}{done.stderr}")
         return done.stdout
+
+
+class Standby(Postgres):
+    """Follows `primary` by asynchronous streaming replication."""
+
+    def __init__(self, primary: Postgres) -> None:
+        self.root, self.port = Path(tempfile.mkdtemp(prefix="lab-standby-")), free_port()
+        self.data = self.root / "data"
+        if OWNER:
+            shutil.chown(self.root, OWNER)
+        source = [f"--host={primary.root}", f"--port={primary.port}", "--username=admin"]
+        how = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        self.run(program("pg_basebackup"), *source, *how, "--pgdata=data")
+        with (self.data / "postgresql.conf").open("a") as options:
+            options.write(f"port = {self.port}\nunix_socket_directories = '{self.root}'\n")
+        self.start()
+
+    def promote(self) -> None:
+        self.run(program("pg_ctl"), "--wait", "--timeout=180", "--pgdata=data", "promote")
+
+
+class Pooler:
+    """PgBouncer in session mode, with its defaults otherwise. Use as a context manager."""
+
+    def __init__(self, postgres: Postgres) -> None:
+        self.root, self.port = postgres.root, free_port()
+        self.url = postgres.url.replace(f":{postgres.port}/", f":{self.port}/")
+        (self.root / "users").write_text(f'"salt" "{PASSWORD}"\n')
+        settings = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": "", "logfile": "pooler.log"}
+        settings |= {"pool_mode": "session", "auth_type": "scram-sha-256", "auth_file": "users"}
+        lines = ["[databases]", f"salt = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.root / "pooler.ini").write_text("\n".join(lines) + "\n")
+        for name in ("users", "pooler.ini"):
+            (self.root / name).chmod(0o644)
+
+    def __enter__(self) -> "Pooler":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(["/usr/sbin/pgbouncer", "--quiet", "pooler.ini"], cwd=self.root, user=OWNER)
+
+        def listens() -> bool:
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+        wait_for(listens, "PgBouncer", 180)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()

@@ -92,7 +92,7 @@ def test_odd_ids_tags_and_returns_are_kept_whole_and_shown_to_reporting_tools(cl
     odd = enrol(cluster, "o'dd\"; drop table é")
     jid = publish(first, "o*")["load"]["jid"]
     odd.ask("_return", **job_return(jid, {"nul": "a\0b", "raw": b"\xff\xfe", "quote": "'\""}))
-    second.runner("test.arg")
+    second.runner("jobs.list_jobs")
     kept = (second.job_folder(jid) / odd.id / "return.p").read_bytes()
     assert unpack(kept)["return"] == {"nul": "a\0b", "raw": b"\xff\xfe", "quote": "'\""}
     ((name, function, success, shown),) = cluster.postgres.sql(

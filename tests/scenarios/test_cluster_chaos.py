@@ -107,5 +107,6 @@ def test_no_acknowledged_return_is_lost_and_no_job_runs_twice():
 
         until(lambda: len(fleet.acknowledged - stored()), 0)
         for node in cluster.nodes:
-            node.runner("test.arg")
+            # It waits until the node has caught up on the job cache.
+            node.runner("jobs.list_jobs")
             assert all((node.job_folder(jid) / name / "return.p").exists() for jid, name in fleet.acknowledged)

@@ -196,7 +196,7 @@ def test_tls_a_password_file_and_what_is_refused():
         first.use_store(safe + "&sslrootcert=ca.crt")
         first.start()
         sessions = "select ssl from pg_stat_ssl join pg_stat_activity using (pid) where application_name = 'saltern'"
-        until(lambda: postgres.sql(sessions), [["t"]])
+        until(lambda: postgres.sql(sessions), [["t"]] * 3)
 
         write_files(Path(second.config["pki_dir"]), {"master.pem": None, "master.pub": None})
         assert "it belongs to another master key" in refusal(second, postgres.url)

@@ -118,9 +118,11 @@ impl<'a> Found<'a> {
         let outline = match unpack(job.load_without_return())? {
             Some(load) => {
                 let outline = outline(arena, jid.as_str(), load);
-                let commits = load.field("saltern").and_then(|ours| ours.field("commits"));
-                if let Some(commits) = commits.filter(|commits| commits.is_truthy()) {
-                    outline.insert("Commits", commits);
+                for (field, title) in [("commits", "Commits"), ("unsent", "Unsent")] {
+                    let value = load.field("saltern").and_then(|ours| ours.field(field));
+                    if let Some(value) = value.filter(|value| value.is_truthy()) {
+                        outline.insert(title, value);
+                    }
                 }
                 outline
             }

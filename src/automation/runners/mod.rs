@@ -204,7 +204,7 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
     audit::ran(user, name, &outline.jid);
     master.events.fire(&format!("{tag}/new"), || outline.event());
 
-    let session = master.stores.replication.session();
+    let session = master.stores.replication.session(reads_jobs(name));
     let arguments = || Args::unpacked(arena, request.positional.get(), request.named.get());
     let (result, status) = match runner.perform_within_limit(&context, arguments) {
         Ok(result) => {
@@ -246,8 +246,14 @@ fn outline(runner: &Runner, request: &RunRequest, jid: Jid) -> Outline {
 pub fn look<'a>(master: &'a Master, arena: &'a Arena, name: &'a str, arguments: &[&str]) -> Result<Document, String> {
     let runner = named(name).map_err(|error| error.to_string())?;
     let context = Context::new(master, arena, name, master.jobs.new_jid());
+    let _session = master.stores.replication.session(reads_jobs(name));
     let arguments = || Args { positional: arguments.iter().map(|word| arena.str(word)).collect(), named: Vec::new() };
     runner.perform_within_limit(&context, arguments).map_err(|error| error.to_string())
+}
+
+/// One in Python may read anything.
+fn reads_jobs(name: &str) -> bool {
+    name.starts_with("jobs.") || all().all(|runner| runner.name() != name)
 }
 
 pub fn tag(jid: &Jid) -> String {

@@ -8,7 +8,7 @@ use super::Fleet;
 use crate::keys::Error;
 use crate::keys::ledger::PublishKey;
 use crate::model::pack::Map;
-use crate::store::replication::{ClusterClient, ClusterError, Condition, Secrets};
+use crate::store::replication::{ClusterClient, ClusterError, Condition, Secrets, Stream};
 
 impl Fleet {
     /// Takes the cluster's publish key and session secret for this node's own. `is_rotation` is false at a start.
@@ -31,8 +31,8 @@ impl Fleet {
     /// which no more is due.
     pub fn settle_publish_key(&self, client: &ClusterClient) -> Result<i64, Error> {
         loop {
-            let status = client.status();
-            if let Some(outage) = status.outage {
+            let mut status = client.status();
+            if let Some(outage) = status.of(Stream::Control).outage.take() {
                 return Err(ClusterError::Unavailable(outage).into());
             }
             let has_lost_holder = self.config().rotate_aes_key && status.key_epoch > status.secrets_seq;

@@ -1,7 +1,7 @@
 //! Where a thread that has asked all nodes to do something waits for their answers.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -33,17 +33,17 @@ impl Answers {
         }
     }
 
-    /// Blocks until `node` has answered, or until `may_come`, which is asked each second, says false.
-    pub fn wait_for(&self, request: &str, node: i64, may_come: impl Fn() -> bool) -> Option<Vec<String>> {
+    /// Blocks until `node` has answered, but not past `deadline`.
+    pub fn wait_for(&self, request: &str, node: i64, deadline: Instant) -> Option<Vec<String>> {
         let mut by_request = self.by_request.lock();
         loop {
             if let Some(problems) = by_request.get_mut(request)?.remove(&node) {
                 return Some(problems);
             }
-            if !may_come() {
+            if Instant::now() >= deadline {
                 return None;
             }
-            self.has_answer.wait_for(&mut by_request, Duration::from_secs(1));
+            self.has_answer.wait_until(&mut by_request, deadline);
         }
     }
 }

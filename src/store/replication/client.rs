@@ -1,68 +1,84 @@
-//! The queue between the master's threads and the replicator, and the status that the replicator reports back.
+//! The queues between the master's threads and those that talk to the database, and the status that those report back.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::mpsc::sync_channel;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
-use foldhash::HashSet;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::Notify;
+use tracing::warn;
 
 use super::answers::Answers;
-use super::{ClusterError, Kind, Record};
+use super::rejects::Rejects;
+use super::spool::Spool;
+use super::{Claim, ClusterError, Condition, Done, Entry, Kind, Position, Queue, Receipt, Record, Stream};
 use crate::config::Config;
-use crate::store::keys::Status;
+use crate::store::disk::Survives;
 use crate::util::metrics::LIMIT_HITS;
 
 /// Longer than between two heartbeats, and shorter than the database takes to drop a silent leader.
 const LEADER_LEASE: Duration = Duration::from_secs(6);
 
-/// One process's way to the cluster. Any thread adds to its queue, and the replicator takes from it. So the replicator's
-/// own thread must call no method that blocks.
+/// One process's way to the cluster. Any thread adds to its queues, and the threads of the streams take from them. So those
+/// must call no method that blocks.
 pub struct ClusterClient {
-    queue: Mutex<Queue>,
+    queues: [Queue; 3],
     status: Mutex<ClusterStatus>,
+    confirmations: Mutex<Vec<Confirmation>>,
+    wants_keys_compared: AtomicBool,
+    wants_heartbeat: AtomicBool,
     queue_bytes: usize,
-    /// How long a sign-in or a call waits to hear what other nodes have done, before it goes by what this one knows.
-    brief_wait: Duration,
-    /// Wakes the replicator.
-    pub has_work: Arc<Notify>,
+    /// `store_seconds`.
+    pub time_limit: Duration,
     /// The database as messages name it.
     pub name: String,
+    /// This node as messages name it.
+    pub node_name: String,
     /// Tells this process from every other.
     pub instance: i64,
-    /// This is a command, and a running daemon writes the key files a moment after each commit.
-    pub is_beside_daemon: bool,
+    pub purpose: Purpose,
     pub answers: Answers,
+    /// Only for [`Purpose::Everything`].
+    pub spool: Option<Spool>,
+    pub rejects: Rejects,
 }
 
-#[derive(Default)]
-struct Queue {
-    entries: VecDeque<Entry>,
-    bytes: usize,
-    /// Files that have changed. Each is read when its turn comes, so there is at most one for each minion and kind.
-    changed: HashSet<(Kind, String)>,
-    wants_keys_compared: bool,
-    wants_heartbeat: bool,
+/// What a process needs of the cluster.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// The daemon and an export follow all streams.
+    Everything,
+    /// Other commands have only the thread of control, which sends all that they write.
+    Command,
+    /// The same, while a running daemon writes the key files a moment after each commit.
+    CommandBesideDaemon,
 }
 
 /// What this node knows of the cluster.
 #[derive(Clone, Default)]
 pub struct ClusterStatus {
-    /// Why the database cannot be used, if it cannot.
-    pub outage: Option<String>,
+    streams: [StreamStatus; 3],
     /// The sequence number of the last change that concerns the publish key: a new one, or an accepted key that is removed or
     /// replaced. While it is beyond `secrets_seq`, the publish key must be replaced.
     pub key_epoch: i64,
     /// The sequence number of the record that has the publish key.
     pub secrets_seq: i64,
     pub nodes: Vec<Node>,
-    pub spool_bytes: usize,
     /// See [`super::NODE_SLOTS`].
     pub node_slot: i64,
     /// When this node last learned that it is the leader.
     pub leader_confirmed: Option<Instant>,
+}
+
+/// What the thread of one stream reports.
+#[derive(Clone, Default)]
+pub struct StreamStatus {
+    /// Why it cannot use the database, if it cannot.
+    pub outage: Option<String>,
+    /// It has applied every record up to here.
+    pub position: Option<Position>,
+    /// While it has not caught up, about when the oldest record that it lacks was written.
+    pub behind_since: Option<Instant>,
 }
 
 /// A daemon that has sent a heartbeat.
@@ -71,6 +87,8 @@ pub struct Node {
     pub name: String,
     pub instance: i64,
     pub is_leader: bool,
+    /// Its connection to the database stands, though it may be silent.
+    pub is_connected: bool,
     pub is_up: bool,
     /// The time since its last heartbeat.
     pub silence: Duration,
@@ -78,57 +96,40 @@ pub struct Node {
     pub facts: Vec<u8>,
 }
 
-/// Is called with the outcome of an [`Entry`], as a rule on the replicator's thread.
-pub type Done = Box<dyn FnOnce(Result<(), ClusterError>) + Send>;
-
-/// A request to the replicator.
-pub enum Entry {
-    /// `Done` is called once it is in the database or the spool.
-    Record(Record, Option<Done>),
-    /// `Done` is called once they have taken effect on this node.
-    Commit(Vec<Record>, Condition, Done),
-    Claim(Claim, Done),
-    CatchUp(Done),
-}
-
-/// A node's bid to be the one that reacts to a minion's event.
-pub struct Claim {
-    /// A digest of the minion, the tag and the content.
-    pub event: String,
-    /// A digest of the minion and the tag.
-    pub topic: String,
-    /// When the minion sent it, in seconds. An earlier claim has lapsed if another event of the topic was sent in a
-    /// second between the two. With `None` it lapses only by age.
-    pub time: Option<u64>,
-}
-
-/// What must be true of the database for a commit to go through. The default always is.
-#[derive(Default)]
-pub struct Condition {
-    pub key_epoch: Option<i64>,
-    /// The minion that must have a key of the status `present`, and none of those `absent`.
-    pub subject: Option<String>,
-    pub present: Option<Status>,
-    pub absent: Vec<Status>,
+/// Tells the node that published a job what became of it on this one.
+pub struct Confirmation {
+    /// As in [`Answers`]. It has no space in it.
+    pub request: String,
+    pub problem: Option<String>,
 }
 
 /// The master's side.
 impl ClusterClient {
-    pub fn new(config: &Config, is_beside_daemon: bool) -> Result<Self, String> {
+    pub fn new(config: &Config, purpose: Purpose) -> Result<Self, String> {
         let options = config.store.as_ref().ok_or("`saltern: store` names no database")?;
         let mut random = [0; 8];
         openssl::rand::rand_bytes(&mut random).map_err(|error| error.to_string())?;
-        let outage = Some("the store has not been reached yet".into());
+        let mut status = ClusterStatus::default();
+        for stream in &mut status.streams {
+            stream.outage = Some("the store has not been reached yet".into());
+        }
+        let limits = &config.limits;
+        let spool = (purpose == Purpose::Everything).then(|| Spool::open(&config.cachedir, limits.store_spool_bytes));
         Ok(ClusterClient {
-            queue: Mutex::default(),
-            status: Mutex::new(ClusterStatus { outage, ..ClusterStatus::default() }),
-            queue_bytes: config.limits.store_queue_bytes,
-            brief_wait: config.limits.store_seconds / 5,
-            has_work: Arc::default(),
+            queues: Default::default(),
+            status: Mutex::new(status),
+            confirmations: Mutex::default(),
+            wants_keys_compared: false.into(),
+            wants_heartbeat: false.into(),
+            queue_bytes: limits.store_queue_bytes,
+            time_limit: limits.store_seconds,
             name: options.to_string(),
+            node_name: node_name(config),
             instance: i64::from_le_bytes(random),
-            is_beside_daemon,
+            purpose,
             answers: Answers::default(),
+            spool: spool.transpose().map_err(|error| error.to_string())?,
+            rejects: Rejects::new(&config.cachedir, limits.store_spool_bytes),
         })
     }
 
@@ -140,116 +141,168 @@ impl ClusterClient {
         self.status.lock().leader_confirmed.is_some_and(|time| time.elapsed() < LEADER_LEASE)
     }
 
+    pub fn spool_bytes(&self) -> usize {
+        self.spool.as_ref().map_or(0, Spool::bytes)
+    }
+
     /// Has the file sent to the other nodes. Never waits.
     pub fn note_change(&self, kind: Kind, key: &str) {
-        self.queue.lock().changed.insert((kind, key.into()));
-        self.has_work.notify_one();
+        self.queue(kind.stream()).note_change((kind, key.into()));
     }
 
-    /// Never waits. While the database is unavailable, jobs and returns go to the spool, and all else is dropped.
-    pub fn post(&self, record: Record, done: Option<Done>) {
-        let mut queue = self.queue.lock();
-        if queue.bytes > 0 && queue.bytes + record.bytes() > self.queue_bytes {
-            drop(queue);
-            LIMIT_HITS.count("store_queue_bytes");
-            if let Some(done) = done {
-                let problem = "too much is waiting for the store (saltern: store_queue_bytes)";
-                done(Err(ClusterError::Unavailable(problem.into())));
-            }
-            return;
+    /// Never waits for the database. What the queue has no room for goes to the spool. While the database is unavailable, so
+    /// do jobs and returns, and all else is dropped.
+    pub fn post(&self, record: Record, receipt: Option<Receipt>) {
+        // Events keep their order only in the queue, so returns leave them room there.
+        let room = if record.kind.is_history() { self.queue_bytes / 2 } else { self.queue_bytes };
+        let queue = self.queue(record.kind.stream());
+        let Some(Entry::Record(record, receipt)) = queue.add(Entry::Record(record, receipt), room) else { return };
+        LIMIT_HITS.count("store_queue_bytes");
+        // Waiting for the disk would hold up a lane just when it is busiest.
+        let outcome = self.add_to_spool(std::slice::from_ref(&record), Survives::Kill);
+        match (receipt, outcome) {
+            (Some(receipt), outcome) => receipt(&record, outcome),
+            (None, Err(error)) => warn!("The other nodes do not get the {record}: {error}"),
+            (None, Ok(())) => {}
         }
-        queue.bytes += record.bytes();
-        queue.entries.push_back(Entry::Record(record, done));
-        self.has_work.notify_one();
     }
 
-    /// Blocks. After a [`ClusterError::Conflict`], as after success, this node has caught up.
+    /// Blocks. After a [`ClusterError::Conflict`], as after success, this node has caught up on control.
     pub fn commit(&self, records: Vec<Record>, condition: Condition) -> Result<(), ClusterError> {
-        self.wait_for(|done| Entry::Commit(records, condition, done))
+        self.wait_for(Stream::Control, |done| Entry::Commit(records, condition, done))
     }
 
     /// Blocks. Gives [`ClusterError::Conflict`] if another node has just claimed the same.
     pub fn claim(&self, claim: Claim) -> Result<(), ClusterError> {
-        self.wait_for(|done| Entry::Claim(claim, done))
+        self.wait_for(Stream::Control, |done| Entry::Claim(claim, done))
+    }
+
+    /// Never waits.
+    pub fn confirm(&self, confirmation: Confirmation) {
+        self.confirmations.lock().push(confirmation);
+    }
+
+    /// Has the nodes in the status brought up to date. Never waits.
+    pub fn ask_for_heartbeat(&self) {
+        self.wants_heartbeat.store(true, SeqCst);
+        self.queue(Stream::Control).has_work.notify_one();
     }
 
     /// Blocks. Asks the database which nodes are up.
     pub fn live_nodes(&self) -> Result<Vec<Node>, ClusterError> {
-        self.queue.lock().wants_heartbeat = true;
-        self.catch_up()?;
+        self.ask_for_heartbeat();
+        self.catch_up_on(&[])?;
         Ok(self.status().nodes.into_iter().filter(|node| node.is_up).collect())
     }
 
-    /// Blocks until what this node has done so far is in the database, and what others have done is on this node.
-    pub(super) fn catch_up(&self) -> Result<(), ClusterError> {
-        self.wait_for(Entry::CatchUp)
+    /// Blocks until this node has what the others have written so far, to control and to `streams`. By then the database has
+    /// all that this node had queued for control.
+    pub fn catch_up_on(&self, streams: &[Stream]) -> Result<(), ClusterError> {
+        // The other streams go only as far as control has.
+        self.wait_for(Stream::Control, Entry::CatchUp)?;
+        let mut others = streams.iter().filter(|&&stream| stream != Stream::Control);
+        others.try_for_each(|&stream| self.wait_for(stream, Entry::CatchUp))
     }
 
     pub(super) fn catch_up_on_keys(&self) -> Result<(), ClusterError> {
-        self.queue.lock().wants_keys_compared = true;
-        self.catch_up()
+        self.wants_keys_compared.store(true, SeqCst);
+        self.catch_up_on(&[])
     }
 
-    /// Says whether it has caught up in time.
+    /// Only as far as control has come.
+    pub(super) fn catch_up_on_minion_data_briefly(&self) {
+        _ = self.ask(Stream::MinionData, Entry::CatchUp).recv_timeout(self.brief_wait());
+    }
+
+    /// Says whether it has caught up on control in time.
     pub(super) async fn catch_up_briefly(&self) -> bool {
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        self.enqueue(Entry::CatchUp(Box::new(move |outcome| _ = sender.send(outcome))));
-        matches!(tokio::time::timeout(self.brief_wait, receiver).await, Ok(Ok(Ok(()))))
+        let entry = Entry::CatchUp(Box::new(move |outcome| _ = sender.send(outcome)));
+        self.queue(Stream::Control).add(entry, usize::MAX);
+        matches!(tokio::time::timeout(self.brief_wait(), receiver).await, Ok(Ok(Ok(()))))
     }
 
-    fn wait_for(&self, entry: impl FnOnce(Done) -> Entry) -> Result<(), ClusterError> {
-        let (sender, receiver) = sync_channel(1);
-        self.enqueue(entry(Box::new(move |outcome| _ = sender.send(outcome))));
+    /// Blocks until what this node has queued so far is sent, but for each stream no longer than `time_limit`.
+    pub(super) fn flush(&self, time_limit: Duration) {
+        for answer in Stream::ALL.map(|stream| self.ask(stream, Entry::Flush)) {
+            _ = answer.recv_timeout(time_limit);
+        }
+    }
+
+    /// How long a sign-in or a call waits to hear what other nodes have done, before it goes by what this one knows.
+    fn brief_wait(&self) -> Duration {
+        self.time_limit / 5
+    }
+
+    fn wait_for(&self, stream: Stream, entry: impl FnOnce(Done) -> Entry) -> Result<(), ClusterError> {
         let failed = |_| ClusterError::Unavailable(self.describe_outage("its thread has failed"));
-        receiver.recv().map_err(failed)?
+        self.ask(stream, entry).recv().map_err(failed)?
     }
 
-    fn enqueue(&self, entry: Entry) {
-        self.queue.lock().entries.push_back(entry);
-        self.has_work.notify_one();
+    fn ask(&self, stream: Stream, entry: impl FnOnce(Done) -> Entry) -> Receiver<Result<(), ClusterError>> {
+        let (sender, receiver) = sync_channel(1);
+        self.queue(stream).add(entry(Box::new(move |outcome| _ = sender.send(outcome))), usize::MAX);
+        receiver
     }
 }
 
-/// The replicator's side.
+/// The side of the streams' threads.
 impl ClusterClient {
+    pub fn queue(&self, stream: Stream) -> &Queue {
+        &self.queues[if self.purpose == Purpose::Everything { stream } else { Stream::Control } as usize]
+    }
+
     pub fn status_mut(&self) -> MutexGuard<'_, ClusterStatus> {
         self.status.lock()
     }
 
-    pub fn take_entries(&self) -> VecDeque<Entry> {
-        let mut queue = self.queue.lock();
-        queue.bytes = 0;
-        std::mem::take(&mut queue.entries)
+    pub fn add_to_spool(&self, records: &[Record], survives: Survives) -> Result<(), ClusterError> {
+        let spool = self.spool.as_ref().ok_or_else(|| self.describe_outage("a command has no spool"));
+        spool.and_then(|spool| spool.add(records, survives)).map_err(ClusterError::Unavailable)?;
+        self.queue(Stream::History).has_work.notify_one();
+        Ok(())
     }
 
-    pub fn take_changed(&self) -> HashSet<(Kind, String)> {
-        std::mem::take(&mut self.queue.lock().changed)
-    }
-
-    /// For changes that could not be sent.
-    pub fn put_back_changed(&self, names: Vec<(Kind, String)>) {
-        self.queue.lock().changed.extend(names);
-    }
-
-    pub fn has_unsent_changes(&self) -> bool {
-        !self.queue.lock().changed.is_empty()
-    }
-
-    pub fn has_unsent_change(&self, kind: Kind, key: &str) -> bool {
-        self.queue.lock().changed.contains(&(kind, key.into()))
+    pub fn take_confirmations(&self) -> Vec<Confirmation> {
+        std::mem::take(&mut self.confirmations.lock())
     }
 
     /// Whether the key files must be compared now, without waiting for their turn.
     pub fn take_wish_for_keys(&self) -> bool {
-        std::mem::take(&mut self.queue.lock().wants_keys_compared)
+        self.wants_keys_compared.swap(false, SeqCst)
     }
 
     /// Whether a heartbeat must be sent now, without waiting for its turn.
     pub fn take_wish_for_heartbeat(&self) -> bool {
-        std::mem::take(&mut self.queue.lock().wants_heartbeat)
+        self.wants_heartbeat.swap(false, SeqCst)
     }
 
     pub fn describe_outage(&self, cause: impl std::fmt::Display) -> String {
         format!("cannot use the store {}: {cause}", self.name)
+    }
+}
+
+impl ClusterStatus {
+    pub fn of(&mut self, stream: Stream) -> &mut StreamStatus {
+        &mut self.streams[stream as usize]
+    }
+
+    /// Why some stream cannot use the database.
+    pub fn outage(&self) -> Option<String> {
+        self.streams.iter().find_map(|stream| stream.outage.clone())
+    }
+
+    /// How far the slowest stream is behind the database.
+    pub fn lag(&self) -> Duration {
+        let oldest = self.streams.iter().filter_map(|stream| stream.behind_since).min();
+        oldest.map_or(Duration::ZERO, |time| time.elapsed())
+    }
+}
+
+fn node_name(config: &Config) -> String {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    match config.interface {
+        any if any.is_unspecified() => format!("{host}:{}", config.ret_port),
+        address => format!("{host}/{}", SocketAddr::new(address, config.ret_port)),
     }
 }

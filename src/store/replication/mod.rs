@@ -1,17 +1,22 @@
-//! How the rest of the master talks to a cluster: a handle, the queue behind it, and the records that go into the queue.
-//! Nothing here does any network I/O. The thread that empties the queue is `cluster::replicator`.
+//! How the rest of the master talks to a cluster: a handle, the queues and the spool behind it, and the records that go
+//! into them. Nothing here does any network I/O. The threads that empty the queues are in `cluster`.
 
 mod answers;
 mod client;
 mod position;
+mod queue;
 mod record;
+mod rejects;
+pub mod shared_job;
+mod spool;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use self::client::{Claim, ClusterClient, Condition, Done, Entry, Node};
-pub use self::position::{Position, PositionFile};
-pub use self::record::{Kind, Record, Secrets, Stored};
+pub use self::client::{ClusterClient, Confirmation, Node, Purpose};
+pub use self::position::{Position, PositionFile, Progress};
+pub use self::queue::{Claim, Condition, Done, Entry, Queue, Receipt};
+pub use self::record::{BATCH_BYTES, BATCH_RECORDS, Kind, MAX_RECORD_BYTES, Record, Secrets, Stored, Stream};
 use crate::config::Config;
 
 /// How long a command waits for the daemon to write the key files.
@@ -32,6 +37,9 @@ pub enum ClusterError {
     /// The database cannot be used, or too much is waiting for it.
     #[error("{0}")]
     Unavailable(String),
+    /// The database does not take this, so nothing was written.
+    #[error("the store rejects it: {0}")]
+    Rejected(String),
     /// Another node came first, so nothing was written.
     #[error("another node has just changed this")]
     Conflict,
@@ -40,16 +48,16 @@ pub enum ClusterError {
     Indeterminate(String),
 }
 
-/// While it lives, this node has what the others wrote before it began. Dropping it blocks until the database has what
+/// While it lives, this node has what the others wrote before it began. Dropping it waits for the database to have what
 /// this node wrote. If the database is unavailable, neither holds, and the work goes on with this node's files.
 #[must_use]
 pub struct Session<'r>(&'r Replication);
 
 impl Replication {
-    /// Whatever waits for the cluster blocks until `cluster::join` has started the replicator.
+    /// Whatever waits for the cluster blocks until `cluster::join` has started its threads.
     pub fn for_daemon(config: &Config) -> Result<Self, String> {
         match config.store {
-            Some(_) => Ok(Replication::Postgres(Arc::new(ClusterClient::new(config, false)?))),
+            Some(_) => Ok(Replication::Postgres(Arc::new(ClusterClient::new(config, Purpose::Everything)?))),
             None => Ok(Replication::Local),
         }
     }
@@ -78,22 +86,39 @@ impl Replication {
         }
     }
 
-    /// Blocks. For work that may read and write anything, such as a runner.
-    pub fn session(&self) -> Session<'_> {
-        _ = self.flush();
+    /// Blocks. For work that may read and write anything, such as a runner. Only work that `reads_jobs` waits for the job
+    /// cache, which may be gigabytes behind.
+    pub fn session(&self, reads_jobs: bool) -> Session<'_> {
+        if let Some(client) = self.client() {
+            _ = client.catch_up_on(if reads_jobs { &Stream::ALL } else { &[Stream::MinionData] });
+        }
         Session(self)
     }
 
-    /// Does `write`, and blocks until the database has the change. If it is unavailable, the change is sent later.
+    /// Does `write` to a token, and blocks until the database has the change. If it is unavailable, the change is sent later.
     pub fn write_through<T>(&self, write: impl FnOnce() -> T) -> T {
         let outcome = write();
         _ = self.flush();
         outcome
     }
 
-    /// Blocks until the database has all that this node has done. For a process that is about to end.
+    /// Blocks until the database has what this node has done to keys and tokens, and all that a command has done.
     pub fn flush(&self) -> Result<(), ClusterError> {
-        self.client().map_or(Ok(()), ClusterClient::catch_up)
+        self.client().map_or(Ok(()), |client| client.catch_up_on(&[]))
+    }
+
+    /// Blocks until all that this node has done is in the database or on disk. For a daemon that is about to end.
+    pub fn finish(&self) {
+        if let Some(client) = self.client() {
+            client.flush(Duration::MAX);
+        }
+    }
+
+    /// Blocks for a short while at most. For a job whose target depends on grains or pillar.
+    pub fn sync_minion_data(&self) {
+        if let Some(client) = self.client() {
+            client.catch_up_on_minion_data_briefly();
+        }
     }
 
     /// Blocks until the key files and the database agree, including what other programs have done to the files.
@@ -126,6 +151,8 @@ impl Replication {
 
 impl Drop for Session<'_> {
     fn drop(&mut self) {
-        _ = self.0.flush();
+        if let Some(client) = self.0.client() {
+            client.flush(client.time_limit);
+        }
     }
 }

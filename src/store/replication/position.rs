@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::pack::encode;
 use crate::store::disk::{self, Error, Survives};
 
-const FORMAT: i64 = 1;
+const FORMAT: i64 = 2;
 
 /// The last record that a node has applied. Sequence numbers can be compared only within one epoch.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,7 +16,15 @@ pub struct Position {
     pub seq: i64,
 }
 
-/// Keeps the daemon's [`Position`] across restarts.
+/// How far a node has applied each stream. The others never pass that of control, and are of its epoch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress {
+    pub control: Position,
+    pub minion_data: i64,
+    pub history: i64,
+}
+
+/// Keeps the daemon's [`Progress`] across restarts.
 pub struct PositionFile(PathBuf);
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +32,9 @@ struct Content {
     format: i64,
     epoch: i64,
     seq: i64,
+    /// Format 1 has neither of these: its `seq` holds for all streams.
+    minion_data: Option<i64>,
+    history: Option<i64>,
 }
 
 impl PositionFile {
@@ -32,18 +43,23 @@ impl PositionFile {
     }
 
     /// Without one, everything is read again.
-    pub fn read(&self) -> Option<Position> {
+    pub fn read(&self) -> Option<Progress> {
         let content = disk::read(&self.0, 1024).ok()??;
-        let Content { format, epoch, seq } = rmp_serde::from_slice(&content).ok()?;
-        (format == FORMAT).then_some(Position { epoch, seq })
+        let Content { format, epoch, seq, minion_data, history } = rmp_serde::from_slice(&content).ok()?;
+        (1..=FORMAT).contains(&format).then_some(Progress {
+            control: Position { epoch, seq },
+            minion_data: minion_data.unwrap_or(seq),
+            history: history.unwrap_or(seq),
+        })
     }
 
     pub fn remove(&self) -> Result<(), Error> {
         disk::remove(&self.0).map(drop)
     }
 
-    pub fn write(&self, position: Position) -> Result<(), Error> {
-        let content = Content { format: FORMAT, epoch: position.epoch, seq: position.seq };
+    pub fn write(&self, progress: Progress) -> Result<(), Error> {
+        let Progress { control: Position { epoch, seq }, minion_data, history } = progress;
+        let content = Content { format: FORMAT, epoch, seq, minion_data: Some(minion_data), history: Some(history) };
         disk::replace(&self.0, &encode(&content), disk::PRIVATE, Survives::Kill).map(drop)
     }
 }
@@ -53,12 +69,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn format_1_keeps_its_bytes() {
+    fn format_2_keeps_its_bytes_and_format_1_is_read() {
         let cachedir = tempfile::tempdir().unwrap();
         let file = PositionFile::new(cachedir.path());
-        let position = Position { epoch: 7, seq: 1 << 32 };
-        file.write(position).unwrap();
-        assert_eq!(std::fs::read(&file.0).unwrap(), b"\x83\xa6format\x01\xa5epoch\x07\xa3seq\xcf\0\0\0\x01\0\0\0\0");
-        assert_eq!(file.read(), Some(position));
+        let control = Position { epoch: 7, seq: 9 };
+        let progress = Progress { control, minion_data: 8, history: 0 };
+        file.write(progress).unwrap();
+        let expected = b"\x85\xa6format\x02\xa5epoch\x07\xa3seq\x09\xabminion_data\x08\xa7history\x00";
+        assert_eq!(std::fs::read(&file.0).unwrap(), expected);
+        assert_eq!(file.read(), Some(progress));
+
+        std::fs::write(&file.0, b"\x83\xa6format\x01\xa5epoch\x07\xa3seq\x09").unwrap();
+        assert_eq!(file.read(), Some(Progress { control, minion_data: 9, history: 9 }));
     }
 }

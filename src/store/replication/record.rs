@@ -1,15 +1,35 @@
-//! What the nodes share, and how it is sealed and shown to reporting tools.
+//! What the nodes share, and how it is sealed.
 
-use std::fmt::Write;
+use std::borrow::Cow;
+use std::fmt;
 use std::time::Instant;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::model::pack::encode;
 use crate::model::pack::{Map, Pack};
-use crate::model::{Arena, Packed, Value};
+use crate::model::text::shorten;
+use crate::model::{Jid, Packed};
 use crate::store::keys::Status;
 use crate::wire::crypto::{self, SharedKey};
+use crate::wire::event::Event;
+
+/// No longer body is sent or read. It is also the most that is read of a file in the job cache.
+pub const MAX_RECORD_BYTES: usize = 256 << 20;
+/// Records are sent, read and spooled in batches. One ends with the record that takes it past either limit.
+pub const BATCH_BYTES: usize = 4 << 20;
+pub const BATCH_RECORDS: usize = 500;
+
+/// Records keep their order within a stream. Each stream has a thread and a connection of its own, so none waits for a
+/// later one in this list. The schema's `saltern_stream` gives the same numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stream {
+    /// Keys, tokens, and jobs on their way to the minions.
+    Control = 0,
+    MinionData = 1,
+    /// The job cache, and events.
+    History = 2,
+}
 
 /// What a record is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,7 +43,11 @@ pub enum Kind {
     Token,
     Job,
     Return,
+    /// Why a node did not send a job to its minions.
+    Unsent,
     Event,
+    /// An event that tells of a new job, and so must come before the job's returns.
+    Announcement,
     Publication,
     /// One node asks the others to fetch, and each answers.
     Fetch,
@@ -36,7 +60,7 @@ pub enum Kind {
 pub struct Record {
     pub kind: Kind,
     pub key: Option<String>,
-    /// A return's minion.
+    /// A return's minion, or the node that did not send a job.
     pub part: String,
     /// `None` removes the record.
     #[serde(with = "serde_bytes")]
@@ -51,6 +75,8 @@ pub struct Stored {
     pub seq: i64,
     /// By this node's clock. It errs on the early side.
     pub written: Instant,
+    /// This process wrote it.
+    pub is_own: bool,
     pub record: Record,
 }
 
@@ -73,8 +99,20 @@ struct SecretsBody<'b> {
     session_secret: &'b [u8],
 }
 
+impl Stream {
+    pub const ALL: [Stream; 3] = [Stream::Control, Stream::MinionData, Stream::History];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Stream::Control => "control",
+            Stream::MinionData => "minion_data",
+            Stream::History => "history",
+        }
+    }
+}
+
 impl Kind {
-    const OTHERS: [(Kind, &str); 11] = [
+    const OTHERS: [(Kind, &str); 13] = [
         (Kind::Secrets, "secrets"),
         (Kind::Data, "data"),
         (Kind::Mine, "mine"),
@@ -82,7 +120,9 @@ impl Kind {
         (Kind::Token, "token"),
         (Kind::Job, "job"),
         (Kind::Return, "return"),
+        (Kind::Unsent, "unsent"),
         (Kind::Event, "event"),
+        (Kind::Announcement, "announcement"),
         (Kind::Publication, "publication"),
         (Kind::Fetch, "fetch"),
         (Kind::Fetched, "fetched"),
@@ -100,9 +140,19 @@ impl Kind {
         Kind::all().find(|(other, _)| *other == self).map_or("", |(_, name)| name)
     }
 
-    /// Whether it is what reporting tools read. All else is sealed, which also keeps the database from forging it.
+    /// Whether it belongs to the job cache, which reporting tools read. All else is sealed, which also keeps the database
+    /// from forging it.
     pub fn is_history(self) -> bool {
-        matches!(self, Kind::Job | Kind::Return)
+        matches!(self, Kind::Job | Kind::Return | Kind::Unsent)
+    }
+
+    pub fn stream(self) -> Stream {
+        match self {
+            Kind::Data | Kind::Mine | Kind::PillarErrors => Stream::MinionData,
+            Kind::Job | Kind::Return | Kind::Unsent | Kind::Event => Stream::History,
+            Kind::Key(_) | Kind::Secrets | Kind::Token => Stream::Control,
+            Kind::Announcement | Kind::Publication | Kind::Fetch | Kind::Fetched => Stream::Control,
+        }
     }
 }
 
@@ -140,15 +190,25 @@ impl Record {
         Record { part: minion.into(), replaces: false, ..Record::named(Kind::Return, jid, Some(load)) }
     }
 
+    pub fn unsent(jid: &str, node: &str, cause: &str) -> Self {
+        Record { part: node.into(), ..Record::named(Kind::Unsent, jid, Some(cause.packed())) }
+    }
+
+    pub fn event(event: &Event) -> Self {
+        let tag = std::str::from_utf8(event.tag()).unwrap_or_default();
+        let jid = tag.strip_prefix("salt/job/").and_then(|rest| rest.strip_suffix("/new")).unwrap_or(tag);
+        Record::unnamed(if Jid::new(jid).is_ok() { Kind::Announcement } else { Kind::Event }, event.body().into())
+    }
+
     pub fn bytes(&self) -> usize {
         256 + self.body.as_ref().map_or(0, Vec::len)
     }
 
     /// The body as it is stored. The seal covers the record's name.
-    pub fn sealed(&self, key: &SharedKey) -> Result<Option<Vec<u8>>, crypto::Error> {
+    pub fn sealed(&self, key: &SharedKey) -> Result<Option<Cow<'_, [u8]>>, crypto::Error> {
         match &self.body {
-            Some(body) if !self.kind.is_history() => key.seal(&self.label(), body).map(Some),
-            body => Ok(body.clone()),
+            Some(body) if !self.kind.is_history() => Ok(Some(key.seal(&self.label(), body)?.into())),
+            body => Ok(body.as_deref().map(Cow::Borrowed)),
         }
     }
 
@@ -162,13 +222,16 @@ impl Record {
     fn label(&self) -> Vec<u8> {
         [Some(self.kind.name()), self.key.as_deref()][..].packed()
     }
+}
 
-    /// A job or a return as JSON, for the database's views.
-    pub fn report(&self) -> Option<String> {
-        let body = Packed::parse(self.body.as_ref().filter(|_| self.kind.is_history())?).ok()?;
-        let mut json = String::new();
-        write_json(&mut json, if self.kind == Kind::Job { body.get("load")? } else { body }, &Arena::default());
-        Some(json)
+/// Its name, for the log.
+impl fmt::Display for Record {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.kind.name())?;
+        if let Some(key) = &self.key {
+            write!(out, " {}", shorten(key))?;
+        }
+        if self.part.is_empty() { Ok(()) } else { write!(out, " of {}", shorten(&self.part)) }
     }
 }
 
@@ -196,50 +259,6 @@ impl Secrets {
     }
 }
 
-/// What `jsonb` cannot hold, which is NUL, invalid UTF-8 and numbers that are not finite, becomes text with U+FFFD.
-fn write_json(out: &mut String, value: Packed<'_>, arena: &Arena) {
-    if value.is_map() {
-        out.push('{');
-        for (place, (key, value)) in value.entries().enumerate() {
-            out.push_str(if place == 0 { "" } else { "," });
-            match key.bytes() {
-                Some(text) => write_text(out, text),
-                None => write_text(out, key.to_value(arena).to_string().as_bytes()),
-            }
-            out.push(':');
-            write_json(out, value, arena);
-        }
-        return out.push('}');
-    }
-    if value.is_array() {
-        out.push('[');
-        for (place, item) in value.items().enumerate() {
-            out.push_str(if place == 0 { "" } else { "," });
-            write_json(out, item, arena);
-        }
-        return out.push(']');
-    }
-    match value.to_value(arena) {
-        Value::None => out.push_str("null"),
-        Value::Bool(flag) => out.push_str(if flag { "true" } else { "false" }),
-        number if number.is_number() && number.as_float().is_some_and(f64::is_finite) => _ = write!(out, "{number}"),
-        other => write_text(out, &other.as_bytes().map_or_else(|| other.to_string().into_bytes(), <[u8]>::to_vec)),
-    }
-}
-
-fn write_text(out: &mut String, text: &[u8]) {
-    out.push('"');
-    for c in String::from_utf8_lossy(text).chars() {
-        match c {
-            '\0' => out.push(char::REPLACEMENT_CHARACTER),
-            '"' | '\\' => out.extend(['\\', c]),
-            ..' ' => _ = write!(out, "\\u{:04x}", c as u32),
-            _ => out.push(c),
-        }
-    }
-    out.push('"');
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -248,7 +267,7 @@ mod tests {
     fn a_seal_holds_only_under_its_key_and_name() {
         let key = SharedKey::random().unwrap();
         let record = Record::named(Kind::Key(Status::Pending), "web", Some(b"pem".into()));
-        let stored = Record { body: record.sealed(&key).unwrap(), ..record.clone() };
+        let stored = Record { body: record.sealed(&key).unwrap().map(Cow::into_owned), ..record.clone() };
         assert_eq!(stored.clone().opened(&key).unwrap().body, record.body);
         assert!(stored.clone().opened(&SharedKey::random().unwrap()).is_none());
         assert!(Record { kind: Kind::Key(Status::Accepted), ..stored.clone() }.opened(&key).is_none());
@@ -270,11 +289,9 @@ mod tests {
     }
 
     #[test]
-    fn a_report_is_json_that_postgresql_takes() {
-        let arena = Arena::default();
-        let odd = [Value::Bytes(b"\"\0\xff\n"), Value::Float(f64::NAN), Value::Float(1e30), Value::None, true.into()];
-        let load = Value::Dict(arena.dict([(Value::Int(1), arena.list(odd))])).packed();
-        let report = Record::job_return("1", "web", load).report().unwrap();
-        assert_eq!(report, "{\"1\":[\"\\\"\u{fffd}\u{fffd}\\u000a\",\"nan\",1e+30,null,true]}");
+    fn only_the_events_that_announce_a_job_travel_with_it() {
+        let stream = |tag: &str| Record::event(&Event::new(tag, Map::new(), 1024).unwrap()).kind.stream();
+        assert_eq!(["salt/job/20260101120000123456/new", "20260101120000123456"].map(stream), [Stream::Control; 2]);
+        assert_eq!(["salt/job/1/prog/web/new", "salt/run/1/new", "own"].map(stream), [Stream::History; 3]);
     }
 }

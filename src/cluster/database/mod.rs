@@ -1,37 +1,44 @@
 //! One connection, and every statement that runs on it. Values are always parameters.
 
-use std::pin::pin;
+mod connect;
+mod expiry;
+mod reading;
+mod report;
+mod writing;
+
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt};
-use tokio::sync::Notify;
+use futures_util::StreamExt;
+use tokio_postgres::error::DbError;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{AsyncMessage, Client, Row, Statement};
+use tokio_postgres::{AsyncMessage, Client, Notification, Row, Statement};
 
-use super::connect;
+pub use self::expiry::Expiry;
 use crate::config::store::StoreOptions;
 use crate::model::text::sanitize;
 use crate::store::keys::Status;
-use crate::store::replication::Position;
-use crate::store::replication::{Claim, Condition, NODE_SLOTS, Node, Stored};
-use crate::store::replication::{Kind, Record};
+use crate::store::replication::{Claim, ClusterClient, Confirmation, NODE_SLOTS, Node, Stream};
 use crate::wire::crypto::SharedKey;
 
 /// Each brings the schema from the version before it to its own, counted from 1.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
 const OLDEST_SERVER: i32 = 140_000;
 /// Advisory locks.
 const MIGRATING: i64 = 0x7361_6c74_6572_6e00;
 const LEADING: i64 = MIGRATING + 1;
 const FIRST_SLOT: i64 = MIGRATING + 100;
-pub const PAGE_RECORDS: usize = 5000;
-/// Of a row of `saltern_nodes`: it has its connection, and has been heard lately.
-const IS_UP: &str = "(seen > now() - interval '6 seconds' and backend in (select pid from pg_stat_activity))";
+/// A longer body is kept in pieces, apart from the log.
+const INLINE_BYTES: usize = 4096;
+/// Of a row of `saltern_nodes`: its connection holds the advisory lock that is named after it. The server's process would
+/// not tell, since a pooler keeps that for the next client.
+const IS_CONNECTED: &str = "node in \
+    (select classid::bigint << 32 | objid::bigint from pg_locks where locktype = 'advisory' and objsubid = 1)";
+const IS_HEARD: &str = "seen > now() - interval '6 seconds'";
+/// The channel for [`Confirmation`]s. They need not last, so they are no records.
+const CONFIRMATIONS: &str = "saltern_confirmations";
 /// Time enough for a minion that lists every master to tell each of its start.
 const CLAIM_SECONDS: f64 = 15.0;
-
-const COLUMNS: &str = "seq, kind, key, part, body, extract(epoch from clock_timestamp() - written)::float8 as age";
 
 /// One connection to the cluster's database.
 pub struct Database {
@@ -40,7 +47,7 @@ pub struct Database {
     identity: Identity,
     time_limit: Duration,
     append: Statement,
-    follow: Statement,
+    list: Statement,
 }
 
 /// Why the database cannot be used.
@@ -50,6 +57,8 @@ pub enum DatabaseError {
     Unavailable(String),
     /// This node must not use this database.
     Incompatible(String),
+    /// It does not take what a statement held, and would not the next time.
+    Rejected(String),
 }
 
 /// The end of the log.
@@ -58,8 +67,11 @@ pub struct Head {
     /// Changes when the database is found to have lost records.
     pub epoch: i64,
     pub seq: i64,
-    /// See `ClusterStatus::key_epoch`. The schema calls it `key_epoch`.
+    /// See `ClusterStatus::key_epoch`.
     pub key_epoch: i64,
+    /// A node that has not followed control up to here may have missed the removal of a token, or of a key that was pending
+    /// or denied.
+    pub forgotten: i64,
 }
 
 /// Who a process is to the database.
@@ -81,7 +93,8 @@ impl From<crate::store::Error> for DatabaseError {
 
 impl std::fmt::Display for DatabaseError {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (DatabaseError::Unavailable(cause) | DatabaseError::Incompatible(cause)) = self;
+        let (DatabaseError::Unavailable(cause) | DatabaseError::Incompatible(cause) | DatabaseError::Rejected(cause)) =
+            self;
         out.write_str(&sanitize(cause))
     }
 }
@@ -89,9 +102,25 @@ impl std::fmt::Display for DatabaseError {
 impl From<tokio_postgres::Error> for DatabaseError {
     fn from(error: tokio_postgres::Error) -> Self {
         let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}")).unwrap_or_default();
-        DatabaseError::Unavailable(
-            error.as_db_error().map_or_else(|| format!("{error}{cause}"), |error| error.message().into()),
-        )
+        match error.as_db_error() {
+            Some(error) if is_rejection(error) => DatabaseError::Rejected(error.message().into()),
+            Some(error) => DatabaseError::Unavailable(error.message().into()),
+            None => DatabaseError::Unavailable(format!("{error}{cause}")),
+        }
+    }
+}
+
+/// By its SQLSTATE: bad data, a constraint, one of the server's fixed limits, an exception that a trigger raised, or the
+/// internal error for a value that is too large.
+fn is_rejection(error: &DbError) -> bool {
+    ["22", "23", "54", "P0", "XX000"].iter().any(|class| error.code().code().starts_with(class))
+}
+
+impl Head {
+    /// From the columns `epoch`, `seq`, `key_epoch` and `forgotten`, which begin at `first`.
+    fn read(row: &Row, first: usize) -> Result<Head, DatabaseError> {
+        let column = |place| row.try_get(first + place);
+        Ok(Head { epoch: column(0)?, seq: column(1)?, key_epoch: column(2)?, forgotten: column(3)? })
     }
 }
 
@@ -108,27 +137,39 @@ async fn within<T>(
     Ok(tokio::time::timeout(time_limit, work).await.map_err(late)??)
 }
 
-/// `wake` is woken when another node has written, and when the connection ends.
+/// `tell` gets each notification, and `None` when the connection ends.
 async fn open(
     options: &StoreOptions,
     time_limit: Duration,
-    instance: i64,
-    wake: Arc<Notify>,
+    tell: impl Fn(Option<Notification>) + Send + 'static,
 ) -> Result<(Client, tokio::task::JoinHandle<()>), DatabaseError> {
     let (driver, tls) = connect::settings(options, time_limit).map_err(DatabaseError::Unavailable)?;
     let (client, mut connection) =
         within(time_limit * driver.get_hosts().len().max(1) as u32, driver.connect(tls)).await?;
-    let own = instance.to_string();
     let driving = tokio::spawn(async move {
         let mut messages = futures_util::stream::poll_fn(|context| connection.poll_message(context));
         while let Some(Ok(message)) = messages.next().await {
-            if matches!(message, AsyncMessage::Notification(notice) if notice.payload() != own) {
-                wake.notify_one();
+            if let AsyncMessage::Notification(notification) = message {
+                tell(Some(notification));
             }
         }
-        wake.notify_one();
+        tell(None);
     });
     Ok((client, driving))
+}
+
+/// The thread of a stream is woken when another node has written, and when its connection ends.
+fn take_notification(client: &ClusterClient, stream: Stream, notification: Option<Notification>) {
+    match notification {
+        Some(confirmation) if confirmation.channel() == CONFIRMATIONS => {
+            let mut words = confirmation.payload().splitn(3, ' ');
+            if let (Some(request), Some(Ok(node))) = (words.next(), words.next().map(str::parse)) {
+                client.answers.add(request, node, words.map(String::from).collect());
+            }
+        }
+        Some(news) if news.payload().parse() == Ok(client.instance) => {}
+        _ => client.queue(stream).has_work.notify_one(),
+    }
 }
 
 /// The schema's version, which is 0 before there is one.
@@ -172,7 +213,7 @@ pub async fn list_nodes(
     master: Option<&[u8; 32]>,
     time_limit: Duration,
 ) -> Result<Vec<Node>, DatabaseError> {
-    let (client, _connection) = open(options, time_limit, 0, Arc::default()).await?;
+    let (client, _connection) = open(options, time_limit, drop).await?;
     match check_schema(&client, master, time_limit).await? {
         0 => Ok(Vec::new()),
         _ => nodes(&client, time_limit).await,
@@ -181,15 +222,17 @@ pub async fn list_nodes(
 
 async fn nodes(client: &Client, time_limit: Duration) -> Result<Vec<Node>, DatabaseError> {
     let question = format!(
-        "select name, node, is_leader, facts, extract(epoch from now() - seen)::float8, {IS_UP} \
+        "select name, node, is_leader, facts, extract(epoch from now() - seen)::float8, {IS_CONNECTED}, {IS_HEARD} \
          from saltern_nodes order by name, node"
     );
     let read = |row: Row| {
         let silence: f64 = row.try_get(4)?;
-        let is_up = row.try_get(5)?;
+        let is_connected = row.try_get(5)?;
+        let is_up = is_connected && row.try_get(6)?;
         let silence = Duration::try_from_secs_f64(silence).unwrap_or_default();
         let is_leader = is_up && row.try_get(2)?;
-        Ok(Node { name: row.try_get(0)?, instance: row.try_get(1)?, is_leader, is_up, silence, facts: row.try_get(3)? })
+        let facts = row.try_get(3)?;
+        Ok(Node { name: row.try_get(0)?, instance: row.try_get(1)?, is_leader, is_connected, is_up, silence, facts })
     };
     within(time_limit, client.query_typed(&question, &[])).await?.into_iter().map(read).collect()
 }
@@ -199,10 +242,12 @@ impl Database {
     pub async fn connect(
         options: &StoreOptions,
         identity: &Identity,
-        time_limit: Duration,
-        wake: Arc<Notify>,
+        cluster: Arc<ClusterClient>,
+        stream: Stream,
     ) -> Result<Self, DatabaseError> {
-        let (client, connection) = open(options, time_limit, identity.instance, wake).await?;
+        let time_limit = cluster.time_limit;
+        let tell = move |notification| take_notification(&cluster, stream, notification);
+        let (client, connection) = open(options, time_limit, tell).await?;
         let run = async |statements: &str| within(time_limit, client.batch_execute(statements)).await;
         // A node that hangs, or is cut off, must lose its locks. Acknowledged returns must outlive a crash.
         run("set idle_session_timeout = '20s'; set idle_in_transaction_session_timeout = '20s'; set jit = off; \
@@ -230,113 +275,39 @@ impl Database {
             ))
             .await?;
         }
-        run("listen saltern").await?;
-        let append = "select saltern_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
-        // A node skips its own records, which it has applied already. Keys, secrets and publications are the exception: they
-        // take effect only from the log, so that all nodes have them in one order.
-        let follow = format!(
-            "select new.*, epoch, cluster.seq, guard from saltern_cluster as cluster left join lateral (\
-                select {COLUMNS} from saltern_records where seq > $1 \
-                and (node <> $2 or kind not in ('data', 'mine', 'pillar_errors', 'token', 'job', 'return', 'event')) \
-                order by seq limit {PAGE_RECORDS}) as new on true"
-        );
-        let append = within(time_limit, client.prepare(append)).await?;
-        let follow = within(time_limit, client.prepare(&follow)).await?;
-        Ok(Database { client, connection, identity: identity.clone(), time_limit, append, follow })
-    }
-
-    /// Says whether the condition held.
-    pub async fn append(&self, records: &[Record], condition: &Condition) -> Result<bool, DatabaseError> {
-        fn column<'r, T>(records: &'r [Record], field: impl Fn(&'r Record) -> T) -> Vec<T> {
-            records.iter().map(field).collect()
+        // The other streams follow control.
+        if stream == Stream::Control {
+            run(&format!("listen saltern; listen {CONFIRMATIONS}")).await?;
         }
-        let bodies = records.iter().map(|record| record.sealed(&self.identity.key)).collect::<Result<Vec<_>, _>>();
-        let parameters: [&(dyn ToSql + Sync); 11] = [
-            &self.identity.instance,
-            &condition.key_epoch,
-            &condition.subject.as_ref().map(String::as_bytes),
-            &Vec::from_iter(condition.absent.iter().map(|status| status.directory())),
-            &condition.present.map(Status::directory),
-            &column(records, |record| record.kind.name()),
-            &column(records, |record| record.key.as_ref().map(String::as_bytes)),
-            &column(records, |record| record.part.as_bytes()),
-            &bodies.map_err(|error| DatabaseError::Unavailable(error.to_string()))?,
-            &column(records, Record::report),
-            &column(records, |record| record.replaces),
-        ];
-        let megabytes = records.iter().map(Record::bytes).sum::<usize>() >> 20;
-        let time_limit = self.time_limit + Duration::from_secs(megabytes as u64);
-        Ok(within(time_limit, self.client.query_one(&self.append, &parameters)).await?.try_get(0)?)
+        // Those on pieces are not among these: preparing one waits for any lock on that table, as of `vacuum full`.
+        let prepare = async |statement: &str| within(time_limit, client.prepare(statement)).await;
+        let append = prepare(writing::APPEND).await?;
+        let list = prepare(&reading::list_statement()).await?;
+        Ok(Database { client, connection, identity: identity.clone(), time_limit, append, list })
     }
 
-    /// Hands over up to [`PAGE_RECORDS`] of those after `position`, one at a time. Gives the head, and the number of the last
-    /// record read unless that reaches the head.
-    pub async fn follow(
-        &self,
-        position: Position,
-        mut take: impl FnMut(Stored) -> Result<(), DatabaseError>,
-    ) -> Result<(Head, Option<i64>), DatabaseError> {
-        let asked = Instant::now();
-        let parameters = [position.seq, self.identity.instance];
-        let mut rows = pin!(within(self.time_limit, self.client.query_raw(&self.follow, parameters)).await?);
-        let mut head = None;
-        let mut last = None;
-        let mut count = 0;
-        while let Some(row) = within(self.time_limit * 2, rows.try_next()).await? {
-            if row.try_get::<_, i64>(6)? != position.epoch {
-                return Err(DatabaseError::Unavailable("its history has changed".into()));
-            }
-            head = Some(Head { epoch: position.epoch, seq: row.try_get(7)?, key_epoch: row.try_get(8)? });
-            (last, count) = (row.try_get(0)?, count + 1);
-            if let Some(stored) = self.read(&row, asked)? {
-                take(stored)?;
-            }
-        }
-        Ok((
-            head.ok_or(DatabaseError::Unavailable("saltern_cluster is empty".into()))?,
-            last.filter(|_| count == PAGE_RECORDS),
-        ))
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
     }
 
-    /// Every key, removed ones too, and the secrets in force.
-    pub async fn keys(&self, mut take: impl FnMut(Stored)) -> Result<(), DatabaseError> {
-        let question = format!(
-            "select {COLUMNS} from saltern_records where kind = any ($1) and key is not null union all \
-             (select {COLUMNS} from saltern_records where kind = 'secrets' order by seq desc limit 1)"
-        );
-        let asked = Instant::now();
-        let time_limit = self.time_limit * 12;
-        let mut rows = pin!(
-            within(time_limit, self.client.query_raw(&question, [Status::ALL.map(Status::directory).to_vec()])).await?
-        );
-        while let Some(row) = within(time_limit, rows.try_next()).await? {
-            if let Some(stored) = self.read(&row, asked)? {
-                take(stored);
-            }
-        }
-        Ok(())
-    }
-
-    /// `None` for a row without a record, and for a record of an unknown kind or with a wrong seal.
-    fn read(&self, row: &Row, asked: Instant) -> Result<Option<Stored>, DatabaseError> {
-        let Some(seq) = row.try_get(0)? else { return Ok(None) };
-        let (name, key, part): (&str, Option<&[u8]>, &[u8]) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        // A later release may add kinds.
-        let Some(kind) = Kind::named(name) else { return Ok(None) };
-        let record = Record { kind, key: key.map(text), part: text(part), body: row.try_get(4)?, replaces: true };
-        let Some(record) = record.opened(&self.identity.key) else {
-            tracing::error!("The store's record {seq} is left out: no node of this master has sealed it");
-            return Ok(None);
-        };
-        let age = Duration::try_from_secs_f64(row.try_get(5)?).unwrap_or_default();
-        Ok(Some(Stored { seq, written: asked.checked_sub(age).unwrap_or(asked), record }))
+    /// For a statement that moves so many bytes.
+    fn time_for(&self, bytes: usize) -> Duration {
+        self.time_limit + Duration::from_secs(bytes as u64 >> 20)
     }
 
     pub async fn head(&self) -> Result<Head, DatabaseError> {
-        let row = within(self.time_limit, self.client.query_one("select epoch, seq, guard from saltern_cluster", &[]))
-            .await?;
-        Ok(Head { epoch: row.try_get(0)?, seq: row.try_get(1)?, key_epoch: row.try_get(2)? })
+        let question = "select epoch, seq, key_epoch, forgotten from saltern_cluster";
+        Head::read(&within(self.time_limit, self.client.query_one(question, &[])).await?, 0)
+    }
+
+    pub async fn confirm(&self, confirmations: Vec<Confirmation>) -> Result<(), DatabaseError> {
+        let payload = |Confirmation { request, problem }| match problem {
+            Some(problem) => format!("{request} {} {:.1000}", self.identity.instance, sanitize(&problem)),
+            None => format!("{request} {}", self.identity.instance),
+        };
+        let payloads: Vec<_> = confirmations.into_iter().map(payload).collect();
+        let statement = format!("select pg_notify('{CONFIRMATIONS}', payload) from unnest($1) as payload");
+        within(self.time_limit, self.client.query_typed(&statement, &[(&payloads, Type::TEXT_ARRAY)])).await.map(drop)
     }
 
     /// Whether a node has finished filling it.
@@ -350,14 +321,17 @@ impl Database {
         within(self.time_limit, self.client.batch_execute("select saltern_leave_gap()")).await
     }
 
-    pub async fn is_in_gap(&self, seq: i64) -> Result<bool, DatabaseError> {
-        let question = "select exists (select from saltern_gaps where low < $1 and $1 < high)";
+    /// If the database has lost the record `seq`, the number of the last one before it that it still had.
+    pub async fn lost_after(&self, seq: i64) -> Result<Option<i64>, DatabaseError> {
+        let question = "select coalesce( \
+            (select min(low) from saltern_gaps where low < $1 and $1 < high), \
+            (select seq from saltern_cluster where seq < $1))";
         Ok(within(self.time_limit, self.client.query_one(question, &[&seq])).await?.try_get(0)?)
     }
 
     /// For a database that has lost records, as after a restore. Serials must not repeat, nor the publish key stay.
     pub async fn start_epoch(&self, old: i64, beyond: i64) -> Result<(), DatabaseError> {
-        let statement = "update saltern_cluster set epoch = next, seq = next, guard = next \
+        let statement = "update saltern_cluster set epoch = next, seq = next, key_epoch = next \
             from (select greatest($2::bigint + 1000000, (extract(epoch from now()) * 1e6)::bigint, seq + 1) as next \
             from saltern_cluster) as clock where epoch = $1";
         within(self.time_limit, self.client.execute(statement, &[&old, &beyond])).await.map(drop)
@@ -392,7 +366,7 @@ impl Database {
     /// Says that this node is up, in place of its earlier processes, and makes it the leader if there is none. Gives all nodes.
     pub async fn heartbeat(&self, name: &str, was_leader: bool, facts: &[u8]) -> Result<Vec<Node>, DatabaseError> {
         let statement = format!(
-            "with earlier as (delete from saltern_nodes where name = $2 and node <> $1 and not {IS_UP}) \
+            "with earlier as (delete from saltern_nodes where name = $2 and node <> $1 and not ({IS_CONNECTED} and {IS_HEARD})) \
              insert into saltern_nodes \
              values ($1, $2, pg_backend_pid(), case when $3 then true else pg_try_advisory_lock({LEADING}) end, $4, now()) \
              on conflict (node) do update \
@@ -407,8 +381,12 @@ impl Database {
         nodes(&self.client, self.time_limit).await
     }
 
-    /// The first node slot that is free, held as long as the connection. If none is free, one is shared.
+    /// Makes this node count as connected, and gives the first node slot that is free. Both last as long as the connection.
+    /// If no slot is free, one is shared.
     pub async fn take_node_slot(&self) -> Result<i64, DatabaseError> {
+        // The server may not yet have noticed the end of this node's last connection.
+        within(self.time_limit, self.client.execute("select pg_advisory_lock_shared($1)", &[&self.identity.instance]))
+            .await?;
         let statement = format!(
             "select seat from generate_series(0, {NODE_SLOTS}::bigint - 1) as seat \
              where pg_try_advisory_lock({FIRST_SLOT} + seat) limit 1"
@@ -421,23 +399,6 @@ impl Database {
         let question = "select coalesce(max(seq), 0) from saltern_records where kind = any ($1) and key is not null";
         let kinds = Status::ALL.map(Status::directory).to_vec();
         Ok(within(self.time_limit, self.client.query_one(question, &[&kinds])).await?.try_get(0)?)
-    }
-
-    /// Removes a part of what has expired, going on from the record `after`. Gives where to go on, or 0 at the end.
-    pub async fn remove_expired(&self, after: i64, keep_jobs: Duration) -> Result<i64, DatabaseError> {
-        let statement = "with page as (select seq from saltern_records where seq > $1 order by seq limit 20000), \
-            records as (delete from saltern_records where seq > $1 and seq <= (select max(seq) from page) and case \
-                when kind in ('job', 'return') then $2::float8 > 0 and written < now() - make_interval(secs => $2) \
-                when kind = 'secrets' then written < now() - interval '10 minutes' \
-                    and seq < (select max(seq) from saltern_records where kind = 'secrets') \
-                when key is null then written < now() - interval '10 minutes' \
-                else body is null and kind not in ('minions', 'minions_rejected') and written < now() - interval '7 days' end), \
-            claims as (delete from saltern_claims where made < now() - interval '10 minutes'), \
-            gaps as (delete from saltern_gaps where high < extract(epoch from now() - interval '30 days') * 1e6), \
-            nodes as (delete from saltern_nodes where seen < now() - interval '1 day') \
-            select case when count(*) < 20000 then 0 else max(seq) end from page";
-        let keep_seconds = keep_jobs.as_secs_f64();
-        Ok(within(self.time_limit * 4, self.client.query_one(statement, &[&after, &keep_seconds])).await?.try_get(0)?)
     }
 }
 

@@ -5,16 +5,18 @@ use std::collections::BTreeMap;
 use foldhash::HashSet;
 use tracing::warn;
 
-use super::sending::{BATCH_BYTES, send};
 use crate::cluster::database::{Database, DatabaseError};
 use crate::cluster::file_copy::FileCopy;
+use crate::cluster::sender::Sender;
+use crate::cluster::threads::Setup;
 use crate::store::Error;
 use crate::store::keys::{KeyStore, Status};
-use crate::store::replication::{Kind, Record};
+use crate::store::replication::{BATCH_BYTES, Kind, Record};
 
 /// Sends records a batch at a time, and counts them by kind.
 struct Batcher<'d> {
     database: &'d Database,
+    sender: &'d mut Sender,
     batch: Vec<Record>,
     bytes: usize,
     counts: BTreeMap<&'static str, usize>,
@@ -22,10 +24,12 @@ struct Batcher<'d> {
 
 /// Adds what the disk has and the store lacks, and says what that was. A minion that has or had a key in the store
 /// stays as it is there.
-pub async fn import(database: &Database, keys: &KeyStore, files: &FileCopy) -> Result<String, DatabaseError> {
+pub async fn import(database: &Database, sender: &mut Sender, setup: &Setup) -> Result<String, DatabaseError> {
+    let keys = KeyStore::new(&setup.config.pki_dir);
+    let files = &setup.files;
     let mut has_key = HashSet::default();
     database.keys(|stored| has_key.extend(stored.record.key)).await?;
-    let mut batcher = Batcher { database, batch: Vec::new(), bytes: 0, counts: BTreeMap::new() };
+    let mut batcher = Batcher { database, sender, batch: Vec::new(), bytes: 0, counts: BTreeMap::new() };
     let mut ids = HashSet::default();
     for status in Status::ALL {
         for id in keys.list(status)? {
@@ -51,7 +55,7 @@ pub async fn import(database: &Database, keys: &KeyStore, files: &FileCopy) -> R
             Err(error) => batcher.add(Err(error)).await?,
         }
     }
-    send(database, &batcher.batch).await?;
+    batcher.sender.send(database, &batcher.batch).await?;
     let counts: Vec<_> = batcher.counts.iter().map(|(kind, count)| format!("{kind} {count}")).collect();
     let kept = ids.iter().filter(|id| has_key.contains(id.as_str())).count();
     let kept = if kept > 0 {
@@ -77,7 +81,7 @@ impl Batcher<'_> {
             self.batch.push(record);
         }
         if self.bytes >= BATCH_BYTES {
-            send(self.database, &std::mem::take(&mut self.batch)).await?;
+            self.sender.send(self.database, &std::mem::take(&mut self.batch)).await?;
             self.bytes = 0;
         }
         Ok(())
