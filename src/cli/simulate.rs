@@ -16,8 +16,9 @@ use crate::simulator;
 use crate::simulator::{News, Plan, Stage};
 
 const REDRAW: Duration = Duration::from_millis(100);
+const KB: usize = 1000;
 const HEADING: &str =
-    "stage             served  seconds  sign-ins  time-outs  ping p99 ms  master CPU s     MB  peak MB\n";
+    "stage             served  seconds  sign-ins  time-outs  ping p99 ms  master CPU s     MB  peak MB  disk MB\n";
 
 /// The arguments of `master simulate`.
 #[derive(clap::Args)]
@@ -26,15 +27,24 @@ pub struct Arguments {
     #[arg(long, value_name = "COUNT", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     minions: u32,
     /// Use the master with this request port, such as salt.example.net:4506, and start none
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = address, conflicts_with_all = ["sls", "no_restarts"])]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = address, conflicts_with_all = ["sls", "pillar_kb", "no_restarts"])]
     master: Option<SocketAddr>,
-    /// Templates in each minion's pillar
+    /// Small templates in each minion's pillar
     #[arg(long, value_name = "COUNT", default_value_t = 12, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     sls: u32,
+    /// Further pillar for each minion: half plain YAML, half from a loop in Jinja
+    #[arg(long, value_name = "KB", default_value_t = 100, value_parser = clap::value_parser!(u32).range(0..=10_000))]
+    pillar_kb: u32,
+    /// The size of each minion's grains
+    #[arg(long, value_name = "KB", default_value_t = 30, value_parser = clap::value_parser!(u32).range(3..=1000))]
+    grains_kb: u32,
+    /// The size of each minion's return of a highstate; the default is that of 750 states
+    #[arg(long, value_name = "KB", default_value_t = 245, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    return_kb: u32,
     /// Leave out the two restarts of the master
     #[arg(long)]
     no_restarts: bool,
-    /// Stay connected for this long at the end, answering test.ping
+    /// Stay connected for this long at the end, answering test.ping and state.apply
     #[arg(long, value_name = "SECONDS", default_value_t = 10)]
     idle: u32,
     /// Give up on a stage in which no minion has got further for this long
@@ -55,6 +65,9 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     let plan = Plan {
         minions: arguments.minions as usize,
         sls_files: arguments.sls as usize,
+        grains_bytes: arguments.grains_kb as usize * KB,
+        pillar_bytes: arguments.pillar_kb as usize * KB,
+        return_bytes: arguments.return_kb as usize * KB,
         master: arguments.master,
         restarts: !arguments.no_restarts,
         linger: Duration::from_secs(arguments.idle.into()),
@@ -122,8 +135,9 @@ fn as_text(stages: &[Stage], minions: usize, has_passed: bool) -> String {
         let megabytes =
             stage.usage.map(|usage| [usage.resident_bytes, usage.peak_bytes].map(|bytes| bytes as f64 / 1e6));
         let [now, peak] = [0, 1].map(|index| shown(megabytes.map(|both| both[index])));
+        let disk = shown(stage.disk_bytes.map(|bytes| bytes as f64 / 1e6));
         table += &format!("{name:<16}{:>8}{seconds:>9.2}{:>10}{:>11}", counts.served, counts.sign_ins, counts.timeouts);
-        table += &format!("{ping:>13}{cpu:>14}{now:>7}{peak:>9}\n");
+        table += &format!("{ping:>13}{cpu:>14}{now:>7}{peak:>9}{disk:>9}\n");
         let unserved = stage.expected.saturating_sub(counts.served);
         for (count, what) in [(unserved, "minion"), (stage.events_lost, "event")] {
             notes.extend((count > 0).then(|| format!("{name}: {} missing\n", counted(count, what))));
@@ -156,6 +170,7 @@ fn as_json(stage: &Stage) -> Map {
         .with("master_cpu_seconds", stage.usage.map(|usage| seconds(usage.cpu)))
         .with("master_bytes", stage.usage.map(|usage| usage.resident_bytes))
         .with("master_peak_bytes", stage.usage.map(|usage| usage.peak_bytes))
+        .with("master_disk_bytes", stage.disk_bytes)
         .with("faults", counts.faults.iter().fold(Map::new(), |map, (cause, count)| map.with(cause, *count as u64)))
 }
 

@@ -126,7 +126,7 @@ limits! {
     /// Minions that are told to refresh their pillar once it renders again.
     heal_per_second: Count = Fixed(50), Reload, Counted;
     /// Files and directories in one root or git tree.
-    tree_entries: Count = Fixed(1_000_000), Restart, Counted;
+    tree_entries: Count = Fixed(2_000_000), Restart, Counted;
     /// One request, or one event from a local program.
     frame_bytes: Bytes = Fixed(100 * MIB), Reload, Counted;
     /// A handshake, or each 64 KiB of a frame in either direction.

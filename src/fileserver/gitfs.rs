@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use super::{Listing, Paths, weight};
+use super::Listing;
+use super::lists::{Lists, Sorted, Unsorted};
 use crate::config::Config;
 use crate::config::git::Remote;
 use crate::config::gitfs::{GitfsRemote, RefType, is_hex};
 use crate::model::{RelPath, SaltEnv};
+use crate::source::Witnesses;
 use crate::source::git::{Blob, Commit, Export, Item, Mirrors, View};
 use crate::util::cache::Cache;
 
@@ -22,12 +24,12 @@ pub struct Gitfs {
     started: Instant,
     required: Vec<Remote>,
     optional: Vec<Remote>,
-    /// That of the mirrors when the caches were last emptied. It is in their keys too, for work that was under way.
+    /// That of the mirrors when `found` and `envs` were last emptied. It is in their keys too, for work under way.
     generation: AtomicU64,
     found: Cache<Option<GitFile>>,
-    lists: Cache<Paths>,
-    links: Cache<Arc<BTreeMap<String, String>>>,
-    envs: Cache<Paths>,
+    envs: Cache<Arc<[String]>>,
+    /// By content, so they outlast commits elsewhere. In a list of links, each path has a zero byte and its target.
+    lists: Lists,
 }
 
 /// A file in one commit of one remote.
@@ -56,9 +58,8 @@ impl Gitfs {
             required,
             optional,
             generation: mirrors.generation().into(),
-            found: Cache::new("gitfs_files", 2 * share),
-            lists: Cache::new("gitfs_lists", 4 * share),
-            links: Cache::new("gitfs_links", share),
+            found: Cache::new("gitfs_files", 3 * share),
+            lists: Lists::new("gitfs_lists", 4 * share, config.cachedir.clone()),
             envs: Cache::new("gitfs_envs", share),
             config,
             mirrors,
@@ -75,15 +76,15 @@ impl Gitfs {
     pub fn clear(&self) {
         self.found.clear();
         self.lists.clear();
-        self.links.clear();
         self.envs.clear();
     }
 
     /// Sorted.
-    pub fn envs(&self) -> Result<Paths, String> {
+    pub fn envs(&self) -> Result<Arc<[String]>, String> {
         self.envs.get_or_make(&self.key(&[]), || {
             let envs = self.remotes().envs()?;
-            Ok((envs.clone(), weight(envs.iter())))
+            let bytes = envs.iter().map(|env| env.len() + 2 * size_of::<String>()).sum();
+            Ok((envs, bytes))
         })
     }
 
@@ -110,43 +111,32 @@ impl Gitfs {
         self.found.get_or_make(&self.key(&[env.as_str(), path.as_str()]), search)
     }
 
-    /// Sorted. Git has no empty directories.
-    pub(super) fn list(&self, listing: Listing, env: &SaltEnv) -> Result<Paths, String> {
-        let wants_folders = match listing {
-            Listing::Files => false,
-            Listing::Dirs => true,
-            Listing::EmptyDirs => return Ok(Paths::default()),
-        };
-        self.lists.get_or_make(&self.key(&[env.as_str(), if wants_folders { "dirs" } else { "files" }]), || {
-            let mut paths = Vec::new();
-            for mount in self.remotes().mounts(env.as_str()) {
-                let mount = mount?;
-                let exists = mount.export.walk(|path, item| {
-                    paths.extend((matches!(item, Item::Folder) == wants_folders).then(|| mount.outer(path)));
-                })?;
-                paths.extend(mount.mountpoint.filter(|_| exists && wants_folders).map(RelPath::to_string));
-            }
-            Ok(super::sorted(paths))
-        })
+    /// One list for each remote that has a part in `env`.
+    pub(super) fn lists(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Vec<Sorted>, String> {
+        if listing == Listing::EmptyDirs {
+            // Git has none.
+            return Ok(Vec::new());
+        }
+        self.remotes().mounts(env.as_str()).map(|mount| self.list_of(&mount?, listing, prefix)).collect()
     }
 
     /// As in Salt, an environment that only a fallback serves has none, and of two remotes the later one counts.
-    pub fn symlinks(&self, env: &SaltEnv) -> Result<Arc<BTreeMap<String, String>>, String> {
-        self.links.get_or_make(&self.key(&[env.as_str()]), || {
-            let remotes = self.remotes();
-            let mut links = BTreeMap::new();
-            let is_known = remotes.know(env.as_str())?;
-            for mount in remotes.mounts(env.as_str()).filter(|_| is_known) {
-                let mount = mount?;
-                mount.export.walk(|path, item| {
-                    if let Item::Link { target } = item {
-                        links.insert(mount.outer(path), target.to_owned());
-                    }
-                })?;
+    pub fn symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
+        let mut links = BTreeMap::new();
+        if self.remotes().know(env.as_str())? {
+            for list in self.lists(Listing::Links, env, prefix)? {
+                let pairs = list.paths().filter_map(|link| link.split_once('\0'));
+                links.extend(pairs.map(|(path, target)| (path.to_owned(), target.to_owned())));
             }
-            let bytes = weight(links.keys().chain(links.values()));
-            Ok((Arc::new(links), bytes))
-        })
+        }
+        Ok(links)
+    }
+
+    fn list_of(&self, mount: &Mount<'_>, listing: Listing, prefix: &str) -> Result<Sorted, String> {
+        let Some(content) = mount.export.content_id()? else { return Ok(Sorted::join(Vec::new())) };
+        let mountpoint = mount.mountpoint.map_or("", RelPath::as_str);
+        let key = [&[listing as u8], &content[..], mountpoint.as_bytes(), b"\0", prefix.as_bytes()].concat();
+        self.lists.get_or_make(&key, |found| mount.list(listing, prefix, found).map(|()| Witnesses::default()))
     }
 
     fn remotes(&self) -> Remotes<'_> {
@@ -156,7 +146,8 @@ impl Gitfs {
     fn key(&self, parts: &[&str]) -> Vec<u8> {
         let generation = self.mirrors.generation();
         if self.generation.fetch_max(generation, Relaxed) < generation {
-            self.clear();
+            self.found.clear();
+            self.envs.clear();
         }
         [&generation.to_le_bytes(), parts.join("\0").as_bytes()].concat()
     }
@@ -173,8 +164,29 @@ pub fn refuse_empty(remote: &Remote, view: &View) -> Result<(), String> {
 }
 
 impl Mount<'_> {
-    fn outer(&self, path: &str) -> String {
-        self.mountpoint.map_or_else(|| path.to_owned(), |mountpoint| format!("{mountpoint}/{path}"))
+    /// Adds those of its paths that start with `prefix`.
+    fn list(&self, listing: Listing, prefix: &str, found: &mut Unsorted) -> Result<(), String> {
+        let start = self.mountpoint.map(|mountpoint| format!("{mountpoint}/")).unwrap_or_default();
+        let inner_prefix = match prefix.strip_prefix(&start) {
+            Some(rest) => rest,
+            None if start.starts_with(prefix) => "",
+            None => return Ok(()),
+        };
+        let exists = self.export.walk(inner_prefix, |path, item| match (listing, item) {
+            (Listing::Files, Item::File | Item::Link { .. }) | (Listing::Dirs, Item::Folder) => {
+                found.add(&[&start, path].concat());
+            }
+            (Listing::Links, Item::Link { target }) => found.add(&format!("{start}{path}\0{target}")),
+            _ => {}
+        })?;
+        if let Some(mountpoint) = self.mountpoint.map(RelPath::as_str)
+            && exists
+            && listing == Listing::Dirs
+            && mountpoint.starts_with(prefix)
+        {
+            found.add(mountpoint);
+        }
+        Ok(())
     }
 }
 
@@ -222,7 +234,7 @@ impl<'c> Remotes<'c> {
         exposing().find_map(|(_, view)| view.clone().err()).map_or(Ok(false), Err)
     }
 
-    fn envs(&self) -> Result<Paths, String> {
+    fn envs(&self) -> Result<Arc<[String]>, String> {
         let mut envs = BTreeSet::new();
         for (entry, view) in &self.0 {
             let view = view.as_ref()?;

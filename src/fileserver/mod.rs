@@ -5,6 +5,7 @@
 mod content;
 mod download;
 pub mod gitfs;
+mod lists;
 pub mod root_watch;
 mod roots;
 mod spool;
@@ -21,6 +22,7 @@ pub use self::download::Asker;
 pub use self::content::Turns;
 use self::content::{Contents, Found, Source, Version};
 use self::gitfs::Gitfs;
+use self::lists::Sorted;
 use self::root_watch::RootWatch;
 use self::roots::Roots;
 use crate::config::Config;
@@ -86,15 +88,13 @@ pub enum Brief {
     Long(Turns),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Listing {
     Files,
     Dirs,
     EmptyDirs,
+    Links,
 }
-
-/// Sorted, and without repeats.
-type Paths = Arc<[String]>;
 
 /// Whether an answer may wait for the disk.
 #[derive(Clone, Copy, PartialEq)]
@@ -218,15 +218,15 @@ impl Files {
     }
 
     pub fn file_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
-        self.list(Listing::Files, saltenv, "", backends, owned)
+        self.list(Listing::Files, saltenv, "", backends).map(owned)
     }
 
     pub fn dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
-        self.list(Listing::Dirs, saltenv, "", backends, owned)
+        self.list(Listing::Dirs, saltenv, "", backends).map(owned)
     }
 
     pub fn empty_dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
-        self.list(Listing::EmptyDirs, saltenv, "", backends, owned)
+        self.list(Listing::EmptyDirs, saltenv, "", backends).map(owned)
     }
 
     /// Each link's target. As in Salt, only the last backend is asked.
@@ -270,7 +270,7 @@ impl Files {
     fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
         let find = |env| Wanted::read(load, env, io_mode)?.map_or(Ok(None), |wanted| self.find(&wanted, io_mode));
         let env = || io_mode.may_wait().map(|()| saltenv(load).unwrap_or_default());
-        let list = |listing| Ok(self.list(listing, &env()?, prefix(load), &[], |paths| paths.packed())?);
+        let list = |listing| Ok(self.list(listing, &env()?, prefix(load), &[])?.into_packed());
         let envs = || -> Result<_, FileError> {
             if !self.config.gitfs.remotes.is_empty() {
                 io_mode.may_wait()?;
@@ -306,39 +306,23 @@ impl Files {
         }
     }
 
-    fn list<T>(
-        &self,
-        listing: Listing,
-        env: &str,
-        prefix: &str,
-        backends: &[String],
-        then: impl FnOnce(&[&str]) -> T,
-    ) -> Result<T, String> {
-        let Some(env) = listed_env(env) else { return Ok(then(&[])) };
-        let of_backend = |backend| match backend {
-            Backend::Roots => self.roots.list(listing, &env, prefix),
-            Backend::Gitfs => self.gitfs.list(listing, &env),
-        };
-        let lists = self.backends(backends).into_iter().map(of_backend).collect::<Result<Vec<_>, _>>()?;
-        let mut paths = Vec::new();
-        for list in &lists {
-            let from_prefix = &list[list.partition_point(|path| path.as_str() < prefix)..];
-            paths.extend(from_prefix.iter().map(String::as_str).take_while(|path| path.starts_with(prefix)));
+    fn list(&self, listing: Listing, env: &str, prefix: &str, backends: &[String]) -> Result<Sorted, String> {
+        let mut lists = Vec::new();
+        if let Some(env) = listed_env(env) {
+            for backend in self.backends(backends) {
+                lists.extend(match backend {
+                    Backend::Roots => self.roots.lists(listing, &env, prefix)?,
+                    Backend::Gitfs => self.gitfs.lists(listing, &env, prefix)?,
+                });
+            }
         }
-        // This sort merges runs that are already in order.
-        paths.sort();
-        paths.dedup();
-        Ok(then(&paths))
+        Ok(Sorted::join(lists))
     }
 
     fn symlinks(&self, env: &str, prefix: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
         match listed_env(env).zip(self.backends(backends).pop()) {
             Some((env, Backend::Roots)) => self.roots.symlinks(&env, prefix),
-            Some((env, Backend::Gitfs)) => {
-                let links = self.gitfs.symlinks(&env)?;
-                let wanted = links.iter().filter(|(path, _)| path.starts_with(prefix));
-                Ok(wanted.map(|(path, target)| (path.clone(), target.clone())).collect())
-            }
+            Some((env, Backend::Gitfs)) => self.gitfs.symlinks(&env, prefix),
             None => Ok(BTreeMap::new()),
         }
     }
@@ -458,18 +442,6 @@ fn valid<T>(name: Result<T, NameError>) -> Option<T> {
     name.inspect_err(|error| tracing::warn!("refused a file request: {error}")).ok()
 }
 
-fn owned(paths: &[&str]) -> Vec<String> {
-    paths.iter().map(|&path| path.to_owned()).collect()
-}
-
-/// With what it weighs in a cache.
-fn sorted(mut paths: Vec<String>) -> (Paths, usize) {
-    paths.sort_unstable();
-    paths.dedup();
-    let bytes = weight(paths.iter());
-    (paths.into(), bytes)
-}
-
-fn weight<'t>(texts: impl Iterator<Item = &'t String>) -> usize {
-    texts.map(|text| text.capacity() + 2 * size_of::<String>()).sum()
+fn owned(list: Sorted) -> Vec<String> {
+    list.paths().map(str::to_owned).collect()
 }

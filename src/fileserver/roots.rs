@@ -4,17 +4,18 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::content::{Found, Source};
+use super::lists::{Lists, Sorted};
 use super::root_watch::RootWatch;
-use super::{ATTEMPTS, FileError, IoMode, Listing, Paths, Wanted, sorted};
+use super::{ATTEMPTS, FileError, IoMode, Listing, Wanted};
 use crate::config::Config;
 use crate::model::SaltEnv;
 use crate::model::text::{normalize_path, sanitize};
 use crate::source::{Directory, Entry, Snapshot, Witnesses};
-use crate::util::cache::Cache;
 
 const MAX_LINKS: usize = 40;
 
@@ -22,12 +23,13 @@ const MAX_LINKS: usize = 40;
 pub struct Roots {
     config: Arc<Config>,
     pub watch: Arc<RootWatch>,
-    lists: Cache<(Paths, Arc<Witnesses>)>,
+    lists: Lists,
 }
 
 impl Roots {
     pub fn new(config: Arc<Config>, watch: Arc<RootWatch>) -> Self {
-        Roots { lists: Cache::new("file_list", config.limits.file_list_cache_bytes), config, watch }
+        let lists = Lists::new("file_list", config.limits.file_list_cache_bytes, config.cachedir.clone());
+        Roots { lists, config, watch }
     }
 
     pub fn clear(&self) {
@@ -45,8 +47,9 @@ impl Roots {
         if is_sure { Ok(found) } else { Err(FileError::WouldWait) }
     }
 
-    pub fn list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
-        self.watching(env, || self.make_list(listing, env, prefix))
+    /// One list for each root of `env`.
+    pub fn lists(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Vec<Sorted>, String> {
+        self.watching(env, || self.of(env).map(|root| self.list_of(&root, listing, prefix)).collect())
     }
 
     pub fn symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
@@ -89,42 +92,37 @@ impl Roots {
     }
 
     /// A list is used again only while none of the directories behind it has changed.
-    fn make_list(&self, listing: Listing, env: &SaltEnv, prefix: &str) -> Result<Paths, String> {
-        let key = [&[listing as u8], env.as_str().as_bytes(), b"\0", prefix.as_bytes()].concat();
-        if let Some((paths, _)) = self.lists.get(&key).filter(|(_, witnesses)| witnesses.still_hold()) {
-            return Ok(paths);
-        }
+    fn list_of(&self, root: &Directory, listing: Listing, prefix: &str) -> Result<Sorted, String> {
+        let key = [&[listing as u8], root.path().as_os_str().as_bytes(), b"\0", prefix.as_bytes()].concat();
         let is_empty = |folder: PathBuf| fs::read_dir(folder).is_ok_and(|mut names| names.next().is_none());
-        let mut paths = Vec::new();
-        let witnesses = self.each(env, prefix, |root, entry| {
-            let belongs = match listing {
-                Listing::Files => !entry.is_dir,
-                Listing::Dirs => entry.is_dir,
-                Listing::EmptyDirs => entry.is_dir && is_empty(root.join(entry.path)),
-            };
-            paths.extend(belongs.then(|| entry.path.to_owned()));
-            Ok(())
-        })?;
-        let (paths, bytes) = sorted(paths);
-        let bytes = bytes + witnesses.bytes();
-        self.lists.insert(&key, (paths.clone(), Arc::new(witnesses)), bytes);
-        Ok(paths)
+        self.lists.get_or_make(&key, |found| {
+            self.each(root, prefix, |entry| {
+                let belongs = match listing {
+                    Listing::Files => !entry.is_dir,
+                    Listing::Dirs => entry.is_dir,
+                    Listing::EmptyDirs => entry.is_dir && is_empty(root.path().join(entry.path)),
+                    Listing::Links => entry.is_link,
+                };
+                if belongs {
+                    found.add(entry.path);
+                }
+            })
+        })
     }
 
     /// The links that a minion should make as links. One that we follow out of the root is a plain file to it.
     fn find_symlinks(&self, env: &SaltEnv, prefix: &str) -> Result<BTreeMap<String, String>, String> {
         let mut links = BTreeMap::new();
-        self.each(env, prefix, |root, entry| {
-            if entry.is_link {
-                let link = root.join(entry.path);
+        for root in self.of(env) {
+            for path in self.list_of(&root, Listing::Links, prefix)?.paths() {
+                let link = root.path().join(path);
                 let unreadable = |error| format!("cannot read {}: {error}", sanitize(&link.to_string_lossy()));
                 let target = fs::read_link(&link).map_err(unreadable)?.to_string_lossy().into_owned();
-                if !self.config.fileserver_followsymlinks || counts_as_inside(root, &link, &target) {
-                    links.insert(entry.path.to_owned(), target);
+                if !self.config.fileserver_followsymlinks || counts_as_inside(root.path(), &link, &target) {
+                    links.insert(path.to_owned(), target);
                 }
             }
-            Ok(())
-        })?;
+        }
         Ok(links)
     }
 
@@ -134,29 +132,22 @@ impl Roots {
     }
 
     /// Visits what lists may show. As in Salt, leaving a directory out does not leave out what is in it.
-    fn each(
-        &self,
-        env: &SaltEnv,
-        prefix: &str,
-        mut visit: impl FnMut(&Path, &Entry<'_>) -> Result<(), String>,
-    ) -> Result<Witnesses, String> {
+    fn each(&self, root: &Directory, prefix: &str, mut visit: impl FnMut(&Entry<'_>)) -> Result<Witnesses, String> {
         let config = &self.config;
         let mut witnesses = Witnesses::default();
-        for root in self.of(env) {
-            root.walk_noting(Some(&mut witnesses), |entry| {
-                let may_enter = entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link);
-                if !entry.path.starts_with(prefix) {
-                    return Ok(may_enter && prefix.strip_prefix(entry.path).is_some_and(|rest| rest.starts_with('/')));
-                }
-                let ignored = config.file_ignore.matches(entry.path);
-                if !(ignored || entry.is_link && config.fileserver_ignoresymlinks) {
-                    visit(root.path(), entry)?;
-                }
-                // Ignoring a directory such as `lost+found` is how an operator says that it need not be readable.
-                let excused = || ignored && fs::read_dir(root.path().join(entry.path)).is_err();
-                Ok(may_enter && !excused())
-            })?;
-        }
+        root.walk_noting(Some(&mut witnesses), |entry| {
+            let may_enter = entry.is_dir && (config.fileserver_followsymlinks || !entry.is_link);
+            if !entry.path.starts_with(prefix) {
+                return Ok(may_enter && prefix.strip_prefix(entry.path).is_some_and(|rest| rest.starts_with('/')));
+            }
+            let ignored = config.file_ignore.matches(entry.path);
+            if !(ignored || entry.is_link && config.fileserver_ignoresymlinks) {
+                visit(entry);
+            }
+            // Ignoring a directory such as `lost+found` is how an operator says that it need not be readable.
+            let excused = || ignored && fs::read_dir(root.path().join(entry.path)).is_err();
+            Ok(may_enter && !excused())
+        })?;
         Ok(witnesses)
     }
 }

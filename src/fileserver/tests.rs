@@ -110,7 +110,7 @@ fn an_answer_at_once_is_the_patient_answer_or_none() {
 fn backends_are_chosen_by_name_or_by_leaving_out() {
     use Backend::{Gitfs, Roots};
     let (_folder, files) = server("fileserver_backend: [git, roots]");
-    let chosen = |names: &[&str]| files.backends(&owned(names));
+    let chosen = |names: &[&str]| files.backends(&Vec::from_iter(names.iter().map(|&name| name.to_owned())));
     assert_eq!((chosen(&[]), chosen(&["roots", "gitfs"])), (vec![Gitfs, Roots], vec![Roots, Gitfs]));
     assert_eq!((chosen(&["-git"]), chosen(&["-roots", "s3fs"])), (vec![Roots], vec![]));
 }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -14,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::minion::random_bytes;
-use super::workload;
+use super::workload::Workload;
 use crate::config::Config;
 use crate::host::usage::Usage;
 use crate::store::keys::Status;
@@ -31,7 +32,7 @@ pub struct Estate {
 }
 
 impl Estate {
-    pub fn make(sls_files: usize) -> Result<Estate, String> {
+    pub fn make(workload: &Workload) -> Result<Estate, String> {
         let folder = tempfile::Builder::new().prefix("saltern-").tempdir();
         let folder = folder.map_err(|error| format!("cannot make a temporary directory: {error}"))?;
         let root = folder.path();
@@ -47,7 +48,9 @@ impl Estate {
             quoted("pillar"),
         );
         write(&root.join("master"), &settings)?;
-        workload::pillar_files(sls_files).try_for_each(|(name, text)| write(&root.join("pillar").join(name), &text))?;
+        for (name, text) in workload.pillar_files() {
+            write(&root.join("pillar").join(name), &text)?;
+        }
         let config = Config::load(Some(&root.join("master"))).map_err(|faults| faults.to_string())?;
         Ok(Estate { config, master: None, folder })
     }
@@ -89,6 +92,10 @@ impl Estate {
         Usage::of(self.master.as_ref()?.id())
     }
 
+    pub fn disk_bytes(&self) -> u64 {
+        bytes_below(&self.config.cachedir)
+    }
+
     #[allow(unsafe_code)]
     fn spawn(&self) -> io::Result<Child> {
         let mut command = Command::new(std::env::current_exe()?);
@@ -106,6 +113,18 @@ impl Drop for Estate {
             _ = master.kill().and_then(|()| master.wait());
         }
     }
+}
+
+fn bytes_below(folder: &Path) -> u64 {
+    let mut bytes = 0;
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(metadata) = entry.metadata() else { continue };
+        bytes += metadata.blocks() * 512;
+        if metadata.is_dir() {
+            bytes += bytes_below(&entry.path());
+        }
+    }
+    bytes
 }
 
 fn write(path: &Path, text: &str) -> Result<(), String> {

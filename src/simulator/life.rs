@@ -8,13 +8,15 @@ use tokio::time::sleep;
 
 use super::minion::{Minion, random_bytes};
 use super::tally::{Fault, Tally};
-use super::workload::Profile;
+use super::workload::{Profile, Workload};
 use crate::model::target::{Kind, Nodegroups, Subject};
 use crate::model::{Arena, Fields, Packed, Value};
 
 /// `recon_default` and `recon_max`: a minion draws its delay once.
 const RECONNECT_MILLISECONDS: std::ops::Range<u64> = 1000..11_000;
 const PING_INTERVAL: Duration = Duration::from_millis(20);
+pub const PING: &str = "test.ping";
+pub const HIGHSTATE: &str = "state.apply";
 
 /// What minions do when the publish connection drops.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +31,7 @@ pub enum Habit {
 pub struct Life {
     pub minion: Minion,
     pub number: usize,
-    pub sls_files: Option<usize>,
+    pub workload: Arc<Workload>,
     pub tally: Arc<Tally>,
     /// `None` holds reconnections back, so that the listener is in place for all that follows.
     pub habit: watch::Receiver<Option<Habit>>,
@@ -45,21 +47,25 @@ impl Life {
     async fn live(&mut self) -> Result<std::convert::Infallible, Fault> {
         let id = self.minion.id.clone();
         let span = RECONNECT_MILLISECONDS;
-        let profile = Profile { id: &id, number: self.number };
+        let profile = Profile { id: &id, number: self.number, workload: &self.workload };
         let start_tag = format!("salt/minion/{id}/start");
         let delay = Duration::from_millis(span.start + u64::from_le_bytes(random_bytes()) % (span.end - span.start));
         self.minion.sign_in().await?;
         let mut publications = self.minion.subscribe().await?;
-        profile.check(&self.minion.pillar(&profile.grains()).await?, self.sls_files)?;
+        profile.check(&self.minion.pillar(|| profile.grains()).await?)?;
         self.minion.fire(&start_tag).await?;
         self.tally.note(|counts| counts.served += 1);
         loop {
             while let Ok(message) = publications.receive().await {
                 let job = self.minion.open_publication(&message).await?;
-                if let Some(jid) = ping_for(&profile, &job) {
-                    self.minion.return_ping(jid).await?;
-                    self.tally.note(|counts| counts.served += 1);
+                match job_for(&profile, &job) {
+                    Some((jid, PING)) => self.minion.return_ping(jid).await?,
+                    Some((jid, function)) => {
+                        self.minion.return_highstate(jid, function, self.workload.highstate()).await?;
+                    }
+                    None => continue,
                 }
+                self.tally.note(|counts| counts.served += 1);
             }
             drop(publications);
             sleep(delay).await;
@@ -79,7 +85,7 @@ impl Life {
 pub async fn ping(mut minion: Minion, tally: &Tally, mut habit: watch::Receiver<Option<Habit>>) -> Result<(), Fault> {
     minion.sign_in().await?;
     // With no grains in the master's cache, it would be expected to answer every grain target.
-    minion.pillar(Packed::EMPTY_MAP.raw()).await?;
+    minion.pillar(|| Packed::EMPTY_MAP.raw().to_vec()).await?;
     loop {
         let started = Instant::now();
         minion.fire("minion_ping").await?;
@@ -98,9 +104,10 @@ pub async fn ping(mut minion: Minion, tally: &Tally, mut habit: watch::Receiver<
     }
 }
 
-/// The id of a `test.ping` that is meant for this minion. It runs nothing else.
-fn ping_for<'j>(profile: &Profile<'_>, job: &'j [u8]) -> Option<&'j str> {
-    let job = Fields::parse(job).ok().filter(|job| job.str("fun") == Some("test.ping"))?;
+/// The id and function of a ping or a highstate that is meant for this minion. It runs nothing else.
+fn job_for<'j>(profile: &Profile<'_>, job: &'j [u8]) -> Option<(&'j str, &'j str)> {
+    let job = Fields::parse(job).ok()?;
+    let function = job.str("fun").filter(|function| [PING, HIGHSTATE, "state.highstate"].contains(function))?;
     let kind = Kind::named(job.str("tgt_type").unwrap_or("glob")).ok()?;
     let target = job.get("tgt")?;
     let is_meant = match target.str() {
@@ -114,5 +121,5 @@ fn ping_for<'j>(profile: &Profile<'_>, job: &'j [u8]) -> Option<&'j str> {
             Subject { id: profile.id, grains, pillar: Value::None, nodegroups }.matches(kind, text, ":").ok()?
         }
     };
-    job.str("jid").filter(|_| is_meant)
+    is_meant.then_some((job.str("jid")?, function))
 }

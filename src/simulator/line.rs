@@ -5,11 +5,16 @@ use std::net::SocketAddr;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 
 use crate::wire::zmtp::{self, Command, GREETING_BYTES, Header, Kind};
 
 const READ_BYTES: usize = 1024;
 const MAX_FRAME_BYTES: u64 = 64 << 20;
+const LONG_FRAME_BYTES: usize = 16 << 10;
+
+/// All minions share one process, so only a few at a time read a long frame into memory.
+static LONG_READS: Semaphore = Semaphore::const_new(32);
 
 /// A connection to one of the master's ports.
 pub struct Line {
@@ -30,11 +35,14 @@ impl Line {
         Ok(line)
     }
 
-    pub async fn exchange(&mut self, request: &[u8]) -> io::Result<Vec<u8>> {
+    /// The request is not held while the reply is awaited.
+    pub async fn exchange(&mut self, request: Vec<u8>) -> io::Result<Vec<u8>> {
         let mut out = Vec::with_capacity(request.len() + 16);
         zmtp::write_frame(&mut out, Kind::Leading, b"");
-        zmtp::write_frame(&mut out, Kind::Last, request);
+        zmtp::write_frame(&mut out, Kind::Last, &request);
+        drop(request);
         self.stream.write_all(&out).await?;
+        drop(out);
         self.receive().await
     }
 
@@ -65,6 +73,7 @@ impl Line {
     }
 
     async fn frame(&mut self) -> io::Result<(Kind, Vec<u8>)> {
+        let mut turn = None;
         loop {
             let mut wanted = READ_BYTES;
             if let Some((header, start)) = Header::parse(&self.unread).map_err(io::Error::other)? {
@@ -77,6 +86,9 @@ impl Line {
                     return Ok((header.kind, std::mem::replace(&mut self.unread, rest).split_off(start)));
                 }
                 wanted = end - self.unread.len();
+            }
+            if wanted > LONG_FRAME_BYTES && turn.is_none() {
+                turn = LONG_READS.acquire().await.ok();
             }
             self.unread.reserve(wanted);
             if self.stream.read_buf(&mut self.unread).await? == 0 {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::key::Key;
@@ -22,6 +23,9 @@ const RETURN: Patience = Patience(Duration::from_secs(5), 3);
 const OTHER: Patience = Patience(Duration::from_secs(60), 3);
 const ACCEPTANCE_WAIT: Duration = Duration::from_secs(10);
 const RECONNECT_WAIT: Duration = Duration::from_millis(100);
+
+/// Real highstates do not all end in the same second, and this process could not hold all their returns.
+static HIGHSTATES: Semaphore = Semaphore::const_new(128);
 
 #[derive(Clone, Copy)]
 struct Patience(Duration, usize);
@@ -57,7 +61,8 @@ impl Minion {
                 self.grant.as_ref().map(|grant| grant.master_key.encrypt(Hash::Sha1, &challenge)).transpose()?;
             let load = Map::new().with("cmd", "_auth").with("id", &self.id).with("pub", &self.key.public_pem);
             let load = load.with("nonce", &nonce).with_some("token", token.as_deref().map(Bin));
-            let reply = self.exchange(&Envelope::clear(load), SIGN_IN).await?;
+            let request = Envelope::clear(load);
+            let reply = self.exchange(|_| Ok(request.clone()), SIGN_IN).await?;
             let reply = Fields::parse(&reply).map_err(|_| unsealed(&reply))?;
             let signed = reply.bytes("load").ok_or("a sign-in's reply has no load")?;
             let verdict = Fields::parse(signed).map_err(|_| "a sign-in's reply is malformed")?;
@@ -104,9 +109,10 @@ impl Minion {
         self.line = timeout(OTHER.0, Line::for_requests(self.master)).await.ok().and_then(Result::ok);
     }
 
-    /// Packed.
-    pub async fn pillar(&mut self, grains: &[u8]) -> Result<Vec<u8>, Fault> {
-        let load = || Map::new().with("grains", Verbatim(grains)).with("pillar_override", Map::new()).with("ver", "2");
+    /// Both the grains and the pillar are packed.
+    pub async fn pillar(&mut self, grains: impl Fn() -> Vec<u8>) -> Result<Vec<u8>, Fault> {
+        let load =
+            || Map::new().with("grains", Verbatim(&grains())).with("pillar_override", Map::new()).with("ver", "2");
         let (reply, nonce) = self.send("_pillar", load, OTHER).await?;
         let reply = Fields::parse(&reply).map_err(|_| unsealed(&reply))?;
         let opened = || self.shared_key(reply.bytes("key")?)?.open(reply.bytes("pillar")?);
@@ -124,8 +130,13 @@ impl Minion {
     }
 
     pub async fn return_ping(&mut self, jid: &str) -> Result<(), Fault> {
-        let outcome = || Map::new().with("return", true).with("retcode", 0_i64).with("success", true);
-        let load = || outcome().with("jid", jid).with("fun", "test.ping").with("fun_args", Packed::EMPTY_ARRAY);
+        self.tell("_return", || success(jid, "test.ping").with("return", true), RETURN).await
+    }
+
+    /// `states` are packed.
+    pub async fn return_highstate(&mut self, jid: &str, function: &str, states: &[u8]) -> Result<(), Fault> {
+        let _turn = HIGHSTATES.acquire().await?;
+        let load = || success(jid, function).with("out", "highstate").with("return", Verbatim(states));
         self.tell("_return", load, RETURN).await
     }
 
@@ -164,10 +175,14 @@ impl Minion {
         for _ in 0..2 {
             let nonce = nonce();
             let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-            let load = load().with("cmd", command).with("id", &self.id).with("tok", Bin(&self.key.token));
-            let sealed = self.grant()?.session_key.seal(b"", &load.with("ts", now).with("nonce", &nonce).finish())?;
-            let envelope = Map::new().with("enc", "aes").with("load", Bin(&sealed)).with("version", VERSION);
-            let reply = self.exchange(&envelope.with("id", &self.id).finish(), time_limit).await?;
+            let request = |minion: &Minion| {
+                let load = load().with("cmd", command).with("id", &minion.id).with("tok", Bin(&minion.key.token));
+                let load = load.with("ts", now).with("nonce", &nonce).finish();
+                let sealed = minion.grant()?.session_key.seal(b"", &load)?;
+                let envelope = Map::new().with("enc", "aes").with("load", Bin(&sealed)).with("version", VERSION);
+                Ok(envelope.with("id", &minion.id).finish())
+            };
+            let reply = self.exchange(request, time_limit).await?;
             if reply != reply::sign_in_again() {
                 return Ok((reply, nonce));
             }
@@ -176,7 +191,12 @@ impl Minion {
         Err(format!("the master refused {command} even after a sign-in").into())
     }
 
-    async fn exchange(&mut self, request: &[u8], Patience(wait, tries): Patience) -> Result<Vec<u8>, Fault> {
+    /// `request` is called for each sending, so that thousands of waiting minions hold no copy of theirs.
+    async fn exchange(
+        &mut self,
+        request: impl Fn(&Minion) -> Result<Vec<u8>, Fault>,
+        Patience(wait, tries): Patience,
+    ) -> Result<Vec<u8>, Fault> {
         let mut trouble = String::from("no answer");
         for _ in 0..tries {
             let persist = async {
@@ -186,6 +206,7 @@ impl Minion {
                             Some(line) => line,
                             None => Line::for_requests(self.master).await?,
                         };
+                        let request = request(self).map_err(|Fault(cause)| std::io::Error::other(cause))?;
                         line.exchange(request).await.map(|reply| (line, reply))
                     };
                     match attempt.await {
@@ -228,6 +249,12 @@ pub fn random_bytes<const COUNT: usize>() -> [u8; COUNT] {
     // Zeros would only make the simulation tamer.
     _ = openssl::rand::rand_bytes(&mut bytes);
     bytes
+}
+
+/// A return, but for its result.
+fn success(jid: &str, function: &str) -> Map {
+    let about = Map::new().with("jid", jid).with("fun", function).with("fun_args", Packed::EMPTY_ARRAY);
+    about.with("retcode", 0_i64).with("success", true)
 }
 
 fn nonce() -> String {

@@ -21,6 +21,12 @@ pub struct Plan {
     pub minions: usize,
     /// In the throw-away master's pillar.
     pub sls_files: usize,
+    /// Of each minion, packed.
+    pub grains_bytes: usize,
+    /// What the throw-away master's pillar has beside those files.
+    pub pillar_bytes: usize,
+    /// Of a highstate's return.
+    pub return_bytes: usize,
     /// The request port of a master to use instead.
     pub master: Option<SocketAddr>,
     pub restarts: bool,
@@ -42,6 +48,8 @@ pub struct Stage {
     pub publishing: Option<Duration>,
     /// Of the throw-away master; its CPU time is that of this stage alone.
     pub usage: Option<Usage>,
+    /// What the throw-away master's `cachedir` takes at the end.
+    pub disk_bytes: Option<u64>,
 }
 
 /// What the simulation tells as it goes.

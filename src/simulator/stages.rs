@@ -10,10 +10,10 @@ use tokio::time::sleep;
 
 use super::estate::Estate;
 use super::key::{Key, Primes};
-use super::life::{self, Habit, Life};
+use super::life::{self, HIGHSTATE, Habit, Life, PING};
 use super::minion::{Minion, random_bytes};
 use super::tally::Tally;
-use super::workload::Profile;
+use super::workload::{Profile, Workload};
 use super::{News, Plan, Stage};
 use crate::client::Proof;
 use crate::client::block_on;
@@ -24,11 +24,12 @@ use crate::model::Packed;
 use crate::model::pack::{Map, Pack};
 use crate::model::target::{Expanded, Kind, Nodegroups};
 use crate::model::text::hex;
+use crate::wire::event::Event;
 
 const GLANCE: Duration = Duration::from_millis(10);
 /// The master keeps 256 from its connections, and the simulation has a few of its own.
 const SPARE_DESCRIPTORS: usize = 272;
-/// Events follow their requests at once, so one that is this late is lost.
+/// Once no event has come for this long, those that are missing are lost.
 const EVENT_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Simulation<'s> {
@@ -36,6 +37,7 @@ struct Simulation<'s> {
     tell: &'s mut dyn FnMut(News<'_>),
     /// What all the minions' ids start with.
     prefix: String,
+    workload: Arc<Workload>,
     tally: Arc<Tally>,
     habit: watch::Sender<Option<Habit>>,
     tasks: JoinSet<()>,
@@ -54,6 +56,7 @@ pub async fn run(plan: &Plan, tell: &mut dyn FnMut(News<'_>)) -> Result<(), Stri
         plan,
         tell,
         prefix: format!("sim-{}-", hex(&random_bytes::<2>())),
+        workload: Arc::new(Workload::new(plan)),
         tally: Arc::default(),
         habit: watch::Sender::new(Some(Habit::SignIn)),
         tasks: JoinSet::new(),
@@ -80,7 +83,7 @@ impl Simulation<'_> {
     }
 
     async fn exercise_own_master(&mut self) -> Result<(), String> {
-        let estate = Estate::make(self.plan.sls_files)?;
+        let estate = Estate::make(&self.workload)?;
         let all = self.plan.minions;
         let primes = Primes::generate().map_err(text)?;
         let address = estate.address();
@@ -99,18 +102,20 @@ impl Simulation<'_> {
             sleep(GLANCE).await;
         }
         self.start_fleet(address, keys);
-        let webs = (0..all).filter(|&number| Profile { id: "", number }.role() == "web").count();
+        let workload = &*self.workload;
+        let webs = (0..all).filter(|&number| Profile { id: "", number, workload }.role() == "web").count();
         let mut goes_on = self.conclude("start", started, all, None).await?
-            && self.publish("job", "glob", "*", all).await?
-            && self.publish("match", "grain", "roles:none", 0).await?
-            && self.publish("grain_job", "grain", "roles:web", webs).await?
-            && self.publish("match_again", "grain", "roles:other", 0).await?;
+            && self.publish("job", PING, "glob", "*", all).await?
+            && self.publish("highstate", HIGHSTATE, "glob", "*", all).await?
+            && self.publish("match", PING, "grain", "roles:none", 0).await?
+            && self.publish("grain_job", PING, "grain", "roles:web", webs).await?
+            && self.publish("match_again", PING, "grain", "roles:other", 0).await?;
         for (habit, names) in
             [(Habit::CarryOn, ["restart_3006", "job_3006"]), (Habit::SignIn, ["restart_3007", "job_3007"])]
         {
             goes_on = goes_on
                 && (!self.plan.restarts
-                    || self.restart(names[0], habit).await? && self.publish(names[1], "glob", "*", all).await?);
+                    || self.restart(names[0], habit).await? && self.publish(names[1], PING, "glob", "*", all).await?);
         }
         if goes_on { self.linger().await } else { Ok(()) }
     }
@@ -126,6 +131,7 @@ impl Simulation<'_> {
     async fn publish(
         &mut self,
         name: &'static str,
+        function: &str,
         kind: &'static str,
         target: &str,
         expected: usize,
@@ -134,7 +140,7 @@ impl Simulation<'_> {
         let options = Map::new().finish();
         let target = Kind::named(kind).and_then(|kind| Expanded::new(kind, target, &Nodegroups::new()));
         let target = target.map_err(|error| error.to_string())?;
-        let function = "test.ping".packed();
+        let function = function.packed();
         let delimiter = ":".into();
         let job = Job { target, delimiter, function, arguments, returners: String::new(), options };
         let config = &self.own_master()?.config;
@@ -189,14 +195,17 @@ impl Simulation<'_> {
             (self.tell)(News::Progress { doing: name, done: latest.0, all: expected });
         }
         let time = started.elapsed();
-        let ended = Instant::now();
         let has_events = self.estate.is_some() && (publishing.is_some() || *self.habit.borrow() == Some(Habit::SignIn));
         let missing =
             || self.tally.note(|counts| counts.served.saturating_sub(counts.events)) * usize::from(has_events);
-        while missing() > 0 && ended.elapsed() < EVENT_PATIENCE {
+        let mut events_lost = missing();
+        moved = Instant::now();
+        while events_lost > 0 && moved.elapsed() < EVENT_PATIENCE {
             sleep(GLANCE).await;
+            if std::mem::replace(&mut events_lost, missing()) != events_lost {
+                moved = Instant::now();
+            }
         }
-        let events_lost = missing();
         Ok(self.report(name, time, expected, events_lost, publishing))
     }
 
@@ -212,8 +221,9 @@ impl Simulation<'_> {
             cpu: total.cpu.saturating_sub(std::mem::replace(&mut self.cpu_before, total.cpu)),
             ..total
         });
-        let stage =
-            Stage { name, time, counts: self.tally.note(std::mem::take), expected, events_lost, publishing, usage };
+        let counts = self.tally.note(std::mem::take);
+        let disk_bytes = self.estate.as_ref().map(Estate::disk_bytes);
+        let stage = Stage { name, time, counts, expected, events_lost, publishing, usage, disk_bytes };
         let has_passed = stage.has_passed();
         (self.tell)(News::Ended(stage));
         has_passed
@@ -223,6 +233,7 @@ impl Simulation<'_> {
     async fn start_master(&mut self) -> Result<Instant, String> {
         let started = Instant::now();
         let tally = self.tally.clone();
+        let workload = self.workload.clone();
         let estate = self.own_master()?;
         estate.start().await?;
         let mut listener = Listener::connect(&estate.config).await?;
@@ -233,6 +244,9 @@ impl Simulation<'_> {
             while let Ok(event) = listener.next(Instant::now() + Duration::from_secs(3600)).await {
                 let tag = event.as_ref().and_then(|event| str::from_utf8(event.tag()).ok()).unwrap_or_default();
                 let is_counted = (tag.ends_with("/start") || tag.contains("/ret/")) && seen.insert(tag.to_owned());
+                if event.as_ref().is_some_and(|event| tag.contains("/ret/") && !has_right_result(event, &workload)) {
+                    tally.note_fault("a return's event has the wrong content".into());
+                }
                 tally.note(|counts| counts.events += usize::from(is_counted));
             }
         });
@@ -240,10 +254,10 @@ impl Simulation<'_> {
     }
 
     fn start_fleet(&mut self, address: SocketAddr, keys: Vec<Arc<Key>>) {
-        let sls_files = self.estate.is_some().then_some(self.plan.sls_files);
         for (number, key) in keys.into_iter().enumerate() {
             let minion = Minion::new(self.id(number), key, address, self.tally.clone());
-            let life = Life { minion, number, sls_files, tally: self.tally.clone(), habit: self.habit.subscribe() };
+            let workload = self.workload.clone();
+            let life = Life { minion, number, workload, tally: self.tally.clone(), habit: self.habit.subscribe() };
             self.tasks.spawn(life.lead());
         }
     }
@@ -267,6 +281,12 @@ impl Simulation<'_> {
     fn own_master(&mut self) -> Result<&mut Estate, String> {
         self.estate.as_mut().ok_or_else(|| "the master is not the simulation's own".into())
     }
+}
+
+fn has_right_result(event: &Event, workload: &Workload) -> bool {
+    let Ok(data) = event.data() else { return false };
+    let Some(result) = data.get("return") else { return false };
+    if data.str("fun") == Some(PING) { result.raw() == true.packed() } else { result.raw() == workload.highstate() }
 }
 
 fn text(error: impl ToString) -> String {

@@ -31,6 +31,17 @@ pub trait Snapshot: Send + Sync {
     /// Every file, with symbolic links followed.
     fn files(&self) -> Result<Arc<Vec<RelPath>>, String>;
 
+    /// Whether [`Snapshot::files`] has this path.
+    fn lists_file(&self, path: &RelPath) -> Result<bool, String> {
+        Ok(self.files()?.binary_search(path).is_ok())
+    }
+
+    /// Whether [`Snapshot::files`] has a path below this folder, or with `None` any at all.
+    fn lists_folder(&self, folder: Option<&RelPath>) -> Result<bool, String> {
+        let start = folder.map(|folder| format!("{folder}/")).unwrap_or_default();
+        Ok(self.files()?.iter().any(|file| file.as_str().starts_with(&start)))
+    }
+
     /// Where the tree comes from, as messages add it to a path: the remote and commit, if any.
     fn origin(&self) -> Option<&str>;
 

@@ -1,8 +1,10 @@
 //! Telling from its metadata that a file or a directory has not changed.
 
+use std::ffi::{CStr, OsStr};
 use std::fs::{self, Metadata};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
@@ -23,11 +25,15 @@ pub struct Stamp([[u8; 8]; 7]);
 /// The paths that the outcome of a walk depends on, as they were.
 #[derive(Default)]
 pub struct Witnesses {
-    seen: Vec<(PathBuf, Option<Stamp>)>,
+    /// For each path its stamp, the path and a zero byte.
+    record: Vec<u8>,
     is_doubtful: bool,
 }
 
 impl Stamp {
+    /// Of a path that leads to nothing.
+    const ABSENT: Stamp = Stamp([[0; 8]; 7]);
+
     pub fn of(file: &Metadata) -> Self {
         let [a, b, c, d] = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()].map(i64::cast_unsigned);
         Stamp([file.dev(), file.ino(), file.size(), a, b, c, d].map(u64::to_le_bytes))
@@ -47,20 +53,27 @@ impl Stamp {
 impl Witnesses {
     pub(super) fn add(&mut self, path: &Path, metadata: Option<&Metadata>) {
         self.is_doubtful |= metadata.is_some_and(|found| !Stamp::is_settled(found) || !is_local(path, found));
-        self.seen.push((path.to_owned(), metadata.map(Stamp::of)));
+        self.record.extend_from_slice(metadata.map_or(Stamp::ABSENT, Stamp::of).as_bytes());
+        self.record.extend_from_slice(path.as_os_str().as_bytes());
+        self.record.push(0);
     }
 
-    /// Whether another walk would meet the same names.
-    pub fn still_hold(&self) -> bool {
-        let is_same = |(path, stamp): &(PathBuf, Option<Stamp>)| match super::unless_absent(fs::metadata(path)) {
-            Ok(now) => now.as_ref().map(Stamp::of) == *stamp,
-            Err(_) => false,
-        };
-        !self.is_doubtful && self.seen.iter().all(is_same)
+    /// `None` if a change might not show in them.
+    pub fn into_record(self) -> Option<Vec<u8>> {
+        (!self.is_doubtful).then_some(self.record)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.seen.iter().map(|witness| size_of_val(witness) + witness.0.as_os_str().len()).sum()
+    /// Whether another walk would meet the same names as the one that left this record.
+    pub fn still_hold(mut record: &[u8]) -> bool {
+        while let Some((stamp, rest)) = record.split_at_checked(size_of::<Stamp>()) {
+            let Ok(path) = CStr::from_bytes_until_nul(rest) else { return false };
+            let Ok(now) = super::unless_absent(fs::metadata(OsStr::from_bytes(path.to_bytes()))) else { return false };
+            if now.as_ref().map_or(Stamp::ABSENT, Stamp::of).as_bytes() != stamp {
+                return false;
+            }
+            record = &rest[path.count_bytes() + 1..];
+        }
+        true
     }
 }
 

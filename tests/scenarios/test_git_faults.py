@@ -245,6 +245,26 @@ def test_packs_are_merged_and_a_store_outlives_its_last_reader(site):
     assert "damaged" not in site.log()
 
 
+def packed_bytes(site):
+    return sum(pack.stat().st_size for pack in site.mirrors.glob("*/*.git/objects/pack/*.pack"))
+
+
+@pytest.mark.parametrize("scheme", ["file://", ""])
+def test_a_local_fetch_copies_only_what_is_new_and_selected(site, scheme):
+    site.repo.git("update-ref", "refs/pull/1/head", site.repo.commit({"unwanted": os.urandom(300_000)}))
+    site.repo.git("reset", "-q", "--hard", "HEAD~")
+    site.repo.commit({"ballast": os.urandom(100_000)})
+    site.repo.git("tag", "-a", "-m", "release", "v1")
+    site.repo.git("tag", "of-a-file", "HEAD:ballast")
+    ann = start(site, f"master {scheme}{site.repo.path}")
+    assert ann.pillar() == {"one": 0}
+    for number in (1, 2):
+        push(site, ann, number)
+    site.stop_master()
+    assert 100_000 < packed_bytes(site) < 150_000
+    subprocess.run(["git", "-C", *stores(site), "fsck", "--strict"], check=True, capture_output=True)
+
+
 def test_what_force_pushes_leave_behind_is_dropped(site):
     ann = start(site)
     for number in range(1, 11):
@@ -254,4 +274,4 @@ def test_what_force_pushes_leave_behind_is_dropped(site):
     push(site, ann, 11, {"ballast": os.urandom(2 << 20)})
     until(lambda: len(stores(site)), 1)
     site.stop_master()
-    assert sum(pack.stat().st_size for pack in stores(site)[0].glob("objects/pack/*.pack")) < 12 << 20
+    assert packed_bytes(site) < 12 << 20

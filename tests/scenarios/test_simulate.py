@@ -29,8 +29,21 @@ def test_both_kinds_of_minion_come_through_a_restart_and_nothing_is_left():
     counts = {stage["name"]: (stage["served"], stage["sign_ins"], stage["events"]) for stage in stages}
     assert counts["start"] == counts["restart_3007"] == (40, 40, 40)
     assert counts["restart_3006"] == (40, 0, 0)
-    assert counts["job"] == counts["job_3006"] == counts["job_3007"] == (40, 0, 40)
+    assert counts["job"] == counts["highstate"] == counts["job_3006"] == counts["job_3007"] == (40, 0, 40)
     assert counts["grain_job"] == (10, 0, 10) and counts["match_again"] == (0, 0, 0)
+
+
+def test_the_sizes_show_on_the_masters_disk():
+    def stored(*sizes):
+        done = simulate("--minions=4", "--no-restarts", *sizes)
+        assert done.returncode == 0, done.stdout + done.stderr
+        disk = {stage["name"]: stage["master_disk_bytes"] for stage in json.loads(done.stdout)["stages"]}
+        return disk["start"], disk["highstate"] - disk["job"]
+
+    cache, returns = stored("--grains-kb=3", "--pillar-kb=0", "--return-kb=1")
+    assert cache < 400_000 and returns < 400_000
+    cache, returns = stored("--grains-kb=100", "--pillar-kb=150", "--return-kb=250")
+    assert cache > 1_000_000 and returns > 1_000_000
 
 
 def test_a_master_that_dies_while_the_fleet_is_idle_fails_the_run():

@@ -46,14 +46,12 @@ fn has(scope: &Scope<'_, '_>, tree: &Environment, path: &str, wanted: &[Node]) -
 fn node_in_gitfs(root: &Root, path: &RelPath) -> Result<Option<Node>, String> {
     budget::spend(50);
     let folder = match root.inner(path) {
-        Some(inner) if root.snapshot.files()?.binary_search(&inner).is_ok() => return Ok(Some(Node::File)),
-        Some(inner) => format!("{inner}/"),
-        None if root.mountpoint.as_ref() == Some(path) => String::new(),
+        Some(inner) if root.snapshot.lists_file(&inner)? => return Ok(Some(Node::File)),
+        Some(inner) => Some(inner),
+        None if root.mountpoint.as_ref() == Some(path) => None,
         None => return Ok(None),
     };
-    let files = root.snapshot.files()?;
-    let first = files.get(files.partition_point(|file| file.as_str() < folder.as_str()));
-    Ok(first.filter(|file| file.as_str().starts_with(&folder)).map(|_| Node::Directory))
+    Ok(root.snapshot.lists_folder(folder.as_ref())?.then_some(Node::Directory))
 }
 
 fn exists<'a>(scope: &Scope<'_, 'a>, function: &str, wanted: &[Node], args: Args<'a>) -> Outcome<'a> {

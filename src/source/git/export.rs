@@ -1,5 +1,6 @@
 //! One commit as gitfs serves it. Unlike in a checkout, only the last part of a path may be a symbolic link.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -68,8 +69,13 @@ impl Export {
         self.objects.copy(blob.id, out)
     }
 
-    /// Shows everything below the root, in no order. Says whether there is such a root.
-    pub fn walk(&self, mut visit: impl FnMut(&str, Item<'_>)) -> Result<bool, String> {
+    /// Equal for exports that have the same files, whichever commits they are of.
+    pub fn content_id(&self) -> Result<Option<Vec<u8>>, String> {
+        Ok(self.folder_id(None)?.map(|id| id.as_bytes().to_vec()))
+    }
+
+    /// Shows every path below the root that starts with `prefix`, in no order. Says whether there is such a root.
+    pub fn walk(&self, prefix: &str, mut visit: impl FnMut(&str, Item<'_>)) -> Result<bool, String> {
         let Some(top) = self.top()? else { return Ok(false) };
         let mut pending = vec![(String::new(), top.id)];
         let mut count = 0;
@@ -83,6 +89,13 @@ impl Export {
             for (name, node) in &folder.names {
                 path.truncate(folder_length);
                 path.push_str(name);
+                if !path.starts_with(prefix) {
+                    let leads_there = prefix.strip_prefix(&path).is_some_and(|rest| rest.starts_with('/'));
+                    if leads_there && let Node::Folder(id) = *node {
+                        pending.push((format!("{path}/"), id));
+                    }
+                    continue;
+                }
                 RelPath::new(&path).map_err(|bad| format!("{}: {bad}", self.origin))?;
                 match *node {
                     Node::File { .. } => visit(&path, Item::File),
@@ -98,10 +111,17 @@ impl Export {
     }
 
     fn top(&self) -> Result<Option<Arc<Folder>>, String> {
-        match self.root.as_ref().map_or(Ok(Some(Node::Folder(self.tree))), |root| self.node(root.as_str()))? {
-            Some(Node::Folder(id)) => self.objects.folder(id).map(Some),
-            _ => Ok(None),
-        }
+        self.folder_id(None)?.map(|id| self.objects.folder(id)).transpose()
+    }
+
+    /// Of a folder below the root, or with `None` of the root.
+    fn folder_id(&self, path: Option<&RelPath>) -> Result<Option<Oid>, String> {
+        let node = match (path, &self.root) {
+            (Some(path), _) => self.node(&self.location(path.as_str()))?,
+            (None, Some(root)) => self.node(root.as_str())?,
+            (None, None) => return Ok(Some(self.tree)),
+        };
+        Ok(if let Some(Node::Folder(id)) = node { Some(id) } else { None })
     }
 
     fn node(&self, path: &str) -> Result<Option<Node>, String> {
@@ -128,10 +148,29 @@ impl Snapshot for Export {
         let Some(top) = self.top()? else { return Ok(Arc::default()) };
         self.objects.caches.listing(&[b"export", top.id.as_bytes()].concat(), || {
             let mut files = Vec::new();
-            self.walk(|path, item| files.extend(RelPath::new(path).ok().filter(|_| !matches!(item, Item::Folder))))?;
+            self.walk("", |path, item| {
+                files.extend(RelPath::new(path).ok().filter(|_| !matches!(item, Item::Folder)))
+            })?;
             files.sort_unstable();
             Ok(files)
         })
+    }
+
+    fn lists_file(&self, path: &RelPath) -> Result<bool, String> {
+        Ok(matches!(self.node(&self.location(path.as_str()))?, Some(Node::File { .. } | Node::Link(_))))
+    }
+
+    /// A folder in git may hold nothing but submodules.
+    fn lists_folder(&self, folder: Option<&RelPath>) -> Result<bool, String> {
+        let mut pending = Vec::from_iter(self.folder_id(folder)?);
+        let mut seen = HashSet::new();
+        while let Some(id) = pending.pop() {
+            for node in self.objects.folder(id)?.names.values() {
+                let Node::Folder(inner) = *node else { return Ok(true) };
+                pending.extend(seen.insert(inner).then_some(inner));
+            }
+        }
+        Ok(false)
     }
 
     fn origin(&self) -> Option<&str> {

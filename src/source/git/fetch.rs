@@ -10,11 +10,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use git2::{
-    AutotagOption, CertificateCheckStatus, Cred, CredentialType, Error, ErrorClass, ErrorCode, FetchOptions,
+    AutotagOption, CertificateCheckStatus, Cred, CredentialType, Direction, Error, ErrorClass, ErrorCode, FetchOptions,
     ProxyOptions, RemoteCallbacks, RemoteHead, RemoteRedirect, Repository, opts,
 };
 
 use super::known_hosts::{self, HostKeys};
+use super::local;
 use super::refs::Offer;
 use crate::config::Limits;
 use crate::config::git::Remote;
@@ -48,6 +49,12 @@ impl Progress {
 
     pub fn is_in_time(&self) -> bool {
         Instant::now() < self.deadline
+    }
+
+    /// Counts `bytes` as received, and says whether to go on.
+    pub fn advance(&self, bytes: usize) -> bool {
+        self.work.fetch_add(bytes, Ordering::Relaxed);
+        self.is_in_time()
     }
 
     pub fn work(&self) -> usize {
@@ -88,12 +95,23 @@ pub fn configure_libgit2(cachedir: &Path, limits: &Limits) -> Result<(), Error> 
 pub fn download(repository: &Repository, remote: &Remote, progress: &Progress) -> Result<Offer, FetchError> {
     let mut connection =
         repository.remote_anonymous(&remote.url).map_err(|error| FetchError::Remote(describe(&error, remote)))?;
+    // `insteadOf` in git's configuration may have changed the URL.
+    if let Some(source) = local::path_of(connection.url_bytes()) {
+        let listed = connection.connect(Direction::Fetch).and_then(|()| Ok(offer(connection.list()?)));
+        let offer = listed.map_err(|error| FetchError::Remote(describe(&error, remote)))?;
+        let chosen = offer.0.iter().filter(|(name, _)| remote.refspecs.targets(name).next().is_some());
+        let tips: Vec<_> = chosen.map(|(_, id)| *id).collect();
+        return match local::copy(&source, &tips, repository, progress) {
+            Ok(()) => Ok(offer),
+            Err(error) if progress.is_in_time() => Err(FetchError::Objects(error.to_string())),
+            Err(error) => Err(FetchError::Remote(error.to_string())),
+        };
+    }
     let mut proxy = ProxyOptions::new();
     match &remote.proxy {
         Some(url) => proxy.url(url),
         None => proxy.auto(),
     };
-    // `insteadOf` in git's configuration may have changed the URL.
     let host_keys = HostKeys::for_url(&String::from_utf8_lossy(connection.url_bytes()));
     let host_keys = host_keys.transpose().map_err(FetchError::Remote)?;
     let refusal = Cell::new(None);

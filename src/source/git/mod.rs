@@ -5,6 +5,7 @@ mod export;
 mod fetch;
 mod folder;
 mod known_hosts;
+mod local;
 mod mirror;
 mod objects;
 mod packs;

@@ -9,6 +9,7 @@ use git2::{Odb, OdbLookupFlags, PackBuilder, Repository};
 
 use super::store::{self, PACKS, PackFile};
 
+/// Of those that are small enough for two to be merged. The number of larger ones is bound by their size.
 const MAX_PACKS: usize = 32;
 /// Merging takes memory in proportion to what is merged.
 const MAX_MERGED_BYTES: u64 = 8 << 20;
@@ -33,7 +34,7 @@ pub fn due(store: &Path) -> io::Result<Option<Chore>> {
     if total > 2 * packs.last().map_or(0, |largest| largest.bytes) + SLACK_BYTES {
         return Ok(Some(Chore::Renew));
     }
-    if packs.len() <= MAX_PACKS {
+    if packs.iter().filter(|pack| pack.bytes <= MAX_MERGED_BYTES / 2).count() <= MAX_PACKS {
         return Ok(None);
     }
     // A pack that outweighs all smaller ones is left alone, so that an object is seldom packed again.
@@ -48,7 +49,7 @@ pub fn due(store: &Path) -> io::Result<Option<Chore>> {
         }
         bytes += pack.bytes;
     }
-    Ok(Some(if merged < MAX_PACKS / 2 { Chore::Renew } else { Chore::Merge { kept: packs.split_off(merged) } }))
+    Ok(Some(Chore::Merge { kept: packs.split_off(merged) }))
 }
 
 /// Gives the empty repository `new` every object of `old`.
@@ -69,18 +70,47 @@ pub fn merge(old: &Repository, kept: &[PackFile], new: &Repository) -> Result<()
     }
     let mut builder = old.packbuilder()?;
     lacking.into_iter().try_for_each(|id| builder.insert_object(id, None))?;
-    write_pack(&mut builder, &objects)
+    write_pack(&mut builder, &objects, |_| true)
 }
 
-pub fn write_pack(builder: &mut PackBuilder<'_>, objects: &Odb<'_>) -> Result<(), Box<dyn Error>> {
+/// `goes_on` is told the length of each part that is written.
+pub fn write_pack(
+    builder: &mut PackBuilder<'_>,
+    objects: &Odb<'_>,
+    goes_on: impl Fn(usize) -> bool,
+) -> Result<(), Box<dyn Error>> {
     let mut writer = objects.packwriter()?;
     let mut written = Ok(());
     let built = builder.foreach(|bytes| {
         written = writer.write_all(bytes);
-        written.is_ok()
+        written.is_ok() && goes_on(bytes.len())
     });
     written?;
     built?;
     writer.commit()?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What is due in a store of 1 GiB, to which `count` fetches have added `bytes` each.
+    fn due_after(count: usize, bytes: u64) -> Option<Chore> {
+        let store = tempfile::tempdir().unwrap();
+        fs::create_dir_all(store.path().join(PACKS)).unwrap();
+        for (number, bytes) in std::iter::repeat_n(bytes, count).chain([1 << 30]).enumerate() {
+            let pack = store.path().join(PACKS).join(format!("{number}.pack"));
+            fs::File::create(&pack).unwrap().set_len(bytes).unwrap();
+            fs::write(pack.with_extension("idx"), "").unwrap();
+        }
+        due(store.path()).unwrap()
+    }
+
+    #[test]
+    fn a_mirror_is_fetched_afresh_only_once_it_has_doubled() {
+        assert!(matches!(due_after(33, 1 << 20), Some(Chore::Merge { kept }) if kept.len() == 26));
+        assert!(due_after(40, 10 << 20).is_none());
+        assert!(matches!(due_after(110, 10 << 20), Some(Chore::Renew)));
+    }
 }

@@ -216,7 +216,7 @@ fn keep_checked_out(clone: &Repository, view: &View) -> Result<(), Box<dyn Error
     lost.into_iter().try_for_each(|id| history.push(id))?;
     view.refs().commits().try_for_each(|commit| history.hide(commit.id))?;
     builder.insert_walk(&mut history)?;
-    repack::write_pack(&mut builder, &clone.odb()?)
+    repack::write_pack(&mut builder, &clone.odb()?, |_| true)
 }
 
 fn remove_pack(index: &Path) -> io::Result<()> {
