@@ -228,7 +228,7 @@ limits! {
     /// How long a listener may read nothing while its events are kept on disk.
     listener_seconds: Seconds = Fixed(600), Restart, Counted;
     /// Requests that made a job for a minion's own return.
-    replay_cache_bytes: Bytes = Fixed(2 * MIB), Restart, Uncounted;
+    replay_cache_bytes: Bytes = Fixed(8 * MIB), Restart, Uncounted;
     job_cache_bytes: Bytes = Fixed(1 << 40), Reload, Counted;
     /// One minion's mine.
     mine_bytes: Bytes = Fixed(4 * MIB), Reload, Counted;
