@@ -3,7 +3,7 @@
 use super::crypto::{Error, Hash, MasterKey, MinionKey, SharedKey};
 use super::envelope::{Algorithms, UnknownAlgorithm};
 use crate::model::Packed;
-use crate::model::pack::{Bin, Map, Pack, Verbatim, bin_header, map_header};
+use crate::model::pack::{Bin, Map, Pack, bin_header, map_header};
 
 /// The fields of a reply that is too long to send at once. Only our own commands get one.
 pub const PIECE: &str = "saltern_piece";
