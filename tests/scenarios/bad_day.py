@@ -43,7 +43,9 @@ class CappedSite(Site):
         self.cap(self.headroom)
 
     def _thread_names(self):
-        return [(task / "comm").read_text() for task in self.process_file("task").iterdir()]
+        for task in self.process_file("task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
+                yield (task / "comm").read_text()
 
     def cap(self, headroom):
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
