@@ -27,7 +27,8 @@ from swarm import Minion, NoAnswer, WrongAnswer, expect
 PATIENCE = 120
 # So long that no command asks the minions whether they are still at work.
 APPLY = ["--timeout=600", "*", "state.apply"]
-SALT_CLIENT = "3008.4"
+# That of 3008 takes 4 KB of events in 10 ms, so a run would mostly measure what the masters use while they are idle.
+SALT_CLIENT = "3007.16"
 STREAMS = 4
 NODES = 3
 PUBLISH_EVERY = 0.2
@@ -122,7 +123,7 @@ async def returns(run: Run) -> None:
     await run.start()
     fleet = Fleet(run)
     await fleet.connect([run.estate])
-    salt = salt_program(run.estate.stock_version or SALT_CLIENT, "salt")
+    salt = salt_program(SALT_CLIENT, "salt")
 
     async def answer(cost: Cost) -> None:
         job = await fleet.hear("state.apply")
