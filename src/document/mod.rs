@@ -44,6 +44,7 @@ pub struct Part(Bytes);
 
 /// A map's keys and values, in their order.
 pub type Entries = Arc<Vec<(Part, Document)>>;
+type LeafPacker<'p, E> = dyn FnMut(&Document, &mut Vec<u8>) -> Result<bool, E> + 'p;
 
 /// The top level of a document.
 pub enum Opened {
@@ -254,11 +255,7 @@ impl Document {
     }
 
     /// Packs the maps and lists, and leaves the rest to `pack_leaf`. Ends as soon as that gives false.
-    fn assemble<E>(
-        &self,
-        out: &mut Vec<u8>,
-        pack_leaf: &mut dyn FnMut(&Document, &mut Vec<u8>) -> Result<bool, E>,
-    ) -> Result<bool, E> {
+    fn assemble<E>(&self, out: &mut Vec<u8>, pack_leaf: &mut LeafPacker<'_, E>) -> Result<bool, E> {
         match &self.0 {
             Node::Map(entries) => {
                 map_header(out, entries.len());

@@ -60,8 +60,7 @@ impl Lanes {
         let for_requests = |name| lane(name, limits.request_slots, limits.request_queue_bytes, Priority::Normal);
         let for_renders = |name, slots, queue_bytes, most, when_full| {
             let room = RoomSize { least: config.worker_threads, most, bytes: limits.render_wait_bytes };
-            Lane::new(name, Size { slots, queue_bytes }, PATIENCE, Priority::Low)
-                .with_waiting_room(room, when_full)
+            Lane::new(name, Size { slots, queue_bytes }, PATIENCE, Priority::Low).with_waiting_room(room, when_full)
         };
         let render =
             for_renders("render", limits.render_slots, limits.render_queue_bytes, limits.render_waits, WhenFull::Stop);
@@ -85,7 +84,8 @@ impl Lanes {
             request: for_requests("request").start_threads()?,
             publish: for_requests("publish").start_threads()?,
             mine: patient("mine", limits.mine_slots, limits.mine_queue_bytes).start_threads()?,
-            large_file: patient("large_file", limits.large_file_slots, limits.large_file_queue_bytes).start_threads()?,
+            large_file: patient("large_file", limits.large_file_slots, limits.large_file_queue_bytes)
+                .start_threads()?,
             runner: lane("runner", limits.runner_slots, limits.runner_queue_bytes, Priority::Normal).start_threads()?,
             login: lane("login", limits.login_slots, limits.login_queue_bytes, Priority::Low),
             python,

@@ -13,6 +13,7 @@ use crate::model::regex::Regex;
 use crate::model::target::Kind;
 use crate::model::text::shorten;
 use crate::model::{Arena, MinionId, Packed, PackedBuf, Value, budget};
+use crate::store;
 use crate::targeting::{self, Column, Minion, Selector, Target, target_text};
 use crate::wire::crypto::sha256;
 
@@ -138,7 +139,7 @@ impl<'a> Answer<'a> {
         for name in names {
             let column = self.selector.mine_entries(name).map_err(|error| error.to_string())?;
             for (position, owner) in self.owners.iter().enumerate() {
-                if !self.is_by_function || self.readable(&column, owner)?.is_some() {
+                if !self.is_by_function || self.readable(column.of(owner))?.is_some() {
                     met.push((position, (name, column)));
                     break;
                 }
@@ -149,15 +150,14 @@ impl<'a> Answer<'a> {
     }
 
     fn entries(&self, column: &Column<'_>) -> impl Iterator<Item = Result<(&MinionId, Arc<PackedBuf>), String>> {
-        self.owners
-            .iter()
-            .filter_map(|owner| Some(self.readable(column, owner).transpose()?.map(|data| (&owner.id, data))))
+        let entries = self.owners.iter().zip(column.of_each(&self.owners));
+        entries.filter_map(|(owner, entry)| Some(self.readable(entry).transpose()?.map(|data| (&owner.id, data))))
     }
 
-    /// The data of the owner's entry, unless it has none or its `allow_tgt` leaves the asker out.
-    fn readable(&self, column: &Column<'_>, owner: &Minion) -> Result<Option<Arc<PackedBuf>>, String> {
+    /// The data of an owner's entry, unless it has none or its `allow_tgt` leaves the asker out.
+    fn readable(&self, read: Result<Option<Arc<PackedBuf>>, store::Error>) -> Result<Option<Arc<PackedBuf>>, String> {
         budget::spend(4);
-        let Some(kept) = column.of(owner).map_err(|error| error.to_string())? else { return Ok(None) };
+        let Some(kept) = read.map_err(|error| error.to_string())? else { return Ok(None) };
         let entry = kept.get();
         if entry.get(ACL_MARK).is_none() {
             return Ok(Some(kept));

@@ -11,7 +11,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::RwLock;
 use prometheus::{IntCounter, IntGauge};
 
-use crate::model::{MinionId, PackedBuf};
+use crate::model::PackedBuf;
 use crate::util::metrics::{CACHE_BYTES, CACHE_EVICTIONS, CACHE_HITS, CACHE_LIMIT, CACHE_MISSES};
 
 const NAME: &str = "target";
@@ -22,6 +22,8 @@ const IDLE_AFTER: Duration = Duration::from_secs(600);
 
 /// A digest of the question.
 pub type ColumnKey = [u8; 32];
+/// Stands for a minion, and is quicker to look up than its id.
+pub type MinionNumber = u64;
 /// `None` if the minion has no such data.
 pub type Excerpt = Option<Arc<PackedBuf>>;
 
@@ -43,7 +45,7 @@ struct Table {
 
 struct Cells {
     /// Each with the version of the file that it was cut from.
-    by_minion: foldhash::HashMap<MinionId, (u64, Excerpt)>,
+    by_minion: foldhash::HashMap<MinionNumber, (u64, Excerpt)>,
     bytes: usize,
     last_use: Instant,
 }
@@ -69,19 +71,27 @@ impl Excerpts {
         table.columns.insert(*key, Cells { by_minion: Default::default(), bytes: 0, last_use: Instant::now() });
     }
 
-    pub fn get(&self, key: &ColumnKey, id: &MinionId, version: u64) -> Option<Excerpt> {
-        let table = self.table.read();
-        let (_, excerpt) = table.columns.get(key)?.by_minion.get(id).filter(|(then, _)| *then == version)?;
+    pub fn get(&self, key: &ColumnKey, minion: MinionNumber, version: u64) -> Option<Excerpt> {
+        let excerpt = self.table.read().columns.get(key)?.get(minion, version)?;
         self.hits.inc();
-        Some(excerpt.clone())
+        Some(excerpt)
+    }
+
+    /// Like [`Excerpts::get`] for each minion and version, with one lock for them all.
+    pub fn get_each(&self, key: &ColumnKey, wanted: &[(MinionNumber, u64)]) -> Vec<Option<Excerpt>> {
+        let table = self.table.read();
+        let cells = table.columns.get(key);
+        let found: Vec<_> = wanted.iter().map(|&(minion, version)| cells?.get(minion, version)).collect();
+        self.hits.inc_by(found.iter().flatten().count() as u64);
+        found
     }
 
     /// Keeps what had to be read, if there is room.
-    pub fn offer(&self, key: &ColumnKey, id: &MinionId, version: u64, excerpt: &Excerpt) {
+    pub fn offer(&self, key: &ColumnKey, minion: MinionNumber, version: u64, excerpt: &Excerpt) {
         self.misses.inc();
         let table = &mut *self.table.write();
         let Some(cells) = table.columns.get_mut(key) else { return };
-        if let Some((_, outdated)) = cells.by_minion.remove(id) {
+        if let Some((_, outdated)) = cells.by_minion.remove(&minion) {
             cells.bytes -= weight(&outdated);
             table.bytes -= weight(&outdated);
         }
@@ -91,11 +101,17 @@ impl Excerpts {
             && table.shrink_to(self.limit - bytes, grown)
             && let Some(cells) = table.columns.get_mut(key)
         {
-            cells.by_minion.insert(id.clone(), (version, excerpt.clone()));
+            cells.by_minion.insert(minion, (version, excerpt.clone()));
             cells.bytes += bytes;
             table.bytes += bytes;
         }
         table.gauge.set(table.bytes as i64);
+    }
+}
+
+impl Cells {
+    fn get(&self, minion: MinionNumber, version: u64) -> Option<Excerpt> {
+        self.by_minion.get(&minion).filter(|(then, _)| *then == version).map(|(_, excerpt)| excerpt.clone())
     }
 }
 
@@ -147,11 +163,10 @@ mod tests {
         let key = [column; 32];
         excerpts.open(&key);
         let mut hits = 0;
-        for number in 0..100 {
-            let id = MinionId::new(&format!("web{number}")).unwrap();
-            match excerpts.get(&key, &id, 1) {
+        for minion in 0..100 {
+            match excerpts.get(&key, minion, 1) {
                 Some(_) => hits += 1,
-                None => excerpts.offer(&key, &id, 1, &Some(PackedBuf::of("x".repeat(bytes)).into())),
+                None => excerpts.offer(&key, minion, 1, &Some(PackedBuf::of("x".repeat(bytes)).into())),
             }
             assert!(excerpts.table.read().bytes <= excerpts.limit);
         }

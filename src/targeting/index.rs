@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
-use super::excerpts::{ColumnKey, Excerpt, Excerpts};
+use super::excerpts::{ColumnKey, Excerpt, Excerpts, MinionNumber};
 use super::{READ_STEPS, excerpt};
 use crate::config::Config;
 use crate::model::pack::{Pack, Verbatim};
@@ -54,6 +54,7 @@ pub struct Roster {
 /// An accepted minion, with what is known of its files.
 pub struct Minion {
     pub id: MinionId,
+    number: MinionNumber,
     /// In the order of [`Part`].
     files: Mutex<[FileState; 3]>,
     /// Held while one is read, so that those who want the same wait and do not read it too.
@@ -212,7 +213,7 @@ impl Index {
             Some(known) => known.clone(),
             None => {
                 let files = Part::ALL.map(|_| FileState::new(number));
-                Arc::new(Minion { id, files: files.into(), reading: Mutex::default() })
+                Arc::new(Minion { id, number: self.next_version(), files: files.into(), reading: Mutex::default() })
             }
         };
         let minions: Vec<_> = ids.into_iter().map(known_or_new).collect();
@@ -227,25 +228,32 @@ impl Column<'_> {
     pub fn of(&self, minion: &Minion) -> Result<Excerpt, Error> {
         let Index { data, excerpts, .. } = self.index;
         let version = self.index.version(minion, self.part);
-        if let Some(kept) = excerpts.get(&self.key, &minion.id, version) {
+        if let Some(kept) = excerpts.get(&self.key, minion.number, version) {
             return Ok(kept);
         }
         budget::spend(READ_STEPS);
         budget::aside(|| {
             let _reading = minion.reading.lock();
-            if let Some(kept) = excerpts.get(&self.key, &minion.id, version) {
+            if let Some(kept) = excerpts.get(&self.key, minion.number, version) {
                 return Ok(kept);
             }
             let read = data.read_with(&minion.id, self.part, |whole| self.cut.from(whole))?.flatten().map(Arc::new);
-            excerpts.offer(&self.key, &minion.id, version, &read);
+            excerpts.offer(&self.key, minion.number, version, &read);
             Ok(read)
         })
+    }
+
+    /// Like [`Column::of`] for each of `minions`. What is not in memory is read only when its turn comes.
+    pub fn of_each(&self, minions: &[Arc<Minion>]) -> impl Iterator<Item = Result<Excerpt, Error>> {
+        let with_version = |minion: &Arc<Minion>| (minion.number, self.index.version(minion, self.part));
+        let kept = self.index.excerpts.get_each(&self.key, &Vec::from_iter(minions.iter().map(with_version)));
+        minions.iter().zip(kept).map(|(minion, kept)| kept.map_or_else(|| self.of(minion), Ok))
     }
 
     /// The size of what [`Column::of`] would give, or else that of the file. It reads none.
     pub fn bytes_at_most(&self, minion: &Minion) -> usize {
         let version = self.index.version(minion, self.part);
-        match self.index.excerpts.get(&self.key, &minion.id, version) {
+        match self.index.excerpts.get(&self.key, minion.number, version) {
             Some(kept) => kept.map_or(0, |packed| packed.get().raw().len()),
             None => minion.files.lock()[self.part as usize].bytes as usize,
         }
