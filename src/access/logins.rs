@@ -60,9 +60,10 @@ impl Access {
             token_expire.filter(|_| settings.token_expire_user_override.include(&principal.eauth, &principal.name));
         let chosen =
             chosen.map(Duration::try_from_secs_f64).transpose().map_err(|_| AccessError::Field("token_expire"))?;
-        let given = principal.given.clone().filter(|_| settings.keep_acl_in_token);
-        let principal = &Principal { given, ..principal.clone() };
         let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
+        if self.has_changing_rights(principal) {
+            self.latest_rights.note_login(&token.principal);
+        }
         audit::logged_in(&principal.name, &principal.eauth);
         Ok(token)
     }
@@ -70,8 +71,8 @@ impl Access {
     /// Does no I/O. A token is no good while its back end is not configured.
     pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
         let mut token = self.tokens.redeem(token)?;
-        if token.principal.given.is_some() && !self.config.external_auth.keep_acl_in_token {
-            Arc::make_mut(&mut token.principal).given = None;
+        if self.has_changing_rights(&token.principal) {
+            token.principal = self.latest_rights.apply_to(token.principal);
         }
         self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(AccessError::BadToken)
     }

@@ -2,6 +2,7 @@
 //! so does a password or a token of `external_auth`.
 
 mod backends;
+mod given;
 mod grants;
 mod logins;
 mod rights;
@@ -10,12 +11,14 @@ mod spelling;
 mod throttle;
 mod tokens;
 
+use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::warn;
 
 pub use self::backends::obstacles;
+use self::given::LatestRights;
 pub use self::logins::Principal;
 use self::throttle::Throttle;
 pub use self::tokens::Token;
@@ -42,6 +45,7 @@ pub struct Access {
     root_key: Secret,
     accounts: Vec<Account>,
     tokens: Arc<Tokens>,
+    latest_rights: LatestRights,
     throttle: Arc<Throttle>,
     python: Arc<Python>,
     selector: Arc<Selector>,
@@ -113,6 +117,8 @@ impl Access {
         }
         let tokens = Arc::new(Tokens::open(stores));
         let throttle = Arc::default();
+        // Salt's own `LoadAuth`, which its tools and engines use, cannot make this folder.
+        _ = std::fs::DirBuilder::new().mode(0o700).create(config.cachedir.join("tokens"));
         if !config.external_auth.backends.is_empty() {
             tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
         }
@@ -122,6 +128,7 @@ impl Access {
             root_key,
             accounts,
             tokens,
+            latest_rights: LatestRights::default(),
             throttle,
             python: python.clone(),
             selector: selector.clone(),
@@ -160,6 +167,7 @@ impl Access {
             root_key: self.root_key.clone(),
             accounts,
             tokens,
+            latest_rights: LatestRights::default(),
             throttle,
             python,
             selector,

@@ -121,6 +121,11 @@ impl Tokens {
         if now() < *expire { Ok(token) } else { Err(AccessError::BadToken) }
     }
 
+    /// Each user who has a token, with the groups and rights of their login.
+    pub fn holders(&self) -> HashSet<Arc<Principal>> {
+        self.held.read().principals.clone()
+    }
+
     pub fn revoke(&self, token: &str) -> Result<(), store::Error> {
         self.replication.write_through(|| self.discard(&digest(token)))
     }

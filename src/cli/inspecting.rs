@@ -6,15 +6,19 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
+use crate::client::{self, Proof};
 use crate::config::{Config, Diagnostic, Location};
+use crate::document::find;
 use crate::host::user::User;
 use crate::inspect::{Given, Inspector};
+use crate::model::PackedBuf;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::{sanitize, suggestion, without_bom};
 use crate::model::{Arena, MinionId, Packed, SaltEnv, Value, json};
 use crate::output;
 use crate::pillar::records::Minion;
+use crate::sls::ReadingRunners;
 use crate::store::disk;
 use crate::store::pillar_errors::Report;
 use crate::yaml::{self, Dialect};
@@ -66,11 +70,10 @@ impl AsMinion {
                 Err(problem) => warn(&format!("{problem}; going on as root")),
             }
         }
-        Inspector::new(
-            config,
-            Given { grains, saltenv: text(&self.saltenv), pillarenv: text(&self.pillarenv) },
-            show_secrets,
-        )
+        let given = Given { grains, saltenv: text(&self.saltenv), pillarenv: text(&self.pillarenv) };
+        let inspector = Inspector::new(config.clone(), given, show_secrets)?;
+        _ = inspector.evaluator.reading_runners.set(runners_of_daemon(config));
+        Ok(inspector)
     }
 }
 
@@ -89,6 +92,22 @@ impl Out {
         let document = Packed::parse(&packed).map_err(|error| error.to_string())?;
         super::print(&output::json(document.to_value(&Arena::default()), None)?)
     }
+}
+
+/// A template that calls one needs the daemon to be running.
+fn runners_of_daemon(config: Arc<Config>) -> ReadingRunners {
+    Arc::new(move |name, positional, named| {
+        let proof = Proof::at_hand(&config);
+        let call = client::run_runner(&config, &proof, name, positional.raw(), named.raw(), None, true);
+        let ending =
+            client::block_on(call).map_err(|problem| format!("the runner {name} needs the daemon: {problem}"))?;
+        let [result, retcode] = ["return", "retcode"].map(|field| find(&ending, field));
+        let result = result.ok_or("the daemon gave no result")?.load()?;
+        match result.get().str() {
+            Some(problem) if retcode.is_some() => Err(problem.into()),
+            _ => Ok(PackedBuf::of(&result)),
+        }
+    })
 }
 
 fn read_grains(path: &Path) -> Result<Vec<u8>, Diagnostic> {

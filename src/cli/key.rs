@@ -184,7 +184,8 @@ impl Arguments {
     }
 
     fn make_pair(&self, config: &Config, name: &str) -> Result<ExitCode, String> {
-        let key = signing::make_pair(&self.making.gen_keys_dir, name, self.making.keysize.unwrap_or(config.keysize));
+        let key =
+            signing::make_pair(&self.making.gen_keys_dir, name, self.making.keysize.unwrap_or(config.keysize), None);
         let fingerprint =
             key.and_then(|key| KeyAdmin::new(config, Stores::local(config)).fingerprint(Some(key.public_pem().into())));
         let arena = Arena::default();

@@ -25,11 +25,12 @@ use std::sync::Arc;
 use clap::Parser;
 
 use crate::client::block_on;
-use crate::config::{Config, LOG_LEVELS};
+use crate::config::{Config, Errors, LOG_LEVELS};
 use crate::daemon::{self, Invocation, logging};
 use crate::host::python::sdb;
 use crate::model::budget::STACK_BYTES;
 use crate::model::text::sanitize;
+use crate::output::Stdout;
 
 /// The exit status for a bad command line or configuration.
 const USAGE: u8 = 2;
@@ -125,7 +126,8 @@ fn run(arguments: Arguments) -> ExitCode {
     let path = arguments.config.as_deref();
     let loaded = match arguments.command {
         None | Some(Command::Pillar(_)) => Config::load_with(path, sdb::resolve),
-        Some(_) => Config::load(path).or_else(|_| Config::load_with(path, sdb::resolve)),
+        Some(Command::Cmd(_) | Command::Run(_)) => for_command(path).or_else(|faults| despite(faults, path)),
+        Some(_) => for_command(path),
     };
     let config = match loaded {
         Ok(config) => Arc::new(config),
@@ -159,9 +161,23 @@ fn run(arguments: Arguments) -> ExitCode {
     }
 }
 
+/// It asks sdb only if it must.
+fn for_command(path: Option<&Path>) -> Result<Config, Errors> {
+    Config::load(path).or_else(|_| Config::load_with(path, sdb::resolve))
+}
+
+/// A job must be possible while a file is broken, if only the one that mends it.
+fn despite(faults: Errors, path: Option<&Path>) -> Result<Config, Errors> {
+    let Some((config, faults)) = Config::load_for_client(path) else { return Err(faults) };
+    for fault in faults {
+        inspecting::warn(&format!("going on despite a fault in the configuration: {fault}"));
+    }
+    Ok(config)
+}
+
 /// Unlike `print!`, it does not panic on a closed pipe.
 fn print(text: &str) -> Result<(), String> {
-    let mut out = std::io::stdout().lock();
+    let mut out = Stdout;
     out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|error| format!("cannot print: {error}"))
 }
 

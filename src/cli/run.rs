@@ -6,12 +6,13 @@ use std::process::ExitCode;
 
 use super::inspecting::warn;
 use super::{USAGE, fail, words};
-use crate::automation::runners;
+use crate::automation::runners::{self, Runner};
 use crate::client;
 use crate::config::Config;
 use crate::document::text::with_value;
 use crate::document::{Document, find};
 use crate::model::pack::Pack;
+use crate::model::text::shorten;
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 use crate::render::jinja::Args;
@@ -21,7 +22,11 @@ use crate::render::jinja::Args;
 #[command(after_help = listing())]
 pub struct Arguments {
     /// Such as git_pillar.update
-    function: String,
+    #[arg(required_unless_present = "doc")]
+    function: Option<String>,
+    /// Describe the built-in runners whose names start with FUNCTION
+    #[arg(short, long, visible_alias = "documentation")]
+    doc: bool,
     /// Each is read as YAML; NAME=VALUE is a keyword argument
     #[arg(value_name = "ARGUMENT", allow_negative_numbers = true)]
     arguments: Vec<String>,
@@ -40,16 +45,21 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
+    let function = arguments.function.as_deref().unwrap_or_default();
+    if arguments.doc {
+        let printed = descriptions(function).and_then(|text| super::print(&text));
+        return printed.map_or_else(|problem| fail(problem, 1), |()| ExitCode::SUCCESS);
+    }
     let arena = Arena::default();
     let typed = config.limits.render_budget().run(|| {
         let (positional, keywords) = words::typed(&arena, &arguments.arguments);
         (positional[..].packed(), Value::Dict(keywords).packed())
     });
-    match (runners::find(config, &arguments.function), typed) {
+    match (runners::find(config, function), typed) {
         (Err(problem), _) => fail(problem, 1),
         (_, Err(abort)) => fail(format!("the arguments: {abort}"), USAGE),
         (Ok(_), Ok((positional, keywords))) => {
-            let call = super::block_on(call(arguments, config, &arguments.function, &positional, &keywords));
+            let call = super::block_on(call(arguments, config, function, &positional, &keywords));
             call.unwrap_or_else(|problem| fail(problem, 1))
         }
     }
@@ -88,6 +98,7 @@ async fn call(
         return Ok(ExitCode::SUCCESS);
     }
     field("warnings")?.as_items().unwrap_or_default().into_iter().filter_map(Value::as_str).for_each(warn);
+    super::print(&output::harmless_lines(field("printed")?.as_str().unwrap_or_default()))?;
     let result = find(&ending, "return").cloned().unwrap_or_else(Document::nil);
     let retcode = print(arguments, config, &result)?;
     Ok(ExitCode::from(retcode.map_or(u8::from(!field("success")?.is_truthy()), |code| code.try_into().unwrap_or(1))))
@@ -110,6 +121,18 @@ fn print(arguments: &Arguments, config: &Config, result: &Document) -> Result<Op
     let of_data = data.as_ref().map(|data| data.field("retcode")).transpose()?.flatten();
     let retcode = find(&fields, "retcode").or(of_data.as_ref()).map(Document::load).transpose()?;
     Ok(retcode.and_then(|code| with_value(&code, |code| code.as_int())))
+}
+
+/// In the form of `salt-run -d`.
+fn descriptions(start: &str) -> Result<String, String> {
+    let mut all: Vec<_> = runners::all().filter(|runner| runner.name().starts_with(start)).collect();
+    all.sort_by_key(|runner| runner.name());
+    let describe =
+        |runner: &Runner| format!("{}:\n\n    {}\n\n        {}\n\n", runner.name(), runner.summary, runner.usage);
+    match all.is_empty() {
+        true => Err(format!("no built-in runner has a name that starts with '{}'", shorten(start))),
+        false => Ok(all.into_iter().map(describe).collect()),
+    }
 }
 
 fn listing() -> String {

@@ -48,7 +48,10 @@ impl PublisherAcl {
             for entry in one_or_many(entries) {
                 match Grant::read(entry) {
                     Ok(read) => grants.extend(read),
-                    Err(flaw) => reader.refuse(OPTION, format!("has a faulty entry for '{}': {flaw}", shorten(&user))),
+                    Err(flaw) => {
+                        let user = shorten(&user);
+                        reader.warn(OPTION, format!("has a faulty entry for '{user}', which grants nothing: {flaw}"));
+                    }
                 }
             }
             users.push((user, grants));
@@ -56,7 +59,7 @@ impl PublisherAcl {
         let lists = reader.value("publisher_acl_blacklist");
         let blacklist = lists.as_dict().map(|lists| reader.nested("publisher_acl_blacklist: ", lists));
         match &blacklist {
-            Some(blacklist) => blacklist.allow_only(&["users", "modules"]),
+            Some(blacklist) => blacklist.heed_only(&["users", "modules"]),
             None if lists.is_truthy() => reader.expected("publisher_acl_blacklist", "a mapping"),
             None => {}
         }

@@ -14,6 +14,8 @@ const READ: &str = "port host address disable_ssl ssl_crt ssl_key ssl_chain root
 /// They tune Python's servers.
 const HARMLESS: &str =
     "debug thread_pool socket_queue_size queue_size backlog num_processes expire_responses collect_stats";
+/// In Salt, a fault in these settings stops only `salt-api`.
+const NOT_SERVED: &str = "This API is not served";
 const LOGS: [&str; 2] = ["log_access_file", "log_error_file"];
 
 /// Where the API listens, and which clients it allows.
@@ -80,10 +82,9 @@ pub struct TlsFiles {
 
 impl ApiOptions {
     pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>) -> Self {
-        let endpoints: Vec<_> = [Module::Cherrypy, Module::Tornado]
-            .into_iter()
-            .filter_map(|module| Endpoint::read(arena, reader, module).map(Arc::new))
-            .collect();
+        let read = |module| reader.or_do_without(NOT_SERVED, || Endpoint::read(arena, reader, module)).flatten();
+        let mut endpoints: Vec<_> =
+            [Module::Cherrypy, Module::Tornado].into_iter().filter_map(read).map(Arc::new).collect();
         let mut clients = Vec::new();
         for name in reader.texts("netapi_enable_clients") {
             match Client::named(&name) {
@@ -100,7 +101,8 @@ impl ApiOptions {
         if let [first, second] = &endpoints[..]
             && (&first.host, first.port) == (&second.host, second.port)
         {
-            reader.refuse("rest_tornado", "has the same port as rest_cherrypy");
+            reader.warn("rest_tornado", format!("has the same port as rest_cherrypy. {NOT_SERVED}"));
+            endpoints.pop();
         }
         ApiOptions { clients, endpoints }
     }
@@ -227,7 +229,7 @@ impl Endpoint {
             }
         }
         if endpoint.webhook_url.is_empty() {
-            reader.refuse("webhook_url", "must be a path below the root, such as /hook");
+            reader.lacks_support("webhook_url", "must be a path below the root, such as /hook");
         }
         Some(endpoint)
     }

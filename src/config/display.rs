@@ -5,7 +5,8 @@ use crate::model::Value;
 
 pub const STATE_OUTPUTS: [&str; 10] =
     ["full", "terse", "mixed", "changes", "filter", "full_id", "terse_id", "mixed_id", "changes_id", "filter_id"];
-const OUTPUTTERS: [&str; 8] = ["nested", "highstate", "json", "yaml", "txt", "text", "key", "quiet"];
+const OUTPUTTERS: [&str; 12] =
+    ["nested", "highstate", "json", "yaml", "txt", "text", "key", "quiet", "table", "raw", "pprint", "no_return"];
 
 /// The defaults for the output of commands.
 pub struct Display {

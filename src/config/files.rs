@@ -28,6 +28,8 @@ pub struct Files<'a> {
     pub read: Vec<PathBuf>,
     /// Whether every file could be read.
     pub is_whole: bool,
+    /// Whether those that include the others could.
+    pub has_main_file: bool,
     pub faults: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
 }
@@ -54,7 +56,8 @@ struct Member<'a> {
 
 impl<'a> Files<'a> {
     pub fn read(arena: &'a Arena, path: Option<&Path>) -> Result<Self, Diagnostic> {
-        let mut family = Family::read(arena, named_file(path)?);
+        let first = named_file(path)?;
+        let mut family = Family::read(arena, first.clone());
         let mut read: Vec<_> = family.members.iter().map(|member| member.path.clone()).collect();
         if let Some(main) = family.salt_config()? {
             let salts = Family::read(arena, main);
@@ -72,8 +75,10 @@ impl<'a> Files<'a> {
             family.options.insert(OURS, ours.into());
         }
         let is_whole = family.members.iter().all(|member| member.is_read);
+        let has_main_file =
+            family.members.iter().all(|member| member.is_read || ![&first, &family.main].contains(&&member.path));
         let Family { main, options, faults, warnings, .. } = family;
-        Ok(Files { main, options, places, read, is_whole, faults, warnings })
+        Ok(Files { main, options, places, read, is_whole, has_main_file, faults, warnings })
     }
 }
 

@@ -14,6 +14,8 @@ use crate::model::{Arena, RelPath, Secret, Value};
 const WITH_DEFAULTS: [&str; 4] = ["base", "env", "root", "fallback"];
 /// Salt takes them, but they do not change which commit its pillar reads.
 const WITHOUT_EFFECT: [&str; 3] = ["ref_types", "disable_saltenv_mapping", "depth"];
+/// Salt's default, which it also takes for an interval of 0.
+const SALTS_INTERVAL: Duration = Duration::from_secs(60);
 const PER_REMOTE_ONLY: [&str; 2] = ["mountpoint", "all_saltenvs"];
 
 /// Where to fetch from. It prints without the password that a URL may hold.
@@ -85,8 +87,19 @@ impl PillarRemote {
         commit.ok_or_else(|| format!("{} has no branch or tag '{}'", self.remote, shorten(reference)))
     }
 
-    /// One item of a `git` entry: `BRANCH URL`, alone or as the key of its options.
-    pub(super) fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Self {
+    /// One item of a `git` entry: `BRANCH URL`, alone or as the key of its options. `None` if Salt serves nothing of it.
+    pub(super) fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, name: &str, options: Value<'a>) -> Option<Self> {
+        let mut words = name.split_whitespace().skip(1);
+        if let Some(key) =
+            words.find_map(|word| ["root", "env"].into_iter().find(|key| word.starts_with(&format!("{key}="))))
+        {
+            let problem = format!(
+                "has a git remote with the old word '{key}='. Salt takes that for part of the URL and serves nothing \
+                 from the remote, and so does saltern. End the line with ':', and put '- {key}: VALUE' below it"
+            );
+            master.warn("ext_pillar", problem);
+            return None;
+        }
         let (branch, url) = match name.trim().split_once(char::is_whitespace) {
             // Neither part is quoted, since either may hold a piece of a password.
             Some((branch, _)) if branch.contains(':') => {
@@ -104,7 +117,7 @@ impl PillarRemote {
             all.insert(arena.str(key), value);
         }
         reader.allow_only(&[WITH_DEFAULTS.as_slice(), &PER_REMOTE_ONLY, &WITHOUT_EFFECT, &Remote::OPTIONS].concat());
-        PillarRemote {
+        Some(PillarRemote {
             remote: Remote::read(master, Role::GitPillar, &reader, name, url),
             branch,
             base: reader.text("base"),
@@ -113,7 +126,7 @@ impl PillarRemote {
             all_saltenvs: reader.optional_text("all_saltenvs"),
             root: folder(&reader, "root"),
             mountpoint: folder(&reader, "mountpoint"),
-        }
+        })
     }
 }
 
@@ -136,17 +149,18 @@ impl Remote {
     pub(super) fn read<'a>(master: &Reader<'a, '_>, role: Role, own: &Reader<'a, '_>, entry: &str, url: &str) -> Self {
         let options = Inherited { master, role, own };
         let text = |key| options.get(key, Reader::optional_text);
+        let login = |key| if is_local(url) { None } else { text(key) };
         let remote = Remote {
             url: url.to_owned(),
             role,
             entry: entry.to_owned(),
             credentials: Credentials {
-                user: text("user"),
-                password: text("password").map(Secret::new),
+                user: login("user"),
+                password: login("password").map(Secret::new),
                 insecure_auth: options.get("insecure_auth", Reader::flag),
-                pubkey: text("pubkey").map(PathBuf::from),
-                privkey: text("privkey").map(PathBuf::from),
-                passphrase: text("passphrase").map(Secret::new),
+                pubkey: login("pubkey").map(PathBuf::from),
+                privkey: login("privkey").map(PathBuf::from),
+                passphrase: login("passphrase").map(Secret::new),
             },
             ssl_verify: options.get("ssl_verify", Reader::flag),
             refspecs: options.get("refspecs", Refspecs::read),
@@ -179,7 +193,7 @@ impl Remote {
     }
 
     pub fn is_local(&self) -> bool {
-        self.url.starts_with("file://") || self.url.starts_with('/')
+        is_local(&self.url)
     }
 
     /// What no message may show: the password, the passphrase, and a login within the URL or the proxy's.
@@ -237,6 +251,10 @@ fn optional_remotes<'a>(master: &Reader<'a, '_>) -> Value<'a> {
     ours.into_iter().find(|(name, _)| name == "optional_remotes").map_or(Value::None, |(_, value)| value)
 }
 
+fn is_local(url: &str) -> bool {
+    url.starts_with("file://") || url.starts_with('/')
+}
+
 fn secret_in(url: &str) -> Option<Secret> {
     let (login, _) = url.split_once("://").map_or(url, |(_, rest)| rest).rsplit_once('@')?;
     let password = login.split_once(':').map(|(_, password)| password);
@@ -244,11 +262,11 @@ fn secret_in(url: &str) -> Option<Secret> {
 }
 
 fn interval(reader: &Reader<'_, '_>, name: &str) -> Duration {
-    let interval = reader.seconds(name);
-    if interval.is_zero() {
-        reader.refuse(name, "must be more than 0");
+    if reader.value(name).is_truthy() {
+        return reader.seconds(name).max(Duration::from_millis(1));
     }
-    interval
+    reader.tolerate(name, "more than 0", "It counts as 60, as in Salt");
+    SALTS_INTERVAL
 }
 
 /// Over HTTP the user name may itself be a token, so it goes too.

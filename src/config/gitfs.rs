@@ -1,11 +1,11 @@
-//! `fileserver_backend`, and the remotes of the `gitfs` backend.
+//! The remotes of the `gitfs` backend.
 
 use std::collections::BTreeMap;
 
+use super::backends::Backend;
 use super::git::{Remote, Role, without_credentials};
 use super::reader::{Reader, as_entries};
 use crate::model::regex::{Flags, Regex};
-use crate::model::text::shorten;
 use crate::model::{Arena, RelPath, Value, glob};
 
 /// Each has a `gitfs_` default.
@@ -21,13 +21,6 @@ const WITH_DEFAULTS: [&str; 8] = [
 ];
 /// `depth` is harmless: mirrors hold the whole history.
 const OTHERS: [&str; 4] = ["all_saltenvs", "saltenv", "update_interval", "depth"];
-
-/// An entry of `fileserver_backend`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Backend {
-    Roots,
-    Gitfs,
-}
 
 /// Has no remotes unless `fileserver_backend` names it.
 #[derive(Default)]
@@ -72,38 +65,6 @@ struct PerSaltenv {
 
 /// Matches as a glob, or else as a regular expression.
 struct Pattern(String, Option<Regex>);
-
-impl Backend {
-    pub fn named(name: &str) -> Option<Backend> {
-        match name {
-            "roots" => Some(Backend::Roots),
-            "gitfs" | "git" => Some(Backend::Gitfs),
-            _ => None,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Backend::Roots => "roots",
-            Backend::Gitfs => "gitfs",
-        }
-    }
-
-    pub(super) fn read(reader: &Reader<'_, '_>) -> Vec<Backend> {
-        let mut backends = Vec::new();
-        for name in words(reader, "fileserver_backend") {
-            match Backend::named(&name) {
-                Some(backend) if backends.contains(&backend) => {}
-                Some(backend) => backends.push(backend),
-                None => reader.refuse(
-                    "fileserver_backend",
-                    format!("has '{}', but only roots and gitfs are supported", shorten(&name)),
-                ),
-            }
-        }
-        backends
-    }
-}
 
 impl Gitfs {
     pub(super) fn read<'a>(arena: &'a Arena, master: &Reader<'a, '_>, backends: &[Backend]) -> Self {
@@ -183,7 +144,7 @@ impl GitfsRemote {
         for (env, options) in reader.entries(name) {
             let prefix = format!("{}{name}: {env}: ", reader.prefix);
             let reader = nested(arena, reader, &prefix, options);
-            reader.allow_only(&["ref", "root", "mountpoint"]);
+            reader.heed_only(&["ref", "root", "mountpoint"]);
             let moves_base = is_own && env == "base";
             let unset = || PerSaltenv { reference: None, layout: self.layout.clone() };
             let own = self.saltenvs.entry(env).or_insert_with(unset);
@@ -240,7 +201,7 @@ fn nested<'a, 'n>(arena: &'a Arena, outer: &Reader<'a, 'n>, prefix: &'n str, opt
 }
 
 /// A list, or one text with commas.
-fn words(reader: &Reader<'_, '_>, name: &str) -> Vec<String> {
+pub(super) fn words(reader: &Reader<'_, '_>, name: &str) -> Vec<String> {
     match reader.value(name).as_str() {
         Some(text) => text.split(',').map(str::trim).filter(|word| !word.is_empty()).map(str::to_owned).collect(),
         None => reader.texts(name),

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::reader::Reader;
+use crate::model::Secret;
 
 const AUTOSIGN_MINUTES: u64 = 120;
 
@@ -23,6 +24,9 @@ pub struct KeyOptions {
     pub master_pubkey_signature: String,
     pub require_minion_sign_messages: bool,
     pub drop_messages_signature_fail: bool,
+    pub key_pass: Option<Secret>,
+    pub signing_key_pass: Option<Secret>,
+    pub ping_on_rotate: bool,
 }
 
 impl KeyOptions {
@@ -50,6 +54,9 @@ impl KeyOptions {
             master_pubkey_signature: signature_file(reader),
             require_minion_sign_messages: reader.flag("require_minion_sign_messages"),
             drop_messages_signature_fail: reader.flag("drop_messages_signature_fail"),
+            key_pass: reader.optional_text("key_pass").map(Secret::new),
+            signing_key_pass: reader.optional_text("signing_key_pass").map(Secret::new),
+            ping_on_rotate: reader.loose_flag("ping_on_rotate"),
         }
     }
 }

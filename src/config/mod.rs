@@ -2,6 +2,8 @@
 
 pub mod acl;
 pub mod api;
+pub mod backends;
+pub mod barred;
 mod changes;
 mod diagnostic;
 pub mod display;
@@ -10,8 +12,10 @@ mod files;
 pub mod git;
 pub mod gitfs;
 pub mod host_name;
+pub mod interpreter;
 mod keys;
 mod limits;
+pub mod log;
 mod options;
 pub mod pillar;
 pub mod places;
@@ -37,10 +41,12 @@ use std::time::Duration;
 pub use limits::{Hits, Limits};
 
 use self::acl::PublisherAcl;
+use self::backends::{Backend, MinionfsOptions};
+use self::barred::Barred;
 pub use self::diagnostic::{Diagnostic, Location, Severity};
 use self::external_auth::ExternalAuth;
 use self::files::Files;
-use self::gitfs::{Backend, Gitfs};
+use self::gitfs::Gitfs;
 use self::keys::KeyOptions;
 use self::pillar::PillarOptions;
 use self::reader::{Findings, Reader};
@@ -82,7 +88,7 @@ pub struct Config {
     pub cachedir: PathBuf,
     pub sock_dir: PathBuf,
     pub pidfile: PathBuf,
-    pub log_file: Option<PathBuf>,
+    pub log: log::LogOptions,
     pub log_level: &'static str,
     pub log_level_logfile: Option<&'static str>,
     pub keysize: u32,
@@ -125,6 +131,7 @@ pub struct Config {
     pub display: display::Display,
     pub fileserver_backend: Vec<Backend>,
     pub gitfs: Gitfs,
+    pub minionfs: MinionfsOptions,
     /// `file_recv_max_size`, if `file_recv` is on.
     pub file_recv_bytes: Option<u64>,
     pub file_roots: Roots,
@@ -133,6 +140,7 @@ pub struct Config {
     pub fileserver_followsymlinks: bool,
     pub fileserver_ignoresymlinks: bool,
     pub pillar: PillarOptions,
+    pub barred: Barred,
     pub reactor: reactor::ReactorOptions,
     pub python: Option<python::PythonOptions>,
     pub schedule: Vec<schedule::Job>,
@@ -147,6 +155,8 @@ pub struct Config {
     pub webhooks: Vec<webhooks::Webhook>,
     pub limits: Limits,
     pub files_read: Vec<PathBuf>,
+    /// It has faults, so it may not be what the daemon runs with.
+    pub is_doubtful: bool,
     pub places: places::Places,
     pub warnings: Vec<Diagnostic>,
     /// Options in use that work otherwise than in Salt, for `master check`.
@@ -179,6 +189,18 @@ impl Config {
             (Some(config), faults) if faults.is_empty() => Ok(config),
             (_, faults) => Err(Errors(faults)),
         }
+    }
+
+    /// For a command that only talks to the daemon, which goes on without a change that it cannot read. As in Salt, an
+    /// included file that is broken is left out. Gives the faults beside the rest.
+    pub fn load_for_client(path: Option<&Path>) -> Option<(Config, Vec<Diagnostic>)> {
+        let arena = Arena::default();
+        let read = || {
+            let files = Files::read(&arena, path).ok().filter(|files| files.has_main_file)?;
+            let (config, faults) = Config::of_files(&arena, &files, &[]);
+            Some((Config { is_doubtful: !faults.is_empty(), ..config }, faults))
+        };
+        BUDGET.run(read).ok()?
     }
 
     /// All its faults, and as much as can be made of it. That is nothing if a file cannot be read: it may name
@@ -238,11 +260,11 @@ impl Config {
             diagnostics: [&files.faults[..], &files.warnings].concat(),
             ..Findings::default()
         });
-        let has_python = options
-            .field("saltern")
-            .and_then(reader::as_entries)
-            .is_some_and(|ours| ours.iter().any(|(name, value)| name == "python" && value.is_truthy()));
-        let reader = Reader { options, prefix: "", places: &files.places, findings: &findings, has_python };
+        let ours = options.field("saltern").and_then(reader::as_entries).unwrap_or_default();
+        let setting = ours.into_iter().find(|(name, _)| name == "python").map_or(Value::None, |(_, value)| value);
+        let python = &interpreter::Choice::of(setting, files.main.parent().unwrap_or(&files.main));
+        let reader = Reader { options, prefix: "", places: &files.places, findings: &findings, python };
+        table.fill_in_numbers(&reader);
         let config = Config::typed(arena, &reader, files.options, &files.main);
         git::review_optional(&reader, &config.git_remotes());
         table.review(files.options, unresolved, &reader);
@@ -259,10 +281,14 @@ impl Config {
         let ours = reader.nested("saltern: ", ours);
         ours.allow_only(&[&Limits::names(), SETTINGS].concat());
         ours.optional_text("salt_config");
+        if matches!(ours.value("python"), Value::List(_) | Value::Dict(_) | Value::Int(_)) {
+            ours.refuse("python", "must be the path of an interpreter, or false");
+        }
         review_peers(reader);
-        let fileserver_backend = Backend::read(reader);
+        let barred = Barred::read(reader);
+        let fileserver_backend = Backend::read(reader, &barred);
         let file_roots = Roots::read(reader, "file_roots");
-        let pillar = PillarOptions::read(arena, reader, config_dir);
+        let pillar = PillarOptions::read(arena, reader, &barred, config_dir);
         for (name, roots) in [("file_roots", &file_roots), ("pillar_roots", &pillar.roots)] {
             let as_list = |paths: &[PathBuf]| arena.strs(paths.iter().map(|path| path.to_string_lossy()));
             reader.options.insert(
@@ -280,12 +306,14 @@ impl Config {
             cachedir: reader.text("cachedir").into(),
             sock_dir: reader.text("sock_dir").into(),
             pidfile: reader.text("pidfile").into(),
-            log_file: log_file(reader),
+            log: log::LogOptions::read(reader, |name| written.field(name).is_some()),
             log_level: reader.loose_choice("log_level", &LOG_LEVELS, "warning"),
             log_level_logfile: reader
                 .optional_text("log_level_logfile")
                 .map(|_| reader.loose_choice("log_level_logfile", &LOG_LEVELS, "warning")),
-            keysize: reader.number("keysize", 2048..=16384),
+            keysize: reader
+                .or_do_without("It counts as 2048", || reader.number("keysize", 2048..=16384))
+                .unwrap_or(2048),
             hash_type: reader.choice("hash_type", &HASH_TYPES),
             auto_accept: reader.strict_flag("auto_accept"),
             keys: KeyOptions::read(reader),
@@ -322,6 +350,7 @@ impl Config {
             nodegroups: nodegroups(reader),
             display: display::Display::read(reader),
             gitfs: Gitfs::read(arena, reader, &fileserver_backend),
+            minionfs: MinionfsOptions::read(reader),
             fileserver_backend,
             file_recv_bytes: reader
                 .flag("file_recv")
@@ -333,8 +362,9 @@ impl Config {
             fileserver_followsymlinks: reader.flag("fileserver_followsymlinks"),
             fileserver_ignoresymlinks: reader.flag("fileserver_ignoresymlinks"),
             pillar,
+            barred,
             reactor: reactor::ReactorOptions::read(arena, reader),
-            python: python::PythonOptions::read(arena, reader, ours.optional_text("python"), written, config_dir),
+            python: python::PythonOptions::read(arena, reader, written),
             schedule: schedule::read(reader),
             salt_version: salt_version(&ours),
             gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),
@@ -345,6 +375,7 @@ impl Config {
             webhooks: webhooks::Webhook::read_all(arena, &ours, config_dir),
             limits: Limits::read(&ours),
             files_read: Vec::new(),
+            is_doubtful: false,
             places: places::Places::default(),
             warnings: Vec::new(),
             notes: Vec::new(),
@@ -403,7 +434,8 @@ fn review_peers(reader: &Reader<'_, '_>) {
     for name in ["peer", "peer_run", "mine_get"].into_iter().filter(|name| reader.value(name).is_truthy()) {
         let rules = reader.value(name).as_dict();
         if !rules.is_some_and(|rules| rules.iter().all(|(_, granted)| matches!(granted, Value::List(_)))) {
-            reader.refuse(name, "must map each pattern for minions to a list of functions");
+            let expected = "a mapping from patterns for minions to lists of functions";
+            reader.tolerate(name, expected, "As in Salt, anything else grants nothing");
         }
     }
 }
@@ -414,15 +446,6 @@ fn interface(reader: &Reader<'_, '_>) -> IpAddr {
         reader.warn("ipv6", "has no effect while interface is an IPv4 address; '::' serves both kinds");
     }
     address.or_else(|| reader.expected("interface", "an IP address")).unwrap_or(IpAddr::from([127, 0, 0, 1]))
-}
-
-fn log_file(reader: &Reader<'_, '_>) -> Option<PathBuf> {
-    let path = reader.optional_text("log_file")?;
-    if path.contains("://") {
-        reader.warn("log_file", "names a syslog address, which is not supported; the log goes to stderr only");
-        return None;
-    }
-    Some(path.into())
 }
 
 /// The older `keep_jobs`, in hours, counts only while `keep_jobs_seconds` has its default.
@@ -449,17 +472,24 @@ fn batch_safe_size(reader: &Reader<'_, '_>) -> batch::Size {
     const DEFAULT: batch::Size = batch::Size::Count(8);
     let Some(size) = reader.optional_text("batch_safe_size") else { return DEFAULT };
     let size = batch::Size::parse(&size).ok();
-    size.or_else(|| reader.expected("batch_safe_size", "a number or a percentage above zero")).unwrap_or(DEFAULT)
+    size.unwrap_or_else(|| {
+        reader.tolerate("batch_safe_size", "a number or a percentage above zero", "It counts as 8");
+        DEFAULT
+    })
 }
 
 fn nodegroups(reader: &Reader<'_, '_>) -> Nodegroups {
-    let words = |value: Value<'_>| match value {
-        Value::Str(text) => text.split_whitespace().map(str::to_owned).collect(),
-        other => {
-            reader::as_texts(other).unwrap_or_else(|| reader.expected("nodegroups", "a target or a list for each name"))
+    let group = |(name, value): (String, Value<'_>)| {
+        let words = match value {
+            Value::Str(text) => Some(text.split_whitespace().map(str::to_owned).collect()),
+            other => reader::as_texts(other),
+        };
+        if words.is_none() {
+            reader.tolerate(&format!("nodegroups: {name}"), "a target or a list", "To use this group is an error");
         }
+        Some((name, words?))
     };
-    reader.entries("nodegroups").into_iter().map(|(name, value)| (name, words(value))).collect()
+    reader.entries("nodegroups").into_iter().filter_map(group).collect()
 }
 
 fn metrics_address(ours: &Reader<'_, '_>) -> Option<SocketAddr> {

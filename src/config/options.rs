@@ -48,6 +48,18 @@ impl<'a> Table<'a> {
         self.entries().filter_map(|entry| Some((entry.name, entry.default?)))
     }
 
+    /// Gives each number that was left without a value its default.
+    pub fn fill_in_numbers(&self, reader: &Reader<'a, '_>) {
+        for Entry { name, default, .. } in self.entries().filter(|entry| entry.types == "number") {
+            if let Some(default) = default.filter(|default| !default.is_none())
+                && reader.options.field(name).is_some_and(Value::is_none)
+            {
+                reader.tolerate(name, "a number", &format!("It counts as {default}"));
+                reader.options.insert(name, default);
+            }
+        }
+    }
+
     fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
         self.groups.iter().flat_map(Group::entries)
     }
@@ -58,8 +70,12 @@ impl<'a> Table<'a> {
         for Unresolved { option, problem, .. } in unresolved {
             let is_read =
                 |group: &Group<'a>| group.class == Class::Supported && group.options().field(option).is_some();
-            // Without Python no engine runs.
-            match self.groups.iter().any(is_read) && (option != "engines" || reader.has_python) {
+            let is_idle = match option.as_str() {
+                "engines" => !reader.has_python(),
+                // Such as a password, where every remote is on this machine or has its own.
+                name => name.starts_with("git") && !reader.has_read(name),
+            };
+            match self.groups.iter().any(is_read) && !is_idle {
                 true => reader.refuse(option, problem),
                 false => reader.warn(option, format!("{problem}; whatever uses it will fail")),
             }
@@ -72,7 +88,7 @@ impl<'a> Table<'a> {
                 None if name.starts_with("saltgui_") => {}
                 None => {
                     let near = suggestion(&name, self.entries().map(|entry| entry.name));
-                    match reader.has_python && near.is_empty() {
+                    match reader.has_python() && near.is_empty() {
                         true => {
                             reader.note(&name, "is not an option of Salt's master, so only templates and Python see it")
                         }
@@ -109,7 +125,7 @@ impl<'a> Group<'a> {
         let name = entry.name;
         let default = entry.default.unwrap_or(Value::None);
         let is_for_python = self.written.field("with_python").is_some();
-        if value == default || is_for_python && reader.has_python {
+        if value == default || is_for_python && reader.has_python() {
             return;
         }
         let verdict = if is_for_python { WITHOUT_PYTHON } else { "is not supported" };

@@ -3,7 +3,7 @@
 #
 # A group has either `about`, which is only for that page, or `advice`, which the operator is also told on setting one
 # of its options to something other than the default. An option's brackets hold its type, and then its default if the
-# master has one. A group `with_python` is supported once `saltern: python` is set.
+# master has one. A group `with_python` is supported if a Python with Salt is found or named.
 
 - class: supported
   title: Files, addresses and the process
@@ -19,8 +19,12 @@
     include: [text|list]
     interface: [text, "0.0.0.0"]
     ipv6: [flag, null]
+    log_datefmt: [text, "%H:%M:%S"]
+    log_datefmt_logfile: [text, "%Y-%m-%d %H:%M:%S"]
     log_dir: [text]
     log_file: [text, "/var/log/salt/master"]
+    log_fmt_console: [text, "[%(levelname)-8s] %(message)s"]
+    log_fmt_logfile: [text|list, "%(asctime)s,%(msecs)03d [%(name)-17s:%(lineno)-4d][%(levelname)-8s][%(process)d] %(message)s"]
     log_level: [text, "warning"]
     log_level_logfile: [text, null]
     pidfile: [text, "/var/run/salt-master.pid"]
@@ -45,6 +49,7 @@
     autosign_grains_dir: [text]
     autosign_timeout: [number]
     drop_messages_signature_fail: [flag, false]
+    key_pass: [text, null]
     keysize: [number, 2048]
     master_pubkey_signature: [text, "master_pubkey_signature"]
     master_sign_key_name: [text, "master_sign"]
@@ -53,6 +58,7 @@
     minion_sign_messages: [flag]
     open_mode: [flag, false]
     permissive_pki_access: [flag, false]
+    ping_on_rotate: [flag, false]
     publish_session: [number, 86400]
     publish_signing_algorithm: [text, "PKCS1v15-SHA1"]
     publisher_acl_blacklist: [mapping, {}]
@@ -60,6 +66,7 @@
     require_minion_sign_messages: [flag, false]
     rotate_aes_key: [flag, true]
     sign_pub_messages: [flag, true]
+    signing_key_pass: [text, null]
     sudo_acl: [flag, false]
     zmq_filtering: [flag, false]
 
@@ -115,6 +122,19 @@
     verify_ssl: [flag]
 
 - class: supported
+  title: Barred modules
+  about: >-
+    See [configuration](configuration.md#barred-modules).
+  options:
+    disable_fileservers: [list]
+    disable_modules: [list]
+    disable_pillars: [list]
+    disable_renders: [list]
+    disable_runners: [list]
+    disable_wheels: [list]
+    whitelist_modules: [list]
+
+- class: supported
   title: Refspecs
   advice: >-
     Every refspec follows a force-push, with or without a `+`. Protect the branch on the git server if you relied on
@@ -168,6 +188,9 @@
   about: >-
     See [files](files.md).
   options:
+    clean_dynamic_modules: [flag, true]
+    extmod_blacklist: [mapping, {}]
+    extmod_whitelist: [mapping, {}]
     file_buffer_size: [number, 1048576]
     file_ignore_glob: [text|list, []]
     file_ignore_regex: [text|list, []]
@@ -178,6 +201,10 @@
     fileserver_followsymlinks: [flag, true]
     fileserver_ignoresymlinks: [flag, false]
     hash_type: [text, "sha256"]
+    minionfs_blacklist: [list, []]
+    minionfs_env: [text, "base"]
+    minionfs_mountpoint: [text, ""]
+    minionfs_whitelist: [list, []]
 
 - class: supported
   title: Options that minions ask for
@@ -425,6 +452,7 @@
     roster_defaults: [any]
     roster_dirs: [any]
     roster_file: [any]
+    rosters: [any]
     salt_cp_chunk_size: [number, 98304]
     sqlite_queue_dir: [text, "/var/cache/salt/master/queues"]
     ssh_config_file: [text, "~/.ssh/config"]
@@ -491,7 +519,6 @@
   about: >-
     They count only together with an option that is refused.
   options:
-    azurefs_update_interval: [number, 60]
     cluster_auto_replace_voters: [flag, false]
     cluster_demote_cooldown: [number, 60.0]
     cluster_encryption_algorithm: [text, "OAEP-SHA1"]
@@ -507,30 +534,7 @@
     cluster_secret: [text, null]
     cluster_voter_health_check_interval: [number, 1.0]
     cluster_voter_timeout: [number, 10.0]
-    hgfs_base: [text, "default"]
-    hgfs_branch_method: [text, "branches"]
-    hgfs_mountpoint: [text, ""]
-    hgfs_remotes: [list, []]
-    hgfs_root: [text, ""]
-    hgfs_saltenv_blacklist: [list, []]
-    hgfs_saltenv_whitelist: [list, []]
-    hgfs_update_interval: [number, 60]
     master_tops_first: [flag, false]
-    minionfs_blacklist: [list, []]
-    minionfs_env: [text, "base"]
-    minionfs_mountpoint: [text, ""]
-    minionfs_update_interval: [number, 60]
-    minionfs_whitelist: [list, []]
-    s3fs_update_interval: [number, 60]
-    svnfs_branches: [text, "branches"]
-    svnfs_mountpoint: [text, ""]
-    svnfs_remotes: [list, []]
-    svnfs_root: [text, ""]
-    svnfs_saltenv_blacklist: [list, []]
-    svnfs_saltenv_whitelist: [list, []]
-    svnfs_tags: [text, "tags"]
-    svnfs_trunk: [text, "trunk"]
-    svnfs_update_interval: [number, 60]
     tcp_master_pub_port: [number, 4512]
     tcp_master_publish_pull: [number, 4514]
     tcp_master_pull_port: [number, 4513]
@@ -543,7 +547,6 @@
   options:
     auth_mode: [number, 1]
     cache_sreqs: [flag, true]
-    clean_dynamic_modules: [flag, true]
     cython_enable: [flag, false]
     enable_fqdns_grains: [flag]
     enable_gpu_grains: [flag, false]
@@ -559,10 +562,13 @@
     gpg_cache_backend: [text, "disk"]
     gpg_cache_ttl: [number, 86400]
     local: [flag, true]
+    log_fmt_jid: [text, "[JID: %(jid)s]"]
+    log_fmt_minion_id: [text, "[%(minion_id)s]"]
     maintenance_interval: [number, 3600]
     memcache_debug: [flag, false]
     memcache_full_cleanup: [flag, false]
     memcache_max_items: [number, 1024]
+    minionfs_update_interval: [number, 60]
     optimization_order: [list, [0, 1, 2]]
     pillar_cache_backend: [text, "disk"]
     pillar_cache_ttl: [number, 3600]
@@ -640,18 +646,36 @@
     Without `saltern: python`, a pillar or a runner that needs such code fails with an error.
   options:
     auth_dirs: [any]
+    azurefs_update_interval: [number, 60]
     django_auth_path: [text, ""]
     django_auth_settings: [text, ""]
     engines_dirs: [any]
-    extmod_blacklist: [mapping, {}]
-    extmod_whitelist: [mapping, {}]
     features: [mapping, {}]
+    fileserver_dirs: [list]
+    hgfs_base: [text, "default"]
+    hgfs_branch_method: [text, "branches"]
+    hgfs_mountpoint: [text, ""]
+    hgfs_remotes: [list, []]
+    hgfs_root: [text, ""]
+    hgfs_saltenv_blacklist: [list, []]
+    hgfs_saltenv_whitelist: [list, []]
+    hgfs_update_interval: [number, 60]
     module_dirs: [list, []]
     pillar_dirs: [any]
     queue_dirs: [list, []]
     render_dirs: [list]
     returner_dirs: [list]
     runner_dirs: [list, []]
+    s3fs_update_interval: [number, 60]
+    svnfs_branches: [text, "branches"]
+    svnfs_mountpoint: [text, ""]
+    svnfs_remotes: [list, []]
+    svnfs_root: [text, ""]
+    svnfs_saltenv_blacklist: [list, []]
+    svnfs_saltenv_whitelist: [list, []]
+    svnfs_tags: [text, "tags"]
+    svnfs_trunk: [text, "trunk"]
+    svnfs_update_interval: [number, 60]
     top_dirs: [list]
     utils_dirs: [list, []]
 
@@ -666,15 +690,9 @@
 - class: ignored
   title: The log
   advice: >-
-    The log has fixed formats and one file. Rotate it with logrotate, and adapt whatever parses it.
+    The log has one file and one level for it. Rotate it with logrotate.
   options:
     key_logfile: [text, "/var/log/salt/key"]
-    log_datefmt: [text, "%H:%M:%S"]
-    log_datefmt_logfile: [text, "%Y-%m-%d %H:%M:%S"]
-    log_fmt_console: [text, "[%(levelname)-8s] %(message)s"]
-    log_fmt_jid: [text, "[JID: %(jid)s]"]
-    log_fmt_logfile: [text|list, "%(asctime)s,%(msecs)03d [%(name)-17s:%(lineno)-4d][%(levelname)-8s][%(process)d] %(message)s"]
-    log_fmt_minion_id: [text, "[%(minion_id)s]"]
     log_granular_levels: [mapping, {}]
     log_rotate_backup_count: [number, 0]
     log_rotate_max_bytes: [number, 0]
@@ -696,6 +714,17 @@
   options:
     on_demand_ext_pillar: [list, ["libvirt", "virtkey"]]
     pass_to_ext_pillars: [text|list]
+
+- class: ignored
+  title: Parts of other transports
+  advice: >-
+    Minions are served over ZeroMQ with msgpack, and the event bus is on the sockets in `sock_dir`. Remove it: with
+    `ipc_mode: tcp`, Salt's own tools look for the bus elsewhere.
+  options:
+    cluster_mode: [flag, false]
+    ipc_mode: [text, "ipc"]
+    serial: [text, "msgpack"]
+    ssl: [flag|mapping, null]
 
 - class: ignored
   title: Old names
@@ -736,7 +765,6 @@
     pass_strict_fetch: [flag, false]
     pass_variable_prefix: [text, ""]
     pillar.cache_driver: [text, null]
-    ping_on_rotate: [flag, false]
     publish_drain_timeout: [number, 60.0]
     publish_timeout: [any, 30]
     range_server: [text, "range:80"]
@@ -775,6 +803,8 @@
     beacons_before_connect: [flag]
     bootstrap_delay: [number]
     cache_jobs: [flag]
+    cmd_blacklist_glob: [any]
+    cmd_whitelist_glob: [any]
     disable_returners: [list]
     disabled_requisites: [text|list]
     enable_legacy_startup_events: [flag]
@@ -875,8 +905,9 @@
 
 - class: refused
   title: Rights from a module
+  with_python: true
   advice: >-
-    Write the rights under `external_auth`.
+    Without Python, users would have other rights than under Salt.
   options:
     eauth_acl_module: [text, ""]
 
@@ -886,10 +917,8 @@
     Minions are served only over ZeroMQ, not over tcp, ws or TLS. Move the master and its minions to Salt's default
     first.
   options:
-    ipc_mode: [text, "ipc"]
-    serial: [text, "msgpack"]
-    ssl: [flag|mapping, null]
     transport: [text, "zeromq"]
+    transport_opts: [mapping]
 
 - class: refused
   title: Syndics
@@ -904,30 +933,6 @@
     saltern cannot join a cluster of Salt masters. Take this host out of the cluster first, or keep Salt on it.
   options:
     cluster_id: [text, null]
-    cluster_mode: [flag, false]
-
-- class: refused
-  title: Barred functions
-  advice: >-
-    What it forbids would be allowed. Remove it if you can accept that; otherwise keep Salt.
-  options:
-    cmd_blacklist_glob: [any]
-    cmd_whitelist_glob: [any]
-    disable_fileservers: [any]
-    disable_modules: [list]
-    disable_pillars: [any]
-    disable_renders: [any]
-    disable_runners: [any]
-    disable_wheels: [any]
-    whitelist_modules: [list]
-
-- class: refused
-  title: Locked master keys
-  advice: >-
-    The master's keys cannot have a passphrase. Remove it from the key with `openssl rsa`, and then remove the option.
-  options:
-    key_pass: [text, null]
-    signing_key_pass: [text, null]
 
 - class: refused
   title: FIPS

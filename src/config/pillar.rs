@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::barred::Barred;
 use super::git::{PillarRemote, Remote};
 use super::reader::Reader;
 use super::roots::Roots;
@@ -36,21 +37,25 @@ pub struct PillarOptions {
     pub git_includes: bool,
     /// A renderer need not be built in.
     pub has_python: bool,
+    pub barred: Barred,
 }
 
 impl PillarOptions {
-    pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, config_dir: &Path) -> Self {
+    pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, barred: &Barred, config_dir: &Path) -> Self {
         let renderer = reader.text("renderer");
         let merge_lists = reader.flag("pillar_merge_lists");
-        let strategy =
-            reader.choice("pillar_source_merging_strategy", &["smart", "recurse", "overwrite", "aggregate", "none"]);
+        let strategies = ["smart", "recurse", "overwrite", "aggregate", "none"];
+        let chosen = || reader.choice("pillar_source_merging_strategy", &strategies);
+        let strategy = reader.or_do_without("As in Salt, dicts are merged and lists are not", chosen);
+        let merge_lists = merge_lists && strategy.is_some();
+        let strategy = strategy.unwrap_or("recurse");
         let state_top = reader.text("state_top").trim_start_matches("salt://").trim_start_matches('/').to_owned();
         if RelPath::new(&state_top).is_err() {
             reader.refuse("state_top", "must be a path without '..'");
         }
         PillarOptions {
             roots: Roots::read(reader, "pillar_roots"),
-            sources: Source::read_all(arena, reader),
+            sources: Source::read_all(arena, reader, barred),
             ext_pillar_first: reader.flag("ext_pillar_first"),
             saltenv: reader.optional_text("saltenv").or_else(|| reader.optional_text("environment")),
             pillarenv: reader.optional_text("pillarenv"),
@@ -75,7 +80,8 @@ impl PillarOptions {
             decrypt_delimiter: reader.text("decrypt_pillar_delimiter"),
             gpg_keydir: reader.optional_text("gpg_keydir").map_or_else(|| config_dir.join("gpgkeys"), PathBuf::from),
             gpg_decrypt_must_succeed: reader.flag("gpg_decrypt_must_succeed"),
-            has_python: reader.has_python,
+            has_python: reader.has_python(),
+            barred: barred.clone(),
             git_includes: reader.flag("git_pillar_includes"),
         }
     }

@@ -1,12 +1,11 @@
 //! `saltern: python`, and the options of Salt that only work with it.
 
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::interpreter::{Choice, Interpreter};
 use super::reader::{Reader, as_entries};
 use crate::model::glob;
 use crate::model::pack::Pack;
-use crate::model::text::WITHOUT_PYTHON;
 use crate::model::{Arena, Dict, Secret, Value};
 
 /// Those that Salt's code must see as the daemon has worked them out.
@@ -14,7 +13,7 @@ const DERIVED: [&str; 7] = ["id", "conf_file", "cachedir", "pki_dir", "sock_dir"
 
 /// The site's interpreter, and the engines, returners and tops that run in it.
 pub struct PythonOptions {
-    pub interpreter: PathBuf,
+    pub interpreter: Interpreter,
     /// The options that the files set, packed. Python adds the defaults of its own Salt.
     pub written: Secret,
     pub engines: Vec<Engine>,
@@ -46,26 +45,28 @@ pub struct EventReturn {
 }
 
 impl PythonOptions {
-    pub(super) fn read<'a>(
-        arena: &'a Arena,
-        reader: &Reader<'a, '_>,
-        interpreter: Option<String>,
-        written: &Dict<'a>,
-        config_dir: &Path,
-    ) -> Option<Self> {
+    pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, written: &Dict<'a>) -> Option<Self> {
         let engines = reader.entries("engines").into_iter().filter(|(name, _)| name != "reactor");
-        let Some(interpreter) = interpreter else {
+        let job_cache = reader.optional_text("master_job_cache").filter(|name| name != "local_cache");
+        let Some(interpreter) = reader.python.interpreter() else {
             for (name, _) in engines {
-                reader.warn(&format!("engines: {name}"), format!("{WITHOUT_PYTHON} and has no effect"))
+                reader.lacks_python(&format!("engines: {name}"), " and has no effect");
+            }
+            let has_event_return = reader.value("event_return").is_truthy();
+            for (name, is_set) in [("event_return", has_event_return), ("master_job_cache", job_cache.is_some())] {
+                // If Python is forbidden, the table of options has the warning.
+                if is_set && matches!(reader.python, Choice::NotFound) {
+                    reader.lacks_python(name, "");
+                }
             }
             return None;
         };
         let written = arena.dict(written.iter());
         written.update(arena.dict(DERIVED.map(|name| (name, reader.value(name)))));
-        let job_cache = reader.optional_text("master_job_cache").filter(|name| name != "local_cache");
+        // Salt's code finds the event bus by this.
+        written.remove("ipc_mode");
         Some(PythonOptions {
-            // A bare name is looked up in `PATH`.
-            interpreter: if interpreter.contains('/') { config_dir.join(interpreter) } else { interpreter.into() },
+            interpreter: interpreter.clone(),
             written: Secret::new(Value::Dict(written).packed()),
             engines: engines.map(|(name, settings)| Engine::read(arena, reader, name, settings)).collect(),
             event_return: EventReturn::read(reader),

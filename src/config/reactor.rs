@@ -42,7 +42,7 @@ impl ReactorOptions {
             let settings = as_entries(settings).unwrap_or_else(|| reader.expected("engines: reactor", "a mapping"));
             let settings = arena.dict(settings.into_iter().map(|(key, value)| (arena.str(key), value)));
             let engine = reader.nested("engines: reactor: ", settings);
-            engine.allow_only(&["refresh_interval", "worker_threads", "worker_hwm"]);
+            engine.heed_only(&["refresh_interval", "worker_threads", "worker_hwm"]);
             if !engine.value("worker_threads").is_none() {
                 options.worker_threads = engine.number("worker_threads", 1..=1000);
             }

@@ -8,15 +8,18 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 
+use super::interpreter::{Choice, PACKAGES};
 use super::places::Places;
 use super::{Diagnostic, Severity, diagnostic};
-use crate::model::text::{sanitize, suggestion};
+use crate::model::text::{WITHOUT_PYTHON, sanitize, suggestion};
 use crate::model::{Dict, Value};
 
 /// What a [`Reader`] has come upon so far.
 #[derive(Default)]
 pub struct Findings {
     pub diagnostics: Vec<Diagnostic>,
+    /// What Salt can do and saltern cannot. These stop the start even within [`Reader::or_do_without`].
+    pub unsupported: Vec<Diagnostic>,
     /// Wrong values with which it is neither wrong nor unsafe to go on. They are warnings, unless there is an error.
     pub lapses: Vec<Diagnostic>,
     /// The options whose values have been asked for.
@@ -26,7 +29,7 @@ pub struct Findings {
 impl Findings {
     /// All of them, in the order of `files` and their lines.
     pub fn finish(self, files: &[PathBuf]) -> Vec<Diagnostic> {
-        let mut all = self.diagnostics;
+        let mut all = [self.diagnostics, self.unsupported].concat();
         // A refused configuration shows no warnings, and its operator should get to mend everything in one go.
         let is_refused = all.iter().any(|diagnostic| diagnostic.severity == Severity::Error);
         let severity = if is_refused { Severity::Error } else { Severity::Warning };
@@ -45,8 +48,7 @@ pub struct Reader<'a, 'r> {
     pub prefix: &'r str,
     pub places: &'r Places,
     pub findings: &'r RefCell<Findings>,
-    /// Whether `saltern: python` is set.
-    pub has_python: bool,
+    pub python: &'r Choice,
 }
 
 impl<'a, 'r> Reader<'a, 'r> {
@@ -69,6 +71,44 @@ impl<'a, 'r> Reader<'a, 'r> {
 
     pub fn refuse(&self, name: &str, problem: impl Display) {
         self.findings.borrow_mut().diagnostics.push(self.diagnostic(Severity::Error, name, problem));
+    }
+
+    /// For what works in Salt.
+    pub fn lacks_support(&self, name: &str, problem: impl Display) {
+        self.findings.borrow_mut().unsupported.push(self.diagnostic(Severity::Error, name, problem));
+    }
+
+    pub fn has_python(&self) -> bool {
+        self.python.interpreter().is_some()
+    }
+
+    /// For what cannot work without Python. Going on would lose its work, so that takes `saltern: python: false`.
+    pub fn lacks_python(&self, name: &str, outcome: &str) {
+        match self.python {
+            Choice::Forbidden => self.warn(name, format!("{WITHOUT_PYTHON}{outcome}")),
+            _ => self.lacks_support(
+                name,
+                format!(
+                    "needs a Python with Salt, and there is none in {PACKAGES} nor a salt-master on the path. \
+                     Name one with `saltern: python`, or set that to false to run without this"
+                ),
+            ),
+        }
+    }
+
+    /// For a part that Salt's master runs without when its settings are faulty. Its faults are then warnings that end
+    /// with the sentence `outcome`, and the result is `None`.
+    pub fn or_do_without<T>(&self, outcome: &str, read: impl FnOnce() -> T) -> Option<T> {
+        let earlier = self.findings.borrow().diagnostics.len();
+        let part = read();
+        let Findings { diagnostics, lapses, .. } = &mut *self.findings.borrow_mut();
+        let faults = diagnostics.extract_if(earlier.., |found| found.severity == Severity::Error);
+        let known = lapses.len();
+        lapses.extend(faults.map(|fault| {
+            let stop = if fault.message.ends_with(['?', '.']) { "" } else { "." };
+            Diagnostic { message: format!("{}{stop} {outcome}", fault.message), ..fault }
+        }));
+        (lapses.len() == known).then_some(part)
     }
 
     pub fn warn(&self, name: &str, problem: impl Display) {
@@ -102,6 +142,11 @@ impl<'a, 'r> Reader<'a, 'r> {
         }
     }
 
+    /// Like [`Reader::allow_only`], where Salt passes over other keys.
+    pub fn heed_only(&self, known: &[&str]) {
+        self.or_do_without("As in Salt, it has no effect", || self.allow_only(known));
+    }
+
     pub fn value(&self, name: &str) -> Value<'a> {
         if self.prefix.is_empty() {
             self.findings.borrow_mut().read.insert(name.to_owned());
@@ -114,12 +159,14 @@ impl<'a, 'r> Reader<'a, 'r> {
         T::default()
     }
 
-    /// Salt takes any text as true. That is surely meant by `'true'`, and surely not by `'false'`.
+    /// Salt takes any text as true, which is surely not meant by `'false'`.
     pub fn flag(&self, name: &str) -> bool {
+        const NEGATIVE: [&str; 9] = ["false", "no", "n", "off", "0", "none", "null", "disable", "disabled"];
         match self.value(name) {
-            Value::None | Value::Bool(_) | Value::Int(0 | 1) => self.loose_flag(name),
-            Value::Str(text) if ["true", "yes", "on"].contains(&&*text.to_lowercase()) => self.loose_flag(name),
-            _ => self.expected(name, "true or false"),
+            Value::Str(text) if NEGATIVE.contains(&text.trim().to_lowercase().as_str()) => {
+                self.expected(name, "true or false")
+            }
+            _ => self.loose_flag(name),
         }
     }
 
@@ -145,6 +192,7 @@ impl<'a, 'r> Reader<'a, 'r> {
     pub fn number<T: TryFrom<i64> + PartialOrd + Display + Default>(&self, name: &str, range: RangeInclusive<T>) -> T {
         let number = match self.value(name) {
             Value::Int(number) => Some(number),
+            Value::Float(number) if number.fract() == 0.0 => Some(number as i64),
             Value::Str(text) => text.parse().ok(),
             _ => None,
         };

@@ -156,6 +156,7 @@ impl Roots {
 impl Ignored {
     pub(super) fn read(reader: &Reader<'_, '_>) -> Self {
         let compile = |pattern: String| {
+            // Python may understand it, and Salt would then hide files that we would serve.
             let refuse = |fault| reader.refuse("file_ignore_regex", format!("has an {fault}"));
             Regex::new(&pattern, Flags::default()).map_err(refuse).ok()
         };

@@ -1,5 +1,6 @@
 //! The entries of `ext_pillar`.
 
+use super::barred::{Barred, Kind};
 use super::git::PillarRemote;
 use super::reader::{Reader, as_entries, as_texts};
 use super::roots::Roots;
@@ -72,13 +73,17 @@ pub enum StackData {
 impl Source {
     const NAMES: [&str; 7] = ["git", "gpg", "cmd_yaml", "cmd_json", "file_tree", "stack", "nodegroups"];
 
-    pub(super) fn read_all<'a>(arena: &'a Arena, reader: &Reader<'a, '_>) -> Vec<Entry> {
+    pub(super) fn read_all<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, barred: &Barred) -> Vec<Entry> {
         let excluded = reader.texts("exclude_ext_pillar");
         if reader.value("ext_pillar").as_dict().is_some_and(|dict| !dict.is_empty()) {
             return reader.expected("ext_pillar", "a list, with a '- ' before each source");
         }
         let entries = reader.entries("ext_pillar").into_iter().filter(|(name, _)| !excluded.contains(name));
         let read = |(name, options): (String, Value<'a>)| {
+            if let Err(cause) = barred.check(Kind::Source, &name) {
+                reader.warn(&format!("ext_pillar: {name}"), format!("is left out, as in Salt: {cause}"));
+                return None;
+            }
             let arguments = Secret::new(options.packed());
             Some(Entry { source: Source::read(arena, reader, &name, options)?, name, arguments })
         };
@@ -104,7 +109,7 @@ impl Source {
                     options.as_str().map(|one| vec![(one.to_owned(), Value::None)]).or_else(|| as_entries(options));
                 let remotes = remotes.unwrap_or_else(|| reader.expected("ext_pillar: git", "a list of remotes"));
                 let read = |(name, options): (String, _)| PillarRemote::read(arena, reader, &name, options);
-                Source::Git(remotes.into_iter().map(read).collect())
+                Source::Git(remotes.into_iter().filter_map(read).collect())
             }
             "gpg" => Source::Gpg,
             "cmd_yaml" => Source::CmdYaml(parameters(&["command"]).text("command")),
@@ -115,7 +120,7 @@ impl Source {
                 pillar_name: parameters(&["pillar_name"]).optional_text("pillar_name").unwrap_or("nodegroups".into()),
                 names: reader.entries("nodegroups").into_iter().map(|(name, _)| name).collect(),
             },
-            _ if reader.has_python => Source::Python,
+            _ if reader.has_python() => Source::Python,
             _ => {
                 let near = suggestion(name, Source::NAMES);
                 reader.refuse("ext_pillar", format!("names the source '{name}', which {WITHOUT_PYTHON}{near}"));

@@ -13,10 +13,13 @@ use crate::automation::batch_driver::BatchDriver;
 use crate::automation::supervisor::Supervisor;
 use crate::config::Config;
 use crate::host::heap;
+use crate::jobs::PublishRequest;
 use crate::jobs::presence::PresenceEvents;
 use crate::keys;
 use crate::master::Master;
+use crate::model::target::{Expanded, Kind};
 use crate::pillar::healing::HealerState;
+use crate::python::LastUpdates;
 use crate::store::leftovers;
 use crate::util::live::Live;
 
@@ -44,6 +47,8 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
             master.activity.save_if_due(&master.fleet, &master.presence)
         },
     );
+    let last_updates = Mutex::new(LastUpdates::default());
+    repeat(live, |_| SECOND, move |master| master.python.update_backends(&mut last_updates.lock()));
     let supervised = live.clone();
     let supervisor = Mutex::new(Supervisor::default());
     repeat(live, |_| SECOND, move |_| supervisor.lock().review(&supervised));
@@ -62,6 +67,9 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     repeat(live, |_| SECOND, report_left_out_warnings);
     repeat(live, |_| 5 * SECOND, |master| master.access.mend_root_key());
     repeat(live, |_| 60 * SECOND, |master| master.access.sweep_tokens());
+    repeat(live, |_| SECOND, |master| master.access.refresh_rights());
+    let pinged_under = Mutex::new(live.get().fleet.publish_key_digest());
+    repeat(live, |_| SECOND, move |master| ping_after_rotation(master, &mut pinged_under.lock()));
     repeat(live, |_| 3600 * SECOND, |master| leftovers::sweep(&master.config.cachedir, &master.config.pki_dir));
     repeat(
         live,
@@ -86,6 +94,18 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
 fn watch_roots(master: &Master) -> Result<(), String> {
     let lost_roots = master.pillar.evaluator.root_watch.lost_roots(&master.config);
     if lost_roots.is_empty() { Ok(()) } else { Err(lost_roots.join(". ")) }
+}
+
+/// `ping_on_rotate`: minions fetch the new key now, and not all at once before the next job.
+fn ping_after_rotation(master: &Master, pinged_under: &mut [u8; 32]) -> Result<(), String> {
+    let previous = std::mem::replace(pinged_under, master.fleet.publish_key_digest());
+    let is_wanted = master.config.keys.ping_on_rotate && master.stores.replication.is_leader();
+    if !is_wanted || previous == *pinged_under {
+        return Ok(());
+    }
+    let everyone = Expanded::new(Kind::Glob, "*", &master.config.nodegroups).map_err(|error| error.to_string())?;
+    let published = master.jobs.publish(&PublishRequest::new(everyone, "test.ping", "saltern"));
+    published.map(drop).map_err(|error| format!("Cannot send the ping of ping_on_rotate: {error}"))
 }
 
 fn cut_off_stopped_listeners(master: &Master) -> Result<(), Infallible> {

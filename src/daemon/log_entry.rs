@@ -3,14 +3,17 @@
 use std::fmt::{Debug, Write};
 
 use tracing::field::{Field, Visit};
-use tracing::{Event, Level};
+use tracing::{Event, Level, Metadata};
 
+use crate::config::log::{self, LineFormat, Padding, Piece};
 use crate::events::audit;
 use crate::model::text::sanitize;
 
 /// A message with its level and fields, before it is formatted.
 pub struct Entry {
     level: &'static str,
+    /// Where in the code it was made.
+    source: Option<&'static Metadata<'static>>,
     message: String,
     /// Each name with its value as JSON. The message says the same in words.
     fields: Vec<(&'static str, String)>,
@@ -23,26 +26,64 @@ impl Entry {
             Level::WARN => "WARNING",
             other => other.as_str(),
         };
-        let mut entry = Entry { level, message: String::new(), fields: Vec::new() };
+        let mut entry = Entry { level, source: Some(event.metadata()), message: String::new(), fields: Vec::new() };
         event.record(&mut entry);
         entry
     }
 
     pub fn warning(message: String) -> Self {
-        Entry { level: "WARNING", message, fields: Vec::new() }
+        Entry { level: "WARNING", source: None, message, fields: Vec::new() }
     }
 
     pub fn message(&self) -> &str {
         &self.message
     }
 
+    /// The level's numbers in Python's `logging` and in syslog.
+    pub fn level_numbers(&self) -> (u8, u8) {
+        match self.level {
+            "ERROR" => (40, 3),
+            "WARNING" => (30, 4),
+            "AUDIT" => (25, 5),
+            "INFO" => (20, 6),
+            _ => (10, 7),
+        }
+    }
+
+    pub fn as_text(&self, format: &LineFormat) -> String {
+        let now = chrono::Local::now();
+        let name = self.source.and_then(Metadata::module_path).unwrap_or("saltern").replace("::", ".");
+        let text_of = |field| match field {
+            log::Field::Time => now.format(&format.date_format).to_string(),
+            log::Field::Milliseconds => now.timestamp_subsec_millis().to_string(),
+            log::Field::Seconds => now.format("%s%.6f").to_string(),
+            log::Field::Level => self.level.into(),
+            log::Field::LevelNumber => self.level_numbers().0.to_string(),
+            log::Field::BracketLevel => format!("[{:<8}]", self.level),
+            log::Field::Message => self.safe_message(),
+            log::Field::Name => name.clone(),
+            log::Field::BracketName => format!("[{name:<17}]"),
+            log::Field::File => self.source.and_then(Metadata::file).unwrap_or_default().into(),
+            log::Field::Line => self.source.and_then(Metadata::line).unwrap_or_default().to_string(),
+            log::Field::Process => std::process::id().to_string(),
+            log::Field::BracketProcess => format!("[{:>5}]", std::process::id()),
+            log::Field::ProcessName => "master".into(),
+            log::Field::Thread => std::thread::current().name().unwrap_or_default().into(),
+            log::Field::Empty => String::new(),
+        };
+        let pieces = format.pieces.iter().map(|piece| match piece {
+            Piece::Text(text) => text.clone(),
+            Piece::Field(field, padding) => padded(&text_of(*field), *padding),
+        });
+        pieces.collect::<String>() + "\n"
+    }
+
     /// Further lines are indented, so that none can pass for an entry of its own.
-    pub fn as_text(&self) -> String {
-        let message = match self.level {
+    fn safe_message(&self) -> String {
+        match self.level {
             "AUDIT" => sanitize(&self.message).into_owned(),
             _ => self.message.split('\n').map(sanitize).collect::<Vec<_>>().join("\n    "),
-        };
-        format!("{} [{:<8}] {message}\n", chrono::Local::now().format("%F %T,%3f"), self.level)
+        }
     }
 
     pub fn as_json(&self) -> String {
@@ -67,6 +108,15 @@ impl Visit for Entry {
             "message" => _ = write!(self.message, "{value:?}"),
             _ => self.record_str(field, &format!("{value:?}")),
         }
+    }
+}
+
+fn padded(text: &str, Padding { width, is_left_aligned, has_zeros, cut }: Padding) -> String {
+    let text: String = text.chars().take(cut.unwrap_or(usize::MAX)).collect();
+    match (is_left_aligned, has_zeros) {
+        (true, _) => format!("{text:<width$}"),
+        (false, true) => format!("{text:0>width$}"),
+        (false, false) => format!("{text:>width$}"),
     }
 }
 

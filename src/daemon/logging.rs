@@ -1,4 +1,4 @@
-//! The log, in the format of Salt's or as JSON, on stderr and in `log_file`.
+//! The log, in the format of Salt's or as JSON, on stderr and in `log_file`, which may be syslog.
 
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
@@ -15,15 +15,20 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::log_entry::Entry;
+use super::syslog::SyslogSender;
 use super::throttle::{PERIOD, Tally};
 use crate::config::Config;
+use crate::config::log::LineFormat;
 use crate::events::audit;
 use crate::exec::SENDER;
 
 /// By the place in the code that warns.
 static WARNINGS: LazyLock<Mutex<HashMap<Identifier, Tally>>> = LazyLock::new(Mutex::default);
 
-static FILE: Mutex<Option<LogFile>> = Mutex::new(None);
+static FILE: Mutex<Option<Destination>> = Mutex::new(None);
+
+/// For stderr, and for `log_file`.
+static FORMATS: LazyLock<RwLock<[LineFormat; 2]>> = LazyLock::new(RwLock::default);
 
 static SETTINGS: RwLock<Settings> =
     RwLock::new(Settings { console: LevelFilter::OFF, file: LevelFilter::OFF, is_json: false });
@@ -37,12 +42,17 @@ struct Settings {
 
 struct Logger;
 
+enum Destination {
+    File(LogFile),
+    Syslog(SyslogSender),
+}
+
 struct LogFile {
     path: PathBuf,
     file: File,
 }
 
-/// `asked` is the level on the command line. Nothing goes to a file before [`add_file`].
+/// `asked` is the level on the command line. Nothing goes to a file before [`open_destination`].
 pub fn start(config: &Config, asked: Option<&str>) {
     configure(config, asked);
     // It fails only if logging has started already.
@@ -61,26 +71,35 @@ pub fn configure(config: &Config, asked: Option<&str>) {
     let console = asked.unwrap_or(config.log_level);
     let file = level(config.log_level_logfile.unwrap_or(console));
     *SETTINGS.write() = Settings { console: level(console), file, is_json: config.logs_json };
+    *FORMATS.write() = [config.log.console_format.clone(), config.log.file_format.clone()];
     tracing::callsite::rebuild_interest_cache();
 }
 
 /// If `log_file` cannot be opened, the file that is open stays in use.
 pub fn reopen(config: &Config) {
-    match &config.log_file {
-        None => *FILE.lock() = None,
-        Some(path) => add_file(path)
-            .unwrap_or_else(|error| tracing::warn!("Cannot reopen the log_file {}: {error}", path.display())),
+    if let Err(problem) = open_destination(config) {
+        tracing::warn!("Cannot reopen {problem}");
     }
 }
 
 /// For a command that changes keys while there is no daemon to record that. Its terminal gets no copy.
 pub fn audit_to_file(config: &Config) {
-    _ = config.log_file.as_deref().map(add_file);
+    _ = open_destination(config);
     SETTINGS.write().console = LevelFilter::OFF;
 }
 
-pub fn add_file(path: &Path) -> io::Result<()> {
-    *FILE.lock() = Some(LogFile { file: open(path)?, path: path.to_owned() });
+/// An `Err` names the destination, and the cause.
+pub fn open_destination(config: &Config) -> Result<(), String> {
+    if let Some(syslog) = &config.log.syslog {
+        let (sender, error) = SyslogSender::new(syslog);
+        *FILE.lock() = Some(Destination::Syslog(sender));
+        return error.map_or(Ok(()), |error| Err(format!("the syslog that log_file names: {error}")));
+    }
+    let open_file = |path: &PathBuf| match open(path) {
+        Ok(file) => Ok(Destination::File(LogFile { file, path: path.clone() })),
+        Err(error) => Err(format!("the log_file {}: {error}", path.display())),
+    };
+    *FILE.lock() = config.log.file.as_ref().map(open_file).transpose()?;
     Ok(())
 }
 
@@ -123,15 +142,24 @@ impl<S: Subscriber> Layer<S> for Logger {
 
 fn write(level: Level, entry: &Entry) {
     let settings = *SETTINGS.read();
-    let entry = if settings.is_json { entry.as_json() } else { entry.as_text() };
+    let [console_format, file_format] = &*FORMATS.read();
+    let line = |entry: &Entry, format| if settings.is_json { entry.as_json() } else { entry.as_text(format) };
     // A log that cannot be written has nowhere to say so.
+    let print = |entry: &Entry| _ = io::stderr().write_all(line(entry, console_format).as_bytes());
     if level <= settings.console {
-        _ = io::stderr().write_all(entry.as_bytes());
+        print(entry);
     }
-    if level <= settings.file
-        && let Some(file) = &mut *FILE.lock()
-    {
-        _ = file.append(&entry);
+    if level > settings.file {
+        return;
+    }
+    match &mut *FILE.lock() {
+        Some(Destination::File(file)) => _ = file.append(&line(entry, file_format)),
+        Some(Destination::Syslog(sender)) => {
+            if let Err(error) = sender.send(entry.level_numbers().1, line(entry, file_format).trim_end()) {
+                print(&Entry::warning(format!("Lines are lost, since the syslog that log_file names fails: {error}")));
+            }
+        }
+        None => {}
     }
 }
 

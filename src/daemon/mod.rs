@@ -7,6 +7,7 @@ mod ownership;
 mod process;
 mod reload;
 mod salt_release;
+mod syslog;
 mod throttle;
 mod work_report;
 
@@ -23,7 +24,7 @@ pub use self::salt_release::SaltRelease;
 use crate::automation::orchestration::Orchestration;
 use crate::automation::reactor::Reactor;
 use crate::automation::returners::Route;
-use crate::automation::schedule;
+use crate::automation::{schedule, templates};
 use crate::cluster;
 use crate::config::Config;
 use crate::host::service_manager::ServiceManager;
@@ -78,6 +79,7 @@ async fn serve(
     let release = SaltRelease::detect(config);
     let stores = Stores::new(config, release.layout(), Replication::for_daemon(config)?);
     let live = Arc::new(Live::new(Arc::new(Master::open(config, stores, release.to_string())?)));
+    _ = live.get().pillar.evaluator.reading_runners.set(templates::reading_runners(Arc::downgrade(&live)));
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors));
     cluster::join(&live)?;
     live.get().python.checkouts.remove_all();

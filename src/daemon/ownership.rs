@@ -21,7 +21,7 @@ pub fn hand_over(config: &Config, user: &User) {
     }
     let caches = CACHES.map(|(name, depth)| (config.cachedir.join(name), depth));
     let tops = [(config.cachedir.clone(), 0), (config.sock_dir.clone(), 0), (config.pki_dir.clone(), 2)];
-    let log = config.log_file.clone().filter(|path| path.is_file()).map(|path| (path, 0));
+    let log = config.log.file.clone().filter(|path| path.is_file()).map(|path| (path, 0));
     for (path, depth) in tops.into_iter().chain(caches).chain(log) {
         let heir = Heir { user, spares_groups: config.keys.permissive_pki_access };
         if let Err(error) = heir.take(CWD, &path, depth) {

@@ -60,10 +60,12 @@ impl Claim {
 
     /// Starts `log_file` and writes `pidfile`. Minions are served without either.
     pub fn open_files(&self, config: &Config, user: Option<&User>) {
-        if let Some(path) = &config.log_file
-            && let Err(error) = start_log(path, user)
-        {
-            warn!("Cannot write the log_file {}: {error}", path.display());
+        // The log may well be a link, such as `/dev/stdout`.
+        let file = config.log.file.as_deref().filter(|path| !path.is_symlink());
+        let failed = |path: &Path, error| format!("the log_file {}: {error}", path.display());
+        let made = file.map(|path| create(path, 0o640, user).map_err(|error| failed(path, error))).transpose();
+        if let Err(problem) = made.and_then(|_| logging::open_destination(config)) {
+            warn!("Cannot write {problem}");
         }
         let write_pid = |mut file: File| file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
         if let Err(error) = create(&config.pidfile, 0o644, None).and_then(write_pid) {
@@ -75,14 +77,6 @@ impl Claim {
         // After giving up root this may not be allowed, and a stale pidfile holds up nothing.
         _ = fs::remove_file(&config.pidfile);
     }
-}
-
-/// The log may well be a link, such as `/dev/stdout`.
-fn start_log(path: &Path, user: Option<&User>) -> io::Result<()> {
-    if !path.is_symlink() {
-        create(path, 0o640, user)?;
-    }
-    logging::add_file(path)
 }
 
 /// The directory itself is private. Those above it are not, so that `user` can reach it.

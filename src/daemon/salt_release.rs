@@ -33,7 +33,7 @@ impl SaltRelease {
         let ours = SaltRelease::parse(in_use)?;
         ((theirs.layout(), theirs.framing()) != (ours.layout(), ours.framing())).then(|| {
             let message = format!(
-                "saltern: python has Salt {theirs}, which cannot read the events or caches that are written for {ours}; \
+                "the Python in use (saltern: python) has Salt {theirs}, which cannot read the events or caches that are written for {ours}; \
                  restart without `saltern: salt_version`"
             );
             Diagnostic::warning(message).at(config.places.of("saltern: python"))
@@ -42,7 +42,11 @@ impl SaltRelease {
 
     /// Engines and runners read the bus and the caches with that Salt's own code.
     fn in_python(config: &Config) -> Option<Self> {
-        SaltRelease::parse(&python::probe(&config.python.as_ref()?.interpreter).ok()?)
+        let interpreter = &config.python.as_ref()?.interpreter;
+        match interpreter.prefix() {
+            Some(prefix) => SaltRelease::installed_under(&glob::Pattern::escape(prefix.to_str()?)),
+            None => SaltRelease::parse(&python::probe(&interpreter.path).ok()?),
+        }
     }
 
     /// As Salt itself writes it, if it is known.

@@ -62,7 +62,7 @@ fn yaml_node(document: &Document, style: yaml::Style, dumper: &mut yaml::Dumper<
 }
 
 /// The entries' indices, in the order in which to write them.
-fn order(entries: &Entries, sorts: bool) -> Result<Vec<usize>, String> {
+pub fn order(entries: &Entries, sorts: bool) -> Result<Vec<usize>, String> {
     let mut order = Vec::from_iter(0..entries.len());
     if sorts {
         let arena = Arena::default();

@@ -14,8 +14,8 @@ use super::gitfs::GitFile;
 use super::spool::Spool;
 use super::{FileError, IoMode};
 use crate::config::Config;
-use crate::model::RelPath;
 use crate::model::text::{hex, sanitize};
+use crate::model::{PackedBuf, RelPath};
 use crate::source::Stamp;
 use crate::util::cache::Cache;
 
@@ -32,7 +32,10 @@ pub struct Found {
     pub path: RelPath,
     /// For git, where Salt would keep its copy.
     pub location: String,
+    pub backend: String,
     pub source: Source,
+    /// What to tell in place of the source's own, for a copy.
+    pub stat: Option<PackedBuf>,
 }
 
 /// Where a found file's bytes are.
@@ -71,6 +74,10 @@ pub struct Contents {
 }
 
 impl Found {
+    pub fn new(path: &RelPath, location: String, backend: &str, source: Source) -> Self {
+        Found { path: path.clone(), location, backend: backend.into(), source, stat: None }
+    }
+
     pub fn version(&self) -> Version {
         static READINGS: AtomicU64 = AtomicU64::new(1);
         match &self.source {
@@ -101,7 +108,7 @@ impl Found {
         }
     }
 
-    fn copy(&self, out: &mut impl Write) -> Result<(), FileError> {
+    pub fn copy(&self, out: &mut impl Write) -> Result<(), FileError> {
         match &self.source {
             Source::Git(GitFile { export, blob }) => Ok(export.copy(*blob, out)?),
             Source::Disk(_, metadata) => self

@@ -64,7 +64,7 @@ impl Unsorted {
         self.paths.push(start..self.text.len());
     }
 
-    fn sorted(self) -> Sorted {
+    pub fn sorted(self) -> Sorted {
         let mut paths: Vec<&str> = self.paths.into_iter().map(|range| &self.text[range]).collect();
         paths.sort_unstable();
         Sorted::of(paths)

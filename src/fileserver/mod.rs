@@ -4,8 +4,10 @@
 
 mod content;
 mod download;
+pub mod foreign;
 pub mod gitfs;
 mod lists;
+pub mod minionfs;
 pub mod root_watch;
 mod roots;
 mod spool;
@@ -15,18 +17,20 @@ mod upload;
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 pub use self::download::Asker;
 
 pub use self::content::Turns;
 use self::content::{Contents, Found, Source, Version};
+use self::foreign::ForeignBackends;
 use self::gitfs::Gitfs;
 use self::lists::Sorted;
+use self::minionfs::Minionfs;
 use self::root_watch::RootWatch;
 use self::roots::Roots;
 use crate::config::Config;
-use crate::config::gitfs::Backend;
+use crate::config::backends::Backend;
 use crate::model::pack::{Map, Pack, Verbatim, array_header};
 use crate::model::{Arena, Fields, NameError, Packed, RelPath, SaltEnv};
 use crate::source::git::Mirrors;
@@ -75,6 +79,9 @@ pub struct Files {
     config: Arc<Config>,
     roots: Roots,
     gitfs: Gitfs,
+    minionfs: Minionfs,
+    /// Set by whoever runs them, who also holds this.
+    pub foreign: OnceLock<Weak<dyn ForeignBackends>>,
     contents: Arc<Contents>,
     /// The version that each download began with.
     downloads: Arc<Cache<Version>>,
@@ -84,7 +91,7 @@ pub struct Files {
 /// What came of a request that was not to take long.
 pub enum Brief {
     Reply(Vec<u8>),
-    /// A large file has to be hashed or copied first, which [`Files::answer`] does.
+    /// A large file has to be hashed or copied first, or Python asked, which [`Files::answer`] does.
     Long(Turns),
 }
 
@@ -172,6 +179,8 @@ impl Files {
             state_options: STATE_OPTIONS.map(|name| (name, opts.get(name).packed())).into(),
             roots: Roots::new(config.clone(), watch),
             gitfs: Gitfs::new(config.clone(), mirrors),
+            minionfs: Minionfs(config.clone()),
+            foreign: OnceLock::new(),
             contents,
             downloads,
             config,
@@ -210,6 +219,8 @@ impl Files {
             match backend {
                 Backend::Roots => envs.extend(self.config.file_roots.envs().map(str::to_owned)),
                 Backend::Gitfs => envs.extend_from_slice(&self.gitfs.envs()?),
+                Backend::Minionfs => envs.push(self.config.minionfs.env.clone()),
+                Backend::Python(name) => envs.extend(self.foreign_envs(&name)?),
             }
         }
         envs.sort();
@@ -219,6 +230,21 @@ impl Files {
 
     pub fn file_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
         self.list(Listing::Files, saltenv, "", backends).map(owned)
+    }
+
+    /// The files whose paths start with `prefix`.
+    pub fn files_below(&self, saltenv: &str, prefix: &str) -> Result<Vec<String>, String> {
+        self.list(Listing::Files, saltenv, prefix, &[]).map(owned)
+    }
+
+    /// The whole of a file that a list has shown.
+    pub fn read(&self, saltenv: &str, path: &str) -> Result<Vec<u8>, String> {
+        let wanted = SaltEnv::new(saltenv).and_then(|env| Ok(Wanted { env, path: RelPath::new(path)?, index: None }));
+        let found = self.find(&wanted.map_err(|error| error.to_string())?, IoMode::Blocking);
+        let found = found.map_err(|error| error.to_string())?.ok_or_else(|| format!("salt://{path} is gone"))?;
+        let mut content = Vec::new();
+        found.copy(&mut content).map_err(|error| error.to_string())?;
+        Ok(content)
     }
 
     pub fn dir_list(&self, saltenv: &str, backends: &[String]) -> Result<Vec<String>, String> {
@@ -245,10 +271,8 @@ impl Files {
     pub fn backends(&self, names: &[String]) -> Vec<Backend> {
         let configured = &self.config.fileserver_backend;
         match names.iter().map(|name| name.strip_prefix('-').map(Backend::named)).collect::<Option<Vec<_>>>() {
-            Some(left_out) => configured.iter().copied().filter(|one| !left_out.contains(&Some(*one))).collect(),
-            None => {
-                names.iter().filter_map(|name| Backend::named(name)).filter(|one| configured.contains(one)).collect()
-            }
+            Some(left_out) => configured.iter().filter(|one| !left_out.contains(one)).cloned().collect(),
+            None => names.iter().map(|name| Backend::named(name)).filter(|one| configured.contains(one)).collect(),
         }
     }
 
@@ -269,6 +293,10 @@ impl Files {
 
     fn reply(&self, query: Query, load: &Fields<'_>, asker: Asker<'_>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
         let find = |env| Wanted::read(load, env, io_mode)?.map_or(Ok(None), |wanted| self.find(&wanted, io_mode));
+        let is_of_one_file = matches!(query, Query::Hash | Query::HashAndStat | Query::Find | Query::Serve);
+        if !is_of_one_file && self.config.python_backends().next().is_some() {
+            io_mode.may_take_long()?;
+        }
         let env = || io_mode.may_wait().map(|()| saltenv(load).unwrap_or_default());
         let list = |listing| Ok(self.list(listing, &env()?, prefix(load), &[])?.into_packed());
         let envs = || -> Result<_, FileError> {
@@ -289,14 +317,13 @@ impl Files {
             Query::Hash => self.hash(find(saltenv(load))?.as_ref(), io_mode),
             Query::HashAndStat => {
                 let found = find(saltenv(load))?;
-                let stat = found.as_ref().map(|found| Stat(&found.source)).packed();
+                let stat = found.as_ref().map(Stat).packed();
                 Ok([Verbatim(&self.hash(found.as_ref(), io_mode)?), Verbatim(&stat)].packed())
             }
             Query::Find => Ok(match find(saltenv(load).or_else(|| Some("base".into())))? {
-                Some(Found { path, location, source }) => {
-                    let backend = if matches!(source, Source::Git(_)) { Backend::Gitfs } else { Backend::Roots };
-                    let place = Map::new().with("path", location).with("rel", path);
-                    place.with("stat", Stat(&source)).with("back", backend.name())
+                Some(found) => {
+                    let place = Map::new().with("path", &found.location).with("rel", &found.path);
+                    place.with("stat", Stat(&found)).with("back", &found.backend)
                 }
                 None => Map::new().with("path", "").with("rel", ""),
             }
@@ -313,6 +340,9 @@ impl Files {
                 lists.extend(match backend {
                     Backend::Roots => self.roots.lists(listing, &env, prefix)?,
                     Backend::Gitfs => self.gitfs.lists(listing, &env, prefix)?,
+                    Backend::Minionfs if env.as_str() != self.config.minionfs.env => Vec::new(),
+                    Backend::Minionfs => vec![self.minionfs.list(listing, prefix)?],
+                    Backend::Python(name) => vec![self.foreign_list(&name, listing, &env, prefix)?],
                 });
             }
         }
@@ -320,10 +350,12 @@ impl Files {
     }
 
     fn symlinks(&self, env: &str, prefix: &str, backends: &[String]) -> Result<BTreeMap<String, String>, String> {
-        match listed_env(env).zip(self.backends(backends).pop()) {
+        let last = self.backends(backends).into_iter().rfind(|backend| *backend != Backend::Minionfs);
+        match listed_env(env).zip(last) {
             Some((env, Backend::Roots)) => self.roots.symlinks(&env, prefix),
             Some((env, Backend::Gitfs)) => self.gitfs.symlinks(&env, prefix),
-            None => Ok(BTreeMap::new()),
+            Some((env, Backend::Python(name))) => self.foreign_links(&name, &env, prefix),
+            Some((_, Backend::Minionfs)) | None => Ok(BTreeMap::new()),
         }
     }
 
@@ -332,6 +364,11 @@ impl Files {
         let in_backend = |backend: &Backend| match backend {
             Backend::Roots => self.roots.find(wanted, io_mode),
             Backend::Gitfs => self.find_in_git(wanted, io_mode),
+            Backend::Minionfs if wanted.env.as_str() != self.config.minionfs.env => Ok(None),
+            Backend::Minionfs => io_mode.may_wait().and_then(|()| Ok(self.minionfs.find(&wanted.path)?)),
+            Backend::Python(name) => {
+                io_mode.may_take_long().and_then(|()| Ok(self.foreign_file(name, &wanted.env, &wanted.path)?))
+            }
         };
         self.config.fileserver_backend.iter().find_map(|backend| in_backend(backend).transpose()).transpose()
     }
@@ -341,11 +378,8 @@ impl Files {
             IoMode::NonBlocking => self.gitfs.recall(env, path).ok_or(FileError::WouldWait)?,
             IoMode::Brief | IoMode::Blocking => self.gitfs.find(env, path)?,
         };
-        Ok(file.map(|file| Found {
-            path: path.clone(),
-            location: format!("{}/{path}", gitfs::place(&self.config, env.as_str())),
-            source: Source::Git(file),
-        }))
+        let location = || format!("{}/{path}", gitfs::place(&self.config, env.as_str()));
+        Ok(file.map(|file| Found::new(path, location(), "gitfs", Source::Git(file))))
     }
 
     fn hash(&self, found: Option<&Found>, io_mode: IoMode) -> Result<Vec<u8>, FileError> {
@@ -364,6 +398,11 @@ impl Files {
 impl IoMode {
     fn may_wait(self) -> Result<(), FileError> {
         if self == IoMode::NonBlocking { Err(FileError::WouldWait) } else { Ok(()) }
+    }
+
+    fn may_take_long(self) -> Result<(), FileError> {
+        self.may_wait()?;
+        if self == IoMode::Brief { Err(FileError::Long(Turns::default())) } else { Ok(()) }
     }
 }
 
@@ -398,11 +437,14 @@ impl Wanted {
 }
 
 /// The ten numbers of Python's `os.stat`. From git there is only the first.
-struct Stat<'a>(&'a Source);
+struct Stat<'a>(&'a Found);
 
 impl Pack for Stat<'_> {
     fn pack(&self, out: &mut Vec<u8>) {
-        let file = match self.0 {
+        if let Some(given) = &self.0.stat {
+            return given.get().pack(out);
+        }
+        let file = match &self.0.source {
             Source::Disk(_, metadata) => metadata,
             Source::Git(file) => return [if file.blob.is_executable { 0o100_755_u64 } else { 0o100_644 }].pack(out),
         };

@@ -6,7 +6,7 @@ use parking_lot::{Mutex, RwLock};
 use tracing::error;
 
 use crate::config::Config;
-use crate::config::gitfs::Backend;
+use crate::config::backends::Backend;
 use crate::config::roots::{ANY_ENV, Roots};
 use crate::model::glob;
 use crate::model::text::sanitize;

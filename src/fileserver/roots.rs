@@ -85,7 +85,7 @@ impl Roots {
                 }
             };
             if let Some(source) = source {
-                return Ok(Some(Found { path: path.clone(), location, source }));
+                return Ok(Some(Found::new(path, location, "roots", source)));
             }
         }
         Ok(None)

@@ -106,7 +106,7 @@ fn sealed(load: &[u8]) -> Vec<u8> {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let key = MasterKey::from_pem(MasterKey::generate_pem(1024).unwrap().expose()).unwrap();
+    let key = MasterKey::from_pem(MasterKey::generate_pem(1024, None).unwrap().expose(), None).unwrap();
     let sign_in = Map::new().with("cmd", "_auth").with("id", "web").with("nonce", "n").with("pub", key.public_pem());
     let sign_in = Envelope::clear(sign_in.with("token", Bin(&key.vouch_for(&KEY).unwrap())));
     let scalars = b"\x9c\xc0\xc3\xff\xd1\xff8\xcf\xff\xff\xff\xff\xff\xff\xff\xff\xca?\xf8\0\0\xcb\x7f\xf8\0\0\0\0\0\0\

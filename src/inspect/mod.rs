@@ -60,7 +60,7 @@ impl Inspector {
         let mirrors = Arc::new(Mirrors::new(&config)?);
         let root_watch = Arc::new(RootWatch::of_command(&config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
-        let python = Arc::new(Python::new(config.clone(), files));
+        let python = Python::new(config.clone(), files);
         let selector = Arc::new(Selector::new(&config));
         Ok(Inspector {
             records: Records::new(&crate::store::Stores::local(&config)),

@@ -11,16 +11,17 @@ use crate::wire::crypto::{MasterKey, tidy_pem};
 /// The key, and the public half as minions are told it. Makes a pair only where there is no trace of one.
 pub fn load_or_make(config: &Config, store: &KeyStore) -> Result<(MasterKey, String), Error> {
     let (private, public) = store.master_pair(&config.id);
+    let passphrase = config.keys.key_pass.as_ref();
     let pem = match read_private(&private, &public)? {
         Some(pem) => pem,
         None => {
             info!("Making the master's key pair in {}", config.pki_dir.display());
-            let pem = MasterKey::generate_pem(config.keysize)?;
+            let pem = MasterKey::generate_pem(config.keysize, passphrase)?;
             private.write_private(pem.expose())?;
             pem
         }
     };
-    let key = MasterKey::from_pem(pem.expose()).map_err(|error| private.unusable(error))?;
+    let key = MasterKey::from_pem(pem.expose(), passphrase).map_err(|error| private.unusable(error))?;
     // Minions compare the text with the one they stored, so the file's own wording is kept.
     let public_pem = match public.read()?.map(|pem| tidy_pem(&pem)) {
         Some(pem) if key.is_pair_of(&pem) => pem,
@@ -39,7 +40,8 @@ pub fn load_or_make(config: &Config, store: &KeyStore) -> Result<(MasterKey, Str
 pub fn existing_master_key(config: &Config) -> Result<Option<MasterKey>, Error> {
     let (private, public) = KeyStore::new(&config.pki_dir).master_pair(&config.id);
     let Some(pem) = read_private(&private, &public)? else { return Ok(None) };
-    Ok(MasterKey::from_pem(pem.expose()).map(Some).map_err(|error| private.unusable(error))?)
+    let key = MasterKey::from_pem(pem.expose(), config.keys.key_pass.as_ref());
+    Ok(Some(key.map_err(|error| private.unusable(error))?))
 }
 
 fn read_private(private: &KeyFile, public: &KeyFile) -> Result<Option<Secret>, Error> {

@@ -51,13 +51,13 @@ impl Endorsement {
 }
 
 /// Writes `name.pem` and `name.pub`, unless either is there.
-pub fn make_pair(folder: &Path, name: &str, bits: u32) -> Result<MasterKey, Error> {
+pub fn make_pair(folder: &Path, name: &str, bits: u32, passphrase: Option<&Secret>) -> Result<MasterKey, Error> {
     let (private, public) = KeyFile::pair(folder, name);
     if let Some(file) = [&private, &public].into_iter().find(|file| file.is_present()) {
         return Err(file.unusable("it exists already, and keys are never overwritten").into());
     }
-    let pem = MasterKey::generate_pem(bits)?;
-    let key = MasterKey::from_pem(pem.expose())?;
+    let pem = MasterKey::generate_pem(bits, passphrase)?;
+    let key = MasterKey::from_pem(pem.expose(), passphrase)?;
     private.write_private(pem.expose())?;
     public.write_public(key.public_pem())?;
     Ok(key)
@@ -74,7 +74,7 @@ pub fn store_signature(config: &Config, order: &SignatureOrder<'_>) -> Result<()
     let public_pem = tidy_pem(&required(&public, "there is no such public key")?);
     MinionKey::from_pem(&public_pem).map_err(|error| public.unusable(error))?;
     let key = match order.private {
-        Some(private) => private_key(&KeyFile::at(private), "there is no such private key")?,
+        Some(private) => private_key(config, &KeyFile::at(private), "there is no such private key")?,
         None => signing_key(config, order.create_with_bits)?,
     };
     file.write_public(&signature(&key, Hash::Sha1, &public_pem)?)?;
@@ -87,10 +87,12 @@ fn signing_key(config: &Config, create_with_bits: Option<u32>) -> Result<MasterK
     match create_with_bits {
         Some(bits) if !private.is_present() && !public.is_present() => {
             info!("Making the signing key pair {name} in {}", config.pki_dir.display());
-            make_pair(&config.pki_dir, name, bits)
+            make_pair(&config.pki_dir, name, bits, config.keys.signing_key_pass.as_ref())
         }
-        Some(_) => private_key(&private, "it is missing; restore it, or remove the public key to make a new pair"),
-        None => private_key(&private, "there is no such private key; --auto-create makes one"),
+        Some(_) => {
+            private_key(config, &private, "it is missing; restore it, or remove the public key to make a new pair")
+        }
+        None => private_key(config, &private, "there is no such private key; --auto-create makes one"),
     }
 }
 
@@ -108,9 +110,10 @@ fn stored_signature(config: &Config, public_pem: &str) -> Result<String, Error> 
     Ok(text)
 }
 
-fn private_key(file: &KeyFile, if_absent: &str) -> Result<MasterKey, Error> {
+fn private_key(config: &Config, file: &KeyFile, if_absent: &str) -> Result<MasterKey, Error> {
     let pem = Secret::new(required(file, if_absent)?);
-    Ok(MasterKey::from_pem(pem.expose()).map_err(|error| file.unusable(error))?)
+    let key = MasterKey::from_pem(pem.expose(), config.keys.signing_key_pass.as_ref());
+    Ok(key.map_err(|error| file.unusable(error))?)
 }
 
 fn required(file: &KeyFile, if_absent: &str) -> Result<Vec<u8>, Error> {

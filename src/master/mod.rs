@@ -68,7 +68,7 @@ impl Master {
         let mirrors = Arc::new(Mirrors::new(config)?);
         let root_watch = Arc::new(RootWatch::of_daemon(config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
-        let python = Arc::new(Python::new(config.clone(), files.clone()));
+        let python = Python::new(config.clone(), files.clone());
         let selector = Arc::new(Selector::of_daemon(config));
         let evaluator =
             Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone(), selector.clone())?);

@@ -14,11 +14,14 @@ impl Master {
     pub fn successor(&self, config: Arc<Config>) -> Result<Master, String> {
         let mirrors = Arc::new(self.mirrors.successor(&config)?);
         let files = Arc::new(self.files.successor(config.clone(), mirrors.clone()));
-        let python = Arc::new(Python::new(config.clone(), files.clone()));
+        let python = Python::new(config.clone(), files.clone());
         let root_watch = self.pillar.evaluator.root_watch.clone();
         let selector = Arc::new(self.selector.successor(&config));
         let evaluator =
             Arc::new(Evaluator::new(config.clone(), mirrors.clone(), root_watch, python.clone(), selector.clone())?);
+        if let Some(runners) = self.pillar.evaluator.reading_runners.get() {
+            _ = evaluator.reading_runners.set(runners.clone());
+        }
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {

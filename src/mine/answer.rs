@@ -193,7 +193,7 @@ impl<'a> Answer<'a> {
 fn permitted<'a>(config: &Config, asker: &MinionId, functions: Vec<&'a str>) -> Result<Vec<&'a str>, String> {
     let Some(rules) = config.opts().get("mine_get") else { return Ok(functions) };
     if !rules.is_map() {
-        return Err("the option mine_get must be a mapping".into());
+        return Ok(Vec::new());
     }
     let arena = Arena::default();
     let mut permitted = HashSet::new();

@@ -5,6 +5,8 @@ mod highstate;
 mod nested;
 mod plain;
 mod state_runs;
+mod stdout;
+mod table;
 
 use std::fs::OpenOptions;
 use std::io::{BufWriter, IsTerminal, Write};
@@ -27,6 +29,7 @@ use crate::model::text::sanitize;
 use crate::yaml;
 
 pub use self::plain::json;
+pub use self::stdout::Stdout;
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// A larger result is no list of keys.
@@ -43,6 +46,11 @@ pub enum Format {
     Txt,
     Key,
     Quiet,
+    Table,
+    Raw,
+    Pprint,
+    #[value(name = "no_return")]
+    NoReturn,
 }
 
 impl Format {
@@ -100,7 +108,7 @@ impl Options {
     pub fn print(&self, config: &Config, value: Value<'_>, default: Format) -> Result<(), String> {
         let Style { format, painter, indent, on_terminal } = self.style(config, default);
         let text = match format {
-            Format::Highstate => {
+            Format::Highstate | Format::Table | Format::Raw | Format::Pprint | Format::NoReturn => {
                 let packed = budget::catch(|| Document::of(value)).map_err(unprintable)?;
                 return self.stream(config, &packed, default, false);
             }
@@ -140,6 +148,15 @@ impl Options {
             Format::Yaml => text::yaml(document, plain::yaml_style(indent), sink),
             Format::Txt => plain::stream_txt(document, sink),
             Format::Quiet => Ok(()),
+            Format::Raw => plain::stream_raw(document, sink),
+            Format::Pprint if matches!(indent, Some(Indent::Spaces(0 | 2..) | Indent::Pretty)) => {
+                Err("the pprint outputter takes no indent; leave out --out-indent and output_indent".into())
+            }
+            Format::Pprint => plain::stream_pprint(document, sink),
+            Format::Table => plain::by_entry(document, sink, &|value| {
+                table::write(value).unwrap_or_else(|| nested::write(value, 0, painter, false))
+            }),
+            Format::NoReturn => plain::by_entry(document, sink, &|value| plain::no_return(value, 0, painter)),
             Format::Key if let Some(text) = key_lists(document, painter)? => sink(&text),
             Format::Highstate
                 if (default == Format::Highstate || holds_only_maps(document)?)
@@ -191,7 +208,7 @@ impl Options {
 
     /// `--out-file`, which the first call empties, or else stdout.
     fn destination(&self) -> Result<Box<dyn Write>, String> {
-        let Some(path) = &self.out_file else { return Ok(Box::new(std::io::stdout().lock())) };
+        let Some(path) = &self.out_file else { return Ok(Box::new(Stdout)) };
         let keeps = self.has_written.swap(true, Ordering::Relaxed) || self.out_file_append;
         let file = OpenOptions::new().create(true).write(true).append(keeps).truncate(!keeps).open(path);
         Ok(Box::new(file.map_err(|error| self.fault(error))?))

@@ -1,12 +1,21 @@
 //! The outputters that take a few lines each.
 
 use super::colour::{Colour, Painter};
+use super::harmless_lines;
+use super::table::sorted_entries;
 use crate::config::display::Indent;
 use crate::document::text::{self, Sink, with_value};
-use crate::document::{Document, Opened};
+use crate::document::{Document, Opened, Part};
+use crate::model::pack::Verbatim;
 use crate::model::text::{sanitize, split_lines};
-use crate::model::{Value, json};
+use crate::model::{Arena, Value, budget, json};
+use crate::render::jinja::pprint;
 use crate::yaml;
+
+/// A larger dict is printed an entry at a time.
+const MOST_PIECE_BYTES: usize = 1 << 20;
+/// The start of a packed map with one entry.
+const ONE_ENTRY: u8 = 0x81;
 
 pub fn json(value: Value<'_>, indent: Option<Indent>) -> Result<String, String> {
     Ok(with_json_style(indent, |style| json::dump(value, style))? + "\n")
@@ -79,6 +88,61 @@ fn txt_lines(prefix: &str, value: Value<'_>) -> String {
     split_lines(&value.to_string(), false).map(|line| format!("{prefix}{}\n", sanitize(line))).collect()
 }
 
+pub fn stream_raw(document: &Document, sink: Sink<'_>) -> Result<(), String> {
+    match document.open()? {
+        Opened::Whole(part) => sink(&harmless_lines(&with_value(&part, |value| value.to_string())))?,
+        large => text::python(&large.into(), &mut |text| sink(&sanitize(text)))?,
+    }
+    sink("\n")
+}
+
+/// Each entry of a large dict is laid out as it would be alone, since its comma takes as much room as a brace.
+pub fn stream_pprint(document: &Document, sink: Sink<'_>) -> Result<(), String> {
+    let mut separator = "{";
+    let is_split = in_pieces(document, &mut |piece, is_entry| {
+        let arena = Arena::default();
+        let text = budget::lend(|| harmless_lines(pprint(&arena, piece.get().to_value(&arena))));
+        match is_entry {
+            true => sink(&[std::mem::replace(&mut separator, ",\n "), &text[1..text.len() - 1]].concat()),
+            false => sink(&text),
+        }
+    })?;
+    sink(if is_split { "}\n" } else { "\n" })
+}
+
+/// For an outputter that prints a dict's entries one after the other, by their sorted keys.
+pub fn by_entry(document: &Document, sink: Sink<'_>, write: &dyn Fn(Value<'_>) -> String) -> Result<(), String> {
+    in_pieces(document, &mut |piece, _| sink(&with_value(piece, write))).map(drop)
+}
+
+/// Gives `take` the whole document, or for a large dict each entry as a dict of its own. Says whether it was split.
+fn in_pieces(document: &Document, take: &mut dyn FnMut(&Part, bool) -> Result<(), String>) -> Result<bool, String> {
+    if let Some(whole) = document.load_up_to(MOST_PIECE_BYTES)? {
+        return take(&whole, false).map(|()| false);
+    }
+    let Some(entries) = document.entries()? else { return take(&document.load()?, false).map(|()| false) };
+    for index in text::order(&entries, true)? {
+        let (key, value) = &entries[index];
+        let entry = [&[ONE_ENTRY], key.get().raw(), value.load()?.get().raw()].concat();
+        take(&Part::of(Verbatim(&entry)), true)?;
+    }
+    Ok(true)
+}
+
+/// Keys and texts alone, which is all that a minion's silence comes to.
+pub fn no_return(value: Value<'_>, indent: usize, painter: Painter) -> String {
+    let indented = |colour, text: &str| painter.wrap(colour, &format!("{:indent$}{}", "", sanitize(text)));
+    match (value, sorted_entries(value)) {
+        (Value::Str(text), _) => text.split('\n').map(|line| indented(Colour::Red, line) + "\n").collect(),
+        (_, entries) => {
+            let entry = |(key, value): (Value<'_>, _)| {
+                format!("{}:\n{}", indented(Colour::Cyan, &key.to_string()), no_return(value, indent + 4, painter))
+            };
+            entries.into_iter().flatten().map(entry).collect()
+        }
+    }
+}
+
 /// For a dict of sections that each hold names, or names with their keys or fingerprints. `None` for other data.
 pub fn keys(sections: Value<'_>, painter: Painter) -> Option<String> {
     let known = [
@@ -101,7 +165,7 @@ pub fn keys(sections: Value<'_>, painter: Painter) -> Option<String> {
         entries.sort();
         out += &(painter.line(title_colour, &format!("{title} Keys:")) + "\n");
         for (id, key) in entries {
-            out += &(painter.wrap(colour, &format!("{}{}", sanitize(&id), super::harmless_lines(&key))) + "\n");
+            out += &(painter.wrap(colour, &format!("{}{}", sanitize(&id), harmless_lines(&key))) + "\n");
         }
     }
     Some(out)

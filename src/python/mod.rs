@@ -1,5 +1,6 @@
-//! Hands what is not built in to the site's own Salt, if `saltern: python` names an interpreter.
+//! Hands what is not built in to the site's own Salt, if an interpreter with it is found or named.
 
+mod backends;
 mod checkouts;
 mod session;
 mod site;
@@ -7,13 +8,17 @@ mod tops;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tracing::{info, warn};
 
+pub use self::backends::LastUpdates;
 pub use self::checkouts::{Checkout, Checkouts};
 pub use self::session::{Purpose, Session, call};
 pub use self::site::{Kind, SiteModules};
+use crate::config::interpreter::Origin;
 use crate::config::python::PythonOptions;
 use crate::config::sdb::Unresolved;
 use crate::config::{Config, Diagnostic};
@@ -48,11 +53,12 @@ const USERS_BYTES: usize = 2 << 20;
 /// The way into a site's Python under one configuration. It starts the parent process when it is needed.
 pub struct Python {
     pub config: Arc<Config>,
-    files: Arc<Files>,
+    pub files: Arc<Files>,
     site: Live<SiteModules>,
     /// Held while a parent starts, with the last failure to.
     starting: Mutex<Option<(Instant, Diagnostic)>>,
     running: Mutex<Option<Running>>,
+    has_started: AtomicBool,
     /// The minions whose last render called on Python.
     users: Cache<()>,
     pub checkouts: Checkouts,
@@ -65,16 +71,19 @@ struct Running {
 }
 
 impl Python {
-    pub fn new(config: Arc<Config>, files: Arc<Files>) -> Self {
-        Python {
+    pub fn new(config: Arc<Config>, files: Arc<Files>) -> Arc<Self> {
+        let python = Arc::new(Python {
             site: Live::new(Arc::new(SiteModules::find(&config))),
             starting: Mutex::default(),
             running: Mutex::default(),
+            has_started: AtomicBool::new(false),
             users: Cache::new("python_minions", USERS_BYTES),
             checkouts: Checkouts::new(&config),
             config,
             files,
-        }
+        });
+        _ = python.files.foreign.set(Arc::downgrade(&python) as _);
+        python
     }
 
     pub fn is_on(&self) -> bool {
@@ -85,10 +94,11 @@ impl Python {
         self.site.get()
     }
 
-    /// Why no call could work, as far as a quick look at the interpreter tells.
+    /// Why no call could work, as far as a quick look at a named interpreter tells. One that was found is not run
+    /// before it is needed.
     pub fn obstacle(&self) -> Option<Diagnostic> {
-        let options = self.config.python.as_ref()?;
-        probe(&options.interpreter).err().map(|problem| self.unusable(options, &problem))
+        let options = self.config.python.as_ref().filter(|options| options.interpreter.origin == Origin::Named)?;
+        probe(&options.interpreter.path).err().map(|problem| self.unusable(options, &problem))
     }
 
     pub fn note_render(&self, id: &MinionId, has_used_python: bool) {
@@ -130,9 +140,9 @@ impl Python {
         self.running.lock().take();
     }
 
-    /// Blocks while one starts.
-    pub fn parent(&self) -> Result<Arc<Parent>, Diagnostic> {
-        let options = self.config.python.as_ref().ok_or_else(|| Diagnostic::error("`saltern: python` is not set"))?;
+    /// Blocks while one starts. `need` says what for, such as `a login`.
+    pub fn parent(&self, need: &str) -> Result<Arc<Parent>, Diagnostic> {
+        let options = self.config.python.as_ref().ok_or_else(|| Diagnostic::error("there is no Python"))?;
         let current = || {
             let mut running = self.running.lock();
             let running = running.as_mut()?;
@@ -152,10 +162,17 @@ impl Python {
         let unresolved =
             self.config.unresolved.iter().fold(Map::new(), |map, value| map.with(&value.uri, cause(value)));
         let settings = settings.with("unresolved", unresolved);
-        let started = Parent::start(&options.interpreter, &settings.with("log_level", log_level()).finish());
+        let started = Parent::start(&options.interpreter.path, &settings.with("log_level", log_level()).finish());
         let started = started.map(Arc::new).map_err(|problem| self.unusable(options, &problem));
         *last_failure = started.as_ref().err().map(|problem| (Instant::now(), problem.clone()));
         let parent = started?;
+        let Parent { version, pid, .. } = &*parent;
+        let news = format!("Started Python with Salt {version} as process {pid}, for {need}: {}", options.interpreter);
+        // An operator who has named no interpreter should learn once that one runs.
+        match self.has_started.swap(true, Relaxed) || options.interpreter.origin == Origin::Named {
+            true => info!("{news}"),
+            false => warn!("{news}. `saltern: python` names another, or forbids it with false"),
+        }
         *self.running.lock() = Some(Running { parent: parent.clone(), spare: None, last_use: Instant::now() });
         Ok(parent)
     }
@@ -167,7 +184,7 @@ impl Python {
     }
 
     fn unusable(&self, options: &PythonOptions, problem: &str) -> Diagnostic {
-        let message = format!("saltern: python names {}, but {problem}", options.interpreter.display());
+        let message = format!("{}, but {problem}", options.interpreter);
         Diagnostic::error(message).at(self.config.places.of("saltern: python"))
     }
 

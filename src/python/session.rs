@@ -22,6 +22,8 @@ pub enum Purpose<'n> {
     /// A render or `master_tops`.
     Minion,
     Login,
+    /// A backend of the file server.
+    Files,
     Runner,
     Orchestration,
     Check,
@@ -50,9 +52,22 @@ impl<'n> Purpose<'n> {
         match self {
             Purpose::Minion => "pillar",
             Purpose::Login => "login",
+            Purpose::Files => "fileserver",
             Purpose::Runner | Purpose::Orchestration => "runner",
             Purpose::Check => "check",
             Purpose::Returner(name) | Purpose::Engine(name) => name,
+        }
+    }
+
+    fn in_words(self) -> String {
+        match self {
+            Purpose::Minion => "a template, a pillar source or master_tops".into(),
+            Purpose::Login => "a login".into(),
+            Purpose::Files => "fileserver_backend".into(),
+            Purpose::Runner => "a runner".into(),
+            Purpose::Orchestration => "an orchestration".into(),
+            Purpose::Check => "the check".into(),
+            Purpose::Returner(name) | Purpose::Engine(name) => name.into(),
         }
     }
 }
@@ -109,7 +124,7 @@ impl Session<'_> {
         let terms = self.terms(answer, is_wanted);
         // A worker that computes keeps its slot, so that no more of them compete for the CPU than there are slots.
         let wait = Cell::new(None);
-        let step_aside = || wait.set(wait.take().or_else(|| lane::step_aside(terms.time.0)));
+        let step_aside = || wait.set(wait.take().or_else(|| lane::step_aside(terms.time_left)));
         let terms = Terms { on_sleep: (self.purpose == Purpose::Minion).then_some(&step_aside), ..terms };
         let (worker, _) = self.worker.insert(engaged);
         let untold =
@@ -127,14 +142,18 @@ impl Session<'_> {
         }
         let mut may_retry = true;
         loop {
-            let parent = self.python.parent().map_err(String::from)?;
+            let parent = self.python.parent(&self.purpose.in_words()).map_err(String::from)?;
             // The next session finds its worker waiting.
             let swap = |running: &mut Option<super::Running>| {
                 std::mem::replace(&mut running.as_mut()?.spare, parent.fork().ok())
             };
             let spare = self.python.with_running(&parent, swap).flatten();
             let seconds = self.python.config.limits.python_seconds;
-            let terms = Terms { time: (seconds, "python_seconds"), ..self.terms(&|_| Ok(Vec::new()), &|| true) };
+            let terms = Terms {
+                time_left: seconds,
+                time: (seconds, "python_seconds"),
+                ..self.terms(&|_| Ok(Vec::new()), &|| true)
+            };
             let started = Instant::now();
             match Worker::new(&parent, spare, self.purpose.name(), &terms) {
                 Ok(worker) => return Ok((worker, parent)),
@@ -156,11 +175,12 @@ impl Session<'_> {
         let limits = &self.python.config.limits;
         let time = match self.purpose {
             Purpose::Engine(_) | Purpose::Orchestration => (Duration::MAX, ""),
-            Purpose::Runner => (limits.python_runner_seconds, "python_runner_seconds"),
+            Purpose::Runner | Purpose::Files => (limits.python_runner_seconds, "python_runner_seconds"),
             _ => (limits.python_seconds, "python_seconds"),
         };
         Terms {
-            time: time.min((budget::time_left(), "render_seconds")),
+            time_left: time.0.min(budget::time_left()),
+            time: if budget::time_left() < time.0 { (limits.render_seconds, "render_seconds") } else { time },
             memory_bytes: match self.purpose {
                 Purpose::Engine(_) => (limits.python_engine_memory_bytes, "python_engine_memory_bytes"),
                 _ => (limits.python_call_memory_bytes, "python_call_memory_bytes"),

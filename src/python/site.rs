@@ -21,13 +21,14 @@ pub enum Kind {
 }
 
 /// Each kind's folder, and the option that names more.
-const FOLDERS: [(Kind, &str, &str); 10] = [
+const FOLDERS: [(Kind, &str, &str); 11] = [
     (Kind::Module, "modules", "module_dirs"),
     (Kind::Renderer, "renderers", "render_dirs"),
     (Kind::Source, "pillar", "pillar_dirs"),
     (Kind::Runner, "runners", "runner_dirs"),
     (Kind::Other, "auth", "auth_dirs"),
     (Kind::Other, "engines", "engines_dirs"),
+    (Kind::Other, "fileserver", "fileserver_dirs"),
     (Kind::Other, "returners", "returner_dirs"),
     (Kind::Other, "sdb", "sdb_dirs"),
     (Kind::Other, "tops", "top_dirs"),
@@ -64,6 +65,22 @@ impl SiteModules {
             }
         }
         found
+    }
+
+    /// Each module that runs on the master when it is called for: its kind as Python names it, its name and its file.
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, String, PathBuf)> + use<> {
+        let kinds = [
+            (Kind::Module, "module"),
+            (Kind::Renderer, "renderer"),
+            (Kind::Source, "source"),
+            (Kind::Runner, "runner"),
+        ];
+        let mut files = Vec::new();
+        for (kind, word) in kinds {
+            let modules = self.0.get(&kind).into_iter().flatten();
+            files.extend(modules.filter_map(|(name, paths)| Some((word, name.clone(), paths.first()?.clone()))));
+        }
+        files.into_iter()
     }
 
     /// The file that has the module of `name`, which may be a function's.

@@ -2,6 +2,7 @@
 //!
 //! In Salt 3007: `salt.template.template_shebang`, `salt.template.check_render_pipe_str`.
 
+use crate::config::barred::Kind;
 use crate::config::pillar::PillarOptions;
 use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 
@@ -89,6 +90,7 @@ impl<'t> Stages<'t> {
                 parsed.barred.push(name.to_owned());
                 continue;
             }
+            options.barred.check(Kind::Renderer, name).map_err(|cause| format!("the renderer {cause}"))?;
             parsed.stages.push(match (name, argument.trim()) {
                 (_, argument) if is_replaced(name)? => Stage::Python { name, argument },
                 ("jinja", "") => Stage::Jinja { from_string: false },

@@ -12,8 +12,9 @@ use crate::config::Config;
 use crate::net::port::Port;
 use crate::wire::event::{LISTEN_SOCKET, SEND_SOCKET};
 
-/// Salt's client takes the master for down unless this exists. It never opens it.
-const SIGN_OF_LIFE: &str = "publish_pull.ipc";
+/// Salt's `LocalClient` and `NetapiClient` take the master for down unless these exist. They never open them.
+const SIGNS_OF_LIFE: [&str; 2] = ["publish_pull.ipc", "workers.ipc"];
+
 /// The daemon's TCP ports, bound and not yet served.
 pub struct Ports {
     pub(super) publish: Port,
@@ -57,15 +58,17 @@ impl SocketFiles {
             fs::set_permissions(path, Permissions::from_mode(0o600)).map_err(|error| failed(name, error))?;
             Ok::<_, String>(listener)
         };
-        let sign = fs::File::create(sock_dir.join(SIGN_OF_LIFE));
-        sign.and_then(|sign| sign.set_permissions(Permissions::from_mode(0o600)))
-            .map_err(|error| failed(SIGN_OF_LIFE, error))?;
+        for name in SIGNS_OF_LIFE {
+            let sign = fs::File::create(sock_dir.join(name));
+            sign.and_then(|sign| sign.set_permissions(Permissions::from_mode(0o600)))
+                .map_err(|error| failed(name, error))?;
+        }
         Ok((files, listen(LISTEN_SOCKET)?, listen(SEND_SOCKET)?))
     }
 
     fn remove(&self) {
         // What is left in the way is reported when its name is taken again.
-        for name in [SIGN_OF_LIFE, LISTEN_SOCKET, SEND_SOCKET].iter() {
+        for name in SIGNS_OF_LIFE.into_iter().chain([LISTEN_SOCKET, SEND_SOCKET]) {
             _ = fs::remove_file(self.0.join(name));
         }
     }

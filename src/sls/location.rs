@@ -10,9 +10,11 @@ use super::compilation::Compilation;
 use super::environment::{Environment, Root, as_source};
 use super::run::Run;
 use crate::config::Config;
-use crate::config::gitfs::Backend;
+use crate::config::backends::Backend;
+use crate::fileserver::foreign::ForeignTree;
 use crate::fileserver::gitfs;
 use crate::fileserver::gitfs::Remotes;
+use crate::fileserver::minionfs::Minionfs;
 use crate::model::text::{normalize_path, shorten};
 use crate::model::{RelPath, SaltEnv, budget, glob};
 use crate::render::Failure;
@@ -231,6 +233,8 @@ impl Environment {
     pub fn of_file_roots(run: &Run<'_>, name: &str) -> Result<Environment, String> {
         let config = run.config;
         let env = SaltEnv::new(name).map_err(|error| error.to_string())?;
+        let served =
+            |snapshot: Arc<dyn Snapshot>| Root { snapshot, mountpoint: None, path: gitfs::place(config, name) };
         let mut roots = Vec::new();
         for backend in &config.fileserver_backend {
             match backend {
@@ -248,6 +252,12 @@ impl Environment {
                             Err(reason) => Root { snapshot: Arc::new(Unavailable(reason)), mountpoint: None, path },
                         }
                     }))
+                }
+                Backend::Minionfs if name != config.minionfs.env => {}
+                Backend::Minionfs => roots.push(served(Arc::new(Minionfs(run.evaluator.config.clone())))),
+                Backend::Python(backend) => {
+                    let files = run.evaluator.python.files.clone();
+                    roots.push(served(Arc::new(ForeignTree { files, backend: backend.clone(), env: env.clone() })));
                 }
             }
         }

@@ -28,13 +28,17 @@ use crate::config::{Config, Diagnostic};
 use crate::fileserver::root_watch::RootWatch;
 use crate::host::gpg_home::GpgHome;
 use crate::model::pack::{Map, Pack};
-use crate::model::{MinionId, Packed};
+use crate::model::{MinionId, Packed, PackedBuf};
 use crate::python::Python;
 use crate::render::{Failure, Renderers, Secrets};
 use crate::source::git::{Commit, Mirrors, View};
 use crate::store::pillar_errors::Report;
 use crate::targeting::Selector;
 use crate::util::metrics::RENDERS;
+
+/// Runs a runner that only reads, by its name and its packed arguments. The runners are in a higher layer.
+pub type ReadingRunners =
+    Arc<dyn for<'c> Fn(&'c str, Packed<'c>, Packed<'c>) -> Result<PackedBuf, String> + Send + Sync>;
 
 /// What all renders of one configuration share: the sources of files, the renderers, the key ring and Python.
 pub struct Evaluator {
@@ -45,6 +49,10 @@ pub struct Evaluator {
     pub selector: Arc<Selector>,
     pub gpg_home: GpgHome,
     pub renderers: Renderers,
+    /// Set by whoever can reach the daemon's runners.
+    pub reading_runners: OnceLock<ReadingRunners>,
+    /// The built-in functions that no option bars.
+    function_names: Vec<&'static str>,
     remotes: Vec<Remote>,
     pub log: FaultLog,
     /// Packed, from their first use on.
@@ -131,6 +139,8 @@ impl Evaluator {
             root_watch,
             python,
             selector,
+            reading_runners: OnceLock::new(),
+            function_names: functions::usable_names(&config),
             remotes: config.pillar.git_remotes(),
             gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
             log: FaultLog::new(config.limits.error_log_cache_bytes),

@@ -36,15 +36,24 @@ pub struct OwnSls<'s, 'a> {
     pub variables: Option<&'a Dict<'a>>,
 }
 
-/// What a template asked of `saltutil.runner`.
+/// Whom a template calls on.
+#[derive(Clone, Copy)]
+pub enum Client {
+    Runner,
+    Wheel,
+    Minions,
+}
+
+/// What a template asked of `saltutil.runner`, `saltutil.wheel` or `saltutil.cmd`.
 pub struct RunnerCall<'a> {
+    pub client: Client,
     pub name: &'a str,
     pub args: Args<'a>,
     pub saltenv: Option<Value<'a>>,
     pub full_return: bool,
 }
 
-/// Serves `saltutil.runner`. It is passed in, since the runners are in a higher layer.
+/// Serves those calls. It is passed in, since the runners are in a higher layer.
 pub type Runners<'r, 'a> = dyn Fn(RunnerCall<'a>) -> Result<Value<'a>, String> + 'r;
 
 /// A reaction or an orchestration file after its renderers have run.

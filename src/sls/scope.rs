@@ -13,6 +13,7 @@ use super::functions;
 use super::location::{Location, Node};
 use super::run::Run;
 use super::trace::CallKind;
+use crate::config::barred;
 use crate::model::budget::{self, Abort};
 use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, RelPath, Value};
@@ -164,7 +165,7 @@ impl<'a> TemplateHost<'a> for Scope<'_, 'a> {
     }
 
     fn function_names(&self) -> &[&'static str] {
-        functions::names()
+        &self.run.evaluator.function_names
     }
 
     fn note_place(&self, place: Place<'a>) {
@@ -172,6 +173,9 @@ impl<'a> TemplateHost<'a> for Scope<'_, 'a> {
     }
 
     fn lacks(&self, name: &str) -> Result<Option<String>, String> {
+        if let Err(cause) = self.run.config.barred.check(barred::Kind::Module, name) {
+            return Ok(Some(cause));
+        }
         if !self.run.evaluator.python.is_on() {
             let kind = if name.contains('.') { "function" } else { "module" };
             return Ok(Some(format!("the {kind} '{}' {WITHOUT_PYTHON}", shorten(name))));

@@ -35,8 +35,10 @@ const MINION_KEY_BITS: std::ops::RangeInclusive<u32> = 1024..=16384;
 pub enum Error {
     #[error("it is not an RSA public key of 1024 to 16384 bits in PEM form")]
     NotPublicKey,
-    #[error("it is not an RSA private key in PEM form without a passphrase")]
+    #[error("it is not an RSA private key in PEM form")]
     NotPrivateKey,
+    #[error("it has a passphrase, and key_pass (for the signing key, signing_key_pass) is missing or wrong")]
+    LockedKey,
     #[error("OpenSSL failed: {0}")]
     OpenSsl(#[from] ErrorStack),
 }
@@ -215,13 +217,27 @@ impl SharedKey {
 
 impl MasterKey {
     /// A new private key, in the PEM form that Salt writes.
-    pub fn generate_pem(bits: u32) -> Result<Secret, Error> {
-        Ok(Secret::new(Rsa::generate(bits)?.private_key_to_pem()?))
+    pub fn generate_pem(bits: u32, passphrase: Option<&Secret>) -> Result<Secret, Error> {
+        let key = Rsa::generate(bits)?;
+        Ok(Secret::new(match passphrase {
+            Some(passphrase) => {
+                key.private_key_to_pem_passphrase(openssl::symm::Cipher::aes_256_cbc(), passphrase.expose())?
+            }
+            None => key.private_key_to_pem()?,
+        }))
     }
 
-    pub fn from_pem(pem: &[u8]) -> Result<Self, Error> {
-        // Given no passphrase at all, OpenSSL would ask for one at the terminal.
-        let rsa = Rsa::private_key_from_pem_passphrase(pem, b"").map_err(|_| Error::NotPrivateKey)?;
+    pub fn from_pem(pem: &[u8], passphrase: Option<&Secret>) -> Result<Self, Error> {
+        // With a callback, OpenSSL does not ask for a passphrase at the terminal.
+        let mut is_locked = false;
+        let give = |room: &mut [u8]| {
+            is_locked = true;
+            let given = passphrase.map(Secret::expose).filter(|given| given.len() <= room.len()).unwrap_or_default();
+            room[..given.len()].copy_from_slice(given);
+            Ok(given.len())
+        };
+        let rsa = Rsa::private_key_from_pem_callback(pem, give);
+        let rsa = rsa.map_err(|_| if is_locked { Error::LockedKey } else { Error::NotPrivateKey })?;
         let public_pem = tidy_pem(&rsa.public_key_to_pem()?);
         Ok(MasterKey { key: PKey::from_rsa(rsa)?, public_pem })
     }

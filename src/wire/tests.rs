@@ -81,8 +81,8 @@ fn signatures_are_those_of_openssls_own_signer() {
     use super::crypto::{Hash, MasterKey, MinionKey};
     use openssl::hash::MessageDigest;
 
-    let pem = MasterKey::generate_pem(2048).unwrap();
-    let master = MasterKey::from_pem(pem.expose()).unwrap();
+    let pem = MasterKey::generate_pem(2048, None).unwrap();
+    let master = MasterKey::from_pem(pem.expose(), None).unwrap();
     let reference = openssl::pkey::PKey::private_key_from_pem(pem.expose()).unwrap();
     let public = MinionKey::from_pem(master.public_pem()).unwrap();
     for (hash, digest) in [(Hash::Sha1, MessageDigest::sha1()), (Hash::Sha224, MessageDigest::sha224())] {

@@ -125,6 +125,19 @@ pub fn is_panic_for_tag(message: &str) -> bool {
     message == "TODO: What is expected here?"
 }
 
+/// One that stands as indentation or after `:` or `-`, as in text copied from a web page. The parser may notice only on
+/// the next line that has content.
+fn no_break_space_near(text: &str, at: usize) -> Option<usize> {
+    let end = at + text.get(at..)?.find('\n').unwrap_or(text.len() - at);
+    let mut lines = text[..end].rsplit('\n').filter(|line| !line.trim().is_empty() && !line.trim().starts_with('#'));
+    let start = lines.by_ref().take(2).last()?.as_ptr().addr() - text.as_ptr().addr();
+    let is_syntax = |&found: &usize| {
+        let before = text[..found].trim_end_matches(' ');
+        before.is_empty() || before.ends_with(['\n', ':', '-'])
+    };
+    text[start..end].match_indices('\u{a0}').map(|(found, _)| start + found).find(is_syntax)
+}
+
 struct Loader<'a, 'l> {
     arena: &'a Arena,
     dialect: Dialect,
@@ -190,7 +203,14 @@ impl<'a> Loader<'a, '_> {
         if self.text.get(at..).is_some_and(|rest| rest.starts_with('\t')) {
             return self.fail_at(at, "found a tab character; YAML is indented with spaces");
         }
-        self.fail_at(at, [error.problem(), error.context().unwrap_or("")].join(" ").trim_end())
+        let problem = [error.problem(), error.context().unwrap_or("")].join(" ");
+        match no_break_space_near(self.text, at) {
+            Some(at) => self.fail_at(
+                at,
+                format!("found a no-break space (U+00A0) where YAML needs a plain one, and so {}", problem.trim_end()),
+            ),
+            None => self.fail_at(at, problem.trim_end()),
+        }
     }
 
     fn document(&mut self) -> Result<Value<'a>, Error> {

@@ -8,6 +8,7 @@ mod pam;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::given;
 use crate::config::Config;
 use crate::config::external_auth::rights::GivenRights;
 use crate::config::external_auth::{Backend, Method};
@@ -50,7 +51,12 @@ pub fn check(
         Method::SharedSecret(secret) => verdict(same(secret.expose(), password.as_bytes())).map(|()| Vec::new()),
         Method::Ldap(settings) => ldap::check(settings, username, password, time),
     };
-    Ok(Identity { groups: groups?, given: None })
+    let groups = groups?;
+    let given = match backend.asks_python {
+        true => given::ask(python, &backend.name, username, Some(password), &groups).map_err(LoginError::Broken)?,
+        false => None,
+    };
+    Ok(Identity { groups, given })
 }
 
 fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Result<Identity, LoginError> {
@@ -60,8 +66,10 @@ fn in_python(python: &Python, name: &str, username: &str, password: &str) -> Res
     let result = Packed::parse(&reply).ok().and_then(|reply| reply.get("result")).filter(|result| result.is_map());
     let result = result.ok_or_else(|| LoginError::wrong("the back end refused it"))?;
     let groups = result.get("groups").into_iter().flat_map(Packed::items).filter_map(Packed::str);
-    let given = result.get("rights").map(GivenRights::read).transpose().map_err(LoginError::Broken)?;
-    Ok(Identity { groups: groups.map(str::to_owned).collect(), given: given.map(Arc::new) })
+    Ok(Identity {
+        groups: groups.map(str::to_owned).collect(),
+        given: given::read(result).map_err(LoginError::Broken)?,
+    })
 }
 
 /// What would make every login through a back end fail, as far as this machine can tell.

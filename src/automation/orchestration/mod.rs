@@ -6,6 +6,7 @@
 
 mod amend;
 mod attempt;
+pub mod check;
 mod conditions;
 mod declaration;
 mod engine;

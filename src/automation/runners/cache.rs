@@ -1,14 +1,15 @@
-//! `cache.*` and `mine.get`.
+//! `cache.*`, and the other runners for what is cached of minions.
 
 use super::{Context, LargeOutcome, Outcome, Runner, Work};
 use crate::document::{Document, Spool};
 use crate::mine::Answer;
 use crate::model::argument::{word, words};
 use crate::model::target::Kind;
-use crate::model::{MinionId, Packed, PackedBuf, Value};
+use crate::model::text::shorten;
+use crate::model::{CallError, MinionId, Packed, PackedBuf, Value};
 use crate::render::jinja::Args;
 use crate::store::minion_data::Part;
-use crate::targeting::Target;
+use crate::targeting::{self, Target};
 
 const WHOM: [&str; 2] = ["tgt", "tgt_type"];
 
@@ -17,6 +18,15 @@ pub const RUNNERS: &[Runner] = &[
         usage: "cache.clear_all tgt=None tgt_type=glob",
         summary: "Drops minions' cached grains, pillar and mine",
         run: Work::Value(|context, args| clear(context, args.bind("cache.clear_all", WHOM, 0)?, &Part::ALL, None)),
+    },
+    Runner {
+        usage: "cache.clear_git_lock role remote=None type=None",
+        summary: "Does nothing, since no lock outlives its holder",
+        run: Work::Value(|_, args| match args.split("cache.clear_git_lock", ["role"], ["remote", "type"])?.0 {
+            [Value::Str("gitfs" | "git_pillar")] => Ok("No locks were removed".into()),
+            [Value::Str("winrepo")] => Err(CallError::needs_python("the role 'winrepo'")),
+            [role] => Err(format!("Invalid role '{}'", shorten(&role.to_string())).into()),
+        }),
     },
     Runner {
         usage: "cache.clear_grains tgt=None tgt_type=glob",
@@ -72,6 +82,19 @@ pub const RUNNERS: &[Runner] = &[
         run: Work::Listing(|context, args| each_minion(context, "cache.pillar", Part::Pillar, args)),
     },
     Runner {
+        usage: "match.compound_matches expr minion_id",
+        summary: "Whether a minion's cached data matches a compound target, without globs on its pillar",
+        run: Work::Value(compound_matches),
+    },
+    Runner {
+        usage: "pillar.clear_pillar_cache minion=*",
+        summary: "Does nothing, since no pillar is served from a cache",
+        run: Work::Value(|context, _| match context.config.opts().get("pillar_cache").is_some_and(Packed::is_truthy) {
+            true => Ok(context.arena.empty_dict().into()),
+            false => Ok(false.into()),
+        }),
+    },
+    Runner {
         usage: "mine.get tgt fun tgt_type=glob",
         summary: "What minions have put in the mine",
         run: Work::Listing(mine_get),
@@ -99,6 +122,22 @@ fn mine_get<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
     let asker = MinionId::new(own_id(context)).map_err(|error| error.to_string())?;
     let answer = Answer::find(context.config, &context.master.selector, &asker, kind_named(kind)?, target, wanted)?;
     Ok(answer.to_document(&mut Spool::new(&context.config.cachedir))?)
+}
+
+/// As in Salt, a faulty target or id is no match. Whoever asks may be a minion, and learns nothing from it.
+fn compound_matches<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
+    let [expression, id] = args.exactly("match.compound_matches", ["expr", "minion_id"])?;
+    let target = Target {
+        kind: targeting::exact(kind_named(Some("compound".into()))?),
+        text: &expression.to_string(),
+        delimiter: ":",
+    };
+    let known = MinionId::new(&id.to_string()).ok().filter(|_| context.config.minion_data_cache);
+    let is_match = match known.map(|known| context.master.selector.includes(&known, target)) {
+        None | Some(Err(targeting::Error::Target(_))) => false,
+        Some(outcome) => outcome.map_err(|error| error.to_string())?,
+    };
+    Ok(context.arena.dict([("res", if is_match { id } else { false.into() })]).into())
 }
 
 /// Templates call these too, so the work is `saltutil.runner`'s.

@@ -27,6 +27,8 @@ pub struct Ending {
     pub status: Status,
     /// Faults that Salt's result has no room for; the caller's terminal shows them.
     pub warnings: Vec<String>,
+    /// What the runner has printed, for the same terminal.
+    pub printed: String,
 }
 
 /// Whether a runner did what it was asked to.
@@ -78,7 +80,8 @@ impl Ending {
 
     /// For a caller that has waited.
     pub fn reply(&self) -> Document {
-        self.data(self.result.clone()).with("warnings", Document::of(&self.warnings[..])).finish()
+        let data = self.data(self.result.clone()).with("warnings", Document::of(&self.warnings[..]));
+        data.with("printed", Document::of(&self.printed)).finish()
     }
 
     fn verdict(&self, data: Map) -> Map {

@@ -3,7 +3,7 @@
 use super::fetching::update_all;
 use super::{Context, Outcome, Runner, Work};
 use crate::automation::first_fetch::await_files;
-use crate::config::gitfs::Backend;
+use crate::config::backends::Backend;
 use crate::fileserver::Files;
 use crate::model::Value;
 use crate::model::argument::{word, words};
@@ -89,7 +89,11 @@ pub const RUNNERS: &[Runner] = &[
 
 fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [backend, chosen] = args.bind("fileserver.update", ["backend", "remotes"], 0)?;
-    if !context.master.files.backends(&backends(context, backend)).contains(&Backend::Gitfs) {
+    let backends = context.master.files.backends(&backends(context, backend));
+    for backend in backends.iter().filter(|backend| matches!(backend, Backend::Python(_))) {
+        context.master.files.update_foreign(backend.name())?;
+    }
+    if !backends.contains(&Backend::Gitfs) {
         return Ok(true.into());
     }
     let all = &context.config.gitfs.remotes;
@@ -115,7 +119,7 @@ fn clear_lists<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         envs.retain(|env| wanted.as_ref().is_none_or(|wanted| wanted.contains(env)));
         envs.sort();
         if !envs.is_empty() {
-            cleared.insert(backend.name(), context.arena.strs(envs));
+            cleared.insert(context.arena.str(backend.name()), context.arena.strs(envs));
         }
     }
     Ok(cleared.into())
@@ -136,7 +140,7 @@ fn backends(context: &Context<'_>, argument: Option<Value<'_>>) -> Vec<String> {
     let names = words(argument).unwrap_or_default();
     for name in &names {
         let backend = Backend::named(name.strip_prefix('-').unwrap_or(name));
-        if !backend.is_some_and(|backend| context.config.fileserver_backend.contains(&backend)) {
+        if !context.config.fileserver_backend.contains(&backend) {
             context.warn(format!("fileserver_backend does not list '{}'", shorten(name)));
         }
     }

@@ -18,6 +18,7 @@ use crate::render::jinja::Args;
 use crate::store::keys::Status;
 
 const LIKE_PRESENT: &str = "The same as manage.present";
+const LIKE_NOT_PRESENT: &str = "The same as manage.not_present";
 
 pub const RUNNERS: &[Runner] = &[
     Runner { usage: "manage.alived subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
@@ -28,11 +29,11 @@ pub const RUNNERS: &[Runner] = &[
         run: Work::Value(down),
     },
     Runner { usage: "manage.joined subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
-    Runner {
-        usage: "manage.list_not_state subset=None",
-        summary: "The same as manage.not_present",
-        run: Work::Value(absent),
-    },
+    Runner { usage: "manage.list_not_state subset=None", summary: LIKE_NOT_PRESENT, run: Work::Value(absent) },
+    Runner { usage: "manage.not_alived subset=None", summary: LIKE_NOT_PRESENT, run: Work::Value(absent) },
+    Runner { usage: "manage.not_allowed subset=None", summary: LIKE_NOT_PRESENT, run: Work::Value(absent) },
+    Runner { usage: "manage.not_joined subset=None", summary: LIKE_NOT_PRESENT, run: Work::Value(absent) },
+    Runner { usage: "manage.not_reaped subset=None", summary: LIKE_NOT_PRESENT, run: Work::Value(absent) },
     Runner { usage: "manage.list_state subset=None show_ip=False", summary: LIKE_PRESENT, run: Work::Value(present) },
     Runner {
         usage: "manage.not_present subset=None",

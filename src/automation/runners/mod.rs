@@ -5,6 +5,7 @@ mod cache;
 pub mod deploy;
 mod doc;
 mod ending;
+pub mod execute;
 mod fetching;
 mod fileserver;
 mod git_pillar;
@@ -18,6 +19,7 @@ pub mod python;
 mod reactor;
 mod small;
 mod state;
+mod sync;
 
 pub use self::ending::Ending;
 use self::ending::{Outline, Status};
@@ -25,7 +27,7 @@ pub use self::launch::launch;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use crate::config::Config;
+use crate::config::{Config, barred};
 use crate::document::{Document, Part};
 use crate::events::audit;
 use crate::jobs::RunRequest;
@@ -73,6 +75,7 @@ const MODULES: &[&[Runner]] = &[
     batch::RUNNERS,
     cache::RUNNERS,
     doc::RUNNERS,
+    execute::RUNNERS,
     fileserver::RUNNERS,
     git_pillar::RUNNERS,
     job_list::RUNNERS,
@@ -82,6 +85,7 @@ const MODULES: &[&[Runner]] = &[
     reactor::RUNNERS,
     small::RUNNERS,
     state::RUNNERS,
+    sync::RUNNERS,
 ];
 
 /// What a runner works with.
@@ -96,6 +100,7 @@ struct Context<'a> {
     timeout: Duration,
     /// Faults that Salt's result has no room for; the caller's terminal shows them.
     warnings: RefCell<Vec<String>>,
+    printed: RefCell<String>,
     /// For a runner that fails and still has a result.
     has_failed: Cell<bool>,
 }
@@ -112,6 +117,7 @@ pub fn named(name: &str) -> Result<&'static Runner, CallError> {
 
 /// With Python, any name may be a runner's.
 pub fn find(config: &Config, name: &str) -> Result<&'static Runner, String> {
+    config.barred.check(barred::Kind::Runner, name).map_err(|cause| format!("the runner {cause}"))?;
     match named(name) {
         Ok(runner) => Ok(runner),
         Err(_) if config.python.is_some() => Ok(&python::ANY),
@@ -213,7 +219,8 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
         }
         Err(problem) => (Document::of(format!("Exception occurred in runner {name}: {problem}")), Status::Raised),
     };
-    let mut ending = Ending { outline, result, status, warnings: context.warnings.take() };
+    let mut ending =
+        Ending { outline, result, status, warnings: context.warnings.take(), printed: context.printed.take() };
     let stand_in = runner.stand_in(&ending);
     if config.job_cache && config.runner_returns {
         let result = stand_in.clone().map_or_else(|| ending.result.clone(), Document::from);
@@ -244,10 +251,20 @@ fn outline(runner: &Runner, request: &RunRequest, jid: Jid) -> Outline {
 
 /// Runs a runner that only reads, without events or a record.
 pub fn look<'a>(master: &'a Master, arena: &'a Arena, name: &'a str, arguments: &[&str]) -> Result<Document, String> {
+    let positional = || arguments.iter().map(|word| arena.str(word)).collect();
+    look_with(master, arena, name, || Args { positional: positional(), named: Vec::new() })
+}
+
+/// The same, with arguments of any kind.
+pub fn look_with<'a>(
+    master: &'a Master,
+    arena: &'a Arena,
+    name: &'a str,
+    arguments: impl FnOnce() -> Args<'a>,
+) -> Result<Document, String> {
     let runner = named(name).map_err(|error| error.to_string())?;
     let context = Context::new(master, arena, name, master.jobs.new_jid());
     let _session = master.stores.replication.session(reads_jobs(name));
-    let arguments = || Args { positional: arguments.iter().map(|word| arena.str(word)).collect(), named: Vec::new() };
     runner.perform_within_limit(&context, arguments).map_err(|error| error.to_string())
 }
 
@@ -267,7 +284,7 @@ impl<'a> Context<'a> {
         let timeout = config.timeout;
         let warnings = RefCell::default();
         let has_failed = false.into();
-        Context { master, config, arena, name, user, jid, timeout, warnings, has_failed }
+        Context { master, config, arena, name, user, jid, timeout, warnings, printed: RefCell::default(), has_failed }
     }
 
     fn unpack(&self, packed: &[u8]) -> Result<Value<'a>, String> {
@@ -284,6 +301,10 @@ impl<'a> Context<'a> {
     /// How long to wait for minions.
     fn plan(&self) -> Plan {
         Plan { timeout: self.timeout, ..Plan::new(self.config) }
+    }
+
+    fn print(&self, text: &str) {
+        self.printed.borrow_mut().push_str(text);
     }
 
     fn warn(&self, message: String) {

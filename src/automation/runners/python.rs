@@ -29,10 +29,7 @@ pub(super) fn run<'a>(context: &Context<'a>, purpose: Purpose<'_>, args: Args<'a
     master.python.tend();
     let reply =
         Packed::parse(arena.slice(&reply.map_err(|fault| fault.to_string())?)).map_err(|error| error.to_string())?;
-    let printed = reply.get("printed").and_then(Packed::str).unwrap_or_default();
-    for line in printed.lines() {
-        context.warn(format!("{} printed: {line}", context.name));
-    }
+    context.print(reply.get("printed").and_then(Packed::str).unwrap_or_default());
     let ending = exact::unpack(arena, reply.get("result").unwrap_or(Packed::NIL));
     context.has_failed.set(!ending.field("success").is_some_and(Value::is_truthy));
     Ok(ending.field("return").into())

@@ -179,7 +179,7 @@ fn generate_files<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     if name.as_str() == config.id {
         return Err("'keyname' must not be the master's id".into());
     }
-    let key = signing::make_pair(&config.pki_dir, name.as_str(), bits(keysize, config.keysize)?).map_err(text)?;
+    let key = signing::make_pair(&config.pki_dir, name.as_str(), bits(keysize, config.keysize)?, None).map_err(text)?;
     let print = context.admin().hashing(Some("sha256")).fingerprint(Some(key.public_pem().into()));
     Ok(context.arena.str(print.map_err(text)?))
 }
@@ -215,8 +215,8 @@ impl<'a> Context<'a> {
     }
 
     fn new_pair(&self, keysize: Option<Value<'_>>) -> Result<(Value<'a>, MasterKey), String> {
-        let pem = MasterKey::generate_pem(bits(keysize, *KEY_BITS.start())?).map_err(text)?;
-        let key = MasterKey::from_pem(pem.expose()).map_err(text)?;
+        let pem = MasterKey::generate_pem(bits(keysize, *KEY_BITS.start())?, None).map_err(text)?;
+        let key = MasterKey::from_pem(pem.expose(), None).map_err(text)?;
         let private = self.arena.str(String::from_utf8_lossy(pem.expose()));
         let public = self.arena.str(key.public_pem());
         Ok((self.arena.dict([(PRIVATE_KEY, private), ("pub", public)]).into(), key))

@@ -4,6 +4,7 @@ mod config;
 mod key;
 
 use crate::access::CREDENTIALS;
+use crate::config::barred;
 use crate::document::Document;
 use crate::events::audit;
 use crate::jobs::RunRequest;
@@ -134,6 +135,7 @@ impl<'c> Call<'c> {
         let budget = Budget { memory_bytes, output_bytes: memory_bytes, ..Budget::UNLIMITED };
         let context = Context { master, arena, name: self.name, user: self.user };
         let outcome = budget.run(|| {
+            config.barred.check(barred::Kind::Wheel, self.name)?;
             let result = (self.function)(&context, Args::unpacked(arena, positional, named))?;
             let whole = PackedBuf::of(result);
             let had_key = result.as_dict().and_then(|fields| fields.remove(PRIVATE_KEY)).is_some();

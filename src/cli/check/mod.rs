@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
 use crate::access;
-use crate::automation::{reactor, schedule};
+use crate::automation::{orchestration, reactor, schedule};
 use crate::config::{Config, Diagnostic, Location};
 use crate::inspect::check::{Finding, Findings};
 use crate::model::pack::Map;
@@ -41,6 +41,7 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
                 findings.add_all(access::obstacles(&config).into_iter().map(Diagnostic::warning));
                 inspector.check(&mut findings, arguments.against_cache, &show_progress);
                 reactor::check::check(&inspector.evaluator, &mut findings);
+                orchestration::check::check(&inspector.evaluator, &mut findings);
                 inspector.evaluator.python.check(schedule::foreign(&config), &mut findings);
                 findings.add_all(schedule::faults(&config));
             }

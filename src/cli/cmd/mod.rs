@@ -28,13 +28,17 @@ const SWITCHING_TO_BATCHES: &str = "\nNOTICE: Too many minions targeted, switchi
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A glob on minion ids, unless an option says otherwise
-    target: String,
+    #[arg(required_unless_present = "doc", default_value_if("doc", "true", "*"))]
+    target: Option<String>,
     /// Such as test.ping or state.apply, or several separated by commas
-    #[arg(required_unless_present = "preview_target")]
+    #[arg(required_unless_present_any = ["preview_target", "doc"])]
     function: Option<String>,
     /// Each is read as YAML; NAME=VALUE is a keyword argument
     #[arg(value_name = "ARGUMENT", allow_negative_numbers = true)]
     arguments: Vec<String>,
+    /// Print the documentation of FUNCTION, or of all functions, as sys.doc does
+    #[arg(short, long, visible_alias = "documentation")]
+    doc: bool,
     /// How long to wait before asking minions whether they are still at work [default: timeout in the configuration]
     #[arg(short, long, value_name = "SECONDS")]
     timeout: Option<u32>,
@@ -102,7 +106,11 @@ struct Run<'r> {
 }
 
 pub fn run(mut arguments: Arguments, config: &Config) -> ExitCode {
-    let target = match arguments.targeting.read(&arguments.target, config) {
+    if arguments.doc {
+        let topic = arguments.function.replace("sys.doc".into()).filter(|function| function != "sys.doc");
+        arguments.arguments.splice(..0, topic);
+    }
+    let target = match arguments.targeting.read(arguments.target.as_deref().unwrap_or_default(), config) {
         Ok(target) => target,
         Err(problem) => return fail(problem, USAGE),
     };

@@ -62,6 +62,9 @@ impl Options {
             (self.nodegroup, "nodegroup"),
         ];
         let kind = kinds.iter().find(|(is_chosen, _)| *is_chosen).map_or("glob", |(_, kind)| kind);
+        if config.is_doubtful && (self.nodegroup || self.compound && given.contains("N@")) {
+            return Err("a nodegroup cannot be used while the configuration has faults: it may lack a part".into());
+        }
         let read = || {
             let expanded = match Kind::named(kind)? {
                 Kind::List if given.contains(',') => {

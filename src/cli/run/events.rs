@@ -10,6 +10,7 @@ use crate::model::pack::Map;
 use crate::model::regex::Regex;
 use crate::model::text::sanitize;
 use crate::model::{Arena, Packed, Value, glob, json};
+use crate::output::Stdout;
 use crate::render::jinja::Args;
 
 const NAP: Duration = Duration::from_secs(3600);
@@ -41,7 +42,7 @@ pub async fn follow(config: &Config, args: &Args<'_>) -> Result<(), String> {
             print(&format!("{}\t{data}\n", sanitize(&tag)))?;
         }
         left -= i64::from(left > 0);
-        if left == 0 {
+        if left == 0 || Stdout::is_closed() {
             return Ok(());
         }
     }

@@ -123,7 +123,7 @@ impl Options<'_, '_, '_> {
     /// Without the user's name in it, one password would open every account.
     fn template(&self, name: &str) -> Template {
         Template::parse(&self.or(name, "")).unwrap_or_else(|| {
-            self.0.refuse(&format!("auth.ldap.{name}"), "must hold {{ username }}, and no other Jinja");
+            self.0.lacks_support(&format!("auth.ldap.{name}"), "must hold {{ username }}, and no other Jinja");
             Template(Vec::new())
         })
     }

@@ -10,11 +10,13 @@ use self::ldap::Ldap;
 use self::rights::Right;
 use super::acl::one_or_many;
 use super::reader::{Reader, as_entries, as_texts};
-use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
+use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, Secret, Value};
 
 const OPTION: &str = "external_auth";
 const BACKENDS: [&str; 4] = ["pam", "file", "sharedsecret", "ldap"];
+const LDAP_TARGET: &str =
+    "has an ldap(...) target, which grants nothing without the ldap back end and `saltern: python`";
 const FILE_SETTINGS: [&str; 7] =
     ["^filename", "^filetype", "^hashtype", "^field_separator", "^username_field", "^password_field", "^realm"];
 const HASH_TYPES: [&str; 7] = ["plaintext", "md5", "sha1", "sha224", "sha256", "sha384", "sha512"];
@@ -27,6 +29,8 @@ pub struct ExternalAuth {
     pub token_expire_user_override: Choosers,
     pub permissive_acl: bool,
     pub keep_acl_in_token: bool,
+    /// `eauth_acl_module` is set.
+    pub has_acl_module: bool,
     /// As written: it may start with `~`.
     pub token_file: Option<String>,
 }
@@ -37,6 +41,8 @@ pub struct Backend {
     pub method: Method,
     /// By a glob for the user's name, or a group's name and `%`.
     pub holders: Vec<(String, Vec<Right>)>,
+    /// Python may give its users other rights than those of `holders`.
+    pub asks_python: bool,
 }
 
 /// How a back end checks a password.
@@ -76,6 +82,7 @@ pub enum Choosers {
 
 impl ExternalAuth {
     pub(super) fn read<'a>(arena: &'a Arena, reader: &Reader<'a, '_>, ours: &Reader<'a, '_>, folder: &Path) -> Self {
+        let has_acl_module = reader.value("eauth_acl_module").is_truthy() && reader.has_python();
         let backend = |(name, body): (String, Value<'a>)| {
             let prefix = format!("{OPTION}: {name}: ");
             let entries = as_entries(body).unwrap_or_else(|| reader.expected(OPTION, "a mapping for each back end"));
@@ -84,16 +91,27 @@ impl ExternalAuth {
             let settings = reader.nested(&prefix, settings);
             let method = Method::read(&name, reader, ours, &settings, folder)?;
             if !matches!(method, Method::Python) {
-                settings.allow_only(if name == "file" { &FILE_SETTINGS } else { &[] });
+                settings.heed_only(if name == "file" { &FILE_SETTINGS } else { &[] });
             }
+            let mut asks_python = has_acl_module || matches!(method, Method::Python);
             let holders = holders.into_iter().map(|(holder, entries)| {
-                let rights = rights_of(&settings, &holder, entries);
+                let mut rights = rights_of(&settings, &holder, entries);
+                // Salt's `ldap.process_acl` turns such a target into minions.
+                if rights.extract_if(.., |right| right.takes_minions_from_ldap()).count() > 0 {
+                    match name == "ldap" && reader.has_python() {
+                        true => asks_python = true,
+                        false => settings.warn(&holder, LDAP_TARGET),
+                    }
+                }
                 (holder, rights)
             });
-            Some(Backend { method, holders: holders.collect(), name })
+            let holders = holders.collect();
+            Some(Backend { method, holders, asks_python, name })
         };
+        let sound_backend = |entry| reader.or_do_without("Nobody can log in through it", || backend(entry))?;
         ExternalAuth {
-            backends: reader.entries(OPTION).into_iter().filter_map(backend).collect(),
+            backends: reader.entries(OPTION).into_iter().filter_map(sound_backend).collect(),
+            has_acl_module,
             token_expire: reader.seconds("token_expire"),
             token_expire_user_override: Choosers::read(reader),
             permissive_acl: reader.flag("permissive_acl"),
@@ -127,12 +145,12 @@ impl Method {
                 let ca_file = ours.optional_text("ldap_ca_file").map(|path| folder.join(path));
                 Method::Ldap(Box::new(Ldap::read(reader, ca_file)))
             }
-            _ if reader.has_python => Method::Python,
+            _ if reader.has_python() => Method::Python,
             _ => {
                 let near = suggestion(name, BACKENDS);
                 let known = BACKENDS.join(", ");
-                let problem = format!("{WITHOUT_PYTHON}{near}. Nobody can log in through it; built in are {known}");
-                reader.warn(&format!("{OPTION}: {}", shorten(name)), problem);
+                let outcome = format!("{near}. Nobody can log in through it; built in are {known}");
+                reader.lacks_python(&format!("{OPTION}: {}", shorten(name)), &outcome);
                 return None;
             }
         })
@@ -181,11 +199,6 @@ impl Choosers {
 }
 
 fn rights_of(backend: &Reader<'_, '_>, holder: &str, entries: Value<'_>) -> Vec<Right> {
-    let read =
-        |entry| Right::read(entry).inspect_err(|flaw| backend.refuse(holder, format!("has a faulty entry: {flaw}")));
-    let mut rights: Vec<_> = one_or_many(entries).into_iter().filter_map(|entry| read(entry).ok()).collect();
-    if rights.extract_if(.., |right| right.takes_minions_from_ldap()).count() > 0 {
-        backend.warn(holder, "has an ldap(...) target, which is not supported and grants nothing; name the minions");
-    }
-    rights
+    let warn = |flaw| backend.warn(holder, format!("has a faulty entry, which grants nothing: {flaw}"));
+    one_or_many(entries).into_iter().filter_map(|entry| Right::read(entry).map_err(warn).ok()).collect()
 }

@@ -33,6 +33,10 @@ pub struct GivenRights {
 impl GivenRights {
     const MOST_BYTES: usize = 64 << 10;
 
+    pub fn none() -> GivenRights {
+        GivenRights { packed: Packed::EMPTY_ARRAY.packed(), rights: Vec::new() }
+    }
+
     pub fn read(list: Packed<'_>) -> Result<GivenRights, String> {
         if !list.is_array() || list.raw().len() > GivenRights::MOST_BYTES {
             return Err(format!("its acl gave no list, or one of more than {} bytes", GivenRights::MOST_BYTES));

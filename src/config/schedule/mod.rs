@@ -71,7 +71,7 @@ impl Span {
     }
 }
 
-pub(super) fn read(reader: &Reader<'_, '_>) -> Vec<Job> {
+pub(super) fn read<'a>(reader: &Reader<'a, '_>) -> Vec<Job> {
     let Some(all) = reader.value("schedule").as_dict() else {
         if reader.value("schedule").is_truthy() {
             reader.tolerate("schedule", "a mapping", "No job will run");
@@ -80,13 +80,13 @@ pub(super) fn read(reader: &Reader<'_, '_>) -> Vec<Job> {
     };
     let shared = reader.nested("schedule: ", all);
     if shared.value("skip_function").is_truthy() {
-        shared.refuse("skip_function", "is not supported");
+        shared.lacks_support("skip_function", "is not supported");
     }
     let is_on = is_enabled(&shared);
     let splay = splay(&shared);
     let skipped = span(&shared, "skip_during_range");
     let jobs = all.iter().map(|(key, written)| (key.to_string(), written));
-    let jobs = jobs.filter(|(key, _)| !SHARED.contains(&key.as_str())).filter_map(|(key, written)| {
+    let read_job = |key: String, written: Value<'a>| {
         let written = written.as_dict().or_else(|| shared.expected(&key, "a mapping with a function and a time"))?;
         let prefix = format!("schedule: {key}: ");
         let own = shared.nested(&prefix, written);
@@ -101,8 +101,9 @@ pub(super) fn read(reader: &Reader<'_, '_>) -> Vec<Job> {
             job.skip_during_range = skipped;
         }
         (is_enabled(&own) && is_on).then_some(job)
-    });
-    jobs.collect()
+    };
+    let jobs = jobs.filter(|(key, _)| !SHARED.contains(&key.as_str()));
+    jobs.filter_map(|(key, written)| reader.or_do_without("The job does not run", || read_job(key, written))?).collect()
 }
 
 impl Job {
@@ -147,7 +148,7 @@ fn review_names(own: &Reader<'_, '_>) {
         let name = name.as_str();
         match name {
             _ if KNOWN.split_whitespace().any(|known| known == name) || !value.is_truthy() => {}
-            _ if REFUSED.contains(&name) => own.refuse(name, "is not supported"),
+            _ if REFUSED.contains(&name) => own.lacks_support(name, "is not supported"),
             _ if FOR_RETURNERS.contains(&name) => {
                 own.warn(name, "is not supported and has no effect. The result is in the job cache")
             }
@@ -182,7 +183,7 @@ fn timing(own: &Reader<'_, '_>) -> Option<Timing> {
                 Timing::Cron(line)
             }
             Err(problem) => {
-                own.refuse(kind, format!("must be a line such as '*/15 * * * *': {problem}"));
+                own.lacks_support(kind, format!("must be a line such as '*/15 * * * *': {problem}"));
                 Timing::At(Vec::new())
             }
         },
@@ -213,15 +214,19 @@ fn timing(own: &Reader<'_, '_>) -> Option<Timing> {
 
 /// YAML makes a number of `17:30`, hence the quotes.
 fn moment(reader: &Reader<'_, '_>, name: &str, written: Value<'_>) -> Option<Moment> {
-    let expected = || reader.expected(name, &format!("a local time in quotes, such as {EXAMPLES}"));
-    written.as_str().and_then(Moment::parse).or_else(expected)
+    let moment = written.as_str().and_then(Moment::parse);
+    if moment.is_none() {
+        // Salt understands more ways to write one.
+        reader.lacks_support(name, format!("must be a local time in quotes, such as {EXAMPLES}"));
+    }
+    moment
 }
 
 fn span(reader: &Reader<'_, '_>, name: &str) -> Option<Span> {
     let written = Some(reader.value(name)).filter(|written| written.is_truthy())?;
     let prefix = format!("{}{name}: ", reader.prefix);
     let own = reader.nested(&prefix, written.as_dict().or_else(|| reader.expected(name, "a start and an end"))?);
-    own.allow_only(if name == "range" { &["start", "end", "invert"] } else { &["start", "end"] });
+    own.heed_only(if name == "range" { &["start", "end", "invert"] } else { &["start", "end"] });
     let [start, end] = ["start", "end"].map(|name| moment(&own, name, own.value(name)));
     let (start, end) = start.zip(end)?;
     let week = Local::now().date_naive().iter_days().take(7);
@@ -236,7 +241,7 @@ fn splay(reader: &Reader<'_, '_>) -> Option<RangeInclusive<u64>> {
     let Some(bounds) = written.as_dict() else { return Some(1..=reader.number("splay", 1..=MOST_SECONDS)) };
     let prefix = format!("{}splay: ", reader.prefix);
     let own = reader.nested(&prefix, bounds);
-    own.allow_only(&["start", "end"]);
+    own.heed_only(&["start", "end"]);
     let start = own.number("start", 0..=MOST_SECONDS);
     Some(start..=own.number("end", start..=MOST_SECONDS))
 }

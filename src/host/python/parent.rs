@@ -20,7 +20,8 @@ use crate::host::child;
 use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, Value, json};
 
-const MODULES: [(&str, &str); 7] = [
+const MODULES: [(&str, &str); 8] = [
+    ("saltern_backends", include_str!("child/saltern_backends.py")),
     ("saltern_calls", include_str!("child/saltern_calls.py")),
     ("saltern_faults", include_str!("child/saltern_faults.py")),
     ("saltern_link", include_str!("child/saltern_link.py")),
@@ -41,6 +42,8 @@ pub struct Parent {
     control: UnixStream,
     process: Option<(Child, Listed)>,
     pub pid: u32,
+    /// That of its Salt.
+    pub version: String,
 }
 
 /// A worker that the parent has been asked for, and that has been told nothing.
@@ -68,7 +71,7 @@ impl Parent {
 
     /// Blocks until Salt is imported. `settings` is a packed map.
     pub fn start(interpreter: &Path, settings: &[u8]) -> Result<Parent, String> {
-        let parent = Parent::spawn(interpreter).map_err(|error| format!("cannot run it: {error}"))?;
+        let mut parent = Parent::spawn(interpreter).map_err(|error| format!("cannot run it: {error}"))?;
         let arena = Arena::default();
         let as_json = |value| json::dump(value, json::Style::default());
         let modules = arena.dict(MODULES.map(|(name, source)| (name, source.into())));
@@ -80,7 +83,7 @@ impl Parent {
             .and_then(|()| BufReader::new(&parent.control).take(4 * LINE_BYTES).read_until(b'\n', &mut line));
         let answer = str::from_utf8(&line).ok().and_then(|line| json::parse(&arena, line).ok());
         match (answer.and_then(|answer| answer.field("version")), answer.and_then(|answer| answer.field("fault"))) {
-            (Some(version), _) => info!("Started Python with Salt {version} as process {}", parent.pid),
+            (Some(version), _) => parent.version = version.to_string(),
             (_, Some(fault)) => return Err(format!("Salt did not load: {}", PythonError::read(fault))),
             _ if exchanged.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) => {
                 return Err(format!("it did not start within {} s", START_TIME.as_secs()));
@@ -105,7 +108,7 @@ impl Parent {
         })?;
         let child = spawned.recv().map_err(io::Error::other)??;
         let pid = child.id();
-        Ok(Parent { control, process: Some((child, Listed::new(Parent::NAME, pid))), pid })
+        Ok(Parent { control, process: Some((child, Listed::new(Parent::NAME, pid))), pid, version: String::new() })
     }
 
     /// Does not wait for the process.

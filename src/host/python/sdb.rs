@@ -10,12 +10,12 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 /// A [`Resolver`](crate::config::sdb::Resolver). It runs as `user`, who may have written the drivers that it loads.
 pub fn resolve(config: &Config) -> Result<Vec<u8>, String> {
-    let python = config.python.as_ref().ok_or("`saltern: python` is not set")?;
-    let mut command = command(&python.interpreter, include_str!("child/resolve_sdb.py"));
+    let python = config.python.as_ref().ok_or("there is no Python (saltern: python)")?;
+    let mut command = command(&python.interpreter.path, include_str!("child/resolve_sdb.py"));
     if let Some(user) = User::to_become(&config.user)? {
         user.lend_to(&mut command);
     }
-    let name = python.interpreter.display();
+    let name = python.interpreter.path.display();
     let seconds = config.limits.python_seconds.as_secs();
     let stdin = Some(python.written.expose());
     let time = config.limits.python_seconds;

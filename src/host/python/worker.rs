@@ -35,6 +35,8 @@ pub struct Worker {
 #[derive(Clone, Copy)]
 pub struct Terms<'t> {
     pub time: (Duration, &'static str),
+    /// What is left of that time.
+    pub time_left: Duration,
     pub memory_bytes: (usize, &'static str),
     pub message_bytes: (usize, &'static str),
     /// Gives the packed answer to what the worker asks of the daemon meanwhile.
@@ -151,7 +153,7 @@ impl Worker {
                 Err(_) => return Err(Break::Ended),
             }
             let (time, option) = terms.time;
-            if done < length && started.elapsed() > time {
+            if done < length && started.elapsed() > terms.time_left {
                 return Err(over(option, format!("Python did not answer within {} s", time.as_secs_f32().round())));
             }
         }

@@ -206,6 +206,11 @@ impl Fleet {
         self.members.read().get(id).cloned()
     }
 
+    /// It changes with each rotation.
+    pub fn publish_key_digest(&self) -> [u8; 32] {
+        sha256(self.publish_key().key.text().expose())
+    }
+
     pub(super) fn publish_key(&self) -> Arc<PublishKey> {
         self.publish_key.read().clone()
     }

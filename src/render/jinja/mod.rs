@@ -18,7 +18,7 @@ use std::time::SystemTime;
 pub use args::Args;
 #[cfg(any(test, fuzzing))]
 pub use filters::names as filter_names;
-pub use filters::{OF_PYTHON as FILTERS_OF_PYTHON, encodings, network, wrap};
+pub use filters::{OF_PYTHON as FILTERS_OF_PYTHON, encodings, network, pprint, wrap};
 pub use output::Output;
 pub use syntax::Syntax;
 

@@ -16,6 +16,7 @@ mod merging;
 mod network;
 mod pillar;
 mod process;
+mod random;
 mod runner;
 mod state_tree;
 
@@ -25,6 +26,7 @@ use foldhash::HashMap;
 
 use super::scope::Scope;
 use super::trace::CallKind;
+use crate::config::{Config, barred};
 use crate::model::{CallError, Value};
 use crate::python::Kind;
 use crate::render::jinja::Args;
@@ -47,6 +49,7 @@ const MODULES: &[&[(&str, Function)]] = &[
     network::FUNCTIONS,
     pillar::FUNCTIONS,
     process::FUNCTIONS,
+    random::FUNCTIONS,
     runner::FUNCTIONS,
     state_tree::FUNCTIONS,
 ];
@@ -58,9 +61,15 @@ pub fn names() -> &'static [&'static str] {
     &NAMES
 }
 
+/// Those of [`names`] that no option bars.
+pub fn usable_names(config: &Config) -> Vec<&'static str> {
+    NAMES.iter().copied().filter(|name| config.barred.check(barred::Kind::Module, name).is_ok()).collect()
+}
+
 /// Python gets the call if the function, or this use of it, is not built in.
 pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
     let run = scope.run;
+    run.config.barred.check(barred::Kind::Module, name)?;
     let built_in = match BY_NAME.get(name) {
         Some(_) if run.site.replaces(run.config, Kind::Module, name).map_err(CallError::NotBuiltIn)? => None,
         found => found,

@@ -1,15 +1,18 @@
-//! `saltutil.runner`, which in a pillar reaches only the runners that read the mine and the minion data cache.
+//! `saltutil.runner`, which in a pillar reaches only the runners that read, and the functions that only the master's
+//! own SLS files have: `saltutil.cmd`, `saltutil.wheel` and `mine.get`.
 
 use super::arguments::{dict, text, text_or};
 use super::{Function, Outcome};
+use crate::config::barred;
+use crate::exec::lane;
 use crate::mine;
 use crate::model::argument::given;
 use crate::model::target::Kind;
 use crate::model::text::{shorten, suggestion};
 use crate::model::wrong_type;
-use crate::model::{CallError, MinionId, Value};
+use crate::model::{CallError, MinionId, PackedBuf, Value, budget};
 use crate::render::jinja::Args;
-use crate::sls::own_sls::RunnerCall;
+use crate::sls::own_sls::{Client, RunnerCall};
 use crate::sls::scope::Scope;
 use crate::store::minion_data::Part;
 use crate::targeting::Selector;
@@ -17,7 +20,29 @@ use crate::yaml;
 
 const PARTS: [(&str, Part); 3] = [("grains", Part::Grains), ("pillar", Part::Pillar), ("mine", Part::Mine)];
 
-pub const FUNCTIONS: &[(&str, Function)] = &[("saltutil.runner", run)];
+pub const FUNCTIONS: &[(&str, Function)] = &[
+    ("mine.get", own_mine_get),
+    ("saltutil.cmd", |scope, args| {
+        match args.named.iter().find(|(name, _)| ["batch", "subset", "ssh"].contains(name)) {
+            Some((name, _)) => Err(CallError::needs_python(format!("the parameter '{name}'"))),
+            None => call_on(scope, Client::Minions, "", args),
+        }
+    }),
+    ("saltutil.runner", run),
+    ("saltutil.wheel", |scope, mut args| {
+        let by_name = || args.named.iter().position(|(name, _)| *name == "name").map(|at| args.named.remove(at).1);
+        let name = (!args.positional.is_empty()).then(|| args.positional.remove(0)).or_else(by_name);
+        call_on(scope, Client::Wheel, text("name", name.into())?, args)
+    }),
+];
+
+/// The other built-in runners that change nothing. The daemon runs them.
+const READING: &str = "config.get doc.runner doc.wheel fileserver.dir_list fileserver.empty_dir_list fileserver.envs \
+    fileserver.file_list fileserver.symlink_list jobs.active jobs.exit_success jobs.last_run jobs.list_job jobs.list_jobs \
+    jobs.list_jobs_filter jobs.lookup_jid jobs.print_job manage.alived manage.allowed manage.down manage.joined \
+    manage.list_not_state manage.list_state manage.not_alived manage.not_allowed manage.not_joined manage.not_present \
+    manage.not_reaped manage.present manage.reaped manage.status manage.up manage.versions match.compound_matches \
+    pillar.show_pillar pillar.show_top reactor.list test.arg test.get_opts test.metasyntactic test.raw_arg";
 
 const RUNNERS: &[(&str, Function)] = &[
     ("mine.get", mine_get),
@@ -55,17 +80,58 @@ fn run<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
         }
     }
     if let Some(runners) = scope.compilation.runners {
-        return Ok(runners(RunnerCall { name, args: inner, saltenv, full_return })?);
+        return Ok(runners(RunnerCall { client: Client::Runner, name, args: inner, saltenv, full_return })?);
     }
-    // None of these runners takes the saltenv.
-    let Some((_, runner)) = RUNNERS.iter().find(|(known, _)| *known == name) else {
-        let near = suggestion(name, RUNNERS.iter().map(|(known, _)| known));
-        return Err(CallError::needs_python_with_hint(format!("the runner '{}'", shorten(name)), &near));
-    };
-    if full_return {
-        return Err(CallError::needs_python("the parameter 'full_return'"));
+    scope.run.config.barred.check(barred::Kind::Runner, name)?;
+    let removes_keys = name == "manage.down"
+        && (inner
+            .positional
+            .iter()
+            .take(1)
+            .chain(inner.named.iter().filter(|(name, _)| *name == "removekeys").map(|(_, value)| value)))
+        .any(|value| value.is_truthy());
+    let is_reading = READING.split_whitespace().any(|known| known == name) && !removes_keys;
+    match RUNNERS.iter().find(|(known, _)| *known == name) {
+        Some(_) | None if full_return => Err(CallError::needs_python("the parameter 'full_return'")),
+        // None of these takes the saltenv.
+        Some((_, runner)) => runner(scope, inner),
+        None if is_reading => ask_daemon(scope, name, inner, saltenv),
+        None => {
+            let near = suggestion(name, RUNNERS.iter().map(|(known, _)| *known).chain(READING.split_whitespace()));
+            Err(CallError::needs_python_with_hint(format!("the runner '{}'", shorten(name)), &near))
+        }
     }
-    runner(scope, inner)
+}
+
+fn ask_daemon<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>, saltenv: Option<Value<'a>>) -> Outcome<'a> {
+    let runners = scope.run.evaluator.reading_runners.get().ok_or("the daemon's runners cannot be reached")?;
+    let named = scope.arena.dict(args.named);
+    if let Some(saltenv) =
+        saltenv.filter(|_| name.starts_with("fileserver.") && name.ends_with("_list") || name.starts_with("pillar."))
+    {
+        named.insert("saltenv", saltenv);
+    }
+    let [positional, named] = [PackedBuf::of(&args.positional[..]), PackedBuf::of(Value::Dict(named))];
+    // It may wait for minions.
+    let _wait = name.starts_with("manage.").then(|| lane::step_aside(budget::time_left()));
+    Ok(runners(name, positional.get(), named.get())?.to_value(scope.arena))
+}
+
+fn call_on<'a>(scope: &Scope<'_, 'a>, client: Client, name: &'a str, args: Args<'a>) -> Outcome<'a> {
+    let runners = scope.compilation.runners.ok_or_else(|| CallError::needs_python("its use in a pillar"))?;
+    Ok(runners(RunnerCall { client, name, args, saltenv: None, full_return: false })?)
+}
+
+fn own_mine_get<'a>(scope: &Scope<'_, 'a>, mut args: Args<'a>) -> Outcome<'a> {
+    // The master is no minion, so there is none to leave out.
+    args.named.retain(|(name, _)| *name != "exclude_minion");
+    args.positional.truncate(3);
+    match scope.compilation.runners {
+        Some(_) => mine_get(scope, args),
+        None => {
+            Err(CallError::needs_python_with_hint("its use in a pillar", "; call saltutil.runner('mine.get', ...)"))
+        }
+    }
 }
 
 fn kind(name: Option<Value<'_>>) -> Result<Kind, String> {

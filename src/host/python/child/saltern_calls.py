@@ -18,11 +18,12 @@ import salt.utils.event
 import salt.utils.jid
 import salt.utils.stringio
 
+from saltern_backends import Backend
 from saltern_faults import Missing
 from saltern_link import unpack
 from saltern_salt import Site, find
 
-ENTRY_POINTS = {"renderer": "render", "source": "ext_pillar", "top": "top", "engine": "start", "auth": "auth"}
+ENTRY_POINTS = {"renderer": "render", "source": "ext_pillar", "top": "top", "engine": "start", "fileserver": "envs"}
 
 
 def as_in_salt(packed: bytes) -> Any:
@@ -44,6 +45,14 @@ class Calls:
 
     def has(self, kind: str, name: str) -> None:
         find(self._site.loader(kind), f"{name}.{ENTRY_POINTS[kind]}" if kind in ENTRY_POINTS else name)
+
+    def loads(self, kind: str, name: str) -> None:
+        """`name` is that of a file. One whose `__virtual__` declines has loaded as its author meant it to."""
+        loader = self._site.loader(kind)
+        if name in loader.file_mapping and name not in loader.loaded_files:
+            loader._load_module(name)
+        if isinstance(reason := loader.missing_modules.get(name), BaseException):
+            raise Missing(f"the module '{name}' did not load") from reason
 
     def filter(self, name: str, args: list[object], kwargs: dict[str, object]) -> object:
         filters = salt.utils.decorators.jinja.JinjaFilter.salt_jinja_filters
@@ -105,23 +114,30 @@ class Calls:
         return {"return": result, "success": not runners.pack["__context__"].get("retcode")}
 
     def login(self, name: str, username: str, password: str) -> object:
-        backends = self._site.loader("auth")
-
-        def ask(function: str) -> object:
-            run, load = self._enter(backends, function), {"username": username, "password": password, "eauth": name}
-            # What is listed here does not reach a function's **kwargs.
-            unasked = ("eauth",) if salt.utils.args.get_function_argspec(run).keywords else tuple(load)
-            call = salt.utils.args.format_call(run, load, expected_extra_kws=unasked)
-            return run(*call["args"], **call.get("kwargs", {}))
-
-        if not ask(f"{name}.auth"):
+        load = {"username": username, "password": password, "eauth": name}
+        if not self._ask_backend(f"{name}.auth", load):
             return None
-        groups, rights = (ask(f"{name}.{part}") if f"{name}.{part}" in backends else None for part in ("groups", "acl"))
-        if rights is None and f"{name}.process_acl" in backends:
-            raise Missing("the back end has a process_acl, which is not supported")
+        groups = self._ask_backend(f"{name}.groups", load) if f"{name}.groups" in self._site.loader("auth") else None
         listed = [str(group) for group in groups] if isinstance(groups, (list, tuple, set)) else []
+        return {"groups": listed, **self.rights(name, username, password, listed)}
+
+    def rights(self, name: str, username: str, password: str | None, groups: list[str]) -> dict[str, object]:
+        """Has `rights`, unless those under `external_auth` hold as they are."""
+        opts, backends, rights = self._site.opts, self._site.loader("auth"), None
+        module = opts["eauth_acl_module"]
+        if module or f"{name}.acl" in backends:
+            load = {"username": username, "eauth": name, **({} if password is None else {"password": password})}
+            rights = self._ask_backend(f"{module or name}.acl", load)
+        if rights is None and f"{name}.process_acl" in backends:
+            from salt.utils.minions import CkMinions
+
+            written = CkMinions(opts).fill_auth_list(opts["external_auth"][name], username, groups)
+            rights = self._enter(backends, f"{name}.process_acl")(written, opts) or []
         # Through JSON, which has one kind of list and of mapping.
-        return {"groups": listed, **({} if rights is None else {"rights": json.loads(json.dumps(rights))})}
+        return {} if rights is None else {"rights": json.loads(json.dumps(rights))}
+
+    def backend(self, name: str, function: str, load: dict[str, object]) -> object:
+        return Backend(name, self._site.loader("fileserver"), self._enter, self._site.opts["cachedir"]).call(function, load)
 
     def engine(self, name: str, kwargs: dict[str, object]) -> None:
         self._enter(self._site.loader("engine"), f"{name}.start")(**kwargs)
@@ -147,6 +163,13 @@ class Calls:
     def old_jobs(self, name: str) -> None:
         if f"{name}.clean_old_jobs" in self._site.loader("returner"):
             self._returner(name, "clean_old_jobs")()
+
+    def _ask_backend(self, function: str, load: dict[str, str]) -> object:
+        run = self._enter(self._site.loader("auth"), function)
+        # What is listed here does not reach a function's **kwargs.
+        unasked = ("eauth",) if salt.utils.args.get_function_argspec(run).keywords else tuple(load)
+        call = salt.utils.args.format_call(run, load, expected_extra_kws=unasked)
+        return run(*call["args"], **call.get("kwargs", {}))
 
     def _returner(self, name: str, function: str) -> Any:
         return self._enter(self._site.loader("returner"), f"{name}.{function}")

@@ -119,6 +119,8 @@ class Site:
             from salt.minion import MasterMinion
 
             return MasterMinion(self.opts, states=False, rend=False, matcher=False).returners
+        if kind == "fileserver":
+            return salt.loader.fileserver(self.opts, None)
         if kind == "auth":
             return salt.loader.auth(self.opts)
         return {"renderer": self.renderers, "source": self.sources, "top": self.tops}[kind]

@@ -18,7 +18,8 @@ pub const SALT: Table = &[
     ("xml", |engine, value, args| bare("xml", args, if_defined(value, || xml(engine.arena, value))?)),
 ];
 
-fn pprint<'a>(arena: &'a Arena, value: Value<'a>) -> &'a str {
+/// As Python's `pprint.pformat`.
+pub fn pprint<'a>(arena: &'a Arena, value: Value<'a>) -> &'a str {
     let mut printer = Printer { arena, out: String::new() };
     printer.value(value, 0, 0);
     arena.text(&printer.out)
