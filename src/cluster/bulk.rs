@@ -57,20 +57,20 @@ struct Chores {
 enum Waiter {
     /// Until the records up to this one are applied.
     CatchUp(Position, Done),
-    /// Until so many changed files are sent.
-    Flush(usize, Done),
+    /// Until the files that had changed by then are sent.
+    Flush(Instant, Done),
 }
 
 /// Blocks until the thread has tried to connect. It goes on from the stream's position in the status.
 pub fn start(setup: Arc<Setup>, stream: Stream) -> Result<(), String> {
     let position = setup.client.status_mut().of(stream).position;
-    let sender = Sender::new(&setup.config, setup.client.clone(), stream, setup.files.clone());
+    let sender = Sender::new(setup.client.clone(), stream, setup.files.clone());
     let started_at = setup.client.status_mut().of(Stream::Control).position.map_or(0, |control| control.seq);
     let (starter, started) = sync_channel(0);
     let bulk = Bulk {
         setup,
         stream,
-        sender: sender.map_err(|error| error.to_string())?,
+        sender,
         position,
         backlog: VecDeque::new(),
         started_at,
@@ -144,7 +144,7 @@ impl Bulk {
             self.sender.send_front(database, entries).await?;
             match entries.pop_front() {
                 Some(Entry::CatchUp(done)) => waiters.push(Waiter::CatchUp(control, done)),
-                Some(Entry::Flush(done)) => waiters.push(Waiter::Flush(self.sender.count_with_waiting_files(), done)),
+                Some(Entry::Flush(done)) => waiters.push(Waiter::Flush(Instant::now(), done)),
                 _ => {}
             }
         }
@@ -250,14 +250,14 @@ impl Bulk {
             // An export also sends what the daemon has left.
             Waiter::CatchUp(..) if self.setup.follower.is_none() && self.has_work() => false,
             Waiter::CatchUp(goal, _) => self.applied().is_some_and(|own| own.seq >= goal.seq) || !self.is_behind(),
-            Waiter::Flush(count, _) => self.sender.has_sent_files(*count),
+            Waiter::Flush(time, _) => self.sender.has_sent_files(*time),
         }
     }
 
     fn has_work(&self) -> bool {
         let queue = self.sender.queue();
         let has_spool = self.stream == Stream::History && self.setup.client.spool.iter().any(|spool| !spool.is_empty());
-        queue.has_entries() || queue.changes() > 0 || has_spool || self.is_behind()
+        queue.has_entries() || queue.oldest_change().is_some() || has_spool || self.is_behind()
     }
 
     fn is_behind(&self) -> bool {

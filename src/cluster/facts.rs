@@ -6,7 +6,7 @@ use crate::master::Master;
 use crate::model::pack::Pack;
 use crate::model::pack::encode;
 use crate::remotes::status::RemoteLine;
-use crate::store::replication::{ClusterClient, Node};
+use crate::store::replication::{ClusterClient, Node, Unsent};
 
 /// The content of [`Node::facts`]. Nodes may run different releases, so any field may be missing.
 #[derive(Default, Serialize, Deserialize)]
@@ -19,6 +19,7 @@ pub struct NodeFacts {
     /// How far it is behind the database.
     pub behind_seconds: u64,
     pub spool_bytes: usize,
+    pub unsent: Unsent,
     /// The files with records that the database did not take.
     pub rejected: usize,
 }
@@ -55,6 +56,7 @@ impl NodeFacts {
             remotes: Some(remotes.collect()),
             behind_seconds: client.status().lag().as_secs(),
             spool_bytes: client.spool_bytes(),
+            unsent: client.unsent(),
             rejected: client.rejects.files(),
         }
     }

@@ -15,7 +15,6 @@ pub mod fetches;
 mod file_copy;
 mod key_copy;
 mod member;
-mod postponed;
 mod recent;
 mod sender;
 mod threads;
@@ -113,6 +112,7 @@ fn start(
     for stream in Stream::ALL {
         while client.queue(stream).take_change().is_some() {}
     }
+    client.take_up_marks(&config.cachedir).map_err(|error| error.to_string())?;
     let saved = PositionFile::new(&config.cachedir).read();
     if let Some(saved) = saved.filter(|_| role == Role::Node) {
         let mut status = client.status_mut();

@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tracing::{error, warn};
 
 use super::database::{Database, DatabaseError, Identity};
 use super::file_copy::FileCopy;
-use super::postponed::Postponed;
 use super::recent::Recent;
+use super::threads::RETRY_PERIOD;
 use crate::config::Config;
-use crate::store::Error;
 use crate::store::disk::Survives;
 use crate::store::replication::{
-    BATCH_BYTES, BATCH_RECORDS, ClusterClient, ClusterError, Condition, Entry, Kind, Purpose, Queue, Record, Stream,
+    BATCH_BYTES, BATCH_RECORDS, ClusterClient, ClusterError, Condition, Entry, Kind, Queue, Record, Stream,
 };
 use crate::util::metrics::STORE_RECORDS;
 
@@ -23,30 +23,14 @@ pub struct Sender {
     client: Arc<ClusterClient>,
     stream: Stream,
     files: FileCopy,
-    /// A command has none.
-    postponed: Option<Postponed>,
     /// The names of what it has sent and could read from the files again.
     recent: Recent<(Kind, String)>,
-    /// How many changed files it has sent.
-    files_sent: usize,
-    /// The count at which the postponed ones have all been sent.
-    postponed_until: usize,
     last_fault: String,
 }
 
 impl Sender {
-    pub fn new(config: &Config, client: Arc<ClusterClient>, stream: Stream, files: FileCopy) -> Result<Self, Error> {
-        let postponed = (client.purpose == Purpose::Everything).then(|| Postponed::open(&config.cachedir, stream));
-        Ok(Sender {
-            client,
-            stream,
-            files,
-            postponed: postponed.transpose()?,
-            recent: Recent::new(),
-            files_sent: 0,
-            postponed_until: 0,
-            last_fault: String::new(),
-        })
+    pub fn new(client: Arc<ClusterClient>, stream: Stream, files: FileCopy) -> Self {
+        Sender { client, stream, files, recent: Recent::new(), last_fault: String::new() }
     }
 
     pub fn queue(&self) -> &Queue {
@@ -58,7 +42,7 @@ impl Sender {
         self.while_disconnected(Database::connect(options, identity, self.client.clone(), self.stream)).await
     }
 
-    /// Comes first on each connection. Queues what was postponed, and what the database has lost.
+    /// Comes first on each connection. Queues what the database has lost.
     pub async fn resume(&mut self, database: &Database) -> Result<(), DatabaseError> {
         database.leave_gap().await?;
         if let Some(last) = self.recent.last_seq()
@@ -71,10 +55,6 @@ impl Sender {
             }
             self.recent.forget_after(survived);
         }
-        for name in self.postponed.iter().flat_map(Postponed::names) {
-            self.queue().note_change(name);
-        }
-        self.postponed_until = self.count_with_waiting_files();
         Ok(())
     }
 
@@ -160,28 +140,17 @@ impl Sender {
             names.push((kind, key));
         }
         if let Err(error) = self.send(database, &records).await {
-            for name in names {
-                self.queue().note_change(name);
-            }
+            names.iter().for_each(|(kind, key)| self.client.note_change(*kind, key));
             return Err(error);
         }
-        self.files_sent += names.len();
+        names.iter().for_each(|(kind, key)| self.client.note_sent(*kind, key));
         self.recent.forget_old();
-        if self.has_sent_files(self.postponed_until)
-            && let Some(Err(error)) = self.postponed.as_mut().map(Postponed::clear)
-        {
-            self.note_fault(&error);
-        }
         Ok(())
     }
 
-    /// For [`Sender::has_sent_files`], to learn when the files that have changed by now have been sent.
-    pub fn count_with_waiting_files(&self) -> usize {
-        self.files_sent + self.queue().changes()
-    }
-
-    pub fn has_sent_files(&self, count: usize) -> bool {
-        self.files_sent >= count
+    /// Those that had changed by `time`.
+    pub fn has_sent_files(&self, time: Instant) -> bool {
+        self.queue().oldest_change().is_none_or(|oldest| oldest > time)
     }
 
     /// One batch of it.
@@ -191,6 +160,10 @@ impl Sender {
         let portion = spool.oldest(&client.rejects);
         self.send(database, &portion.records).await?;
         spool.remove(&portion);
+        if portion.records.is_empty() && !spool.is_empty() {
+            // Its oldest file cannot be read just now.
+            tokio::time::sleep(RETRY_PERIOD / 10).await;
+        }
         Ok(())
     }
 
@@ -212,7 +185,6 @@ impl Sender {
 
     /// While the database is unavailable: spools jobs and returns, drops other records, and fails all that wait for an answer.
     pub fn spool_or_fail(&mut self, entries: VecDeque<Entry>) {
-        self.postpone_changed_files();
         let mut records = Vec::new();
         let mut receipts = Vec::new();
         let mut others = Vec::new();
@@ -257,13 +229,5 @@ impl Sender {
 
     pub fn forget_fault(&mut self) {
         self.last_fault.clear();
-    }
-
-    fn postpone_changed_files(&mut self) {
-        let Some(postponed) = self.postponed.as_mut().filter(|postponed| postponed.takes_any()) else { return };
-        let names = std::iter::from_fn(|| self.client.queue(self.stream).take_change());
-        if let Some(error) = names.filter_map(|(kind, key)| postponed.add(kind, key).err()).last() {
-            self.note_fault(&error);
-        }
     }
 }

@@ -165,7 +165,7 @@ limits! {
     render_queue_bytes: Bytes = Fixed(4 << 30), Restart, Uncounted;
     /// Renders that wait for a command, HTTP or DNS at once, and their memory. `worker_threads` may wait in any case.
     render_waits: Count = Fixed(100), Restart, Uncounted;
-    render_wait_bytes: Bytes = Fixed(32 * MIB), Restart, Uncounted;
+    render_wait_bytes: Bytes = Fixed(64 * MIB), Restart, Uncounted;
     /// For all other requests, which mostly wait for the disk.
     request_slots: Count = PerCore(4), Restart, Uncounted;
     request_queue_bytes: Bytes = Fixed(256 * MIB), Restart, Uncounted;

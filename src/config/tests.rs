@@ -58,7 +58,7 @@ fn every_fault_is_reported_with_its_file_and_line() {
 #[test]
 fn options_without_effect_are_named() {
     let folder = tempfile::tempdir().unwrap();
-    let main = "worker_threads: 9\nopen_mode: false\nqueue_dirs: [x]\nsafe_pillar_render_error: false\n";
+    let main = "saltern: {python: false}\nopen_mode: false\nqueue_dirs: [x]\nsafe_pillar_render_error: false\n";
     let warnings = warnings_of(&load(folder.path(), &[("master", main)]).unwrap());
     assert_eq!(warnings.len(), 2);
     assert!(warnings[0].contains("master:3: queue_dirs is not supported without `saltern: python` and has no effect"));
@@ -205,4 +205,34 @@ fn a_mistyped_remote_is_refused_without_its_password() {
         let found = faults(&[("master", &text)]).concat();
         assert!(found.contains(cause) && !found.contains("hunter2"), "{found}");
     }
+}
+
+#[test]
+fn what_salt_runs_without_draws_a_warning_and_is_left_out() {
+    let cases = [
+        ("peer: true", "grants nothing"),
+        ("ipc_mode: tcp", "has no effect"),
+        ("timeout:", "It counts as 5"),
+        ("gitfs_update_interval: 0\nfileserver_backend: [git]\ngitfs_remotes: [/srv/git]", "It counts as 60"),
+        ("publisher_acl: {ann: ['(']}", "grants nothing"),
+        ("publisher_acl_blacklist: {user: [ann]}", "did you mean 'users'? As in Salt, it has no effect"),
+        ("external_auth: {sharedsecret: {ann: ['.*']}}", "Nobody can log in through it"),
+        ("rest_cherrypy: {port: 8000}", "This API is not served"),
+        ("schedule: {both: {function: test.arg, hours: 1, once: '2030-01-01T00:00:00'}}", "The job does not run"),
+        ("nodegroups: {web: {a: b}}", "To use this group is an error"),
+        ("ext_pillar: [git: [master https://host/pillar root=pillar]]", "serves nothing from the remote"),
+        ("fileserver_backend: [minion]", "file_recv is off"),
+        ("disable_modules: [cmd]", "write 'cmdmod'"),
+    ];
+    for (text, outcome) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        let config = load(folder.path(), &[("master", text)]).unwrap_or_else(|faults| panic!("{text}: {faults}"));
+        assert!(warnings_of(&config).concat().contains(outcome), "{text}: {:?}", config.warnings);
+        assert!(
+            config.api.endpoints.is_empty() && config.schedule.is_empty() && config.pillar.git_remotes().is_empty()
+        );
+        assert!(config.external_auth.backends.is_empty() && config.nodegroups.is_empty());
+    }
+    let unsupported = "schedule: {job: {function: test.arg, hours: 1, skip_function: test.true}}";
+    assert_eq!(faults(&[("master", unsupported)]), ["master:1: schedule: job: skip_function is not supported"]);
 }

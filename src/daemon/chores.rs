@@ -60,7 +60,7 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     );
     let driver = Arc::new(BatchDriver::new(live.clone()));
     repeat(live, |_| SECOND, move |_| driver.adopt_new_runs());
-    repeat(live, |_| SECOND, cut_off_stopped_listeners);
+    repeat(live, |_| SECOND, look_after_listeners);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| SECOND, watch_roots);
     repeat(live, |_| SECOND, follow_minion_data);
@@ -108,7 +108,8 @@ fn ping_after_rotation(master: &Master, pinged_under: &mut [u8; 32]) -> Result<(
     published.map(drop).map_err(|error| format!("Cannot send the ping of ping_on_rotate: {error}"))
 }
 
-fn cut_off_stopped_listeners(master: &Master) -> Result<(), Infallible> {
+fn look_after_listeners(master: &Master) -> Result<(), Infallible> {
+    master.events.announce_delay();
     master.events.cut_off_stopped_listeners();
     Ok(())
 }

@@ -4,6 +4,8 @@
 //! soon reads that some minion is at work, it gives up on all whose returns it has not read yet. It takes any event under
 //! the enquiry's job id for such an answer, if that has an `id` and a `return`. So a listener that is behind on the job
 //! gets a *notice* of that shape, ahead of its backlog. Its tag is not that of a return, so nobody takes it for one.
+//!
+//! In a cluster, returns may also be on their way from another node. All listeners then get the notice, ours too.
 
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -23,6 +25,11 @@ const MOST_ENQUIRIES: usize = 1024;
 /// Far longer than any `gather_job_timeout`.
 const ENQUIRY_LIFE: Duration = Duration::from_secs(600);
 
+/// A minion that has ended its job has sent the return within this time of its last sign of life.
+const RETURN_TIME: Duration = Duration::from_secs(30);
+/// A node whose returns take longer than this to arrive is not merely slow.
+const MOST_DELAY: Duration = Duration::from_secs(3600);
+
 /// What the events in the backlog say of jobs and of the enquiries about them.
 #[derive(Default)]
 pub struct Enquiries {
@@ -41,6 +48,10 @@ struct Enquiry {
     /// Any of those that were asked.
     minion: String,
     time: Instant,
+    /// The last return or sign of life for that job, or else the first enquiry about it.
+    last_news: Instant,
+    /// All listeners have had its notice.
+    is_announced: bool,
 }
 
 impl Enquiries {
@@ -56,6 +67,9 @@ impl Enquiries {
             Some(enquiry) if event.data().ok()?.flag("return") => enquiry.about.clone(),
             _ => jid,
         };
+        for enquiry in self.recent.iter_mut().filter(|enquiry| enquiry.about == job) {
+            enquiry.last_news = Instant::now();
+        }
         self.last_news.insert(job, number);
         while self.last_news.len() > MOST_JOBS || self.last_news.front().is_some_and(|(_, last)| *last < oldest) {
             self.last_news.pop_front();
@@ -73,11 +87,27 @@ impl Enquiries {
         notices
     }
 
+    /// The notices for all listeners, if the returns that other nodes took `delay` ago have not arrived yet.
+    pub fn notices_of_delay(&mut self, delay: Duration) -> Vec<Event> {
+        let may_be_held_up = |enquiry: &&mut Enquiry| {
+            let silence = enquiry.last_news.elapsed();
+            !enquiry.is_announced && silence < delay + RETURN_TIME && silence < MOST_DELAY
+        };
+        let due = self.recent.iter_mut().filter(may_be_held_up);
+        due.filter_map(|enquiry| {
+            enquiry.is_announced = true;
+            enquiry.notice()
+        })
+        .collect()
+    }
+
     fn note_publication(&mut self, jid: Jid, event: &Event) -> Option<()> {
         let job = event.data().ok().filter(|job| job.str("fun") == Some("saltutil.find_job"))?;
         let first = |name| job.get(name)?.items().next().and_then(Packed::str);
         let about = Jid::new(first("arg")?).ok()?;
-        let enquiry = Enquiry { jid, about, minion: first("minions")?.into(), time: Instant::now() };
+        let time = Instant::now();
+        let last_news = self.recent.iter().rfind(|earlier| earlier.about == about).map_or(time, |it| it.last_news);
+        let enquiry = Enquiry { jid, about, minion: first("minions")?.into(), time, last_news, is_announced: false };
         self.recent.retain(|earlier| earlier.time.elapsed() < ENQUIRY_LIFE);
         if self.recent.len() == MOST_ENQUIRIES {
             self.recent.pop_front();

@@ -132,6 +132,14 @@ impl Events {
         self.enquiries.lock().notices(listener.place(), noticed)
     }
 
+    /// Keeps whoever waits for a job from giving up on returns that are on their way from another node.
+    pub fn announce_delay(&self) {
+        // Any return takes a moment.
+        let Some(delay) = self.replication.delay_of_returns().filter(|delay| delay.as_secs() > 0) else { return };
+        let notices = self.enquiries.lock().notices_of_delay(delay);
+        notices.into_iter().for_each(|notice| self.show(&Arc::new(notice)));
+    }
+
     /// There is one for the life of the daemon: the reactor.
     pub fn tap(&self, tap: Box<dyn Tap>) {
         self.tap.get_or_init(|| tap);

@@ -3,13 +3,15 @@
 //! A wait starts by *listening* for returns until the time-out. Then it *asks* the silent minions with
 //! `saltutil.find_job`, and listens for `gather_job_timeout`. If any says that it is at work, it asks again. If none
 //! does, it gives up, once each minion that was at work before has had a whole time-out since. It is *complete* as soon
-//! as all have returned. Before it asks or gives up, the caller looks in the job cache (`stored_returns`).
+//! as all have returned. Before it asks or gives up, the caller looks in the job cache (`stored_returns`). The
+//! daemon's notice that returns are on their way (`events::enquiries`) counts as a minion that is at work.
 //!
 //! In Salt 3007: `salt.client.LocalClient.get_iter_returns`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use crate::events::NOTICE;
 use crate::model::{Fields, Packed};
 use crate::wire::event::Event;
 
@@ -120,6 +122,9 @@ impl Gathering {
 
     /// The minion and its return, if the event is that minion's first for this job.
     pub fn take<'e>(&mut self, event: &'e Event, now: Instant) -> Option<(&'e str, Fields<'e>)> {
+        let notice =
+            str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/").and_then(|rest| rest.strip_suffix(NOTICE));
+        self.any_at_work |= notice.is_some() && notice == self.enquiry.as_deref();
         let (jid, id) = return_tag(event)?;
         if jid == self.jid && !self.returned.contains(id) {
             let data = event.data().ok()?;

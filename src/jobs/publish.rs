@@ -74,7 +74,7 @@ pub struct Published {
     pub jid: Jid,
     pub minions: Vec<MinionId>,
     pub missing: Vec<String>,
-    /// Says that the job could not be stored, or that a node is down.
+    /// Says that the job could not be stored, or that a node is down or behind.
     pub warning: Option<String>,
 }
 
@@ -207,7 +207,8 @@ impl Jobs {
         if !delivery.failures.is_empty() {
             return Err(Error::Unsent { jid, causes: delivery.failures.join("; ") });
         }
-        Ok(Some(Published { jid, minions, missing, warning: warning.or(delivery.warning) }))
+        let doubt = || self.replication.doubt_of_minion_data().filter(|_| !is_by_id);
+        Ok(Some(Published { jid, minions, missing, warning: warning.or(delivery.warning).or_else(doubt) }))
     }
 
     pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {

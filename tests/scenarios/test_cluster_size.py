@@ -219,3 +219,40 @@ def test_a_node_that_was_away_longer_than_removals_are_kept_brings_nothing_back(
         assert "jid" not in in_clear(second, cmd="runner", fun="test.arg", token=token)
         assert "aes" in (ann := moved(ann, second)).sign_in()
         assert ann.ask("_mine_get", tgt="ann", fun="depth") == {}
+
+
+def test_returns_in_the_spool_of_another_node_are_waited_for():
+    with Cluster(2, {"store_queue_bytes": 1 << 20}) as cluster, ThreadPoolExecutor(12) as pool:
+        first, second = cluster.start(auto_accept=True, gather_job_timeout=1).nodes
+        peers = enrolled(cluster, *(f"web-{number}" for number in range(6)))
+        with Link(first, b"SUB") as link, long_bodies_held_up(cluster.postgres):
+            link.ping()
+
+            def next_job():
+                return peers[0].publish_key.open(unpack(link.receive())["load"])
+
+            command = pool.submit(second.salt, "*", "test.echo", wait=3)
+            jid = next_job()["jid"]
+            for peer in peers:
+                pool.submit(peer.ask, "_return", **job_return(jid, LONG))
+            until(lambda: "saltern_store_spool_bytes 0" in metrics(first), False)
+            # Nobody answers these, so by itself the command would give up after the first.
+            assert [next_job()["fun"] for _ in range(3)] == ["saltutil.find_job"] * 3
+            lookup = pool.submit(second.runner, "jobs.lookup_jid", jid)
+            assert next_job()["fun"] == "saltutil.find_job"
+        assert command.result(PATIENCE) == lookup.result(PATIENCE) == {peer.id: LONG for peer in peers}
+
+
+def test_minions_data_that_a_killed_node_had_not_shared_follows_when_it_is_back():
+    with Cluster(2) as cluster:
+        first, second = cluster.start(auto_accept=True).nodes
+        peers = enrolled(cluster, "ann", "bob", "cat")
+        with long_bodies_held_up(cluster.postgres):
+            for peer in peers:
+                peer.pillar(grains={"id": peer.id, "long": LONG})
+            peers[0].ask("_mine", data={"ip": "10.0.0.1"})
+            first.kill()
+        first.start()
+        until(lambda: second.runner("mine.get", "*", "ip"), {"ann": "10.0.0.1"})
+        assert second.runner("cache.grains", "*") == {peer.id: {"id": peer.id, "long": LONG} for peer in peers}
+        until(lambda: list(Path(first.config["cachedir"], "saltern/changed-1").glob("*/*")), [])

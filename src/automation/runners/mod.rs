@@ -41,6 +41,7 @@ use crate::model::text::shorten;
 use crate::model::{Arena, CallError, Fields, Jid, Packed, PackedBuf, Value};
 use crate::python::{Kind, Purpose};
 use crate::render::jinja::Args;
+use crate::store::replication::Stream;
 
 /// The one runner that the command line runs itself.
 pub const STREAMING: &str = "state.event";
@@ -210,9 +211,10 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
     audit::ran(user, name, &outline.jid);
     master.events.fire(&format!("{tag}/new"), || outline.event());
 
+    let awaited = context.await_other_nodes();
     let session = master.stores.replication.session(reads_jobs(name));
     let arguments = || Args::unpacked(arena, request.positional.get(), request.named.get());
-    let (result, status) = match runner.perform_within_limit(&context, arguments) {
+    let (result, status) = match awaited.and_then(|()| runner.perform_within_limit(&context, arguments)) {
         Ok(result) => {
             let step_failed = runner.is_orchestration() && state::has_retcode(&result);
             (result, if context.has_failed.get() || step_failed { Status::Failed } else { Status::Succeeded })
@@ -264,6 +266,7 @@ pub fn look_with<'a>(
 ) -> Result<Document, String> {
     let runner = named(name).map_err(|error| error.to_string())?;
     let context = Context::new(master, arena, name, master.jobs.new_jid());
+    context.await_other_nodes().map_err(|error| error.to_string())?;
     let _session = master.stores.replication.session(reads_jobs(name));
     runner.perform_within_limit(&context, arguments).map_err(|error| error.to_string())
 }
@@ -285,6 +288,17 @@ impl<'a> Context<'a> {
         let warnings = RefCell::default();
         let has_failed = false.into();
         Context { master, config, arena, name, user, jid, timeout, warnings, printed: RefCell::default(), has_failed }
+    }
+
+    /// Returns and minions' data that another node has taken count, though the database may not have them yet.
+    fn await_other_nodes(&self) -> Result<(), CallError> {
+        let stream = match self.name.split('.').next() {
+            Some("jobs") if self.name != "jobs.active" => Stream::History,
+            Some("cache" | "mine" | "match") => Stream::MinionData,
+            _ => return Ok(()),
+        };
+        self.warnings.borrow_mut().extend(self.master.stores.replication.await_senders(stream)?);
+        Ok(())
     }
 
     fn unpack(&self, packed: &[u8]) -> Result<Value<'a>, String> {

@@ -70,12 +70,12 @@ struct Waiter {
 /// database before also starts while it is unavailable.
 pub fn start(setup: Arc<Setup>, role: Role, saved: Option<Progress>) -> Result<String, String> {
     let client = setup.client.clone();
-    let sender = Sender::new(&setup.config, client.clone(), Stream::Control, setup.files.clone());
+    let sender = Sender::new(client.clone(), Stream::Control, setup.files.clone());
     let (starter, started) = sync_channel(1);
     let control = Control {
         client,
         role,
-        sender: sender.map_err(|error| error.to_string())?,
+        sender,
         keys: KeyCopy::new(&setup.config.pki_dir),
         recent_keys: Recent::new(),
         position: saved.map(|saved| saved.control),
@@ -154,9 +154,9 @@ impl Control {
             self.send_key_changes(database, chores.thorough.fire()).await?;
             self.recent_keys.forget_old();
         }
-        let files = self.sender.count_with_waiting_files();
+        let began = Instant::now();
         self.sender.send_changed_files(database).await?;
-        while !self.sender.has_sent_files(files) {
+        while !self.sender.has_sent_files(began) {
             self.sender.send_changed_files(database).await?;
         }
         self.send_entries(database, entries, waiters).await?;

@@ -1,6 +1,8 @@
 //! The queues between the master's threads and those that talk to the database, and the status that those report back.
 
 use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
@@ -9,11 +11,12 @@ use parking_lot::{Mutex, MutexGuard};
 use tracing::warn;
 
 use super::answers::Answers;
+use super::marks::Marks;
 use super::rejects::Rejects;
 use super::spool::Spool;
 use super::{Claim, ClusterError, Condition, Done, Entry, Kind, Position, Queue, Receipt, Record, Stream};
 use crate::config::Config;
-use crate::store::disk::Survives;
+use crate::store::disk::{Error, Survives};
 use crate::util::metrics::LIMIT_HITS;
 
 /// Longer than between two heartbeats, and shorter than the database takes to drop a silent leader.
@@ -41,6 +44,8 @@ pub struct ClusterClient {
     /// Only for [`Purpose::Everything`].
     pub spool: Option<Spool>,
     pub rejects: Rejects,
+    /// It is locked while a mark and its queue are brought into line.
+    marks: OnceLock<Mutex<Marks>>,
 }
 
 /// What a process needs of the cluster.
@@ -130,6 +135,7 @@ impl ClusterClient {
             answers: Answers::default(),
             spool: spool.transpose().map_err(|error| error.to_string())?,
             rejects: Rejects::new(&config.cachedir, limits.store_spool_bytes),
+            marks: OnceLock::new(),
         })
     }
 
@@ -145,9 +151,14 @@ impl ClusterClient {
         self.spool.as_ref().map_or(0, Spool::bytes)
     }
 
-    /// Has the file sent to the other nodes. Never waits.
+    /// Has the file sent to the other nodes, if need be after a restart. Never waits for the database.
     pub fn note_change(&self, kind: Kind, key: &str) {
-        self.queue(kind.stream()).note_change((kind, key.into()));
+        let marks = self.marks.get().map(Mutex::lock);
+        if self.queue(kind.stream()).note_change((kind, key.into()))
+            && let Some(Err(error)) = marks.map(|marks| marks.add(kind, key))
+        {
+            warn!("A restart would now keep a changed file from the other nodes: {error}");
+        }
     }
 
     /// Never waits for the database. What the queue has no room for goes to the spool. While the database is unavailable, so
@@ -252,13 +263,38 @@ impl ClusterClient {
         &self.queues[if self.purpose == Purpose::Everything { stream } else { Stream::Control } as usize]
     }
 
+    /// Queues the changed files that an earlier process has left, and marks those that change from now on. A command
+    /// does neither.
+    pub fn take_up_marks(&self, cachedir: &Path) -> Result<(), Error> {
+        if self.purpose == Purpose::Everything {
+            for (kind, key) in self.marks.get_or_init(|| Marks::new(cachedir).into()).lock().list()? {
+                self.queue(kind.stream()).note_change((kind, key));
+            }
+        }
+        Ok(())
+    }
+
+    /// The file has been dealt with, unless it has changed again.
+    pub fn note_sent(&self, kind: Kind, key: &str) {
+        if let Some(marks) = self.marks.get().map(Mutex::lock)
+            && !self.queue(kind.stream()).has_change(kind, key)
+        {
+            marks.remove(kind, key);
+        }
+    }
+
     pub fn status_mut(&self) -> MutexGuard<'_, ClusterStatus> {
         self.status.lock()
     }
 
     pub fn add_to_spool(&self, records: &[Record], survives: Survives) -> Result<(), ClusterError> {
         let spool = self.spool.as_ref().ok_or_else(|| self.describe_outage("a command has no spool"));
+        let was_empty = spool.as_ref().is_ok_and(|spool| spool.is_empty());
         spool.and_then(|spool| spool.add(records, survives)).map_err(ClusterError::Unavailable)?;
+        if was_empty {
+            // The other nodes must learn at once that there is something to wait for.
+            self.ask_for_heartbeat();
+        }
         self.queue(Stream::History).has_work.notify_one();
         Ok(())
     }

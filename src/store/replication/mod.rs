@@ -3,12 +3,14 @@
 
 mod answers;
 mod client;
+mod marks;
 mod position;
 mod queue;
 mod record;
 mod rejects;
 pub mod shared_job;
 mod spool;
+mod unsent;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +19,7 @@ pub use self::client::{ClusterClient, Confirmation, Node, Purpose};
 pub use self::position::{Position, PositionFile, Progress};
 pub use self::queue::{Claim, Condition, Done, Entry, Queue, Receipt};
 pub use self::record::{BATCH_BYTES, BATCH_RECORDS, Kind, MAX_RECORD_BYTES, Record, Secrets, Stored, Stream};
+pub use self::unsent::Unsent;
 use crate::config::Config;
 
 /// How long a command waits for the daemon to write the key files.
@@ -93,6 +96,33 @@ impl Replication {
             _ = client.catch_up_on(if reads_jobs { &Stream::ALL } else { &[Stream::MinionData] });
         }
         Session(self)
+    }
+
+    /// Blocks. For work that reads all of a stream, before its [`Replication::session`]: waits for what other nodes have
+    /// not written yet. Gives a warning for each node that cannot, since it is down.
+    pub fn await_senders(&self, stream: Stream) -> Result<Vec<String>, String> {
+        let Some(client) = self.client() else { return Ok(Vec::new()) };
+        client.await_senders(stream)?;
+        let warning =
+            |name| format!("the node {name} went down with records that only it has, so this may be incomplete");
+        Ok(client.down_with_unsent(stream).into_iter().map(warning).collect())
+    }
+
+    /// For how long the oldest return that is on its way from another node has been so.
+    pub fn delay_of_returns(&self) -> Option<Duration> {
+        let client = self.client()?;
+        let unread = client.status_mut().of(Stream::History).behind_since.map(|time| time.elapsed());
+        unread.max(client.slowest_sender(Stream::History).map(|(_, age)| age))
+    }
+
+    /// A warning for whoever goes by cached grains or pillar, if another node has held some back for long.
+    pub fn doubt_of_minion_data(&self) -> Option<String> {
+        let client = self.client()?;
+        let (name, age) = client.slowest_sender(Stream::MinionData).filter(|(_, age)| *age > client.time_limit)?;
+        let seconds = age.as_secs();
+        Some(format!(
+            "the node {name} is {seconds} s behind in sharing grains and pillar, so other minions may answer than expected"
+        ))
     }
 
     /// Does `write` to a token, and blocks until the database has the change. If it is unavailable, the change is sent later.

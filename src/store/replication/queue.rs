@@ -1,6 +1,7 @@
 //! What waits in memory for the thread of one stream.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
@@ -22,7 +23,8 @@ struct Waiting {
     entries: VecDeque<Entry>,
     bytes: usize,
     /// Files that have changed, oldest first. Each is read when its turn comes, so none is here twice.
-    changed: VecDeque<(Kind, String)>,
+    /// Cached pillars may be large and many, so they are in the second queue, which waits for the first.
+    changed: [VecDeque<((Kind, String), Instant)>; 2],
     is_changed: HashSet<(Kind, String)>,
 }
 
@@ -98,23 +100,27 @@ impl Queue {
         !self.waiting.lock().entries.is_empty()
     }
 
-    pub fn note_change(&self, name: (Kind, String)) {
+    /// Says whether it was not waiting already.
+    pub(super) fn note_change(&self, name: (Kind, String)) -> bool {
         let mut waiting = self.waiting.lock();
-        if waiting.is_changed.insert(name.clone()) {
-            waiting.changed.push_back(name);
+        let is_new = waiting.is_changed.insert(name.clone());
+        if is_new {
+            waiting.changed[usize::from(name.0 == Kind::Data)].push_back((name, Instant::now()));
         }
         self.has_work.notify_one();
+        is_new
     }
 
     pub fn take_change(&self) -> Option<(Kind, String)> {
         let mut waiting = self.waiting.lock();
-        let name = waiting.changed.pop_front()?;
+        let (name, _) = waiting.changed.iter_mut().find_map(VecDeque::pop_front)?;
         waiting.is_changed.remove(&name);
         Some(name)
     }
 
-    pub fn changes(&self) -> usize {
-        self.waiting.lock().changed.len()
+    /// When the file changed that has waited for longest.
+    pub fn oldest_change(&self) -> Option<Instant> {
+        self.waiting.lock().changed.iter().filter_map(|changed| Some(changed.front()?.1)).min()
     }
 
     pub fn has_change(&self, kind: Kind, key: &str) -> bool {

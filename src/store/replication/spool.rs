@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use rmp::Marker;
@@ -28,8 +29,8 @@ pub struct Spool {
 }
 
 struct Index {
-    /// Each file's number and size, oldest first.
-    files: VecDeque<(u64, usize)>,
+    /// Each file's number, size and time, oldest first.
+    files: VecDeque<(u64, usize, SystemTime)>,
     /// Includes the files that are being written.
     bytes: usize,
     next_number: u64,
@@ -68,12 +69,14 @@ struct Reader(BufReader<File>);
 impl Spool {
     pub(super) fn open(cachedir: &Path, limit_bytes: usize) -> Result<Self, Error> {
         let folder = cachedir.join("saltern/unsent");
-        let sized =
-            |name: &String| Some((name.parse().ok()?, on_disk(folder.join(name).metadata().ok()?.len() as usize)));
-        let mut files: Vec<(u64, usize)> = disk::names(&folder)?.iter().filter_map(sized).collect();
+        let describe = |name: &String| {
+            let file = folder.join(name).metadata().ok()?;
+            Some((name.parse::<u64>().ok()?, on_disk(file.len() as usize), file.modified().ok()?))
+        };
+        let mut files: Vec<_> = disk::names(&folder)?.iter().filter_map(describe).collect();
         files.sort_unstable();
-        let bytes = files.iter().map(|(_, bytes)| bytes).sum();
-        let next_number = files.last().map_or(0, |(last, _)| last + 1);
+        let bytes = files.iter().map(|(_, bytes, _)| bytes).sum();
+        let next_number = files.last().map_or(0, |(last, ..)| last + 1);
         Ok(Spool { folder, limit_bytes, index: Index { files: files.into(), bytes, next_number, rest: None }.into() })
     }
 
@@ -83,6 +86,11 @@ impl Spool {
 
     pub fn is_empty(&self) -> bool {
         self.index.lock().files.is_empty()
+    }
+
+    /// Of its oldest records.
+    pub fn age(&self) -> Option<Duration> {
+        self.index.lock().files.front().map(|(.., time)| time.elapsed().unwrap_or_default())
     }
 
     pub(super) fn add(&self, records: &[Record], survives: Survives) -> Result<(), String> {
@@ -101,19 +109,23 @@ impl Spool {
         let written = disk::replace(&self.path(number), &content, disk::PRIVATE, survives);
         let mut index = self.index.lock();
         match written {
-            Ok(_) => index.files.push_back((number, bytes)),
+            Ok(_) => index.files.push_back((number, bytes, SystemTime::now())),
             Err(_) => index.bytes -= bytes,
         }
         written.map(drop).map_err(|error| error.to_string())
     }
 
-    /// A file that is damaged, or a record that is too long, is set aside.
+    /// A file that is damaged, or a record that is too long, is set aside. One that cannot be opened just now ends the portion.
     pub fn oldest(&self, rejects: &Rejects) -> Portion {
         let mut portion = Portion { rest: self.index.lock().rest, ..Portion::default() };
         while !portion.is_full() {
-            let Some((number, _)) = self.index.lock().files.get(portion.files).copied() else { break };
+            let Some((number, ..)) = self.index.lock().files.get(portion.files).copied() else { break };
             let path = self.path(number);
             if let Err(error) = portion.read(&path, rejects) {
+                if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EINTR)) {
+                    tracing::warn!("Cannot read the returns in {} just now: {error}", path.display());
+                    break;
+                }
                 tracing::error!("Cannot read the returns in {}: {error}. It gets the ending .bad", path.display());
                 _ = std::fs::rename(&path, path.with_extension("bad"));
                 portion.rest = None;
@@ -130,7 +142,7 @@ impl Spool {
             index.rest = portion.rest;
             index.files.drain(..portion.files).collect()
         };
-        for (number, bytes) in files {
+        for (number, bytes, _) in files {
             // One that stays is sent again after a restart, which changes nothing.
             _ = disk::remove(&self.path(number));
             self.index.lock().bytes -= bytes;
