@@ -99,8 +99,8 @@ impl<'p> BytePermit<'p> {
                     reserved.merge(permit);
                 }
             }
-            // One that needs all the room at once waits for it, so that there are never two such.
-            Ok(permit) = pool.overdraft.acquire(), if has_begun || bytes < pool.size => self.overdraft = Some(permit),
+            // One that needs more than all the room at once waits for all of it, so that there are never two such.
+            Ok(permit) = pool.overdraft.acquire(), if has_begun || bytes <= pool.size => self.overdraft = Some(permit),
         }
     }
 

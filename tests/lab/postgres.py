@@ -111,7 +111,12 @@ class Pooler:
         self.root, self.port = postgres.root, free_port()
         self.url = postgres.url.replace(f":{postgres.port}/", f":{self.port}/")
         (self.root / "users").write_text(f'"salt" "{PASSWORD}"\n')
-        settings = {"listen_addr": "127.0.0.1", "listen_port": self.port, "unix_socket_dir": "", "logfile": "pooler.log"}
+        settings = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "logfile": "pooler.log",
+        }
         settings |= {"pool_mode": "session", "auth_type": "scram-sha-256", "auth_file": "users"}
         lines = ["[databases]", f"salt = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
         lines += [f"{name} = {value}" for name, value in settings.items()]

@@ -80,6 +80,8 @@ def test_nodes_work_through_a_pooler_in_session_mode():
 
         # The pooler keeps the sessions of a node that dies, for its next clients.
         first.kill()
-        until(lambda: [(node["up"], node["leader"]) for node in second.status()["nodes"]], [(False, False), (True, True)])
+        until(
+            lambda: [(node["up"], node["leader"]) for node in second.status()["nodes"]], [(False, False), (True, True)]
+        )
         first.start()
         run_a_job(second, first)

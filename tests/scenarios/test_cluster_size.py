@@ -109,7 +109,9 @@ def test_a_long_record_is_stored_in_pieces_and_shown_whole():
         assert sql(f"select length(return #>> '{{}}') from salt_returns where jid = '{jid}'") == [[str(len(value))]]
         assert sql(f"select length(load #>> '{{arg,0}}') from jids where jid = '{jid}'") == [[str(len(value))]]
         rows = "select body, report from saltern_records union all select body, report from saltern_pieces"
-        assert sql(f"select max(greatest(length(body), octet_length(report))) from ({rows}) as rows") == [[str(1 << 20)]]
+        assert sql(f"select max(greatest(length(body), octet_length(report))) from ({rows}) as rows") == [
+            [str(1 << 20)]
+        ]
 
         # A leader removes what has expired as soon as it has started.
         sql("update saltern_records set written = written - interval '2 days'")

@@ -25,7 +25,12 @@ ORCHESTRATION = text("""
 def site():
     with Site() as site:
         write_files(site.states, {"orch.sls": ORCHESTRATION})
-        site.start_master(saltern={"python": False}, extension_modules=str(site.root / "master/extmods"), timeout=30, engines=[{"reactor": {}}])
+        site.start_master(
+            saltern={"python": False},
+            extension_modules=str(site.root / "master/extmods"),
+            timeout=30,
+            engines=[{"reactor": {}}],
+        )
         motd = {"ann": "one\ntwo\nthree", "bob": "one\n2\nthree"}
         site.enrol({name: {"grains": {"motd": motd[name]}, "mine_functions": {"test.ping": []}} for name in motd})
         yield site
@@ -106,7 +111,10 @@ def test_outputters_print_what_salts_do(site, outputter):
     import salt.config
     import salt.output
 
-    rows = [{"ip_address": "10.0.0.1", "up": True, "note": "a few words " * 6}, {"ip_address": "é", "up": 1, "note": ""}]
+    rows = [
+        {"ip_address": "10.0.0.1", "up": True, "note": "a few words " * 6},
+        {"ip_address": "é", "up": 1, "note": ""},
+    ]
     for named in ({"rows": rows, "deep": {"names": ["a", "bcd"], "n": 1}, "text": "a\nb"}, {"numbers": [1, 2]}):
         data = {"args": [], "kwargs": named}
         opts = {**salt.config.DEFAULT_MASTER_OPTS, "extension_modules": str(site.root / "none"), "color": False}

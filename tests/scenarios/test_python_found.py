@@ -48,7 +48,9 @@ def without_salt(monkeypatch):
 def check(site):
     site.write_config()
     found = json.loads(site.command("check", "--out", "json").stdout)
-    return {kind: "\n".join(entry["cause"] for entry in found[kind]) for kind in ("errors", "warnings", "notes", "python")}
+    return {
+        kind: "\n".join(entry["cause"] for entry in found[kind]) for kind in ("errors", "warnings", "notes", "python")
+    }
 
 
 @pytest.mark.usefixtures("with_salt")

@@ -33,7 +33,9 @@ WIDENING = """
 def test_barred_modules_are_not_there_for_templates_runners_or_python():
     with PythonSite() as site:
         has = "{% for name in ['cmd.run', 'hashutil.md5_digest', 'test.echo', 'grains.get', 'key.finger'] %}"
-        site.serve({"has.sls": has + "{{ name }}: {{ name in salt }}\n{% endfor %}", "run.sls": "{{ salt['cmd.run']('id') }}"})
+        site.serve(
+            {"has.sls": has + "{{ name }}: {{ name in salt }}\n{% endfor %}", "run.sls": "{{ salt['cmd.run']('id') }}"}
+        )
         site.start(
             disable_modules=["cmdmod", "test"],
             whitelist_modules=["cmd", "grains", "test", "key"],
@@ -53,7 +55,10 @@ def test_keys_with_a_passphrase_are_made_and_opened():
         site.start_master(key_pass="one secret", signing_key_pass="another", master_sign_pubkey=True)
         for name, passphrase in (("master", "one secret"), ("master_sign", "another")):
             opens = ["openssl", "rsa", "-noout", "-in", Path(site.config["pki_dir"], f"{name}.pem"), "-passin"]
-            codes = [subprocess.run([*opens, f"pass:{given}"], capture_output=True, check=False).returncode for given in (passphrase, "wrong")]
+            codes = [
+                subprocess.run([*opens, f"pass:{given}"], capture_output=True, check=False).returncode
+                for given in (passphrase, "wrong")
+            ]
             assert codes == [0, 1]
         site.stop_master()
         site.start_master()
@@ -77,7 +82,15 @@ def test_rights_come_from_a_module_or_through_process_acl_and_follow_their_sourc
             return in_clear(site, cmd="mk_token", username=user, password="right", eauth=eauth)["token"]
 
         def granted(token):
-            job = {"cmd": "publish", "tgt": "web", "arg": [], "ret": "", "jid": "", "user": "x", "kwargs": {"token": token}}
+            job = {
+                "cmd": "publish",
+                "tgt": "web",
+                "arg": [],
+                "ret": "",
+                "jid": "",
+                "user": "x",
+                "kwargs": {"token": token},
+            }
             return [name for name in ("ping", "echo", "version") if "load" in in_clear(site, fun=f"test.{name}", **job)]
 
         tokens = [token_of("ann", "sharedsecret"), token_of("bob", "sharedsecret"), token_of("bob", "widening")]

@@ -58,8 +58,8 @@ def site():
         site.gate.with_suffix(".begun").touch()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         files = {"plain.sls": "plain: true"}
-        for name, call in WAITS.items():
-            call = call.replace("GATE", str(site.gate)).replace("PORT", str(server.server_port))
+        for name, template in WAITS.items():
+            call = template.replace("GATE", str(site.gate)).replace("PORT", str(server.server_port))
             files[f"{name}.sls"] = f"answer: {{{{ {call} }}}}"
         site.serve(files)
         site.add_code({"modules/cmdb.py": CMDB})
@@ -81,7 +81,9 @@ def closed_gate(site):
 
 
 def metrics(site):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{site.port}/metrics") as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://127.0.0.1:{site.port}/metrics"
+    ) as reply:
         lines = [line.rsplit(" ", 1) for line in reply.read().decode().splitlines() if not line.startswith("#")]
     return {name.removeprefix("saltern_"): float(value) for name, value in lines}
 

@@ -137,7 +137,9 @@ class Calls:
         return {} if rights is None else {"rights": json.loads(json.dumps(rights))}
 
     def backend(self, name: str, function: str, load: dict[str, object]) -> object:
-        return Backend(name, self._site.loader("fileserver"), self._enter, self._site.opts["cachedir"]).call(function, load)
+        return Backend(name, self._site.loader("fileserver"), self._enter, self._site.opts["cachedir"]).call(
+            function, load
+        )
 
     def engine(self, name: str, kwargs: dict[str, object]) -> None:
         self._enter(self._site.loader("engine"), f"{name}.start")(**kwargs)
