@@ -108,7 +108,14 @@ impl SaltCache {
         if is_wanted && !has_secret_url && !self.folder.exists() {
             let mut options = RepositoryInitOptions::new();
             options.external_template(false).origin_url(&self.remote.url);
-            Repository::init_opts(self.folder.join(ONLY_CLONE), &options)?;
+            // Salt's tools fail on a clone that is half made.
+            let draft = tempfile::tempdir_in(self.gitfs_root())?;
+            Repository::init_opts(draft.path().join("folder").join(ONLY_CLONE), &options)?;
+            match fs::rename(draft.path().join("folder"), &self.folder) {
+                // One of them was quicker.
+                Err(_) if self.folder.exists() => {}
+                outcome => outcome?,
+            }
         }
         Ok(())
     }
