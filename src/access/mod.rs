@@ -27,6 +27,7 @@ use super::keys::Error;
 use super::python::Python;
 use crate::config::Config;
 use crate::config::acl::Grant;
+use crate::config::external_auth::rights::{GivenRights, Right};
 use crate::host::user;
 pub use crate::model::CREDENTIALS;
 use crate::model::glob::matches_glob_or_regex;
@@ -192,6 +193,10 @@ impl Access {
             self.check_grants("publisher_acl", user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
         });
         let minions = minions.transpose()?.flatten();
+        let minions = match handed_down_rights(load).filter(|_| user.is_none()) {
+            Some(rights) => self.check_handed_down(rights, load)?,
+            None => minions,
+        };
         let in_options = |name| load.get("kwargs").is_some_and(|options| options.get(name).is_some());
         let is_stray = |name| in_options(name) || name != "key" && load.get(name).is_some();
         let differs = minions.is_some() || CREDENTIALS.into_iter().any(is_stray);
@@ -204,6 +209,13 @@ impl Access {
         let load = load.with("key", Bin(self.root_key.expose())).finish();
         let narrowed = self.authorize(&Fields::parse(&load).map_err(|_| AccessError::Field("load"))?)?;
         Ok(narrowed.unwrap_or(load))
+    }
+
+    fn check_handed_down(&self, rights: Packed<'_>, load: &Fields<'_>) -> Result<Option<Vec<MinionId>>, AccessError> {
+        let given = GivenRights::read(rights).map_err(|_| AccessError::Field("auth_list"))?;
+        let grants: Vec<_> = given.rights.iter().flat_map(Right::on_minions).collect();
+        let user = load.get("kwargs").and_then(|options| options.get("user")?.str()).unwrap_or("its user");
+        self.check_grants("the master of masters", user, &grants, load)
     }
 
     fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), AccessError> {
@@ -262,6 +274,12 @@ impl Access {
 pub fn is_external(load: &Fields<'_>) -> bool {
     let in_options = |name| load.get("kwargs").and_then(|options| options.get(name)).is_some_and(Packed::is_truthy);
     ["eauth", "token"].into_iter().any(|name| load.flag(name) || in_options(name))
+}
+
+/// A master of masters cannot see the minions below a syndic. So it sends its user's rights with the job, and the syndic
+/// passes them on, with our root key, for us to enforce. There are none if that user may do everything.
+pub fn handed_down_rights<'l>(load: &Fields<'l>) -> Option<Packed<'l>> {
+    load.get("kwargs")?.get("auth_list").filter(|rights| rights.is_truthy())
 }
 
 /// `minions` replace the target.

@@ -25,7 +25,7 @@ pub use self::exchange::Requester;
 use self::local_events::DeployQueue;
 use self::long_replies::LongReply;
 use crate::access;
-use crate::access::Principal;
+use crate::access::{AccessError, Principal};
 use crate::exec::Lanes;
 use crate::exec::{Owner, SENDER};
 use crate::fileserver::Query;
@@ -34,7 +34,7 @@ use crate::keys::{Sender, Verified, VerifiedMinion, VerifyError};
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
-use crate::model::{Fields, MinionId, Packed, msgpack};
+use crate::model::{Fields, Jid, MinionId, Packed, msgpack};
 use crate::net::byte_pool::{BytePermit, BytePool, STEP_BYTES};
 use crate::net::drain::Drain;
 use crate::util::live::Live;
@@ -259,11 +259,21 @@ impl Dispatcher {
             Ok(narrowed) => narrowed,
             Err(refusal) => {
                 log_refusal("a job", load.str("user").unwrap_or_default(), &refusal);
+                self.tell_master_of_masters(load, &refusal);
                 return Ok(reply::error("AuthorizationError", "Authorization error occurred."));
             }
         };
         let narrowed = narrowed.as_deref().map(Fields::parse).transpose().map_err(text)?;
         Ok(self.publish_checked(load, narrowed.as_ref().unwrap_or(load)))
+    }
+
+    /// A syndic drops our reply, but forwards events. A target that matches nobody here may be meant for another syndic.
+    fn tell_master_of_masters(&self, load: &Fields<'_>, refusal: &AccessError) {
+        let is_news = access::handed_down_rights(load).is_some() && !matches!(refusal, AccessError::NoMinions);
+        let Some(jid) = load.str("jid").and_then(|jid| Jid::new(jid).ok()).filter(|_| is_news) else { return };
+        let error = Map::new().with("name", "AuthorizationError").with("message", refusal.to_string());
+        let data = Map::new().with("jid", &jid).with("error", error);
+        self.master().events.fire(&format!("salt/job/{jid}/error"), || data);
     }
 
     /// `load` is what `access` has made of the `request`.
