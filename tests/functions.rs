@@ -258,7 +258,7 @@ fn the_mine_is_read_in_either_layout_and_as_its_owner_allows() {
     get("G@g:1 and").fails("malformed");
     cache("mine/new.p", b"\x81");
     get("*").fails("mine/new.p");
-    site.evaluate("salt.saltutil.runner('manage.up')").fails("the runner 'manage.up' is not supported");
+    site.evaluate("salt.saltutil.runner('manage.bootstrap')").fails("the runner 'manage.bootstrap' is not supported");
 }
 
 fn commit_all(repository: &Path) {

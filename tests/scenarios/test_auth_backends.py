@@ -173,7 +173,7 @@ def test_check_names_what_keeps_users_out(site):
         return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, check=False).stdout
 
     backends = {"pam": {}, "yubico": {"ann": [".*"]}, "file": {"^filename": str(site.root / "absent")}}
-    said = check(external_auth=backends, saltern={"pam_helper": str(site.root / "helper")})
+    said = check(external_auth=backends, saltern={"pam_helper": str(site.root / "helper"), "python": False})
     for words in ("yubico is not supported without `saltern: python`", "helper is not installed", "there is no file"):
         assert words in said
     said = check(external_auth={"sharedsecret": {"ann": ["("]}, "file": {"^filenam": "x"}, "ldap": {}})

@@ -31,6 +31,8 @@ def start(site, **options):
     write_files(site.root, {"users": "".join(f"{name}:{word}\n" for name, word in PASSWORDS.items())})
     backends = {"file": {"^filename": str(site.root / "users"), **RIGHTS}, "sharedsecret": {"bot": ["test.ping"]}}
     usual = {"external_auth": {**backends, "auto": {"mara": [".*"]}}, "sharedsecret": "shared-Pn5"}
+    # The back end `auto` admits everybody, if it gets to run.
+    options["saltern"] = {"python": False, **options.get("saltern", {})}
     site.start_master(**{**usual, "token_file": str(site.root / "token"), **options})
 
 

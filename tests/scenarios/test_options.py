@@ -80,7 +80,7 @@ def test_all_faults_are_reported_at_once_and_stop_the_start(tmp_path):
         "master": f"root_dir: {tmp_path}\r\ntransport: tcp\r\norder_masters: true\r\ncluster_id: one\r\n",
         "master.d/a.conf": "timeout: 5\n  user: salt\n",
         "master.d/b.conf": "worker_threads: many\nreactor: yes\nauto_accept: [web]\nmine_get: {web: ip}\n",
-        "master.d/c.conf": "disable_modules: [cmd]\ncmd_blacklist_glob: ['rm *']\ncache: redis\n",
+        "master.d/c.conf": "cache: redis\n",
         "master.d/d.conf": "# nothing\njust words\n",
         "master.d/e.conf": "ext_pillar:\n- git:\n  - master /srv/a:\n    - root: x\n    - ssl_verify: perhaps\n",
         "master.d/f.conf": "ext_pillar:\n- git:\n  - master /srv/b\n",
@@ -94,15 +94,13 @@ def test_all_faults_are_reported_at_once_and_stop_the_start(tmp_path):
         "master.d/b.conf:1: worker_threads must be a number",
         "master.d/b.conf:2: reactor must be a list",
         "master.d/b.conf:3: auto_accept must be true or false",
-        "master.d/b.conf:4: mine_get must map",
-        "master.d/c.conf:1: disable_modules is not supported",
-        "master.d/c.conf:2: cmd_blacklist_glob is not supported",
-        "master.d/c.conf:3: cache is supported only with its default",
+        "master.d/b.conf:4: mine_get must be a mapping",
+        "master.d/c.conf:1: cache is supported only with its default",
         "master.d/d.conf:2: expected 'option: value'",
         "master.d/e.conf:5: ext_pillar: git: /srv/a: ssl_verify must be true or false",
     ]
     errors = json.loads(master(tmp_path, "check", "--out=json", code=1).stdout)["errors"]
-    assert len(errors) == len(expected)
+    assert len(errors) == len(expected), [error["cause"] for error in errors]
     for error, start in zip(errors, expected, strict=True):
         assert error["cause"].startswith(f"{tmp_path}/{start}")
         assert error["cause"].startswith(f"{error['path']}:{error['line']}: ")

@@ -211,11 +211,11 @@ def test_children_and_theirs_end_with_a_daemon_that_is_killed():
         until(lambda: [pid for pid in family if is_running(pid)], [])
 
 
-def test_without_the_option_each_use_names_it():
+def test_without_python_each_use_names_the_option():
     with PythonSite() as site:
         write_files(site.states, {"page.sls": "a:\n  runner.pager.send:\n    - to: {{ salt.rota.on_call() }}\n"})
         options = {"engines": [{"shipper": {}}], "event_return": "mysql", "reactor": [{"alarm": ["salt://page.sls"]}]}
-        ann = prepare(site, {"python": None}, **options)
+        ann = prepare(site, {"python": False}, **options)
         site.add_code({"renderers/json.py": ""})
         site.serve({"filter.sls": "a: {{ '/' | is_empty }}\n", "data.sls": "#!json\n{}\n"})
         named = "is not supported without `saltern: python`"
@@ -224,7 +224,7 @@ def test_without_the_option_each_use_names_it():
         checked = site.command("check").stdout
         for use in ("page.sls:2: the runner pager.send", "page.sls:3: the function rota.on_call", "1: the renderer py"):
             assert f"{use} needs `saltern: python`" in checked
-        assert named in site.command("run", "saltutil.sync_all").stderr
+        assert named in site.command("run", "network.wol").stderr
         site.await_logged(f"engines: shipper {named}", f"event_return {named}")
         assert site.descendants() == []
 

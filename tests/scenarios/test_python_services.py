@@ -128,8 +128,8 @@ def test_modules_are_synced_from_gitfs_and_used_at_once(site):
 
 def test_a_runner_has_salts_globals_and_the_daemons_file_server(site):
     done = site.command("run", "--out=json", "harbour.report", "2")
-    assert json.loads(done.stdout) == [2, "none", site.config["user"], 20, "_modules/late.py"]
-    assert "harbour.report printed: counting" in done.stderr
+    printed, result = done.stdout.split("\n", 1)
+    assert (printed, json.loads(result)) == ("counting", [2, "none", site.config["user"], 20, "_modules/late.py"])
 
 
 def test_a_runner_that_fails_says_where(site):

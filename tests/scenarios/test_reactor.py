@@ -440,7 +440,7 @@ def test_check_finds_faults_of_the_reactor_and_the_schedule(own):
         "none/*.sls: no file matches",
         "salt://absent.sls: there is no such file",
         "reactor has no effect in its entry 2",
-        "engines: slack is not supported",
+        "engines: slack needs a Python with Salt",
         "schedule: custom cannot run: the runner 'site.backup' is not supported",
         "schedule: custom: returner is not supported",
         "schedule: timeless never runs",
