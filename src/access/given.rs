@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use parking_lot::RwLock;
 
-use super::{Access, Principal};
+use super::{Access, AccessError, Principal};
 use crate::config::external_auth::rights::GivenRights;
 use crate::model::Packed;
 use crate::model::text::shorten;
@@ -19,26 +19,49 @@ use crate::python::{Purpose, Python, call};
 use crate::render::MASK;
 
 const REFRESH_PERIOD: Duration = Duration::from_secs(30);
+/// Older rights may have been revoked, and are not used.
+const MAX_AGE: Duration = Duration::from_secs(120);
 
 /// `None` stands for the rights under `external_auth`.
 type Given = Option<Arc<GivenRights>>;
 
-/// What Python last said of each holder of a token, and when.
+/// What Python last said of each holder of a token.
 #[derive(Default)]
-pub(super) struct LatestRights(RwLock<HashMap<Arc<Principal>, (Given, Instant)>>);
+pub(super) struct LatestRights(RwLock<HashMap<Arc<Principal>, Answer>>);
+
+#[derive(Clone)]
+struct Answer {
+    given: Given,
+    time: Instant,
+    is_from_before_reload: bool,
+}
 
 impl LatestRights {
-    /// `holder` with those rights in place of the ones from the login.
-    pub fn apply_to(&self, holder: Arc<Principal>) -> Arc<Principal> {
-        let latest = self.0.read().get(&holder).map(|(given, _)| given.clone());
-        match latest {
-            Some(given) if given != holder.given => Arc::new(Principal { given, ..Principal::clone(&holder) }),
-            _ => holder,
-        }
+    /// The same answers, each to be asked for again at once.
+    pub fn after_reload(&self) -> LatestRights {
+        let mut answers = self.0.read().clone();
+        answers.values_mut().for_each(|answer| answer.is_from_before_reload = true);
+        LatestRights(RwLock::new(answers))
     }
 
-    pub fn note_login(&self, holder: &Arc<Principal>) {
-        self.0.write().insert(holder.clone(), (holder.given.clone(), Instant::now()));
+    /// `holder` with those rights in place of the ones from the login.
+    pub fn apply_to(&self, holder: Arc<Principal>, since_login: Duration) -> Result<Arc<Principal>, AccessError> {
+        let latest = self.0.read().get(&holder).map(|answer| (answer.given.clone(), answer.time.elapsed()));
+        let (given, age) = latest.unwrap_or_else(|| (holder.given.clone(), since_login));
+        if age > MAX_AGE {
+            let name = shorten(&holder.name);
+            return Err(AccessError::Unavailable(format!("Python has yet to tell the rights of {name}; try again")));
+        }
+        Ok(if given == holder.given { holder } else { Arc::new(Principal { given, ..Principal::clone(&holder) }) })
+    }
+
+    pub fn note(&self, holder: Arc<Principal>, given: Given) {
+        self.0.write().insert(holder, Answer { given, time: Instant::now(), is_from_before_reload: false });
+    }
+
+    fn is_current(&self, holder: &Principal) -> bool {
+        let is_current = |answer: &Answer| !answer.is_from_before_reload && answer.time.elapsed() < REFRESH_PERIOD;
+        self.0.read().get(holder).is_some_and(is_current)
     }
 }
 
@@ -50,11 +73,10 @@ impl Access {
         self.latest_rights.0.write().retain(|holder, _| holders.contains(holder));
         let mut outcome = Ok(());
         for holder in holders {
-            if self.latest_rights.0.read().get(&holder).is_some_and(|(_, time)| time.elapsed() < REFRESH_PERIOD) {
+            if self.latest_rights.is_current(&holder) {
                 continue;
             }
-            let is_from_python = self.config.external_auth.backend(&holder.eauth).is_some_and(|it| it.asks_python);
-            let asked = match is_from_python {
+            let asked = match self.asks_python_about(&holder) {
                 true => ask(&self.python, &holder.eauth, &holder.name, None, &holder.groups),
                 false => Ok(None),
             };
@@ -62,14 +84,17 @@ impl Access {
                 outcome = Err(format!("The tokens of {} give no rights for now: {problem}", shorten(&holder.name)));
                 Some(Arc::new(GivenRights::none()))
             });
-            self.latest_rights.0.write().insert(holder, (given, Instant::now()));
+            self.latest_rights.note(holder, given);
         }
         outcome
     }
 
     pub(super) fn has_changing_rights(&self, holder: &Principal) -> bool {
-        let settings = &self.config.external_auth;
-        !settings.keep_acl_in_token && (holder.given.is_some() || settings.has_acl_module)
+        !self.config.external_auth.keep_acl_in_token && (holder.given.is_some() || self.asks_python_about(holder))
+    }
+
+    fn asks_python_about(&self, holder: &Principal) -> bool {
+        self.config.external_auth.backend(&holder.eauth).is_some_and(|backend| backend.asks_python)
     }
 }
 

@@ -62,7 +62,7 @@ impl Access {
             chosen.map(Duration::try_from_secs_f64).transpose().map_err(|_| AccessError::Field("token_expire"))?;
         let token = self.tokens.issue(principal, chosen.unwrap_or(settings.token_expire), self.config.limits.tokens)?;
         if self.has_changing_rights(principal) {
-            self.latest_rights.note_login(&token.principal);
+            self.latest_rights.note(token.principal.clone(), principal.given.clone());
         }
         audit::logged_in(&principal.name, &principal.eauth);
         Ok(token)
@@ -72,7 +72,7 @@ impl Access {
     pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
         let mut token = self.tokens.redeem(token)?;
         if self.has_changing_rights(&token.principal) {
-            token.principal = self.latest_rights.apply_to(token.principal);
+            token.principal = self.latest_rights.apply_to(token.principal.clone(), token.age())?;
         }
         self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(AccessError::BadToken)
     }

@@ -168,7 +168,7 @@ impl Access {
             root_key: self.root_key.clone(),
             accounts,
             tokens,
-            latest_rights: LatestRights::default(),
+            latest_rights: self.latest_rights.after_reload(),
             throttle,
             python,
             selector,
@@ -193,8 +193,9 @@ impl Access {
             self.check_grants("publisher_acl", user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
         });
         let minions = minions.transpose()?.flatten();
-        let minions = match handed_down_rights(load).filter(|_| user.is_none()) {
-            Some(rights) => self.check_handed_down(rights, load)?,
+        // Both checks give all of the target's minions, or none of them.
+        let minions = match handed_down_rights(load) {
+            Some(rights) => self.check_handed_down(rights, load)?.or(minions),
             None => minions,
         };
         let in_options = |name| load.get("kwargs").is_some_and(|options| options.get(name).is_some());

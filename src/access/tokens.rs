@@ -51,6 +51,10 @@ struct Record {
 }
 
 impl Token {
+    pub(super) fn age(&self) -> Duration {
+        Duration::try_from_secs_f64(now() - self.start).unwrap_or_default()
+    }
+
     /// As `mk_token` and `get_token` give it.
     pub fn record(&self) -> Map {
         describe(&self.principal, self.start, self.expire).with("token", &self.token)

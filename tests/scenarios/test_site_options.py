@@ -101,6 +101,9 @@ def test_rights_come_from_a_module_or_through_process_acl_and_follow_their_sourc
             site.master_command("reload")
             until(lambda: granted(tokens[0]), rights)
         site.await_logged("give no rights for now")
+        # The rights of the login do not come back.
+        site.master_command("reload")
+        assert granted(tokens[0]) == []
 
 
 @pytest.mark.parametrize("scheme", ["file", "udp", "tcp"])

@@ -29,8 +29,6 @@ pub struct ExternalAuth {
     pub token_expire_user_override: Choosers,
     pub permissive_acl: bool,
     pub keep_acl_in_token: bool,
-    /// `eauth_acl_module` is set.
-    pub has_acl_module: bool,
     /// As written: it may start with `~`.
     pub token_file: Option<String>,
 }
@@ -111,7 +109,6 @@ impl ExternalAuth {
         let sound_backend = |entry| reader.or_do_without("Nobody can log in through it", || backend(entry))?;
         ExternalAuth {
             backends: reader.entries(OPTION).into_iter().filter_map(sound_backend).collect(),
-            has_acl_module,
             token_expire: reader.seconds("token_expire"),
             token_expire_user_override: Choosers::read(reader),
             permissive_acl: reader.flag("permissive_acl"),
