@@ -34,7 +34,7 @@ pub fn render<'a>(
     master.pillar.evaluator.render_own(arena, sls, &serve)
 }
 
-/// For the templates of a pillar. They leave no events and no job, since every minion's render would.
+/// For the templates of a pillar. The runner gets no job id and no events, since every minion's render would make some.
 pub fn reading_runners(live: Weak<Live<Master>>) -> ReadingRunners {
     Arc::new(move |name, positional, named| {
         let master = live.upgrade().ok_or("the master is stopping")?.get();

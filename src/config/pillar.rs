@@ -76,7 +76,7 @@ impl PillarOptions {
             renderer_blacklist: reader.texts("renderer_blacklist"),
             renderer_whitelist: reader.texts("renderer_whitelist"),
             allow_undefined: reader.flag("allow_undefined"),
-            decrypt_paths: decrypt_paths(reader),
+            decrypt_paths: decrypt_paths(reader, barred),
             decrypt_delimiter: reader.text("decrypt_pillar_delimiter"),
             gpg_keydir: reader.optional_text("gpg_keydir").map_or_else(|| config_dir.join("gpgkeys"), PathBuf::from),
             gpg_decrypt_must_succeed: reader.flag("gpg_decrypt_must_succeed"),
@@ -108,7 +108,7 @@ impl PillarOptions {
     }
 }
 
-fn decrypt_paths(reader: &Reader<'_, '_>) -> Vec<String> {
+fn decrypt_paths(reader: &Reader<'_, '_>, barred: &Barred) -> Vec<String> {
     let allowed = reader.texts("decrypt_pillar_renderers");
     let path_of = |(path, renderer): (String, Value<'_>)| {
         let renderer = if renderer.is_truthy() { renderer.to_string() } else { reader.text("decrypt_pillar_default") };
@@ -116,6 +116,8 @@ fn decrypt_paths(reader: &Reader<'_, '_>) -> Vec<String> {
             reader.refuse("decrypt_pillar", format!("names the renderer '{renderer}'; only gpg is supported"));
         } else if !allowed.is_empty() && !allowed.contains(&renderer) {
             reader.refuse("decrypt_pillar", "needs gpg, which decrypt_pillar_renderers does not list");
+        } else if let Err(cause) = barred.check(super::barred::Kind::Renderer, &renderer) {
+            reader.refuse("decrypt_pillar", format!("cannot work: {cause}"));
         }
         path
     };

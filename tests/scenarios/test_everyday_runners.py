@@ -49,6 +49,10 @@ def test_modules_are_synced_and_removed(site):
     assert site.runner("saltutil.sync_modules", "extmod_blacklist=deep.b") == ["modules.a"]
     folder = Path(site.config["extension_modules"], "modules")
     assert {path.name: path.read_text() for path in folder.rglob("*")} == {"a.py": "x = 2"}
+    write_files(folder, {".git/HEAD": ""})
+    assert site.cli("salt-run", "saltutil.sync_modules", "extmod_whitelist={modules: null}").returncode == 1
+    assert site.runner("saltutil.sync_modules", "extmod_blacklist=deep.b") == []
+    assert (folder / "a.py").exists() and (folder / ".git/HEAD").exists()
 
 
 def test_functions_are_run_on_minions(site):
@@ -78,13 +82,14 @@ def test_an_orchestration_asks_minions_and_the_wheel(site):
 @saltern_only
 def test_a_reaction_reads_the_mine(site):
     site.runner("mine.update", "bob")
+    until(lambda: site.runner("mine.get", "bob", "test.ping"), {"bob": True})
     reaction = "r:\n  runner.event.send:\n    - args:\n      - tag: told\n"
     reaction += "      - data: {{ salt['mine.get']('bob', 'test.ping') | json }}\n"
     write_files(site.states, {"react.sls": reaction})
     site.runner("reactor.add", "asked", "reactors=salt://react.sls")
     with Bus(site) as bus:
         site.runner("event.send", "asked")
-        assert next(data for tag, data in bus.events() if tag == "told")["bob"] is True
+        until(lambda: [data["bob"] for tag, data in bus.events() if tag == "told"], [True])
 
 
 @saltern_only

@@ -13,8 +13,12 @@ from python_site import PythonSite
 SHELF = """
     import hashlib, os
 
+    def init():
+        global ROOT
+        ROOT = __opts__["shelf.root"]
+
     def _path(name):
-        return os.path.join(__opts__["shelf.root"], name)
+        return os.path.join(ROOT, name)
 
     def envs():
         if os.path.exists(_path("../broken")):

@@ -79,10 +79,15 @@ fn sync<'a>(context: &Context<'a>, args: &Args<'a>, kind: &str) -> Outcome<'a> {
         args.bind(context.name, ["saltenv", "extmod_whitelist", "extmod_blacklist"], 0)?;
     let opts = context.config.usable_opts(context.arena);
     let names_in = |argument: Option<Value<'a>>, option| match given(argument).or_else(|| opts.field(option)) {
-        Some(Value::Dict(by_kind)) => words(by_kind.field(kind)).or(by_kind.field(kind).map(|_| Vec::new())),
-        other => words(other),
+        Some(Value::Dict(by_kind)) if by_kind.field(kind).is_some_and(Value::is_none) => {
+            Err(format!("{option} has '{kind}' without a list of names"))
+        }
+        Some(Value::Dict(by_kind)) => Ok(words(by_kind.field(kind)).or(by_kind.field(kind).map(|_| Vec::new()))),
+        Some(names @ Value::Str(_)) => Ok(words(Some(names))),
+        Some(other) if other.is_truthy() => Err(format!("{option} must be a mapping, or names separated by commas")),
+        _ => Ok(None),
     };
-    let [whitelist, blacklist] = [names_in(whitelist, "extmod_whitelist"), names_in(blacklist, "extmod_blacklist")];
+    let [whitelist, blacklist] = [names_in(whitelist, "extmod_whitelist")?, names_in(blacklist, "extmod_blacklist")?];
     let folder =
         Path::new(&opts.field("extension_modules").map(|path| path.to_string()).unwrap_or_default()).join(kind);
     if !folder.is_absolute() {
@@ -129,6 +134,10 @@ fn remove_others(folder: &Directory, wanted: &BTreeSet<String>) -> Result<(), St
     let mut folders = Vec::new();
     folder.walk(|entry| {
         let path = folder.path().join(entry.path);
+        // As in Salt, a checkout keeps its `.git`.
+        if entry.is_dir && entry.path.starts_with('.') {
+            return Ok(false);
+        }
         if entry.is_dir {
             folders.push(path);
         } else if !wanted.contains(entry.path) {

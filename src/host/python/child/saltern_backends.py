@@ -14,6 +14,7 @@ from typing import Any
 
 UNUSED_SECONDS = 24 * 3600
 LISTS = ("envs", "file_list", "dir_list", "file_list_emptydirs")
+INITIALISED: set[str] = set()
 
 
 class Backend:
@@ -24,6 +25,7 @@ class Backend:
     def call(self, function: str, load: dict[str, Any]) -> object:
         # This raises if the module did not load, which must not pass for a back end without files.
         envs = self._function("envs")
+        self._initialise()
         if function == "copy":
             return self._copy(load)
         if function == "update":
@@ -36,6 +38,12 @@ class Backend:
             return None
         result = envs() if function == "envs" else self._function(function)(load)
         return [str(item) for item in result] if function in LISTS else dict(result)
+
+    def _initialise(self) -> None:
+        """Salt's master calls `init` once, before it forks. Here each worker is a fresh process."""
+        if self._name not in INITIALISED and f"{self._name}.init" in self._functions:
+            self._function("init")()
+        INITIALISED.add(self._name)
 
     def _copy(self, load: dict[str, Any]) -> dict[str, object] | None:
         """Each file has a folder, in which its copy is named after the back end's hash of it."""
