@@ -139,7 +139,9 @@ def read_returns(stream: http.client.HTTPResponse, fleet: Fleet) -> None:
     """Until every minion's has come."""
     missing = set(fleet.ids)
     for line in stream:
-        event = json.loads(line.removeprefix(b"data: ")) if line.startswith(b"data: ") else {"tag": ""}
+        if not line.startswith(b"data: "):
+            continue
+        event = json.loads(line.removeprefix(b"data: "))
         if "/ret/" in event["tag"]:
             expect("a return on /events", event["data"]["return"], fleet.highstate.states)
             missing.discard(event["data"]["id"])

@@ -95,19 +95,19 @@ def test_a_reaction_reads_the_mine(site):
 @saltern_only
 def test_a_pillar_calls_runners_that_only_read(site):
     sls = text("""
-        up: {{ salt['saltutil.runner']('manage.present') | json }}
-        away: {{ salt['saltutil.runner']('manage.not_alived') | json }}
+        up: {{ salt['saltutil.runner']('manage.up', tgt='[ab]*') | json }}
         listed: {{ 'orch.sls' in salt['saltutil.runner']('fileserver.file_list') }}
         password: '{{ salt['random.get_str'](200, chars='ab') | list | unique | sort | join }}'
     """)
     write_files(site.pillar, {"top.sls": "base:\n  cat: [asks]\n", "asks.sls": sls})
     cat = Peer(site, "cat").enrolled()
-    expected = {"up": ["ann", "bob"], "away": ["cat"], "listed": True, "password": "ab"}
+    expected = {"up": ["ann", "bob"], "listed": True, "password": "ab"}
     assert cat.pillar(grains={"id": "cat"}) == expected
     assert json.loads(site.master_command("pillar", "render", "cat", "--out", "json")) == expected
     write_files(site.pillar, {"asks.sls": "a: {{ salt['saltutil.runner']('manage.down', removekeys=True) }}"})
     assert "_errors" in cat.pillar(grains={"id": "cat"})
     assert site.key_states("cat") == ["minions"]
+    assert site.runner("-t", "10", "manage.not_alived") == ["cat"]
 
 
 @saltern_only
