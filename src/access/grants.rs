@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::AccessError;
+use super::scope::Narrowed;
+use crate::config::Config;
 use crate::config::acl::{Condition, Grant, Pattern};
 use crate::model::regex::Regex;
-use crate::model::target::Kind;
+use crate::model::target::{Expanded, Kind};
 use crate::model::text::shorten;
-use crate::model::{Arena, Fields, MinionId, Packed, Value};
+use crate::model::{Arena, Fields, Packed, Value};
 use crate::targeting;
 use crate::targeting::{Selector, Target};
 
@@ -24,30 +26,48 @@ pub struct Bound {
     keywords: Vec<(String, String)>,
 }
 
-/// The minions to send the job to, or `None` if it is granted on all minions. `option` holds the grants.
+/// Where to send the job, or `None` if it is granted on all minions. `option` holds the grants.
 pub fn check(
-    selector: &Selector,
+    (config, selector): (&Config, &Selector),
     option: &'static str,
     user: &str,
     grants: &[&Grant],
     job: &Fields<'_>,
-) -> Result<Option<Vec<MinionId>>, AccessError> {
-    let mut targeted = None;
+) -> Result<Option<Narrowed>, AccessError> {
+    let mut limited = Vec::new();
     for (function, arguments) in calls(job)? {
         let bound = Bound::of(arguments);
         let fitting = grants.iter().filter(|grant| function == FIND_JOB || allows(grant, function, bound.as_ref()));
-        let Some(scopes) = fitting.map(|grant| grant.target.as_deref()).collect::<Option<Vec<_>>>() else { continue };
+        let scopes = fitting.map(|grant| grant.target.as_deref()).collect::<Option<Vec<_>>>();
+        limited.extend(scopes.map(|scopes| (function, scopes)));
+    }
+    if limited.is_empty() {
+        return Ok(None);
+    }
+    let target = job.get("tgt").ok_or(AccessError::Field("tgt"))?;
+    let target = Expanded::read(job.str("tgt_type").unwrap_or("glob"), target, &config.nodegroups);
+    let target = target.map_err(targeting::Error::from)?;
+    let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter")?.str());
+    let delimiter = delimiter.filter(|given| !given.is_empty()).unwrap_or(":");
+    let minions = selector.select(Target { kind: target.kind(), text: target.expression(), delimiter })?;
+    let select = |text| selector.select(Target { kind: Kind::named("compound")?, text, delimiter: ":" });
+    let everyone = if config.syndics.is_some() { select("*")? } else { Vec::new() };
+    let mut barred = BTreeSet::new();
+    for (function, scopes) in &limited {
         let mut covered = BTreeSet::new();
         for scope in scopes {
-            covered.extend(select(selector, "compound", scope, ":")?);
+            covered.extend(select(scope)?);
         }
-        let minions = targeted.take().map_or_else(|| minions_of(selector, job), Ok)?;
-        if !minions.iter().all(|id| covered.contains(id)) {
+        if scopes.is_empty() || !minions.iter().all(|id| covered.contains(id)) {
             return Err(AccessError::NotGranted { option, user: shorten(user), function: shorten(function) });
         }
-        targeted = Some(minions);
+        barred.extend(everyone.iter().filter(|id| !covered.contains(*id)).cloned());
     }
-    Ok(targeted)
+    let scopes: Vec<_> = limited.into_iter().map(|(_, scopes)| scopes).collect();
+    match config.syndics {
+        Some(_) => Narrowed::for_syndics(target, delimiter, &scopes, &barred, &config.nodegroups).map(Some),
+        None => Narrowed::to_list(&minions).map(Some),
+    }
 }
 
 /// At least one.
@@ -60,20 +80,6 @@ fn calls<'j>(job: &Fields<'j>) -> Result<Vec<(&'j str, Packed<'j>)>, AccessError
     let names = functions.items().map(Packed::str).collect::<Option<Vec<_>>>().filter(|names| !names.is_empty());
     let arguments = arguments.items().chain(std::iter::repeat(Packed::EMPTY_ARRAY));
     Ok(names.ok_or(AccessError::Field("fun"))?.into_iter().zip(arguments).collect())
-}
-
-fn minions_of(selector: &Selector, job: &Fields<'_>) -> Result<Vec<MinionId>, AccessError> {
-    let kind = job.str("tgt_type").unwrap_or("glob");
-    let target = job.get("tgt").ok_or(AccessError::Field("tgt"))?;
-    let words = target.str().map(|text| vec![text]).or_else(|| target.items().map(Packed::str).collect());
-    let text = words.ok_or(AccessError::Field("tgt"))?.join(if kind == "list" { "," } else { " " });
-    let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter")?.str());
-    let minions = select(selector, kind, &text, delimiter.filter(|given| !given.is_empty()).unwrap_or(":"))?;
-    if minions.is_empty() { Err(AccessError::NoMinions) } else { Ok(minions) }
-}
-
-fn select(selector: &Selector, kind: &str, text: &str, delimiter: &str) -> Result<Vec<MinionId>, targeting::Error> {
-    selector.select(Target { kind: Kind::named(kind)?, text, delimiter })
 }
 
 pub fn allows(grant: &Grant, function: &str, arguments: Option<&Bound>) -> bool {

@@ -68,9 +68,16 @@ impl Access {
         Ok(token)
     }
 
-    /// Does no I/O. A token is no good while its back end is not configured.
+    /// Reads one small file if the token is not ours. A token is no good while its back end is not configured.
     pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
-        let mut token = self.tokens.redeem(token)?;
+        let mut token = self.tokens.redeem(token).or_else(|refusal| {
+            // Python is asked only about the holders of our own tokens.
+            self.tokens
+                .redeem_from_salt(token)
+                .ok()
+                .filter(|it| !self.has_changing_rights(&it.principal))
+                .ok_or(refusal)
+        })?;
         if self.has_changing_rights(&token.principal) {
             token.principal = self.latest_rights.apply_to(token.principal.clone(), token.age())?;
         }

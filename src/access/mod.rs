@@ -6,6 +6,7 @@ mod given;
 mod grants;
 mod logins;
 mod rights;
+mod scope;
 mod socket_acls;
 mod spelling;
 mod throttle;
@@ -20,6 +21,7 @@ use tracing::warn;
 pub use self::backends::obstacles;
 use self::given::LatestRights;
 pub use self::logins::Principal;
+use self::scope::Narrowed;
 use self::throttle::Throttle;
 pub use self::tokens::Token;
 use self::tokens::Tokens;
@@ -33,7 +35,7 @@ pub use crate::model::CREDENTIALS;
 use crate::model::glob::matches_glob_or_regex;
 use crate::model::pack::{Bin, Map, Pack};
 use crate::model::text::shorten;
-use crate::model::{Fields, Jid, MinionId, Packed, Secret};
+use crate::model::{Fields, Jid, Packed, Secret};
 use crate::store;
 use crate::store::job_history::JobHistory;
 use crate::store::operator::RootKeyFile;
@@ -85,6 +87,8 @@ pub enum AccessError {
     JidTaken(Jid),
     #[error("its target matches no minion")]
     NoMinions,
+    #[error("its user may reach only some minions, and so must give a master of masters a compound target")]
+    Unscopable,
     #[error("its '{0}' is missing or malformed")]
     Field(&'static str),
     #[error("a target cannot be matched: {0}")]
@@ -116,12 +120,12 @@ impl Access {
                 None => warn!("No job can be published until the root key is written: {error}"),
             }
         }
-        let tokens = Arc::new(Tokens::open(stores));
+        let tokens = Arc::new(Tokens::open(stores, &config.cachedir));
         let throttle = Arc::default();
         // Salt's own `LoadAuth`, which its tools and engines use, cannot make this folder.
         _ = std::fs::DirBuilder::new().mode(0o700).create(config.cachedir.join("tokens"));
         if !config.external_auth.backends.is_empty() {
-            tokens.adopt_from_salt(&config.cachedir, config.limits.tokens);
+            tokens.adopt_from_salt(config.limits.tokens);
         }
         let accounts = Vec::new();
         Access {
@@ -183,25 +187,23 @@ impl Access {
         }
     }
 
-    /// For a request with a key. `Some` is a packed request to publish instead: without credentials, and to the list
-    /// of the minions that were checked.
+    /// For a request with a key. `Some` is a packed request to publish instead: without credentials, and
+    /// narrowed to what was checked.
     pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, AccessError> {
         let (user, sender) = (self.restricted_user(load)?, load.str("user"));
         self.check_blacklists(sender, load)?;
-        let minions = user.map(|user| {
+        let narrowed = user.map(|user| {
             let entries = self.config.publisher_acl.users.iter().filter(|(name, _)| matches_glob_or_regex(name, user));
             self.check_grants("publisher_acl", user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
         });
-        let minions = minions.transpose()?.flatten();
-        // Both checks give all of the target's minions, or none of them.
-        let minions = match handed_down_rights(load) {
-            Some(rights) => self.check_handed_down(rights, load)?.or(minions),
-            None => minions,
-        };
+        let narrowed = narrowed.transpose()?.flatten();
+        let handed_down = handed_down_rights(load).map(|rights| self.check_handed_down(rights, load));
+        // A user of this master must not widen their own rights with an `auth_list`.
+        let narrowed = narrowed.or(handed_down.transpose()?.flatten());
         let in_options = |name| load.get("kwargs").is_some_and(|options| options.get(name).is_some());
         let is_stray = |name| in_options(name) || name != "key" && load.get(name).is_some();
-        let differs = minions.is_some() || CREDENTIALS.into_iter().any(is_stray);
-        Ok(sender.filter(|_| differs).map(|sender| without_credentials(load, sender, minions)))
+        let differs = narrowed.is_some() || CREDENTIALS.into_iter().any(is_stray);
+        Ok(sender.filter(|_| differs).map(|sender| without_credentials(load, sender, narrowed)))
     }
 
     /// For a later batch of a job whose first was published with the root key or a login, by a command that can read
@@ -212,7 +214,7 @@ impl Access {
         Ok(narrowed.unwrap_or(load))
     }
 
-    fn check_handed_down(&self, rights: Packed<'_>, load: &Fields<'_>) -> Result<Option<Vec<MinionId>>, AccessError> {
+    fn check_handed_down(&self, rights: Packed<'_>, load: &Fields<'_>) -> Result<Option<Narrowed>, AccessError> {
         let given = GivenRights::read(rights).map_err(|_| AccessError::Field("auth_list"))?;
         let grants: Vec<_> = given.rights.iter().flat_map(Right::on_minions).collect();
         let user = load.get("kwargs").and_then(|options| options.get("user")?.str()).unwrap_or("its user");
@@ -232,11 +234,10 @@ impl Access {
         user: &str,
         granted: &[&Grant],
         load: &Fields<'_>,
-    ) -> Result<Option<Vec<MinionId>>, AccessError> {
+    ) -> Result<Option<Narrowed>, AccessError> {
         self.check_jid_is_free(user, load)?;
-        let minions =
-            self.config.limits.render_budget().run(|| grants::check(&self.selector, option, user, granted, load));
-        minions.map_err(|abort| AccessError::Target(abort.to_string()))?
+        let check = || grants::check((&self.config, &self.selector), option, user, granted, load);
+        self.config.limits.render_budget().run(check).map_err(|abort| AccessError::Target(abort.to_string()))?
     }
 
     /// Publishing under an old job's id would rewrite its record and open its folder to the sender. Salt 3008 sends
@@ -283,17 +284,22 @@ pub fn handed_down_rights<'l>(load: &Fields<'l>) -> Option<Packed<'l>> {
     load.get("kwargs")?.get("auth_list").filter(|rights| rights.is_truthy())
 }
 
-/// `minions` replace the target.
-fn without_credentials(load: &Fields<'_>, user: &str, minions: Option<Vec<MinionId>>) -> Vec<u8> {
-    let replaced: &[&str] = if minions.is_some() { &["tgt", "tgt_type"] } else { &[] };
+fn without_credentials(load: &Fields<'_>, user: &str, narrowed: Option<Narrowed>) -> Vec<u8> {
+    let replaced: &[&str] = if narrowed.is_some() { &["tgt", "tgt_type"] } else { &[] };
     let job =
         Map::copy_of(load, &[&CREDENTIALS[..], &["user", "kwargs", "wait"], replaced].concat()).with("user", user);
-    let job = match load.get("kwargs").map(|options| Fields::parse(options.raw())) {
-        Some(Ok(options)) => job.with("kwargs", Map::copy_of(&options, &CREDENTIALS)),
+    let job = match Fields::parse(load.get("kwargs").unwrap_or(Packed::EMPTY_MAP).raw()) {
+        Ok(options) => {
+            let rights = narrowed.as_ref().and_then(Narrowed::auth_list);
+            let replaced: &[&str] = if rights.is_some() { &["auth_list"] } else { &[] };
+            let options = Map::copy_of(&options, &[&CREDENTIALS[..], replaced].concat());
+            job.with("kwargs", options.with_some("auth_list", rights.as_ref().map(|rights| &rights[..])))
+        }
         // Publishing refuses it.
-        _ => job.with_some("kwargs", load.get("kwargs")),
+        Err(_) => job.with_some("kwargs", load.get("kwargs")),
     };
-    job.with_some("tgt", minions.as_deref()).with_some("tgt_type", minions.as_ref().map(|_| "list")).finish()
+    let target = narrowed.as_ref().map(|narrowed| &narrowed.target);
+    job.with_some("tgt", target).with_some("tgt_type", target.map(|target| target.type_name())).finish()
 }
 
 fn offers(load: &Fields<'_>, key: &Secret) -> bool {

@@ -44,12 +44,12 @@ impl Access {
     }
 
     /// Reads the disk. Gives the packed request to publish instead: in the user's name, without credentials, and
-    /// to a list of the minions that were checked unless the right covers all.
+    /// narrowed to what was checked unless the right covers all minions.
     pub fn authorize_job(&self, principal: &Principal, load: &Fields<'_>) -> Result<Vec<u8>, AccessError> {
         self.check_blacklists(Some(&principal.name), load)?;
         let granted: Vec<_> = self.rights(principal).into_iter().flat_map(Right::on_minions).collect();
-        let minions = self.check_grants(OPTION, &principal.name, &granted, load)?;
-        Ok(without_credentials(load, &principal.name, minions))
+        let narrowed = self.check_grants(OPTION, &principal.name, &granted, load)?;
+        Ok(without_credentials(load, &principal.name, narrowed))
     }
 
     /// Does no I/O. `arg` is a list and `kwarg` a map, as the runner will get them.

@@ -33,6 +33,8 @@ pub struct Token {
 /// The tokens that have been issued and have not expired.
 pub(super) struct Tokens {
     files: TokenFiles,
+    /// Salt's files, which are named by their tokens. Those names must stay out of the log.
+    of_salt: TokenFiles,
     replication: Replication,
     held: RwLock<Held>,
 }
@@ -63,7 +65,7 @@ impl Token {
 
 impl Tokens {
     /// A record that cannot be read is a token that does not work.
-    pub fn open(stores: &Stores) -> Self {
+    pub fn open(stores: &Stores, cachedir: &Path) -> Self {
         let files = stores.tokens.clone();
         let mut held = Held::default();
         for name in files.names().inspect_err(|error| warn!("Users must log in again: {error}")).unwrap_or_default() {
@@ -78,26 +80,41 @@ impl Tokens {
                 }
             }
         }
-        Tokens { files, replication: stores.replication.clone(), held: held.into() }
+        Tokens {
+            files,
+            of_salt: TokenFiles::of_salt(cachedir),
+            replication: stores.replication.clone(),
+            held: held.into(),
+        }
     }
 
-    /// Salt's files are named by their tokens, so they are removed, and their names kept from the log.
-    pub fn adopt_from_salt(&self, cachedir: &Path, limit: usize) {
-        let theirs = TokenFiles::of_salt(cachedir);
+    /// Replaces the files that Salt's master left by digests.
+    pub fn adopt_from_salt(&self, limit: usize) {
         let mut adopted = 0;
-        for name in theirs.names().unwrap_or_default() {
-            let packed = theirs.read(&name).ok().flatten().unwrap_or_default();
-            // Salt 3008 wraps the record.
-            let packed = Packed::parse(&packed).ok().map(|packed| packed.get("data").unwrap_or(packed));
-            let Some(record) = packed.and_then(Record::read) else { continue };
-            // One that stayed would come back to life after being revoked.
-            if theirs.remove(&name).is_ok() && record.expire > now() {
+        for name in self.of_salt.names().unwrap_or_default() {
+            let Some(record) = self.record_of_salt(&name) else { continue };
+            if self.of_salt.remove(&name).is_ok() && record.expire > now() {
                 adopted += usize::from(self.keep(name.trim_end_matches(".p"), record, limit).is_ok());
             }
         }
         if adopted > 0 {
             info!("Took over {adopted} tokens that Salt issued");
         }
+    }
+
+    /// For one that Salt's own code has issued since the start, as in an engine. That code goes on reading the file, so
+    /// it stays, and is read at each use.
+    pub fn redeem_from_salt(&self, token: &str) -> Result<Token, AccessError> {
+        let record = files_of_salt(token).find_map(|name| self.record_of_salt(&name));
+        let Record { principal, start, expire } = record.filter(|it| now() < it.expire).ok_or(AccessError::BadToken)?;
+        Ok(Token { token: token.into(), principal, start, expire })
+    }
+
+    fn record_of_salt(&self, file: &str) -> Option<Record> {
+        let packed = self.of_salt.read(file).ok()??;
+        let packed = Packed::parse(&packed).ok()?;
+        // Salt 3008 wraps the record.
+        Record::read(packed.get("data").unwrap_or(packed))
     }
 
     /// Returns once every node can learn of the token, since its holder may turn to any of them next.
@@ -131,6 +148,9 @@ impl Tokens {
     }
 
     pub fn revoke(&self, token: &str) -> Result<(), store::Error> {
+        if files_of_salt(token).any(|name| self.of_salt.remove(&name).is_err()) {
+            warn!("A revoked token still works, since Salt's file for it in cachedir/tokens cannot be removed");
+        }
         self.replication.write_through(|| self.discard(&digest(token)))
     }
 
@@ -219,6 +239,12 @@ fn describe(principal: &Principal, start: f64, expire: f64) -> Map {
     let groups = Some(&principal.groups[..]).filter(|groups| !groups.is_empty());
     let record = times.with("name", &principal.name).with("eauth", &principal.eauth).with_some("groups", groups);
     record.with_some("auth_list", principal.given.as_ref().map(|given| Verbatim(&given.packed)))
+}
+
+/// The names that Salt's releases give a token's file. None for a text that is no token, and so might be a path.
+fn files_of_salt(token: &str) -> impl Iterator<Item = String> {
+    let is_token = (32..=128).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_hexdigit());
+    ["", ".p"].into_iter().filter(move |_| is_token).map(move |ending| format!("{token}{ending}"))
 }
 
 fn digest(token: &str) -> String {

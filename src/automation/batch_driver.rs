@@ -143,12 +143,15 @@ impl BatchDriver {
         }
     }
 
-    /// Gives those of `minions` that still have a key.
+    /// Gives those of `minions` that still have a key, or may be below a syndic.
     fn publish(&self, first_batch: &[u8], minions: &[String]) -> Result<BTreeSet<String>, String> {
         let master = self.live.get();
         let load = Map::copy_of(&Fields::parse(first_batch).map_err(text)?, &["tgt", "tgt_type"]);
         let load = master.access.authorize_next_batch(load.with("tgt", minions).with("tgt_type", "list"));
         let published = master.jobs.publish_packed(&load.map_err(text)?)?;
+        if master.config.syndics.is_some() {
+            return Ok(minions.iter().cloned().collect());
+        }
         Ok(published.iter().flat_map(|job| &job.minions).map(ToString::to_string).collect())
     }
 }

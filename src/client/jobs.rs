@@ -7,11 +7,12 @@ use super::events::{self, Listener};
 use super::{Proof, TIMEOUT, ask, ask_at_length, checked, refusal, require_master};
 use crate::config::Config;
 use crate::document::{Document, Entries, Opened, find};
+use crate::jobs::below::Below;
 use crate::jobs::follow::exit_status;
 use crate::jobs::gather::Gathering;
 use crate::jobs::stored_returns::StoredReturns;
 use crate::model::pack::{Map, Pack, Verbatim};
-use crate::model::target::Expanded;
+use crate::model::target::{Expanded, Kind};
 use crate::model::text::sanitize;
 use crate::model::{Fields, MinionId, Packed};
 use crate::store::activity::{ActivityFile, Record};
@@ -135,7 +136,11 @@ impl<'c> Client<'c> {
         let Some(Published { jid, minions, missing, returns }) = published else { return Ok(None) };
         let started = Started { jid: jid.clone(), minions: minions.len() };
         match self.listener {
-            Some(_) => self.running.push(Gathering::new(jid, minions, missing, Instant::now(), self.timeout)),
+            Some(_) => {
+                let below = Below::new(self.config, job.target.kind() == Kind::List);
+                let gathering = Gathering::new(jid, minions, missing, Instant::now(), self.timeout);
+                self.running.push(gathering.with_syndics(below));
+            }
             None => self.gathered.push_back((jid, returns)),
         }
         Ok(Some(started))
@@ -177,13 +182,15 @@ impl<'c> Client<'c> {
                 None => !enquire(self.config, &self.proof, job).await?,
             };
             if is_over {
-                let job = self.running.remove(index);
+                let mut job = self.running.remove(index);
+                let refusal = job.take_refusal();
                 let jid = job.jid().to_owned();
                 let silent = job.silent();
                 let disconnected = disconnected(self.config, &silent);
                 for id in &silent {
                     tell(Answer { jid: &jid, id, data: None, is_disconnected: disconnected.contains(&id) })?;
                 }
+                refusal.map_or(Ok(()), Err)?;
             }
         }
         Ok(())
@@ -239,7 +246,8 @@ fn tell_gathered(
 /// Asks who is still at work. False if it is time to give up.
 async fn enquire(config: &Config, proof: &Proof, job: &mut Gathering) -> Result<bool, String> {
     let Some(minions) = job.worth_asking() else { return Ok(false) };
-    let enquiry = publish(config, proof, &Job::enquiry(job.jid(), &minions), None).await?;
+    let question = Job::enquiry(job.jid(), &minions);
+    let enquiry = if minions.is_empty() { None } else { publish(config, proof, &question, None).await? };
     job.asked(enquiry.map(|enquiry| enquiry.jid), Instant::now(), config.gather_job_timeout);
     Ok(true)
 }

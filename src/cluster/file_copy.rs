@@ -165,7 +165,8 @@ impl FileCopy {
 
 /// It does not replace one that the database has.
 fn job_record(jid: &Jid, job: &PastJob, load: &[u8], keeps_returns: bool) -> Result<Record, Error> {
-    Ok(Record::job(jid.as_str(), load, job.targeted()?.as_deref().map(Verbatim), keeps_returns, true))
+    let minions = Vec::from_iter(job.targeted()?);
+    Ok(Record::job(jid.as_str(), load, Some(&minions[..]).filter(|ids| !ids.is_empty()), keeps_returns, true))
 }
 
 /// The job cache keeps only the `outcome` of a return, so the rest comes from the job's `load`.

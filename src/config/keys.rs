@@ -27,6 +27,8 @@ pub struct KeyOptions {
     pub key_pass: Option<Secret>,
     pub signing_key_pass: Option<Secret>,
     pub ping_on_rotate: bool,
+    /// The values of `act` for which `salt/auth` has the minion's `autosign_grains`.
+    pub auth_events_autosign_grains: Vec<String>,
 }
 
 impl KeyOptions {
@@ -57,6 +59,7 @@ impl KeyOptions {
             key_pass: reader.optional_text("key_pass").map(Secret::new),
             signing_key_pass: reader.optional_text("signing_key_pass").map(Secret::new),
             ping_on_rotate: reader.loose_flag("ping_on_rotate"),
+            auth_events_autosign_grains: reader.texts("auth_events_autosign_grains"),
         }
     }
 }

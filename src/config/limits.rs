@@ -129,6 +129,8 @@ limits! {
     tree_entries: Count = Fixed(2_000_000), Restart, Counted;
     /// One request, or one event from a local program.
     frame_bytes: Bytes = Fixed(100 * MIB), Reload, Counted;
+    /// One request from a syndic's address. It holds all the returns that have gathered since the last.
+    syndic_frame_bytes: Bytes = Fixed(4 << 30), Reload, Counted;
     /// A handshake, or each 64 KiB of a frame in either direction.
     frame_seconds: Seconds = Fixed(30), Restart, Counted;
     /// On both ports and the event sockets together.

@@ -30,6 +30,7 @@ pub mod schedule;
 pub mod sdb;
 pub mod sources;
 pub mod store;
+pub mod syndics;
 pub mod webhooks;
 
 use std::cell::RefCell;
@@ -74,6 +75,7 @@ const SETTINGS: &[&str] = &[
     "webhooks",
     "python",
     "store",
+    "syndics",
 ];
 const BUDGET: Budget = Budget { memory_bytes: 256 << 20, output_bytes: 64 << 20, ..Budget::UNLIMITED };
 
@@ -125,6 +127,10 @@ pub struct Config {
     pub runner_returns: bool,
     pub timeout: Duration,
     pub gather_job_timeout: Duration,
+    /// `None` unless `order_masters` is on.
+    pub syndics: Option<syndics::SyndicOptions>,
+    /// Goes out with each job, so that a syndic with several masters sends its returns to this one.
+    pub master_id: Option<String>,
     pub batch_safe_limit: usize,
     pub batch_safe_size: batch::Size,
     pub nodegroups: Nodegroups,
@@ -342,6 +348,8 @@ impl Config {
             runner_returns: reader.flag("runner_returns"),
             timeout: reader.seconds("timeout"),
             gather_job_timeout: reader.seconds("gather_job_timeout"),
+            syndics: syndics::SyndicOptions::read(reader, &ours),
+            master_id: reader.optional_text("master_id"),
             batch_safe_limit: match reader.value("batch_safe_limit").is_truthy() {
                 true => reader.number("batch_safe_limit", 0..=1 << 30),
                 false => 0,

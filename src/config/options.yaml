@@ -37,12 +37,22 @@
     user: [text, "root"]
 
 - class: supported
+  title: Syndics
+  about: >-
+    See [syndics](syndics.md).
+  options:
+    master_id: [any]
+    order_masters: [flag, false]
+    syndic_wait: [number, 5]
+
+- class: supported
   title: Keys and signatures
   about: >-
     See [keys and access](keys.md).
   options:
     allow_minion_key_revoke: [flag, true]
     auth_events: [flag, true]
+    auth_events_autosign_grains: [list]
     auto_accept: [flag, false]
     autoreject_file: [text]
     autosign_file: [text]
@@ -490,7 +500,6 @@
     syndic_pidfile: [any, "/var/run/salt-syndic.pid"]
     syndic_retries: [number]
     syndic_user: [any]
-    syndic_wait: [number, 5]
     thin_exclude_saltexts: [flag, false]
     thin_extra_mods: [text, ""]
     thin_saltext_allowlist: [list, null]
@@ -744,7 +753,6 @@
   options:
     append_domain: [any]
     auth.enable_expanded_auth_matching: [any]
-    auth_events_autosign_grains: [list]
     auth_events_pend_autosign_grains: [any, false]
     client_acl_verify: [flag, true]
     color_theme: [any]
@@ -758,7 +766,6 @@
     force_color: [any]
     http_max_body: [number, 107374182400]
     lock_saltenv: [flag, false]
-    master_id: [any]
     master_roots: [mapping, {"base": ["/srv/salt-master"]}]
     pass_dir: [text, ""]
     pass_gnupghome: [text, ""]
@@ -919,13 +926,6 @@
   options:
     transport: [text, "zeromq"]
     transport_opts: [mapping]
-
-- class: refused
-  title: Syndics
-  advice: >-
-    saltern cannot be a master of syndics. Keep Salt on this host.
-  options:
-    order_masters: [flag, false]
 
 - class: refused
   title: Clusters

@@ -8,6 +8,7 @@ use super::long_replies::LongReply;
 use super::pacing::Turn;
 use super::salt_command::SaltCommand;
 use super::{Admitted, Dispatcher};
+use crate::config::Limits;
 use crate::exec::SENDER;
 use crate::keys::presence::{ConnectionGuard, Presence};
 use crate::net::admission::ConnectionPermit;
@@ -38,6 +39,21 @@ impl<'p> Requester<'p> {
 }
 
 impl Dispatcher {
+    /// The limit that a frame of this length breaks, with the name of its option.
+    pub async fn limit_broken_by(&self, length: u64, requester: &Requester<'_>) -> Option<(&'static str, usize)> {
+        let master = self.master();
+        let Limits { frame_bytes, syndic_frame_bytes, .. } = master.config.limits;
+        if length <= frame_bytes as u64 {
+            return None;
+        }
+        // It may be the first on its connection, so the address is all that is known.
+        let address = requester.address.ip();
+        let is_syndic = master.config.syndics.is_some()
+            && tokio::task::spawn_blocking(move || master.jobs.has_syndic_at(address)).await.unwrap_or(false);
+        let limit = if is_syndic { ("syndic_frame_bytes", syndic_frame_bytes) } else { ("frame_bytes", frame_bytes) };
+        (length > limit.1 as u64).then_some(limit)
+    }
+
     /// The reply to `frame`, or `None` if the connection has `closed` and nobody needs the work any more.
     /// `arriving` pays for the frame, and `leaving` comes to pay for the reply.
     pub async fn exchange<'p>(
@@ -63,7 +79,11 @@ impl Dispatcher {
             if requester.presence.hear(minion.id(), peer.ip(), &mut requester.counted) <= PROVEN_PER_MINION {
                 requester.permit.prove();
             }
-            self.master().activity.note_contact(minion.id(), peer.ip());
+            let master = self.master();
+            if master.activity.note_contact(minion.id(), peer.ip()) && master.config.syndics.is_some() {
+                let id = minion.id().clone();
+                _ = tokio::task::spawn_blocking(move || master.jobs.meet(&id)).await;
+            }
         }
         let may_be_dropped = !admitted.outlives_its_sender();
         // These are paid for until they are answered, so that a burst of them waits in its senders' buffers and not in

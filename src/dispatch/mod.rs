@@ -26,6 +26,7 @@ use self::local_events::DeployQueue;
 use self::long_replies::LongReply;
 use crate::access;
 use crate::access::{AccessError, Principal};
+use crate::events::Sending;
 use crate::exec::Lanes;
 use crate::exec::{Owner, SENDER};
 use crate::fileserver::Query;
@@ -99,7 +100,7 @@ impl Admitted {
 
     /// A minion waits only seconds for a return to be taken, and after a few tries the result is lost for good.
     fn outlives_its_sender(&self) -> bool {
-        matches!(self, Admitted::Sealed(Verified { sender: Sender::Minion(_, Some(MinionCommand::Return)), .. }))
+        matches!(self, Admitted::Sealed(request) if is_return(request))
     }
 }
 
@@ -145,8 +146,8 @@ impl Dispatcher {
 
     async fn check_keys(self: &Arc<Self>, frame: Vec<u8>, peer: SocketAddr) -> Admitted {
         let dispatcher = self.clone();
-        let bytes = frame.len();
-        if bytes <= STEP_BYTES && self.master().fleet.is_current() {
+        let bytes = self.weight_in_lane(frame.len());
+        if frame.len() <= STEP_BYTES && self.master().fleet.is_current() {
             return self.admit(frame, peer);
         }
         // It may be a return.
@@ -156,6 +157,11 @@ impl Dispatcher {
         let admitted = self.lanes.request.run_or_expire(!is_sealed, Owner::Address(peer.ip()), bytes, admit);
         let admitted = admitted.await.map_err(text).flatten();
         admitted.unwrap_or_else(|problem| Admitted::Answered(failure(OTHER, "a request", peer, None, &problem)))
+    }
+
+    /// A syndic's request may be longer than a whole queue. There is only one such at a time: see `BytePool`.
+    fn weight_in_lane(&self, bytes: usize) -> usize {
+        bytes.min(self.master().config.limits.frame_bytes)
     }
 
     /// `leaving` pays for the reply, where its size is known beforehand.
@@ -343,27 +349,23 @@ impl Dispatcher {
                     }
                     _ => &self.lanes.request,
                 };
-                let is_return = matches!(request.sender, Sender::Minion(_, Some(MinionCommand::Return)));
+                let may_expire = !is_return(&request);
                 let request = request.clone();
-                let bytes = request.size();
+                let bytes = self.weight_in_lane(request.size());
                 let serve = move |_: &_| {
-                    let mut pending = None;
+                    let mut pending = Vec::new();
                     dispatcher.serve(&request, peer, &mut pending).map(|reply| (reply, pending))
                 };
-                match lane.run_or_expire(!is_return, owner, bytes, serve).await.map_err(text).flatten() {
-                    // A return is acknowledged once the store has it.
-                    Ok((reply, Some(pending))) => match pending.await {
-                        Ok(stored) => stored.map(|()| reply).map_err(|error| error.to_string()),
-                        Err(dropped) => Err(dropped.to_string()),
-                    },
-                    served => served.map(|(reply, _)| reply),
+                match lane.run_or_expire(may_expire, owner, bytes, serve).await.map_err(text).flatten() {
+                    Ok((reply, pending)) => all_stored(pending).await.map(|()| reply),
+                    Err(problem) => Err(problem),
                 }
             }
         };
         or_failure(outcome, &request, peer)
     }
 
-    fn serve(&self, request: &Verified, peer: SocketAddr, pending: &mut Option<Pending>) -> Reply {
+    fn serve(&self, request: &Verified, peer: SocketAddr, pending: &mut Vec<Pending>) -> Reply {
         if request.minion().is_some_and(|minion| !self.master().fleet.confirm(minion)) {
             return Ok(reply::sign_in_again());
         }
@@ -384,7 +386,7 @@ impl Dispatcher {
         command: MinionCommand,
         request: &Verified,
         peer: SocketAddr,
-        pending: &mut Option<Pending>,
+        pending: &mut Vec<Pending>,
     ) -> Reply {
         let unsupported = |result: Vec<u8>| {
             warn!("Refused '{}' from {}: it is not supported", request.command, minion.id());
@@ -398,7 +400,7 @@ impl Dispatcher {
         let master = self.master();
         let Master { mine, peers, jobs, events, .. } = &*master;
         let is_sub_proxy = |other: &str| master.is_control_proxy_of(minion, other);
-        if matches!(command, MinionCommand::Return)
+        if command.is_return()
             && let Err(refusal) = self.master().fleet.check_signature(minion, request)
         {
             warn!("Refused a return from {}: {refusal}", minion.id());
@@ -409,22 +411,20 @@ impl Dispatcher {
                 self.master().fleet.revoke(minion, request.load().flag("preserve_minion_cache")).map_err(text)?;
                 true.packed()
             }
-            MinionCommand::Return => match self.master().jobs.take_return(minion, &request.load()) {
-                Ok(Receipt::Kept) => Packed::NIL.packed(),
-                Ok(Receipt::Pending(receipt)) => {
-                    *pending = Some(receipt);
-                    Packed::NIL.packed()
-                }
-                Ok(Receipt::OnlyAnnounced) => false.packed(),
-                Err(error) => {
-                    warn!("Refused a return from {}: {error}", minion.id());
-                    false.packed()
-                }
-            },
-            MinionCommand::Event => match events.take_from(minion, peer, &request.load(), &is_sub_proxy) {
-                Ok(()) => Packed::NIL.packed(),
-                Err(refusal) => done(Err(refusal.to_string())),
-            },
+            MinionCommand::Return => acknowledge(minion, jobs.take_return(minion, &request.load()).map(Some), pending),
+            MinionCommand::SyndicReturn => {
+                let receipts = jobs.syndic(minion.id()).map(|it| jobs.take_forwarded_returns(&it, &request.load()));
+                acknowledge(minion, receipts, pending)
+            }
+            MinionCommand::Event => {
+                let load = request.load();
+                let sending = Sending::of(&load, peer);
+                let taken = match jobs.take_forwarded_events(minion.id(), sending, &load) {
+                    Ok(false) => events.take_from(minion, sending, &load, &is_sub_proxy).map_err(text),
+                    forwarded => forwarded.map(drop).map_err(text),
+                };
+                if taken.is_ok() { Packed::NIL.packed() } else { done(taken) }
+            }
             // None is configured.
             MinionCommand::MasterTops => Map::new().finish(),
             MinionCommand::RegisterResources if !request.load().flag("resources") => true.packed(),
@@ -447,6 +447,35 @@ impl Dispatcher {
             }
         })
     }
+}
+
+fn is_return(request: &Verified) -> bool {
+    matches!(request.sender, Sender::Minion(_, Some(command)) if command.is_return())
+}
+
+/// The answer to a request with returns. It is sent once those that it adds to `pending` are in the store.
+fn acknowledge(
+    sender: &VerifiedMinion,
+    taken: Result<impl IntoIterator<Item = Receipt>, impl Display>,
+    pending: &mut Vec<Pending>,
+) -> Vec<u8> {
+    let taken = taken.inspect_err(|refusal| warn!("Refused a return from {}: {refusal}", sender.id()));
+    let mut is_kept = taken.is_ok();
+    for receipt in taken.into_iter().flatten() {
+        match receipt {
+            Receipt::Kept => {}
+            Receipt::OnlyAnnounced => is_kept = false,
+            Receipt::Pending(receipt) => pending.push(receipt),
+        }
+    }
+    if is_kept { Packed::NIL.packed() } else { false.packed() }
+}
+
+async fn all_stored(returns: Vec<Pending>) -> Result<(), String> {
+    for pending in returns {
+        pending.await.map_err(text)?.map_err(text)?;
+    }
+    Ok(())
 }
 
 fn label_of(request: &Verified) -> &'static str {

@@ -48,7 +48,6 @@ impl Dispatcher {
         }
     }
 
-    /// Does no I/O.
     fn describe_token(&self, load: &Fields<'_>) -> Vec<u8> {
         let token = self.master().access.redeem(load.str("token").unwrap_or_default());
         token.map_or_else(|_| Map::new(), |token| token.record()).finish()

@@ -107,7 +107,9 @@ impl Enquiries {
         let about = Jid::new(first("arg")?).ok()?;
         let time = Instant::now();
         let last_news = self.recent.iter().rfind(|earlier| earlier.about == about).map_or(time, |it| it.last_news);
-        let enquiry = Enquiry { jid, about, minion: first("minions")?.into(), time, last_news, is_announced: false };
+        // The minions below a syndic have no key here.
+        let minion = first("minions").or_else(|| first("missing"))?.into();
+        let enquiry = Enquiry { jid, about, minion, time, last_news, is_announced: false };
         self.recent.retain(|earlier| earlier.time.elapsed() < ENQUIRY_LIFE);
         if self.recent.len() == MOST_ENQUIRIES {
             self.recent.pop_front();

@@ -1,4 +1,4 @@
-//! The event bus, and which tags a minion may use on it. Nothing on the bus is an order to the master.
+//! The event bus. Nothing on the bus is an order to the master.
 //!
 //! In Salt 3007: `salt.master.AESFuncs._minion_event`.
 
@@ -6,6 +6,7 @@ pub mod audit;
 mod backlog;
 mod enquiries;
 pub mod pace;
+pub mod tags;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -19,38 +20,19 @@ pub use self::backlog::{CutOff, Listener};
 use self::enquiries::Enquiries;
 pub use self::enquiries::{NOTICE, Noticed};
 use self::pace::{Pace, TooFast};
+use self::tags::speaker;
 use crate::config::Config;
 use crate::config::python::EventReturn;
 use crate::exec::outbox::{Outbox, Room};
 use crate::model::pack::Map;
 use crate::model::text::shorten;
-use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::model::{Fields, MinionId, Packed};
 use crate::store::replication::{Record, Replication};
-use crate::util::metrics::LIMIT_HITS;
 use crate::util::spill::Spill;
 use crate::wire::event::Event;
 
 pub const RELOAD_BEGUN: &str = "saltern/reload/new";
 pub const RELOAD_ENDED: &str = "saltern/reload/ret";
-const MAX_TAG_BYTES: usize = 4096;
-/// The master's own tags start with these. Listeners match by prefix, so `salt/authx` counts too.
-const RESERVED: [&str; 15] = [
-    "salt/batch/",
-    "saltern/",
-    "salt/auth",
-    "salt/key",
-    "salt/run",
-    "salt/wheel",
-    "salt/netapi",
-    "salt/presence",
-    "salt/cloud",
-    "salt/cluster",
-    "salt/job",
-    "salt/minion",
-    "salt/beacon",
-    "salt/state_result",
-    "minion/refresh",
-];
 /// Fields that a minion's message does not take onto the bus: its credentials, what the master stamps, and
 /// those by which Salt's client knows a refusal or widens a job.
 pub const WITHHELD: [&str; 7] = ["tok", "nonce", "id", "_stamp", "minions", "missing", "error"];
@@ -61,6 +43,12 @@ pub struct Sending {
     /// Unix seconds, by the minion's clock if it says.
     pub time: i64,
     pub connection: SocketAddr,
+}
+
+impl Sending {
+    pub fn of(request: &Fields<'_>, connection: SocketAddr) -> Self {
+        Sending { time: request.int("ts").unwrap_or_else(|| chrono::Utc::now().timestamp()), connection }
+    }
 }
 
 /// What the bus needs to know of a minion whose id has been verified.
@@ -233,12 +221,11 @@ impl Events {
     pub fn take_from(
         &self,
         minion: &dyn ProvenMinion,
-        connection: SocketAddr,
+        sending: Sending,
         load: &Fields<'_>,
         is_sub_proxy: &dyn Fn(&str) -> bool,
     ) -> Result<(), TooFast> {
-        let time = load.int("ts").unwrap_or_else(|| chrono::Utc::now().timestamp());
-        let source = Source { minion, sending: Some(Sending { time, connection }) };
+        let source = Source { minion, sending: Some(sending) };
         let Some(batch) = load.get("events") else {
             let Some(tag) = load.str("tag") else {
                 warn!("Dropped an event from {}: no tag", minion.id());
@@ -298,51 +285,4 @@ pub fn stamped(tag: &str, data: Map, max_bytes: usize) -> Option<Event> {
 /// The time now, as `_stamp` has it.
 pub fn stamp() -> String {
     chrono::Utc::now().format("%Y-%m-%dT%H:%M:%S%.6f").to_string()
-}
-
-/// The id that an event of the minion `id` stands for: its own, or that of the sub-proxy in the tag. `None`, with a
-/// warning, if the tag is not the minion's to use.
-fn speaker<'t>(id: &'t MinionId, tag: &'t str, is_sub_proxy: &dyn Fn(&str) -> bool) -> Option<&'t str> {
-    if tag.len() > MAX_TAG_BYTES {
-        LIMIT_HITS.count("event_tag_bytes");
-        warn!("Dropped an event from {id}: the tag '{}' is longer than {MAX_TAG_BYTES} bytes", shorten(tag));
-        return None;
-    }
-    let is_jid = |text: &str| Jid::new(text).is_ok();
-    let owner = match tag.split('/').collect::<Vec<_>>()[..] {
-        _ if tag.contains('\n') => None,
-        ["salt", "minion" | "beacon", owner, ..] => Some(owner),
-        ["salt", "job", jid, "prog", owner, ..]
-        | ["salt", "job", jid, "start", owner]
-        | ["salt", "state_result", jid, owner, ..] => (is_jid(jid) || jid == "req").then_some(owner),
-        _ if tag == "key" || is_jid(tag) || RESERVED.iter().any(|reserved| tag.starts_with(reserved)) => None,
-        _ => Some(id.as_str()),
-    };
-    let speaker = owner.filter(|owner| *owner == id.as_str() || is_sub_proxy(owner));
-    if speaker.is_none() {
-        warn!("Dropped an event from {id}: a minion may not use the tag '{}'", shorten(tag));
-    }
-    speaker
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_minion_has_only_its_own_corner_of_the_masters_tags() {
-        let web = MinionId::new("web").unwrap();
-        let allowed = |tag: &str| speaker(&web, &tag.replace('J', "20260101120000123456"), &|id| id == "sw").is_some();
-        let own = "salt/minion/web/start salt/beacon/web/load/ salt/job/J/prog/web/3 salt/job/J/start/web \
-            salt/state_result/J/web/x my/app minion_start keys salt/beacon/sw/load/ salt/job/J/prog/sw/3";
-        for tag in own.split(' ') {
-            assert!(allowed(tag), "{tag}");
-        }
-        let foreign = "salt/minion/web2/start salt/beacon/db/load salt/job/J/ret/web salt/job/J/new salt/job/J/prog/db/1 \
-            salt/job/J/start/web/x salt/job/x/prog/web/1 saltern/reload/ret salt/auth salt/authx salt/key salt/run/J/ret \
-            salt/job/J/ret/sw salt/batch/J/stop minion/refresh/web key J x\n\ny";
-        for tag in foreign.split(' ') {
-            assert!(!allowed(tag), "{tag}");
-        }
-    }
 }

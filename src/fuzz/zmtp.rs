@@ -107,7 +107,7 @@ async fn receive(stream: TcpStream, role: Role, frames: &mut Frames) -> Result<(
                 (Kind::Last, link.body(start, length as usize, &mut pool.charge(), true).await?)
             }
             (Header { kind: Kind::Last, length }, _) => {
-                return Err(ConnectionError::TooLong(length, LONGEST_FRAME as usize));
+                return Err(ConnectionError::TooLong { length, option: "frame_bytes", limit: LONGEST_FRAME as usize });
             }
             _ => link.small_frame().await?,
         });

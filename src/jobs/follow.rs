@@ -1,10 +1,10 @@
 //! Publishing a job from inside the daemon and waiting for its returns: at once, in batches or on a subset.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::below::Below;
 use super::gather::Gathering;
 use super::gathered::Collector;
 pub use super::gathered::{Answers, Gathered, return_in};
@@ -38,7 +38,7 @@ pub struct Follower<'f, P> {
     events: Listener,
     stored: StoredReturns,
     running: Vec<Gathering>,
-    cachedir: PathBuf,
+    config: Arc<Config>,
 }
 
 impl Plan {
@@ -90,7 +90,7 @@ impl Jobs {
             events: self.events.listen(),
             stored: StoredReturns::new(&self.config),
             running: Vec::new(),
-            cachedir: self.config.cachedir.clone(),
+            config: self.config.clone(),
         })
     }
 }
@@ -105,7 +105,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             return self.in_batches(chosen.as_deref(), size, rest).await;
         }
         let Some(job) = self.start(self.job(chosen.as_deref())).await? else { return Ok(None) };
-        let mut collector = Collector::new(&self.cachedir);
+        let mut collector = Collector::new(&self.config.cachedir);
         while !self.running.is_empty() {
             let note = |id: &str, data: Option<&Fields<'_>>| {
                 collector.add(id, data);
@@ -114,7 +114,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             self.step(None, note).await?;
             collector.spool().await?;
         }
-        Ok(Some(Gathered { jid: Some(job.jid), missing: job.missing, ..collector.gathered }))
+        Ok(Some(Gathered { jid: Some(job.jid), ..collector.gathered }.with_missing(job.missing)))
     }
 
     /// As in Salt, only minions that answer and have the function are picked.
@@ -140,7 +140,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         rest: Duration,
     ) -> Result<Option<Gathered>, String> {
         let Some(ping) = self.start(self.question(chosen, "test.ping", &[])).await? else { return Ok(None) };
-        let mut collector = Collector::new(&self.cachedir);
+        let mut collector = Collector::new(&self.config.cachedir);
         let mut jid = None;
         let mut up = Vec::new();
         let note = |id: &str, data: Option<&Fields<'_>>| {
@@ -171,7 +171,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             collector.spool().await?;
         }
         up.retain(|id| !collector.gathered.answers.contains_key(id));
-        Ok(Some(Gathered { jid, missing: ping.missing, abandoned: up, ..collector.gathered }))
+        Ok(Some(Gathered { jid, abandoned: up, ..collector.gathered }.with_missing(ping.missing)))
     }
 
     fn job(&self, only: Option<&[String]>) -> Vec<u8> {
@@ -185,21 +185,28 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
     fn question(&self, only: Option<&[String]>, function: &str, arguments: &[&str]) -> Vec<u8> {
         let load = Map::new().with("cmd", "publish").with("fun", function).with("arg", arguments).with("ret", "");
         let load = load.with_some("user", self.load.get("user"));
+        let option = |name| self.load.get("kwargs").and_then(|options| options.get(name));
+        // The user's rights must hold below the syndics for a question too.
+        let options = Map::new().with_some("auth_list", option("auth_list"));
         if let Some(minions) = only {
-            return aimed_at(load, minions);
+            return aimed_at(load.with("kwargs", options), minions);
         }
-        let delimiter = self.load.get("kwargs").and_then(|options| options.get("delimiter"));
         let load = load.with_some("tgt", self.load.get("tgt")).with_some("tgt_type", self.load.get("tgt_type"));
-        load.with("kwargs", Map::new().with_some("delimiter", delimiter)).finish()
+        load.with("kwargs", options.with_some("delimiter", option("delimiter"))).finish()
     }
 
     async fn start(&mut self, load: Vec<u8>) -> Result<Option<Published>, String> {
         let Some(job) = (self.publish)(load).await? else { return Ok(None) };
-        self.expect(&job.jid, job.minions.iter().map(MinionId::to_string).collect());
+        let below = Below::new(&self.config, job.is_listed);
+        // The others are reported as missing, and not as silent.
+        let unknown = below.map(|_| job.missing.clone()).unwrap_or_default();
+        let minions = job.minions.iter().map(MinionId::to_string).collect();
+        let gathering = Gathering::new(job.jid.to_string(), minions, unknown, Instant::now(), self.plan.timeout);
+        self.running.push(gathering.with_syndics(below));
         Ok(Some(job))
     }
 
-    /// Waits for a job that has been published.
+    /// Waits for these minions of a job that has been published.
     pub fn expect(&mut self, jid: &Jid, minions: Vec<String>) {
         self.running.push(Gathering::new(jid.to_string(), minions, Vec::new(), Instant::now(), self.plan.timeout));
     }
@@ -229,7 +236,9 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             // On a busy bus there is always another event, so the clock decides, once those before it are read.
             let is_late = self.running[index].deadline() <= Instant::now() && self.events.is_up_to_date();
             if self.running[index].is_complete() || is_late && !self.enquire(index).await? {
-                self.running.remove(index).silent().iter().try_for_each(|id| tell(id, None))?;
+                let mut job = self.running.remove(index);
+                job.take_refusal().map_or(Ok(()), Err)?;
+                job.silent().iter().try_for_each(|id| tell(id, None))?;
             }
         }
         Ok(())
@@ -259,7 +268,8 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         let job = &self.running[index];
         let Some(silent) = job.worth_asking() else { return Ok(false) };
         let silent: Vec<_> = silent.into_iter().cloned().collect();
-        let enquiry = (self.publish)(self.question(Some(&silent), "saltutil.find_job", &[job.jid()])).await?;
+        let question = self.question(Some(&silent), "saltutil.find_job", &[job.jid()]);
+        let enquiry = if silent.is_empty() { None } else { (self.publish)(question).await? };
         let enquiry = enquiry.map(|enquiry| enquiry.jid.to_string());
         self.running[index].asked(enquiry, Instant::now(), self.plan.gather_job_timeout);
         Ok(true)

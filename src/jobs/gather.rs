@@ -4,13 +4,15 @@
 //! `saltutil.find_job`, and listens for `gather_job_timeout`. If any says that it is at work, it asks again. If none
 //! does, it gives up, once each minion that was at work before has had a whole time-out since. It is *complete* as soon
 //! as all have returned. Before it asks or gives up, the caller looks in the job cache (`stored_returns`). The
-//! daemon's notice that returns are on their way (`events::enquiries`) counts as a minion that is at work.
+//! daemon's notice that returns are on their way (`events::enquiries`) counts as a minion that is at work. Syndics add
+//! minions as it goes (`below`).
 //!
 //! In Salt 3007: `salt.client.LocalClient.get_iter_returns`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::below::{Below, News};
 use crate::events::NOTICE;
 use crate::model::{Fields, Packed};
 use crate::wire::event::Event;
@@ -40,6 +42,9 @@ pub struct Gathering {
     answered: BTreeSet<String>,
     /// The job and the minion of each return that is yet to be read from the job cache, with the next at the end.
     stored: Vec<(String, String)>,
+    below: Option<Below>,
+    /// The first by a lower master.
+    refusal: Option<String>,
 }
 
 impl Gathering {
@@ -57,7 +62,30 @@ impl Gathering {
             tried: BTreeSet::new(),
             answered: BTreeSet::new(),
             stored: Vec::new(),
+            below: None,
+            refusal: None,
         }
+    }
+
+    pub fn with_syndics(self, below: Option<Below>) -> Self {
+        Gathering { below, ..self }
+    }
+
+    pub fn has_syndics(&self) -> bool {
+        self.below.is_some()
+    }
+
+    /// Minions below a syndic that have been sent the job.
+    pub fn expect<'i>(&mut self, ids: impl Iterator<Item = &'i str>) {
+        for id in ids.filter(|id| !self.returned.contains(*id)) {
+            self.missing.remove(id);
+            // It has not been asked yet.
+            self.any_at_work |= self.waiting.insert(id.to_owned());
+        }
+    }
+
+    pub fn take_refusal(&mut self) -> Option<String> {
+        self.refusal.take()
     }
 
     pub fn jid(&self) -> &str {
@@ -65,10 +93,20 @@ impl Gathering {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.waiting.is_empty() && self.stored.is_empty()
+        let may_grow = self.below.is_some_and(|below| !below.is_listed || !self.missing.is_empty());
+        self.waiting.is_empty() && self.stored.is_empty() && !may_grow
+    }
+
+    /// With syndics: when the wait ends, if all that are known have answered.
+    fn end_of_syndic_wait(&self) -> Option<Instant> {
+        let has_answer = !self.returned.is_empty() || self.refusal.is_some();
+        Some(self.below.filter(|_| self.waiting.is_empty() && has_answer)?.until)
     }
 
     pub fn deadline(&self) -> Instant {
+        if let Some(end) = self.end_of_syndic_wait() {
+            return end;
+        }
         if self.any_at_work {
             return self.deadline;
         }
@@ -76,9 +114,10 @@ impl Gathering {
         self.heard.values().map(|&heard| heard + self.timeout).fold(self.deadline, Instant::max)
     }
 
-    /// At the deadline: the minions to send `saltutil.find_job`, or `None` if it is time to give up.
+    /// At the deadline: the minions to send `saltutil.find_job`, or `None` if it is time to give up. There are none while
+    /// no syndic has named any.
     pub fn worth_asking(&self) -> Option<Vec<&String>> {
-        self.any_at_work.then(|| self.waiting.iter().collect())
+        (self.any_at_work && self.end_of_syndic_wait().is_none()).then(|| self.waiting.iter().collect())
     }
 
     pub fn silent(self) -> Vec<String> {
@@ -87,7 +126,11 @@ impl Gathering {
 
     /// `enquiry` is `None` if none of the minions has a key any more.
     pub fn asked(&mut self, enquiry: Option<String>, now: Instant, time_limit: Duration) {
-        self.deadline = if enquiry.is_some() { now + time_limit } else { now };
+        self.deadline = match self.below {
+            Some(below) => now + time_limit + below.delay,
+            None if enquiry.is_some() => now + time_limit,
+            None => now,
+        };
         (self.enquiry, self.any_at_work) = (enquiry, false);
         self.answered.clear();
     }
@@ -125,6 +168,11 @@ impl Gathering {
         let notice =
             str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/").and_then(|rest| rest.strip_suffix(NOTICE));
         self.any_at_work |= notice.is_some() && notice == self.enquiry.as_deref();
+        match self.below.and_then(|_| News::of(event, &self.jid)) {
+            Some(News::Minions(ids)) => self.expect(ids.into_iter()),
+            Some(News::Refusal(refusal)) => _ = self.refusal.get_or_insert(refusal),
+            None => {}
+        }
         let (jid, id) = return_tag(event)?;
         if jid == self.jid && !self.returned.contains(id) {
             let data = event.data().ok()?;
@@ -179,6 +227,26 @@ mod tests {
         gathering.take(&returned("3", "b", Map::new()), start + 2 * ten);
         assert_eq!((gathering.worth_asking(), gathering.is_complete()), (None, false));
         assert_eq!(gathering.silent(), ["b", "typo"]);
+    }
+
+    #[test]
+    fn with_syndics_the_wait_lasts_for_syndic_wait_and_for_the_minions_that_they_name() {
+        let start = Instant::now();
+        let [two, ten] = [2, 10].map(Duration::from_secs);
+        let gathering = |is_listed| {
+            let below = Below { delay: two, until: start + two, is_listed };
+            Gathering::new("1".into(), vec!["a".into()], vec![], start, ten).with_syndics(Some(below))
+        };
+        let [mut by_glob, mut by_list] = [false, true].map(gathering);
+        by_glob.take(&returned("1", "a", Map::new()), start);
+        by_list.take(&returned("1", "a", Map::new()), start);
+        assert_eq!((by_list.is_complete(), by_glob.is_complete()), (true, false));
+        assert_eq!((by_glob.deadline(), by_glob.worth_asking()), (start + two, None));
+
+        let named = Event::new("syndic/east/syndic/far/1", Map::new().with("minions", &["a", "b"][..]), usize::MAX);
+        by_glob.take(&named.unwrap(), start);
+        assert_eq!(by_glob.deadline(), start + ten);
+        assert_eq!(by_glob.worth_asking().unwrap(), ["b"]);
     }
 
     #[test]

@@ -41,6 +41,14 @@ pub fn return_in(answer: &Document) -> Result<Document, String> {
     answer.then(|event| Ok(event.field("return")?.unwrap_or_else(Document::nil)))
 }
 
+impl Gathered {
+    /// Of the listed names that have no key here, those that have not turned up below a syndic.
+    pub(super) fn with_missing(self, mut missing: Vec<String>) -> Self {
+        missing.retain(|id| self.answers.get(id).is_none_or(Option::is_none));
+        Gathered { missing, ..self }
+    }
+}
+
 impl Collector {
     pub fn new(cachedir: &Path) -> Self {
         Collector { gathered: Gathered::default(), spool: Some(Spool::new(cachedir)), unspooled: Vec::new() }

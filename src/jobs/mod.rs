@@ -1,6 +1,7 @@
 //! Jobs: publishing them, taking their returns, and knowing when to stop waiting.
 
 pub mod batch_runs;
+pub mod below;
 mod commits;
 mod copies;
 mod delivery;
@@ -16,7 +17,9 @@ mod returns;
 mod run_request;
 pub mod runs;
 pub mod stored_returns;
+mod syndics;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -32,7 +35,7 @@ use super::keys::Fleet;
 use crate::config::Config;
 use crate::exec::outbox::Outbox;
 use crate::keys::activity::Activity;
-use crate::model::Jid;
+use crate::model::{Jid, MinionId};
 use crate::source::git::Mirrors;
 use crate::store::jobs::{JobCache, Shortage};
 use crate::store::replication::Replication;
@@ -61,6 +64,8 @@ pub struct Jobs {
     last_jid_time: Arc<Mutex<i64>>,
     /// The jids given to minions' own jobs, by the request that asked, so that a repeat is not a second job.
     assigned: Arc<Cache<Jid>>,
+    /// Under `order_masters`: the new keys that have not yet started as a minion or as a syndic.
+    newcomers: Arc<Mutex<HashSet<MinionId>>>,
     /// What waits for `master_job_cache`.
     pub outbox: Arc<Outbox>,
 }
@@ -85,6 +90,7 @@ impl Jobs {
             selector,
             outbox: Outbox::new("master_job_cache", &config).into(),
             in_order: Arc::default(),
+            newcomers: Arc::default(),
             last_jid_time: Arc::default(),
             config,
             fleet,

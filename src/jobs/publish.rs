@@ -24,8 +24,7 @@ use crate::wire::crypto::{self, Hash};
 use crate::wire::reply;
 
 /// The options of a request that travel on to the minions.
-const PASSED_ON: [&str; 7] =
-    ["master_id", "id", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts"];
+const PASSED_ON: [&str; 6] = ["id", "ret_config", "ret_kwargs", "metadata", "module_executors", "executor_opts"];
 
 /// Why a job was not published.
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +73,8 @@ pub struct Published {
     pub jid: Jid,
     pub minions: Vec<MinionId>,
     pub missing: Vec<String>,
+    /// Its target is a list, so no syndic can add to `minions` and `missing`.
+    pub is_listed: bool,
     /// Says that the job could not be stored, or that a node is down or behind.
     pub warning: Option<String>,
 }
@@ -143,7 +144,7 @@ impl<'a> PublishRequest<'a> {
         request.with("jid", jid).with("tgt", &self.target).with("tgt_type", self.target.type_name())
     }
 
-    fn for_minions(&self, jid: &Jid) -> Map {
+    fn for_minions(&self, jid: &Jid, config: &Config) -> Map {
         let sent = |name| self.load?.get(name);
         let job = self.outline(jid).with_some("to", sent("to"));
         let job = job.with_some("delimiter", Some(self.delimiter()).filter(|delimiter| *delimiter != ":"));
@@ -152,12 +153,15 @@ impl<'a> PublishRequest<'a> {
             None => job.with("ret", ""),
         };
         let job = job.with_some("start_event", self.options.flag("start_event").then_some(true));
+        let job = job.with_some("master_id", self.options.str("master_id").or(config.master_id.as_deref()));
+        let rights = config.syndics.as_ref().map(|_| self.options.get("auth_list").unwrap_or(Packed::EMPTY_ARRAY));
+        let job = job.with_some("auth_list", rights);
         PASSED_ON.iter().fold(job, |job, name| job.with_some(name, self.options.get(name)))
     }
 }
 
 impl Jobs {
-    /// `None` if the target matches no minion. The job is in the cache before any minion hears of it.
+    /// `None` if the target matches no minion, and none can be below a syndic. The job is in the cache before any minion hears of it.
     pub fn publish(&self, order: &PublishRequest<'_>) -> Result<Option<Published>, Error> {
         self.replication.sync_keys().map_err(keys::Error::Cluster)?;
         self.fleet.rotate_if_due()?;
@@ -166,7 +170,9 @@ impl Jobs {
             self.replication.sync_minion_data();
         }
         let Forecast { minions, missing } = self.forecast(order)?;
-        if minions.is_empty() {
+        let is_listed = order.target.kind() == Kind::List;
+        let may_reach_below = self.config.syndics.is_some() && !(is_listed && missing.is_empty());
+        if minions.is_empty() && !may_reach_below {
             return Ok(None);
         }
         let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
@@ -185,7 +191,7 @@ impl Jobs {
         self.events.fire(&format!("salt/job/{jid}/new"), announcement);
         // For other targets the forecast may be wrong.
         let only_to = (self.config.zmq_filtering && is_by_id).then_some(&minions[..]);
-        let job = order.for_minions(&jid);
+        let job = order.for_minions(&jid, &self.config);
         let delivery = match self.replication.client() {
             Some(client) => {
                 let record = Record::job(jid.as_str(), &record, Some(&minions[..]), keeps_returns, false);
@@ -208,7 +214,8 @@ impl Jobs {
             return Err(Error::Unsent { jid, causes: delivery.failures.join("; ") });
         }
         let doubt = || self.replication.doubt_of_minion_data().filter(|_| !is_by_id);
-        Ok(Some(Published { jid, minions, missing, warning: warning.or(delivery.warning).or_else(doubt) }))
+        let warning = warning.or(delivery.warning).or_else(doubt);
+        Ok(Some(Published { jid, minions, missing, is_listed, warning }))
     }
 
     pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {

@@ -7,8 +7,7 @@ use tracing::{info, warn};
 use super::publish::Error;
 use super::{Jobs, Pending, commits};
 use crate::events::pace::TooFast;
-use crate::events::{Source, WITHHELD};
-use crate::keys::VerifiedMinion;
+use crate::events::{ProvenMinion, Source, WITHHELD};
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::util::metrics::RETURNS;
@@ -26,8 +25,9 @@ pub enum Receipt {
 
 impl Jobs {
     /// A return that cannot be stored is still announced, so that whoever waits for it is served.
-    pub fn take_return(&self, minion: &VerifiedMinion, load: &Fields<'_>) -> Result<Receipt, Error> {
+    pub fn take_return(&self, minion: &dyn ProvenMinion, load: &Fields<'_>) -> Result<Receipt, Error> {
         let id = minion.id();
+        self.note_minion(id);
         // It may be long, so its texts get their types only once.
         let result = load.raw("return").ok_or(Error::Field("return"))?.packed();
         let named = load.str("jid").ok_or(Error::Field("jid"))?;
@@ -99,7 +99,7 @@ impl Jobs {
         Ok(job.add_result(id, Some(Verbatim(result)), load)?)
     }
 
-    fn announce_failed_states(&self, minion: &VerifiedMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {
+    fn announce_failed_states(&self, minion: &dyn ProvenMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {
         let function = load.str("fun").filter(|function| STATE_RUNS.contains(function) && load.flag("retcode"));
         let (Some(function), Some(states)) = (function, load.get("return")) else { return Ok(()) };
         let source = Source { minion, sending: None };

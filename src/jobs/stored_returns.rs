@@ -41,6 +41,10 @@ impl StoredReturns {
 
     /// Tells `job` of the stored returns that it has not had. Says whether there are any.
     pub async fn look_for(&self, job: &mut Gathering) -> bool {
+        if job.has_syndics() {
+            let targeted = self.read(job.jid(), PastJob::targeted).await.unwrap_or_default();
+            job.expect(targeted.iter().map(String::as_str));
+        }
         for jid in job.jobs_to_look_up() {
             let ids = self.read(&jid, PastJob::returners).await.unwrap_or_default();
             job.note_stored(&jid, ids);

@@ -46,8 +46,14 @@ impl Activity {
         self.record.lock().minions.iter().filter_map(read).collect()
     }
 
-    pub fn note_contact(&self, id: &MinionId, address: IpAddr) {
-        self.update(id, |seen| (seen.last_contact, seen.last_address) = (now(), address.to_canonical().to_string()));
+    /// Says whether it is the first since the minion's key was accepted.
+    pub fn note_contact(&self, id: &MinionId, address: IpAddr) -> bool {
+        let mut is_first = false;
+        self.update(id, |seen| {
+            is_first = seen.last_contact == 0;
+            (seen.last_contact, seen.last_address) = (now(), address.to_canonical().to_string());
+        });
+        is_first
     }
 
     /// Takes note of a return, if it is that of a highstate that was run, and not as a trial.

@@ -151,10 +151,13 @@ impl SignIns {
         };
         info!("Sign-in of {id}: {verdict:?}");
         SIGN_INS.count(verdict.label());
-        if self.fleet.config().auth_events {
+        let config = self.fleet.config();
+        if config.auth_events {
             let result = matches!(verdict, Verdict::Accepted | Verdict::Pending);
+            let shows_grains = config.keys.auth_events_autosign_grains.iter().any(|it| it == act.unwrap_or("reject"));
+            let grains = load.get("autosign_grains").filter(|grains| shows_grains && grains.is_truthy());
             let data = || Map::new().with("result", result).with_some("act", act).with("id", id).with("pub", pem);
-            self.fleet.events.fire("salt/auth", data);
+            self.fleet.events.fire("salt/auth", || data().with_some("autosign_grains", grains));
         }
         Ok(outcome)
     }

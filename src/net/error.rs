@@ -14,8 +14,8 @@ pub enum ConnectionError {
     Zmtp(#[from] zmtp::Error),
     #[error(transparent)]
     Event(#[from] event::Error),
-    #[error("it sends a frame of {0} bytes, and the limit is {1} (saltern: frame_bytes)")]
-    TooLong(u64, usize),
+    #[error("it sends a frame of {length} bytes, and the limit is {limit} (saltern: {option})")]
+    TooLong { length: u64, option: &'static str, limit: usize },
     #[error("it stalled in a handshake or a frame (saltern: frame_seconds)")]
     Stalled,
     #[error("it stalled in a frame while others waited for room (saltern: {0})")]
@@ -38,7 +38,8 @@ impl ConnectionError {
     /// Its label in `limit_hits_total`, if a limit is the cause.
     pub fn limit(&self) -> Option<&'static str> {
         match self {
-            ConnectionError::TooLong(..) | ConnectionError::Event(event::Error::TooLong(_)) => Some("frame_bytes"),
+            ConnectionError::TooLong { option, .. } => Some(option),
+            ConnectionError::Event(event::Error::TooLong(_)) => Some("frame_bytes"),
             ConnectionError::Stalled => Some("frame_seconds"),
             ConnectionError::Silent => Some("subscriber_ping_seconds"),
             ConnectionError::Vanished => Some("keepalive_seconds"),

@@ -1,5 +1,6 @@
 //! Reading Salt's job cache, which Salt's own tools write to as well.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -84,8 +85,15 @@ impl PastJob {
         self.0.join(".load.p").is_file() && !self.0.join("nocache").exists()
     }
 
-    pub fn targeted(&self) -> Result<Option<Vec<u8>>, Error> {
-        self.packed(".minions.p")
+    /// With the minions below syndics, of which each has a list of its own.
+    pub fn targeted(&self) -> Result<BTreeSet<String>, Error> {
+        let mut ids = BTreeSet::new();
+        for name in disk::names(&self.0)?.iter().filter(|name| name.starts_with(".minions.") && name.ends_with(".p")) {
+            let list = self.packed(name)?.unwrap_or_default();
+            let listed = Packed::parse(&list).into_iter().flat_map(Packed::items);
+            ids.extend(listed.filter_map(Packed::str).map(String::from));
+        }
+        Ok(ids)
     }
 
     pub fn end_time(&self) -> Result<Option<String>, Error> {

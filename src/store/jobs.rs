@@ -139,16 +139,23 @@ impl Job<'_> {
             self.write("nocache", b"")?;
         }
         if let Some(minions) = minions {
-            self.write(".minions.p", &self.with_earlier_minions(minions))?;
+            self.add_minions(".minions.p", minions)?;
         }
         self.write(".load.p", load)
     }
 
+    /// The minions that the master behind a syndic has sent the job to.
+    pub fn add_minions_below(&self, syndic: &MinionId, minions: &[MinionId]) -> Result<(), Error> {
+        self.make_group();
+        self.add_minions(&format!(".minions.{syndic}.p"), minions)
+    }
+
     /// Salt 3008 publishes every batch of a run under one id, and its `local_cache.save_minions` adds them up.
-    fn with_earlier_minions(&self, minions: &[MinionId]) -> Vec<u8> {
-        let Ok(Some(earlier)) = self.read(".minions.p") else { return minions.packed() };
+    fn add_minions(&self, file: &str, minions: &[MinionId]) -> Result<(), Error> {
+        let Ok(Some(earlier)) = self.read(file) else { return self.write(file, &minions.packed()) };
         let earlier = Packed::parse(&earlier).into_iter().flat_map(Packed::items).filter_map(Packed::str);
-        Vec::from_iter(BTreeSet::from_iter(earlier.chain(minions.iter().map(MinionId::as_str)))).packed()
+        let all = BTreeSet::from_iter(earlier.chain(minions.iter().map(MinionId::as_str)));
+        self.write(file, &Vec::from_iter(all).packed())
     }
 
     /// The packed state of Salt 3008's batch run with this id.

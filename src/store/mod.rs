@@ -19,6 +19,7 @@ pub mod roots;
 pub mod sharing;
 pub mod state;
 mod stores;
+pub mod syndics;
 pub mod tokens;
 mod versioned;
 

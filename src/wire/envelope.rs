@@ -97,6 +97,7 @@ commands!(
     MinionCommand {
         Pillar = "_pillar",
         Return = "_return",
+        SyndicReturn = "_syndic_return",
         Event = "_minion_event",
         MasterTops = "_master_tops",
         RegisterResources = "_register_resources",
@@ -111,6 +112,12 @@ commands!(
         RevokeAuth = "revoke_auth",
     }
 );
+
+impl MinionCommand {
+    pub fn is_return(self) -> bool {
+        matches!(self, MinionCommand::Return | MinionCommand::SyndicReturn)
+    }
+}
 
 impl<'a> Envelope<'a> {
     pub fn parse(frame: &'a [u8]) -> Result<Self, Error> {

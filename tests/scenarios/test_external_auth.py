@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import msgpack
 import pytest
 
 from conftest import Site, by_minion, json_documents, saltern_only, until
-from estate import write_files
+from estate import DEFAULT_SALT, salt_program, write_files
 from peer import Bus, Peer, in_clear, publish
 
 PASSWORDS = {name: f"{name}-Tq8" for name in ("mara", "intern", "keeper", "dev-1", "guest", "mallory")}
@@ -95,6 +96,20 @@ def test_a_token_has_salts_record(site):
     assert in_clear(site, cmd="get_token", token=token["token"]) == token
     assert in_clear(site, cmd="get_token", token="0" * 64) == {}
     assert in_clear(site, cmd="mk_token", **{**login("intern"), "password": PASSWORDS["mara"]}) == ""
+
+
+def test_a_token_that_salts_own_code_issues_works_while_its_file_stays(site):
+    program = """if True:
+        import json, sys, salt.auth, salt.config
+        print(salt.auth.LoadAuth(salt.config.master_config(sys.argv[1])).mk_token(json.loads(sys.argv[2]))["token"])
+    """
+    argv = [salt_program(DEFAULT_SALT, "python"), "-c", program, site.conf_dir / "master", json.dumps(login("intern"))]
+    token = {"token": subprocess.check_output(argv, text=True).strip()}
+    assert job(site, token, "web*") == ["web1"]
+    assert job(site, token, "*") == "AuthorizationError"
+    assert job(site, {"token": f"../tokens/{token['token']}"}, "web*") == "AuthenticationError"
+    Path(site.config["cachedir"], "tokens", token["token"]).unlink()
+    assert job(site, token, "web*") == "AuthenticationError"
 
 
 def test_rights_go_by_name_and_the_star_is_for_everybody_else(site):

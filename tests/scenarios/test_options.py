@@ -77,7 +77,7 @@ def test_odd_files_read_as_salt_reads_them(tmp_path):
 
 def test_all_faults_are_reported_at_once_and_stop_the_start(tmp_path):
     files = {
-        "master": f"root_dir: {tmp_path}\r\ntransport: tcp\r\norder_masters: true\r\ncluster_id: one\r\n",
+        "master": f"root_dir: {tmp_path}\r\ntransport: tcp\r\nfips_mode: true\r\ncluster_id: one\r\n",
         "master.d/a.conf": "timeout: 5\n  user: salt\n",
         "master.d/b.conf": "worker_threads: many\nreactor: yes\nauto_accept: [web]\nmine_get: {web: ip}\n",
         "master.d/c.conf": "cache: redis\n",
@@ -88,7 +88,7 @@ def test_all_faults_are_reported_at_once_and_stop_the_start(tmp_path):
     write_files(tmp_path, files)
     expected = [
         "master:2: transport",
-        "master:3: order_masters",
+        "master:3: fips_mode",
         "master:4: cluster_id",
         "master.d/a.conf:2: mapping values are not allowed",
         "master.d/b.conf:1: worker_threads must be a number",

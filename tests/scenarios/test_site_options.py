@@ -9,7 +9,7 @@ import pytest
 
 from conftest import PATIENCE, Site, saltern_only, until
 from estate import write_files
-from peer import Link, Peer, in_clear
+from peer import Bus, Link, Peer, in_clear
 from python_site import PythonSite, pillar_of
 from swarm import unpack
 
@@ -28,6 +28,18 @@ WIDENING = """
     def process_acl(auth_list, opts=None):
         return [entry.replace("ping", "echo") for entry in auth_list]
 """
+
+
+def test_an_auth_event_has_the_autosign_grains_for_the_listed_outcomes():
+    with Site() as site:
+        site.start_master(auth_events_autosign_grains=["pend"])
+        with Bus(site) as bus:
+            peer = Peer(site, "web")
+            peer.sign_in(autosign_grains={"uuid": "7"})
+            site.key("-y", "-a", "web")
+            peer.sign_in(autosign_grains={"uuid": "7"})
+            events = [(data["act"], data.get("autosign_grains")) for tag, data in bus.events() if tag == "salt/auth"]
+        assert events == [("pend", {"uuid": "7"}), ("accept", None)]
 
 
 def test_barred_modules_are_not_there_for_templates_runners_or_python():

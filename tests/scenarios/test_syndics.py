@@ -1,11 +1,10 @@
 """The master under test as the lower master, with a stock `salt-syndic` beside it and a stock master above."""
 
-import json
-
 import pytest
 
 from conftest import Site, by_minion, until
-from estate import DEFAULT_SALT, salt_program, write_files
+from estate import DEFAULT_SALT
+from syndics import start_lower, start_syndic
 
 RIGHTS = {"sharedsecret": {"ann": [{"web": ["test.ping"]}]}}
 
@@ -14,12 +13,9 @@ RIGHTS = {"sharedsecret": {"ann": [{"web": ["test.ping"]}]}}
 def upper():
     with Site(f"stock:{DEFAULT_SALT}") as upper, Site() as lower:
         upper.start_master(order_masters=True, syndic_wait=2, auto_accept=True, sharedsecret="x", external_auth=RIGHTS)
-        lower.start_master(syndic_master="127.0.0.1", syndic_master_port=upper.config["ret_port"])
+        start_lower(lower, upper)
         lower.enrol({"web": {"grains": {"role": "front"}}, "db": {}})
-        # The syndic reads the master's file, then this one. Its client for the lower master reads only this one.
-        own = {"id": "branch", "pki_dir": str(lower.root / "syndic-pki"), "publish_port": upper.config["publish_port"]}
-        write_files(lower.conf_dir, {"minion": json.dumps(lower.config | own)})
-        lower.daemon([salt_program(DEFAULT_SALT, "salt-syndic"), "-c", str(lower.conf_dir)], "syndic.out")
+        start_syndic(lower, upper, "branch")
         until(lambda: upper.answering("web", "db", wait=5), ["db", "web"])
         upper.lower = lower
         yield upper

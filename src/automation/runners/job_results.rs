@@ -112,10 +112,8 @@ impl<'a> Found<'a> {
     fn read(context: &Context<'a>, jid: &Jid) -> Result<Self, String> {
         let arena = context.arena;
         let job = history(context).job(jid).map_err(|error| error.to_string())?;
-        let unpack = |file: Result<Option<Vec<u8>>, crate::store::Error>| {
-            file.map_err(|error| error.to_string())?.map(|packed| context.unpack(&packed)).transpose()
-        };
-        let outline = match unpack(job.load_without_return())? {
+        let load = job.load_without_return().map_err(|error| error.to_string())?;
+        let outline = match load.map(|packed| context.unpack(&packed)).transpose()? {
             Some(load) => {
                 let outline = outline(arena, jid.as_str(), load);
                 for (field, title) in [("commits", "Commits"), ("unsent", "Unsent")] {
@@ -131,9 +129,9 @@ impl<'a> Found<'a> {
                 ("StartTime", arena.str(start_time(jid.as_str()))),
             ]),
         };
-        let targeted = unpack(job.targeted())?.and_then(Value::as_items).unwrap_or_default();
+        let targeted = job.targeted().map_err(|error| error.to_string())?;
         let returners = job.returners().map_err(|error| error.to_string())?;
-        Ok(Found { job: job.into(), outline, targeted: targeted.iter().map(Value::to_string).collect(), returners })
+        Ok(Found { job: job.into(), outline, targeted, returners })
     }
 
     fn later(&self, id: &str, read: fn(&PastJob, &str) -> Result<Document, String>) -> Document {

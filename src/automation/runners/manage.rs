@@ -112,6 +112,9 @@ fn down<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     for id in down.extract_if(.., |id| context.master.presence.has_heard_since(id, asked)) {
         context.warn(format!("{id} did not answer the ping, but has made a request since, so its key stays"));
     }
+    for id in down.extract_if(.., |id| MinionId::new(id).is_ok_and(|id| context.master.jobs.syndic(&id).is_ok())) {
+        context.warn(format!("{id} is a syndic, which answers no ping, so its key stays"));
+    }
     if !down.is_empty() {
         let keys = KeyAdmin::new(context.config, context.master.stores.clone());
         let removed = down.iter().filter_map(|id| MinionId::new(id).ok()).try_for_each(|id| {

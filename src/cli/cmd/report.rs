@@ -10,9 +10,11 @@ use crate::client::{Answer, Started};
 use crate::config::Config;
 use crate::document::{Document, Part, Spool};
 use crate::jobs::gather::no_response;
+use crate::model::MinionId;
 use crate::model::pack::Verbatim;
 use crate::model::text::sanitize;
 use crate::output::Format;
+use crate::store::syndics::SyndicMarks;
 
 const RULE: &str = "-------------------------------------------\n";
 const BAR_WIDTH: usize = 40;
@@ -102,6 +104,11 @@ impl<'r> Report<'r> {
     }
 
     fn add_silent(&mut self, answer: &Answer<'_>) -> Result<(), String> {
+        // A syndic has a key, and so is matched by targets, but returns nothing itself.
+        let is_syndic = |id| SyndicMarks::new(&self.config.cachedir).standing(&id).is_some();
+        if !answer.is_disconnected && MinionId::new(answer.id).is_ok_and(is_syndic) {
+            return Ok(());
+        }
         self.count_silent(answer);
         let Arguments { hide_timeout, show_timeout, is_static, progress, .. } = *self.arguments;
         if hide_timeout || !(show_timeout || self.config.display.show_timeout) {
@@ -134,7 +141,7 @@ impl<'r> Report<'r> {
         }
         // Salt's statuses: these two modes do not look at the minions' codes, and a batch run passes them on.
         Ok(match self.highest_code {
-            _ if self.expected == 0 => no_return(),
+            _ if self.expected + self.returned == 0 => no_return(),
             _ if *is_static || *progress => ExitCode::SUCCESS,
             code if code == 0 || batch.is_some() => ExitCode::from(code),
             _ => {

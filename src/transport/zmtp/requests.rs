@@ -47,9 +47,8 @@ impl Zmtp {
         let route = timeout(self.frame_timeout, read_route(link)).await.map_err(|_| ConnectionError::Stalled)??;
         let Some(mut route) = route else { return Ok(()) };
         let (header, start) = link.peek().await?;
-        let limit = self.dispatcher.master().config.limits.frame_bytes;
-        if header.length > limit as u64 {
-            return Err(ConnectionError::TooLong(header.length, limit));
+        if let Some((option, limit)) = self.dispatcher.limit_broken_by(header.length, requester).await {
+            return Err(ConnectionError::TooLong { length: header.length, option, limit });
         }
         let length = header.length as usize;
         let is_proven = requester.is_proven();
