@@ -47,6 +47,21 @@ groups:
           summary: "{{ $labels.remote }} has not been fetched for over half an hour"
           description: "`master status` gives the cause. The last good commits are served."
 
+      - alert: SalternGitPinned
+        expr: saltern_git_pinned > 0
+        for: 4h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.remote }} has been pinned for hours, so what is pushed is not served"
+          description: "`master git log` says by whom. `master git unpin` ends it."
+
+      - alert: SalternCommitHeld
+        expr: saltern_git_held > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A commit of {{ $labels.remote }} is held back, since pillars would fail with it"
+          description: "`master status` gives the errors."
+
       - alert: SalternOverloaded
         expr: increase(saltern_lane_refusals_total[10m]) > 0
         labels: {severity: warning}

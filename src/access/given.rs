@@ -76,17 +76,21 @@ impl Access {
             if self.latest_rights.is_current(&holder) {
                 continue;
             }
-            let asked = match self.asks_python_about(&holder) {
-                true => ask(&self.python, &holder.eauth, &holder.name, None, &holder.groups),
-                false => Ok(None),
-            };
-            let given = asked.unwrap_or_else(|problem| {
+            let given = self.rights_now(&holder).unwrap_or_else(|problem| {
                 outcome = Err(format!("The tokens of {} give no rights for now: {problem}", shorten(&holder.name)));
                 Some(Arc::new(GivenRights::none()))
             });
             self.latest_rights.note(holder, given);
         }
         outcome
+    }
+
+    /// Blocks.
+    pub(super) fn rights_now(&self, holder: &Principal) -> Result<Given, String> {
+        match self.asks_python_about(holder) {
+            true => ask(&self.python, &holder.eauth, &holder.name, None, &holder.groups),
+            false => Ok(None),
+        }
     }
 
     pub(super) fn has_changing_rights(&self, holder: &Principal) -> bool {

@@ -9,7 +9,9 @@ use crate::config::acl::{Condition, Grant, Pattern};
 use crate::model::regex::Regex;
 use crate::model::target::{Expanded, Kind};
 use crate::model::text::shorten;
-use crate::model::{Arena, Fields, Packed, Value};
+use crate::model::{Arena, Fields, MinionId, Packed, Value};
+use crate::store::minion_data::Part;
+use crate::store::syndics::SyndicMarks;
 use crate::targeting;
 use crate::targeting::{Selector, Target};
 
@@ -49,7 +51,14 @@ pub fn check(
     let target = target.map_err(targeting::Error::from)?;
     let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter")?.str());
     let delimiter = delimiter.filter(|given| !given.is_empty()).unwrap_or(":");
-    let minions = selector.select(Target { kind: target.kind(), text: target.expression(), delimiter })?;
+    // A syndic's key runs no job here. A minion below may have its id, and that one's master checks the rights.
+    let is_only_syndic = |id: &MinionId| {
+        config.syndics.is_some()
+            && SyndicMarks::new(config).standing(id).is_some()
+            && matches!(selector.cached(id, Part::Grains), Ok(None))
+    };
+    let mut minions = selector.select(Target { kind: target.kind(), text: target.expression(), delimiter })?;
+    minions.retain(|id| !is_only_syndic(id));
     let select = |text| selector.select(Target { kind: Kind::named("compound")?, text, delimiter: ":" });
     let everyone = if config.syndics.is_some() { select("*")? } else { Vec::new() };
     let mut barred = BTreeSet::new();
@@ -61,7 +70,7 @@ pub fn check(
         if scopes.is_empty() || !minions.iter().all(|id| covered.contains(id)) {
             return Err(AccessError::NotGranted { option, user: shorten(user), function: shorten(function) });
         }
-        barred.extend(everyone.iter().filter(|id| !covered.contains(*id)).cloned());
+        barred.extend(everyone.iter().filter(|id| !covered.contains(*id) && !is_only_syndic(id)).cloned());
     }
     let scopes: Vec<_> = limited.into_iter().map(|(_, scopes)| scopes).collect();
     match config.syndics {

@@ -68,20 +68,24 @@ impl Access {
         Ok(token)
     }
 
-    /// Reads one small file if the token is not ours. A token is no good while its back end is not configured.
+    /// Does no I/O. A token is no good while its back end is not configured.
     pub fn redeem(&self, token: &str) -> Result<Token, AccessError> {
-        let mut token = self.tokens.redeem(token).or_else(|refusal| {
-            // Python is asked only about the holders of our own tokens.
-            self.tokens
-                .redeem_from_salt(token)
-                .ok()
-                .filter(|it| !self.has_changing_rights(&it.principal))
-                .ok_or(refusal)
-        })?;
+        let mut token = self.tokens.redeem(token)?;
         if self.has_changing_rights(&token.principal) {
             token.principal = self.latest_rights.apply_to(token.principal.clone(), token.age())?;
         }
         self.config.external_auth.backend(&token.principal.eauth).map(|_| token).ok_or(AccessError::BadToken)
+    }
+
+    /// Blocks. For a token that Salt's own code has issued since the start. As in Salt, Python is asked at each use.
+    pub fn redeem_from_salt(&self, token: &str) -> Result<Token, AccessError> {
+        let mut token = self.tokens.redeem_from_salt(token)?;
+        self.config.external_auth.backend(&token.principal.eauth).ok_or(AccessError::BadToken)?;
+        if self.has_changing_rights(&token.principal) {
+            let given = self.rights_now(&token.principal).map_err(AccessError::Unavailable)?;
+            token.principal = Arc::new(Principal { given, ..Principal::clone(&token.principal) });
+        }
+        Ok(token)
     }
 
     /// Removes a file.

@@ -109,10 +109,13 @@ impl Access {
         python: Arc<Python>,
         selector: Arc<Selector>,
     ) -> Result<Self, Error> {
-        let mut root_key = SharedKey::random()?.text();
         let file = RootKeyFile::new(&config.cachedir, &config.user);
+        let last_key = || file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some());
+        // A syndic reads it only once.
+        let kept = config.places.of("syndic_master").and_then(|_| last_key());
+        let mut root_key = kept.map_or_else(|| SharedKey::random().map(|key| key.text()), Ok)?;
         if let Err(error) = file.write(&root_key) {
-            match file.read().ok().flatten().filter(|old| SharedKey::from_text(old.expose()).is_some()) {
+            match last_key() {
                 Some(old) => {
                     warn!("The root key of the last start stays in use: {error}");
                     root_key = old;

@@ -148,9 +148,6 @@ impl Tokens {
     }
 
     pub fn revoke(&self, token: &str) -> Result<(), store::Error> {
-        if files_of_salt(token).any(|name| self.of_salt.remove(&name).is_err()) {
-            warn!("A revoked token still works, since Salt's file for it in cachedir/tokens cannot be removed");
-        }
         self.replication.write_through(|| self.discard(&digest(token)))
     }
 

@@ -10,6 +10,7 @@ use crate::client::{self, Proof};
 use crate::config::{Config, Diagnostic, Location};
 use crate::document::find;
 use crate::host::user::User;
+use crate::inspect::check::Finding;
 use crate::inspect::{Given, Inspector};
 use crate::model::PackedBuf;
 use crate::model::budget::Budget;
@@ -27,7 +28,7 @@ const MOST_GRAINS_BYTES: u64 = 16 << 20;
 const MOST_NAMES_SHOWN: usize = 8;
 
 /// The flags that stand in for what a minion would send.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct AsMinion {
     /// Grains as JSON or YAML [default: those that the minion last sent]
     #[arg(long, value_name = "FILE")]
@@ -60,27 +61,24 @@ pub enum Out {
 }
 
 impl AsMinion {
-    /// Run by root it becomes `user`, to render with the daemon's rights and leave mirrors that the daemon can use.
-    pub fn inspector(&self, config: Arc<Config>, show_secrets: bool) -> Result<Inspector, Diagnostic> {
+    pub fn given(&self) -> Result<Given, Diagnostic> {
         let text = |env: &Option<SaltEnv>| env.as_ref().map(SaltEnv::to_string);
         let grains = self.grains.as_deref().map(read_grains).transpose()?;
-        if rustix::process::geteuid().is_root() {
-            match User::to_become(&config.user) {
-                Ok(user) => _ = user.as_ref().map(User::assume).transpose()?,
-                Err(problem) => warn(&format!("{problem}; going on as root")),
-            }
-        }
-        let given = Given { grains, saltenv: text(&self.saltenv), pillarenv: text(&self.pillarenv) };
-        let inspector = Inspector::new(config.clone(), given, show_secrets)?;
-        _ = inspector.evaluator.reading_runners.set(runners_of_daemon(config));
-        Ok(inspector)
+        Ok(Given { grains, saltenv: text(&self.saltenv), pillarenv: text(&self.pillarenv), target: None })
     }
 }
 
-impl Reporting {
-    pub fn inspector(&self, config: Arc<Config>) -> Result<Inspector, Diagnostic> {
-        self.minion.inspector(config, self.show_secrets)
+/// Run by root it becomes `user`, to render with the daemon's rights and leave mirrors that the daemon can use.
+pub fn inspector(config: Arc<Config>, given: Given, show_secrets: bool) -> Result<Inspector, Diagnostic> {
+    if rustix::process::geteuid().is_root() {
+        match User::to_become(&config.user) {
+            Ok(user) => _ = user.as_ref().map(User::assume).transpose()?,
+            Err(problem) => warn(&format!("{problem}; going on as root")),
+        }
     }
+    let inspector = Inspector::new(config.clone(), given, show_secrets)?;
+    _ = inspector.evaluator.reading_runners.set(runners_of_daemon(config));
+    Ok(inspector)
 }
 
 impl Out {
@@ -145,14 +143,25 @@ pub fn warn(message: &str) {
 }
 
 pub fn show_progress(done: usize, all: usize) {
-    let mut terminal = std::io::stderr().lock();
-    if terminal.is_terminal() {
-        _ = if done < all {
-            write!(terminal, "\rRendered {done} of {all} minions")
-        } else {
-            write!(terminal, "\r\x1b[K")
-        };
+    progress_of("Rendered", "minions")(done, all);
+}
+
+/// Shows such as `Read 3 of 40 files` on a terminal, until all are done.
+pub fn progress_of(verb: &'static str, things: &'static str) -> impl Fn(usize, usize) + Sync {
+    move |done, all| {
+        let mut terminal = std::io::stderr().lock();
+        if terminal.is_terminal() {
+            _ = if done < all {
+                write!(terminal, "\r{verb} {done} of {all} {things}")
+            } else {
+                write!(terminal, "\r\x1b[K")
+            };
+        }
     }
+}
+
+pub fn findings_as_json(found: &[Finding]) -> Vec<Map> {
+    found.iter().map(|finding| with_minions(&finding.report, &finding.minions).with("area", finding.area)).collect()
 }
 
 pub fn labelled(label: &str, report: &Report) -> String {

@@ -3,13 +3,16 @@
 mod changes;
 mod check;
 mod cmd;
+mod fleet;
 mod function_docs;
+mod git;
 mod inspecting;
 mod key;
 mod login;
 mod pillar;
 mod reload;
 mod run;
+mod secret;
 mod shell_support;
 mod simulate;
 mod status;
@@ -73,7 +76,14 @@ enum Command {
     Reload,
     /// Render and examine pillar
     #[command(subcommand)]
-    Pillar(pillar::Command),
+    Pillar(Box<pillar::Command>),
+    /// Export what a pipeline needs to test pillar without the master
+    #[command(subcommand)]
+    Fleet(fleet::Command),
+    /// List the commits that were served, and pin one
+    Git(git::Arguments),
+    /// Encrypt, list and rotate the secrets in pillar
+    Secret(secret::Arguments),
     /// Test the configuration, remotes, keys and every minion's pillar. Exits 1 if anything is wrong
     Check(check::Arguments),
     /// Move everything between this machine's disk and the PostgreSQL that several masters share
@@ -110,22 +120,25 @@ fn command_line() -> Vec<OsString> {
 }
 
 fn run(arguments: Arguments) -> ExitCode {
-    if let Some(Command::Check(options)) = &arguments.command {
-        return check::run(options, arguments.config.as_deref());
-    }
-    if let Some(Command::ShellSupport(command)) = &arguments.command {
-        return shell_support::run(command);
-    }
-    match (&arguments.command, &arguments.config) {
+    let path = arguments.config.as_deref();
+    match (&arguments.command, path) {
+        (Some(Command::Check(options)), _) => return check::run(options, path),
+        (Some(Command::Secret(options)), _) => return secret::run(options, path),
+        (Some(Command::Pillar(command)), _) => {
+            return pillar::run(
+                command,
+                pillar::Global { config_path: path, log_level: arguments.log.log_level.as_deref() },
+            );
+        }
+        (Some(Command::ShellSupport(command)), _) => return shell_support::run(command),
         (Some(Command::Simulate(simulation)), None) => return simulate::run(simulation),
         (Some(Command::Simulate(_)), Some(_)) => {
             return fail("simulate reads no configuration; name a running master with --master HOST:PORT", USAGE);
         }
         _ => {}
     }
-    let path = arguments.config.as_deref();
     let loaded = match arguments.command {
-        None | Some(Command::Pillar(_)) => Config::load_with(path, sdb::resolve),
+        None => Config::load_with(path, sdb::resolve),
         Some(Command::Cmd(_) | Command::Run(_)) => for_command(path).or_else(|faults| despite(faults, path)),
         Some(_) => for_command(path),
     };
@@ -144,13 +157,16 @@ fn run(arguments: Arguments) -> ExitCode {
     let log_level = own_level.or(arguments.log.log_level.as_deref());
     logging::start(&config, log_level);
     match arguments.command {
-        Some(Command::Pillar(command)) => pillar::run(command, config),
+        Some(Command::Fleet(command)) => fleet::run(&command, config),
+        Some(Command::Git(arguments)) => git::run(&arguments, &config),
         Some(Command::Cmd(arguments)) => cmd::run(*arguments, &config),
         Some(Command::Run(arguments)) => run::run(&arguments, &config),
         Some(Command::Status(arguments)) => status::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
         Some(Command::Store(command)) => store::run(&command, &config),
-        Some(Command::Check(_)) => unreachable!("it reads the configuration itself"),
+        Some(Command::Check(_) | Command::Pillar(_) | Command::Secret(_)) => {
+            unreachable!("it reads the configuration itself")
+        }
         Some(Command::ShellSupport(_) | Command::Simulate(_)) => unreachable!("it needs no configuration"),
         Some(Command::Reload) => reload::run(&config),
         None => {

@@ -33,7 +33,7 @@ fn as_text(status: &Status) -> String {
     if !status.remotes.is_empty() {
         out += "\nRemotes\n";
     }
-    for remote in &status.remotes {
+    for (place, remote) in status.remotes.iter().enumerate() {
         let commit = remote.commit.as_ref().map_or("-", |commit| &commit[..8]);
         let fetched = age(remote).map_or("never fetched".into(), |seconds| format!("fetched {} ago", span(seconds)));
         let role = remote.role;
@@ -41,6 +41,9 @@ fn as_text(status: &Status) -> String {
         let url = sanitize(&remote.url);
         out += &format!("  {role:<10}  {commit:<8}  {fetched:<19}  {reference} {url}\n");
         out.extend(remote.error.iter().map(|error| format!("      error: {}\n", sanitize(error))));
+        if !status.remotes[..place].iter().any(|other| other.url == remote.url && other.rulings == remote.rulings) {
+            out += &super::git::rulings_as_text(&remote.url, &remote.rulings, "      ");
+        }
     }
     out += &nodes_as_text(&status.nodes);
     if status.nodes.as_ref().is_ok_and(|nodes| nodes.len() > 1) {
@@ -177,7 +180,7 @@ fn as_json(status: &Status) -> Map {
         let map = map.with("ref", &remote.reference).with("commit", &remote.commit).with("age_seconds", age(remote));
         let map =
             map.with("last_success", remote.last_success.map(utc)).with("last_attempt", remote.last_attempt.map(utc));
-        map.with("error", &remote.error)
+        super::git::with_rulings(map.with("error", &remote.error), &remote.rulings)
     });
     let keys = status.fleet.keys.iter().fold(Map::new(), |map, (state, count)| map.with(state, *count as u64));
     let faults = faults(&status.fleet).iter().fold(Map::new(), |map, (name, count)| map.with(name, count));

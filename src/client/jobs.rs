@@ -63,6 +63,8 @@ pub struct Answer<'a> {
     /// `None` if it did not return.
     pub data: Option<&'a Fields<'a>>,
     pub is_disconnected: bool,
+    /// It did not return, though a lower master has sent it the job.
+    pub is_from_below: bool,
 }
 
 /// The daemon's answer to a job that it has sent.
@@ -86,15 +88,14 @@ impl Job {
         Job { function: function.packed(), arguments, returners, options, ..self.clone() }
     }
 
+    /// Without options or returners. `arguments` is a packed list.
+    pub fn plain(target: Expanded, function: &str, arguments: Vec<u8>) -> Job {
+        let (returners, options) = (String::new(), Map::new().finish());
+        Job { target, delimiter: ":".into(), function: function.packed(), arguments, returners, options }
+    }
+
     fn enquiry(jid: &str, minions: &[&String]) -> Job {
-        Job {
-            target: Expanded::list(minions.iter().copied().cloned().collect()),
-            delimiter: ":".into(),
-            function: "saltutil.find_job".packed(),
-            arguments: [jid][..].packed(),
-            returners: String::new(),
-            options: Map::new().finish(),
-        }
+        Job::plain(Expanded::list(minions.iter().copied().cloned().collect()), "saltutil.find_job", [jid][..].packed())
     }
 }
 
@@ -174,7 +175,13 @@ impl<'c> Client<'c> {
             let is_over = match &event {
                 Some(event) => {
                     if let Some((id, data)) = job.take(event, Instant::now()) {
-                        tell(Answer { jid: job.jid(), id, data: Some(&data), is_disconnected: false })?;
+                        tell(Answer {
+                            jid: job.jid(),
+                            id,
+                            data: Some(&data),
+                            is_disconnected: false,
+                            is_from_below: false,
+                        })?;
                     }
                     job.is_complete()
                 }
@@ -185,10 +192,12 @@ impl<'c> Client<'c> {
                 let mut job = self.running.remove(index);
                 let refusal = job.take_refusal();
                 let jid = job.jid().to_owned();
+                let from_below = job.take_named_below();
                 let silent = job.silent();
                 let disconnected = disconnected(self.config, &silent);
                 for id in &silent {
-                    tell(Answer { jid: &jid, id, data: None, is_disconnected: disconnected.contains(&id) })?;
+                    let (is_disconnected, is_from_below) = (disconnected.contains(&id), from_below.contains(id));
+                    tell(Answer { jid: &jid, id, data: None, is_disconnected, is_from_below })?;
                 }
                 refusal.map_or(Ok(()), Err)?;
             }
@@ -239,7 +248,13 @@ fn tell_gathered(
     returns.iter().try_for_each(|(id, event)| {
         let event = event.load()?;
         let data = Fields::parse(event.raw()).ok();
-        tell(Answer { jid, id: id.get().str().unwrap_or_default(), data: data.as_ref(), is_disconnected: false })
+        tell(Answer {
+            jid,
+            id: id.get().str().unwrap_or_default(),
+            data: data.as_ref(),
+            is_disconnected: false,
+            is_from_below: false,
+        })
     })
 }
 

@@ -11,10 +11,12 @@ use crate::config::git::Remote;
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::encode;
+use crate::remotes::pins::describe_hold;
 use crate::store::replication::{ClusterClient, Kind, Record, Stream};
 use crate::util::live::Live;
 
 const MOST_WAITING: usize = 256;
+const VERDICT_POLL: Duration = Duration::from_millis(100);
 
 /// The body of a [`Kind::Fetch`] record.
 #[derive(Serialize, Deserialize)]
@@ -38,8 +40,41 @@ pub(super) struct Fetcher {
     client: Arc<ClusterClient>,
 }
 
-/// Blocks. Gives this node's outcomes, and what went wrong on the others.
+/// Blocks, also until the gate has decided. Gives for each remote whether this node serves other commits than before,
+/// and beside that the commits that are held back and what went wrong on other nodes.
 pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bool, String>>, Vec<String>) {
+    let mirrors = &master.mirrors;
+    let before: Vec<_> = remotes.iter().map(|remote| mirrors.view(remote).ok()).collect();
+    let (mut outcomes, mut problems) = fetch_everywhere(master, remotes);
+    let gated: Vec<_> = remotes.iter().filter(|remote| mirrors.rulings(remote).verdict.is_some()).collect();
+    if gated.is_empty() {
+        return (outcomes, problems);
+    }
+    problems.extend(master.gate.review(&master.lanes.healing, true).err());
+    let deadline = Instant::now() + master.config.limits.git_fetch_seconds;
+    let awaits_leader = || !master.stores.replication.is_leader() && problems.is_empty() && Instant::now() < deadline;
+    while awaits_leader() && !gated.iter().all(|remote| master.gate.has_decided(remote)) {
+        std::thread::sleep(VERDICT_POLL);
+    }
+    mirrors.follow_rulings();
+    mirrors.update_salt_caches(|_| true);
+    for ((remote, before), outcome) in remotes.iter().zip(before).zip(&mut outcomes) {
+        if let (Ok(changed), Some(before), Ok(after)) = (outcome, before, mirrors.view(remote)) {
+            *changed = !before.has_refs_of(&after);
+        }
+    }
+    for remote in gated {
+        let url = remote.to_string();
+        let rulings = mirrors.rulings(remote);
+        let held = rulings.held().map(|(name, held)| describe_hold(&url, name, held));
+        let waiting = (!master.gate.has_decided(remote)).then(|| format!("new commits of {url} have yet to be tried"));
+        let news: Vec<_> = held.chain(waiting).filter(|problem| !problems.contains(problem)).collect();
+        problems.extend(news);
+    }
+    (outcomes, problems)
+}
+
+fn fetch_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bool, String>>, Vec<String>) {
     let client = match master.stores.replication.client() {
         Some(client) if !remotes.is_empty() => client,
         _ => return (master.mirrors.update_all(remotes), Vec::new()),

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use crate::config::Config;
 use crate::model::budget;
 use crate::model::pack::{Bin, Map, Verbatim};
-use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
+use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::{LastRequest, MinionData, Part};
 use crate::store::pillar_errors::PillarErrors;
 use crate::store::replication::{Kind, Record, shared_job};
+use crate::store::rulings::RulingStore;
 use crate::store::tokens::TokenFiles;
 use crate::store::{Error, Stores};
 
@@ -22,6 +23,7 @@ pub struct FileCopy {
     jobs: Arc<JobCache>,
     errors: PillarErrors,
     pub tokens: TokenFiles,
+    pub rulings: RulingStore,
 }
 
 impl FileCopy {
@@ -35,6 +37,7 @@ impl FileCopy {
             jobs: local.jobs,
             errors: local.pillar_errors,
             tokens: local.tokens,
+            rulings: local.rulings,
         }
     }
 
@@ -64,18 +67,19 @@ impl FileCopy {
         let body = match (kind, MinionId::new(key)) {
             (Kind::Job | Kind::Return, _) => return self.read_from_job_cache(key),
             (Kind::Token, _) => self.tokens.read(key)?,
+            (Kind::Ruling, _) => self.rulings.read(key)?,
             (Kind::Mine, Ok(id)) => self.data.read(&id, Part::Mine)?,
             (Kind::PillarErrors, Ok(id)) => self.errors.read_packed(&id)?,
             (Kind::Data, Ok(id)) => {
                 let grains = self.data.read(&id, Part::Grains)?;
                 let pillar = self.data.read(&id, Part::Pillar)?;
-                let LastRequest { saltenv, pillarenv, extra, sub_proxies } = self.data.read_last_request(&id)?;
+                let LastRequest { saltenv, pillarenv, extra, sub_proxies, held } = self.data.read_last_request(&id)?;
                 let body = Map::new()
                     .with("grains", grains.as_deref().map(Verbatim))
                     .with("pillar", pillar.as_deref().map(Verbatim));
                 let body =
                     body.with("saltenv", saltenv).with("pillarenv", pillarenv).with("extra", extra.as_deref().map(Bin));
-                let body = body.with("sub_proxies", &sub_proxies[..]);
+                let body = body.with("sub_proxies", &sub_proxies[..]).with("held", held);
                 (grains.is_some() || pillar.is_some()).then(|| body.finish())
             }
             _ => None,
@@ -89,7 +93,7 @@ impl FileCopy {
         let (jid, id) = name.split_once('/').unwrap_or((name, ""));
         let jid = Jid::new(jid).map_err(|_| gone())?;
         let job = JobHistory::new(&self.config.cachedir, self.config.hash_type).job(&jid)?;
-        let load = without_credentials(&job.load()?.ok_or_else(gone)?);
+        let load = shared_job::without_credentials(&job.load()?.ok_or_else(gone)?, &[]).finish();
         if id.is_empty() {
             let keeps_returns = self.jobs.job(&jid)?.keeps_returns();
             return job_record(&jid, &job, &load, keeps_returns);
@@ -115,6 +119,7 @@ impl FileCopy {
         match (record.kind, body) {
             (Kind::Token, Some(body)) => self.tokens.write(id(key)?.as_str(), body),
             (Kind::Token, None) => self.tokens.remove(id(key)?.as_str()),
+            (Kind::Ruling, _) => self.rulings.put(id(key)?.as_str(), record.body.clone()),
             (Kind::Mine, Some(body)) => self.data.write_mine(&id(key)?, body),
             (Kind::Mine, None) => self.data.remove_mine(&id(key)?),
             (Kind::PillarErrors, Some(body)) => self.errors.write_packed(&id(key)?, body),
@@ -144,7 +149,13 @@ impl FileCopy {
         let sub_proxies = sub_proxies.map(String::from).collect();
         self.data.write_last_request(
             id,
-            &LastRequest { saltenv: text("saltenv"), pillarenv: text("pillarenv"), extra, sub_proxies },
+            &LastRequest {
+                saltenv: text("saltenv"),
+                pillarenv: text("pillarenv"),
+                extra,
+                sub_proxies,
+                held: text("held"),
+            },
         )
     }
 
@@ -154,7 +165,7 @@ impl FileCopy {
 
     /// The job's own record, and then those of its returns, each read when it is asked for.
     pub fn records_of(jid: Jid, job: PastJob) -> Result<impl Iterator<Item = Result<Record, Error>>, Error> {
-        let load = without_credentials(&job.load()?.unwrap_or_default());
+        let load = shared_job::without_credentials(&job.load()?.unwrap_or_default(), &[]).finish();
         let own = job_record(&jid, &job, &load, true)?;
         let returners = job.returners()?.into_iter();
         let returns =
@@ -177,16 +188,4 @@ fn return_record(jid: &Jid, job: &PastJob, load: &[u8], id: &str, outcome: &[u8]
     let whole =
         whole.with("id", id).with("jid", jid).with("fun", load.get("fun")).with_some("fun_args", load.get("arg"));
     Ok(Record::job_return(jid.as_str(), id, whole.with_some("out", outputter.as_deref().map(Verbatim)).finish()))
-}
-
-/// Salt stores passwords, tokens and its root key with a job.
-fn without_credentials(load: &[u8]) -> Vec<u8> {
-    let load = Packed::parse(load).unwrap_or(Packed::EMPTY_MAP);
-    let kept = load.entries().filter_map(|(name, value)| Some((name.str()?, value)));
-    let kept = kept.filter(|(name, _)| !CREDENTIALS.contains(name) && *name != "tok");
-    let add = |job: Map, (name, value): (&str, Packed<'_>)| match Fields::parse(value.raw()) {
-        Ok(options) if name == "kwargs" => job.with(name, Map::copy_of(&options, &CREDENTIALS)),
-        _ => job.with(name, value),
-    };
-    kept.fold(Map::new(), add).finish()
 }

@@ -40,6 +40,7 @@ impl Member {
             // minions that are not in the index, and that removal would reach every node.
             Kind::Key(Status::Accepted) => master.fleet.refresh()?,
             Kind::Token => master.access.adopt_token(key, body),
+            Kind::Ruling => master.mirrors.follow_rulings(),
             Kind::PillarErrors => master.pillar.healer.adopt(MinionId::new(key)?, body.is_some()),
             _ if !is_live => {}
             Kind::Publication => master.jobs.deliver(&self.client, &fields()?, stored),

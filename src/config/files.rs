@@ -55,6 +55,12 @@ struct Member<'a> {
 }
 
 impl<'a> Files<'a> {
+    /// As if `main` had just these.
+    pub fn of_options(main: PathBuf, options: &'a Dict<'a>) -> Self {
+        let (places, read, faults, warnings) = Default::default();
+        Files { main, options, places, read, is_whole: true, has_main_file: true, faults, warnings }
+    }
+
     pub fn read(arena: &'a Arena, path: Option<&Path>) -> Result<Self, Diagnostic> {
         let first = named_file(path)?;
         let mut family = Family::read(arena, first.clone());
@@ -245,7 +251,7 @@ fn parse<'a>(arena: &'a Arena, path: &Path) -> Result<(&'a Dict<'a>, Places), Di
 }
 
 /// The file that `-c` names, or the first of the defaults that exists.
-fn named_file(path: Option<&Path>) -> Result<PathBuf, String> {
+pub fn named_file(path: Option<&Path>) -> Result<PathBuf, String> {
     let candidates = path.map_or_else(|| DEFAULT_PATHS.map(Path::new).to_vec(), |path| vec![path]);
     for candidate in &candidates {
         if let Some(file) = main_file(candidate, *candidate == Path::new(SALTS_FILE))? {

@@ -7,9 +7,12 @@ use std::time::Duration;
 use super::gitfs::folder;
 use super::reader::{Reader, as_entries, as_texts};
 use super::refspec::Refspecs;
+use super::roots::ANY_ENV;
 use crate::model::text::shorten;
 use crate::model::{Arena, RelPath, Secret, Value};
 
+/// The folder in `cachedir` with the pins, and the verdicts of `hold_failing_pillar`.
+pub const RULINGS: &str = "saltern/git/rulings";
 /// Each has a `git_pillar_` default.
 const WITH_DEFAULTS: [&str; 4] = ["base", "env", "root", "fallback"];
 /// Salt takes them, but they do not change which commit its pillar reads.
@@ -81,6 +84,11 @@ impl Role {
 }
 
 impl PillarRemote {
+    /// The branch or tag that it serves; of many, the one for `base`.
+    pub fn usual_reference(&self) -> &str {
+        if self.branch == ANY_ENV { self.all_saltenvs.as_ref().unwrap_or(&self.base) } else { &self.branch }
+    }
+
     /// The commit of `reference`, or else of the fallback.
     pub fn commit_in<C>(&self, look_up: impl Fn(&str) -> Option<C>, reference: &str) -> Result<C, String> {
         let commit = look_up(reference).or_else(|| look_up(self.fallback.as_deref()?));

@@ -7,6 +7,7 @@ pub mod barred;
 mod changes;
 mod diagnostic;
 pub mod display;
+pub mod export;
 pub mod external_auth;
 mod files;
 pub mod git;
@@ -31,6 +32,7 @@ pub mod sdb;
 pub mod sources;
 pub mod store;
 pub mod syndics;
+mod tolerance;
 pub mod webhooks;
 
 use std::cell::RefCell;
@@ -52,6 +54,7 @@ use self::keys::KeyOptions;
 use self::pillar::PillarOptions;
 use self::reader::{Findings, Reader};
 use self::roots::{Ignored, Roots};
+pub use self::tolerance::Tolerance;
 use crate::model::budget::Budget;
 use crate::model::pack::Pack;
 use crate::model::target::Nodegroups;
@@ -70,6 +73,7 @@ const SETTINGS: &[&str] = &[
     "pam_helper",
     "ldap_ca_file",
     "heal_pillar",
+    "hold_failing_pillar",
     "metrics",
     "log_format",
     "webhooks",
@@ -154,6 +158,7 @@ pub struct Config {
     pub salt_version: Option<String>,
     pub gpg_passphrase_file: Option<PathBuf>,
     pub heal_pillar: bool,
+    pub hold_failing_pillar: Option<Tolerance>,
     pub metrics: Option<SocketAddr>,
     pub logs_json: bool,
     /// `None` for the disk.
@@ -163,6 +168,8 @@ pub struct Config {
     pub files_read: Vec<PathBuf>,
     /// It has faults, so it may not be what the daemon runs with.
     pub is_doubtful: bool,
+    /// Set if it was made of a fleet's export, away from the master.
+    pub detached: Option<export::Detached>,
     pub places: places::Places,
     pub warnings: Vec<Diagnostic>,
     /// Options in use that work otherwise than in Salt, for `master check`.
@@ -222,10 +229,15 @@ impl Config {
         }
     }
 
+    /// Whether this machine has a configuration in one of the usual places.
+    pub fn is_in_usual_place() -> bool {
+        files::named_file(None).is_ok()
+    }
+
     /// Every remote that needs a mirror.
     pub fn git_remotes(&self) -> Vec<git::Remote> {
         let of_gitfs = self.gitfs.remotes.iter().map(|entry| entry.remote.clone());
-        self.pillar.git_remotes().into_iter().chain(of_gitfs).collect()
+        self.pillar.git_remotes().into_iter().chain(of_gitfs).filter(|_| self.detached.is_none()).collect()
     }
 
     /// [`Config::opts`] as templates see them: to use an `sdb://` value that is unresolved is an error.
@@ -302,6 +314,7 @@ impl Config {
                 arena.dict(roots.by_env.iter().map(|(env, paths)| (arena.str(env), as_list(paths)))).into(),
             );
         }
+        let hold_failing_pillar = Tolerance::read_for_gate(reader, &ours, &pillar);
         Config {
             id: reader.text("id"),
             user: reader.text("user"),
@@ -377,6 +390,7 @@ impl Config {
             salt_version: salt_version(&ours),
             gpg_passphrase_file: ours.optional_text("gpg_passphrase_file").map(|path| config_dir.join(path)),
             heal_pillar: ours.value("heal_pillar").is_none() || ours.flag("heal_pillar"),
+            hold_failing_pillar,
             metrics: metrics_address(&ours),
             logs_json: !ours.value("log_format").is_none() && ours.choice("log_format", &["text", "json"]) == "json",
             store: store::StoreOptions::read(&ours, config_dir),
@@ -384,6 +398,7 @@ impl Config {
             limits: Limits::read(&ours),
             files_read: Vec::new(),
             is_doubtful: false,
+            detached: None,
             places: places::Places::default(),
             warnings: Vec::new(),
             notes: Vec::new(),

@@ -63,6 +63,14 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     repeat(live, |_| SECOND, look_after_listeners);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| SECOND, watch_roots);
+    repeat(
+        live,
+        |config| if_set(&config.hold_failing_pillar),
+        |master| master.gate.review(&master.lanes.healing, false),
+    );
+    repeat(live, |_| 10 * SECOND, |master| master.gate.forget_others());
+    let last_fetch = Mutex::new(None);
+    repeat(live, |config| if_set(&config.store), move |master| fetch_ruled_commits(master, &mut last_fetch.lock()));
     repeat(live, |_| SECOND, follow_minion_data);
     repeat(live, |_| SECOND, report_left_out_warnings);
     repeat(live, |_| 5 * SECOND, |master| master.access.mend_root_key());
@@ -71,11 +79,7 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     let pinged_under = Mutex::new(live.get().fleet.publish_key_digest());
     repeat(live, |_| SECOND, move |master| ping_after_rotation(master, &mut pinged_under.lock()));
     repeat(live, |_| 3600 * SECOND, |master| leftovers::sweep(&master.config.cachedir, &master.config.pki_dir));
-    repeat(
-        live,
-        |config| config.reactor.file.as_ref().map_or(Duration::MAX, |_| SECOND),
-        |master| master.reactor.refresh(),
-    );
+    repeat(live, |config| if_set(&config.reactor.file), |master| master.reactor.refresh());
     let live = live.clone();
     let heal = move || {
         let mut healer_state = HealerState::default();
@@ -89,6 +93,24 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     };
     let healer = std::thread::Builder::new().name("healer".into()).spawn(heal);
     healer.map(drop).map_err(|error| format!("cannot start a thread: {error}"))
+}
+
+/// The period of a chore that has nothing to do without an option.
+fn if_set<T>(option: &Option<T>) -> Duration {
+    if option.is_some() { SECOND } else { Duration::MAX }
+}
+
+/// Another node may pin or approve a commit before this one has fetched it. The mirrors log what fails.
+fn fetch_ruled_commits(master: &Master, last_fetch: &mut Option<Instant>) -> Result<(), Infallible> {
+    let remotes = master.config.git_remotes();
+    let behind: Vec<_> = remotes.iter().filter(|remote| master.mirrors.lacks_ruled_commit(remote)).collect();
+    if behind.is_empty() {
+        *last_fetch = None;
+    } else if last_fetch.is_none_or(|time| time.elapsed() > 10 * SECOND) {
+        master.mirrors.update_all(&behind);
+        *last_fetch = Some(Instant::now());
+    }
+    Ok(())
 }
 
 fn watch_roots(master: &Master) -> Result<(), String> {

@@ -83,6 +83,11 @@ async fn serve(
     let server = Arc::new(Server::new(live.clone(), release.framing(), descriptors));
     cluster::join(&live)?;
     live.get().python.checkouts.remove_all();
+    if live.get().is_like_3008()
+        && let Err(error) = live.get().stores.keys.show_to_3008(&config.id, live.get().fleet.master().public_pem())
+    {
+        warn!("Salt's own tools will not find the master's public key: {error}");
+    }
     if let Some(obstacle) = live.get().python.obstacle() {
         error!("{obstacle}");
     }
@@ -114,7 +119,7 @@ async fn serve(
             _ = interrupt.recv() => break,
             // If one is waiting already, it will read this change too.
             _ = hangup.recv() => { _ = reloads.try_send(()) }
-            _ = report.recv() => warn!("{}", work_report::of(&live.get())),
+            _ = report.recv() => work_report::give(&live.get()),
             _ = profile.recv() => warn!("SIGUSR2 has no effect: there is no built-in profiler. SIGUSR1 logs the work under way"),
         }
     }

@@ -1,14 +1,28 @@
 //! The answer to SIGUSR1: what each queue and thread is doing.
 
 use std::fs;
+use std::io::{IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use crate::host::python::roster;
 use crate::master::Master;
 use crate::util::metrics::ORCHESTRATIONS;
 
+/// In the log, and away from a terminal also in the file where Salt's troubleshooting guide looks for it.
+pub fn give(master: &Master) {
+    let report = of(master);
+    tracing::warn!("{report}");
+    if !std::io::stderr().is_terminal() {
+        let path = std::env::temp_dir().join(format!("salt-debug-{}.log", chrono::Utc::now().timestamp()));
+        let file = fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
+        let written = file.and_then(|mut file| writeln!(file, "{report}"));
+        written.unwrap_or_else(|error| tracing::info!("Cannot write {}: {error}", path.display()));
+    }
+}
+
 /// Takes no lock that work holds for long, so it also answers while the daemon is stuck.
-pub fn of(master: &Master) -> String {
+fn of(master: &Master) -> String {
     let mut lines = vec!["The work under way, as SIGUSR1 asks:".to_owned()];
     lines.extend(master.lanes.describe(&master.config.limits));
     let [running, waiting] = ["running", "waiting"].map(|state| ORCHESTRATIONS.of(&[state]).get());

@@ -419,6 +419,9 @@ impl Dispatcher {
             MinionCommand::Event => {
                 let load = request.load();
                 let sending = Sending::of(&load, peer);
+                if load.str("tag").is_some_and(|tag| tag == format!("salt/minion/{}/start", minion.id())) {
+                    master.pillar.note_start(minion.id());
+                }
                 let taken = match jobs.take_forwarded_events(minion.id(), sending, &load) {
                     Ok(false) => events.take_from(minion, sending, &load, &is_sub_proxy).map_err(text),
                     forwarded => forwarded.map(drop).map_err(text),

@@ -10,7 +10,7 @@ use tracing::warn;
 use super::Admitted;
 use super::Dispatcher;
 use super::long_replies::LongReply;
-use crate::access::{AccessError, CREDENTIALS, Principal};
+use crate::access::{AccessError, CREDENTIALS, Principal, Token};
 use crate::automation::wheel;
 use crate::document::{Builder, Document};
 use crate::exec::Owner;
@@ -22,6 +22,8 @@ use crate::wire::envelope::{ClearCommand, Content, Envelope};
 use crate::wire::reply;
 
 const NOT_AUTHORIZED: &str = "Authorization error occurred.";
+/// A SHA-512 digest in hex.
+const LONGEST_TOKEN_BYTES: usize = 128;
 
 impl Dispatcher {
     /// `frame` is a clear request that offers a password or a token.
@@ -33,7 +35,7 @@ impl Dispatcher {
         let holder = options.as_ref().filter(|options| offers_credentials(options)).unwrap_or(&load);
         match ClearCommand::of(&load) {
             Some(ClearCommand::MakeToken) => Admitted::Answered(self.make_token(&load, peer).await),
-            Some(ClearCommand::GetToken) => Admitted::Answered(self.describe_token(&load)),
+            Some(ClearCommand::GetToken) => Admitted::Answered(self.describe_token(&load, peer).await),
             Some(ClearCommand::Publish) => match self.identify(holder, peer).await {
                 Ok(principal) => Admitted::PublishAs(principal, Map::copy_of(&load, &[]).finish()),
                 Err(_) => Admitted::Answered(reply::error("AuthenticationError", "Authentication error occurred.")),
@@ -48,9 +50,22 @@ impl Dispatcher {
         }
     }
 
-    fn describe_token(&self, load: &Fields<'_>) -> Vec<u8> {
-        let token = self.master().access.redeem(load.str("token").unwrap_or_default());
-        token.map_or_else(|_| Map::new(), |token| token.record()).finish()
+    async fn describe_token(&self, load: &Fields<'_>, peer: SocketAddr) -> Vec<u8> {
+        self.redeem(load, peer).await.map_or_else(|_| Map::new(), |token| token.record()).finish()
+    }
+
+    async fn redeem(&self, holder: &Fields<'_>, peer: SocketAddr) -> Result<Token, AccessError> {
+        let master = self.master();
+        let token = holder.str("token").unwrap_or_default();
+        match master.access.redeem(token) {
+            Err(AccessError::BadToken) if token.len() <= LONGEST_TOKEN_BYTES => {
+                let token = token.to_owned();
+                let work = move |_: &Arena| master.access.redeem_from_salt(&token);
+                let outcome = self.lanes.login.run(Owner::Address(peer.ip()), 0, work).await;
+                outcome.map_err(|refusal| AccessError::Unavailable(refusal.to_string()))?
+            }
+            outcome => outcome,
+        }
     }
 
     pub(super) async fn publish_as(
@@ -140,8 +155,8 @@ impl Dispatcher {
         if !has_token(holder) {
             return self.log_in_with(holder, peer).await;
         }
-        let token = self.master().access.redeem(holder.str("token").unwrap_or_default());
-        let token = token.inspect_err(|refusal| warn!("Refused a request from {peer}: {refusal}"))?;
+        let token =
+            self.redeem(holder, peer).await.inspect_err(|refusal| warn!("Refused a request from {peer}: {refusal}"))?;
         Ok(Principal::clone(&token.principal))
     }
 

@@ -1,4 +1,4 @@
-//! The lines that say who published what, and who changed which key.
+//! The lines that say who published what, and who changed which key or pin.
 
 use std::fmt::Display;
 
@@ -46,6 +46,25 @@ pub fn changed_key(user: &str, action: &str, minion: impl Display) {
     let minion = minion.to_string();
     let done = action.trim_end_matches('e');
     tracing::info!(target: TARGET, action, user, minion, "{user} {done}ed the key of {minion}");
+}
+
+pub fn declared_syndic(minion: impl Display) {
+    let minion = minion.to_string();
+    tracing::info!(
+        target: TARGET,
+        action = "syndic", minion,
+        "{minion} is a syndic from now on: its key is new, and it has started as one"
+    );
+}
+
+/// `action` is `pin` or `unpin`.
+pub fn changed_pin(user: &str, action: &str, remote: &str, reference: &str, commit: &str) {
+    let user = shorten(user);
+    tracing::info!(
+        target: TARGET,
+        action, user, remote, reference, commit,
+        "{user} {action}ned {reference} of {remote} at {commit}"
+    );
 }
 
 /// Records the change that `salt-key`, ours or Salt's, announces with this event, if it does.

@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 
 use super::cache::{Comparer, Comparison, Outcome, Remark};
+use super::lint::FilesRead;
 use super::releases::TooOld;
 use super::{Inspector, Progress, Sharing, mentions};
 use crate::config::roots::ANY_ENV;
@@ -155,6 +156,7 @@ impl Inspector {
         let errors = Sharing::default();
         let warnings = Sharing::default();
         let in_python = Sharing::default();
+        let read = FilesRead::default();
         let too_old = TooOld::new(self.evaluator.config.minimum_auth_version);
         let comparer =
             against_cache.then(|| Comparer::new(self, &render_options)).transpose().unwrap_or_else(|problem| {
@@ -164,6 +166,7 @@ impl Inspector {
         let skipped = self.for_each(&ids, progress, |arena, request| {
             let rendered = self.evaluator.render(arena, request, &render_options);
             too_old.note(request);
+            read.note(&rendered.trace);
             if let Some(comparer) = &comparer {
                 comparer.compare(request, &rendered);
             }
@@ -186,6 +189,11 @@ impl Inspector {
                 }
             }
         }
+        let survey = self.evaluator.survey(&render_options, &|_, _| {});
+        // A source that cannot be read has been reported.
+        let of_files =
+            [survey.errors, survey.warnings].concat().into_iter().filter(|report| report.place.path.is_some());
+        findings.add_doubts(of_files.collect(), survey.unused, &read);
         findings.python.extend(in_python.finish().into_iter().map(|(report, minions)| Finding {
             area: "python",
             report,

@@ -1,64 +1,81 @@
 //! What a commit or a working copy would change in each minion's pillar.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use super::changes::{Changes, Found, Group};
 use super::{Inspector, Progress, Proposal, Shared, Sharing};
 use crate::model::MinionId;
 use crate::sls::RenderOptions;
+use crate::store::pillar_errors::Report;
 
 /// The result of `master pillar diff`.
 pub struct Diff {
-    /// What is served, and what stands in for it.
+    /// The old side and the new.
     pub names: [String; 2],
     pub compared: usize,
+    /// Of those, the minions with a part that needs the master on both sides. The warnings name it.
+    pub in_part: usize,
     pub groups: Vec<Group>,
     /// Errors of the new side. Their minions have no changes listed, since a failed pillar is partial.
     pub errors: Shared,
-    /// Warnings that the served side does not have.
+    /// Warnings that the old side does not have.
     pub warnings: Shared,
     /// Minions whose grains are not known, with the reason where it is a fault.
     pub skipped: Vec<(MinionId, Option<String>)>,
 }
 
 impl Inspector {
-    pub fn diff(&self, proposal: &Proposal, remote: Option<&str>, progress: Progress<'_>) -> Result<Diff, String> {
+    /// The old side is `base`, a revision of the proposal's repository, or else what is served.
+    pub fn diff(&self, proposal: Proposal<'_>, base: Option<&str>, progress: Progress<'_>) -> Result<Diff, String> {
         let mut views = self.served_views();
         let mirrors = &self.evaluator.mirrors;
         // What `check` has left for a first start was never served.
         for (remote, view) in views.iter_mut().filter(|(remote, view)| view.is_err() || mirrors.is_new(remote)) {
-            *view = Ok(mirrors.fetch_now(remote)?);
+            *view = Ok(mirrors.as_ruled(remote, &mirrors.fetch_now(remote)?)?);
         }
-        let swap = self.swap(proposal, remote, &views)?;
+        let new = self.swap(proposal, &views)?.ok_or("give a revision, or a working copy with --dir")?;
+        let old =
+            base.map(|base| self.swap(Proposal { revision: Some(base), ..proposal }, &views)).transpose()?.flatten();
+        let names = [old.as_ref().map_or(new.served, |old| old.proposed.clone()), new.proposed];
         // Tracing finds the values that templates derive from secrets.
-        let render_options = |swap| RenderOptions {
+        let sides = [old.map(|old| old.swap), Some(new.swap)].map(|swap| RenderOptions {
             traced: !self.show_secrets,
             show_secrets: self.show_secrets,
             views: views.clone(),
             swap,
             ..RenderOptions::default()
-        };
-        let lenses = [render_options(None), render_options(Some((swap.replaced, swap.replacement)))];
+        });
         let changes = Changes::default();
         let errors = Sharing::default();
         let warnings = Sharing::default();
+        let in_part = AtomicUsize::new(0);
         let ids = self.known()?;
         let skipped = self.for_each(&ids, progress, |arena, request| {
-            let [old, mut new] =
-                lenses.each_ref().map(|render_options| self.evaluator.render(arena, request, render_options));
+            let [old, mut new] = sides.each_ref().map(|options| self.evaluator.render(arena, request, options));
             new.warnings.retain(|warning| old.warnings.iter().all(|known| known.cause != warning.cause));
-            warnings.add(&request.id, std::mem::take(&mut new.warnings));
+            let is_unknown = |error: &mut Report| {
+                error.needs_master()
+                    && old.errors.iter().any(|known| (&known.sls, &known.cause) == (&error.sls, &error.cause))
+            };
+            let unknown = Vec::from_iter(new.errors.extract_if(.., is_unknown));
+            let is_partial = !unknown.is_empty();
+            warnings.add(&request.id, [std::mem::take(&mut new.warnings), unknown].concat());
             if !new.errors.is_empty() {
                 return errors.add(&request.id, new.errors);
             }
+            in_part.fetch_add(is_partial.into(), Ordering::Relaxed);
             if old.packed != new.packed {
                 let hiding = [&old, &new].into_iter().filter(|_| !self.show_secrets);
                 let mask = |value| hiding.clone().fold(value, |value, side| side.secrets.mask_value(arena, value));
-                for found in Found::between(arena, old.pillar(arena), new.pillar(arena)) {
-                    changes.add(&request.id, &found, mask, mask);
+                let found = Found::between(arena, old.pillar(arena), new.pillar(arena));
+                // Those sentences may name the place of each side's files.
+                for found in found.iter().filter(|found| !is_partial || found.key.first() != Some(&"_errors".into())) {
+                    changes.add(&request.id, found, mask, mask);
                 }
             }
         })?;
-        let compared = ids.len() - skipped.len();
+        let (compared, in_part) = (ids.len() - skipped.len(), in_part.into_inner());
         let groups = changes.grouped();
-        Ok(Diff { names: swap.names, compared, groups, errors: errors.finish(), warnings: warnings.finish(), skipped })
+        Ok(Diff { names, compared, in_part, groups, errors: errors.finish(), warnings: warnings.finish(), skipped })
     }
 }

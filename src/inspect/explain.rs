@@ -4,6 +4,7 @@ use super::Inspector;
 use crate::model::merge::Strategy;
 use crate::model::text::suggestion;
 use crate::model::{Arena, Flavor, Value, lookup};
+use crate::render::gpg;
 use crate::sls::trace::Setting;
 use crate::sls::{Rendered, place_of};
 use crate::store::pillar_errors::Place;
@@ -39,7 +40,11 @@ impl Inspector {
     /// `rendered` must be traced. `key` is `a:b:c`.
     pub fn explain_key<'a>(&self, arena: &'a Arena, rendered: &Rendered<'a>, key: &str) -> Key<'a> {
         let parts: Vec<_> = key.split(':').collect();
-        let shown = |value| if self.show_secrets { value } else { rendered.secrets.mask_value(arena, value) };
+        let shown = |value| match self.show_secrets {
+            true if self.evaluator.gpg_home.has_stand_ins() => gpg::value_without_ciphertext(arena, value),
+            true => value,
+            false => rendered.secrets.mask_value(arena, value),
+        };
         let strategy = self.evaluator.config.pillar.strategy;
         let mut origins: Vec<Origin<'a>> = Vec::new();
         for Setting { spot, value, depth } in

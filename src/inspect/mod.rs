@@ -6,12 +6,18 @@ pub mod check;
 pub mod diff;
 pub mod errors;
 pub mod explain;
+pub mod fleet_file;
+mod lint;
 pub mod mentions;
+pub mod outdated;
 pub mod python;
 mod releases;
+pub mod secrets;
 pub mod status;
 mod swap;
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -20,17 +26,23 @@ use parking_lot::Mutex;
 pub use self::swap::Proposal;
 use super::python::Python;
 use crate::config::git::Remote;
+use crate::config::roots::ANY_ENV;
 use crate::config::{Config, Diagnostic};
 use crate::fileserver::Files;
 use crate::fileserver::root_watch::RootWatch;
+use crate::host::gpg_home::GpgHome;
 use crate::model::budget::STACK_BYTES;
+use crate::model::lookup::Pattern;
+use crate::model::target::Kind;
+use crate::model::text::shorten;
 use crate::model::{Arena, MinionId, Packed};
 use crate::pillar::records::{Minion, Records};
-use crate::sls::{Evaluator, Request, Views};
+use crate::sls::{Evaluator, RenderOptions, Request, Views};
 use crate::source::git::Mirrors;
+use crate::source::{Directory, Snapshot};
 use crate::store::keys::{KeyStore, Status};
 use crate::store::pillar_errors::Report;
-use crate::targeting::Selector;
+use crate::targeting::{Selector, Target};
 
 /// Renders pillars for a command, from the configuration and the daemon's records.
 pub struct Inspector {
@@ -47,6 +59,8 @@ pub struct Given {
     pub grains: Option<Vec<u8>>,
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
+    /// A compound target, which leaves out the other minions.
+    pub target: Option<String>,
 }
 
 /// A fault with the minions that have it.
@@ -70,13 +84,58 @@ impl Inspector {
         })
     }
 
+    /// Secrets are not decrypted, and there is nothing to mask. `key_ids` are those that one must be encrypted to.
+    pub fn with_stand_ins(mut self, key_ids: Option<Vec<String>>) -> Self {
+        self.evaluator.gpg_home = GpgHome::with_stand_ins(key_ids);
+        Inspector { show_secrets: true, ..self }
+    }
+
+    /// For the pillar that is served now, or with the proposal in it.
+    pub fn render_options(&self, proposal: Proposal<'_>, stale: impl Fn(&str)) -> Result<RenderOptions, String> {
+        let views = self.current_views(stale);
+        let swap = self.swap(proposal, &views)?.map(|named| named.swap);
+        Ok(RenderOptions { show_secrets: self.show_secrets, views, swap, ..RenderOptions::default() })
+    }
+
+    /// Each of `pillar_roots`, and each remote's usual commit.
+    pub fn served_trees(&self, stale: impl Fn(&str)) -> Result<Vec<Arc<dyn Snapshot>>, String> {
+        let config = &self.evaluator.config;
+        let views = self.current_views(stale);
+        let mut trees: Vec<Arc<dyn Snapshot>> = Vec::new();
+        let roots = config
+            .pillar
+            .roots
+            .all()
+            .map(|root| root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect());
+        for root in BTreeSet::<PathBuf>::from_iter(roots) {
+            trees.push(Arc::new(Directory::new(root, true, &config.limits)));
+        }
+        for entry in config.pillar.git_entries() {
+            let Some((_, view)) = views.iter().find(|(remote, _)| *remote == entry.remote) else { continue };
+            let view = view.clone()?;
+            let is_per_env = entry.branch == ANY_ENV && entry.all_saltenvs.is_none();
+            let commits = match is_per_env {
+                true => view.branches().map(|(_, commit)| commit).collect(),
+                false => vec![entry.commit_in(|name| view.commit(name), entry.usual_reference())?],
+            };
+            for commit in commits {
+                let tree = view.snapshot(commit, entry.root.as_ref())?;
+                let is_known = |known: &Arc<dyn Snapshot>| {
+                    (known.origin(), known.location("")) == (tree.origin(), tree.location(""))
+                };
+                trees.extend((!trees.iter().any(is_known)).then(|| tree.clone()));
+            }
+        }
+        Ok(trees)
+    }
+
     pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {
         let known = self.records.minion(id)?;
         Ok(Minion {
             grains: self.given.grains.clone().or(known.grains),
             saltenv: self.given.saltenv.clone().or(known.saltenv),
             pillarenv: self.given.pillarenv.clone().or(known.pillarenv),
-            id: known.id,
+            ..known
         })
     }
 
@@ -87,12 +146,21 @@ impl Inspector {
         Ok(ids)
     }
 
-    /// The accepted minions, or the one whose id the given grains hold.
+    /// The accepted minions that the given target means, or the one whose id the given grains hold.
     fn known(&self) -> Result<Vec<MinionId>, String> {
         let grains = self.given.grains.as_deref().and_then(|grains| Packed::parse(grains).ok());
         match grains.and_then(|grains| grains.get("id")?.str()) {
             Some(id) => Ok(vec![MinionId::new(id).map_err(|error| error.to_string())?]),
-            None => self.accepted(),
+            None => self.given.target.as_deref().map_or_else(|| self.accepted(), |target| self.meant_by(target)),
+        }
+    }
+
+    fn meant_by(&self, text: &str) -> Result<Vec<MinionId>, String> {
+        let target = Target { kind: Kind::Compound(Pattern::Glob), text, delimiter: ":" };
+        let ids = self.evaluator.config.limits.render_budget().run(|| self.evaluator.selector.select(target));
+        match ids.map_err(|abort| abort.to_string()).and_then(|ids| ids.map_err(|error| error.to_string())) {
+            Ok(ids) if ids.is_empty() => Err(format!("no minion matches '{}'", shorten(text))),
+            outcome => outcome.map_err(|cause| format!("cannot use the target '{}': {cause}", shorten(text))),
         }
     }
 
@@ -103,7 +171,7 @@ impl Inspector {
         let is_served = self.daemon_is_running();
         let mut views = self.served_views_of(self.evaluator.config.git_remotes());
         for (remote, view) in views.iter_mut().filter(|(_, view)| !is_served || view.is_err()) {
-            match mirrors.fetch_now(remote) {
+            match mirrors.fetch_now(remote).and_then(|newest| mirrors.as_ruled(remote, &newest)) {
                 Err(cause) if view.is_ok() => stale(&format!("{cause}; using the commits that were last served")),
                 fetched => *view = fetched.inspect(|fetched| mirrors.assume(remote, fetched)),
             }
@@ -112,7 +180,8 @@ impl Inspector {
     }
 
     fn served_views(&self) -> Views {
-        self.served_views_of(self.evaluator.config.pillar.git_remotes())
+        let config = &self.evaluator.config;
+        self.served_views_of(if config.detached.is_none() { config.pillar.git_remotes() } else { Vec::new() })
     }
 
     fn served_views_of(&self, remotes: Vec<Remote>) -> Views {

@@ -1,32 +1,39 @@
-//! Which remote or root a proposed change stands in for.
+//! Which remote or roots a proposed change stands in for.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::Inspector;
 use crate::config::git::PillarRemote;
 use crate::config::roots::ANY_ENV;
 use crate::model::text::shorten;
-use crate::sls::{Replaced, Replacement, Views};
+use crate::sls::Views;
+use crate::sls::swap::{Replaced, Replacement, Swap};
+use crate::source::Checkout;
 
-/// The change that `pillar diff` is asked about.
-pub enum Proposal {
-    /// A branch, a tag or a commit.
-    Reference(String),
-    WorkingCopy(PathBuf),
+/// What a command is to read in place of what is served. It is nothing if it has no `dir` and no `revision`.
+#[derive(Clone, Copy, Default)]
+pub struct Proposal<'p> {
+    pub dir: Option<&'p Path>,
+    /// Of the repository that `dir` is in, or else of the remote.
+    pub revision: Option<&'p str>,
+    /// The operator's name for what it stands in for.
+    pub remote: Option<&'p str>,
 }
 
-/// A served source, and what is rendered in its place.
-pub struct Swap {
-    pub replaced: Replaced,
-    pub replacement: Replacement,
-    /// Both sides in words.
-    pub names: [String; 2],
+/// A swap, with both of its sides in words.
+pub struct NamedSwap {
+    pub swap: Swap,
+    pub served: String,
+    pub proposed: String,
 }
 
 impl Inspector {
-    /// Fetches the remote, if the proposal is a reference. `chosen` is the operator's `--remote`.
-    pub(super) fn swap(&self, proposal: &Proposal, chosen: Option<&str>, served: &Views) -> Result<Swap, String> {
-        let old_side = |entry: &PillarRemote| {
+    /// Fetches the remote, if the proposal is one of its revisions.
+    pub fn swap(&self, proposal: Proposal<'_>, served: &Views) -> Result<Option<NamedSwap>, String> {
+        let config = &self.evaluator.config;
+        let of_remote = |entry: &PillarRemote| {
             let view =
                 served.iter().find(|(remote, _)| *remote == entry.remote).and_then(|(_, view)| view.as_ref().ok());
             let commit =
@@ -34,33 +41,33 @@ impl Inspector {
             let replaced = Replaced::Remote { url: entry.remote.url.clone(), branch: entry.branch.clone() };
             (replaced, format!("{} {}{}", entry.branch, entry.remote, commit.unwrap_or_default()))
         };
-        match proposal {
-            Proposal::Reference(reference) => {
-                let entry = self.remote(chosen)?;
+        let ((replaced, served), replacement, proposed) = match (proposal.dir, proposal.revision) {
+            (None, None) => return Ok(None),
+            (None, Some(revision)) => {
+                let entry = self.remote(proposal.remote)?;
                 let view = self.evaluator.mirrors.fetch_now(&entry.remote)?;
-                let commit = view.revision(reference);
+                let commit = view.revision(revision, entry.usual_reference());
                 let commit = commit
-                    .ok_or_else(|| format!("{} has no branch, tag or commit '{}'", entry.remote, shorten(reference)))?;
-                let (replaced, old) = old_side(entry);
-                let names = [old, format!("{reference} at {}", commit.short())];
-                Ok(Swap { replaced, replacement: Replacement::Commit(view, commit), names })
+                    .ok_or_else(|| format!("{} has no branch, tag or commit '{}'", entry.remote, shorten(revision)))?;
+                (of_remote(entry), Replacement::Commit(view, commit), format!("{revision} at {}", commit.short()))
             }
-            Proposal::WorkingCopy(path) => {
-                let path = path.canonicalize().map_err(|error| format!("cannot use {}: {error}", path.display()))?;
-                if !path.is_dir() {
-                    return Err(format!("{} is not a directory", path.display()));
-                }
-                let (replaced, old) = match self.root(chosen)? {
-                    Some(root) => (Replaced::Root(root.to_owned()), root.display().to_string()),
-                    None => old_side(self.remote(chosen)?),
+            (Some(dir), revision) => {
+                let checkout = Checkout::open(dir, &config.limits)?;
+                let old = match self.folders(proposal.remote, dir)? {
+                    Some((above, folders)) => (Replaced::Folders(folders), above.display().to_string()),
+                    None => of_remote(self.remote(proposal.remote)?),
                 };
-                Ok(Swap {
-                    replaced,
-                    names: [old, path.display().to_string()],
-                    replacement: Replacement::Directory(path),
-                })
+                let (checkout, name) = match revision {
+                    Some(revision) => {
+                        let (checkout, commit) = checkout.at_revision(revision, config)?;
+                        (checkout, format!("{revision} at {commit}"))
+                    }
+                    None => (checkout, dir.canonicalize().unwrap_or(dir.into()).display().to_string()),
+                };
+                (old, Replacement::Directory(Arc::new(checkout)), name)
             }
-        }
+        };
+        Ok(Some(NamedSwap { swap: Swap { replaced, replacement }, served, proposed }))
     }
 
     fn remote(&self, chosen: Option<&str>) -> Result<&PillarRemote, String> {
@@ -98,25 +105,52 @@ impl Inspector {
         }
     }
 
-    /// The root that `chosen` names by its path, or where there is no remote, the only one.
-    fn root(&self, chosen: Option<&str>) -> Result<Option<&Path>, String> {
-        let options = &self.evaluator.config.pillar;
-        let mut roots: Vec<_> = options.roots.all().map(PathBuf::as_path).collect();
-        roots.sort();
-        roots.dedup();
-        let named = roots.iter().copied().find(|root| chosen.is_some_and(|chosen| Path::new(chosen) == *root));
-        if named.is_some() || options.git_entries().next().is_some() {
-            return Ok(named);
+    /// The directory of the master that `dir` stands for, and the parts of it that `dir` has. That is the one that
+    /// `chosen` names, or where there is no remote, the one whose top files `dir` has.
+    fn folders(&self, chosen: Option<&str>, dir: &Path) -> Result<Option<(PathBuf, Folders)>, String> {
+        let config = &self.evaluator.config;
+        let for_base = |root: &PathBuf| PathBuf::from(root.to_string_lossy().replace(ANY_ENV, "base"));
+        let mut roots = BTreeSet::from_iter(config.pillar.roots.all().map(for_base));
+        let named = chosen.map(PathBuf::from).as_ref().map(for_base);
+        let named = named.filter(|path| path.is_absolute() && roots.iter().any(|root| root.starts_with(path)));
+        if let Some(folder) = named {
+            return Ok(Some((folder.clone(), vec![(folder, PathBuf::new())])));
         }
-        if roots.iter().any(|root| root.is_dir()) {
+        if config.pillar.git_entries().next().is_some() {
+            return Ok(None);
+        }
+        if config.detached.is_none() && roots.iter().any(|root| root.is_dir()) {
             roots.retain(|root| root.is_dir());
         }
-        match roots[..] {
-            [only] if chosen.is_none() => Ok(Some(only)),
+        let above = match (chosen, above_tops(&roots, dir, &config.pillar.state_top), roots.first()) {
+            (None, Some(above), _) => above,
+            (None, None, Some(only)) if roots.len() == 1 => only.clone(),
+            (.., None) => return Err("the master has neither a git remote nor a directory in pillar_roots".into()),
             _ => {
                 let choices: String = roots.iter().map(|root| format!("\n  --remote '{}'", root.display())).collect();
-                Err(format!("say which of pillar_roots the directory stands for; give one of{choices}"))
+                return Err(format!("say which of pillar_roots the directory stands for; give one of{choices}"));
             }
+        };
+        if roots.contains(&above) {
+            return Ok(Some((above.clone(), vec![(above, PathBuf::new())])));
         }
+        // Such a directory, say /srv, may hold much that the repository knows nothing of.
+        let own = dir.read_dir().map_err(|error| format!("cannot read {}: {error}", dir.display()))?;
+        let folders = own.flatten().map(|entry| (above.join(entry.file_name()), entry.file_name().into())).collect();
+        Ok(Some((above, folders)))
     }
+}
+
+type Folders = Vec<(PathBuf, PathBuf)>;
+
+/// The outermost directory below which most of `roots` have their top file in `dir`, unless another fits as well.
+fn above_tops(roots: &BTreeSet<PathBuf>, dir: &Path, top: &str) -> Option<PathBuf> {
+    let tops_below = |above: &Path| {
+        let below = roots.iter().filter_map(|root| root.strip_prefix(above).ok());
+        below.filter(|below| dir.join(below).join(top).is_file()).count()
+    };
+    let candidates = BTreeSet::from_iter(roots.iter().flat_map(|root| root.ancestors()));
+    let most = candidates.iter().map(|above| tops_below(above)).max().filter(|most| *most > 0)?;
+    let best = Vec::from_iter(candidates.into_iter().filter(|above| tops_below(above) == most));
+    best.iter().all(|other| other.starts_with(best[0])).then(|| best[0].to_owned())
 }

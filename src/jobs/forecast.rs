@@ -34,12 +34,16 @@ impl Jobs {
             }
             _ => {
                 let mut minions = candidates(&self.selector, target, order.delimiter())?;
-                // A file among the accepted keys may hold no key.
-                minions.retain(|id| self.fleet.is_accepted(id.as_str()));
+                minions.retain(|id| self.has_key_file(id));
                 minions.sort();
                 Ok(Forecast { minions, missing: self.forecast_list(target.listed()).missing })
             }
         }
+    }
+
+    /// As in Salt, a minion whose accepted key is damaged is expected too, and so is reported as silent.
+    fn has_key_file(&self, id: &MinionId) -> bool {
+        self.fleet.is_accepted(id.as_str()) || self.selector.is_accepted(id).unwrap_or(false)
     }
 
     fn forecast_list(&self, names: Vec<&str>) -> Forecast {
@@ -47,7 +51,7 @@ impl Jobs {
         let mut seen = foldhash::HashSet::default();
         for name in names.into_iter().filter(|name| !name.is_empty() && seen.insert(*name)) {
             match MinionId::new(name) {
-                Ok(id) if self.fleet.is_accepted(name) => forecast.minions.push(id),
+                Ok(id) if self.has_key_file(&id) => forecast.minions.push(id),
                 _ => forecast.missing.push(name.to_owned()),
             }
         }
@@ -67,6 +71,8 @@ pub fn candidates(selector: &Selector, target: &Expanded, delimiter: &str) -> Re
         targeting::Error::Target(error) => Error::Target(error),
         targeting::Error::Costly(abort) => Error::Costly(abort),
         targeting::Error::Store(error) => Error::Store(error),
-        targeting::Error::NoCache => unreachable!("without the cache, a minion may match anything"),
+        targeting::Error::NoCache | targeting::Error::PillarNotExported | targeting::Error::MineNotExported => {
+            unreachable!("without the cache, a minion may match anything")
+        }
     })
 }

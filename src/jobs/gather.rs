@@ -43,6 +43,8 @@ pub struct Gathering {
     /// The job and the minion of each return that is yet to be read from the job cache, with the next at the end.
     stored: Vec<(String, String)>,
     below: Option<Below>,
+    /// The minions that lower masters have sent the job to. One may have its syndic's id.
+    named_below: BTreeSet<String>,
     /// The first by a lower master.
     refusal: Option<String>,
 }
@@ -63,6 +65,7 @@ impl Gathering {
             answered: BTreeSet::new(),
             stored: Vec::new(),
             below: None,
+            named_below: BTreeSet::new(),
             refusal: None,
         }
     }
@@ -82,6 +85,10 @@ impl Gathering {
             // It has not been asked yet.
             self.any_at_work |= self.waiting.insert(id.to_owned());
         }
+    }
+
+    pub fn take_named_below(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.named_below)
     }
 
     pub fn take_refusal(&mut self) -> Option<String> {
@@ -169,7 +176,10 @@ impl Gathering {
             str::from_utf8(event.tag()).ok()?.strip_prefix("salt/job/").and_then(|rest| rest.strip_suffix(NOTICE));
         self.any_at_work |= notice.is_some() && notice == self.enquiry.as_deref();
         match self.below.and_then(|_| News::of(event, &self.jid)) {
-            Some(News::Minions(ids)) => self.expect(ids.into_iter()),
+            Some(News::Minions(ids)) => {
+                self.named_below.extend(ids.iter().map(|id| id.to_string()));
+                self.expect(ids.into_iter());
+            }
             Some(News::Refusal(refusal)) => _ = self.refusal.get_or_insert(refusal),
             None => {}
         }

@@ -18,7 +18,9 @@ use crate::keys::activity::Activity;
 use crate::keys::presence::Presence;
 use crate::keys::{Fleet, SignIns, VerifiedMinion};
 use crate::mine::Mine;
+use crate::pillar::gate::Gate;
 use crate::pillar::healing::Healer;
+use crate::pillar::holdings::Holdings;
 use crate::pillar::requests::PillarRequests;
 use crate::python::Python;
 use crate::sls::Evaluator;
@@ -34,6 +36,7 @@ pub struct Master {
     pub events: Arc<Events>,
     pub files: Arc<Files>,
     pub fleet: Arc<Fleet>,
+    pub gate: Gate,
     pub jobs: Jobs,
     pub lanes: Arc<Lanes>,
     pub mine: Mine,
@@ -66,6 +69,7 @@ impl Master {
             minion_data.adopt_all(&fleet.accepted());
         }
         let mirrors = Arc::new(Mirrors::new(config)?);
+        mirrors.follow_rulings();
         let root_watch = Arc::new(RootWatch::of_daemon(config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Python::new(config.clone(), files.clone());
@@ -75,6 +79,7 @@ impl Master {
         let healer = Healer::new(evaluator.clone(), &stores).map_err(|error| error.to_string())?;
         let activity = Arc::new(Activity::open(&config.cachedir));
         let presence = Arc::new(Presence::new(fleet.clone(), activity.last_seen()));
+        let holdings = Arc::new(Holdings::new(fleet.master()).map_err(|error| error.to_string())?);
         let reactor = ReactorMap::new(config.clone());
         // The daemon reads it again each second, and logs the fault then.
         _ = reactor.refresh();
@@ -83,6 +88,7 @@ impl Master {
                 .map_err(|error| error.to_string())?,
             config: config.clone(),
             files,
+            gate: Gate::new(evaluator.clone(), &stores, fleet.clone(), events.clone()),
             jobs: Jobs::new(
                 config.clone(),
                 fleet.clone(),
@@ -95,7 +101,14 @@ impl Master {
             lanes: Arc::new(Lanes::start(config).map_err(|error| format!("cannot start a thread: {error}"))?),
             mine: Mine::new(config.clone(), minion_data.clone(), selector.clone()),
             peers: Peers::new(config.clone()),
-            pillar: PillarRequests { config: config.clone(), evaluator, healer, minion_data, events: events.clone() },
+            pillar: PillarRequests {
+                config: config.clone(),
+                evaluator,
+                healer,
+                holdings,
+                minion_data,
+                events: events.clone(),
+            },
             sign_ins: Arc::new(SignIns::new(fleet.clone(), presence.clone())),
             presence,
             python,

@@ -25,6 +25,7 @@ impl Master {
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {
+            mirrors.follow_rulings_beside(&self.mirrors);
             self.fetch_for(&config, &mirrors)?;
             self.refuse_newly_missing(&config, &mirrors)?;
         }
@@ -37,6 +38,7 @@ impl Master {
             events: self.events.clone(),
             files,
             fleet: self.fleet.clone(),
+            gate: self.gate.successor(evaluator.clone()),
             jobs: self.jobs.successor(config.clone(), mirrors.clone(), selector.clone()),
             lanes: self.lanes.clone(),
             mine: self.mine.successor(config.clone(), selector.clone()),
@@ -45,6 +47,7 @@ impl Master {
                 config: config.clone(),
                 healer: self.pillar.healer.successor(evaluator.clone()),
                 evaluator,
+                holdings: self.pillar.holdings.clone(),
                 minion_data: self.pillar.minion_data.clone(),
                 events: self.events.clone(),
             },
@@ -63,6 +66,7 @@ impl Master {
     /// Hands the configuration to the parts that all generations share.
     pub fn activate(&self, predecessor: &Master) {
         self.fleet.configure(self.config.clone());
+        self.mirrors.follow_rulings();
         self.events.configure(&self.config);
         self.lanes.reactor.configure(&self.config);
         self.access.revoke_socket_acls(&predecessor.access);

@@ -10,6 +10,8 @@ use super::{Arena, Value, budget, print};
 pub const MAX_INT_DIGITS: usize = 4300;
 /// The words of each refusal of something that Salt's own code can do.
 pub const WITHOUT_PYTHON: &str = "is not supported without `saltern: python`";
+/// The words of each refusal of something that a fleet's export cannot tell.
+pub const WITHOUT_MASTER: &str = "is not known without the master";
 
 /// Python's `str.isspace` for one character.
 pub fn is_space(c: char) -> bool {

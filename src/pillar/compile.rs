@@ -108,7 +108,7 @@ impl<'a> Run<'a> {
     fn check_environment(&self, compilation: &Compilation<'_, 'a>, sources: &Sources<'_, '_, 'a>) {
         let env = sources.wanted;
         let own = compilation.environment(env);
-        let is_served = || sources.served || own.is_some_and(Environment::exists_on_disk);
+        let is_served = || sources.served || own.is_some_and(|own| own.exists_on_disk(self));
         let is_declared = self.config.pillar.roots.named(env).is_some() || env == "base";
         let cause = match &sources.lacking {
             Some(lack) if !is_served() => format!("{lack}, and no other source has the environment"),
@@ -123,7 +123,7 @@ impl<'a> Run<'a> {
         self.fail(SlsError::new(Kind::Environment, Failure::new("environment", cause)).about(env, None));
     }
 
-    fn warn_of_ciphertext(&self, pillar: &'a Dict<'a>) {
+    pub(super) fn warn_of_ciphertext(&self, pillar: &'a Dict<'a>) {
         let documents = self.unopened.take();
         // A failure leaves the messages after it closed too, and has its own error.
         let was_cut_short = self.config.pillar.gpg_decrypt_must_succeed && !self.undecrypted.borrow().is_empty();

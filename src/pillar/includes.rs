@@ -36,8 +36,8 @@ struct Own<'a> {
 }
 
 /// One entry of an `include` list.
-struct Include<'a> {
-    name: &'a str,
+pub(super) struct Include<'a> {
+    pub name: &'a str,
     /// Where to nest the data, as `a:b`.
     key: Option<&'a str>,
 }
@@ -123,18 +123,9 @@ impl<'a> Walk<'_, 'a> {
                 data.remove("include");
                 return Some(self.with_includes(sls, file, &document, entries.to_vec(), defaults).into());
             }
-            (_, Some(other)) => {
-                let failure =
-                    Failure::new("include", format!("include must be a list, but is a {}", other.type_name()));
-                self.fail(Kind::IncludeNotList, sls, document.blame(failure, document.place_of_word("include")));
-            }
+            (_, Some(other)) => self.fail(Kind::IncludeNotList, sls, not_a_list(&document, other)),
             (Value::Dict(_), None) => {}
-            (other, None) if other.is_truthy() => {
-                let start = document.text.lines().take_while(|line| line.trim().is_empty() || line.starts_with('#'));
-                let start = start.map(|line| line.len() + 1).sum::<usize>().min(document.text.len());
-                let cause = format!("an SLS must be a mapping of keys to values, but this is a {}", other.type_name());
-                self.fail(Kind::NotMapping, sls, Failure::new("merge", cause).at(document.place_of(start)));
-            }
+            (other, None) if other.is_truthy() => self.fail(Kind::NotMapping, sls, not_a_mapping(&document)),
             _ => {}
         }
         Some(self.layer(&document))
@@ -204,15 +195,8 @@ impl<'a> Walk<'_, 'a> {
         data.is_truthy().then(|| keys.rfold(data, |inner, key| self.run.arena.dict([(key, inner)]).into()))
     }
 
-    /// Salt takes an include both as a name from the root and as it resolves, and merges all that it finds.
     fn resolve(&self, sls: &str, file: File<'a>, written: &str) -> Vec<String> {
-        let from_root = written.trim_start_matches('.').replace('/', ".");
-        let resolved = match (written.strip_prefix('.'), sls.rsplit_once('.')) {
-            (None, _) => written.to_owned(),
-            (Some(rest), _) if file.relative.ends_with("/init.sls") => format!("{sls}.{rest}"),
-            (Some(rest), Some((parent, _))) => format!("{parent}.{rest}"),
-            (Some(rest), None) => rest.to_owned(),
-        };
+        let [from_root, resolved] = meanings(sls, file, written);
         let mut names = self.matching(&from_root);
         if let Some(namesake) = names.first().filter(|_| written.starts_with('.') && from_root != resolved) {
             let cause = format!("this relative include also takes '{}' from the root", shorten(namesake));
@@ -264,6 +248,29 @@ impl<'a> Walk<'_, 'a> {
     }
 }
 
+/// Salt takes an include both as a name from the root and as it resolves, and merges all that it finds.
+pub(super) fn meanings(sls: &str, file: File<'_>, written: &str) -> [String; 2] {
+    let resolved = match (written.strip_prefix('.'), sls.rsplit_once('.')) {
+        (None, _) => written.to_owned(),
+        (Some(rest), _) if file.relative.ends_with("/init.sls") => format!("{sls}.{rest}"),
+        (Some(rest), Some((parent, _))) => format!("{parent}.{rest}"),
+        (Some(rest), None) => rest.to_owned(),
+    };
+    [written.trim_start_matches('.').replace('/', "."), resolved]
+}
+
+pub(super) fn not_a_list(document: &Document<'_>, include: Value<'_>) -> Failure {
+    let failure = Failure::new("include", format!("include must be a list, but is a {}", include.type_name()));
+    document.blame(failure, document.place_of_word("include"))
+}
+
+pub(super) fn not_a_mapping(document: &Document<'_>) -> Failure {
+    let start = document.text.lines().take_while(|line| line.trim().is_empty() || line.starts_with('#'));
+    let start = start.map(|line| line.len() + 1).sum::<usize>().min(document.text.len());
+    let cause = format!("an SLS must be a mapping of keys to values, but this is a {}", document.value.type_name());
+    Failure::new("merge", cause).at(document.place_of(start))
+}
+
 fn chained(mut failure: Failure, links: &[(Rc<Document<'_>>, &str)]) -> Failure {
     let spot = |(document, name): &(Rc<Document<'_>>, &str)| match document.place_of_word(name) {
         Some(place) => place.into(),
@@ -274,7 +281,7 @@ fn chained(mut failure: Failure, links: &[(Rc<Document<'_>>, &str)]) -> Failure 
 }
 
 impl<'a> Include<'a> {
-    fn read(entry: Value<'a>, defaults: &mut Option<&'a Dict<'a>>) -> Option<Self> {
+    pub fn read(entry: Value<'a>, defaults: &mut Option<&'a Dict<'a>>) -> Option<Self> {
         let Some(entry) = entry.as_dict() else { return Some(Include { name: entry.as_str()?, key: None }) };
         let (name, settings) = entry.entry_at(0)?;
         let setting = |name| settings.field(name).filter(|value| value.is_truthy());

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::model::{MinionId, Packed};
 use crate::sls::Request;
 use crate::store::Stores;
-use crate::store::minion_data::{MinionData, Part};
-use crate::store::pillar_errors::PillarErrors;
+use crate::store::minion_data::{LastRequest, MinionData, Part};
+use crate::store::pillar_errors::{Mark, PillarErrors};
 
 /// What a minion's daemon sends when it asks for its pillar.
 pub struct Minion {
@@ -15,6 +15,8 @@ pub struct Minion {
     pub grains: Option<Vec<u8>>,
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
+    /// `extra_minion_data`, as a packed map.
+    pub extra: Option<Vec<u8>>,
 }
 
 /// What is on disk about minions.
@@ -32,16 +34,12 @@ impl Records {
     pub fn minion(&self, id: &MinionId) -> Result<Minion, String> {
         let read = || {
             if let Some(mark) = self.marks.read(id).ok().flatten().filter(|mark| mark.grains.is_some()) {
-                return Ok(Minion {
-                    id: id.clone(),
-                    grains: mark.grains,
-                    saltenv: mark.saltenv,
-                    pillarenv: mark.pillarenv,
-                });
+                let Mark { grains, saltenv, pillarenv, .. } = mark;
+                return Ok(Minion { id: id.clone(), grains, saltenv, pillarenv, extra: None });
             }
             let grains = self.data.read(id, Part::Grains)?;
-            let last_request = self.data.read_last_request(id)?;
-            Ok(Minion { id: id.clone(), grains, saltenv: last_request.saltenv, pillarenv: last_request.pillarenv })
+            let LastRequest { saltenv, pillarenv, extra, .. } = self.data.read_last_request(id)?;
+            Ok(Minion { id: id.clone(), grains, saltenv, pillarenv, extra })
         };
         read().map_err(|error: crate::store::Error| error.to_string())
     }
@@ -56,7 +54,7 @@ impl Minion {
             saltenv: self.saltenv.clone(),
             pillarenv: self.pillarenv.clone(),
             overrides: None,
-            extra: None,
+            extra: self.extra.as_deref().and_then(|extra| Packed::parse(extra).ok()),
         }
     }
 }

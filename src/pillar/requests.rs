@@ -7,13 +7,14 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::healing::Healer;
+use super::holdings::Holdings;
 use crate::config::Config;
 use crate::events::Events;
 use crate::keys::VerifiedMinion;
 use crate::model::pack::{Map, Pack, map_header};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv};
 use crate::sls::{Compiled, Evaluator, Request, untried};
-use crate::store::minion_data::{LastRequest, MinionData};
+use crate::store::minion_data::{LastRequest, MinionData, Part};
 use crate::util::metrics::LIMIT_HITS;
 
 /// Answers minions' requests for their pillar.
@@ -21,6 +22,7 @@ pub struct PillarRequests {
     pub config: Arc<Config>,
     pub evaluator: Arc<Evaluator>,
     pub healer: Healer,
+    pub holdings: Arc<Holdings>,
     pub minion_data: Arc<MinionData>,
     pub events: Arc<Events>,
 }
@@ -36,8 +38,14 @@ impl PillarRequests {
         defers_python: bool,
     ) -> Result<Option<Compiled>, String> {
         let id = minion.id();
-        if load.flag("ext") {
-            return Err("it names a source of its own, and on_demand_ext_pillar is not supported".into());
+        if let Some(sources) = load.get("ext").filter(|sources| sources.is_truthy()) {
+            let allowed = self.config.opts().get("on_demand_ext_pillar").unwrap_or(Packed::NIL);
+            // Minions have attacked Salt's master through `git`, so that is an error even where Salt leaves it out.
+            let is_refused = |name: Option<&str>| name == Some("git") || allowed.items().any(|it| it.str() == name);
+            if sources.entries().any(|(name, _)| is_refused(name.str())) {
+                return Err("it names a source of its own, and on_demand_ext_pillar is not supported".into());
+            }
+            warn!("{id} names a source that on_demand_ext_pillar does not list; as in Salt, that is left out");
         }
         let (request, pillarenv) = read(id, load).map_err(|problem| self.turn_away(id, problem))?;
         let limit = self.config.limits.grains_bytes;
@@ -51,13 +59,15 @@ impl PillarRequests {
         if self.config.minion_data_cache {
             // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
             let is_usual = minion.take_start() || load.flag("clean_cache");
+            // A minion's very first request can only be its start.
+            let is_held = load.flag("clean_cache") || is_usual && self.minion_data.metadata(id, Part::Grains).is_none();
             let grains = with_id(request.grains, id);
             let stored = match request.overrides {
                 Some(_) => self.minion_data.write_overridden(id, &grains, &compiled.packed),
                 None => self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref()),
             };
             let stored = stored.and_then(|()| match is_usual {
-                true => self.minion_data.write_last_request(id, &self.last_request(&request, &compiled)),
+                true => self.minion_data.write_last_request(id, &self.last_request(&request, &compiled, is_held)),
                 false => Ok(()),
             });
             match stored {
@@ -79,6 +89,15 @@ impl PillarRequests {
         reason
     }
 
+    /// For a minion's event that it has started, which shows that its last request was its daemon's. Writes a file.
+    pub fn note_start(&self, id: &MinionId) {
+        let Some(digest) = self.holdings.take_offer(id) else { return };
+        let stored = self.minion_data.read_last_request(id).and_then(|last_request| {
+            self.minion_data.write_last_request(id, &LastRequest { held: Some(digest), ..last_request })
+        });
+        stored.unwrap_or_else(|error| warn!("The pillar that {id} holds is not noted: {error}"));
+    }
+
     /// Whether `other` is a sub-proxy of the control proxy `id`, whose connection then carries its events. Reads the disk.
     pub fn lists_sub_proxy(&self, id: &MinionId, other: &str) -> bool {
         self.minion_data
@@ -86,15 +105,19 @@ impl PillarRequests {
             .is_ok_and(|last_request| last_request.sub_proxies.iter().any(|listed| listed == other))
     }
 
-    fn last_request(&self, request: &Request<'_>, compiled: &Compiled) -> LastRequest {
+    fn last_request(&self, request: &Request<'_>, compiled: &Compiled, is_held: bool) -> LastRequest {
+        let earlier = self.minion_data.read_last_request(&request.id).unwrap_or_default();
+        let digest = request.overrides.is_none().then(|| self.holdings.digest(&request.id, &compiled.packed));
+        self.holdings.note_offer(&request.id, digest.clone().filter(|_| !is_held));
         // A minion writes its own `pillar_override`, so that pillar grants nothing.
         let sub_proxies = match request.overrides.is_none() && compiled.errors.is_empty() {
             true => sub_proxies(&compiled.packed),
-            false => self.minion_data.read_last_request(&request.id).unwrap_or_default().sub_proxies,
+            false => earlier.sub_proxies,
         };
         let saltenv = request.saltenv.clone();
         let pillarenv = request.pillarenv.clone();
-        LastRequest { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies }
+        let held = digest.filter(|_| is_held).or(earlier.held);
+        LastRequest { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies, held }
     }
 }
 

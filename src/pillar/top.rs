@@ -31,8 +31,8 @@ pub struct Section<'a> {
 pub struct Target<'a> {
     pub names: Vec<&'a str>,
     pub document: Rc<Document<'a>>,
-    expression: Value<'a>,
-    matcher: Option<Value<'a>>,
+    pub expression: Value<'a>,
+    pub matcher: Option<Value<'a>>,
     order: i64,
     /// The mapping that it is a key of.
     section: &'a Dict<'a>,
@@ -42,7 +42,7 @@ impl<'a> Compilation<'_, 'a> {
     pub fn top(&self) -> Top<'a> {
         let mut top = Top::default();
         for document in self.top_files() {
-            if let Err(failure) = self.add_sections(&mut top, &document) {
+            if let Err(failure) = self.add_sections(&mut top, &document, false) {
                 self.run.fail(SlsError::new(Kind::TopShape, failure));
                 return Top::default();
             }
@@ -54,15 +54,7 @@ impl<'a> Compilation<'_, 'a> {
     }
 
     pub fn matches(&self, env: &str, target: &Target<'a>) -> bool {
-        let kind = target
-            .matcher
-            .map_or(Ok(target::Kind::Compound(Pattern::Glob)), |name| target::Kind::named(&name.to_string()));
-        let outcome = kind.and_then(|kind| match target.expression.as_str() {
-            Some(expression) => self.subject().matches(kind, expression, ":"),
-            None => {
-                Err(target::Error::Malformed(format!("YAML reads it as a {}; quote it", target.expression.type_name())))
-            }
-        });
+        let outcome = target.test(&self.subject());
         match &outcome {
             Err(error @ target::Error::Malformed(_)) => {
                 self.warn(env, None, target.blame(format!("{error}; it never matches")))
@@ -113,7 +105,7 @@ impl<'a> Compilation<'_, 'a> {
                 }
             }
         }
-        let mut present = environments.iter().filter(|environment| self.is_git || environment.exists_on_disk());
+        let mut present = environments.iter().filter(|environment| self.is_git || environment.exists_on_disk(self.run));
         if documents.is_empty()
             && let Some((environment, root)) =
                 present.find_map(|environment| Some((environment, environment.roots.first()?)))
@@ -158,14 +150,21 @@ impl<'a> Compilation<'_, 'a> {
         documents
     }
 
-    fn add_sections(&self, top: &mut Top<'a>, document: &Rc<Document<'a>>) -> Result<(), Failure> {
+    /// With `is_sketch`, an environment or a target is passed over if it has nothing, or only a text.
+    pub(super) fn add_sections(
+        &self,
+        top: &mut Top<'a>,
+        document: &Rc<Document<'a>>,
+        is_sketch: bool,
+    ) -> Result<(), Failure> {
+        let is_open = |value: Value<'a>| is_sketch && matches!(value, Value::None | Value::Str(_));
         let Some(sections) = document.value.as_dict() else {
             let cause = format!("a top file must map environments to targets, but is a {}", document.value.type_name());
             return Err(Failure::new("top", cause).at(document.place_of(0)));
         };
         for (env, targets) in sections.iter().filter(|(env, _)| env.as_str() != Some("include")) {
             let Some(targets) = targets.as_dict() else {
-                if targets.length() == Some(0) {
+                if targets.length() == Some(0) || is_open(targets) {
                     continue;
                 }
                 let cause =
@@ -173,7 +172,7 @@ impl<'a> Compilation<'_, 'a> {
                 return Err(document.blame(Failure::new("top", cause), document.place_of_key(sections, env)));
             };
             let env = env.to_string();
-            for (expression, entries) in targets.iter() {
+            for (expression, entries) in targets.iter().filter(|(_, entries)| !is_open(*entries)) {
                 let position = top.0.iter().position(|section| section.env == env).unwrap_or_else(|| {
                     let positions = self.run.arena.empty_dict();
                     top.0.push(Section { env: env.clone(), targets: Vec::new(), excused: Vec::new(), positions });
@@ -246,6 +245,13 @@ impl<'a> Compilation<'_, 'a> {
 }
 
 impl Target<'_> {
+    pub fn test(&self, subject: &target::Subject<'_, '_>) -> Result<bool, target::Error> {
+        let named = |name: Value<'_>| target::Kind::named(&name.to_string());
+        let kind = self.matcher.map_or(Ok(target::Kind::Compound(Pattern::Glob)), named)?;
+        let not_text = || format!("YAML reads it as a {}; quote it", self.expression.type_name());
+        subject.matches(kind, self.expression.as_str().ok_or_else(|| target::Error::Malformed(not_text()))?, ":")
+    }
+
     pub fn blame(&self, cause: impl Into<String>) -> Failure {
         self.document.blame(Failure::new("top", cause), self.document.place_of_key(self.section, self.expression))
     }

@@ -7,7 +7,7 @@ use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
 use crate::fileserver::gitfs::{refuse_empty, served_commit};
 use crate::model::text::shorten;
-use crate::source::git::{Commit, Mirrors, View};
+use crate::source::git::{Commit, Mirrors, Rulings, View};
 
 /// One git remote in `master status` and the metrics.
 pub struct RemoteLine {
@@ -22,6 +22,8 @@ pub struct RemoteLine {
     pub last_success: Option<SystemTime>,
     pub last_attempt: Option<SystemTime>,
     pub error: Option<String>,
+    /// Those of the whole repository.
+    pub rulings: Rulings,
 }
 
 /// The commit that is served, or why minions get nothing of the remote.
@@ -40,12 +42,13 @@ impl RemoteLine {
                 commit: served.clone().unwrap_or_default().map(|commit| commit.to_string()),
                 last_success: status.last_success,
                 last_attempt: status.last_attempt,
+                rulings: mirrors.rulings(remote),
                 error: status.last_error.or(served.err()),
             }
         };
         let of_pillar = config.pillar.git_entries().map(|entry| {
             let fixed = if entry.branch == ANY_ENV { entry.all_saltenvs.as_ref() } else { Some(&entry.branch) };
-            let reference = fixed.unwrap_or(&entry.base);
+            let reference = entry.usual_reference();
             line("git_pillar", &entry.remote, reference, &|view| match entry
                 .commit_in(|name| view.commit(name), reference)
             {

@@ -50,6 +50,8 @@ pub trait ForeignRenderers<'a> {
 /// One file to render, with its variables and its ways to the outside.
 pub struct Job<'j, 'a> {
     pub file: SourceFile<'a>,
+    /// Stands for what Jinja would make of it.
+    pub sketch: Option<jinja::Output<'a>>,
     /// The pipeline of a file without a `#!` line.
     pub default: &'j str,
     pub outside: &'j dyn TemplateHost<'a>,
@@ -137,14 +139,28 @@ impl Renderers {
     /// Finds the faults that show before a template runs.
     pub fn review(&self, file: SourceFile<'_>, is_sls: bool) -> Result<(), Failure> {
         let file = SourceFile { text: without_bom(file.text), ..file };
+        let (has_jinja, _) = self.shape_of(file)?;
+        has_jinja.then(|| self.outline(&Arena::default(), file, is_sls).map(drop)).unwrap_or(Ok(()))
+    }
+
+    /// Whether the file's first renderer is Jinja, and whether those after it only read data.
+    pub fn shape_of(&self, file: SourceFile<'_>) -> Result<(bool, bool), Failure> {
         let options = &self.config.pillar;
         let stages = Stages::parse(shebang(file.text).unwrap_or(&options.renderer), options, &|_| Ok(false));
-        let stages = stages.map_err(|cause| Failure::new("shebang", cause).at(jinja::Place { file, line: 1 }))?;
-        if let Some(Stage::Jinja { .. }) = stages.stages.first() {
-            let syntax = if is_sls { &self.sls_syntax } else { &self.top_syntax };
-            jinja::review(file, &jinja::Options { syntax, strict: true, salt_extensions: true })?;
-        }
-        Ok(())
+        let stages = stages.map_err(|cause| Failure::new("shebang", cause).at(jinja::Place { file, line: 1 }))?.stages;
+        let has_jinja = matches!(stages.first(), Some(Stage::Jinja { .. }));
+        let is_code = |stage: &Stage<'_>| matches!(stage, Stage::Jinja { .. } | Stage::Python { .. });
+        Ok((has_jinja, !stages.iter().skip(has_jinja.into()).any(is_code)))
+    }
+
+    pub fn outline<'a>(
+        &self,
+        arena: &'a Arena,
+        file: SourceFile<'a>,
+        is_sls: bool,
+    ) -> Result<jinja::Outline<'a>, Failure> {
+        let syntax = if is_sls { &self.sls_syntax } else { &self.top_syntax };
+        Ok(jinja::outline(arena, file, &jinja::Options { syntax, strict: true, salt_extensions: true })?)
     }
 
     /// Decrypts the texts in `value`, in place where it is a list or a dict.
@@ -197,7 +213,9 @@ impl Renderers {
     ) -> Result<(), Failure> {
         let arena = around.arena();
         if stage == Stage::Gpg {
-            return self.run_gpg(around, document);
+            self.run_gpg(around, document)?;
+            stand_in_for_whole_file(around, job, document);
+            return Ok(());
         }
         if let Stage::Python { name, argument } = stage {
             document.value = job.foreign.render(name, argument, document.value, job.variables)?;
@@ -221,7 +239,8 @@ impl Renderers {
                 let options =
                     jinja::Options { syntax, strict: !self.config.pillar.allow_undefined, salt_extensions: true };
                 let file = SourceFile { text, ..document.file };
-                document.output = jinja::render(arena, &self.templates, job.outside, file, &options, job.variables)?;
+                let render = || jinja::render(arena, &self.templates, job.outside, file, &options, job.variables);
+                document.output = job.sketch.map_or_else(render, Ok)?;
                 document.replaced.clear();
                 document.text = document.output.text;
                 document.text.into()
@@ -277,6 +296,19 @@ impl Renderers {
             }
         }
         Ok(())
+    }
+}
+
+/// A file that is one message, as with `#!gpg|yaml`, must still give a mapping if only its stand-in is known.
+fn stand_in_for_whole_file<'a>(around: &dyn RenderContext<'a>, job: &Job<'_, 'a>, document: &mut Document<'a>) {
+    let (Some(text), [(stand_in, _)]) = (document.value.as_str(), &document.replaced[..]) else { return };
+    let before = text.get(..stand_in.start).unwrap_or(text);
+    let is_alone = before.lines().all(|line| line.trim().is_empty() || line.starts_with('#'));
+    if around.key_ring().stand_ins().is_some() && is_alone && stand_in.end == text.len() {
+        let sls = Value::from(job.variables.field("sls"));
+        let data =
+            around.arena().dict([(around.arena().str(format!("encrypted SLS {sls}")), text[before.len()..].into())]);
+        document.value = around.arena().str(json::dump(data.into(), json::Style::default()).unwrap_or_default());
     }
 }
 

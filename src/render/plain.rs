@@ -18,11 +18,15 @@ impl Renderers {
         let file = SourceFile { text: without_bom(file.text), ..file };
         let options = jinja::Options { syntax: &Syntax::default(), strict: false, salt_extensions: false };
         let output = jinja::render(arena, &self.templates, outside, file, &options, variables)?;
-        Ok(Document { value: output.text.into(), text: output.text, output, ..Document::unrendered(file) })
+        Ok(Document::of_output(file, output))
     }
 }
 
 impl<'a> Document<'a> {
+    pub fn of_output(file: SourceFile<'a>, output: jinja::Output<'a>) -> Self {
+        Document { value: output.text.into(), text: output.text, output, ..Document::unrendered(file) }
+    }
+
     /// Makes the value that of the text. With `traced`, keeps where each key was written.
     pub fn load_yaml(&mut self, arena: &'a Arena, traced: bool) -> Result<(), Failure> {
         self.offsets = traced.then(KeyOffsets::default);

@@ -157,6 +157,15 @@ fn read_remotes(master: &Master, readings: &mut Readings) {
         status.last_success.map_or(f64::INFINITY, |time| time.elapsed().unwrap_or_default().as_secs() as f64)
     });
     each("git_failing", "1 if the last fetch of a remote failed.", |status| status.last_error.is_some().into());
+    let mut ruled = BTreeMap::<String, [usize; 2]>::new();
+    for remote in master.config.git_remotes() {
+        let rulings = master.mirrors.rulings(&remote);
+        let [pins, held] = ruled.entry(remote.to_string()).or_default();
+        (*pins, *held) = (rulings.pins.len(), rulings.held().count().max(*held));
+    }
+    let each = |place: usize| ruled.iter().map(move |(url, counts)| (url.as_str(), counts[place] as f64));
+    readings.each("git_pinned", "Branches and tags of a remote that are pinned.", "remote", each(0));
+    readings.each("git_held", "Branches and tags of a remote whose newest commit is held back.", "remote", each(1));
 }
 
 fn read_store(client: &ClusterClient, readings: &mut Readings) {

@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::run::Run;
-use super::{Replaced, Replacement};
 use crate::config::roots::ANY_ENV;
 use crate::model::{RelPath, SaltEnv, budget, glob};
 use crate::render::Failure;
 use crate::render::jinja::{Place, SourceFile};
-use crate::source::{Directory, Snapshot};
+use crate::source::Snapshot;
 
 /// A saltenv or pillarenv, with its roots in the order in which they are searched.
+#[derive(Clone)]
 pub struct Environment {
     pub name: String,
     pub roots: Vec<Root>,
@@ -25,6 +25,8 @@ pub struct Root {
     pub mountpoint: Option<RelPath>,
     /// What `opts.pillar_roots` and `tplpath` show. For git no such directory exists.
     pub path: String,
+    /// It is a proposed change, which stands in for what is served.
+    pub is_proposed: bool,
 }
 
 /// A file that was read from an environment, with the paths by which templates know it.
@@ -40,6 +42,21 @@ pub struct File<'a> {
 type Found<'e> = (Arc<Vec<u8>>, &'e Root, RelPath);
 
 impl Root {
+    pub fn served(snapshot: Arc<dyn Snapshot>, mountpoint: Option<RelPath>, path: String) -> Root {
+        Root { snapshot, mountpoint, path, is_proposed: false }
+    }
+
+    pub fn of_directory(run: &Run<'_>, path: &Path, follows_links: bool) -> Root {
+        let root = Root::served(run.tree_at(path, follows_links), None, path.to_string_lossy().into_owned());
+        Root { is_proposed: run.in_checkout(path).is_some(), ..root }
+    }
+
+    /// Every file, as the environment has it.
+    pub fn paths(&self) -> Result<Vec<String>, String> {
+        let prefix = self.prefix();
+        Ok(self.snapshot.files()?.iter().map(|path| format!("{prefix}{path}")).collect())
+    }
+
     fn prefix(&self) -> String {
         self.mountpoint.as_ref().map_or_else(String::new, |path| format!("{path}/"))
     }
@@ -55,27 +72,19 @@ impl Environment {
     /// Those of `pillar_roots`. The entry `__env__` serves `wanted`, if that has none of its own.
     pub fn configured(run: &Run<'_>, wanted: &str) -> Vec<Environment> {
         let roots = &run.config.pillar.roots;
-        let root = |path: &Path| {
-            let path = match &run.render_options.swap {
-                Some((Replaced::Root(old), Replacement::Directory(new))) if old == path => new,
-                _ => path,
-            };
-            let snapshot = Arc::new(Directory::new(path.to_owned(), true, &run.config.limits));
-            Root { snapshot, mountpoint: None, path: path.to_string_lossy().into_owned() }
-        };
         let named = roots.by_env.iter().filter(|(name, _)| name != ANY_ENV).map(|(name, paths)| (name.as_str(), paths));
         let dynamic =
             SaltEnv::new(wanted).ok().filter(|_| roots.named(wanted).is_none()).and_then(|env| roots.serving(&env));
         let all = named.chain(dynamic.iter().map(|paths| (wanted, paths)));
         all.map(|(name, paths)| Environment {
             name: name.to_owned(),
-            roots: paths.iter().map(|path| root(path)).collect(),
+            roots: paths.iter().map(|path| Root::of_directory(run, path, true)).collect(),
         })
         .collect()
     }
 
-    pub fn exists_on_disk(&self) -> bool {
-        self.roots.iter().any(|root| Path::new(&root.path).is_dir())
+    pub fn exists_on_disk(&self, run: &Run<'_>) -> bool {
+        self.roots.iter().any(|root| run.path_here(root.path.as_ref()).ok().is_none_or(|path| path.is_dir()))
     }
 
     pub fn find(&self, run: &Run<'_>, path: &RelPath) -> Result<Option<Found<'_>>, String> {
@@ -119,12 +128,7 @@ impl Environment {
 
     /// Every file that can be listed.
     pub fn paths(&self) -> Vec<String> {
-        let mut paths = Vec::new();
-        for root in &self.roots {
-            let Ok(files) = root.snapshot.files() else { continue };
-            paths.extend(files.iter().map(|path| format!("{}{path}", root.prefix())));
-        }
-        paths
+        self.roots.iter().flat_map(|root| root.paths().unwrap_or_default()).collect()
     }
 
     /// The dotted name of each SLS that starts with `start`.

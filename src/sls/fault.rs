@@ -3,9 +3,11 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use crate::model::text::sanitize;
+use crate::model::text::{WITHOUT_MASTER, sanitize};
 use crate::render::{Failure, Spot};
 use crate::store::pillar_errors::{Place, Report};
+
+const NEEDS_MASTER: &str = "needs_master";
 
 /// An error or a warning of a render, with the SLS and the environment that it is about.
 #[derive(Clone, Debug)]
@@ -66,7 +68,8 @@ impl SlsError {
         let message = self.message(safe_render_error);
         let Failure { stage, cause, spot, chain, excerpt, rendered, said, .. } = self.failure;
         Report {
-            kind: self.kind.name().into(),
+            // Those words pass through templates as the text of an error, so nothing else tells this kind.
+            kind: if cause.contains(WITHOUT_MASTER) { NEEDS_MASTER } else { self.kind.name() }.into(),
             message,
             cause: said.iter().fold(cause, |cause, said| format!("{cause}; it said: {said}")),
             column: spot.as_ref().and_then(|spot| spot.column),
@@ -112,6 +115,19 @@ pub fn place_of(spot: Spot) -> Place {
     Place { path: Some(spot.path), line: spot.line, source: spot.origin }
 }
 
+impl Report {
+    /// Whether it is only a fleet's export that cannot tell what the master would have.
+    pub fn needs_master(&self) -> bool {
+        self.kind == NEEDS_MASTER
+    }
+
+    /// `path:line: cause`, in one line.
+    pub fn headline(&self) -> String {
+        let place = self.place.path.as_ref().map(|_| format!("{}: ", self.place));
+        format!("{}{}", place.unwrap_or_default(), sanitize(&self.cause))
+    }
+}
+
 /// `path:line`.
 impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -123,10 +139,7 @@ impl fmt::Display for Place {
 /// `path:line: cause`, then one line for each thing known beside.
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.place.path.is_some() {
-            write!(out, "{}: ", self.place)?;
-        }
-        out.write_str(&sanitize(&self.cause))?;
+        out.write_str(&self.headline())?;
         if let (Some(excerpt), Some(line)) = (&self.excerpt, self.place.line) {
             write!(out, "\n{line} | {}", sanitize(excerpt))?;
             let before = self.column.and_then(|column| excerpt.char_indices().nth(column.checked_sub(1)? as usize));

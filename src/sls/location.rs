@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::compilation::Compilation;
@@ -15,7 +15,7 @@ use crate::fileserver::foreign::ForeignTree;
 use crate::fileserver::gitfs;
 use crate::fileserver::gitfs::Remotes;
 use crate::fileserver::minionfs::Minionfs;
-use crate::model::text::{normalize_path, shorten};
+use crate::model::text::{WITHOUT_MASTER, normalize_path, shorten};
 use crate::model::{RelPath, SaltEnv, budget, glob};
 use crate::render::Failure;
 use crate::render::jinja::SourceFile;
@@ -25,6 +25,8 @@ use crate::source::{Directory, Snapshot, Unavailable};
 pub struct Location<'l, 'a> {
     run: &'l Run<'a>,
     pub path: String,
+    /// Where that is on this disk, which differs while a working copy stands in for it.
+    here: PathBuf,
     /// The remote's root, and the path below it, which may be empty.
     in_git: Option<(&'l Root, String)>,
 }
@@ -68,7 +70,7 @@ impl<'l, 'a> Location<'l, 'a> {
         let tidy = normalize_path(path);
         let checkouts = checkouts(run.config);
         if !path.starts_with(&checkouts) && !tidy.starts_with(&checkouts) {
-            return Ok(Location { run, path: path.to_owned(), in_git: None });
+            return Ok(Location { run, path: path.to_owned(), here: run.path_here(path.as_ref())?, in_git: None });
         }
         let mut roots = compilation.environments.iter().flat_map(|environment| &environment.roots);
         let in_git = roots.find_map(|root| {
@@ -78,7 +80,7 @@ impl<'l, 'a> Location<'l, 'a> {
         if in_git.is_none() {
             return Err(format!("{} leads outside the git remote's root, and remotes have no checkout", shorten(path)));
         }
-        Ok(Location { run, path: path.to_owned(), in_git })
+        Ok(Location { run, path: path.to_owned(), here: PathBuf::new(), in_git })
     }
 
     /// The paths that match a shell pattern, sorted. As in a shell, a wildcard does not match a leading dot.
@@ -114,13 +116,18 @@ impl<'l, 'a> Location<'l, 'a> {
         budget::take(self.path.len() + name.len());
         let below = |parent: &str| join(parent, name).trim_end_matches('/').to_owned();
         let in_git = self.in_git.as_ref().map(|(root, parent)| (*root, below(parent)));
-        Location { run: self.run, path: join(&self.path, name), in_git }
+        Location {
+            run: self.run,
+            path: join(&self.path, name),
+            here: self.run.path_here(join(&self.path, name).as_ref()).unwrap_or_else(|_| self.here.join(name)),
+            in_git,
+        }
     }
 
     /// For what only a real file has.
     pub fn on_disk(&self) -> Result<&Path, String> {
         match self.in_git {
-            None => Ok(Path::new(&self.path)),
+            None => Ok(&self.here),
             Some(_) => Err(format!("{} is in a git remote, and remotes have no checkout", shorten(&self.path))),
         }
     }
@@ -129,7 +136,7 @@ impl<'l, 'a> Location<'l, 'a> {
     pub fn node(&self) -> Result<Option<Node>, String> {
         budget::spend(50);
         let Some((root, below)) = &self.in_git else {
-            return Ok(self.unless_absent(fs::metadata(&self.path))?.map(|metadata| match metadata {
+            return Ok(self.unless_absent(fs::metadata(&self.here))?.map(|metadata| match metadata {
                 _ if metadata.is_file() => Node::File,
                 _ if metadata.is_dir() => Node::Directory,
                 _ => Node::Special,
@@ -144,7 +151,7 @@ impl<'l, 'a> Location<'l, 'a> {
     /// A commit is seen with its links followed.
     pub fn is_link(&self) -> Result<bool, String> {
         Ok(self.in_git.is_none()
-            && self.unless_absent(fs::symlink_metadata(&self.path))?.is_some_and(|own| own.is_symlink()))
+            && self.unless_absent(fs::symlink_metadata(&self.here))?.is_some_and(|own| own.is_symlink()))
     }
 
     /// The names in a directory, sorted.
@@ -165,7 +172,7 @@ impl<'l, 'a> Location<'l, 'a> {
                 rest.and_then(|rest| rest.split('/').next()).map(&mut add);
             }
         } else {
-            for entry in fs::read_dir(join(&self.path, ".")).map_err(|error| self.failed(error))? {
+            for entry in fs::read_dir(self.here.join(".")).map_err(|error| self.failed(error))? {
                 budget::spend(10);
                 let name = entry.map_err(|error| self.failed(error))?.file_name();
                 add(name.to_str().ok_or_else(|| format!("a name in {} is not UTF-8", shorten(&self.path)))?);
@@ -194,10 +201,11 @@ impl<'l, 'a> Location<'l, 'a> {
         let found = match &self.in_git {
             Some((root, below)) => self.read_blob(root, below)?,
             None => {
-                let (folder, name) = split(&self.path);
+                let here = self.here.to_string_lossy();
+                let (folder, name) = split(&here);
                 let folder = Directory::new(folder.into(), true, limits);
                 let bytes = RelPath::new(name).ok().map(|name| folder.read(&name, limits.pillar_file_bytes));
-                bytes.transpose()?.flatten().map(|bytes| (self.path.clone(), bytes))
+                bytes.transpose()?.flatten().map(|bytes| (here.strip_prefix("./").unwrap_or(&here).to_owned(), bytes))
             }
         };
         let (name, bytes) = found.ok_or_else(|| format!("there is no regular file {}", shorten(&self.path)))?;
@@ -233,8 +241,7 @@ impl Environment {
     pub fn of_file_roots(run: &Run<'_>, name: &str) -> Result<Environment, String> {
         let config = run.config;
         let env = SaltEnv::new(name).map_err(|error| error.to_string())?;
-        let served =
-            |snapshot: Arc<dyn Snapshot>| Root { snapshot, mountpoint: None, path: gitfs::place(config, name) };
+        let served = |snapshot: Arc<dyn Snapshot>| Root::served(snapshot, None, gitfs::place(config, name));
         let mut roots = Vec::new();
         for backend in &config.fileserver_backend {
             match backend {
@@ -244,13 +251,13 @@ impl Environment {
                     let paths = paths.iter().flatten().map(|path| path.as_path());
                     roots.extend(Environment::of_directories(run, name, paths, config.fileserver_followsymlinks).roots);
                 }
+                other if config.detached.is_some() => {
+                    roots.push(served(Arc::new(Unavailable(format!("what {} serves {WITHOUT_MASTER}", other.name())))));
+                }
                 Backend::Gitfs => {
-                    roots.extend(Remotes::new(config, &run.evaluator.mirrors).mounts(name).map(|mount| {
-                        let path = gitfs::place(config, name);
-                        match mount {
-                            Ok(mount) => Root { snapshot: mount.export, mountpoint: mount.mountpoint.cloned(), path },
-                            Err(reason) => Root { snapshot: Arc::new(Unavailable(reason)), mountpoint: None, path },
-                        }
+                    roots.extend(Remotes::new(config, &run.evaluator.mirrors).mounts(name).map(|mount| match mount {
+                        Ok(mount) => Root { mountpoint: mount.mountpoint.cloned(), ..served(mount.export) },
+                        Err(reason) => served(Arc::new(Unavailable(reason))),
                     }))
                 }
                 Backend::Minionfs if name != config.minionfs.env => {}
@@ -265,11 +272,6 @@ impl Environment {
     }
 
     pub fn of_directories<'p>(run: &Run<'_>, name: &str, paths: impl Iterator<Item = &'p Path>, follow: bool) -> Self {
-        let root = |path: &Path| Root {
-            snapshot: Arc::new(Directory::new(path.to_owned(), follow, &run.config.limits)),
-            mountpoint: None,
-            path: path.to_string_lossy().into_owned(),
-        };
-        Environment { name: name.to_owned(), roots: paths.map(root).collect() }
+        Environment { name: name.to_owned(), roots: paths.map(|path| Root::of_directory(run, path, follow)).collect() }
     }
 }

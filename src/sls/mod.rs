@@ -13,9 +13,9 @@ pub mod program;
 mod python;
 pub mod run;
 pub mod scope;
+pub mod swap;
 pub mod trace;
 
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 pub use self::fault::place_of;
@@ -31,7 +31,7 @@ use crate::model::pack::{Map, Pack};
 use crate::model::{MinionId, Packed, PackedBuf};
 use crate::python::Python;
 use crate::render::{Failure, Renderers, Secrets};
-use crate::source::git::{Commit, Mirrors, View};
+use crate::source::git::{Mirrors, View};
 use crate::store::pillar_errors::Report;
 use crate::targeting::Selector;
 use crate::util::metrics::RENDERS;
@@ -85,25 +85,13 @@ pub struct RenderOptions {
     pub show_secrets: bool,
     /// Refs to read in place of those that the daemon serves.
     pub views: Views,
-    pub swap: Option<(Replaced, Replacement)>,
+    pub swap: Option<swap::Swap>,
     /// End the render, whose result is then of no use, rather than wait for Python.
     pub defers_python: bool,
 }
 
 /// For each remote, its refs or why they cannot be had.
 pub type Views = Vec<(Remote, Result<Arc<View>, String>)>;
-
-/// The source of pillar files that a proposed change stands in for.
-pub enum Replaced {
-    Remote { url: String, branch: String },
-    Root(PathBuf),
-}
-
-/// Where the files of a proposed change are.
-pub enum Replacement {
-    Commit(Arc<View>, Commit),
-    Directory(PathBuf),
-}
 
 /// A minion's pillar, with all that was learnt while it rendered.
 pub struct Rendered<'a> {
@@ -142,7 +130,7 @@ impl Evaluator {
             reading_runners: OnceLock::new(),
             function_names: functions::usable_names(&config),
             remotes: config.pillar.git_remotes(),
-            gpg_home: GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone()),
+            gpg_home: GpgHome::of(&config),
             log: FaultLog::new(config.limits.error_log_cache_bytes),
             own_grains: OnceLock::new(),
             renderers,

@@ -8,11 +8,12 @@ use std::time::Duration;
 use rustix::fs::{Access, access};
 
 use super::location::checkouts;
+use super::run::Run;
 use crate::config::Config;
 use crate::exec::lane;
 use crate::host::child::{self, Finished, Terms};
 use crate::model::budget::{self, Abort};
-use crate::model::text::shorten;
+use crate::model::text::{WITHOUT_MASTER, shorten};
 
 const LOCALE_VARIABLES: &str = "LC_CTYPE LC_NUMERIC LC_TIME LC_COLLATE LC_MONETARY LC_MESSAGES LC_PAPER LC_NAME \
     LC_ADDRESS LC_TELEPHONE LC_MEASUREMENT LC_IDENTIFICATION LANGUAGE";
@@ -32,7 +33,11 @@ pub struct Program<'p> {
 
 impl Program<'_> {
     /// No message repeats more of the command than the program's name; the rest may hold a password.
-    pub fn run(&self, config: &Config) -> Result<Finished, String> {
+    pub fn run(&self, run: &Run<'_>) -> Result<Finished, String> {
+        let config = run.config;
+        if config.detached.is_some() {
+            return Err(format!("what a command prints {WITHOUT_MASTER}"));
+        }
         let (name, arguments) = self.words.split_first().ok_or("the command is empty")?;
         let checkouts = checkouts(config);
         let texts = self.words.iter().chain(self.env.iter().map(|(_, value)| value)).map(String::as_str);
@@ -42,8 +47,8 @@ impl Program<'_> {
                  read the file with file.read and pass it as stdin"
             ));
         }
-        let mut command = Command::new(name);
-        command.args(arguments).current_dir(self.directory()?);
+        let mut command = Command::new(run.with_paths_here(name));
+        command.args(arguments.iter().map(|word| run.with_paths_here(word))).current_dir(self.directory()?);
         if self.clean_env {
             command.env_clear();
         }

@@ -11,6 +11,7 @@ use super::trace::{CallKind, Callee, PythonCall};
 use crate::model::budget::{self, Abort};
 use crate::model::exact::{self, Exact};
 use crate::model::pack::{Bin, Map};
+use crate::model::text::WITHOUT_MASTER;
 use crate::model::{Dict, Packed, Value};
 use crate::python::{Checkout, Kind, PythonError, Session};
 use crate::render::jinja::{Args, Place};
@@ -45,6 +46,9 @@ impl<'a> Compilation<'_, 'a> {
     ) -> Result<Value<'a>, PythonError> {
         let run = self.run;
         let arena = self.run.arena;
+        if run.config.detached.is_some() {
+            return Err(format!("the {callee} runs in Python, so its result {WITHOUT_MASTER}").into());
+        }
         self.await_turn();
         let minion = self.for_python()?;
         let started = Instant::now();
@@ -105,8 +109,9 @@ impl<'a> Compilation<'_, 'a> {
     }
 
     fn on_disk(&self, root: &Root) -> Result<String, String> {
-        if root.snapshot.origin().is_none() {
-            return Ok(root.path.clone());
+        if root.snapshot.origin().is_none() && !self.is_git {
+            let here = std::path::absolute(self.run.path_here(root.path.as_ref())?);
+            return here.map(|path| path.to_string_lossy().into_owned()).map_err(|error| error.to_string());
         }
         let mut known = self.run.python.checkouts.borrow_mut();
         let place = match known.iter().position(|(_, other)| Arc::ptr_eq(&other.snapshot, &root.snapshot)) {

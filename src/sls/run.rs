@@ -85,7 +85,9 @@ impl<'a> Run<'a> {
     /// Call before reading the roots of `env`, or with `None` of any environment. An error if one is gone.
     pub fn watch(&self, roots: &'a Roots, env: Option<&str>) -> Result<(), String> {
         let mut root_identities = self.root_identities.borrow_mut();
-        if !root_identities.iter().any(|(known, of, _)| std::ptr::eq(*known, roots) && *of == env) {
+        if self.config.detached.is_none()
+            && !root_identities.iter().any(|(known, of, _)| std::ptr::eq(*known, roots) && *of == env)
+        {
             root_identities.push((
                 roots,
                 env.map(|env| self.arena.text(env)),
@@ -116,7 +118,10 @@ impl<'a> Run<'a> {
                 if !errors.is_empty() {
                     pillar.insert("_errors", self.arena.strs(messages(&errors)));
                 }
-                Value::Dict(pillar).packed()
+                match self.evaluator.gpg_home.has_stand_ins() {
+                    true => gpg::value_without_ciphertext(self.arena, pillar.into()).packed(),
+                    false => Value::Dict(pillar).packed(),
+                }
             })
         });
         let packed = packed.unwrap_or_else(|abort| {
@@ -227,6 +232,11 @@ impl<'a> Run<'a> {
         SlsError { failure: fault.failure.masked(|text| self.mask(text)), ..fault }.report(false)
     }
 
+    /// The errors and the warnings so far.
+    pub fn take_faults(&self) -> Vec<SlsError> {
+        [self.errors.take(), self.warnings.take()].concat()
+    }
+
     pub fn take_warnings(&self) -> Vec<Report> {
         self.reports(self.warnings.take())
     }
@@ -252,6 +262,9 @@ impl<'a> Run<'a> {
 
     /// Hides the plaintexts seen so far, and the passwords of git remotes.
     pub fn mask(&self, text: &str) -> String {
+        if self.evaluator.gpg_home.has_stand_ins() && gpg::text_without_ciphertext(text) != text {
+            return self.mask(&gpg::text_without_ciphertext(text));
+        }
         // Templates can read these in `opts`.
         let passwords = Secrets::default();
         passwords.add(self.config.git_remotes().iter().flat_map(|remote| remote.secrets()).map(Arc::<Secret>::new));

@@ -17,7 +17,7 @@ use crate::config::barred;
 use crate::model::budget::{self, Abort};
 use crate::model::text::{WITHOUT_PYTHON, shorten, suggestion};
 use crate::model::{Arena, Dict, RelPath, Value};
-use crate::render::jinja::{Args, Place, SourceFile, TemplateHost};
+use crate::render::jinja::{Args, Output, Place, SourceFile, TemplateHost};
 use crate::render::{Document, Failure, FailureKind, Job, RenderContext};
 
 /// Salt passes these itself, so `defaults` that name one make its call fail.
@@ -37,6 +37,8 @@ pub struct Scope<'s, 'a> {
     missed: Cell<Option<RelPath>>,
     /// Where a template last asked for something.
     pub place: Cell<Place<'a>>,
+    /// Stands for what Jinja would make of the file.
+    pub sketch: Option<Output<'a>>,
     /// The names that Python was asked about, with why it lacks them.
     looked_up: RefCell<HashMap<String, Option<String>>>,
 }
@@ -56,6 +58,7 @@ impl<'s, 'a> Scope<'s, 'a> {
             inner_abort: Cell::new(None),
             missed: Cell::new(None),
             place: Cell::new(Place { file, line: 1 }),
+            sketch: None,
             looked_up: RefCell::default(),
         }
     }
@@ -120,8 +123,8 @@ impl<'s, 'a> Scope<'s, 'a> {
     pub fn render(&self, default: &str, variables: &'a Dict<'a>, is_sls: bool) -> Result<Document<'a>, Failure> {
         let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
         let traced = self.run.render_options.traced;
-        let job =
-            Job { file: self.file, default, outside: self, foreign: self, variables, is_sls, sees_secrets, traced };
+        let Scope { file, sketch, .. } = *self;
+        let job = Job { file, sketch, default, outside: self, foreign: self, variables, is_sls, sees_secrets, traced };
         self.run
             .evaluator
             .renderers

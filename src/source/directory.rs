@@ -118,6 +118,20 @@ impl Directory {
         Ok(())
     }
 
+    /// Sorted. What `is_left_out` is neither listed nor gone into.
+    pub fn files_but(&self, is_left_out: impl Fn(&str) -> bool) -> Result<Arc<Vec<RelPath>>, String> {
+        let mut files = Vec::new();
+        self.walk(|entry| {
+            let is_wanted = !is_left_out(entry.path);
+            if is_wanted && !entry.is_dir {
+                files.push(RelPath::new(entry.path).map_err(|error| error.to_string())?);
+            }
+            Ok(is_wanted)
+        })?;
+        files.sort_unstable();
+        Ok(Arc::new(files))
+    }
+
     fn may_follow(&self, link: &Path) -> bool {
         self.follow || matches!(self.resolve(link), Ok(Some(_)))
     }
@@ -165,15 +179,7 @@ impl Snapshot for Directory {
 
     /// Like Salt's list, this has dangling links and FIFOs too: a glob that matches one finds its SLS missing.
     fn files(&self) -> Result<Arc<Vec<RelPath>>, String> {
-        let mut files = Vec::new();
-        self.walk(|entry| {
-            if !entry.is_dir {
-                files.push(RelPath::new(entry.path).map_err(|error| error.to_string())?);
-            }
-            Ok(true)
-        })?;
-        files.sort_unstable();
-        Ok(Arc::new(files))
+        self.files_but(|_| false)
     }
 
     fn origin(&self) -> Option<&str> {

@@ -1,5 +1,6 @@
 //! Snapshots of git commits and of directories, and the poller.
 
+mod checkout;
 mod directory;
 pub mod git;
 mod identity;
@@ -10,6 +11,7 @@ mod tests;
 use std::io;
 use std::sync::Arc;
 
+pub use checkout::Checkout;
 pub use directory::{Directory, Entry};
 pub use identity::Identity;
 pub use stamp::{Stamp, Witnesses, is_local};

@@ -154,10 +154,17 @@ impl KeyStore {
 
     /// The private and the public file. Salt 3008 names them after the master, and prefers those names.
     pub fn master_pair(&self, master_id: &str) -> (KeyFile, KeyFile) {
-        let own = MinionId::new(master_id.strip_suffix("_master").unwrap_or(master_id)).ok();
-        let own = own.filter(|own| self.root.join(format!("{own}.pem")).exists());
+        let own = stem_in_3008(master_id).filter(|own| self.root.join(format!("{own}.pem")).exists());
         let stem = own.as_ref().map_or("master", MinionId::as_str);
         KeyFile::pair(&self.root, stem)
+    }
+
+    /// Puts the public key where the tools of Salt 3008 look for it, if the pair still has the older names.
+    pub fn show_to_3008(&self, master_id: &str, public_pem: &str) -> Result<(), Error> {
+        let Some(stem) = stem_in_3008(master_id) else { return Ok(()) };
+        let (private, public) = KeyFile::pair(&self.root, stem.as_str());
+        let is_there = private.is_present() || public.read()?.is_some_and(|pem| pem == public_pem.as_bytes());
+        if is_there { Ok(()) } else { public.write_public(public_pem) }
     }
 
     /// The key files of the master itself, by name.
@@ -176,6 +183,10 @@ impl KeyStore {
     fn path(&self, status: Status, id: &MinionId) -> PathBuf {
         self.root.join(status.directory()).join(id.as_str())
     }
+}
+
+fn stem_in_3008(master_id: &str) -> Option<MinionId> {
+    MinionId::new(master_id.strip_suffix("_master").unwrap_or(master_id)).ok()
 }
 
 impl KeyFile {

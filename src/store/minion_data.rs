@@ -53,6 +53,9 @@ pub struct LastRequest {
     /// The `proxy: ids` of the pillar that it then gets.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sub_proxies: Vec<String>,
+    /// A keyed digest of the pillar that its daemon holds, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held: Option<String>,
 }
 
 /// The cached grains, pillar and mine of each minion.
@@ -255,7 +258,7 @@ mod tests {
             saltenv: None,
             pillarenv: Some("dev".into()),
             extra: Some(b"\x81\xa1k\x01".to_vec()),
-            sub_proxies: Vec::new(),
+            ..LastRequest::default()
         };
         data.write_last_request(&id, &last_request).unwrap();
         let format_1 = b"\x84\xa6format\x01\xa7saltenv\xc0\xa9pillarenv\xa3dev\xb1extra_minion_data\x81\xa1k\x01";

@@ -16,6 +16,7 @@ pub mod operator;
 pub mod pillar_errors;
 pub mod replication;
 pub mod roots;
+pub mod rulings;
 pub mod sharing;
 pub mod state;
 mod stores;

@@ -7,6 +7,7 @@ use super::keys::KeyStore;
 use super::minion_data::{Layout, MinionData};
 use super::pillar_errors::PillarErrors;
 use super::replication::Replication;
+use super::rulings::RulingStore;
 use super::tokens::TokenFiles;
 use crate::config::Config;
 
@@ -17,6 +18,7 @@ pub struct Stores {
     pub minion_data: Arc<MinionData>,
     pub pillar_errors: PillarErrors,
     pub tokens: TokenFiles,
+    pub rulings: RulingStore,
     /// Only writes files. `Jobs` sends jobs and returns to the cluster itself, because it waits for the outcome.
     pub jobs: Arc<JobCache>,
     pub replication: Replication,
@@ -30,6 +32,7 @@ impl Stores {
             minion_data: Arc::new(MinionData::new(&config.cachedir, layout)),
             pillar_errors: PillarErrors::new(&config.cachedir),
             tokens: TokenFiles::ours(&config.cachedir),
+            rulings: RulingStore::new(&config.cachedir),
             jobs: Arc::new(JobCache::new(&config.cachedir, config.hash_type)),
             replication: Replication::Local,
         };
@@ -51,6 +54,7 @@ impl Stores {
         Arc::make_mut(&mut self.minion_data).replication = replication.clone();
         self.pillar_errors.replication = replication.clone();
         self.tokens.replication = replication.clone();
+        self.rulings.replication = replication.clone();
         self.replication = replication;
         self
     }

@@ -17,11 +17,12 @@ pub use self::index::{Column, Minion};
 use self::matching::{Purpose, Verdicts};
 pub use self::needs::{Needs, excerpt};
 use crate::config::Config;
+use crate::config::export::Detached;
 use crate::model::budget::{self, Abort, Budget};
 use crate::model::lookup::Pattern;
 use crate::model::pack::Verbatim;
 use crate::model::target::{self, Kind, Nodegroups};
-use crate::model::text::shorten;
+use crate::model::text::{WITHOUT_MASTER, shorten};
 use crate::model::{MinionId, PackedBuf, Value, glob, wrong_type};
 use crate::store::minion_data::Part;
 use crate::util::cache::Cache;
@@ -39,6 +40,7 @@ pub struct Selector {
     nodegroups: Nodegroups,
     keeps_data: bool,
     keeps_mine: bool,
+    detached: Option<Detached>,
     budget: Budget,
 }
 
@@ -59,6 +61,10 @@ pub enum Error {
     Store(#[from] crate::store::Error),
     #[error("it needs the minions' cached data, and minion_data_cache is off")]
     NoCache,
+    #[error("the minions' cached pillar {WITHOUT_MASTER}")]
+    PillarNotExported,
+    #[error("the fleet's file has no mine; export it with `master fleet export --mine`")]
+    MineNotExported,
     #[error(transparent)]
     Costly(Abort),
 }
@@ -86,6 +92,7 @@ impl Selector {
             nodegroups: config.nodegroups.clone(),
             keeps_data: config.minion_data_cache,
             keeps_mine: config.keeps_mine,
+            detached: config.detached,
             budget: config.limits.render_budget(),
         }
     }
@@ -166,7 +173,12 @@ impl Selector {
     }
 
     fn check_is_kept(&self, part: Part) -> Result<(), Error> {
-        if self.keeps_data || part == Part::Mine && self.keeps_mine { Ok(()) } else { Err(Error::NoCache) }
+        match (part, self.detached) {
+            _ if !(self.keeps_data || part == Part::Mine && self.keeps_mine) => Err(Error::NoCache),
+            (Part::Pillar, Some(_)) => Err(Error::PillarNotExported),
+            (Part::Mine, Some(Detached { has_mine: false, .. })) => Err(Error::MineNotExported),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -198,7 +198,7 @@ impl SharedKey {
     }
 
     /// HMAC-SHA256. OpenSSL 3 takes longer to set up its own than this takes for a whole request.
-    fn mac(&self, parts: &[&[u8]]) -> [u8; MAC_BYTES] {
+    pub fn mac(&self, parts: &[&[u8]]) -> [u8; MAC_BYTES] {
         let keyed = |pad: u8, parts: &[&[u8]]| {
             let mut block = Zeroizing::new([pad; 64]);
             for (byte, key) in block.iter_mut().zip(&self.0[AES_KEY_BYTES..]) {

@@ -10,7 +10,7 @@ from conftest import Site, by_minion, saltern_only, until
 from estate import DEFAULT_SALT, write_files
 from syndics import start_lower, start_syndic
 
-RIGHTS = {"root": [".*"], "ann": [{"web": ["test.ping"]}]}
+RIGHTS = {"root": [".*"], "ann": [{"web": ["test.ping"]}], "bob": [{"G@role:front": ["test.ping"]}]}
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +100,15 @@ def test_a_limited_user_reaches_only_their_own_minions_below(upper):
         "POST", "/", [{"client": "local_batch", "batch": "1", "tgt": "db", "fun": "test.ping"}], token
     )
     assert status != 200 and "refused" in str(body)
+
+
+@saltern_only
+def test_a_minion_with_its_syndics_id_is_reached_by_a_limited_user_and_missed_when_silent(upper):
+    upper.lower.enrol({"branch": {"grains": {"role": "front"}}})
+    login = ["-a", "file", "--username=bob", "--password=x"]
+    assert upper.salt(*login, "-G", "role:front", "test.ping") == {"web": True, "branch": True}
+    upper.lower.halt("branch")
+    assert upper.salt("branch", "test.ping", code=1, wait=1)["branch"].startswith("Minion did not return")
 
 
 def test_a_silent_minion_below_is_reported(upper):

@@ -80,6 +80,14 @@ def test_a_self_declared_syndic_speaks_only_for_minions_without_a_key_here(site)
     assert heard == {"salt/minion/web/start", "own"} | {f"syndic/branch/{tag}" for tag in [*tags, "other"]}
 
 
+def test_a_self_declared_syndic_is_audited_and_ends_with_its_key(site):
+    site.start_master(order_masters=True)
+    assert forward(started(site, "branch", "syndic"), "web") is None
+    site.await_logged("branch is a syndic from now on")
+    site.key("-y", "-d", "branch")
+    assert forward(started(site, "branch", "minion"), "web") is False
+
+
 def test_salts_syndics_and_named_ones_speak_for_all(site):
     write_files(Path(site.config["cachedir"]), {"syndics/old": ""})
     site.start_master(order_masters=True)

@@ -31,6 +31,11 @@ def test_jobs_go_down_and_returns_and_events_come_up(upper):
     until(lambda: [event["data"]["size"] for event in events.find("syndic/branch/backup/done")], [3])
 
 
+def test_the_syndic_goes_on_when_the_lower_master_restarts(upper):
+    upper.lower.restart_master()
+    until(lambda: upper.answering("web", "db", wait=5), ["db", "web"])
+
+
 def test_the_rights_of_a_user_of_the_upper_master_hold_below_it(upper):
     def as_ann(*args):
         return upper.cli("salt", "--out=json", "-a", "sharedsecret", "--username=ann", "--password=x", *args)

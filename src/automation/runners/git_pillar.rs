@@ -2,13 +2,14 @@
 
 use super::fetching::update_all;
 use super::{Context, Outcome, Runner, Work};
+use crate::config::roots::ANY_ENV;
 use crate::model::Value;
 use crate::model::argument::word;
 use crate::render::jinja::Args;
 
 pub const RUNNERS: &[Runner] = &[Runner {
     usage: "git_pillar.update branch=None repo=None",
-    summary: "Fetches pillar remotes now: true for a change, null for none, false for a failure",
+    summary: "Fetches pillar remotes now: true for a change, null for none, false for a failure or a held commit",
     run: Work::Value(update),
 }];
 
@@ -27,7 +28,9 @@ fn update<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     }
     let outcomes = update_all(context, &entries.iter().map(|entry| &entry.remote).collect::<Vec<_>>());
     let results = entries.iter().zip(outcomes).map(|(entry, outcome)| {
-        let result = outcome.map_or(Value::Bool(false), |changed| changed.then_some(true).into());
+        let rulings = context.master.mirrors.rulings(&entry.remote);
+        let is_held = rulings.held().any(|(name, _)| entry.branch == ANY_ENV || *name == entry.branch);
+        let result = outcome.filter(|_| !is_held).map_or(Value::Bool(false), |changed| changed.then_some(true).into());
         (context.arena.str(format!("{} {}", entry.branch, entry.remote)), result)
     });
     Ok(context.arena.dict(results).into())

@@ -15,6 +15,7 @@ mod job_search;
 mod launch;
 mod manage;
 mod pillar;
+mod pins;
 pub mod python;
 mod reactor;
 mod small;
@@ -83,6 +84,7 @@ const MODULES: &[&[Runner]] = &[
     job_results::RUNNERS,
     manage::RUNNERS,
     pillar::RUNNERS,
+    pins::RUNNERS,
     reactor::RUNNERS,
     small::RUNNERS,
     state::RUNNERS,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use super::inspecting::{Reporting, counted, labelled, naming, show_progress, with_minions};
+use super::inspecting::{Reporting, counted, findings_as_json as list, inspector, labelled, naming, show_progress};
 use crate::access;
 use crate::automation::{orchestration, reactor, schedule};
 use crate::config::{Config, Diagnostic, Location};
@@ -35,7 +35,7 @@ pub fn run(arguments: &Arguments, config_path: Option<&Path>) -> ExitCode {
         findings.add_all(&config.notes);
         findings.add_all(crate::api::check_api(&config).into_iter().map(Diagnostic::error));
         let config = Arc::new(config);
-        match options.inspector(config.clone()) {
+        match options.minion.given().and_then(|given| inspector(config.clone(), given, options.show_secrets)) {
             Ok(inspector) => {
                 findings.add_all(closed_to_user(&config));
                 findings.add_all(access::obstacles(&config).into_iter().map(Diagnostic::warning));
@@ -88,12 +88,6 @@ fn as_text(findings: &Findings, is_read: bool) -> String {
 }
 
 fn as_json(findings: &Findings) -> Map {
-    let list = |found: &[Finding]| {
-        found
-            .iter()
-            .map(|finding| with_minions(&finding.report, &finding.minions).with("area", finding.area))
-            .collect::<Vec<_>>()
-    };
     let map = Map::new().with("ok", findings.is_ok()).with("remotes", findings.remotes as u64);
     let map = map.with("minions", findings.minions as u64).with("errors", &list(&findings.errors)[..]);
     let map = map.with("warnings", &list(&findings.warnings)[..]).with("notes", &list(&findings.notes)[..]);

@@ -105,8 +105,8 @@ impl<'r> Report<'r> {
 
     fn add_silent(&mut self, answer: &Answer<'_>) -> Result<(), String> {
         // A syndic has a key, and so is matched by targets, but returns nothing itself.
-        let is_syndic = |id| SyndicMarks::new(&self.config.cachedir).standing(&id).is_some();
-        if !answer.is_disconnected && MinionId::new(answer.id).is_ok_and(is_syndic) {
+        let is_syndic = |id| SyndicMarks::new(self.config).standing(&id).is_some();
+        if !answer.is_disconnected && !answer.is_from_below && MinionId::new(answer.id).is_ok_and(is_syndic) {
             return Ok(());
         }
         self.count_silent(answer);

@@ -1,16 +1,14 @@
 //! `master pillar errors`.
 
-use std::sync::Arc;
-
-use crate::cli::inspecting::{Reporting, counted, labelled, naming, show_progress, utc, warn};
-use crate::config::Config;
+use crate::cli::inspecting::{Out, counted, labelled, naming, show_progress, utc, warn};
+use crate::inspect::Inspector;
 use crate::inspect::errors::Failed;
 use crate::model::MinionId;
 use crate::model::pack::Map;
 
-pub fn run(only: Option<&MinionId>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
-    let failed = options.inspector(config)?.failed(only, warn, &show_progress)?;
-    options.out.print(|| as_text(only, &failed), || as_json(&failed))?;
+pub fn run(inspector: &Inspector, only: Option<&MinionId>, out: Out) -> Result<u8, String> {
+    let failed = inspector.failed(only, warn, &show_progress)?;
+    out.print(|| as_text(only, &failed), || as_json(&failed))?;
     Ok((!failed.is_empty()).into())
 }
 

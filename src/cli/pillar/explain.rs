@@ -1,26 +1,27 @@
 //! `master pillar explain`.
 
-use std::sync::Arc;
-
-use crate::cli::inspecting::{Reporting, labelled, minion, one_line, warn};
-use crate::config::Config;
+use crate::cli::inspecting::{Out, labelled, minion, one_line, warn};
 use crate::inspect::explain::{Effect, Key};
+use crate::inspect::{Inspector, Proposal};
 use crate::model::pack::Map;
 use crate::model::text::{sanitize, shorten};
 use crate::model::{Arena, MinionId, Value};
 use crate::pillar::records::Minion;
 use crate::sls::{RenderOptions, Rendered, place_of};
 
-pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Config>) -> Result<u8, String> {
-    let inspector = options.inspector(config)?;
-    let minion = minion(&inspector, id)?;
+pub fn run(
+    inspector: &Inspector,
+    id: &MinionId,
+    key: Option<&str>,
+    proposal: Proposal<'_>,
+    out: Out,
+) -> Result<u8, String> {
+    let minion = minion(inspector, id)?;
     let arena = Arena::default();
-    let show_secrets = options.show_secrets;
     let request = minion.request();
-    let render_options =
-        RenderOptions { traced: true, show_secrets, views: inspector.current_views(warn), ..RenderOptions::default() };
+    let render_options = RenderOptions { traced: true, ..inspector.render_options(proposal, warn)? };
     let mut rendered = inspector.evaluator.render(&arena, &request, &render_options);
-    if !show_secrets {
+    if !inspector.show_secrets {
         for target in &mut rendered.trace.targets {
             for text in target.names.iter_mut().chain([&mut target.target]) {
                 *text = rendered.secrets.mask(text);
@@ -28,13 +29,14 @@ pub fn run(id: &MinionId, key: Option<&str>, options: &Reporting, config: Arc<Co
         }
     }
     let key = key.map(|key| (key, inspector.explain_key(&arena, &rendered, key)));
-    options.out.print(|| as_text(&minion, &rendered, key.as_ref()), || as_json(&minion, &rendered, key.as_ref()))?;
+    out.print(|| as_text(&minion, &rendered, key.as_ref()), || as_json(&minion, &rendered, key.as_ref()))?;
     Ok((!rendered.errors.is_empty() || key.is_some_and(|(_, key)| key.value.is_none())).into())
 }
 
 fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>)>) -> String {
     let pillarenv = minion.pillarenv.as_ref().map(|env| format!(", pillarenv {env}")).unwrap_or_default();
-    let mut out = format!("Minion {}{pillarenv}\n\nTargets\n", minion.id);
+    let mut out = key.map(|(name, key)| answer(name, key) + "\n").unwrap_or_default();
+    out += &format!("Minion {}{pillarenv}\n\nTargets\n", minion.id);
     for target in &rendered.trace.targets {
         let matcher = if target.matcher == "compound" { String::new() } else { format!(" ({})", target.matcher) };
         let names = if target.matched { format!(" -> {}", target.names.join(", ")) } else { String::new() };
@@ -62,10 +64,13 @@ fn as_text(minion: &Minion, rendered: &Rendered<'_>, key: Option<&(&str, Key<'_>
     for (label, reports) in [("warning", &rendered.warnings), ("error", &rendered.errors)] {
         out.extend(reports.iter().map(|report| format!("\n{}", labelled(label, report))));
     }
-    let Some((name, key)) = key else { return out };
-    out += &match key.value {
-        Some(value) => format!("\n{} = {}\n", sanitize(name), one_line(value)),
-        None => format!("\n{} is not set{}\n", sanitize(name), sanitize(&key.near)),
+    out
+}
+
+fn answer(name: &str, key: &Key<'_>) -> String {
+    let mut out = match key.value {
+        Some(value) => format!("{} = {}\n", sanitize(name), one_line(value)),
+        None => format!("{} is not set{}\n", sanitize(name), sanitize(&key.near)),
     };
     for origin in &key.settings {
         let verb = match origin.effect {

@@ -1,4 +1,4 @@
-//! Adding this machine's keys, minion data, tokens and jobs to the database.
+//! Adding this machine's keys, minion data, tokens, pins and jobs to the database.
 
 use std::collections::BTreeMap;
 
@@ -41,8 +41,10 @@ pub async fn import(database: &Database, sender: &mut Sender, setup: &Setup) -> 
         }
     }
     let of_minions = ids.iter().flat_map(|id| FileCopy::OF_MINION.map(|kind| (kind, id.to_string())));
-    for (kind, key) in of_minions.chain(files.tokens.names()?.into_iter().map(|name| (Kind::Token, name))) {
-        let replaces = kind != Kind::Token && !has_key.contains(&key);
+    let tokens = files.tokens.names()?.into_iter().map(|name| (Kind::Token, name));
+    let rulings = files.rulings.names()?.into_iter().map(|name| (Kind::Ruling, name));
+    for (kind, key) in of_minions.chain(tokens).chain(rulings) {
+        let replaces = FileCopy::OF_MINION.contains(&kind) && !has_key.contains(&key);
         batcher.add(files.read(kind, &key).map(|record| Record { replaces, ..record })).await?;
     }
     for (jid, job) in files.past_jobs()? {

@@ -13,6 +13,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use openssl::sha::Sha256;
 use parking_lot::{Mutex, RwLock};
 
+use crate::config::Config;
 use crate::model::Secret;
 use crate::model::text::sanitize;
 use crate::render::gpg::{KeyFile, KeyFormat, KeyRing};
@@ -27,6 +28,7 @@ pub struct GpgHome {
     passphrase_file: Option<PathBuf>,
     loaded: RwLock<Option<Arc<Loaded>>>,
     loading: Mutex<()>,
+    has_stand_ins: bool,
 }
 
 struct Loaded {
@@ -56,7 +58,41 @@ struct Reading {
 
 impl GpgHome {
     pub fn new(dir: PathBuf, passphrase_file: Option<PathBuf>) -> Self {
-        GpgHome { dir, passphrase_file, loaded: RwLock::new(None), loading: Mutex::new(()) }
+        GpgHome { dir, passphrase_file, loaded: RwLock::new(None), loading: Mutex::new(()), has_stand_ins: false }
+    }
+
+    pub fn of(config: &Config) -> Self {
+        GpgHome::new(config.pillar.gpg_keydir.clone(), config.gpg_passphrase_file.clone())
+    }
+
+    /// It reads nothing, and always gives a ring [with stand-ins](KeyRing::with_stand_ins).
+    pub fn with_stand_ins(ids: Option<Vec<String>>) -> Self {
+        let ring = Arc::new(KeyRing::with_stand_ins(ids));
+        let loaded = Some(Arc::new(Loaded { ring, digest: [0; 32], watched: Vec::new(), settled: true })).into();
+        GpgHome { loaded, has_stand_ins: true, ..GpgHome::new(PathBuf::new(), None) }
+    }
+
+    pub fn has_stand_ins(&self) -> bool {
+        self.has_stand_ins
+    }
+
+    /// Of the keys that can decrypt. An error if there are none because some cannot be read.
+    pub fn key_ids(&self) -> Result<Vec<String>, String> {
+        let ring = self.key_ring();
+        match ring.problems().first().filter(|_| ring.ids().is_empty()) {
+            Some(problem) => Err(format!("cannot tell the ids of the master's keys: {problem}")),
+            None => Ok(ring.ids()),
+        }
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.dir
+    }
+
+    /// An error if one of them cannot be read.
+    pub fn files(&self) -> Result<Vec<KeyFile>, String> {
+        let Reading { files, problems, .. } = Reading::of(&self.dir, None);
+        problems.into_iter().next().map_or(Ok(files), Err)
     }
 
     /// The keys as they are on disk now. Costs one `stat` for each key file unless something has changed.

@@ -2,18 +2,18 @@
 //!
 //! A syndic signs in like any minion, and Salt lets every minion forward returns. Here a key is a syndic's only if the
 //! operator names it, if it was one under Salt, or if it is new and the first start that it announces is a syndic's.
-//! So a minion that is broken into cannot become one.
+//! So a minion that is broken into cannot become one, unless it can get a new key accepted.
 
 mod events;
 mod returns;
 
 use std::net::IpAddr;
 
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::Jobs;
-use crate::events::ProvenMinion;
 use crate::events::pace::Pace;
+use crate::events::{ProvenMinion, audit};
 use crate::model::{MinionId, glob};
 use crate::store::minion_data::Part;
 use crate::store::syndics::{Standing, SyndicMarks};
@@ -93,7 +93,7 @@ impl Jobs {
         match self.syndic(id) {
             Ok(syndic) => self.mark(&syndic),
             Err(Refusal::NotSyndic) if may_declare => {
-                info!("{id} is a syndic from now on: its key is new, and it has started as one");
+                audit::declared_syndic(id);
                 self.mark(&Syndic { id: id.clone(), standing: Standing::SelfDeclared });
             }
             Err(refusal) => warn!("{id} has started as a syndic, but what it forwards will be refused: {refusal}"),
@@ -109,7 +109,7 @@ impl Jobs {
     }
 
     fn marks(&self) -> SyndicMarks {
-        SyndicMarks::new(&self.config.cachedir)
+        SyndicMarks::new(&self.config)
     }
 
     /// A syndic's host often runs a minion of the lower master, under the same id.

@@ -9,7 +9,8 @@ use crate::jobs::publish::Error;
 use crate::jobs::{Jobs, Receipt, commits};
 use crate::model::pack::{Map, Verbatim};
 use crate::model::text::shorten;
-use crate::model::{CREDENTIALS, Fields, Jid, MinionId, Packed};
+use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::store::replication::shared_job::without_credentials;
 
 /// What a syndic says once for a job, and a minion says in its return.
 const OF_THE_JOB: [&str; 3] = ["fun", "out", "master_id"];
@@ -70,10 +71,8 @@ impl Jobs {
             return Ok(());
         }
         let minions = ids_in(theirs.get("Minions"));
-        let record = Map::copy_of(&theirs, &[&CREDENTIALS[..], &["Minions", "kwargs", "jid", commits::FIELD]].concat());
-        let options = theirs.get("kwargs").and_then(|options| Fields::parse(options.raw()).ok());
-        let record = record.with_some("kwargs", options.map(|options| Map::copy_of(&options, &CREDENTIALS)));
-        let record = record.with("jid", &jid).finish();
+        let load = job.get("load").unwrap_or(Packed::EMPTY_MAP).raw();
+        let record = without_credentials(load, &["Minions", "jid", commits::FIELD]).with("jid", &jid).finish();
         self.share_job(&jid, &record, &minions, true, true);
         self.copy_job(Verbatim(&record), &minions);
         Ok(stored.record(&record, Some(&minions), true)?)

@@ -25,8 +25,7 @@ impl<'a> Sources<'_, '_, 'a> {
             true => split_words(&line).map_err(failure)?,
             false => through_shell(None, &line),
         };
-        let finished =
-            Program { words, merge_stderr: is_json, ..Program::default() }.run(run.config).map_err(failure)?;
+        let finished = Program { words, merge_stderr: is_json, ..Program::default() }.run(run).map_err(failure)?;
         let stdout = run.arena.text(&String::from_utf8_lossy(&finished.stdout));
         let stdout = without_bom(stdout).trim_end_matches(is_space);
         let name = shorten(command.split_whitespace().find(|word| !word.contains('=')).unwrap_or_default());

@@ -27,7 +27,11 @@ pub struct KeyRing {
     /// Public keys of a kind whose secret half we could not even recognise.
     foreign: Vec<(KeyID, Obstacle)>,
     problems: Vec<String>,
+    stand_ins: Option<StandIns>,
 }
+
+/// For a ring that decrypts nothing. It has the ids of the master's keys, if those are known.
+struct StandIns(Option<Vec<String>>);
 
 #[derive(Default)]
 struct Found {
@@ -78,13 +82,14 @@ impl KeyRing {
     pub fn new(files: &[KeyFile], passphrase: Option<&Secret>, problems: Vec<String>) -> KeyRing {
         static GENERATIONS: AtomicU64 = AtomicU64::new(1);
         let generation = GENERATIONS.fetch_add(1, Ordering::Relaxed);
-        let mut ring = KeyRing { generation, usable: Vec::new(), unusable: Vec::new(), foreign: Vec::new(), problems };
+        let (usable, unusable, foreign) = Default::default();
+        let mut ring = KeyRing { generation, usable, unusable, foreign, problems, stand_ins: None };
         let passphrase = passphrase.map(Secret::expose);
 
         let mut public_keys = Vec::new();
-        for file in files.iter().filter(|file| file.format != KeyFormat::Agent) {
+        for file in files {
             let mut found = Found::default();
-            if let Err(cause) = read_keys(file, &mut found) {
+            if let Err(cause) = each_block(file, &mut |packets| read_packets(packets, &mut found)) {
                 ring.problems.push(format!("{} is damaged ({cause}); import its keys again", file.name));
             }
             ring.foreign.extend(found.foreign);
@@ -100,6 +105,21 @@ impl KeyRing {
         }
         ring.problems.extend(ring.unusable.iter().map(|(id, obstacle)| format!("secret key {id:X} {obstacle}")));
         ring
+    }
+
+    /// It gives a stand-in for each message that is whole and, with `ids`, is encrypted to one of those keys.
+    pub fn with_stand_ins(ids: Option<Vec<String>>) -> KeyRing {
+        KeyRing { stand_ins: Some(StandIns(ids)), ..KeyRing::new(&[], None, Vec::new()) }
+    }
+
+    /// `Some` for such a ring, with its `ids`.
+    pub fn stand_ins(&self) -> Option<Option<&[String]>> {
+        self.stand_ins.as_ref().map(|StandIns(ids)| ids.as_deref())
+    }
+
+    /// Of the keys that can decrypt, as messages name them.
+    pub fn ids(&self) -> Vec<String> {
+        self.usable.iter().map(|(id, _)| id.to_hex()).collect()
     }
 
     /// No two rings in a process have the same.
@@ -204,17 +224,20 @@ fn unlock(key: &Key, secret: SecretKeyMaterial, passphrase: Option<&[u8]>) -> Re
     key.into_keypair().map_err(|_| Obstacle::Damaged)
 }
 
-/// Keeps the keys that come before any damage.
-fn read_keys(file: &KeyFile, keys: &mut Found) -> Result<(), String> {
+type Visit<'v> = &'v mut dyn FnMut(&[u8]) -> Result<(), String>;
+
+/// Shows `visit` each run of OpenPGP packets in the file, up to any damage.
+pub(super) fn each_block(file: &KeyFile, visit: Visit<'_>) -> Result<(), String> {
     let content = file.content.expose();
     match file.format {
-        KeyFormat::Keybox => read_keybox(content, keys),
+        KeyFormat::Agent => Ok(()),
+        KeyFormat::Keybox => read_keybox(content, visit),
         KeyFormat::Keyboxd => {
             let blobs = sqlite::last_column(content, "pubkey").ok_or("its table of keys cannot be read")?;
-            blobs.iter().filter(|blob| is_packet(blob)).try_for_each(|blob| read_packets(blob, keys))
+            blobs.iter().filter(|blob| is_packet(blob)).try_for_each(|blob| visit(blob))
         }
-        _ if is_packet(content) => read_packets(content, keys),
-        _ => read_armored(content, keys),
+        KeyFormat::Packets if is_packet(content) => visit(content),
+        KeyFormat::Packets => read_armored(content, visit),
     }
 }
 
@@ -223,18 +246,18 @@ fn is_packet(bytes: &[u8]) -> bool {
     matches!(bytes, [0x80..0xe0, ..])
 }
 
-fn read_armored(content: &[u8], keys: &mut Found) -> Result<(), String> {
+fn read_armored(content: &[u8], visit: Visit<'_>) -> Result<(), String> {
     let blocks = [&b"-----BEGIN PGP PRIVATE KEY BLOCK-----"[..], b"-----BEGIN PGP PUBLIC KEY BLOCK-----"];
     for begin in blocks {
         for start in memmem::find_iter(content, begin) {
-            read_packets(&armor::decode(&content[start..], begin)?, keys)?;
+            visit(&armor::decode(&content[start..], begin)?)?;
         }
     }
     Ok(())
 }
 
 /// A keybox is a row of records: length, type, three more bytes, then the offset and length of the key's packets.
-fn read_keybox(mut rest: &[u8], keys: &mut Found) -> Result<(), String> {
+fn read_keybox(mut rest: &[u8], visit: Visit<'_>) -> Result<(), String> {
     const OPENPGP: u8 = 2;
     const CUT_SHORT: &str = "a record is cut short";
     let number = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
@@ -243,7 +266,7 @@ fn read_keybox(mut rest: &[u8], keys: &mut Found) -> Result<(), String> {
         let record = rest.split_off(..length).ok_or(CUT_SHORT)?;
         if record[4] == OPENPGP {
             let packets = || record.get(number(record, 8)?..)?.get(..number(record, 12)?);
-            read_packets(packets().ok_or(CUT_SHORT)?, keys)?;
+            visit(packets().ok_or(CUT_SHORT)?)?;
         }
     }
     Ok(())

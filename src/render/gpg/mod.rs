@@ -5,10 +5,12 @@
 mod agent;
 mod armor;
 mod ciphers;
+mod encrypt;
 mod key_ring;
 mod message;
 mod sexp;
 mod sqlite;
+mod stand_in;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -17,13 +19,15 @@ use std::sync::{Arc, LazyLock};
 use memchr::memmem::Finder;
 use zeroize::Zeroizing;
 
+pub use self::encrypt::{Recipient, encrypt};
 pub use self::key_ring::{KeyFile, KeyFormat, KeyRing, Obstacle};
+pub use self::stand_in::{recipients_of, text_without_ciphertext, value_without_ciphertext};
 use crate::model::{Secret, Value};
 use crate::util::cache::Cache;
 use crate::util::metrics::LIMIT_HITS;
 
-const BEGIN: &[u8] = b"-----BEGIN PGP MESSAGE-----";
-const END: &[u8] = b"-----END PGP MESSAGE-----";
+pub const BEGIN: &[u8] = b"-----BEGIN PGP MESSAGE-----";
+pub const END: &[u8] = b"-----END PGP MESSAGE-----";
 static FIND_BEGIN: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(BEGIN));
 static FIND_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(END));
 
@@ -80,6 +84,23 @@ pub struct Failure {
 
 pub fn has_message(text: &[u8]) -> bool {
     next_message(text, 0).is_some()
+}
+
+/// Whether it has a BEGIN or an END line, even without the other.
+pub fn mentions_message(text: &[u8]) -> bool {
+    FIND_BEGIN.find(text).or_else(|| FIND_END.find(text)).is_some()
+}
+
+/// One message's plaintext, or its stand-in if the ring gives those.
+pub fn open(ring: &KeyRing, armored: &[u8], limit: usize) -> Result<Secret, Error> {
+    match ring.stand_ins() {
+        Some(keys) => stand_in::for_secret(keys, armored),
+        None => message::decrypt(ring, &packets_of(armored)?, limit),
+    }
+}
+
+fn packets_of(armored: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
+    armor::decode(&with_real_newlines(armored), BEGIN).map_err(Error::Armor)
 }
 
 /// Whether any text in `value` has the start of a message, as far as that shows without unfolding it.
@@ -143,8 +164,7 @@ impl Plaintexts {
     fn get_or_decrypt(&self, ring: &KeyRing, armored: &[u8], limit: usize) -> Result<Arc<Secret>, Error> {
         let key = [&ring.generation().to_le_bytes(), armored].concat();
         let secret = self.0.get_or_make(&key, || {
-            let packets = armor::decode(&with_real_newlines(armored), BEGIN).map_err(Error::Armor)?;
-            let secret = message::decrypt(ring, &packets, limit)?;
+            let secret = open(ring, armored, limit)?;
             let bytes = secret.expose().len();
             Ok((Arc::new(secret), bytes))
         })?;

@@ -5,6 +5,7 @@
 mod args;
 mod compile;
 mod filters;
+mod outline;
 mod output;
 pub mod python;
 mod run;
@@ -19,6 +20,7 @@ pub use args::Args;
 #[cfg(any(test, fuzzing))]
 pub use filters::names as filter_names;
 pub use filters::{OF_PYTHON as FILTERS_OF_PYTHON, encodings, network, pprint, wrap};
+pub use outline::{Branch, Import, Others, Outline, Sketch, holes_as_glob};
 pub use output::Output;
 pub use syntax::Syntax;
 
@@ -134,9 +136,11 @@ pub fn render<'a>(
     };
     let aborted = |abort: Abort| failure(abort.to_string(), 1, Some(abort));
     let own_syntax = match &header {
-        Some(header) => budget::catch(|| header_syntax(arena, host, file, header, options.syntax))
-            .map_err(aborted)?
-            .map_err(|cause| failure(cause, header.line, None))?,
+        Some(header) => {
+            budget::catch(|| header_syntax(arena, &|message| host.warn(message), file, header, options.syntax))
+                .map_err(aborted)?
+                .map_err(|cause| failure(cause, header.line, None))?
+        }
         None => None,
     };
     let options = Options { syntax: own_syntax.as_ref().unwrap_or(options.syntax), ..*options };
@@ -150,25 +154,33 @@ pub fn render<'a>(
     }
 }
 
-/// Only parses. A file that sets its own syntax is passed over.
-pub fn review<'a>(file: SourceFile<'a>, options: &Options<'_>) -> Result<(), Error<'a>> {
-    match Header::of(file.text).is_none().then(|| compile::compile(file.text, options)) {
-        Some(Err(compile::SyntaxError { cause, line })) => {
-            Err(Error { cause, place: Place { file, line }, chain: Vec::new(), abort: None, is_missing_file: false })
-        }
-        _ => Ok(()),
-    }
+/// Only parses.
+pub fn outline<'a>(arena: &'a Arena, file: SourceFile<'a>, options: &Options<'_>) -> Result<Outline<'a>, Error<'a>> {
+    let failure = |cause, place| Error { cause, place, chain: Vec::new(), abort: None, is_missing_file: false };
+    let header = Header::of(file.text);
+    let own_syntax = header.as_ref().map(|header| {
+        let own = header_syntax(arena, &|_| {}, file, header, options.syntax);
+        own.map_err(|cause| failure(cause, Place { file, line: header.line }))
+    });
+    let own_syntax = own_syntax.transpose()?.flatten();
+    let header = header.filter(|_| own_syntax.is_some());
+    let origin = arena.alloc(output::Origin { file, header_line: header.as_ref().map(|header| header.line) });
+    let text = header.map_or(file.text, |header| arena.text(&header.around.concat()));
+    let compiled =
+        compile::compile(text, &Options { syntax: own_syntax.as_ref().unwrap_or(options.syntax), ..*options });
+    let (template, _) = compiled.map_err(|compile::SyntaxError { cause, line }| failure(cause, origin.place(line)))?;
+    Ok(Outline { arena, template: arena.hold(Arc::new(template)), origin })
 }
 
 /// `None` for a header that Salt would take for an ordinary comment.
 fn header_syntax<'a>(
     arena: &'a Arena,
-    host: &dyn TemplateHost<'a>,
+    warn: &dyn Fn(&str),
     file: SourceFile<'a>,
     header: &Header<'_>,
     site: &Syntax,
 ) -> Outcome<Option<Syntax>> {
-    let warn = |problem: &str| host.warn(&format!("{}:{}: {problem}", file.name, header.line));
+    let warn = |problem: &str| warn(&format!("{}:{}: {problem}", file.name, header.line));
     let Ok(Value::Dict(settings)) = json::parse(arena, header.json) else {
         warn("the #jinja2: line is ignored, as it does not hold a JSON object");
         return Ok(None);

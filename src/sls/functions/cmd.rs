@@ -78,7 +78,7 @@ fn run<'a>(scope: &Scope<'_, 'a>, args: Args<'a>, variant: Variant) -> Result<Ra
     let hides = given.flag("hide_output", false);
     given.refuse_rest()?;
 
-    let finished = program.run(scope.run.config)?;
+    let finished = program.run(scope.run)?;
     let [stdout, stderr] = [&finished.stdout, &finished.stderr].map(|bytes| decoded(scope.arena, bytes, strips));
     let has_any = |output: &str, signs: &[String]| signs.iter().any(|sign| output.contains(sign));
     let code = exit_code(&finished);

@@ -75,7 +75,7 @@ fn dig(scope: &Scope<'_, '_>, name: &str, record: &str, server: Option<Value<'_>
     }
     let words = [dig, "+short".into(), name.into(), record.into()].into_iter();
     let words = words.chain(given(server).map(|server| format!("@{server}"))).collect();
-    let finished = Program { words, ..Program::default() }.run(scope.run.config)?;
+    let finished = Program { words, ..Program::default() }.run(scope.run)?;
     let [stdout, stderr] = [&finished.stdout, &finished.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     if !finished.status.success() {
         let said = shorten([stdout, stderr].concat().trim());

@@ -27,6 +27,7 @@ use foldhash::HashMap;
 use super::scope::Scope;
 use super::trace::CallKind;
 use crate::config::{Config, barred};
+use crate::model::text::WITHOUT_MASTER;
 use crate::model::{CallError, Value};
 use crate::python::Kind;
 use crate::render::jinja::Args;
@@ -70,6 +71,9 @@ pub fn usable_names(config: &Config) -> Vec<&'static str> {
 pub fn call<'a>(scope: &Scope<'_, 'a>, name: &str, args: Args<'a>) -> Outcome<'a> {
     let run = scope.run;
     run.config.barred.check(barred::Kind::Module, name)?;
+    if run.config.detached.is_some() && name.starts_with("environ.") {
+        return Err(format!("the environment {WITHOUT_MASTER}").into());
+    }
     let built_in = match BY_NAME.get(name) {
         Some(_) if run.site.replaces(run.config, Kind::Module, name).map_err(CallError::NotBuiltIn)? => None,
         found => found,

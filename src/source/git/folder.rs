@@ -11,6 +11,8 @@ use super::refs::Refs;
 /// The last part is the version of the layout.
 pub const HOME: &str = "saltern/git/v1";
 const SERVED: &str = "served";
+/// In the form of `served`, and there only while it differs from that.
+const NEWEST: &str = "newest";
 const HISTORY: &str = "fetched";
 const DRAFT: &str = "draft";
 
@@ -86,7 +88,16 @@ impl Folder {
 
     /// The store and its refs.
     pub fn served(&self) -> io::Result<(PathBuf, Refs)> {
-        let text = fs::read_to_string(self.0.join(SERVED))?;
+        self.read_refs(SERVED)
+    }
+
+    /// The remote's own refs, if a ruling has others served.
+    pub fn newest(&self) -> Option<(PathBuf, Refs)> {
+        self.read_refs(NEWEST).ok()
+    }
+
+    fn read_refs(&self, file: &str) -> io::Result<(PathBuf, Refs)> {
+        let text = fs::read_to_string(self.0.join(file))?;
         // The last line shows that none is missing.
         let lines = text.strip_suffix("end\n").and_then(|lines| lines.split_once('\n'));
         let parts = lines.filter(|(store, _)| number_of(Path::new(store)).is_some() && !store.contains('/'));
@@ -98,9 +109,17 @@ impl Folder {
         self.0.join(SERVED).exists()
     }
 
-    pub fn save_served(&self, store: &Path, refs: &Refs) -> io::Result<()> {
-        let text = format!("{}\n{refs}end\n", store.file_name().unwrap_or_default().display());
-        replace(&self.0.join(SERVED), &text, File::sync_all)
+    pub fn save_served(&self, store: &Path, served: &Refs, newest: &Refs) -> io::Result<()> {
+        let save = |file, refs| {
+            let text = format!("{}\n{refs}end\n", store.file_name().unwrap_or_default().display());
+            replace(&self.0.join(file), &text, File::sync_all)
+        };
+        if newest != served {
+            return save(NEWEST, newest).and_then(|()| save(SERVED, served));
+        }
+        save(SERVED, served)?;
+        _ = fs::remove_file(self.0.join(NEWEST));
+        Ok(())
     }
 
     pub fn history(&self) -> History {

@@ -3,7 +3,9 @@
 //! A mirror starts with what an earlier process served, if there was one, and otherwise with nothing, so that reading
 //! it is an error. A fetch that works replaces what is served in one step. One that fails leaves it as it is, and notes
 //! the failure. A mirror whose store is found damaged rings its alarm, and the poller then fetches it into a new store.
+//! What is served is the remote's newest refs, but for those that a pin or the gate rules otherwise.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,9 +18,11 @@ use tokio::sync::Notify;
 use super::RemoteStatus;
 use super::fetch::Progress;
 use super::folder::{Folder, History};
+use super::journal::Served;
 use super::objects::{Caches, Objects};
 use super::refs::{Refs, View};
 use super::repack;
+use super::rulings::Rulings;
 use super::store::Store;
 use super::writer::Writer;
 use crate::config::git::Remote;
@@ -37,6 +41,8 @@ pub struct Shared {
     pub generation: AtomicU64,
     /// One mirror is repacked at a time.
     pub repacking: Mutex<()>,
+    /// Held from reading the rulings until they are followed, so that older ones never win.
+    pub ruling: Mutex<()>,
 }
 
 /// The local copy of one remote.
@@ -48,13 +54,18 @@ pub struct Mirror {
     shared: Arc<Shared>,
     state: RwLock<State>,
     history: Mutex<History>,
+    /// Locked while what is served changes.
+    rulings: Mutex<Rulings>,
 }
 
 #[derive(Default)]
 struct State {
+    newest: Option<Arc<View>>,
     served: Option<Arc<View>>,
-    /// The store that the record on disk names, which must outlast a failure to write a new record.
-    recorded: Option<Arc<View>>,
+    /// Why a pin cannot be obeyed. Nothing is served then.
+    obstacle: Option<String>,
+    /// What the record on disk has as served and as newest. Its store must outlast a failure to write a new record.
+    recorded: Option<[Arc<View>; 2]>,
     /// Of this process's last fetch.
     failure: Option<String>,
     /// Whether this process has fetched what is served.
@@ -70,11 +81,13 @@ impl Mirror {
         let digest = openssl::sha::sha256(format!("{namesakes} {remote} {refspecs}").as_bytes());
         let folder = Folder(home.join(hex(&digest[..16])));
         let history = Mutex::new(folder.history());
-        let mirror = Mirror { remote, folder, alarm: Arc::default(), shared, state: RwLock::default(), history };
+        let (alarm, state, rulings) = Default::default();
+        let mirror = Mirror { remote, folder, alarm, shared, state, history, rulings };
         // The daemon may replace the store just after its name is read.
         match mirror.last_served().or_else(|_| mirror.last_served()) {
-            Ok(view) => {
-                *mirror.state.write() = State { served: Some(view.clone()), recorded: Some(view), ..<_>::default() }
+            Ok([served, newest]) => {
+                let recorded = Some([served.clone(), newest.clone()]);
+                *mirror.state.write() = State { served: Some(served), newest: Some(newest), recorded, ..<_>::default() }
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => tracing::warn!("cannot use the mirror of {}: {}", mirror.remote, mirror.folder.fault(error)),
@@ -84,7 +97,18 @@ impl Mirror {
 
     pub fn view(&self) -> Result<Arc<View>, String> {
         let state = self.state.read();
-        state.served.clone().ok_or_else(|| match &state.failure {
+        state.obstacle.clone().map_or(Ok(()), Err)?;
+        self.or_why_not(&state, &state.served)
+    }
+
+    /// The refs of the last good fetch, whatever the rulings.
+    pub fn newest(&self) -> Result<Arc<View>, String> {
+        let state = self.state.read();
+        self.or_why_not(&state, &state.newest)
+    }
+
+    fn or_why_not(&self, state: &State, view: &Option<Arc<View>>) -> Result<Arc<View>, String> {
+        view.clone().ok_or_else(|| match &state.failure {
             Some(failure) => format!("{failure}; there is no earlier commit to serve"),
             None => format!("{} has not been fetched yet", self.remote),
         })
@@ -92,11 +116,48 @@ impl Mirror {
 
     pub fn status(&self) -> RemoteStatus {
         let History { attempt, success, error } = self.history.lock().clone();
-        RemoteStatus { view: self.view().ok(), last_success: success, last_attempt: attempt, last_error: error }
+        let last_error = self.state.read().obstacle.clone().or(error);
+        RemoteStatus { view: self.view().ok(), last_success: success, last_attempt: attempt, last_error }
+    }
+
+    pub fn verdict_name(&self) -> String {
+        format!("gate-{}", self.folder.0.file_name().unwrap_or_default().display())
+    }
+
+    /// Whether a pin or the gate keeps a newest commit from being served.
+    pub fn is_overruled(&self) -> bool {
+        let rulings = self.rulings.lock();
+        !rulings.pins.is_empty() || rulings.held().next().is_some()
+    }
+
+    pub fn lacks_ruled_commit(&self) -> bool {
+        let rulings = self.rulings.lock();
+        let Ok(newest) = self.newest() else { return false };
+        let tips: HashSet<_> = newest.refs().commits().map(|commit| commit.to_string()).collect();
+        rulings.commits().any(|id| !tips.contains(id) && newest.find(id).is_none())
+    }
+
+    /// Those that a ruling names or is keeping in service.
+    pub fn kept_commits(&self) -> Vec<git2::Oid> {
+        let rulings = self.rulings.lock();
+        let Ok(newest) = self.newest() else { return Vec::new() };
+        let served = self.state.read().served.clone().filter(|_| rulings.verdict.is_some());
+        let ruled = rulings.commits().filter_map(|id| newest.find(id));
+        ruled.chain(served.iter().flat_map(|view| view.refs().commits())).map(|commit| commit.id).collect()
+    }
+
+    /// Serves by these rulings from now on.
+    pub fn follow(&self, new: Rulings) {
+        let mut rulings = self.rulings.lock();
+        if *rulings != new {
+            *rulings = new;
+            self.newest().into_iter().for_each(|newest| _ = self.serve_by(&rulings, newest));
+            self.shared.news.notify_waiters();
+        }
     }
 
     pub fn is_sound(&self) -> bool {
-        self.state.read().served.as_ref().is_some_and(|view| view.store().is_sound())
+        self.state.read().newest.as_ref().is_some_and(|view| view.store().is_sound())
     }
 
     pub fn is_fresh(&self) -> bool {
@@ -118,7 +179,7 @@ impl Mirror {
 
     /// Looks for damage in what an earlier process left.
     pub fn verify(&self) {
-        if let Ok(view) = self.view() {
+        if let Ok(view) = self.newest() {
             view.verify();
         }
         self.shared.news.notify_waiters();
@@ -143,7 +204,8 @@ impl Mirror {
         let filled = Writer::lock(self, progress).and_then(|writer| {
             let view = writer.fetch(progress)?;
             if self.folder.history().success.is_none() {
-                self.folder.save_served(&view.store().path, view.refs()).map_err(|error| self.folder.fault(error))?;
+                let saved = self.folder.save_served(&view.store().path, view.refs(), view.refs());
+                saved.map_err(|error| self.folder.fault(error))?;
             }
             Ok(view)
         });
@@ -186,41 +248,76 @@ impl Mirror {
         failure
     }
 
-    /// Says whether any ref changed.
-    fn serve(&self, view: Arc<View>) -> bool {
-        let before = self.view().ok();
-        let changed = before.as_ref().is_none_or(|before| before.refs() != view.refs());
-        let was_damaged = before.is_some_and(|before| before.store().damage().is_some());
-        self.save(&view);
+    /// Takes the result of a fetch. Says whether any ref that is served changed.
+    fn serve(&self, newest: Arc<View>) -> bool {
+        let changed = self.serve_by(&self.rulings.lock(), newest);
         let mut state = self.state.write();
-        state.served = Some(view);
         state.is_fetched = true;
         let recovered = state.failure.take().is_some();
         drop(state);
-        self.shared.generation.fetch_add((changed || was_damaged).into(), Ordering::Release);
         if recovered {
             tracing::warn!("{} can be fetched again", self.remote);
-        }
-        if changed {
-            tracing::info!("serving new commits of {}", self.remote);
         }
         self.conclude(None);
         changed
     }
 
-    fn save(&self, view: &Arc<View>) {
-        let is_view = |other: &Option<Arc<View>>| other.as_ref().is_some_and(|other| Arc::ptr_eq(other, view));
-        if is_view(&self.state.read().recorded) && self.folder.has_served() {
+    fn serve_by(&self, rulings: &Rulings, newest: Arc<View>) -> bool {
+        let before = self.state.read().served.clone();
+        let (view, obstacle) = match rulings.apply(&newest, before.as_deref()) {
+            Ok(refs) => (newest.with_refs(refs), None),
+            Err(obstacle) => (before.clone().unwrap_or_else(|| newest.clone()), Some(obstacle)),
+        };
+        let is_same = |old: &Arc<View>| old.refs() == view.refs() && Arc::ptr_eq(old.store(), view.store());
+        // Salt's caches tell views apart by their address.
+        let view = before.clone().filter(|old| is_same(old) && !Arc::ptr_eq(&view, &newest)).unwrap_or(view.clone());
+        let changed = before.as_ref().is_none_or(|before| before.refs() != view.refs());
+        let was_damaged = before.as_ref().is_some_and(|before| before.store().damage().is_some());
+        if obstacle.is_none() {
+            self.save(&view, &newest);
+            self.note_in_journal(rulings, before.as_deref(), &view);
+        }
+        let mut state = self.state.write();
+        (state.served, state.newest) = (Some(view), Some(newest));
+        let is_news = std::mem::replace(&mut state.obstacle, obstacle.clone()) != obstacle;
+        drop(state);
+        self.shared.generation.fetch_add((changed || was_damaged || is_news).into(), Ordering::Release);
+        match obstacle {
+            Some(obstacle) if is_news => tracing::error!("serving nothing of {}: {obstacle}", self.remote),
+            None if changed => tracing::info!("serving new commits of {}", self.remote),
+            _ => {}
+        }
+        changed
+    }
+
+    fn save(&self, view: &Arc<View>, newest: &Arc<View>) {
+        let is = |other: &Arc<View>, view| Arc::ptr_eq(other, view);
+        let is_recorded =
+            self.state.read().recorded.as_ref().is_some_and(|[one, two]| is(one, view) && is(two, newest));
+        if is_recorded && self.folder.has_served() {
             return;
         }
-        match self.folder.save_served(&view.store().path, view.refs()) {
-            Ok(()) => self.state.write().recorded = Some(view.clone()),
-            Err(_) if is_view(&self.state.read().served) => {}
+        match self.folder.save_served(&view.store().path, view.refs(), newest.refs()) {
+            Ok(()) => self.state.write().recorded = Some([view.clone(), newest.clone()]),
+            Err(_) if self.state.read().served.as_ref().is_some_and(|served| is(served, view)) => {}
             Err(error) => {
                 let fault = self.folder.fault(error);
                 tracing::error!("cannot record the commits of {} for the next start: {fault}", self.remote);
             }
         }
+    }
+
+    /// A branch that the configuration does not name is noted from its first change on.
+    fn note_in_journal(&self, rulings: &Rulings, before: Option<&View>, view: &View) {
+        let has_changed = |name: &str| before.is_some_and(|before| before.commit(name) != view.commit(name));
+        let is_noted =
+            |name: &&str| rulings.named.iter().any(|it| it == name) || rulings.serves_others && has_changed(name);
+        let news = view.names().filter(is_noted).filter_map(|name| {
+            let (commit, reason) = (view.commit(name)?.to_string(), rulings.reason(name).unwrap_or_default());
+            Some(Served { time: SystemTime::now(), commit, reference: name.to_owned(), reason })
+        });
+        // A disk that refuses this refuses the record of what is served too, and that says so.
+        _ = self.folder.add_to_journal(news.collect());
     }
 
     fn conclude(&self, error: Option<String>) {
@@ -235,7 +332,7 @@ impl Mirror {
 
     fn tidy(&self, writer: &Writer<'_>) {
         let repack = || {
-            let view = self.view()?;
+            let view = self.newest()?;
             let chore = repack::due(&view.store().path).map_err(|error| self.folder.fault(error))?;
             if let Some((chore, _alone)) = chore.and_then(|chore| Some((chore, self.shared.repacking.try_lock()?))) {
                 self.serve(writer.tidy(chore, &view, &self.begin())?);
@@ -257,9 +354,13 @@ impl Mirror {
         }
     }
 
-    fn last_served(&self) -> io::Result<Arc<View>> {
+    /// What was served, and the remote's newest refs at that time.
+    fn last_served(&self) -> io::Result<[Arc<View>; 2]> {
         let (store, refs) = self.folder.served()?;
-        Ok(self.view_of(Store::lease(store, self.alarm.clone())?, refs))
+        let newest =
+            self.folder.newest().filter(|(own, _)| *own == store).map_or_else(|| refs.clone(), |(_, refs)| refs);
+        let served = self.view_of(Store::lease(store, self.alarm.clone())?, refs);
+        Ok([served.clone(), served.with_refs(newest)])
     }
 }
 

@@ -4,6 +4,7 @@ mod attributes;
 mod export;
 mod fetch;
 mod folder;
+mod journal;
 mod known_hosts;
 mod local;
 mod mirror;
@@ -12,9 +13,12 @@ mod packs;
 mod poller;
 mod refs;
 mod repack;
+mod ruling_mirrors;
+mod rulings;
 mod salt_cache;
 mod store;
 mod tree;
+mod working_copy;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -28,12 +32,16 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 pub use self::export::{Blob, Export, Item};
+pub use self::journal::Served;
 pub use self::refs::{Commit, View};
+pub use self::rulings::{Held, Pin, Ruling, RulingFiles, Rulings, Verdict};
+pub(super) use self::working_copy::check_out;
 
 use self::folder::Folder;
 use self::mirror::{Mirror, Shared, in_background};
 use self::objects::Caches;
 use self::poller::Poller;
+use self::ruling_mirrors::Use;
 use self::salt_cache::SaltCache;
 use crate::config::git::Remote;
 use crate::config::{Config, Limits};
@@ -48,6 +56,9 @@ pub struct Mirrors {
     mirrors: Vec<Arc<Mirror>>,
     /// How often each mirror is fetched.
     intervals: Vec<Duration>,
+    /// For each mirror.
+    uses: Vec<Use>,
+    ruling_files: RulingFiles,
     salt_caches: Vec<SaltCache>,
     shared: Arc<Shared>,
     fetches: usize,
@@ -67,8 +78,12 @@ pub struct RemoteStatus {
 impl Mirrors {
     /// Reads what was last served. Writes nothing and reaches no remote.
     pub fn new(config: &Config) -> Result<Mirrors, String> {
-        let salt_caches = SaltCache::all(config);
-        Ok(Mirrors { salt_caches, ..Mirrors::of(&config.cachedir, &config.git_remotes(), &config.limits)? })
+        Ok(Mirrors::of(&config.cachedir, &config.git_remotes(), &config.limits)?.used_by(config))
+    }
+
+    fn used_by(self, config: &Config) -> Mirrors {
+        let uses = self.mirrors.iter().map(|mirror| Use::of(&mirror.remote, config)).collect();
+        Mirrors { uses, salt_caches: SaltCache::all(config), ..self }
     }
 
     pub(super) fn of(cachedir: &Path, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
@@ -78,6 +93,7 @@ impl Mirrors {
             news: Notify::new(),
             generation: AtomicU64::new(0),
             repacking: parking_lot::Mutex::default(),
+            ruling: parking_lot::Mutex::default(),
         });
         Mirrors::open(cachedir, shared, remotes, limits)
     }
@@ -85,13 +101,12 @@ impl Mirrors {
     /// For a changed configuration. A remote that stays keeps its mirror, so what is served never goes back.
     pub fn successor(&self, config: &Config) -> Result<Mirrors, String> {
         let mut next = Mirrors::open(&config.cachedir, self.shared.clone(), &config.git_remotes(), &config.limits)?;
-        next.salt_caches = SaltCache::all(config);
         for mirror in &mut next.mirrors {
             if let Some(known) = self.mirror(&mirror.remote).ok().filter(|known| known.folder.0 == mirror.folder.0) {
                 *mirror = known.clone();
             }
         }
-        Ok(next)
+        Ok(next.used_by(config))
     }
 
     fn open(cachedir: &Path, shared: Arc<Shared>, remotes: &[Remote], limits: &Limits) -> Result<Mirrors, String> {
@@ -115,6 +130,8 @@ impl Mirrors {
         let first_fetch_wait = limits.git_first_fetch_seconds;
         Ok(Mirrors {
             home,
+            uses: vec![Use::default(); mirrors.len()],
+            ruling_files: RulingFiles::new(cachedir),
             mirrors,
             intervals,
             salt_caches: Vec::new(),
@@ -150,12 +167,14 @@ impl Mirrors {
         std::future::pending().await
     }
 
-    fn update_salt_caches(&self, is_chosen: impl Fn(&Remote) -> bool) {
+    /// Blocks. Only the daemon may call it.
+    pub fn update_salt_caches(&self, is_chosen: impl Fn(&Remote) -> bool) {
         for cache in self.salt_caches.iter().filter(|cache| is_chosen(&cache.remote)) {
             // What an earlier process left may be older than what Salt has fetched since.
-            let mirror = self.mirror(&cache.remote).ok().filter(|mirror| mirror.is_fresh());
-            if let Some(view) = mirror.and_then(|mirror| mirror.view().ok()) {
-                cache.follow(&view);
+            let Ok(mirror) = self.mirror(&cache.remote) else { continue };
+            if let Some(view) = mirror.view().ok().filter(|_| mirror.is_fresh() || mirror.is_overruled()) {
+                // Salt's own `git_pillar.update` moves the refs to the remote's newest.
+                cache.follow(&view, mirror.is_overruled());
             }
         }
     }

@@ -67,10 +67,64 @@ impl View {
         self.refs.tags.iter().map(|(name, commit)| (name.as_str(), *commit))
     }
 
-    /// A branch, a tag, or the id of a commit, which may be shortened.
-    pub fn revision(&self, text: &str) -> Option<Commit> {
-        let by_id = |repository: &Repository| Ok(repository.find_commit_by_prefix(text).ok().as_ref().map(Commit::of));
-        self.commit(text).or_else(|| self.objects.with_repository(by_id).ok()?)
+    pub fn has_refs_of(&self, other: &View) -> bool {
+        self.refs == other.refs
+    }
+
+    /// Of its branches, and then of its tags.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.branches().chain(self.tags()).map(|(name, _)| name)
+    }
+
+    /// A branch, a tag or the start of a commit's id, as a clone would spell it, and then steps such as `~1` or `^2`.
+    /// `HEAD` stands for the branch `head`.
+    pub fn revision(&self, text: &str, head: &str) -> Option<Commit> {
+        let (start, steps) = text.split_at(text.find(['~', '^']).unwrap_or(text.len()));
+        let without = |prefixes: &[&str]| prefixes.iter().find_map(|prefix| start.strip_prefix(prefix));
+        let branch = without(&["origin/", "refs/heads/", "refs/remotes/origin/"]).unwrap_or(start);
+        let start = (self.commit(start))
+            .or_else(|| self.commit(if branch == "HEAD" { head } else { branch }))
+            .or_else(|| self.tag(without(&[TAGS, "tags/"])?))
+            .or_else(|| self.find(start))?;
+        let reach = |repository: &Repository| {
+            let found = repository.revparse_single(&format!("{start}{steps}"));
+            Ok(found.and_then(|found| found.peel_to_commit()).ok().as_ref().map(Commit::of))
+        };
+        self.objects.with_repository(reach).ok()?
+    }
+
+    /// `None` also if the mirror cannot be read.
+    pub fn find(&self, id: &str) -> Option<Commit> {
+        self.commit_with_id(id).ok()?
+    }
+
+    /// The refs of `others`, which this view's store must have, but with `name` at `commit` or gone.
+    pub fn with(self: &Arc<Self>, others: &View, name: &str, commit: Option<Commit>) -> Arc<View> {
+        let mut refs = others.refs.clone();
+        match commit {
+            Some(_) => refs.put(name, commit),
+            None => _ = refs.branches.remove(name).or_else(|| refs.tags.remove(name)),
+        }
+        self.with_refs(refs)
+    }
+
+    /// Other refs into the same store.
+    pub(super) fn with_refs(self: &Arc<Self>, refs: Refs) -> Arc<View> {
+        match refs == self.refs {
+            true => self.clone(),
+            false => Arc::new(View { refs: Refs { source: None, ..refs }, objects: self.objects.clone() }),
+        }
+    }
+
+    /// The first line of its message.
+    pub fn summary_of(&self, commit: Commit) -> Option<String> {
+        let read = |repository: &Repository| {
+            Ok(repository
+                .find_commit(commit.id)?
+                .summary_bytes()
+                .map(|line| String::from_utf8_lossy(line).into_owned()))
+        };
+        self.objects.with_repository(read).ok()?
     }
 
     /// The commit's tree, or its directory `root`. Cheap enough to call for each request.
@@ -125,7 +179,7 @@ impl View {
 }
 
 impl Commit {
-    fn of(commit: &git2::Commit<'_>) -> Self {
+    pub(super) fn of(commit: &git2::Commit<'_>) -> Self {
         Commit { id: commit.id(), tree: commit.tree_id() }
     }
 
@@ -169,6 +223,13 @@ impl Refs {
         let mut refs = Refs::default();
         text.lines().try_for_each(|line| refs.add_line(line))?;
         Some(refs)
+    }
+
+    /// A name that is neither a branch nor a tag becomes a branch. `None` changes nothing.
+    pub fn put(&mut self, name: &str, commit: Option<Commit>) {
+        let is_tag = self.tags.contains_key(name) && !self.branches.contains_key(name);
+        let kind = if is_tag { &mut self.tags } else { &mut self.branches };
+        kind.extend(commit.map(|commit| (name.to_owned(), commit)));
     }
 
     pub fn came_from(&self, offer: &Offer) -> bool {

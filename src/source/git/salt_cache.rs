@@ -72,8 +72,8 @@ impl SaltCache {
         }
     }
 
-    /// Brings every clone to `view`. Costs a few system calls if none is behind.
-    pub fn follow(&self, view: &Arc<View>) {
+    /// Brings every clone to `view`. Costs a few system calls if none is behind, unless it `checks_refs`.
+    pub fn follow(&self, view: &Arc<View>, checks_refs: bool) {
         let mut state = self.state.lock();
         let mut fault = self.make_clone().err();
         let mut earlier = std::mem::take(&mut state.given);
@@ -81,7 +81,8 @@ impl SaltCache {
             // Salt may be making or deleting it.
             let Ok(identity) = identity_of(&clone) else { continue };
             let is_current = |(mark, given): (_, Weak<View>)| mark == identity && given.as_ptr() == Arc::as_ptr(view);
-            match if earlier.remove(&clone).is_some_and(is_current) { Ok(()) } else { self.give(&clone, view) } {
+            let has_it = earlier.remove(&clone).is_some_and(is_current) && !checks_refs;
+            match if has_it { Ok(()) } else { self.give(&clone, view) } {
                 Ok(()) => _ = state.given.insert(clone, (identity, Arc::downgrade(view))),
                 Err(error) => fault = Some(error),
             }

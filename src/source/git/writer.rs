@@ -7,11 +7,11 @@ use std::sync::Arc;
 use git2::Repository;
 
 use super::fetch::{self, FetchError, Progress};
-use super::folder;
 use super::mirror::Mirror;
 use super::refs::{Offer, Refs, View};
 use super::repack::{self, Chore};
 use super::store::{self, Store};
+use super::{folder, local};
 
 /// Holds the mirror's lock.
 pub struct Writer<'m> {
@@ -25,7 +25,7 @@ impl<'m> Writer<'m> {
         Ok(Writer { mirror, _lock: lock })
     }
 
-    /// The remote's refs as they are now. If nothing changed, it is the very view that is served.
+    /// The remote's refs as they are now. If nothing changed, it is the very view of the last fetch.
     pub fn fetch(&self, progress: &Progress) -> Result<Arc<View>, String> {
         let Some(store) = self.newest_store() else { return self.renew(progress) };
         store.verify();
@@ -60,7 +60,7 @@ impl<'m> Writer<'m> {
 
     fn newest_store(&self) -> Option<Arc<Store>> {
         let path = self.mirror.folder.stores().ok()?.pop()?;
-        let served = self.mirror.view().ok().map(|view| view.store().clone());
+        let served = self.mirror.newest().ok().map(|view| view.store().clone());
         served.filter(|store| store.path == path).or_else(|| Store::lease(path, self.mirror.alarm.clone()).ok())
     }
 
@@ -71,7 +71,7 @@ impl<'m> Writer<'m> {
         progress: &Progress,
     ) -> Result<Arc<View>, FetchError> {
         let offer = fetch::download(repository, &self.mirror.remote, progress)?;
-        let served = self.mirror.view().ok().filter(|view| Arc::ptr_eq(view.store(), store));
+        let served = self.mirror.newest().ok().filter(|view| Arc::ptr_eq(view.store(), store));
         if let Some(view) = served.filter(|view| view.refs().came_from(&offer)) {
             return Ok(view);
         }
@@ -88,9 +88,17 @@ impl<'m> Writer<'m> {
             let offer = fetch::download(&repository, &self.mirror.remote, progress)
                 .map_err(|(FetchError::Remote(cause) | FetchError::Objects(cause))| cause)?;
             let refs = self.accept(&repository, &offer)?;
+            self.bring_along(&repository, progress)?;
             Ok(self.mirror.view_of(self.adopt_draft().map_err(|error| folder.fault(error))?, refs))
         };
         build().inspect_err(|_| _ = folder.draft())
+    }
+
+    /// Copies the commits that are served or ruled, which the remote may have dropped. What is damaged stays behind.
+    fn bring_along(&self, new: &Repository, progress: &Progress) -> Result<(), String> {
+        let Ok(old) = self.mirror.newest() else { return Ok(()) };
+        let copied = local::copy(&old.store().path, &self.mirror.kept_commits(), new, progress);
+        copied.or_else(|error| if old.store().is_sound() { Err(self.mirror.folder.fault(error)) } else { Ok(()) })
     }
 
     fn accept(&self, repository: &Repository, offer: &Offer) -> Result<Refs, String> {

@@ -24,7 +24,7 @@ pub const BATCH_RECORDS: usize = 500;
 /// later one in this list. The schema's `saltern_stream` gives the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stream {
-    /// Keys, tokens, and jobs on their way to the minions.
+    /// Keys, tokens, pins, and jobs on their way to the minions.
     Control = 0,
     MinionData = 1,
     /// The job cache, and events.
@@ -41,6 +41,8 @@ pub enum Kind {
     Mine,
     PillarErrors,
     Token,
+    /// A pin, or a verdict of `hold_failing_pillar`.
+    Ruling,
     Job,
     Return,
     /// Why a node did not send a job to its minions.
@@ -112,12 +114,13 @@ impl Stream {
 }
 
 impl Kind {
-    const OTHERS: [(Kind, &str); 13] = [
+    const OTHERS: [(Kind, &str); 14] = [
         (Kind::Secrets, "secrets"),
         (Kind::Data, "data"),
         (Kind::Mine, "mine"),
         (Kind::PillarErrors, "pillar_errors"),
         (Kind::Token, "token"),
+        (Kind::Ruling, "ruling"),
         (Kind::Job, "job"),
         (Kind::Return, "return"),
         (Kind::Unsent, "unsent"),
@@ -150,7 +153,7 @@ impl Kind {
         match self {
             Kind::Data | Kind::Mine | Kind::PillarErrors => Stream::MinionData,
             Kind::Job | Kind::Return | Kind::Unsent | Kind::Event => Stream::History,
-            Kind::Key(_) | Kind::Secrets | Kind::Token => Stream::Control,
+            Kind::Key(_) | Kind::Secrets | Kind::Token | Kind::Ruling => Stream::Control,
             Kind::Announcement | Kind::Publication | Kind::Fetch | Kind::Fetched => Stream::Control,
         }
     }

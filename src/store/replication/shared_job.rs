@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::MAX_RECORD_BYTES;
 use crate::model::pack::Map;
-use crate::model::{Fields, MinionId, Packed};
+use crate::model::{CREDENTIALS, Fields, MinionId, Packed};
 use crate::store::disk::{self, Error};
 use crate::store::jobs::Job;
 
@@ -84,4 +84,16 @@ mod tests {
             assert_eq!(unsent_in(&load).unwrap().str("east"), Some("it was late"), "{order:?}");
         }
     }
+}
+
+/// A job's record as Salt stores it, less its passwords, tokens and root key, and less the fields `also`.
+pub fn without_credentials(load: &[u8], also: &[&str]) -> Map {
+    let load = Packed::parse(load).unwrap_or(Packed::EMPTY_MAP);
+    let kept = load.entries().filter_map(|(name, value)| Some((name.str()?, value)));
+    let kept = kept.filter(|(name, _)| !CREDENTIALS.contains(name) && *name != "tok" && !also.contains(name));
+    let add = |job: Map, (name, value): (&str, Packed<'_>)| match Fields::parse(value.raw()) {
+        Ok(options) if name == "kwargs" => job.with(name, Map::copy_of(&options, &CREDENTIALS)),
+        _ => job.with(name, value),
+    };
+    kept.fold(Map::new(), add)
 }

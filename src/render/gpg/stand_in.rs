@@ -1,0 +1,102 @@
+//! What can be told of a message without its key, and the words that stand for it where it is not decrypted.
+
+use openssl::sha::sha256;
+use sequoia_openpgp::packet::Tag;
+use sequoia_openpgp::parse::{Dearmor, PacketParserBuilder, PacketParserResult, Parse};
+use sequoia_openpgp::{KeyID, Packet};
+
+use super::{Error, messages, packets_of};
+use crate::model::text::{hex, shorten};
+use crate::model::{Arena, Secret, Value, budget};
+
+/// How a key's id is written in a message that hides its recipient.
+const HIDDEN: &str = "0000000000000000";
+/// No encrypted data is shorter: it has a random start and a code for its integrity.
+const LEAST_SEALED_BYTES: u64 = 40;
+/// A line of armor has 64 digits. A commit's id has 40.
+const LEAST_DIGITS_HIDDEN: usize = 48;
+
+/// The ids of the keys that a message is encrypted to. It is an error if its armor or its packets are not whole.
+pub fn recipients_of(armored: &[u8]) -> Result<Vec<String>, Error> {
+    let packets = packets_of(armored)?;
+    let damaged = |cause: &dyn std::fmt::Display| Error::Malformed(shorten(&cause.to_string()));
+    let builder = PacketParserBuilder::from_bytes(&*packets).map_err(|cause| damaged(&cause))?;
+    let mut next = builder.dearmor(Dearmor::Disabled).build().map_err(|cause| damaged(&cause))?;
+    let mut ids = Vec::new();
+    let mut has_password = false;
+    while let PacketParserResult::Some(mut parser) = next {
+        match (&parser.packet, parser.packet.tag()) {
+            (Packet::PKESK(recipient), _) => {
+                ids.push(recipient.recipient().map_or(HIDDEN.into(), |key| KeyID::from(key).to_hex()));
+            }
+            (_, Tag::SKESK) => has_password = true,
+            (_, Tag::PKESK | Tag::Marker | Tag::Padding) => {}
+            (_, Tag::SED) => return Err(Error::Unsupported("encryption without an integrity check".into())),
+            (_, Tag::SEIP | Tag::AED) => {
+                let sealed = std::io::copy(&mut parser, &mut std::io::sink()).map_err(|cause| damaged(&cause))?;
+                parser.finish().map_err(|cause| damaged(&cause))?;
+                return match () {
+                    () if sealed < LEAST_SEALED_BYTES => Err(damaged(&"it is cut short")),
+                    () if !ids.is_empty() => Ok(ids),
+                    () if has_password => Err(Error::Symmetric),
+                    () => Err(damaged(&"it names no recipient")),
+                };
+            }
+            (_, tag) => return Err(damaged(&format_args!("unexpected packet ({tag})"))),
+        }
+        next = parser.next().map_err(|cause| damaged(&cause))?.1;
+    }
+    Err(damaged(&"it holds no data"))
+}
+
+/// One plain word, which is the same however the message is indented. With `keys`, it must be encrypted to one of them.
+pub(super) fn for_secret(keys: Option<&[String]>, armored: &[u8]) -> Result<Secret, Error> {
+    let wanted = recipients_of(armored)?;
+    if keys.is_some_and(|keys| !wanted.iter().any(|id| id == HIDDEN || keys.contains(id))) {
+        return Err(Error::NoKey { wanted });
+    }
+    Ok(Secret::new(word("secret", &packets_of(armored)?)))
+}
+
+/// For an error's text, which may quote a message or one of its lines.
+pub fn text_without_ciphertext(text: &str) -> String {
+    let is_digit = |c: char| c.is_ascii_alphanumeric() || c == '+' || c == '/';
+    let text = with_stand_ins(text).replace(str::from_utf8(super::BEGIN).unwrap_or_default(), "(a PGP message)");
+    let runs = text.split_inclusive(|c| !is_digit(c)).map(|run| match run.trim_end_matches(|c| !is_digit(c)) {
+        digits if digits.len() >= LEAST_DIGITS_HIDDEN && !digits.starts_with('/') => run.replacen(digits, "...", 1),
+        _ => run.to_owned(),
+    });
+    runs.collect()
+}
+
+/// A copy with a word for each message that no stage has opened.
+pub fn value_without_ciphertext<'a>(arena: &'a Arena, value: Value<'a>) -> Value<'a> {
+    let _level = budget::descend();
+    match value {
+        _ if !super::may_hold_message(value) => value,
+        Value::Dict(dict) => {
+            arena.dict(dict.iter().map(|(key, value)| (key, value_without_ciphertext(arena, value)))).into()
+        }
+        Value::List(list) => arena.list(list.iter().map(|item| value_without_ciphertext(arena, item))),
+        Value::Str(text) => match with_stand_ins(text).split_once(str::from_utf8(super::BEGIN).unwrap_or_default()) {
+            Some((before, unended)) => arena.str(format!("{before}{}", word("ciphertext", unended.as_bytes()))),
+            None => arena.str(with_stand_ins(text)),
+        },
+        other => other,
+    }
+}
+
+fn with_stand_ins(text: &str) -> String {
+    let mut out = String::new();
+    let mut copied = 0;
+    for span in messages(text.as_bytes()) {
+        out += &text[copied..span.start];
+        copied = span.end;
+        out += &word("ciphertext", text[span].as_bytes());
+    }
+    out + &text[copied..]
+}
+
+fn word(kind: &str, content: &[u8]) -> String {
+    format!("{kind}-{}", hex(&sha256(content)[..6]))
+}
