@@ -140,7 +140,7 @@ impl Renderers {
     pub fn review(&self, file: SourceFile<'_>, is_sls: bool) -> Result<(), Failure> {
         let file = SourceFile { text: without_bom(file.text), ..file };
         let (has_jinja, _) = self.shape_of(file)?;
-        has_jinja.then(|| self.outline(&Arena::default(), file, is_sls).map(drop)).unwrap_or(Ok(()))
+        if has_jinja { self.outline(&Arena::default(), file, is_sls).map(drop) } else { Ok(()) }
     }
 
     /// Whether the file's first renderer is Jinja, and whether those after it only read data.

@@ -151,7 +151,7 @@ impl Environment {
     }
 }
 
-fn paths_of(sls: &str) -> impl Iterator<Item = RelPath> {
+pub fn paths_of(sls: &str) -> impl Iterator<Item = RelPath> {
     let stem = sls.replace('.', "/");
     [".sls", "/init.sls"].into_iter().filter_map(move |end| RelPath::new(&[&stem, end].concat()).ok())
 }

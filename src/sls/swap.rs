@@ -55,7 +55,9 @@ impl Run<'_> {
 
     /// For a word of a command, which may have such a path anywhere in it.
     pub fn with_paths_here(&self, word: &str) -> String {
-        let Some((_, folders)) = self.folders() else { return word.to_owned() };
+        let Some(Swap { replaced: Replaced::Folders(folders), .. }) = &self.render_options.swap else {
+            return word.to_owned();
+        };
         let Some((folder, _)) = folders.iter().find(|(folder, _)| word.contains(&format!("{}/", folder.display())))
         else {
             return word.to_owned();
@@ -65,16 +67,16 @@ impl Run<'_> {
     }
 
     pub fn in_checkout(&self, path: &Path) -> Option<(&Checkout, PathBuf)> {
-        let (checkout, folders) = self.folders()?;
-        folders.iter().find_map(|(folder, place)| Some((checkout, place.join(path.strip_prefix(folder).ok()?))))
+        self.render_options.swap.as_ref()?.in_checkout(path)
     }
+}
 
-    fn folders(&self) -> Option<(&Checkout, &[(PathBuf, PathBuf)])> {
-        match self.render_options.swap.as_ref()? {
-            Swap { replaced: Replaced::Folders(folders), replacement: Replacement::Directory(checkout) } => {
-                Some((checkout, folders))
-            }
-            _ => None,
-        }
+impl Swap {
+    /// The working copy that stands in for a path of the master, and the path within it.
+    pub fn in_checkout(&self, path: &Path) -> Option<(&Checkout, PathBuf)> {
+        let (Replaced::Folders(folders), Replacement::Directory(checkout)) = (&self.replaced, &self.replacement) else {
+            return None;
+        };
+        folders.iter().find_map(|(folder, place)| Some((&**checkout, place.join(path.strip_prefix(folder).ok()?))))
     }
 }

@@ -202,8 +202,8 @@ fn names_follow_the_remote_through_rewrites() {
     let texts =
         |view: &View| ["master", "v1", "feature", "feature/x"].map(|name| file_a(view, name).unwrap_or_default());
     assert_eq!(texts(&before), ["second", "first", "first", ""]);
-    assert_eq!((before.revision(&first[..9]), before.commit(&first)), (before.commit("v1"), None));
-    assert_eq!((before.revision("no such thing"), before.commit("of-a-file")), (None, None));
+    assert_eq!((before.revision(&first[..9], "master"), before.commit(&first)), (before.commit("v1"), None));
+    assert_eq!((before.revision("no such thing", "master"), before.commit("of-a-file")), (None, None));
 
     site.git(&format!("reset -q --hard {first}"));
     site.commit(&[("a", "rewritten")]);

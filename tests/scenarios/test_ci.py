@@ -103,7 +103,7 @@ def test_the_export_has_grains_and_options_but_no_pillar_key_or_credential(site)
 def test_a_render_equals_the_masters_but_for_its_secrets(site, ci):
     for name in ("db", "web0"):
         rendered = ci.pillar(f"render {name} --out json", 0)
-        assert re.fullmatch("secret-[0-9a-f]{12}", rendered["password"])
+        assert re.fullmatch("secret-[0-9a-f]{14}", rendered["password"])
         assert rendered | {"password": "hunter2"} == json.loads(json.dumps(site.served[name]))
     ci.write({"db.sls": "kind: {{ grains.ports[5432] }}"})
     assert ci.pillar("explain db kind", 0).startswith('kind = "postgres"\n  set by      db.sls:1')
@@ -156,6 +156,8 @@ def test_what_only_the_master_knows_is_never_guessed(ci, template):
     diff = ci.pillar("diff --out json", 1)
     assert (diff["compared_in_part"], diff["errors"], len(diff["groups"][0]["minions"])) == (1, [], 7)
     assert ci.pillar("lint --out json", 0)["warnings"][0]["minions"] == ["db"]
+    ci.write({"db.sls": f"value: {{{{ {template} }}}}\nmore: 1"})
+    assert "db.sls: it has changed, but no render gets to its end" in ci.pillar("diff", 2)
 
 
 def test_the_mine_and_an_option_are_exported_on_request(site, ci):
@@ -209,7 +211,9 @@ def test_a_checkout_stands_for_the_directory_above_the_roots(programs):
         repo = site.git_repo("salt")
         listing = "{{ salt['file.find'](opts.pillar_roots.base[0] ~ '/users', type='f') | json }}"
         top = {"pillar/base/top.sls": "base: {'*': [a]}", "pillar/prod/top.sls": "prod: {'*': [b]}"}
-        repo.commit(top | {"pillar/base/a.sls": f"users: {listing}", "pillar/base/users/ann": "", "pillar/prod/b.sls": ""})
+        repo.commit(
+            top | {"pillar/base/a.sls": f"users: {listing}", "pillar/base/users/ann": "", "pillar/prod/b.sls": ""}
+        )
         site.start_master(pillar_roots={env: [str(repo.path / "pillar" / env)] for env in ("base", "prod")})
         Peer(site, "web").enrolled().pillar()
         site.origin, site.fleet = repo, site.master_command("fleet", "export")

@@ -160,7 +160,9 @@ def test_outdated_minions_are_those_whose_daemon_has_not_refreshed():
     def outdated(*args):
         done = site.command("pillar", "outdated", "--out", "json", *args)
         found = json.loads(done.stdout)
-        return done.returncode, {name: found[name] for name in found if found[name] and name not in ("current", "errors")}
+        return done.returncode, {
+            name: found[name] for name in found if found[name] and name not in ("current", "errors")
+        }
 
     with Site() as site:
         write_files(site.pillar, {"top.sls": "base: {'*': [a], db: [b]}", "a.sls": "a: 1", "b.sls": "b: old-value"})

@@ -9,11 +9,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use self::file::{Examined, Link, Role};
 use super::sources::Sources;
 use crate::config::roots::ANY_ENV;
+use crate::config::sources::Source;
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, MinionId, RelPath, glob};
 use crate::render::Failure;
 use crate::sls::compilation::Compilation;
-use crate::sls::environment::{Environment, Root};
+use crate::sls::environment::{Environment, Root, paths_of};
 use crate::sls::fault::{Kind, SlsError};
 use crate::sls::run::Run;
 use crate::sls::{Evaluator, RenderOptions, Request};
@@ -186,7 +187,9 @@ impl Walk<'_> {
                 (false, true) => {
                     tree.sls.iter().filter(|(own, _)| glob::matches(name, own)).map(|(_, path)| path).collect()
                 }
-                (false, false) => Vec::from_iter(tree.sls.get(&name.replace('/', "."))),
+                (false, false) => {
+                    Vec::from_iter(paths_of(name).find_map(|path| Some(tree.files.get_key_value(path.as_str())?.0)))
+                }
             })
             .collect();
         let is_vague = link.is_computed && (is_named_by_path || link.names.iter().any(|name| name.starts_with('*')));
@@ -295,9 +298,14 @@ impl Walk<'_> {
             let stem = path.strip_suffix(".sls").map(|stem| stem.strip_suffix("/init").unwrap_or(stem));
             mentions.contains(stem.unwrap_or(path).rsplit('/').next().unwrap_or(path))
         };
-        let has_other_envs = self.evaluator.config.pillar.roots.named(ANY_ENV).is_some();
-        let left =
-            self.files_left(Reach::Perhaps).into_iter().filter(|_| !has_other_envs || self.options.swap.is_some());
+        let options = &self.evaluator.config.pillar;
+        // Nothing tells which files such a source reads, or which of them another environment's top file names.
+        if options.sources.iter().any(|entry| matches!(entry.source, Source::Python))
+            || options.roots.named(ANY_ENV).is_some() && self.options.swap.is_none()
+        {
+            return Vec::new();
+        }
+        let left = self.files_left(Reach::Perhaps).into_iter();
         let left = left.filter(|(tree, path)| self.is_asked_about(*tree, path) && !is_mentioned(path));
         left.map(|(tree, path)| self.trees[tree].place(&path)).collect()
     }

@@ -97,6 +97,7 @@ fn with_stand_ins(text: &str) -> String {
     out + &text[copied..]
 }
 
+/// With `secret` it has 20 digits of base64, so it may stand where YAML or a filter decodes that.
 fn word(kind: &str, content: &[u8]) -> String {
-    format!("{kind}-{}", hex(&sha256(content)[..6]))
+    format!("{kind}-{}", hex(&sha256(content)[..7]))
 }

@@ -57,6 +57,18 @@ fn with_unsent(load: &[u8], unsent: Map) -> Vec<u8> {
     Map::copy_of(&load, &[OURS]).with(OURS, ours.with(UNSENT, unsent)).finish()
 }
 
+/// A job's record as Salt stores it, less its passwords, tokens and root key, and less the fields `also`.
+pub fn without_credentials(load: &[u8], also: &[&str]) -> Map {
+    let load = Packed::parse(load).unwrap_or(Packed::EMPTY_MAP);
+    let kept = load.entries().filter_map(|(name, value)| Some((name.str()?, value)));
+    let kept = kept.filter(|(name, _)| !CREDENTIALS.contains(name) && *name != "tok" && !also.contains(name));
+    let add = |job: Map, (name, value): (&str, Packed<'_>)| match Fields::parse(value.raw()) {
+        Ok(options) if name == "kwargs" => job.with(name, Map::copy_of(&options, &CREDENTIALS)),
+        _ => job.with(name, value),
+    };
+    kept.fold(Map::new(), add)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -84,16 +96,4 @@ mod tests {
             assert_eq!(unsent_in(&load).unwrap().str("east"), Some("it was late"), "{order:?}");
         }
     }
-}
-
-/// A job's record as Salt stores it, less its passwords, tokens and root key, and less the fields `also`.
-pub fn without_credentials(load: &[u8], also: &[&str]) -> Map {
-    let load = Packed::parse(load).unwrap_or(Packed::EMPTY_MAP);
-    let kept = load.entries().filter_map(|(name, value)| Some((name.str()?, value)));
-    let kept = kept.filter(|(name, _)| !CREDENTIALS.contains(name) && *name != "tok" && !also.contains(name));
-    let add = |job: Map, (name, value): (&str, Packed<'_>)| match Fields::parse(value.raw()) {
-        Ok(options) if name == "kwargs" => job.with(name, Map::copy_of(&options, &CREDENTIALS)),
-        _ => job.with(name, value),
-    };
-    kept.fold(Map::new(), add)
 }
