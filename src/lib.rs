@@ -22,6 +22,7 @@ mod fileserver;
 pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzz;
+mod history;
 mod host;
 mod inspect;
 mod jobs;

@@ -15,7 +15,7 @@ const ROWS: &[&[&str]] = &[
     &["master"],
     &["pillar", "access"],
     &["sls", "jobs"],
-    &["python", "mine", "remotes"],
+    &["python", "mine", "remotes", "history"],
     &["fileserver", "targeting"],
     &["keys"],
     &["events"],

@@ -59,14 +59,10 @@ pub fn check(
     };
     let mut minions = selector.select(Target { kind: target.kind(), text: target.expression(), delimiter })?;
     minions.retain(|id| !is_only_syndic(id));
-    let select = |text| selector.select(Target { kind: Kind::named("compound")?, text, delimiter: ":" });
-    let everyone = if config.syndics.is_some() { select("*")? } else { Vec::new() };
+    let everyone = if config.syndics.is_some() { covered(selector, &["*"])? } else { BTreeSet::new() };
     let mut barred = BTreeSet::new();
     for (function, scopes) in &limited {
-        let mut covered = BTreeSet::new();
-        for scope in scopes {
-            covered.extend(select(scope)?);
-        }
+        let covered = covered(selector, scopes)?;
         if scopes.is_empty() || !minions.iter().all(|id| covered.contains(id)) {
             return Err(AccessError::NotGranted { option, user: shorten(user), function: shorten(function) });
         }
@@ -77,6 +73,15 @@ pub fn check(
         Some(_) => Narrowed::for_syndics(target, delimiter, &scopes, &barred, &config.nodegroups).map(Some),
         None => Narrowed::to_list(&minions).map(Some),
     }
+}
+
+/// The minions that any of these compound targets means.
+pub fn covered(selector: &Selector, scopes: &[&str]) -> Result<BTreeSet<MinionId>, targeting::Error> {
+    let mut covered = BTreeSet::new();
+    for text in scopes {
+        covered.extend(selector.select(Target { kind: Kind::named("compound")?, text, delimiter: ":" })?);
+    }
+    Ok(covered)
 }
 
 /// At least one.

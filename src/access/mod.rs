@@ -1,6 +1,7 @@
 //! Who may publish and call runners. The key in a request, read from a file in `cachedir`, tells who sent it;
 //! so does a password or a token of `external_auth`.
 
+mod author;
 mod backends;
 mod given;
 mod grants;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use tracing::warn;
 
+pub use self::author::{Author, Rights};
 pub use self::backends::obstacles;
 use self::given::LatestRights;
 pub use self::logins::Principal;
@@ -182,11 +184,11 @@ impl Access {
         })
     }
 
-    /// Does no I/O.
-    pub fn authenticate(&self, load: &Fields<'_>, is_for_runner: bool) -> Result<(), AccessError> {
+    /// Does no I/O. Gives the packed [`Author`], unless the sender has every right.
+    pub fn authenticate(&self, load: &Fields<'_>, needs_root: bool) -> Result<Option<Vec<u8>>, AccessError> {
         match self.restricted_user(load)? {
-            Some(user) if is_for_runner => Err(AccessError::Runner(shorten(user))),
-            _ => Ok(()),
+            Some(user) if needs_root => Err(AccessError::Runner(shorten(user))),
+            user => Ok(user.map(Author::of_account)),
         }
     }
 
@@ -195,11 +197,7 @@ impl Access {
     pub fn authorize(&self, load: &Fields<'_>) -> Result<Option<Vec<u8>>, AccessError> {
         let (user, sender) = (self.restricted_user(load)?, load.str("user"));
         self.check_blacklists(sender, load)?;
-        let narrowed = user.map(|user| {
-            let entries = self.config.publisher_acl.users.iter().filter(|(name, _)| matches_glob_or_regex(name, user));
-            self.check_grants("publisher_acl", user, &Vec::from_iter(entries.flat_map(|(_, grants)| grants)), load)
-        });
-        let narrowed = narrowed.transpose()?.flatten();
+        let narrowed = user.map(|user| self.check_publisher_acl(user, load)).transpose()?.flatten();
         let handed_down = handed_down_rights(load).map(|rights| self.check_handed_down(rights, load));
         // A user of this master must not widen their own rights with an `auth_list`.
         let narrowed = narrowed.or(handed_down.transpose()?.flatten());
@@ -215,6 +213,15 @@ impl Access {
         let load = load.with("key", Bin(self.root_key.expose())).finish();
         let narrowed = self.authorize(&Fields::parse(&load).map_err(|_| AccessError::Field("load"))?)?;
         Ok(narrowed.unwrap_or(load))
+    }
+
+    fn check_publisher_acl(&self, user: &str, load: &Fields<'_>) -> Result<Option<Narrowed>, AccessError> {
+        self.check_grants("publisher_acl", user, &self.publisher_grants(user), load)
+    }
+
+    fn publisher_grants(&self, user: &str) -> Vec<&Grant> {
+        let entries = self.config.publisher_acl.users.iter().filter(|(name, _)| matches_glob_or_regex(name, user));
+        entries.flat_map(|(_, grants)| grants).collect()
     }
 
     fn check_handed_down(&self, rights: Packed<'_>, load: &Fields<'_>) -> Result<Option<Narrowed>, AccessError> {

@@ -47,9 +47,12 @@ impl Access {
     /// narrowed to what was checked unless the right covers all minions.
     pub fn authorize_job(&self, principal: &Principal, load: &Fields<'_>) -> Result<Vec<u8>, AccessError> {
         self.check_blacklists(Some(&principal.name), load)?;
-        let granted: Vec<_> = self.rights(principal).into_iter().flat_map(Right::on_minions).collect();
-        let narrowed = self.check_grants(OPTION, &principal.name, &granted, load)?;
+        let narrowed = self.check_grants(OPTION, &principal.name, &self.grants_on_minions(principal), load)?;
         Ok(without_credentials(load, &principal.name, narrowed))
+    }
+
+    pub(super) fn grants_on_minions<'r>(&'r self, principal: &'r Principal) -> Vec<&'r Grant> {
+        self.rights(principal).into_iter().flat_map(Right::on_minions).collect()
     }
 
     /// Does no I/O. `arg` is a list and `kwarg` a map, as the runner will get them.

@@ -14,7 +14,7 @@ use super::exchange::Exchange;
 use super::lowstate::{Chunk, mappings};
 use super::reply::{ApiError, Outcome};
 use super::sessions::{Credentials, Login};
-use crate::access::Principal;
+use crate::access::{Author, Principal};
 use crate::automation::{runners, wheel};
 use crate::config::api::{Client, Module};
 use crate::document::{Builder, Document, Part};
@@ -213,8 +213,9 @@ fn authorize(master: &Master, principal: &Principal, client: Client, asked: &[u8
     let kwarg = load.get("kwarg").unwrap_or(Packed::EMPTY_MAP);
     match client {
         Client::Runner | Client::RunnerAsync => {
-            access.authorize_runner(principal, function, arg, kwarg)?;
+            runners::authorize(master, principal, function, arg, kwarg)?;
             runners::read_request(&master.config, &load).map_err(ApiError::bad)?;
+            return Ok(runners::in_name_of(&load, &["wait"], &principal.name, &Author::of_login(principal)).finish());
         }
         Client::Wheel | Client::WheelAsync => {
             let call = wheel::Call::read(&load);

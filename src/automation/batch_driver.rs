@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::error;
 
+use super::work::RECONNECT_TIME;
 use crate::jobs::batch_runs::now;
 use crate::jobs::follow::{Plan, block_on, exit_status};
 use crate::master::Master;
+use crate::model::batch::Batch;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId};
@@ -27,9 +29,6 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 const COLLECTING_FACTOR: u32 = 20;
 /// A run that nobody has driven for longer is not taken up again: its operator no longer expects it to act.
 const STALE: Duration = Duration::from_secs(600);
-
-/// How long after the daemon's start a minion may still be reconnecting, and so miss what is published.
-const RECONNECT_TIME: Duration = Duration::from_secs(60);
 
 /// Each minion's exit status, or `None` for one that stayed silent.
 type Endings = BTreeMap<String, Option<u8>>;
@@ -169,32 +168,29 @@ struct Next {
 
 /// As in Salt's `progress_batch`, `failhard` halts at an exit status above 0, and not at a minion that stays silent.
 fn advance(state: &mut BatchState, endings: Endings, now: f64) -> Next {
-    let batch_wait = state.setting("batch_wait").float().unwrap_or_default();
-    let is_failhard = state.setting("failhard").is_truthy();
+    let mut batch = Batch {
+        pending: std::mem::take(&mut state.pending),
+        active: state.active.keys().cloned().collect(),
+        resting: std::mem::take(&mut state.wait),
+        places: state.setting("batch_size").int().unwrap_or(1).max(1) as usize,
+        rest: state.setting("batch_wait").float().unwrap_or_default(),
+        allowed_failures: state.setting("failhard").is_truthy().then_some(0),
+        ..Batch::default()
+    };
     for (id, status) in endings {
-        if state.active.remove(&id).is_none() {
-            continue;
-        }
-        state.wait.push(now + batch_wait);
-        match status {
-            Some(status) => _ = state.done.insert(id, status.into()),
-            None => _ = state.failed.insert(id, "timeout".into()),
-        }
-        if status.is_some_and(|status| status > 0) && is_failhard {
-            state.halted_reason = Some("failhard".into());
+        match (batch.finished(&id, status.is_some_and(|status| status > 0), now), status) {
+            (true, Some(status)) => _ = state.done.insert(id, status.into()),
+            (true, None) => _ = state.failed.insert(id, "timeout".into()),
+            (false, _) => {}
         }
     }
-    state.wait.retain(|until| *until > now);
-    let places = state.setting("batch_size").int().unwrap_or(1).max(1) as usize;
-    let room = match state.halted_reason {
-        Some(_) => 0,
-        None => places.saturating_sub(state.active.len() + state.wait.len()).min(state.pending.len()),
-    };
-    let minions: Vec<_> = state.pending.drain(..room).collect();
+    let minions = batch.due(now);
+    let pause = batch.pause(now).map_or(HEARTBEAT, |pause| pause.min(HEARTBEAT));
+    state.halted_reason = batch.is_stopped().then(|| "failhard".into());
+    state.active.retain(|id, _| batch.active.contains(id));
     state.active.extend(minions.iter().map(|id| (id.clone(), now)));
-    let next_opening = state.wait.iter().filter_map(|until| Duration::try_from_secs_f64(until - now).ok());
-    let pause = if state.is_over() { Duration::ZERO } else { next_opening.fold(HEARTBEAT, Duration::min) };
-    Next { minions, active: state.active.len(), pause }
+    (state.pending, state.wait) = (batch.pending, batch.resting);
+    Next { minions, active: state.active.len(), pause: if state.is_over() { Duration::ZERO } else { pause } }
 }
 
 fn text(error: impl ToString) -> String {

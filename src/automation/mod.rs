@@ -11,3 +11,4 @@ pub mod schedule;
 pub mod supervisor;
 pub mod templates;
 pub mod wheel;
+pub mod work;

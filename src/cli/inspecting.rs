@@ -1,14 +1,14 @@
-//! What `master pillar ...` and `master check` have in common: their options, and how they print.
+//! What the commands that print reports have in common: their options, and how they print.
 
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, Local, Utc};
 
 use crate::client::{self, Proof};
 use crate::config::{Config, Diagnostic, Location};
-use crate::document::find;
+use crate::document::{Part, find};
 use crate::host::user::User;
 use crate::inspect::check::Finding;
 use crate::inspect::{Given, Inspector};
@@ -16,6 +16,7 @@ use crate::model::PackedBuf;
 use crate::model::budget::Budget;
 use crate::model::pack::{Map, Pack};
 use crate::model::text::{sanitize, suggestion, without_bom};
+use crate::model::time::Time;
 use crate::model::{Arena, MinionId, Packed, SaltEnv, Value, json};
 use crate::output;
 use crate::pillar::records::Minion;
@@ -82,10 +83,10 @@ pub fn inspector(config: Arc<Config>, given: Given, show_secrets: bool) -> Resul
 }
 
 impl Out {
-    pub fn print(self, as_text: impl FnOnce() -> String, as_json: impl FnOnce() -> Map) -> Result<(), String> {
+    pub fn print<P: Pack>(self, as_text: impl FnOnce() -> String, as_json: impl FnOnce() -> P) -> Result<(), String> {
         let packed = match self {
             Out::Text => return super::print(&as_text()),
-            Out::Json => as_json().finish(),
+            Out::Json => as_json().packed(),
         };
         let document = Packed::parse(&packed).map_err(|error| error.to_string())?;
         super::print(&output::json(document.to_value(&Arena::default()), None)?)
@@ -170,9 +171,36 @@ pub fn labelled(label: &str, report: &Report) -> String {
 
 /// Such as `3 minions: a, b, c`.
 pub fn naming(ids: &[MinionId]) -> String {
-    let shown: Vec<_> = ids.iter().take(MOST_NAMES_SHOWN).map(|id| sanitize(id.as_str())).collect();
-    let more = if ids.len() > shown.len() { format!(" and {} more", ids.len() - shown.len()) } else { String::new() };
-    format!("{}: {}{more}", counted(ids.len(), "minion"), shown.join(", "))
+    format!("{}: {}", counted(ids.len(), "minion"), first_of(ids, MOST_NAMES_SHOWN))
+}
+
+/// Such as `a, b and 3 more`.
+pub fn first_of(ids: &[impl ToString], most: usize) -> String {
+    let shown = Vec::from_iter(ids.iter().take(most).map(ToString::to_string)).join(", ");
+    let more = if ids.len() > most { format!(" and {} more", with_commas(ids.len() - most)) } else { String::new() };
+    format!("{}{more}", sanitize(&shown))
+}
+
+/// As `-L` reads it.
+pub fn print_ids(ids: impl IntoIterator<Item = impl ToString>) -> Result<(), String> {
+    let ids = std::collections::BTreeSet::from_iter(ids.into_iter().map(|id| id.to_string()));
+    super::print(&format!("{}\n", sanitize(&Vec::from_iter(ids).join(","))))
+}
+
+/// Such as `1,961`.
+pub fn with_commas(number: usize) -> String {
+    if number < 1000 { number.to_string() } else { format!("{},{:03}", with_commas(number / 1000), number % 1000) }
+}
+
+/// In local time, and with the day unless that is today.
+pub fn clock_time(time: Time) -> String {
+    let local = time.utc().with_timezone(&Local);
+    local.format(if local.date_naive() == Local::now().date_naive() { "%H:%M" } else { "%b %-d %H:%M" }).to_string()
+}
+
+/// One of our own records, as a runner has given it.
+pub fn decode<T: serde::de::DeserializeOwned>(result: &Part) -> Result<T, String> {
+    rmp_serde::from_slice(result.raw()).map_err(|error| format!("the master's reply is unreadable: {error}"))
 }
 
 pub fn utc(time: impl Into<DateTime<Utc>>) -> String {

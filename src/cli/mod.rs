@@ -7,10 +7,13 @@ mod fleet;
 mod function_docs;
 mod git;
 mod inspecting;
+mod jobs;
 mod key;
 mod login;
 mod pillar;
 mod reload;
+mod report;
+mod rollout;
 mod run;
 mod secret;
 mod shell_support;
@@ -70,7 +73,13 @@ enum Command {
     /// Run a function on the master, as `salt-run` does
     #[command(display_name = "master")]
     Run(run::Arguments),
-    /// Show whether the daemon runs, and how each git remote is doing
+    /// Show which minions' latest state runs failed, and why. Exits 1 if any did
+    Report(report::Arguments),
+    /// List running and recent work, and cancel, pause or retry it
+    Jobs(jobs::Arguments),
+    /// Run a function wave by wave, canaries first, and stop at failures. Exits 1 if it stopped or anything failed
+    Rollout(Box<rollout::Arguments>),
+    /// Show whether the daemon runs, how each git remote is doing, and which minions need attention
     Status(status::Arguments),
     /// Have the daemon apply a changed configuration, and wait until it has. Exits 1 if it refuses
     Reload,
@@ -139,7 +148,9 @@ fn run(arguments: Arguments) -> ExitCode {
     }
     let loaded = match arguments.command {
         None => Config::load_with(path, sdb::resolve),
-        Some(Command::Cmd(_) | Command::Run(_)) => for_command(path).or_else(|faults| despite(faults, path)),
+        Some(Command::Cmd(_) | Command::Run(_) | Command::Jobs(_) | Command::Rollout(_)) => {
+            for_command(path).or_else(|faults| despite(faults, path))
+        }
         Some(_) => for_command(path),
     };
     let config = match loaded {
@@ -162,6 +173,9 @@ fn run(arguments: Arguments) -> ExitCode {
         Some(Command::Cmd(arguments)) => cmd::run(*arguments, &config),
         Some(Command::Run(arguments)) => run::run(&arguments, &config),
         Some(Command::Status(arguments)) => status::run(&arguments, &config),
+        Some(Command::Report(arguments)) => report::run(&arguments, &config),
+        Some(Command::Jobs(arguments)) => jobs::run(&arguments, &config),
+        Some(Command::Rollout(arguments)) => rollout::run(&arguments, &config),
         Some(Command::Key(arguments)) => key::run(&arguments, &config),
         Some(Command::Store(command)) => store::run(&command, &config),
         Some(Command::Check(_) | Command::Pillar(_) | Command::Secret(_)) => {

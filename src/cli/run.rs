@@ -13,6 +13,7 @@ use crate::document::text::with_value;
 use crate::document::{Document, find};
 use crate::model::pack::Pack;
 use crate::model::text::shorten;
+use crate::model::time::Time;
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 use crate::render::jinja::Args;
@@ -85,8 +86,16 @@ async fn call(
         return Ok(ExitCode::SUCCESS);
     }
     let proof = arguments.login.proof(config).await?;
-    let ending =
-        client::run_runner(config, &proof, name, positional, keywords, arguments.timeout, !arguments.detach).await?;
+    let is_orchestration = runners::named(name).is_ok_and(Runner::is_orchestration);
+    let began = Time::now();
+    let ending = tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c(), if is_orchestration => {
+            super::jobs::say_that_orchestration_goes_on(config, &proof, began).await;
+            return Ok(ExitCode::FAILURE);
+        }
+        ending = client::run_runner(config, &proof, name, positional, keywords, arguments.timeout, !arguments.detach) => ending?,
+    };
     let field =
         |name| find(&ending, name).map_or(Ok(Value::None), |value| value.load().map(|part| part.to_value(&arena)));
     if arguments.detach {

@@ -1,9 +1,12 @@
 //! `master status`.
 
+mod minions;
+
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use super::inspecting::{Out, counted, labelled, utc};
+use self::minions::Choice;
+use super::inspecting::{Out, counted, labelled, print_ids, utc};
 use crate::cluster::{Node, NodeFacts};
 use crate::config::Config;
 use crate::inspect::status::{FleetStatus, MinionLine, Status};
@@ -16,20 +19,34 @@ use crate::remotes::status::RemoteLine;
 pub struct Arguments {
     #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "text")]
     out: Out,
+    #[command(flatten)]
+    choice: Choice,
+    /// Print only the ids of the minions that would be listed, as -L reads them
+    #[arg(long, conflicts_with = "out")]
+    ids: bool,
 }
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
-    let shown = Status::read(config).and_then(|status| {
+    let shown = Status::read(config).and_then(|mut status| {
         if status.is_disk_full {
             eprintln!("warning: the disk of {} is full, so this status may be out of date", config.cachedir.display());
         }
-        arguments.out.print(|| as_text(&status), || as_json(&status))
+        let choice = &arguments.choice;
+        if choice.is_narrow() {
+            status.fleet.minions = choice.pick(std::mem::take(&mut status.fleet.minions))?;
+        }
+        if arguments.ids {
+            return print_ids(choice.listed(&status).map(|minion| &minion.id));
+        }
+        let text = || if choice.is_narrow() { choice.lines(&status) } else { as_text(&status, choice) };
+        arguments.out.print(text, || as_json(&status))
     });
     shown.map_or_else(|problem| super::fail(problem, 1), |()| ExitCode::SUCCESS)
 }
 
-fn as_text(status: &Status) -> String {
+fn as_text(status: &Status, choice: &Choice) -> String {
     let mut out = format!("The daemon is {}.\n", if status.is_running { "running" } else { "not running" });
+    out += &minions::counts(&status.fleet);
     if !status.remotes.is_empty() {
         out += "\nRemotes\n";
     }
@@ -47,9 +64,9 @@ fn as_text(status: &Status) -> String {
     }
     out += &nodes_as_text(&status.nodes);
     if status.nodes.as_ref().is_ok_and(|nodes| nodes.len() > 1) {
-        out += "\nThe connections and contacts below are those of this node alone.\n";
+        out += "\nThe minions' connections and contacts are those of this node alone.\n";
     }
-    out + &fleet_as_text(&status.fleet)
+    out + &choice.section(status) + &faults_as_text(&status.fleet)
 }
 
 fn nodes_as_text(nodes: &Result<Vec<Node>, String>) -> String {
@@ -96,38 +113,8 @@ fn node_as_json(node: &Node) -> Map {
     map.with("rejected", facts.rejected as u64).with("remotes", facts.remotes.as_deref())
 }
 
-fn fleet_as_text(fleet: &FleetStatus) -> String {
-    let keys: Vec<_> = fleet.keys.iter().map(|(state, count)| format!("{count} {state}")).collect();
-    let count = |counts: fn(&MinionLine) -> bool| fleet.minions.iter().filter(|minion| counts(minion)).count();
-    let connected = count(|minion| minion.address.is_some());
-    let failed = count(|minion| minion.pillar_failed);
-    let mut out = format!("\nKeys: {}\n\nMinions: {connected} connected, ", keys.join(", "));
-    match count(|minion| minion.is_connected.is_none()) {
-        0 => out += &format!("{failed} with a failed pillar\n"),
-        unknown => {
-            out += &format!("{unknown} unknown, {failed} with a failed pillar\n");
-            out += "  Their addresses do not tell whether the unknown ones are connected. `master run manage.present` asks them.\n";
-        }
-    }
-    let ago = |seconds| span(at(seconds).elapsed().unwrap_or_default().as_secs());
-    let width = fleet.minions.iter().map(|minion| minion.id.as_str().chars().count()).max().unwrap_or_default();
-    for minion in &fleet.minions {
-        let id = sanitize(minion.id.as_str());
-        let link = match minion.is_connected {
-            Some(true) => "connected",
-            Some(false) => "away",
-            None => "unknown",
-        };
-        let seen =
-            minion.seen.as_ref().map_or("never seen".into(), |seen| format!("seen {} ago", ago(seen.last_contact)));
-        let run =
-            minion.seen.as_ref().and_then(|seen| seen.last_highstate.as_ref()).map_or("no highstate".into(), |run| {
-                let verdict = if run.success { "succeeded" } else { "FAILED" };
-                format!("highstate {verdict} {} ago ({} changed, {} failed)", ago(run.time), run.changed, run.failed)
-            });
-        let pillar = if minion.pillar_failed { "  pillar FAILED" } else { "" };
-        out += &format!("  {id:<width$}  {link:<9}  {seen:<17}  {run}{pillar}\n");
-    }
+fn faults_as_text(fleet: &FleetStatus) -> String {
+    let mut out = String::new();
     if !fleet.python.is_empty() {
         out += "\nPython\n";
     }
@@ -204,6 +191,10 @@ fn as_json(status: &Status) -> Map {
 
 fn age(remote: &RemoteLine) -> Option<u64> {
     remote.last_success.map(|time| SystemTime::now().duration_since(time).unwrap_or_default().as_secs())
+}
+
+fn ago(unix_seconds: u64) -> String {
+    span(at(unix_seconds).elapsed().unwrap_or_default().as_secs())
 }
 
 fn span(seconds: u64) -> String {

@@ -10,6 +10,7 @@ use crate::document::{Document, Entries, Opened, find};
 use crate::jobs::below::Below;
 use crate::jobs::follow::exit_status;
 use crate::jobs::gather::Gathering;
+use crate::jobs::marks::Marks;
 use crate::jobs::stored_returns::StoredReturns;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::target::{Expanded, Kind};
@@ -81,6 +82,20 @@ impl Job {
         Job { target: Expanded::list(minions.to_vec()), ..self.clone() }
     }
 
+    /// As a part of a batch run.
+    pub fn marked(&self, marks: &Marks) -> Job {
+        Job { options: marks.put_in(Packed::parse(&self.options).ok()).finish(), ..self.clone() }
+    }
+
+    /// As the runners that start work take it.
+    pub fn keywords(&self) -> Map {
+        let options =
+            Map::copy_of(&Fields::parse(&self.options).unwrap_or_default(), &[]).with("delimiter", &self.delimiter);
+        let job =
+            Map::new().with("tgt", &self.target).with("tgt_type", self.target.type_name()).with("options", options);
+        job.with("fun", Verbatim(&self.function)).with("arg", Verbatim(&self.arguments)).with("ret", &self.returners)
+    }
+
     /// Another function for the same minions, whose results go nowhere else.
     pub fn asking(&self, function: &str, arguments: Vec<u8>) -> Job {
         let returners = String::new();
@@ -145,6 +160,21 @@ impl<'c> Client<'c> {
             None => self.gathered.push_back((jid, returns)),
         }
         Ok(Some(started))
+    }
+
+    /// Has the daemon send it to each minion as soon as that answers, for so long. Gives when that ends.
+    pub async fn start_queued(&mut self, job: &Job, span: Duration) -> Result<(Started, String), String> {
+        let reply =
+            super::call(self.config, &self.proof, "saltern.queue", job.keywords().with("expires", span.as_secs_f64()))
+                .await?;
+        let text = |name| reply.get().get(name).and_then(Packed::str).unwrap_or_default().to_owned();
+        let minions = reply.get().get("minions").into_iter().flat_map(Packed::items).filter_map(Packed::str);
+        let minions = Vec::from_iter(minions.map(String::from));
+        let started = Started { jid: text("id"), minions: minions.len() };
+        if self.listener.is_some() {
+            self.running.push(Gathering::new(text("id"), minions, Vec::new(), Instant::now(), self.timeout));
+        }
+        Ok((started, text("expires")))
     }
 
     pub fn unfinished(&self) -> Vec<&str> {

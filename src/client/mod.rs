@@ -57,6 +57,26 @@ pub async fn run_runner(
     }
 }
 
+/// Waits for a runner, and gives its result or why it has none.
+pub async fn call(config: &Config, proof: &Proof, function: &str, keywords: Map) -> Result<Part, String> {
+    require_master(config).await?;
+    let load = proof.request(config, "runner")?.with("fun", function).with("wait", true);
+    let reply = ask_at_length(config, load.with("arg", Packed::EMPTY_ARRAY).with("kwarg", keywords)).await?;
+    let ending = reply.entries()?.unwrap_or_default();
+    for warning in find(&ending, "warnings").map(Document::load).transpose()?.iter().flat_map(|all| all.get().items()) {
+        eprintln!("warning: {}", crate::model::text::sanitize(warning.str().unwrap_or_default()));
+    }
+    match (find(&ending, "return").map(Document::load).transpose()?, find(&ending, "retcode")) {
+        (Some(result), None) => Ok(result),
+        (Some(problem), Some(_)) => {
+            let problem = problem.get().str().unwrap_or_default();
+            Err(problem.split_once(&format!("{function}: ")).map_or(problem, |(_, cause)| cause).into())
+        }
+        (None, _) if find(&ending, "tag").is_some() => Err("Salt's own master is running, which cannot do this".into()),
+        (None, _) => Err(format!("the master refused: {}", reason_in(reply.load()?.get()))),
+    }
+}
+
 /// ZeroMQ would go on trying a port that nobody listens on.
 pub async fn require_master(config: &Config) -> Result<(), String> {
     let address = request_port(config);

@@ -6,6 +6,7 @@ use crate::config::Config;
 use crate::model::budget;
 use crate::model::pack::{Bin, Map, Verbatim};
 use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::store::disk::Survives;
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::store::jobs::JobCache;
 use crate::store::minion_data::{LastRequest, MinionData, Part};
@@ -13,6 +14,7 @@ use crate::store::pillar_errors::PillarErrors;
 use crate::store::replication::{Kind, Record, shared_job};
 use crate::store::rulings::RulingStore;
 use crate::store::tokens::TokenFiles;
+use crate::store::work::WorkStore;
 use crate::store::{Error, Stores};
 
 /// Turns files into records, and records into files.
@@ -24,6 +26,7 @@ pub struct FileCopy {
     errors: PillarErrors,
     pub tokens: TokenFiles,
     pub rulings: RulingStore,
+    pub work: WorkStore,
 }
 
 impl FileCopy {
@@ -38,6 +41,7 @@ impl FileCopy {
             errors: local.pillar_errors,
             tokens: local.tokens,
             rulings: local.rulings,
+            work: local.work,
         }
     }
 
@@ -68,6 +72,7 @@ impl FileCopy {
             (Kind::Job | Kind::Return, _) => return self.read_from_job_cache(key),
             (Kind::Token, _) => self.tokens.read(key)?,
             (Kind::Ruling, _) => self.rulings.read(key)?,
+            (Kind::Work, _) => Jid::new(key).ok().map(|id| self.work.read_packed(&id)).transpose()?.flatten(),
             (Kind::Mine, Ok(id)) => self.data.read(&id, Part::Mine)?,
             (Kind::PillarErrors, Ok(id)) => self.errors.read_packed(&id)?,
             (Kind::Data, Ok(id)) => {
@@ -120,6 +125,7 @@ impl FileCopy {
             (Kind::Token, Some(body)) => self.tokens.write(id(key)?.as_str(), body),
             (Kind::Token, None) => self.tokens.remove(id(key)?.as_str()),
             (Kind::Ruling, _) => self.rulings.put(id(key)?.as_str(), record.body.clone()),
+            (Kind::Work, _) => self.work.write_packed(&jid()?, body, Survives::Kill),
             (Kind::Mine, Some(body)) => self.data.write_mine(&id(key)?, body),
             (Kind::Mine, None) => self.data.remove_mine(&id(key)?),
             (Kind::PillarErrors, Some(body)) => self.errors.write_packed(&id(key)?, body),

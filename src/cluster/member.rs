@@ -42,9 +42,9 @@ impl Member {
             Kind::Token => master.access.adopt_token(key, body),
             Kind::Ruling => master.mirrors.follow_rulings(),
             Kind::PillarErrors => master.pillar.healer.adopt(MinionId::new(key)?, body.is_some()),
+            Kind::Return => master.jobs.adopt_return(key, &record.part, &fields()?, is_live),
             _ if !is_live => {}
             Kind::Publication => master.jobs.deliver(&self.client, &fields()?, stored),
-            Kind::Return => master.jobs.adopt_return(key, &record.part, &fields()?),
             Kind::Event | Kind::Announcement => {
                 master.events.show(&Arc::new(body.and_then(Event::from_body).ok_or("it is malformed")?))
             }

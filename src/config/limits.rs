@@ -232,6 +232,11 @@ limits! {
     /// Requests that made a job for a minion's own return.
     replay_cache_bytes: Bytes = Fixed(8 * MIB), Restart, Uncounted;
     job_cache_bytes: Bytes = Fixed(1 << 40), Reload, Counted;
+    /// For how long, and in how much room, the summaries of state runs are kept.
+    history_days: Count = Fixed(30), Reload, Uncounted;
+    history_bytes: Bytes = Fixed(2048 * MIB), Reload, Counted;
+    /// Rollouts and queued jobs that have not ended.
+    unfinished_work: Count = Fixed(2000), Reload, Counted;
     /// One minion's mine.
     mine_bytes: Bytes = Fixed(4 * MIB), Reload, Counted;
     /// The answer to one minion's `mine.get`.

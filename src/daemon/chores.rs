@@ -11,6 +11,7 @@ use tracing::error;
 use super::{logging, throttle};
 use crate::automation::batch_driver::BatchDriver;
 use crate::automation::supervisor::Supervisor;
+use crate::automation::work;
 use crate::config::Config;
 use crate::host::heap;
 use crate::jobs::PublishRequest;
@@ -60,6 +61,8 @@ pub fn start(live: &Arc<Live<Master>>) -> Result<(), String> {
     );
     let driver = Arc::new(BatchDriver::new(live.clone()));
     repeat(live, |_| SECOND, move |_| driver.adopt_new_runs());
+    work::supervisor::start(live.clone()).map_err(|error| format!("cannot start a thread: {error}"))?;
+    repeat(live, |_| SECOND, |master| master.jobs.catch_up_history());
     repeat(live, |_| SECOND, look_after_listeners);
     repeat(live, |_| SECOND, release_memory);
     repeat(live, |_| SECOND, watch_roots);

@@ -129,6 +129,8 @@ async fn serve(
     Reactor::report_unfinished(&live.get());
     Orchestration::report_unfinished();
     let master = live.get();
+    crate::automation::work::orchestrations::close_all(&master);
+    master.jobs.history.finish();
     for route in Route::ALL {
         route.drain(&master);
     }

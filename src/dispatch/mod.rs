@@ -26,6 +26,7 @@ use self::local_events::DeployQueue;
 use self::long_replies::LongReply;
 use crate::access;
 use crate::access::{AccessError, Principal};
+use crate::automation::runners::checks_rights_itself;
 use crate::events::Sending;
 use crate::exec::Lanes;
 use crate::exec::{Owner, SENDER};
@@ -225,9 +226,15 @@ impl Dispatcher {
                 }
                 let master = self.master();
                 let user = load.str("user").unwrap_or(&master.config.user);
-                match master.access.authenticate(&load, !matches!(command, ClearCommand::Publish)) {
-                    Ok(()) => match command {
-                        ClearCommand::Runner => Admitted::Runner(operators::runner_load(&load, user)),
+                let needs_root = match command {
+                    ClearCommand::Runner => !checks_rights_itself(load.str("fun").unwrap_or_default()),
+                    command => !matches!(command, ClearCommand::Publish),
+                };
+                match master.access.authenticate(&load, needs_root) {
+                    Ok(author) => match command {
+                        ClearCommand::Runner => {
+                            Admitted::Runner(operators::runner_load(&load, user, &author.unwrap_or_default()))
+                        }
                         ClearCommand::Wheel => Admitted::Wheel(operators::wheel_load(&load, user)),
                         _ => Admitted::Publish(frame),
                     },

@@ -10,8 +10,8 @@ use tracing::warn;
 use super::Admitted;
 use super::Dispatcher;
 use super::long_replies::LongReply;
-use crate::access::{AccessError, CREDENTIALS, Principal, Token};
-use crate::automation::wheel;
+use crate::access::{AccessError, Author, CREDENTIALS, Principal, Token};
+use crate::automation::{runners, wheel};
 use crate::document::{Builder, Document};
 use crate::exec::Owner;
 use crate::jobs::follow::{Gathered, Plan};
@@ -175,13 +175,17 @@ impl Dispatcher {
     fn admit_call(&self, load: &Fields<'_>, is_for_wheel: bool, principal: &Principal) -> Admitted {
         let master = self.master();
         let fun = load.str("fun").unwrap_or_default();
-        let packed = if is_for_wheel { wheel_load(load, &principal.name) } else { runner_load(load, &principal.name) };
+        let packed = if is_for_wheel {
+            wheel_load(load, &principal.name)
+        } else {
+            runner_load(load, &principal.name, &Author::of_login(principal))
+        };
         let verdict = Fields::parse(&packed).map_err(|_| AccessError::Field("kwarg")).and_then(|call| {
             let arg = call.get("arg");
             let kwarg = call.get("kwarg");
             let given = (arg.unwrap_or(Packed::EMPTY_ARRAY), kwarg.unwrap_or(Packed::EMPTY_MAP));
             if !is_for_wheel {
-                return master.access.authorize_runner(principal, fun, given.0, given.1);
+                return runners::authorize(&master, principal, fun, given.0, given.1);
             }
             // A call that cannot be read will be refused by name, to those who would have had the right.
             let call = wheel::Call::read(&call).ok();
@@ -204,8 +208,8 @@ pub(super) fn wheel_load(load: &Fields<'_>, user: &str) -> Vec<u8> {
 }
 
 /// `master run` sends `arg` and `kwarg`. Salt's clients put both inside `kwarg`, or the whole low chunk.
-pub(super) fn runner_load(load: &Fields<'_>, user: &str) -> Vec<u8> {
-    let outline = Map::copy_of(load, &[&CREDENTIALS[..], &["user", "arg", "kwarg"]].concat()).with("user", user);
+pub(super) fn runner_load(load: &Fields<'_>, user: &str, author: &[u8]) -> Vec<u8> {
+    let outline = runners::in_name_of(load, &[&CREDENTIALS[..], &["arg", "kwarg"]].concat(), user, author);
     let chunk =
         load.get("kwarg").filter(|_| load.get("arg").is_none()).and_then(|chunk| Fields::parse(chunk.raw()).ok());
     match chunk {

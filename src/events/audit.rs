@@ -30,6 +30,13 @@ pub fn ran(user: &str, function: &str, jid: &Jid) {
     );
 }
 
+/// `action` is `start`, `queue`, `pause`, `resume` or `cancel`, and `kind` such as `rollout`.
+pub fn steered(user: &str, action: &str, kind: &str, jid: &Jid) {
+    let user = shorten(user);
+    let done = if action == "cancel" { "cancell" } else { action.trim_end_matches('e') };
+    tracing::info!(target: TARGET, action, user, kind, jid = jid.as_str(), "{user} {done}ed the {kind} {jid}");
+}
+
 /// A page that shows keys calls the wheel all the time, so changes alone are audited, by [`changed_key`].
 pub fn ran_wheel(user: &str, function: &str, jid: &Jid) {
     tracing::info!("{} started the wheel function {function} as job {jid}", shorten(user));

@@ -12,6 +12,7 @@ pub mod mentions;
 pub mod outdated;
 pub mod python;
 mod releases;
+pub mod report;
 pub mod secrets;
 pub mod status;
 mod swap;

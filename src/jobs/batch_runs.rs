@@ -109,6 +109,19 @@ impl BatchRuns {
         Ok(Some(outcome))
     }
 
+    /// For an operator, who also tells a command that drives the run. Gives those at work, if it was under way.
+    pub fn stop(&self, jid: &Jid) -> Result<Option<Vec<String>>, Error> {
+        if self.state(jid)?.is_none_or(|state| state.is_over()) {
+            return Ok(None);
+        }
+        self.events.fire(&format!("salt/batch/{jid}/stop"), || Map::new().with("jid", jid).with("reason", "stop"));
+        let halted = self.change(jid, |state| {
+            state.halted_reason = Some("stop".into());
+            Vec::from_iter(state.active.keys().cloned())
+        });
+        Ok(Some(halted?.unwrap_or_default()))
+    }
+
     /// No further batch is sent. Says whether the run was under way.
     pub fn halt(&self, jid: &Jid, reason: &str) -> Result<bool, Error> {
         Ok(self.change(jid, |state| state.halted_reason = Some(reason.into()))?.is_some())

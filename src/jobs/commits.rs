@@ -13,7 +13,7 @@ const FORMAT: i64 = 1;
 
 impl Jobs {
     /// For the environments that the job's `arguments` name, or else `base`.
-    pub(super) fn commits(&self, arguments: Option<Packed<'_>>) -> Map {
+    pub fn commits(&self, arguments: Option<Packed<'_>>) -> Map {
         let environment = |keyword: &str| {
             let named = arguments.into_iter().flat_map(Packed::items).filter_map(|argument| match argument.str() {
                 Some(word) => word.strip_prefix(keyword)?.strip_prefix('='),

@@ -8,12 +8,14 @@ use super::below::Below;
 use super::gather::Gathering;
 use super::gathered::Collector;
 pub use super::gathered::{Answers, Gathered, return_in};
+use super::marks::{self, Marks};
 use super::stored_returns::StoredReturns;
 use super::{Jobs, PublishRequest, Published};
 use crate::config::Config;
 use crate::events::{Events, Listener};
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Map;
+use crate::model::time::Time;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::wire::event::Event;
 
@@ -139,7 +141,11 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         size: Size,
         rest: Duration,
     ) -> Result<Option<Gathered>, String> {
-        let Some(ping) = self.start(self.question(chosen, "test.ping", &[])).await? else { return Ok(None) };
+        let marks = |id: String| Marks { batch: Some((id, size.to_string())), ..Marks::of(&self.load) };
+        let ping = self.question(chosen, "test.ping", &[]);
+        let ping = Fields::parse(&ping).map_err(|error| error.to_string())?;
+        let ping = Map::copy_of(&ping, &["kwargs"]).with("kwargs", marks(String::new()).put_in(ping.get("kwargs")));
+        let Some(ping) = self.start(ping.finish()).await? else { return Ok(None) };
         let mut collector = Collector::new(&self.config.cachedir);
         let mut jid = None;
         let mut up = Vec::new();
@@ -151,19 +157,19 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
             Ok(())
         };
         self.gather(note).await?;
-        let mut batch = Batch::new(up.clone(), size, rest);
-        let mut has_failed = false;
-        while !(batch.is_done() || has_failed && self.plan.failhard) {
-            let next = batch.due(Instant::now());
+        let mut batch = Batch::new(up.clone(), size, rest, self.plan.failhard);
+        let marks = Marks { batch: Some((ping.jid.to_string(), size.to_string())), ..Marks::of(&self.load) };
+        while !(batch.is_done() || batch.is_stopped()) {
+            let next = batch.due(Time::now().seconds());
             if !next.is_empty() {
-                let load = Map::copy_of(&self.load, &["jid", "tgt", "tgt_type"]);
-                let job = self.start(aimed_at(load, &next)).await?;
+                let load = Map::copy_of(&self.load, &["jid", "tgt", "tgt_type", "kwargs"]);
+                let job =
+                    self.start(aimed_at(load.with("kwargs", marks.put_in(self.load.get("kwargs"))), &next)).await?;
                 jid = Some(job.ok_or_else(|| format!("the keys of {} are gone", next.join(", ")))?.jid);
             }
             let wake = batch.next_opening();
             let note = |id: &str, data: Option<&Fields<'_>>| {
-                batch.finished(id, Instant::now());
-                has_failed |= data.is_none_or(|data| exit_status(data) != 0);
+                batch.finished(id, data.is_none_or(|data| exit_status(data) != 0), Time::now().seconds());
                 collector.add(id, data);
                 Ok(())
             };
@@ -187,7 +193,8 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         let load = load.with_some("user", self.load.get("user"));
         let option = |name| self.load.get("kwargs").and_then(|options| options.get(name));
         // The user's rights must hold below the syndics for a question too.
-        let options = Map::new().with_some("auth_list", option("auth_list"));
+        let options =
+            Map::new().with_some("auth_list", option("auth_list")).with_some(marks::OPTION, option(marks::OPTION));
         if let Some(minions) = only {
             return aimed_at(load.with("kwargs", options), minions);
         }
@@ -208,7 +215,12 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
 
     /// Waits for these minions of a job that has been published.
     pub fn expect(&mut self, jid: &Jid, minions: Vec<String>) {
-        self.running.push(Gathering::new(jid.to_string(), minions, Vec::new(), Instant::now(), self.plan.timeout));
+        let gathering = Gathering::new(jid.to_string(), minions, Vec::new(), Instant::now(), self.plan.timeout);
+        self.running.push(gathering.for_part_of_job());
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.running.is_empty()
     }
 
     async fn gather(

@@ -47,6 +47,8 @@ pub struct Gathering {
     named_below: BTreeSet<String>,
     /// The first by a lower master.
     refusal: Option<String>,
+    /// The job has been sent to other minions before, whose returns are none of this wait's business.
+    is_part: bool,
 }
 
 impl Gathering {
@@ -67,7 +69,12 @@ impl Gathering {
             below: None,
             named_below: BTreeSet::new(),
             refusal: None,
+            is_part: false,
         }
+    }
+
+    pub fn for_part_of_job(self) -> Self {
+        Gathering { is_part: true, ..self }
     }
 
     pub fn with_syndics(self, below: Option<Below>) -> Self {
@@ -151,6 +158,7 @@ impl Gathering {
     pub fn note_stored(&mut self, jid: &str, ids: Vec<String>) {
         self.stored.retain(|(other, _)| other != jid);
         let is_new = |id: &String| match jid == self.jid {
+            true if self.is_part && !self.waiting.contains(id) => false,
             true => !self.returned.contains(id) && !self.tried.contains(id),
             false => self.waiting.contains(id) && !self.answered.contains(id),
         };

@@ -5,10 +5,12 @@ pub mod below;
 mod commits;
 mod copies;
 mod delivery;
+pub mod ending;
 pub mod follow;
 pub mod forecast;
 pub mod gather;
 mod gathered;
+pub mod marks;
 pub mod peers;
 pub mod presence;
 mod publish;
@@ -16,8 +18,10 @@ mod replication;
 mod returns;
 mod run_request;
 pub mod runs;
+mod state_runs;
 pub mod stored_returns;
 mod syndics;
+pub mod watch;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -34,11 +38,13 @@ use super::events::Events;
 use super::keys::Fleet;
 use crate::config::Config;
 use crate::exec::outbox::Outbox;
+use crate::history::History;
 use crate::keys::activity::Activity;
 use crate::model::{Jid, MinionId};
 use crate::source::git::Mirrors;
 use crate::store::jobs::{JobCache, Shortage};
 use crate::store::replication::Replication;
+use crate::store::work::WorkStore;
 use crate::store::{self, Stores};
 use crate::targeting::Selector;
 use crate::util::broadcast::{Broadcast, Reader};
@@ -57,6 +63,10 @@ pub struct Jobs {
     replication: Replication,
     pub cache: Arc<JobCache>,
     pub batch_runs: Arc<BatchRuns>,
+    pub history: Arc<History>,
+    last_setting: Arc<state_runs::LastSetting>,
+    pub watch: Arc<watch::Watch>,
+    work: WorkStore,
     publications: Arc<Broadcast<Publication>>,
     /// Held from taking a serial until the publication is queued, since minions drop what comes out of order.
     in_order: Arc<Mutex<()>>,
@@ -79,9 +89,13 @@ impl Jobs {
         mirrors: Arc<Mirrors>,
         activity: Arc<Activity>,
         selector: Arc<Selector>,
-    ) -> Self {
+    ) -> std::io::Result<Self> {
         let cache = stores.jobs.clone();
-        Jobs {
+        Ok(Jobs {
+            history: History::start(&config.cachedir, &config.limits)?,
+            last_setting: Arc::default(),
+            watch: Arc::default(),
+            work: stores.work.clone(),
             replication: stores.replication.clone(),
             batch_runs: BatchRuns::new(&config.cachedir, cache.clone(), events.clone()).into(),
             cache,
@@ -97,7 +111,7 @@ impl Jobs {
             events,
             mirrors,
             activity,
-        }
+        })
     }
 
     pub fn successor(&self, config: Arc<Config>, mirrors: Arc<Mirrors>, selector: Arc<Selector>) -> Self {

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::delivery::Delivery;
 use super::forecast::Forecast;
+use super::marks::Marks;
 use super::{Jobs, commits};
 use crate::config::Config;
 use crate::events::audit;
@@ -19,6 +20,7 @@ use crate::model::target::{self, Expanded, Kind};
 use crate::model::{Fields, Jid, MinionId, NameError, Packed};
 use crate::store;
 use crate::store::replication::{Record, Stored};
+use crate::store::work::{Kind as WorkKind, Status};
 use crate::util::metrics::JOBS;
 use crate::wire::crypto::{self, Hash};
 use crate::wire::reply;
@@ -40,6 +42,8 @@ pub enum Error {
     /// The other nodes have sent it, so it must not simply be tried again.
     #[error("job {jid} was published, but some minions may not get it: {causes}")]
     Unsent { jid: Jid, causes: String },
+    #[error("{0} has been cancelled")]
+    Cancelled(Jid),
     #[error(transparent)]
     Keys(#[from] keys::Error),
     #[error(transparent)]
@@ -164,6 +168,7 @@ impl Jobs {
     /// `None` if the target matches no minion, and none can be below a syndic. The job is in the cache before any minion hears of it.
     pub fn publish(&self, order: &PublishRequest<'_>) -> Result<Option<Published>, Error> {
         self.replication.sync_keys().map_err(keys::Error::Cluster)?;
+        self.refuse_if_cancelled(order)?;
         self.fleet.rotate_if_due()?;
         let is_by_id = matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
         if !is_by_id {
@@ -216,6 +221,23 @@ impl Jobs {
         let doubt = || self.replication.doubt_of_minion_data().filter(|_| !is_by_id);
         let warning = warning.or(delivery.warning).or_else(doubt);
         Ok(Some(Published { jid, minions, missing, is_listed, warning }))
+    }
+
+    /// Whoever sends a batch run or an orchestration's jobs learns of a cancellation in this way.
+    fn refuse_if_cancelled(&self, order: &PublishRequest<'_>) -> Result<(), Error> {
+        if matches!(order.function, Function::One("saltutil.find_job" | "saltutil.kill_job")) {
+            return Ok(());
+        }
+        let marks = order.load.map(Marks::of).unwrap_or_default();
+        for id in marks.parents().flat_map(|id| Jid::new(id)) {
+            let work = self.work.read(&id).ok().flatten();
+            if work.is_some_and(|work| {
+                work.status == Status::Cancelled && matches!(work.kind, WorkKind::Batch | WorkKind::Orchestration)
+            }) {
+                return Err(Error::Cancelled(id));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn send(&self, job: Map, only_to: Option<&[MinionId]>, stored: Option<&Stored>) -> Result<(), Error> {

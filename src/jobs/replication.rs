@@ -3,6 +3,7 @@
 use tokio::sync::oneshot;
 
 use super::Jobs;
+use crate::history::Origin;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId};
 use crate::store::replication::{ClusterClient, ClusterError, Record};
@@ -41,13 +42,15 @@ impl Jobs {
         pending
     }
 
-    /// Announces a return that another node took. The job cache has it by now.
-    pub fn adopt_return(&self, jid: &str, minion: &str, load: &Fields<'_>) {
+    /// For a return that another node took. The job cache has it by now. It is announced only if it `is_new`.
+    pub fn adopt_return(&self, jid: &str, minion: &str, load: &Fields<'_>, is_new: bool) {
         // A runner's result is stored as a return, and has events of its own.
-        if load.str("cmd") == Some("_return") {
-            if let Ok(id) = MinionId::new(minion) {
-                self.activity.note_return(&id, jid, load);
-            }
+        let is_of_minion = load.str("cmd") == Some("_return");
+        if let (Ok(id), Ok(jid)) = (MinionId::new(minion), Jid::new(jid)) {
+            self.note_state_run(&id, &jid, load, Origin::Stored);
+            self.watch.note(jid.as_str(), &id, load);
+        }
+        if is_of_minion && is_new {
             self.events.show_new(&format!("salt/job/{jid}/ret/{minion}"), || Map::copy_of(load, &[]));
         }
     }

@@ -8,6 +8,7 @@ use super::publish::Error;
 use super::{Jobs, Pending, commits};
 use crate::events::pace::TooFast;
 use crate::events::{ProvenMinion, Source, WITHHELD};
+use crate::history::Origin;
 use crate::model::pack::{Map, Pack, Verbatim};
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::util::metrics::RETURNS;
@@ -52,7 +53,9 @@ impl Jobs {
             warn!("The return of {id} for job {jid_text} is not stored: {error}");
             self.activity.count(|faults| &mut faults.returns_not_stored);
         }
-        self.activity.note_return(id, jid_text, load);
+        let origin = if let Some(Ok(())) = stored { Origin::Stored } else { Origin::Unstored };
+        self.note_state_run(id, &jid.clone().unwrap_or_else(|| self.new_jid()), load, origin);
+        self.watch.note(jid_text, id, load);
         info!("{id} returned job {jid_text}");
         let is_kept =
             || stored.is_some() && jid.iter().flat_map(|jid| self.cache.job(jid)).all(|job| job.keeps_returns());

@@ -16,6 +16,10 @@ pub struct RunRequest {
     pub named: PackedBuf,
     /// How long a runner waits for minions; `None` is the configured time.
     pub timeout: Option<Duration>,
+    /// Packed, for the runners that check the sender's rights themselves. Empty for a sender with every right.
+    pub author: Vec<u8>,
+    /// A lookup by a command, which may ask again and again. It gets no events and no record.
+    pub is_quiet: bool,
 }
 
 impl RunRequest {
@@ -26,6 +30,8 @@ impl RunRequest {
             positional: PackedBuf::of(positional),
             named: PackedBuf::of(named),
             timeout: None,
+            author: Vec::new(),
+            is_quiet: false,
         }
     }
 

@@ -11,8 +11,8 @@ use tracing::warn;
 use super::Fleet;
 use super::presence::Presence;
 use crate::host::python::roster::{self, Post};
+use crate::model::MinionId;
 use crate::model::text::shorten;
-use crate::model::{Fields, MinionId, Packed};
 use crate::store;
 use crate::store::activity::{ActivityFile, Children, FailedReaction, Faults, Highstate, Record, Seen};
 use crate::store::pillar_errors::Report;
@@ -56,32 +56,20 @@ impl Activity {
         is_first
     }
 
-    /// Takes note of a return, if it is that of a highstate that was run, and not as a trial.
-    pub fn note_return(&self, id: &MinionId, jid: &str, load: &Fields<'_>) {
-        if !is_highstate(load) {
-            return;
-        }
-        let result = load.get("return").unwrap_or(Packed::NIL);
-        let mut run = Highstate { jid: jid.into(), time: now(), success: false, states: 0, changed: 0, failed: 0 };
-        let mut has_results = false;
-        for (_, state) in result.entries() {
-            run.states += 1;
-            for (name, value) in state.entries() {
-                match name.bytes() {
-                    Some(b"result") => {
-                        has_results = true;
-                        run.failed += u64::from(!value.is_truthy());
-                    }
-                    Some(b"changes") => run.changed += u64::from(value.is_truthy()),
-                    _ => {}
-                }
+    /// For one that was run, and not as a trial. One that is older than the last changes nothing.
+    pub fn note_highstate(&self, id: &MinionId, run: Highstate) {
+        self.update(id, |seen| {
+            if seen.last_highstate.as_ref().is_none_or(|last| last.time <= run.time || last.time > now()) {
+                seen.last_highstate = Some(run);
             }
-        }
-        if !has_results && was_not_run(result) {
-            return;
-        }
-        run.success = run.failed == 0 && !load.flag("retcode") && result.is_map();
-        self.update(id, |seen| seen.last_highstate = Some(run));
+        });
+    }
+
+    /// Each minion's last, as its age in seconds and whether it succeeded.
+    pub fn highstates(&self) -> Vec<(u64, bool)> {
+        let minions = &self.record.lock().minions;
+        let runs = minions.values().filter_map(|seen| seen.last_highstate.as_ref());
+        runs.map(|run| (now().saturating_sub(run.time), run.success)).collect()
     }
 
     /// `failure` has the event's tag. Without one, the file counts as mended.
@@ -150,38 +138,6 @@ impl Activity {
         }
         self.has_changed.store(true, Relaxed);
     }
-}
-
-fn is_highstate(load: &Fields<'_>) -> bool {
-    let arguments = || load.get("fun_args").into_iter().flat_map(Packed::items);
-    let is_set = |name: &str| {
-        arguments().any(|argument| match argument.str().and_then(|word| word.split_once('=')) {
-            Some((keyword, value)) => keyword == name && !value.eq_ignore_ascii_case("false"),
-            None => argument.get(name).is_some_and(Packed::is_truthy),
-        })
-    };
-    let is_positional =
-        |argument: Packed<'_>| !argument.is_map() && argument.str().is_none_or(|word| !word.contains('='));
-    match load.str("fun") {
-        _ if is_set("test") || is_set("mock") => false,
-        // Its first parameter is `test`.
-        Some("state.highstate") => {
-            !arguments().find(|argument| is_positional(*argument)).is_some_and(Packed::is_truthy)
-        }
-        Some("state.apply") => !is_set("mods") && !arguments().any(is_positional),
-        _ => false,
-    }
-}
-
-/// The minion declined: another state run is under way (Salt's `state.running`), highstates are disabled, or the run
-/// was queued. Only the first has no mark but its words.
-fn was_not_run(result: Packed<'_>) -> bool {
-    let is_conflict = |line: Packed<'_>| {
-        line.str().is_some_and(|line| line.starts_with("The function \"") && line.contains("\" is running as PID "))
-    };
-    result.items().next().is_some_and(is_conflict)
-        || result.get("comment").and_then(Packed::str) == Some("Disabled")
-        || result.get("queued").is_some_and(Packed::is_truthy)
 }
 
 fn now() -> u64 {

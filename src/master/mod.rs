@@ -97,7 +97,8 @@ impl Master {
                 mirrors.clone(),
                 activity.clone(),
                 selector.clone(),
-            ),
+            )
+            .map_err(|error| format!("cannot start a thread: {error}"))?,
             lanes: Arc::new(Lanes::start(config).map_err(|error| format!("cannot start a thread: {error}"))?),
             mine: Mine::new(config.clone(), minion_data.clone(), selector.clone()),
             peers: Peers::new(config.clone()),

@@ -23,6 +23,7 @@ mod secret;
 pub mod shape;
 pub mod target;
 pub mod text;
+pub mod time;
 mod value;
 
 pub use arena::Arena;

@@ -45,6 +45,7 @@ impl Monitor {
         let master = self.live.get();
         read_lanes(&master, &mut readings);
         read_fleet(&master, &mut readings);
+        read_highstates(&master, &mut readings);
         read_remotes(&master, &mut readings);
         read_python(&mut readings);
         if let Some(client) = master.stores.replication.client() {
@@ -86,7 +87,8 @@ fn read_lanes(master: &Master, readings: &mut Readings) {
 
 /// So that the first fault of a kind shows as an increase.
 pub(super) fn start_counters_at_zero(master: &Master) {
-    let series: [(&metrics::Counter, &[&'static str]); 9] = [
+    let series: [(&metrics::Counter, &[&'static str]); 10] = [
+        (&metrics::STATE_RUNS, &["unchanged", "changed", "failed", "test"]),
         (&SIGN_INS, &["accepted", "pending", "rejected", "denied", "full", "refused"]),
         (&metrics::LOGINS, &["ok", "denied", "slowed", "error"]),
         (&RENDERS, &["ok", "failed"]),
@@ -141,6 +143,20 @@ fn read_fleet(master: &Master, readings: &mut Readings) {
         "Minions that were sent _errors and have not refreshed since.",
         failed as f64,
     );
+}
+
+fn read_highstates(master: &Master, readings: &mut Readings) {
+    let runs = master.activity.highstates();
+    let count =
+        |counts: &dyn Fn(u64, bool) -> bool| runs.iter().filter(|(age, is_ok)| counts(*age, *is_ok)).count() as f64;
+    let never = master.fleet.accepted().len().saturating_sub(runs.len()) as f64;
+    let outcomes = [("ok", count(&|_, is_ok| is_ok)), ("failed", count(&|_, is_ok| !is_ok)), ("none", never)];
+    readings.each("minions_by_highstate", "Minions by the outcome of their last highstate.", "outcome", outcomes);
+    let spans = [("1h", 1), ("6h", 6), ("24h", 24), ("7d", 168)];
+    let older = spans.map(|(span, hours)| (span, count(&|age, _| age > hours * 3600)));
+    readings.each("minions_with_older_highstate", "Minions whose last highstate is older than that.", "than", older);
+    let oldest = runs.iter().map(|(age, _)| *age).max().unwrap_or_default();
+    readings.one("oldest_highstate_age_seconds", "The greatest age of a minion's last highstate.", oldest as f64);
 }
 
 fn read_remotes(master: &Master, readings: &mut Readings) {

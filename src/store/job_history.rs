@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::disk::{self, Error};
@@ -113,10 +114,31 @@ impl PastJob {
         self.packed(&format!("{id}/return.p"))
     }
 
-    /// The same, unread and unchecked, with its length and path. An orchestration's can be of any size.
+    /// A map with its `retcode`. Salt and we both write that after the result, so the end of the file is enough.
+    pub fn status_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {
+        const KEY: &[u8] = b"\xa7retcode";
+        let Some((file, length, path)) = self.open_return(id)? else { return Ok(None) };
+        let mut end = vec![0; length.min(64) as usize];
+        let start = length - end.len() as u64;
+        file.read_exact_at(&mut end, start).map_err(Error::to("read", &path))?;
+        let entries = end.windows(KEY.len()).rposition(|bytes| bytes == KEY).map(|place| &end[place..]);
+        // With `success`, which is then the last entry of the file's own map.
+        let status = entries.map(|entries| [&[0x82], entries].concat());
+        match status.filter(|status| Packed::parse(status).is_ok_and(|status| status.get("success").is_some())) {
+            Some(status) => Ok(Some(status)),
+            None => self.return_of(id),
+        }
+    }
+
+    /// A return unread and unchecked, with its length and path. An orchestration's can be of any size.
     pub fn open_return(&self, id: &str) -> Result<Option<(File, u64, PathBuf)>, Error> {
         let path = self.0.join(id).join("return.p");
         Ok(disk::open(&path)?.map(|(file, metadata)| (file, metadata.len(), path)))
+    }
+
+    /// When this node stored it.
+    pub fn return_time(&self, id: &str) -> Option<std::time::SystemTime> {
+        self.0.join(id).join("return.p").metadata().and_then(|file| file.modified()).ok()
     }
 
     pub fn outputter_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {

@@ -88,8 +88,10 @@ impl KeyStore {
             // Whoever writes has gone by the keys on file, so the store must have no others.
             let is_unseen = |other| status == Status::Pending || !self.path(other, id).exists();
             let absent = Status::ALL.into_iter().filter(|&other| other != Status::Denied && is_unseen(other));
-            let condition =
-                Condition { absent: absent.filter(|_| status != Status::Denied).collect(), ..Condition::default() };
+            let condition = Condition {
+                absent: absent.filter(|_| status != Status::Denied).map(Kind::Key).collect(),
+                ..Condition::default()
+            };
             return self.commit(client, id, &[(status, Some(pem.into()))], condition);
         }
         disk::replace(&self.path(status, id), pem.as_bytes(), PUBLIC, Survives::PowerLoss).map(drop)
@@ -104,7 +106,7 @@ impl KeyStore {
                 client,
                 id,
                 &[(to, Some(pem)), (from, None)],
-                Condition { present: Some(from), ..Condition::default() },
+                Condition { present: Some(Kind::Key(from)), ..Condition::default() },
             );
         }
         let from = self.path(from, id);

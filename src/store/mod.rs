@@ -23,6 +23,7 @@ mod stores;
 pub mod syndics;
 pub mod tokens;
 mod versioned;
+pub mod work;
 
 pub use self::disk::Error;
 pub use self::stores::Stores;

@@ -9,6 +9,7 @@ use super::pillar_errors::PillarErrors;
 use super::replication::Replication;
 use super::rulings::RulingStore;
 use super::tokens::TokenFiles;
+use super::work::WorkStore;
 use crate::config::Config;
 
 /// Handles on the master's files. A change made through them reaches the other nodes, if there are any.
@@ -19,6 +20,7 @@ pub struct Stores {
     pub pillar_errors: PillarErrors,
     pub tokens: TokenFiles,
     pub rulings: RulingStore,
+    pub work: WorkStore,
     /// Only writes files. `Jobs` sends jobs and returns to the cluster itself, because it waits for the outcome.
     pub jobs: Arc<JobCache>,
     pub replication: Replication,
@@ -33,6 +35,7 @@ impl Stores {
             pillar_errors: PillarErrors::new(&config.cachedir),
             tokens: TokenFiles::ours(&config.cachedir),
             rulings: RulingStore::new(&config.cachedir),
+            work: WorkStore::new(&config.cachedir),
             jobs: Arc::new(JobCache::new(&config.cachedir, config.hash_type)),
             replication: Replication::Local,
         };
@@ -55,6 +58,7 @@ impl Stores {
         self.pillar_errors.replication = replication.clone();
         self.tokens.replication = replication.clone();
         self.rulings.replication = replication.clone();
+        self.work.replication = replication.clone();
         self.replication = replication;
         self
     }

@@ -36,6 +36,7 @@ metrics! {
     Counter(IntCounterVec) RENDERS "pillar_renders_total" ["result"] "Pillars rendered for minions."
     Counter(IntCounterVec) JOBS "jobs_total" ["result"] "Jobs published."
     Counter(IntCounterVec) RETURNS "returns_total" ["result"] "Returns taken from minions."
+    Counter(IntCounterVec) STATE_RUNS "state_runs_total" ["outcome"] "State runs that minions have returned."
     Counter(IntCounterVec) FETCHES "git_fetches_total" ["result"] "Fetches of the remotes that are served."
     Counter(IntCounterVec) RELOADS "reloads_total" ["result"] "Attempts to reload the configuration."
     Counter(IntCounterVec) REACTIONS "reactions_total" ["type", "result"] "Reactions that have run or failed."

@@ -1,6 +1,5 @@
 """The status and headers of every route, beside those of a real `salt-api`."""
 
-
 from api import file_users
 from conftest import Site, saltern_only
 from estate import DEFAULT_SALT, write_files

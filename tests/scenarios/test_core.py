@@ -55,8 +55,7 @@ def site():
         (site.states / "ledger").mkdir()
         (site.states / "top.sls").write_text("base:\n  '*':\n    - ledger\n")
         (site.states / "ledger/ledger.conf").write_text(
-            "listen {{ pillar.ledger.host }}:{{ pillar.ledger.port }}\n"
-            "password {{ pillar.ledger.password }}\n"
+            "listen {{ pillar.ledger.host }}:{{ pillar.ledger.port }}\npassword {{ pillar.ledger.password }}\n"
         )
         (site.states / "ledger/init.sls").write_text(
             text("""

@@ -93,6 +93,11 @@ def test_metrics_count_what_happened_and_name_no_minion(site):
     served = set(re.findall(r"^# TYPE saltern_(\w+)", text, re.MULTILINE))
     rules, manual = ((REPOSITORY / name).read_text() for name in ("conf/alerts.yml", "docs/monitoring.md"))
     assert set(re.findall(r"\bsaltern_(\w+)", rules)) <= served
+    panels = json.loads((REPOSITORY / "conf/dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    assert set(re.findall(r"\bsaltern_(\w+)", " ".join(queries))) <= served
+    recorded = [{"record": "panel", "expr": query, "labels": {"place": str(n)}} for n, query in enumerate(queries)]
+    promtool("check", "rules", "/dev/stdin", stdin=json.dumps({"groups": [{"name": "all", "rules": recorded}]}))
     assert [name for name in served if f"`{name}`" not in manual] == []
     promtool("check", "rules", REPOSITORY / "conf/alerts.yml")
 

@@ -297,8 +297,14 @@ def test_a_trial_shows_reactions_and_starts_none(site, watch):
     shown = site.runner("reactor.test", "styles/x", '{"id": "bob", "data": {"text": "hi"}}')
     assert [reaction["id"] for reaction in shown["reactions"]] == ["legacy", "apart", "new-style"]
     assert shown["reactions"][2] == {
-        "id": "new-style", "sls": "salt://styles.sls", "type": "local", "fun": "test.arg", "minions": ["bob"],
-        "tgt": "bob", "tgt_type": "glob", "arg": [{"__kwarg__": True, "tag": "styles/x", "text": "hi"}],
+        "id": "new-style",
+        "sls": "salt://styles.sls",
+        "type": "local",
+        "fun": "test.arg",
+        "minions": ["bob"],
+        "tgt": "bob",
+        "tgt_type": "glob",
+        "arg": [{"__kwarg__": True, "tag": "styles/x", "text": "hi"}],
     }
     assert len(site.runner("reactor.test", "runners")["reactions"]) == 4
     failed = site.cli("salt-run", "reactor.test", "styles/x", '{"id": "007", "data": {"text": ""}}')
@@ -466,8 +472,13 @@ def test_the_schedule_runs_runners_and_tells_of_them(own):
     until(lambda: {run["schedule"] for run in watch.find("__schedule_return")}, {"often", "cron"})
     run = next(run for run in watch.find("__schedule_return") if run["schedule"] == "often")
     assert {name: run[name] for name in ("cmd", "jid", "fun", "fun_args", "return", "retcode", "success")} == {
-        "cmd": "_return", "jid": "req", "fun": "test.arg", "fun_args": [1, {"two": 2}],
-        "return": {"args": [1], "kwargs": {"two": 2}}, "retcode": 0, "success": True,
+        "cmd": "_return",
+        "jid": "req",
+        "fun": "test.arg",
+        "fun_args": [1, {"two": 2}],
+        "return": {"args": [1], "kwargs": {"two": 2}},
+        "retcode": 0,
+        "success": True,
     }
     assert (run["metadata"]["a"], run["id"].endswith("_master")) == ("b", True)
 

@@ -37,11 +37,18 @@ pub struct Record {
 /// `watched` lists the watched steps that have changes, if the step is to react.
 pub fn perform(orchestration: &Orchestration<'_>, step: &Step, pillar: &[u8], watched: Option<&[String]>) -> Record {
     let began = Instant::now();
+    let tracker = orchestration.tracker.as_ref();
+    if tracker.is_some_and(|tracker| !tracker.begin_step(&step.id)) {
+        return Record::without_running(Outcome::failure("State was not run because the orchestration was cancelled"));
+    }
     let mut record = Record::without_running(Outcome::success(""));
     let mut calls = 0;
     let mut persist = |state: &State| {
         let mut call = || {
             calls += 1;
+            if calls > 1 && orchestration.is_cancelled() {
+                return Outcome::failure("The orchestration was cancelled");
+            }
             call(orchestration, step, state, pillar, watched.unwrap_or_default())
         };
         match step.retry {
@@ -53,6 +60,11 @@ pub fn perform(orchestration: &Orchestration<'_>, step: &Step, pillar: &[u8], wa
     record.outcome = persist(step.state);
     if watched.is_some() && !record.ending().has_changes && !record.outcome.skips_watch {
         record.outcome = persist(&states::REACTION);
+    }
+    if let Some(tracker) = tracker {
+        let failure =
+            (record.outcome.result == Some(false)).then(|| orchestration.secrets.lock().mask(&record.outcome.comment));
+        tracker.end_step(&step.id, failure.as_deref());
     }
     Record { calls, is_parallel: step.is_parallel, duration: began.elapsed(), ..record }
 }

@@ -7,6 +7,7 @@ use std::thread::{Builder, Scope, ScopedJoinHandle};
 
 use tokio::sync::Semaphore;
 
+use crate::automation::work::orchestrations::Tracker;
 use crate::config::Limits;
 use crate::model::budget::STACK_BYTES;
 use crate::util::metrics::LIMIT_HITS;
@@ -20,6 +21,7 @@ thread_local! {
 pub struct Lineage {
     depth: usize,
     threads: Arc<Semaphore>,
+    tracker: Option<Arc<Tracker>>,
 }
 
 /// Hold it for as long as the orchestration runs.
@@ -32,10 +34,15 @@ pub enum Work<'scope, T> {
 }
 
 impl Lineage {
-    pub fn enter(limits: &Limits) -> Result<Inside, String> {
+    pub fn tracker() -> Option<Arc<Tracker>> {
+        CURRENT.with_borrow(|current| current.as_ref()?.tracker.clone())
+    }
+
+    pub fn enter(limits: &Limits, tracker: Option<Arc<Tracker>>) -> Result<Inside, String> {
         let outer = CURRENT.with_borrow(Clone::clone);
-        let Lineage { depth, threads } = outer.clone().unwrap_or_else(|| Lineage {
+        let Lineage { depth, threads, .. } = outer.clone().unwrap_or_else(|| Lineage {
             depth: 0,
+            tracker: None,
             threads: Arc::new(Semaphore::new(limits.orchestration_parallel_steps)),
         });
         if depth >= limits.orchestration_depth {
@@ -44,7 +51,7 @@ impl Lineage {
                 "Orchestrations are nested more than {depth} deep (saltern: orchestration_depth); does one call itself?"
             ));
         }
-        CURRENT.set(Some(Lineage { depth: depth + 1, threads }));
+        CURRENT.set(Some(Lineage { depth: depth + 1, threads, tracker }));
         Ok(Inside(outer))
     }
 }

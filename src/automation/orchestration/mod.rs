@@ -17,12 +17,14 @@ mod states;
 mod steps;
 mod tree;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use self::lineage::Lineage;
 use self::tree::Tree;
+use super::work::orchestrations::Tracker;
 use crate::document::Document;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
@@ -63,16 +65,31 @@ pub struct Orchestration<'o> {
     warnings: Mutex<Vec<String>>,
     /// The plaintexts in the master's pillar, which no error or warning may quote.
     secrets: Mutex<Secrets>,
+    tracker: Option<Arc<Tracker>>,
 }
 
 impl<'o> Orchestration<'o> {
     pub fn new(master: &'o Master, order: Order<'o>) -> Self {
-        Orchestration { master, order, warnings: Mutex::default(), secrets: Mutex::default() }
+        Orchestration { master, order, warnings: Mutex::default(), secrets: Mutex::default(), tracker: None }
+    }
+
+    pub fn tracked_by(self, tracker: Option<Arc<Tracker>>) -> Self {
+        Orchestration { tracker, ..self }
+    }
+
+    /// That of the orchestration whose step this thread is running.
+    pub fn tracker_of_outer() -> Option<Arc<Tracker>> {
+        Lineage::tracker()
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.tracker.as_ref().is_some_and(|tracker| tracker.is_cancelled())
     }
 
     /// Each step's result under Salt's key for it. Blocks until all have ended.
     pub fn run(&self) -> Result<Document, Refusal> {
-        let _inside = Lineage::enter(&self.master.config.limits).map_err(|problem| Refusal::Faulty(vec![problem]))?;
+        let _inside = Lineage::enter(&self.master.config.limits, self.tracker.clone())
+            .map_err(|problem| Refusal::Faulty(vec![problem]))?;
         let pillar = self.pillar()?;
         let plan = budget::lend(|| {
             let arena = Arena::default();

@@ -30,18 +30,7 @@ fn stop<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let [jid, kill] = args.bind("batch.stop", ["jid", "kill"], 1)?;
     let jid = job_id(jid)?;
     let jobs = &context.master.jobs;
-    if jobs.batch_runs.state(&jid).map_err(|error| error.to_string())?.is_none_or(|state| state.is_over()) {
-        return Ok(false.into());
-    }
-    context
-        .master
-        .events
-        .fire(&format!("salt/batch/{jid}/stop"), || Map::new().with("jid", &jid).with("reason", "stop"));
-    let halted = jobs.batch_runs.change(&jid, |state| {
-        state.halted_reason = Some("stop".into());
-        Vec::from_iter(state.active.keys().cloned())
-    });
-    let active = halted.map_err(|error| error.to_string())?.unwrap_or_default();
+    let Some(active) = jobs.batch_runs.stop(&jid).map_err(|error| error.to_string())? else { return Ok(false.into()) };
     if switch(kill, false) && !active.is_empty() {
         let load = Map::new().with("cmd", "publish").with("tgt", &active[..]).with("tgt_type", "list");
         let load = load.with("fun", "saltutil.kill_job").with("arg", &[&jid][..]).with("user", context.user);

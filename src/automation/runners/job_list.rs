@@ -11,9 +11,14 @@ use crate::model::text::shorten;
 use crate::model::{Arena, CallError, Dict, Jid, Packed, Value, budget};
 use crate::render::jinja::Args;
 use crate::store::job_history::{JobHistory, PastJob};
+use crate::store::work::Kind;
 
 pub const RUNNERS: &[Runner] = &[
-    Runner { usage: "jobs.active", summary: "The jobs that minions are running now", run: Work::Value(active) },
+    Runner {
+        usage: "jobs.active",
+        summary: "The jobs and orchestrations that are running now",
+        run: Work::Value(active),
+    },
     Runner {
         usage: "jobs.last_run outputter=None metadata=None function=None target=None",
         summary: "The latest job that matches, with its returns",
@@ -53,6 +58,20 @@ fn active<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
                 running.push(arena.dict([(arena.str(&id), field("pid")?.into())]).into());
             }
         }
+    }
+    let listed = super::work::asker(context)?.list(0)?;
+    for it in listed.into_iter().filter(|it| it.kind == Kind::Orchestration && !it.is_over()) {
+        let load = [
+            ("fun", "runner.state.orchestrate".into()),
+            ("arg", arena.strs([&it.target])),
+            ("user", arena.str(&it.user)),
+        ];
+        let id = arena.str(&context.config.id);
+        let outline = outline(arena, &it.id, arena.dict(load.into_iter().chain([("tgt", id)])).into());
+        outline.insert("Running", arena.list([Value::Dict(arena.dict([(id, Value::Int(std::process::id().into()))]))]));
+        outline.insert("Returned", Value::List(arena.new_list()));
+        outline.insert("Steps", arena.strs(&it.running));
+        jobs.insert(arena.str(&it.id), outline.into());
     }
     Ok(jobs.into())
 }

@@ -1,5 +1,6 @@
 //! Salt's runners. They run in the daemon, so what they fetch or change is served at once.
 
+mod admission;
 mod batch;
 mod cache;
 pub mod deploy;
@@ -18,10 +19,14 @@ mod pillar;
 mod pins;
 pub mod python;
 mod reactor;
+mod report;
 mod small;
 mod state;
 mod sync;
+mod work;
 
+use self::admission::AUTHOR;
+pub use self::admission::{authorize, checks_rights_itself, in_name_of};
 pub use self::ending::Ending;
 use self::ending::{Outline, Status};
 pub use self::launch::launch;
@@ -86,9 +91,11 @@ const MODULES: &[&[Runner]] = &[
     pillar::RUNNERS,
     pins::RUNNERS,
     reactor::RUNNERS,
+    report::RUNNERS,
     small::RUNNERS,
     state::RUNNERS,
     sync::RUNNERS,
+    work::RUNNERS,
 ];
 
 /// What a runner works with.
@@ -98,6 +105,8 @@ struct Context<'a> {
     arena: &'a Arena,
     name: &'a str,
     user: &'a str,
+    /// As [`RunRequest::author`].
+    author: &'a [u8],
     jid: Jid,
     /// How long to wait for minions.
     timeout: Duration,
@@ -151,7 +160,8 @@ impl Runner {
             master.jobs.await_returner();
         }
         let site = master.python.site();
-        if !reads_returner && !site.replaces(config, Kind::Runner, name).map_err(CallError::NotBuiltIn)? {
+        let is_replaced = || site.replaces(config, Kind::Runner, name).map_err(CallError::NotBuiltIn);
+        if checks_rights_itself(name) || !reads_returner && !is_replaced()? {
             let outcome = match self.run {
                 Work::Value(run) => run(context, args.clone()).map(Document::of),
                 Work::Document(run) | Work::Listing(run) | Work::Lookup(run) => run(context, args.clone()),
@@ -194,10 +204,17 @@ pub fn read_request(config: &Config, load: &Fields<'_>) -> Result<RunRequest, St
         return Err("'arg' must be a list and 'kwarg' a map".into());
     }
     let name = load.str("fun").unwrap_or_default();
-    find(config, name)?;
+    let is_quiet =
+        matches!(find(config, name)?.run, Work::Lookup(_)) && checks_rights_itself(name) && load.flag("wait");
+    let author = load.bytes(AUTHOR).unwrap_or_default().to_vec();
     let timeout = load.int("timeout").map(|timeout| seconds(timeout.into())).transpose()?;
     let user = load.str("user").unwrap_or("UNKNOWN");
-    Ok(RunRequest { timeout, ..RunRequest::new(name, user, Verbatim(positional.raw()), Verbatim(named.raw())) })
+    Ok(RunRequest {
+        timeout,
+        author,
+        is_quiet,
+        ..RunRequest::new(name, user, Verbatim(positional.raw()), Verbatim(named.raw()))
+    })
 }
 
 /// Blocks, between Salt's two events. An `Err` says that there is no such runner.
@@ -207,11 +224,13 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
     let user = request.user.as_str();
     let runner = find(config, name)?;
     let timeout = request.timeout.unwrap_or(config.timeout);
-    let context = Context { user, timeout, ..Context::new(master, arena, name, jid.clone()) };
+    let context = Context { user, timeout, author: &request.author, ..Context::new(master, arena, name, jid.clone()) };
     let outline = outline(runner, request, jid);
     let tag = tag(&outline.jid);
-    audit::ran(user, name, &outline.jid);
-    master.events.fire(&format!("{tag}/new"), || outline.event());
+    if !request.is_quiet {
+        audit::ran(user, name, &outline.jid);
+        master.events.fire(&format!("{tag}/new"), || outline.event());
+    }
 
     let awaited = context.await_other_nodes();
     let session = master.stores.replication.session(reads_jobs(name));
@@ -225,6 +244,9 @@ pub fn run(master: &Master, arena: &Arena, request: &RunRequest, jid: Jid) -> Re
     };
     let mut ending =
         Ending { outline, result, status, warnings: context.warnings.take(), printed: context.printed.take() };
+    if request.is_quiet {
+        return Ok(ending);
+    }
     let stand_in = runner.stand_in(&ending);
     if config.job_cache && config.runner_returns {
         let result = stand_in.clone().map_or_else(|| ending.result.clone(), Document::from);
@@ -275,7 +297,7 @@ pub fn look_with<'a>(
 
 /// One in Python may read anything.
 fn reads_jobs(name: &str) -> bool {
-    name.starts_with("jobs.") || all().all(|runner| runner.name() != name)
+    name.starts_with("jobs.") || checks_rights_itself(name) || all().all(|runner| runner.name() != name)
 }
 
 pub fn tag(jid: &Jid) -> String {
@@ -289,13 +311,15 @@ impl<'a> Context<'a> {
         let timeout = config.timeout;
         let warnings = RefCell::default();
         let has_failed = false.into();
-        Context { master, config, arena, name, user, jid, timeout, warnings, printed: RefCell::default(), has_failed }
+        let printed = RefCell::default();
+        Context { master, config, arena, name, user, author: &[], jid, timeout, warnings, printed, has_failed }
     }
 
     /// Returns and minions' data that another node has taken count, though the database may not have them yet.
     fn await_other_nodes(&self) -> Result<(), CallError> {
         let stream = match self.name.split('.').next() {
             Some("jobs") if self.name != "jobs.active" => Stream::History,
+            _ if ["saltern.report", "saltern.retry"].contains(&self.name) => Stream::History,
             Some("cache" | "mine" | "match") => Stream::MinionData,
             _ => return Ok(()),
         };

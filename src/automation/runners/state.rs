@@ -1,8 +1,11 @@
 //! `state.orchestrate` and `state.orchestrate_show_sls`, under all their names.
 
+use std::sync::Arc;
+
 use super::{Context, LargeOutcome, Runner, Work, python};
 use crate::automation::first_fetch::await_renders;
 use crate::automation::orchestration::{Orchestration, Order, Refusal, has_succeeded};
+use crate::automation::work::orchestrations::Tracker;
 use crate::document::text::with_value;
 use crate::document::{Builder, Document};
 use crate::model::argument::{given, word, words};
@@ -63,14 +66,26 @@ fn orchestrate<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
         order.jid = Jid::new(&jid).map_err(|error| error.to_string())?;
     }
     let tagging = context.arena.str(order.jid.as_str());
-    let orchestration = Orchestration::new(context.master, order);
+    let begin = || Arc::new(Tracker::begin(context.master, context.jid.clone(), context.user, &order.mods));
+    let outer = Orchestration::tracker_of_outer();
+    let own = outer.is_none().then(begin);
+    let orchestration = Orchestration::new(context.master, order).tracked_by(own.clone().or(outer));
     let outcome = orchestration.run();
     if let (Err(Refusal::Unsupported(causes)), Some(_)) = (&outcome, &context.config.python) {
         tracing::info!("Handing the orchestration {} to Python, as {} of its parts need it", context.jid, causes.len());
         let mut args = args;
         args.take_named("orchestration_jid");
         args.named.push(("orchestration_jid", tagging));
-        return python::run(context, Purpose::Orchestration, args).map(Document::of);
+        own.iter().for_each(|tracker| tracker.hand_to_python());
+        let outcome = python::run(context, Purpose::Orchestration, args).map(Document::of);
+        if let Some(tracker) = own.filter(|_| context.has_failed.get() || outcome.as_ref().ok().is_none_or(has_retcode))
+        {
+            tracker.stop("it failed in Python; jobs.lookup_jid has its result");
+        }
+        return outcome;
+    }
+    if let (Some(tracker), Err(_)) = (&own, &outcome) {
+        tracker.stop("no step could be run; jobs.lookup_jid has the errors");
     }
     let retcode = i64::from(!outcome.as_ref().is_ok_and(|steps| with_value(&steps.outline(""), has_succeeded)));
     let data = under_own_id(context, &orchestration, outcome);

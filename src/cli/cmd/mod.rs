@@ -1,11 +1,11 @@
 //! `master cmd`: what `salt` does.
 
-mod order;
+pub(super) mod order;
 mod report;
-mod target;
+pub(super) mod target;
 
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use self::report::Report;
 use self::target::Target;
@@ -14,9 +14,11 @@ use crate::client::{Answer, Client, Job};
 use crate::config::Config;
 use crate::jobs::follow::some_of;
 use crate::jobs::gather::LOOK_UP;
+use crate::jobs::marks::Marks;
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Pack;
 use crate::model::text::sanitize;
+use crate::model::time::{Time, parse_span};
 use crate::model::{Arena, Packed, Value};
 use crate::output::{self, Format};
 
@@ -63,6 +65,9 @@ pub struct Arguments {
     /// Stop a batch run at the first failure
     #[arg(long)]
     failhard: bool,
+    /// Also run it on each minion that is away, if that connects within this time, such as 24h
+    #[arg(long, value_name = "TIME", value_parser = parse_span, conflicts_with_all = ["batch", "is_static", "subset"])]
+    queue_for: Option<Duration>,
     /// Run on so many of the minions, picked at random
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     subset: Option<u32>,
@@ -124,6 +129,9 @@ pub fn run(mut arguments: Arguments, config: &Config) -> ExitCode {
     };
     arguments.output.filter_states_by(&arguments.arguments);
     if arguments.reaches_safe_limit(&target, config) {
+        if arguments.queue_for.is_some() {
+            return fail("the target reaches batch_safe_limit, and a queued job cannot be run in batches", USAGE);
+        }
         arguments.batch = Some(arguments.batch_safe_size.unwrap_or(config.batch_safe_size));
         arguments.is_async = false;
         arguments.progress = false;
@@ -195,12 +203,24 @@ impl Run<'_> {
         if let Some(size) = arguments.batch.or(arguments.is_static.then_some(Size::Percent(100.0))) {
             return self.in_batches(&job, size, report).await;
         }
-        let Some(started) = self.client.start(&job).await? else {
+        let started = match arguments.queue_for {
+            Some(span) => {
+                let (started, expires) = self.client.start_queued(&job, span).await?;
+                eprintln!(
+                    "Queued as job {0} until {expires}; `master jobs show {0}` says who has run it.",
+                    started.jid
+                );
+                Some(started)
+            }
+            None => self.client.start(&job).await?,
+        };
+        let Some(started) = started else {
             print(NO_MATCH)?;
             arguments.output.print(self.config, Arena::default().empty_dict().into(), Format::Nested)?;
             return Ok(no_return());
         };
-        if arguments.is_async {
+        // A user who may not listen to events cannot wait for a queued job.
+        if arguments.is_async || arguments.queue_for.is_some() && self.client.unfinished().is_empty() {
             return print(&format!("Executed command with job ID: {}\n", started.jid)).map(|()| ExitCode::SUCCESS);
         }
         report.begin(&started)?;
@@ -222,11 +242,9 @@ impl Run<'_> {
         Ok(some_of(able, count as usize))
     }
 
-    /// The minions that answer a ping. The others go into the report.
-    async fn roll_call(&mut self, job: &Job, report: &mut Report<'_>) -> Result<Vec<String>, String> {
-        if self.client.start(&job.asking("test.ping", Packed::EMPTY_ARRAY.packed())).await?.is_none() {
-            print(NO_MATCH)?;
-        }
+    /// The id of the ping, and the minions that answer it. The others go into the report.
+    async fn roll_call(&mut self, ping: &Job, report: &mut Report<'_>) -> Result<(String, Vec<String>), String> {
+        let Some(started) = self.client.start(ping).await? else { return print(NO_MATCH).map(|()| Default::default()) };
         let mut up = Vec::new();
         let is_static = self.arguments.is_static;
         let note = |answer: Answer<'_>| {
@@ -243,15 +261,22 @@ impl Run<'_> {
             Ok(())
         };
         self.client.gather(note).await?;
-        Ok(up)
+        Ok((started.jid, up))
     }
 
     async fn in_batches(&mut self, job: &Job, size: Size, mut report: Report<'_>) -> Result<ExitCode, String> {
-        let mut batch = Batch::new(self.roll_call(job, &mut report).await?, size, self.arguments.batch_wait);
+        let marked = |job: Job, id: String| match self.arguments.batch {
+            Some(size) => job.marked(&Marks { batch: Some((id, size.to_string())), ..Marks::default() }),
+            None => job,
+        };
+        let ping = marked(job.asking("test.ping", Packed::EMPTY_ARRAY.packed()), String::new());
+        let (id, up) = self.roll_call(&ping, &mut report).await?;
+        let job = marked(job.clone(), id);
+        let mut batch = Batch::new(up, size, self.arguments.batch_wait, false);
         let fails_hard = self.arguments.failhard || self.config.display.failhard;
         let mut culprit = None;
         while !batch.is_done() {
-            let next = batch.due(Instant::now());
+            let next = batch.due(Time::now().seconds());
             if !next.is_empty() {
                 if !self.arguments.is_static {
                     let names = Value::to_string(&Arena::default().strs(&next));
@@ -262,7 +287,7 @@ impl Run<'_> {
             }
             let wake = batch.next_opening();
             let note = |answer: Answer<'_>| {
-                batch.finished(answer.id, Instant::now());
+                batch.finished(answer.id, answer.code() != 0, Time::now().seconds());
                 if fails_hard && self.arguments.batch.is_some() && answer.code() != 0 {
                     culprit = Some(sanitize(answer.id).into_owned());
                 }
@@ -284,7 +309,7 @@ fn no_return() -> ExitCode {
     ExitCode::from(2)
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.0..1e9).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds")
 }

@@ -43,7 +43,8 @@ pub async fn import(database: &Database, sender: &mut Sender, setup: &Setup) -> 
     let of_minions = ids.iter().flat_map(|id| FileCopy::OF_MINION.map(|kind| (kind, id.to_string())));
     let tokens = files.tokens.names()?.into_iter().map(|name| (Kind::Token, name));
     let rulings = files.rulings.names()?.into_iter().map(|name| (Kind::Ruling, name));
-    for (kind, key) in of_minions.chain(tokens).chain(rulings) {
+    let work = files.work.ids()?.into_iter().map(|id| (Kind::Work, id.to_string()));
+    for (kind, key) in of_minions.chain(tokens).chain(rulings).chain(work) {
         let replaces = FileCopy::OF_MINION.contains(&kind) && !has_key.contains(&key);
         batcher.add(files.read(kind, &key).map(|record| Record { replaces, ..record })).await?;
     }

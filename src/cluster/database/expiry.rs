@@ -35,6 +35,7 @@ impl Database {
                 when kind in ('job', 'return', 'unsent') then $2::float8 > 0 and written < now() - make_interval(secs => $2) \
                 when kind = 'secrets' then written < now() - interval '10 minutes' \
                     and seq < (select max(seq) from saltern_records where kind = 'secrets') \
+                when kind = 'work_revision' or kind = 'work' and body is null then written < now() - interval '7 days' \
                 when key is null then written < now() - interval '10 minutes' \
                 else body is null and kind in ('token', 'minions_pre', 'minions_denied') \
                     and written < now() - interval '7 days' \

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use tokio_postgres::types::ToSql;
 
 use super::{Database, DatabaseError, INLINE_BYTES, report, within};
-use crate::store::keys::Status;
 use crate::store::replication::{Condition, Kind, MAX_RECORD_BYTES, Record};
 
 pub(super) const APPEND: &str = "select saltern_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)";
@@ -52,8 +51,8 @@ impl Database {
             &self.identity.instance,
             &condition.key_epoch,
             &condition.subject.as_ref().map(String::as_bytes),
-            &Vec::from_iter(condition.absent.iter().map(|status| status.directory())),
-            &condition.present.map(Status::directory),
+            &Vec::from_iter(condition.absent.iter().map(|kind| kind.name())),
+            &condition.present.map(Kind::name),
             &column(&rows, |row| row.record.kind.name()),
             &column(&rows, |row| row.record.key.as_ref().map(String::as_bytes)),
             &column(&rows, |row| row.record.part.as_bytes()),

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{BATCH_BYTES, BATCH_RECORDS, ClusterError, Kind, Record};
-use crate::store::keys::Status;
 
 /// Any thread adds to it, and the thread of its stream takes from it.
 #[derive(Default)]
@@ -61,10 +60,10 @@ pub struct Claim {
 #[derive(Default)]
 pub struct Condition {
     pub key_epoch: Option<i64>,
-    /// The minion that must have a key of the status `present`, and none of those `absent`.
+    /// The key, such as a minion's id, that must have a record of the kind `present`, and none of those `absent`.
     pub subject: Option<String>,
-    pub present: Option<Status>,
-    pub absent: Vec<Status>,
+    pub present: Option<Kind>,
+    pub absent: Vec<Kind>,
 }
 
 impl Queue {

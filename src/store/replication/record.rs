@@ -43,6 +43,9 @@ pub enum Kind {
     Token,
     /// A pin, or a verdict of `hold_failing_pillar`.
     Ruling,
+    /// The state of a rollout, a queued job or an orchestration, and the claim to one revision of it.
+    Work,
+    WorkRevision,
     Job,
     Return,
     /// Why a node did not send a job to its minions.
@@ -114,13 +117,15 @@ impl Stream {
 }
 
 impl Kind {
-    const OTHERS: [(Kind, &str); 14] = [
+    const OTHERS: [(Kind, &str); 16] = [
         (Kind::Secrets, "secrets"),
         (Kind::Data, "data"),
         (Kind::Mine, "mine"),
         (Kind::PillarErrors, "pillar_errors"),
         (Kind::Token, "token"),
         (Kind::Ruling, "ruling"),
+        (Kind::Work, "work"),
+        (Kind::WorkRevision, "work_revision"),
         (Kind::Job, "job"),
         (Kind::Return, "return"),
         (Kind::Unsent, "unsent"),
@@ -153,7 +158,9 @@ impl Kind {
         match self {
             Kind::Data | Kind::Mine | Kind::PillarErrors => Stream::MinionData,
             Kind::Job | Kind::Return | Kind::Unsent | Kind::Event => Stream::History,
-            Kind::Key(_) | Kind::Secrets | Kind::Token | Kind::Ruling => Stream::Control,
+            Kind::Key(_) | Kind::Secrets | Kind::Token | Kind::Ruling | Kind::Work | Kind::WorkRevision => {
+                Stream::Control
+            }
             Kind::Announcement | Kind::Publication | Kind::Fetch | Kind::Fetched => Stream::Control,
         }
     }

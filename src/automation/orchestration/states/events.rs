@@ -37,11 +37,17 @@ fn wait(task: &Task<'_>) -> Result<Outcome, String> {
     let clock = clock.map_err(|error| format!("cannot start a timer: {error}"))?;
     // Packed, so that the events that pass by leave nothing in the arena.
     let mut awaited: Vec<_> = task.get("id_list").into_iter().flat_map(listed).map(|id| (id.packed(), id)).collect();
+    let mut next_look = began;
     let mut seen: Vec<Value<'_>> = Vec::new();
     while !awaited.is_empty() && Instant::now() < deadline {
-        let Ok(event) = clock.block_on(async { tokio::time::timeout_at(deadline.into(), events.next()).await }) else {
-            break;
-        };
+        if next_look <= Instant::now() {
+            if task.orchestration.is_cancelled() {
+                return Ok(Outcome::failure("The orchestration was cancelled"));
+            }
+            next_look = Instant::now() + Duration::from_secs(1);
+        }
+        let until = deadline.min(next_look).into();
+        let Ok(event) = clock.block_on(async { tokio::time::timeout_at(until, events.next()).await }) else { continue };
         let event = event.ok_or_else(|| format!("the wait for events was cut off: {}", events.cause()))?;
         for id in identifiers(&event, pattern, &key) {
             seen.extend(awaited.iter().position(|(packed, _)| *packed == id).map(|place| awaited.remove(place).1));

@@ -9,6 +9,7 @@ use crate::automation::orchestration::has_succeeded;
 use crate::document::Document;
 use crate::document::text::with_value;
 use crate::jobs::follow::{Plan, return_in};
+use crate::jobs::marks::Marks;
 use crate::model::argument::listed;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
@@ -226,7 +227,9 @@ fn publish<'a>(
     }
     let load = Map::new().with("cmd", "publish").with("tgt", target).with("tgt_type", kind).with("fun", function);
     let load = load.with("arg", &arguments[..]).with("ret", returners).with("user", orchestration.order.user);
-    let gathered = orchestration.master.jobs.run(&load.with("kwargs", options()).finish(), &plan)?.unwrap_or_default();
+    let marks = orchestration.tracker.as_ref().map(|tracker| Marks::within(&tracker.id)).unwrap_or_default();
+    let options = marks.put_in(Packed::parse(&options().finish()).ok());
+    let gathered = orchestration.master.jobs.run(&load.with("kwargs", options).finish(), &plan)?.unwrap_or_default();
 
     // A batch run in Salt hands on neither the job's id, nor exit statuses, nor the minions that it could not reach.
     let is_batch = plan.batch.is_some();

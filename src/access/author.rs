@@ -1,0 +1,136 @@
+//! Whose rights a rollout or a queued job runs with. They are checked again each time that it is sent.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Access, AccessError, Principal, without_credentials};
+use crate::config::external_auth::rights::GivenRights;
+use crate::model::pack::{Map, encode};
+use crate::model::text::shorten;
+use crate::model::{Fields, MinionId, Packed};
+
+/// Somebody who lacks the root key, or does not use it.
+#[derive(Serialize, Deserialize)]
+pub struct Author {
+    name: String,
+    /// `None` for a user of `publisher_acl`.
+    eauth: Option<String>,
+    groups: Vec<String>,
+    #[serde(with = "serde_bytes")]
+    given: Option<Vec<u8>>,
+}
+
+impl Author {
+    pub fn of_login(Principal { name, eauth, groups, given }: &Principal) -> Vec<u8> {
+        let given = given.as_ref().map(|given| given.packed.clone());
+        encode(&Author { name: name.clone(), eauth: Some(eauth.clone()), groups: groups.clone(), given })
+    }
+
+    pub(super) fn of_account(name: &str) -> Vec<u8> {
+        encode(&Author { name: name.into(), eauth: None, groups: Vec::new(), given: None })
+    }
+}
+
+/// What an author may do now.
+pub struct Rights<'r> {
+    access: &'r Access,
+    holder: Holder,
+}
+
+enum Holder {
+    Root,
+    Account(String),
+    Login(Principal),
+}
+
+impl Access {
+    /// Blocks if Python gives the rights. `author` is packed, and empty for a holder of the root key.
+    pub fn rights_of(&self, author: &[u8]) -> Result<Rights<'_>, AccessError> {
+        if author.is_empty() {
+            return Ok(Rights { access: self, holder: Holder::Root });
+        }
+        let Author { name, eauth, groups, given } =
+            rmp_serde::from_slice(author).map_err(|_| AccessError::Field("author"))?;
+        let Some(eauth) = eauth else { return Ok(Rights { access: self, holder: Holder::Account(name) }) };
+        let given = given.map(|given| Packed::parse(&given).ok().and_then(|list| GivenRights::read(list).ok()));
+        let given = given.map(|given| Arc::new(given.unwrap_or_else(GivenRights::none)));
+        self.config.external_auth.backend(&eauth).ok_or(AccessError::BadLogin)?;
+        let mut principal = Principal { name, eauth, groups, given };
+        if self.has_changing_rights(&principal) {
+            principal.given = self.rights_now(&principal).map_err(AccessError::Unavailable)?;
+        }
+        Ok(Rights { access: self, holder: Holder::Login(principal) })
+    }
+}
+
+impl Rights<'_> {
+    /// Gives the packed request to publish, in the name of its `user` or of the author.
+    pub fn authorize(&self, load: Map) -> Result<Vec<u8>, AccessError> {
+        let packed = load.finish();
+        let load = Fields::parse(&packed).map_err(|_| AccessError::Field("load"))?;
+        let access = self.access;
+        match &self.holder {
+            Holder::Root => {
+                access.check_blacklists(load.str("user"), &load)?;
+                Ok(without_credentials(&load, load.str("user").unwrap_or(&access.config.user), None))
+            }
+            Holder::Account(name) => {
+                access.check_blacklists(Some(name), &load)?;
+                Ok(without_credentials(&load, name, access.check_publisher_acl(name, &load)?))
+            }
+            Holder::Login(principal) => access.authorize_job(principal, &load),
+        }
+    }
+
+    pub fn sees_all_jobs(&self) -> bool {
+        match &self.holder {
+            Holder::Root => true,
+            Holder::Account(_) => false,
+            Holder::Login(principal) => self.access.sees_all_jobs(principal),
+        }
+    }
+
+    pub fn owns(&self, user: &str) -> bool {
+        match &self.holder {
+            Holder::Root => true,
+            Holder::Account(name) => name == user.strip_prefix("sudo_").unwrap_or(user),
+            Holder::Login(principal) => principal.name == user,
+        }
+    }
+
+    pub fn may_call_runner(&self, name: &str) -> bool {
+        match &self.holder {
+            Holder::Root => true,
+            Holder::Account(_) => false,
+            Holder::Login(principal) => {
+                self.access.authorize_runner(principal, name, Packed::EMPTY_ARRAY, Packed::EMPTY_MAP).is_ok()
+            }
+        }
+    }
+
+    /// Those of `minions` whose states the author could run, and so see fail.
+    pub fn with_visible_states(&self, mut minions: Vec<MinionId>) -> Result<Vec<MinionId>, AccessError> {
+        let (name, grants): (_, Vec<_>) = match &self.holder {
+            _ if self.sees_all_jobs() => return Ok(minions),
+            Holder::Root => return Ok(minions),
+            Holder::Account(name) => (name, self.access.publisher_grants(name)),
+            Holder::Login(principal) => (&principal.name, self.access.grants_on_minions(principal)),
+        };
+        let runs_states = |grant: &&&super::Grant| {
+            ["state.apply", "state.highstate"].iter().any(|it| super::grants::allows(grant, it, None))
+        };
+        let scopes =
+            Vec::from_iter(grants.iter().filter(runs_states).map(|grant| grant.target.as_deref().unwrap_or("*")));
+        if scopes.is_empty() {
+            return Err(AccessError::NotGranted {
+                option: "the configuration",
+                user: shorten(name),
+                function: "state.apply".into(),
+            });
+        }
+        let covered = super::grants::covered(&self.access.selector, &scopes)?;
+        minions.retain(|id| covered.contains(id));
+        Ok(minions)
+    }
+}

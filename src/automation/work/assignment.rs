@@ -1,0 +1,138 @@
+//! Sending a rollout or a queued job to some of its minions, so that none gets it twice.
+//!
+//! A minion is saved as active and *unconfirmed*, then the job is published, and then it is confirmed. Publishing records
+//! the minion in the job cache before it sends anything. So after a crash, an unconfirmed minion that the job cache does
+//! not name has not been sent the job, and any other may have been.
+
+use std::collections::BTreeMap;
+
+use super::text;
+use crate::access::AccessError;
+use crate::jobs::ending::failure;
+use crate::jobs::marks::Marks;
+use crate::master::Master;
+use crate::model::pack::{Map, Pack};
+use crate::model::time::Time;
+use crate::model::{Fields, Jid, Packed};
+use crate::store::job_history::JobHistory;
+use crate::store::replication::Stream;
+use crate::store::work::Work;
+
+pub const KEY_GONE: &str = "its key is no longer accepted";
+
+/// Why each minion has failed, or `None` for one that has succeeded.
+pub type Endings = BTreeMap<String, Option<String>>;
+
+/// One piece of work, under the configuration of the moment.
+pub struct Assignment<'a> {
+    pub master: &'a Master,
+    pub id: &'a Jid,
+    pub work: &'a Work,
+    pub load: Fields<'a>,
+}
+
+impl<'a> Assignment<'a> {
+    pub fn new(master: &'a Master, id: &'a Jid, work: &'a Work) -> Result<Self, String> {
+        Ok(Assignment { master, id, work, load: Fields::parse(&work.load).map_err(text)? })
+    }
+
+    pub fn change<T: Default>(&self, change: impl FnMut(&mut Work) -> T) -> Result<T, String> {
+        Ok(self.master.stores.work.change(self.id, change).map_err(text)?.unwrap_or_default())
+    }
+
+    /// The request to publish, for these minions or for the whole target.
+    pub fn job(&self, only: Option<&[String]>) -> Map {
+        let marks = Marks { is_sent_in_parts: true, ..Marks::default() };
+        let replaced: &[&str] = if only.is_some() { &["kwargs", "tgt", "tgt_type"] } else { &["kwargs"] };
+        let job = Map::copy_of(&self.load, replaced).with("kwargs", marks.put_in(self.load.get("kwargs")));
+        job.with("jid", self.id).with_some("tgt", only).with_some("tgt_type", only.map(|_| "list"))
+    }
+
+    /// With the author's rights of now. The inner error says that they do not allow it.
+    pub fn authorize(&self, job: Map) -> Result<Result<Vec<u8>, String>, String> {
+        match self.master.access.rights_of(&self.work.author).and_then(|rights| rights.authorize(job)) {
+            Err(error @ AccessError::Unavailable(_)) => Err(text(error)),
+            outcome => Ok(outcome.map_err(|refusal| format!("it is no longer allowed: {refusal}"))),
+        }
+    }
+
+    /// Another function for the minions of `job`, which has been authorized.
+    pub fn question(&self, job: &[u8], function: &str, arguments: impl Pack) -> Result<Map, String> {
+        let job = Fields::parse(job).map_err(text)?;
+        let option = |name| job.get("kwargs").and_then(|options| options.get(name));
+        let options = Marks::within(self.id).put_in(None).with_some("delimiter", option("delimiter"));
+        let question = Map::new().with("cmd", "publish").with("fun", function).with("arg", arguments).with("ret", "");
+        let question = ["user", "tgt", "tgt_type"].iter().fold(question, |it, name| it.with_some(name, job.get(name)));
+        Ok(question.with("kwargs", options.with_some("auth_list", option("auth_list"))))
+    }
+
+    /// A question that the author has no say in, for minions that have been sent the job.
+    pub fn enquiry(&self, minions: &[String], function: &str, arguments: impl Pack) -> Result<Vec<u8>, String> {
+        Ok(self.question(&self.job(Some(minions)).finish(), function, arguments)?.finish())
+    }
+
+    /// `minions` have been saved with [`mark_unconfirmed`]. Gives those that it was sent to.
+    pub fn send(&self, job: &[u8], minions: &[String]) -> Result<Vec<String>, String> {
+        if !self.master.stores.replication.is_leader() {
+            return Err("this node no longer leads".into());
+        }
+        let published = self.master.jobs.publish_packed(job)?;
+        let known = Vec::from_iter(published.iter().flat_map(|job| &job.minions).map(ToString::to_string));
+        let reached = if self.master.config.syndics.is_some() { minions.to_vec() } else { known };
+        let gone = Vec::from_iter(minions.iter().filter(|id| !reached.contains(id)));
+        self.change(|work| {
+            work.unconfirmed.clear();
+            gone.iter().for_each(|id| finish(work, id, Some(KEY_GONE)));
+        })?;
+        Ok(reached)
+    }
+
+    /// For work that has been left alone: puts back those that were never sent it, and gives the returns that have come.
+    pub fn take_up(&self) -> Result<Endings, String> {
+        let config = &self.master.config;
+        self.master.stores.replication.await_senders(Stream::History)?;
+        let _session = self.master.stores.replication.session(true);
+        let job = JobHistory::new(&config.cachedir, config.hash_type).job(self.id).map_err(text)?;
+        if !self.work.unconfirmed.is_empty() {
+            let is_remembered =
+                config.keep_jobs_seconds.is_zero() || self.work.last_sent.elapsed() < config.keep_jobs_seconds;
+            let named = job.targeted().map_err(text)?;
+            self.change(|work| {
+                let unsent =
+                    std::mem::take(&mut work.unconfirmed).into_iter().filter(|id| is_remembered && !named.contains(id));
+                unsent.rev().for_each(|id| work.turns.put_back(&id));
+            })?;
+        }
+        let mut endings = Endings::new();
+        for id in &self.work.turns.active {
+            if let Some(stored) = job.return_of(id).map_err(text)? {
+                endings.insert(id.clone(), self.failure(id, &Fields::parse(&stored).map_err(text)?));
+            }
+        }
+        Ok(endings)
+    }
+
+    pub fn failure(&self, id: &str, data: &Fields<'_>) -> Option<String> {
+        failure(&self.load, self.id, id, data)
+    }
+
+    pub fn arguments(&self) -> Packed<'a> {
+        self.load.get("arg").unwrap_or(Packed::EMPTY_ARRAY)
+    }
+}
+
+/// `minions` are active, and about to be sent the job.
+pub fn mark_unconfirmed(work: &mut Work, minions: &[String]) {
+    (work.unconfirmed, work.last_sent) = (minions.to_vec(), Time::now());
+}
+
+/// Does nothing unless the minion is active.
+pub fn finish(work: &mut Work, id: &str, failure: Option<&str>) {
+    work.rollout.unchecked.remove(id);
+    if work.turns.finished(id, failure.is_some(), Time::now().seconds()) {
+        match failure {
+            Some(cause) => _ = work.failed.insert(id.into(), cause.into()),
+            None => _ = work.ok.insert(id.into()),
+        }
+    }
+}

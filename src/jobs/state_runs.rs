@@ -1,0 +1,139 @@
+//! Feeding the history of state runs: from each return, and from the job cache where it is behind.
+
+use parking_lot::Mutex;
+use tracing::warn;
+
+use super::marks::Marks;
+use super::{Jobs, commits};
+use crate::history::{Call, Origin, Outcome, Reader, Summary};
+use crate::model::pack::Pack;
+use crate::model::time::Time;
+use crate::model::{Fields, Jid, MinionId, Packed};
+use crate::store::activity::Highstate;
+use crate::store::job_history::{JobHistory, PastJob};
+use crate::util::metrics::STATE_RUNS;
+
+/// What a job's record says of all its runs.
+#[derive(Clone)]
+struct Setting {
+    /// A packed list. `None` if the job is sent long after its id was made, so that its runs have times of their own.
+    commits: Option<Vec<u8>>,
+}
+
+/// The setting of the job that was last asked about. Returns come in bursts of one job.
+#[derive(Default)]
+pub struct LastSetting(Mutex<Option<(Jid, Setting)>>);
+
+impl Setting {
+    fn of(load: &Fields<'_>) -> Self {
+        Setting { commits: (!Marks::of(load).is_sent_in_parts).then(|| commits_in(load)) }
+    }
+}
+
+impl Jobs {
+    /// Does nothing for a return of another kind of job. `load` is the `_return` request.
+    pub(super) fn note_state_run(&self, id: &MinionId, jid: &Jid, load: &Fields<'_>, origin: Origin) {
+        let arguments = load.get("fun_args").or(load.get("arg"));
+        let Some(call) = Call::of(load.get("fun"), arguments) else { return };
+        let result = load.raw("return").unwrap_or(Packed::NIL);
+        let Some(mut summary) = Summary::of(id, jid, call, result, load.get("retcode")) else { return };
+        let now =
+            || Packed::parse(&self.commits(arguments).finish()).ok().and_then(|ours| ours.get("commits")).packed();
+        match self.setting_of(jid) {
+            Some(Setting { commits: Some(commits) }) => summary.commits = commits,
+            Some(Setting { commits: None }) => (summary.commits, summary.time) = (now(), Time::now()),
+            None => summary.commits = now(),
+        }
+        STATE_RUNS.count(match () {
+            () if summary.is_test => "test",
+            () if summary.failures() > 0 => "failed",
+            () if summary.count(Outcome::Changed) > 0 => "changed",
+            () => "unchanged",
+        });
+        self.keep(summary, Time::now(), origin);
+    }
+
+    fn keep(&self, summary: Summary, returned: Time, origin: Origin) {
+        if summary.is_highstate && !summary.is_test {
+            let (failed, changed) = (summary.failures(), summary.count(Outcome::Changed));
+            let (jid, time) = (summary.jid.to_string(), returned.seconds() as u64);
+            let highstate =
+                Highstate { jid, time, success: failed == 0, states: summary.states.into(), changed, failed };
+            self.activity.note_highstate(&summary.minion, highstate);
+        }
+        self.history.add(summary, origin);
+    }
+
+    fn setting_of(&self, jid: &Jid) -> Option<Setting> {
+        if let Some((_, setting)) = self.last_setting.0.lock().as_ref().filter(|(last, _)| last == jid) {
+            return Some(setting.clone());
+        }
+        let load = JobHistory::new(&self.config.cachedir, self.config.hash_type)
+            .job(jid)
+            .ok()?
+            .load_without_return()
+            .ok()??;
+        let setting = Setting::of(&Fields::parse(&load).ok()?);
+        *self.last_setting.0.lock() = Some((jid.clone(), setting.clone()));
+        Some(setting)
+    }
+
+    /// Blocks while it reads the job cache, if the history is behind that.
+    pub fn catch_up_history(&self) -> Result<(), String> {
+        if self.history.has_fault() {
+            return Ok(());
+        }
+        self.history.catch_up(|| {
+            let mut known = None;
+            let cache = JobHistory::new(&self.config.cachedir, self.config.hash_type);
+            let outcome = cache.visit(|jid, job| self.catch_up_on(&jid, &job, &mut known));
+            match outcome.map_err(crate::history::Error::from).flatten() {
+                Err(error) if self.history.take_error(&error) => Ok(()),
+                outcome => {
+                    outcome.map_err(|error| format!("The history of state runs is behind the job cache: {error}"))
+                }
+            }
+        })
+    }
+
+    /// `known` is opened for the first state run, so a master without any never loads SQLite.
+    fn catch_up_on(
+        &self,
+        jid: &Jid,
+        job: &PastJob,
+        known: &mut Option<Option<Reader>>,
+    ) -> Result<(), crate::history::Error> {
+        let skip = |error: &crate::store::Error| warn!("The history lacks a run of job {jid}: {error}");
+        let load = job.load_without_return().inspect_err(skip).ok().flatten().unwrap_or_default();
+        let load = Fields::parse(&load).unwrap_or_default();
+        let Some(call) = Call::of(load.get("fun"), load.get("arg").or(load.get("fun_args"))) else { return Ok(()) };
+        let reader = match known {
+            Some(reader) => reader.as_ref(),
+            None => known.insert(Reader::open(&self.config.cachedir)?).as_ref(),
+        };
+        let oldest = reader.map(Reader::horizon).transpose()?.unwrap_or_default().max(self.history.oldest());
+        let is_sent_in_parts = Marks::of(&load).is_sent_in_parts;
+        if !is_sent_in_parts && Time::of_job(jid).is_some_and(|time| time < oldest) {
+            return Ok(());
+        }
+        for id in job.returners().inspect_err(skip).unwrap_or_default().iter().flat_map(|id| MinionId::new(id)) {
+            if reader.map(|reader| reader.has(id.as_str(), jid)).transpose()? == Some(true) {
+                continue;
+            }
+            let stored = job.return_of(id.as_str()).inspect_err(skip).ok().flatten().unwrap_or_default();
+            let Ok(stored) = Fields::parse(&stored) else { continue };
+            let result = stored.raw("return").unwrap_or(Packed::NIL);
+            let Some(mut summary) = Summary::of(&id, jid, call, result, stored.get("retcode")) else { continue };
+            let time = job.return_time(id.as_str()).filter(|_| is_sent_in_parts).map_or(summary.time, Time::from);
+            if time >= oldest {
+                (summary.time, summary.commits) = (time, commits_in(&load));
+                self.keep(summary, time, Origin::JobCache);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn commits_in(load: &Fields<'_>) -> Vec<u8> {
+    load.get(commits::FIELD).and_then(|ours| ours.get("commits")).unwrap_or(Packed::EMPTY_ARRAY).packed()
+}

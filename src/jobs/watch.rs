@@ -1,0 +1,45 @@
+//! The returns of chosen jobs, for the queue. It waits for days, so it must not be a listener that gets every event.
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::ending::failure;
+use crate::model::{Fields, Jid, MinionId, Packed};
+
+/// Keeps what is heard of the jobs that it is told to watch, until that is taken.
+#[derive(Default)]
+pub struct Watch(Mutex<HashMap<String, Vec<Heard>>>);
+
+/// One minion's return.
+pub struct Heard {
+    pub minion: String,
+    pub failure: Option<String>,
+    /// For `saltutil.find_job`, that the job is running.
+    pub is_truthy: bool,
+}
+
+impl Watch {
+    pub fn add(&self, jid: &str) {
+        self.0.lock().entry(jid.into()).or_default();
+    }
+
+    pub fn retain(&self, is_wanted: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|jid, _| is_wanted(jid));
+    }
+
+    pub fn take(&self, jid: &str) -> Vec<Heard> {
+        self.0.lock().get_mut(jid).map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(super) fn note(&self, jid: &str, id: &MinionId, load: &Fields<'_>) {
+        let is_watched = self.0.lock().contains_key(jid);
+        let Some(Ok(job)) = is_watched.then(|| Jid::new(jid)) else { return };
+        let is_truthy = load.raw("return").is_some_and(Packed::is_truthy);
+        let heard = Heard { minion: id.to_string(), failure: failure(load, &job, id.as_str(), load), is_truthy };
+        // A minion that repeats its return must not fill the memory.
+        if let Some(all) = self.0.lock().get_mut(jid).filter(|all| all.iter().all(|other| other.minion != heard.minion))
+        {
+            all.push(heard);
+        }
+    }
+}

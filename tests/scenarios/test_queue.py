@@ -1,0 +1,115 @@
+"""Jobs that wait for minions that are away, and that they and rollouts run once whenever the master is killed."""
+
+import random
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from cluster import Cluster
+from conftest import KEY_IS_PENDING, MINION_IS_READY, Site, by_minion, saltern_only, until
+from steering import Trail, answer, ended, outcome, queue, show
+
+pytestmark = saltern_only
+
+NAMES = ["a", "b", "c"]
+# Stock minions wait up to 11 s before they connect again.
+EAGER = {"recon_default": 200, "recon_max": 200, "recon_randomize": False}
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Site() as site:
+        site.start_master()
+        site.enrol({name: EAGER | {"grains": {"role": "web"}} for name in NAMES})
+        yield site
+
+
+def test_jobs_reach_a_minion_in_order_after_a_restart_unless_they_have_expired_or_been_cancelled(site):
+    trail = Trail(site)
+    site.halt("c")
+    done = site.command("cmd", "--out=json", "-t", "2", "--queue-for", "1h", "*", *trail.job("sleep 1", "-1"))
+    assert done.returncode == 1 and by_minion(done)["a"] == "" and "Queued as job" in done.stderr
+    first = answer(site, "jobs")[0]["id"]
+    assert outcome(show(site, first)) == {"status": "running", "ok": ["a", "b"], "missing": ["c"], "waiting": ["c"]}
+    expired = queue(site, "c", *trail.job(word="-expired"), span="1s")
+    cancelled = queue(site, "c", *trail.job(word="-cancelled"))
+    unmatched = queue(site, "-C", "c and G@role:web", *trail.job(word="-unmatched"))
+    last = queue(site, "-C", "c and G@kernel:Linux", *trail.job(word="-2"))
+    site.master_command("jobs", "cancel", cancelled)
+    site.stop_master(signal.SIGKILL)
+    site.start_master()
+    site.launch("c", **EAGER, grains={"role": "db"})
+
+    assert outcome(ended(site, last)) == {"status": "done", "ok": ["c"]}
+    assert [line for line in trail.lines() if line.startswith("c")] == ["c-1", "c-2"]
+    assert sorted(site.runner("jobs.lookup_jid", first)) == NAMES
+    assert show(site, expired)["causes"] == {"c": "the job expired first"}
+    assert show(site, unmatched)["causes"] == {"c": "it does not match the target"}
+
+
+def test_a_minion_with_a_new_key_does_not_get_it(site):
+    trail = Trail(site)
+    site.halt("c")
+    work = queue(site, "c", *trail.job())
+    site.key("-y", "-d", "c")
+    for key in site.home("c").rglob("minion.p*"):
+        key.unlink()
+    site.launch("c", **EAGER)
+    site.await_log("c", KEY_IS_PENDING)
+    site.key("-y", "-a", "c")
+    assert ended(site, work)["causes"] == {"c": "its key has changed"} and trail.lines() == []
+
+
+def assert_each_ran_at_most_once(trail, works):
+    """A job that was in the daemon's memory when it died is lost, and so is a return on its way. Both are failures."""
+    runs = Counter(trail.lines())
+    assert set(runs.values()) == {1}
+    for word, found in works.items():
+        assert found["status"] == "done" and sorted(found["ok"] + found["failed"]) == NAMES
+        assert all(runs[name + word] for name in found["ok"])
+        assert set(found["causes"].values()) <= {"it did not return"}
+
+
+@pytest.mark.parametrize("kind", ["rollout", "queue"])
+def test_kills_at_random_moments_run_no_minion_twice(site, kind):
+    site.await_answers(*NAMES)
+    trail, chance, words = Trail(site), random.Random(kind), ["-1", "-2", "-3"]
+    if kind == "queue":
+        works = {word: queue(site, "*", *trail.job("sleep 0.5", word)) for word in words}
+    else:
+        options = ["--async", "--batch", "1", "--max-fail", "100%"]
+        works = {word: answer(site, "rollout", "*", *trail.job("sleep 0.5", word), *options)["id"] for word in words}
+    for _ in range(4):
+        ran = len(trail.lines())
+        until(lambda ran=ran: len(trail.lines()) > ran or ran >= 6, True)
+        time.sleep(chance.random())
+        site.stop_master(signal.SIGKILL)
+        site.start_master()
+    assert_each_ran_at_most_once(trail, {word: ended(site, work) for word, work in works.items()})
+
+
+def test_a_rollout_and_a_queued_job_outlive_their_node():
+    with Cluster(2) as cluster:
+        nodes = cluster.start(auto_accept=True).nodes
+        until(lambda: any(node["leader"] for node in nodes[0].status()["nodes"]), True)
+        leads = ["saltern_store_leader 1" in node.monitor.request("GET", "/metrics")[1] for node in nodes]
+        leader, other = nodes if leads[0] else reversed(nodes)
+        for name in NAMES:
+            other.launch(name, master=other.address, **EAGER)
+        for name in NAMES:
+            other.await_log(name, MINION_IS_READY)
+        other.await_answers(*NAMES)
+        trail = Trail(other)
+        rollout = answer(leader, "rollout", "*", *trail.held_job(), "--async", "--batch", "1")["id"]
+        until(trail.lines, ["a"])
+        other.halt("c")
+        queued = queue(leader, "*", *trail.job(word="-queued"))
+        until(lambda: show(other, queued)["ok"], ["a", "b"])
+        leader.kill()
+        other.launch("c", master=other.address, **EAGER)
+        assert ended(other, queued)["ok"] == NAMES
+        trail.release()
+        assert ended(other, rollout)["ok"] == NAMES
+        assert sorted(trail.lines()) == sorted(name + word for name in NAMES for word in ("", "-queued"))

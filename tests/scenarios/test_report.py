@@ -1,0 +1,191 @@
+"""The history of state runs, as `report`, `status` and the metrics show it."""
+
+import html.parser
+import json
+import signal
+import sqlite3
+import stat
+from pathlib import Path
+
+import pytest
+
+from api import Api
+from cluster import Cluster
+from conftest import PATIENCE, Site, saltern_only, until
+from estate import free_port
+from peer import Peer, job_return
+
+pytestmark = saltern_only
+
+HOSTILE = "<script>alert(1)</script>\x1b[2J"
+HEALTHY = """
+quick: test.succeed_without_changes
+restless: test.succeed_with_changes
+slow:
+  module.run: [test.sleep: [1]]
+"""
+BROKEN = """
+{% if grains.id != 'db' %}
+nginx:
+  test.configurable_test_state:
+    - result: false
+    - changes: false
+    - comment: {{ ("no package for " ~ grains.id) | json }}
+{% else %}
+nginx: test.succeed_without_changes
+{% endif %}
+config:
+  test.succeed_without_changes: [require: [nginx]]
+service:
+  test.succeed_without_changes: [require: [config]]
+"""
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Site() as site:
+        site.repo, site.monitor = site.git_repo("states"), Api(free_port(), PATIENCE)
+        site.good = site.repo.commit({"top.sls": "base: {'*': [web]}", "web.sls": HEALTHY})
+        gitfs = {"fileserver_backend": ["gitfs"], "gitfs_remotes": [site.repo.url]}
+        site.start_master(**gitfs, saltern={"metrics": f"127.0.0.1:{site.monitor.port}"})
+        site.enrol({"web1": {}, "web2": {"version": "3008.4"}, "db": {"version": "3006.29"}})
+        Peer(site, "idle").file_key()
+        for _ in range(2):
+            site.salt("-L", "web1,web2,db", "state.apply")
+        site.bad = serve(site, {"web.sls": HEALTHY + BROKEN})
+        site.salt("-L", "web1,web2", "state.apply", code=1)
+        yield site
+
+
+def serve(site, files):
+    commit = site.repo.commit(files)
+    site.runner("fileserver.update")
+    return commit
+
+
+def report(site, *words):
+    done = site.command("report", "--out", "json", *words)
+    found = json.loads(done.stdout)
+    assert done.returncode == bool(found["failed"]), done.stderr
+    return found
+
+
+def verdicts(found):
+    return found["ok"], found["failed"], found["did_not_run"]
+
+
+def states(entries):
+    return {entry["state"]: entry["minions"] for entry in entries}
+
+
+def highstate(comment=None):
+    result = {"result": comment is None, "comment": comment, "changes": {}, "__sls__": "a", "__id__": "one"}
+    return job_return("req", {"test_|-one_|-one_|-nop": result}) | {"fun": "state.apply", "retcode": 2 * bool(comment)}
+
+
+def test_failures_are_grouped_under_their_cause_with_the_commit_that_brought_them(site):
+    found = report(site)
+    assert verdicts(found) == (["db"], ["web1", "web2"], ["idle"])
+    (failure,) = found["failures"]
+    assert (failure["state"], failure["sls"], failure["minions"]) == ("nginx", "web", ["web1", "web2"])
+    assert failure["comment"] == "no package for <minion>"
+    assert [state["state"] for state in failure["blocked"]] == ["config", "service"]
+    assert [served["commit"] for served in failure["since"]["commits"]] == [site.bad]
+
+    lines = site.command("report").stdout.splitlines()
+    assert lines[:2] == [
+        "1 ok, 2 failed, 1 did not run",
+        "2  test.configurable_test_state nginx (web): no package for <minion>",
+    ]
+    assert lines[2].startswith(f"   since states {site.bad[:7]}, ") and lines[2].endswith("web1 and 1 more")
+    assert site.command("report", "--ids").stdout == "web1,web2\n"
+    assert verdicts(report(site, "d*")) == (["db"], [], [])
+    assert report(site, "--since", "0.01s")["did_not_run"] == ["db", "idle", "web1", "web2"]
+    assert site.runner("saltern.report", "tgt=web1")["failures"][0]["comment"] == "no package for web1"
+    assert site.command("report", "--since", "soon").returncode == 2
+
+
+def test_a_test_run_shows_as_drift_and_judges_nobody(site):
+    site.salt("db", "state.apply", "test=True")
+    found = report(site, "--drift", "--slow")
+    assert verdicts(found) == (["db"], ["web1", "web2"], ["idle"])
+    assert states(found["pending"])["restless"] == ["db"] and "quick" not in states(found["pending"])
+    assert states(found["always_changing"]) == dict.fromkeys(["restless", "slow"], ["db", "web1", "web2"])
+    (behind,) = found["older_commits"]
+    assert (behind["ran"]["commit"], behind["served"], behind["minions"]) == (site.good, site.bad, ["db"])
+    slowest = found["slow"][0]
+    assert (slowest["state"], slowest["runs"]) == ("slow", 8) and 950 <= slowest["median_ms"] <= slowest["p95_ms"]
+
+
+def test_status_lists_only_what_needs_attention(site):
+    def ids(*words):
+        return site.master_command("status", "--ids", *words).strip()
+
+    until(lambda: ids("--failed"), "web1,web2")
+    assert (ids(), ids("--away"), ids("--stale", "1h"), ids("db")) == ("idle,web1,web2", "idle", "idle", "db")
+    shown = site.master_command("status")
+    assert "Last highstates: 1 succeeded, 2 failed, 1 with none" in shown and "  db " not in shown
+    assert "  db " in site.master_command("status", "--all")
+    assert len(json.loads(site.master_command("status", "--out", "json"))["minions"]) == 4
+    assert "no accepted minion has the id 'bd'" in site.command("status", "bd").stderr
+    metrics = site.monitor.request("GET", "/metrics")[1].splitlines()
+    assert 'saltern_minions_by_highstate{outcome="failed"} 2' in metrics
+    assert 'saltern_state_runs_total{outcome="failed"} 2' in metrics
+
+
+def test_runs_of_salt_call_and_of_a_schedule_count_and_so_does_one_that_did_not_compile(site):
+    serve(site, {"typo.sls": "a: [", "fine.sls": "fine: test.nop"})
+    site.salt_call("db", "state.apply", "typo", version="3006.29")
+    (failure,) = report(site, "db")["failures"]
+    assert failure["state"] is None and "Rendering SLS 'base:typo' failed" in failure["comment"]
+    site.on("db", "schedule.add", "soon", "function=state.sls", "job_args=[fine]", "seconds=2")
+    until(lambda: report(site, "db")["ok"], ["db"])
+    site.on("db", "schedule.delete", "soon")
+
+
+def test_a_minions_words_stay_words(site):
+    Peer(site, "idle").enrolled().ask("_return", **highstate(HOSTILE))
+    assert "\x1b" not in site.command("report").stdout
+
+    class Page(html.parser.HTMLParser):
+        def __init__(self):
+            super().__init__()
+            self.tags, self.words = set(), ""
+
+        def handle_starttag(self, tag, attributes):
+            self.tags |= {tag, *(name for name, _ in attributes)}
+
+        def handle_data(self, data):
+            self.words += data
+
+    page = Page()
+    page.feed(site.command("report", "--out", "html").stdout)
+    assert "<script>alert(1)</script>" in page.words and f"states {site.bad[:7]}" in page.words
+    assert {"svg", "rect", "line"} <= page.tags and not {"script", "src", "href"} & page.tags
+
+
+def test_the_history_is_private_and_is_rebuilt_from_the_job_cache(site):
+    path = Path(site.config["cachedir"], "saltern/history/runs.sqlite")
+    before = report(site, "web*")["failures"]
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    site.stop_master(signal.SIGKILL)
+    assert report(site, "web*")["failures"] == before
+    for file in path.parent.iterdir():
+        file.write_bytes(b"garbage" * 9999)
+    site.start_master()
+    assert report(site, "web*")["failures"] == before
+    assert path.with_suffix(".damaged").exists()
+    site.await_logged("history of state runs is damaged")
+    with sqlite3.connect(path) as database:
+        assert database.execute("pragma user_version").fetchone() == (1,)
+
+
+def test_every_node_has_every_run():
+    with Cluster(2) as cluster:
+        first, second = cluster.start().nodes
+        second.kill()
+        Peer(first, "web").enrolled().ask("_return", **highstate("it broke"))
+        second.start()
+        Peer(second, "db").enrolled().ask("_return", **highstate())
+        for node in cluster.nodes:
+            until(lambda node=node: verdicts(report(node)), (["db"], ["web"], []))
