@@ -76,8 +76,10 @@ impl Rights<'_> {
                 Ok(without_credentials(&load, load.str("user").unwrap_or(&access.config.user), None))
             }
             Holder::Account(name) => {
-                access.check_blacklists(Some(name), &load)?;
-                Ok(without_credentials(&load, name, access.check_publisher_acl(name, &load)?))
+                // Under `sudo_acl` the blacklist knows it as `sudo_NAME`.
+                let user = load.str("user").unwrap_or(name);
+                access.check_blacklists(Some(user), &load)?;
+                Ok(without_credentials(&load, user, access.check_publisher_acl(name, &load)?))
             }
             Holder::Login(principal) => access.authorize_job(principal, &load),
         }

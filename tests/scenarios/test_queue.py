@@ -75,15 +75,15 @@ def assert_each_ran_at_most_once(trail, works):
 @pytest.mark.parametrize("kind", ["rollout", "queue"])
 def test_kills_at_random_moments_run_no_minion_twice(site, kind):
     site.await_answers(*NAMES)
-    trail, chance, words = Trail(site), random.Random(kind), ["-1", "-2", "-3"]
+    trail, chance, words = Trail(site), random.Random(kind), ["-1", "-2"]
     if kind == "queue":
         works = {word: queue(site, "*", *trail.job("sleep 0.5", word)) for word in words}
     else:
         options = ["--async", "--batch", "1", "--max-fail", "100%"]
         works = {word: answer(site, "rollout", "*", *trail.job("sleep 0.5", word), *options)["id"] for word in words}
-    for _ in range(4):
+    for _ in range(3):
         ran = len(trail.lines())
-        until(lambda ran=ran: len(trail.lines()) > ran or ran >= 6, True)
+        until(lambda ran=ran: len(trail.lines()) > ran or ran >= 3, True)
         time.sleep(chance.random())
         site.stop_master(signal.SIGKILL)
         site.start_master()

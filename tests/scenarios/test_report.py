@@ -11,8 +11,8 @@ import pytest
 
 from api import Api
 from cluster import Cluster
-from conftest import PATIENCE, Site, saltern_only, until
-from estate import free_port
+from conftest import PATIENCE, Site, master_under_test, saltern_only, until
+from estate import DEFAULT_SALT, free_port
 from peer import Peer, job_return
 
 pytestmark = saltern_only
@@ -178,6 +178,17 @@ def test_the_history_is_private_and_is_rebuilt_from_the_job_cache(site):
     site.await_logged("history of state runs is damaged")
     with sqlite3.connect(path) as database:
         assert database.execute("pragma user_version").fetchone() == (1,)
+
+
+def test_the_first_start_takes_the_runs_that_salt_has_stored():
+    with Site(f"stock:{DEFAULT_SALT}") as site:
+        site.start_master()
+        Peer(site, "web").enrolled().ask("_return", **highstate("it broke under Salt"))
+        until(lambda: len(list(Path(site.config["cachedir"]).glob("jobs/*/*/web/return.p"))), 1)
+        site.stop_master()
+        site.master_kind = master_under_test()
+        site.start_master()
+        assert [failure["comment"] for failure in report(site)["failures"]] == ["it broke under Salt"]
 
 
 def test_every_node_has_every_run():

@@ -4,7 +4,7 @@
 //! the minion in the job cache before it sends anything. So after a crash, an unconfirmed minion that the job cache does
 //! not name has not been sent the job, and any other may have been.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::text;
 use crate::access::AccessError;
@@ -13,7 +13,7 @@ use crate::jobs::marks::Marks;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::time::Time;
-use crate::model::{Fields, Jid, Packed};
+use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::job_history::JobHistory;
 use crate::store::replication::Stream;
 use crate::store::work::Work;
@@ -77,9 +77,10 @@ impl<'a> Assignment<'a> {
             return Err("this node no longer leads".into());
         }
         let published = self.master.jobs.publish_packed(job)?;
-        let known = Vec::from_iter(published.iter().flat_map(|job| &job.minions).map(ToString::to_string));
-        let reached = if self.master.config.syndics.is_some() { minions.to_vec() } else { known };
-        let gone = Vec::from_iter(minions.iter().filter(|id| !reached.contains(id)));
+        let known = BTreeSet::from_iter(published.iter().flat_map(|job| &job.minions).map(MinionId::as_str));
+        let may_be_below = self.master.config.syndics.is_some();
+        let (reached, gone): (Vec<_>, Vec<_>) =
+            minions.iter().cloned().partition(|id| may_be_below || known.contains(id.as_str()));
         self.change(|work| {
             work.unconfirmed.clear();
             gone.iter().for_each(|id| finish(work, id, Some(KEY_GONE)));

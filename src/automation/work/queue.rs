@@ -3,6 +3,7 @@
 //! Subscribers have no names, so a new connection only says that it is worth pinging those who wait.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::assignment::{Assignment, finish, mark_unconfirmed};
@@ -36,7 +37,7 @@ pub struct Queue {
 }
 
 struct Queued {
-    work: Work,
+    work: Arc<Work>,
     is_taken_up: bool,
     /// The waiting minions that were first in line at the last round.
     first_in_line: BTreeSet<String>,
@@ -58,7 +59,7 @@ impl Queue {
     pub fn note(&mut self, id: &Jid, work: Option<Work>) {
         match (self.jobs.get_mut(id), work) {
             (_, None) => _ = self.jobs.remove(id),
-            (Some(known), Some(work)) => known.work = work,
+            (Some(known), Some(work)) => known.work = work.into(),
             (None, Some(work)) => _ = self.jobs.insert(id.clone(), Queued::new(work)),
         }
     }
@@ -95,7 +96,7 @@ impl Queue {
 impl Queued {
     fn new(work: Work) -> Self {
         Queued {
-            work,
+            work: work.into(),
             is_taken_up: false,
             first_in_line: BTreeSet::new(),
             pings: Vec::new(),

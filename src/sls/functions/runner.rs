@@ -42,7 +42,8 @@ const READING: &str = "config.get doc.runner doc.wheel fileserver.dir_list files
     jobs.list_jobs_filter jobs.lookup_jid jobs.print_job manage.alived manage.allowed manage.down manage.joined \
     manage.list_not_state manage.list_state manage.not_alived manage.not_allowed manage.not_joined manage.not_present \
     manage.not_reaped manage.present manage.reaped manage.status manage.up manage.versions match.compound_matches \
-    pillar.show_pillar pillar.show_top reactor.list test.arg test.get_opts test.metasyntactic test.raw_arg";
+    pillar.show_pillar pillar.show_top reactor.list saltern.job saltern.jobs saltern.report test.arg test.get_opts \
+    test.metasyntactic test.raw_arg";
 
 const RUNNERS: &[(&str, Function)] = &[
     ("mine.get", mine_get),
