@@ -1,7 +1,7 @@
 //! The answer to SIGUSR1: what each queue and thread is doing.
 
 use std::fs;
-use std::io::{IsTerminal, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -9,16 +9,29 @@ use crate::host::python::roster;
 use crate::master::Master;
 use crate::util::metrics::ORCHESTRATIONS;
 
+const FILE_NAME_ATTEMPTS: usize = 10;
+
 /// In the log, and away from a terminal also in the file where Salt's troubleshooting guide looks for it.
 pub fn give(master: &Master) {
     let report = of(master);
     tracing::warn!("{report}");
-    if !std::io::stderr().is_terminal() {
-        let path = std::env::temp_dir().join(format!("salt-debug-{}.log", chrono::Utc::now().timestamp()));
-        let file = fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
-        let written = file.and_then(|mut file| writeln!(file, "{report}"));
-        written.unwrap_or_else(|error| tracing::info!("Cannot write {}: {error}", path.display()));
+    if !io::stderr().is_terminal() {
+        let folder = std::env::temp_dir();
+        let written = create_file(&folder).and_then(|mut file| writeln!(file, "{report}"));
+        written.unwrap_or_else(|error| tracing::info!("Cannot write the report in {}: {error}", folder.display()));
     }
+}
+
+/// A minion on this host that gets the signal in the same second takes the same name.
+fn create_file(folder: &Path) -> io::Result<fs::File> {
+    for second in (chrono::Utc::now().timestamp()..).take(FILE_NAME_ATTEMPTS) {
+        let path = folder.join(format!("salt-debug-{second}.log"));
+        match fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            outcome => return outcome,
+        }
+    }
+    Err(ErrorKind::AlreadyExists.into())
 }
 
 /// Takes no lock that work holds for long, so it also answers while the daemon is stuck.

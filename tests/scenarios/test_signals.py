@@ -39,6 +39,20 @@ def test_the_user_signals_report_and_end_nothing(site):
     assert ann.pillar() == {"a": "x"}
 
 
+def test_a_second_report_in_one_second_gets_a_file_of_its_own(monkeypatch):
+    with Site() as site:
+        monkeypatch.setenv("TMPDIR", str(site.root))
+        site.start_master()
+        Peer(site, "ann").enrolled()
+
+        def reports():
+            return sum("The work under way" in file.read_text() for file in site.root.glob("salt-debug-*.log"))
+
+        for count in (1, 2, 3):
+            site.master.process.send_signal(signal.SIGUSR1)
+            until(reports, count)
+
+
 def test_a_flood_of_refusals_hides_no_other_senders_and_is_counted(site):
     def refused(source, ids):
         with Link(site, source=source) as link:
