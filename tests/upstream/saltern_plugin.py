@@ -6,6 +6,7 @@ Without that variable the master stays stock, and the plugin only marks expected
 import os
 import re
 from fnmatch import fnmatchcase
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,14 @@ RUN_LAST = ["runners/test_manage.py", "runners/test_saltutil.py", "test_sigusr1_
 
 
 def expected_failures():
-    """The pattern and the reason of each line of expected-failures that applies to this master."""
+    """The pattern and the reason of each line of expected-failures that applies to this master and release."""
     lines = (HERE / "expected-failures").read_text().splitlines()
-    rows = [line.split(maxsplit=2) for line in lines if line.strip() and not line.startswith("#")]
-    return [(pattern, reason) for master, pattern, reason in rows if BINARY or master == "any"]
+    rows = [line.split(maxsplit=3) for line in lines if line.strip() and not line.startswith("#")]
+    return [
+        (pattern, reason)
+        for master, release, pattern, reason in rows
+        if (BINARY or master == "any") and fnmatchcase(version("salt"), release)
+    ]
 
 
 def saltern_cmdline(master, *args):
@@ -96,4 +101,4 @@ def pytest_collection_modifyitems(items):
     for pattern, reason in expected_failures():
         for item in items:
             if fnmatchcase(item.nodeid, f"*/integration/{pattern}"):
-                item.add_marker(pytest.mark.xfail(reason=reason))
+                item.add_marker(pytest.mark.xfail(reason=reason, run=not reason.startswith("hangs")))
