@@ -5,6 +5,7 @@ pub mod gpg_home;
 pub mod heap;
 pub mod http;
 mod init;
+pub mod interrupts;
 pub mod python;
 pub mod resolver;
 pub mod service_manager;

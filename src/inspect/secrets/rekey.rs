@@ -1,7 +1,7 @@
 //! Encrypting the secrets of a working copy to other keys. Only ciphertext is ever written.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
@@ -10,9 +10,13 @@ use tempfile::{Builder, TempPath};
 
 use super::{Messages, place_in, stray_at};
 use crate::config::Limits;
+use crate::host::interrupts::Interrupts;
 use crate::inspect::Progress;
 use crate::render::gpg::{self, KeyRing, Recipient};
 use crate::source::Checkout;
+
+const DRAFT_PREFIX: &str = ".rekey-";
+const SCANNED_BYTES: u64 = 1 << 20;
 
 /// The result of `master secret rekey`.
 #[derive(Default)]
@@ -42,14 +46,23 @@ pub fn rekey(
     let tree = &*checkout.tree(Path::new(""));
     let mut rekeyer = Rekeyer { ring, recipients, limits, done: HashMap::default(), outcome: Rekeyed::default() };
     let mut faults = Vec::new();
+    // It outlives the drafts, which remove their files.
+    let interrupts = Interrupts::put_off();
+    let go_on = || if interrupts.has_come() { Err("interrupted; no file was changed") } else { Ok(()) };
     let mut drafts: Vec<Draft> = Vec::new();
     let top = checkout.path().canonicalize().map_err(|error| format!("{}: {error}", checkout.path().display()))?;
     let files = tree.files()?;
     for (done, name) in files.iter().enumerate() {
         progress(done + 1, files.len());
+        go_on()?;
+        if name.as_str().rsplit('/').next().is_some_and(|last| last.starts_with(DRAFT_PREFIX)) {
+            warn(&format!("{} is a draft of a rekey that was killed; delete it", tree.location(name.as_str())));
+            continue;
+        }
         let old = match tree.read(name, limits.pillar_file_bytes) {
             Ok(Some(old)) if gpg::mentions_message(&old) => old,
             Ok(_) => continue,
+            Err(_) if matches!(mentions_message(&top.join(name.as_str())), Ok(false)) => continue,
             Err(cause) => {
                 faults.push(cause);
                 continue;
@@ -85,8 +98,22 @@ pub fn rekey(
     if !faults.is_empty() {
         return Err(format!("{}\nno file was changed", faults.join("\n")));
     }
+    go_on()?;
     put_in_place(drafts)?;
     Ok(rekeyer.outcome)
+}
+
+/// For a file of any size.
+fn mentions_message(path: &Path) -> io::Result<bool> {
+    let file = File::open(path)?;
+    let mut window = Vec::new();
+    while (&file).take(SCANNED_BYTES).read_to_end(&mut window)? > 0 {
+        if gpg::mentions_message(&window) {
+            return Ok(true);
+        }
+        window.drain(..window.len().saturating_sub(gpg::BEGIN.len()));
+    }
+    Ok(false)
 }
 
 struct Rekeyer<'r> {
@@ -141,7 +168,7 @@ impl Draft {
     fn write(path: PathBuf, new: &[u8], old: &[u8]) -> io::Result<Draft> {
         let metadata = path.metadata()?;
         let beside = |content: &[u8]| {
-            let mut file = Builder::new().prefix(".rekey-").tempfile_in(path.parent().unwrap_or(&path))?;
+            let mut file = Builder::new().prefix(DRAFT_PREFIX).tempfile_in(path.parent().unwrap_or(&path))?;
             file.write_all(content)?;
             let written: &File = file.as_file();
             // Only root can give a file away, and anyone else's is their own already or as good as.
