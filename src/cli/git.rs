@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::SystemTime;
 
-use super::inspecting::{Out, utc};
+use super::inspecting::{Out, utc, warn};
 use crate::client;
 use crate::config::Config;
 use crate::config::git::Remote;
@@ -12,7 +12,7 @@ use crate::model::pack::{Map, Verbatim};
 use crate::model::text::sanitize;
 use crate::model::{Packed, PackedBuf};
 use crate::remotes::pins::{self, describe_hold, describe_pin};
-use crate::source::git::{Mirrors, Rulings, Served};
+use crate::source::git::{Mirrors, Rulings, Served, without_remote};
 
 /// The arguments of `master git`.
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ enum Command {
     Pin {
         /// An id, or a revision such as master~1
         commit: String,
-        /// The branch or tag to pin [default: the one that the configuration names]
+        /// The branch or tag to pin [default: the one that the commit is of]
         #[arg(long)]
         branch: Option<String>,
         #[command(flatten, next_help_heading = "Login")]
@@ -66,7 +66,9 @@ const USUAL_COUNT: usize = 20;
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
     let Arguments { command, remote, out } = arguments;
-    let options = |branch: &Option<String>| Map::new().with("remote", remote).with("branch", branch);
+    let options = |branch: &Option<String>| {
+        Map::new().with("remote", remote).with("branch", branch.as_deref().map(|name| as_remote_has_it(config, name)))
+    };
     let outcome = match command {
         Command::Log { max_count } => {
             let count = max_count.unwrap_or(if *out == Out::Text { USUAL_COUNT } else { usize::MAX });
@@ -90,6 +92,14 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
     outcome.map_or_else(|problem| super::fail(problem, 1), |()| ExitCode::SUCCESS)
 }
 
+/// `origin/dev` is `dev`, unless a branch has just that name.
+fn as_remote_has_it<'n>(config: &Config, name: &'n str) -> &'n str {
+    let has_it = |mirrors: Mirrors| {
+        config.git_remotes().iter().any(|remote| mirrors.view(remote).is_ok_and(|view| view.commit(name).is_some()))
+    };
+    if without_remote(name) == name || Mirrors::new(config).is_ok_and(has_it) { name } else { without_remote(name) }
+}
+
 fn call(config: &Config, login: &super::login::Options, runner: &str, keywords: Map) -> Result<PackedBuf, String> {
     let ending = client::block_on(async {
         let proof = login.proof(config).await?;
@@ -110,11 +120,9 @@ fn in_words(pin: Packed<'_>) -> String {
 
 fn logs(config: &Config, chosen: Option<&str>, count: usize) -> Result<Vec<Log>, String> {
     let mirrors = Mirrors::new(config)?;
+    mirrors.stray_pins().iter().for_each(|stray| warn(stray));
     let mut logs: Vec<Log> = Vec::new();
     for remote in pins::branches(config, chosen)?.iter().map(|branch| branch.remote) {
-        if logs.iter().any(|log| log.remote == *remote) {
-            continue;
-        }
         let view = mirrors.view(remote).ok();
         let mut lines: Vec<(Served, _, _)> = Vec::new();
         for line in mirrors.journal(remote).into_iter().rev().take(count) {
@@ -124,7 +132,18 @@ fn logs(config: &Config, chosen: Option<&str>, count: usize) -> Result<Vec<Log>,
             let is_served = is_last && served.is_some_and(|commit| commit.to_string() == line.commit);
             lines.push((line, summary, is_served));
         }
-        logs.push(Log { remote: remote.clone(), rulings: mirrors.rulings(remote), lines });
+        // Other settings give a repository a second mirror. That of git_pillar comes first, and has the gate's verdict.
+        let Some(log) = logs.iter_mut().find(|log| log.remote.to_string() == remote.to_string()) else {
+            logs.push(Log { remote: remote.clone(), rulings: mirrors.rulings(remote), lines });
+            continue;
+        };
+        let is_same = |one: &Served, other: &Served| {
+            (&one.reference, &one.commit, &one.reason) == (&other.reference, &other.commit, &other.reason)
+        };
+        lines.retain(|(line, ..)| !log.lines.iter().any(|(known, ..)| is_same(known, line)));
+        log.lines.extend(lines);
+        log.lines.sort_by_key(|(line, ..)| std::cmp::Reverse(line.time));
+        log.lines.truncate(count);
     }
     Ok(logs)
 }

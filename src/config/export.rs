@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::files::Files;
-use super::git::{PillarRemote, without_credentials};
+use super::git::PillarRemote;
 use super::options::Table;
 use super::roots::{ANY_ENV, Roots};
 use super::sdb::Unresolved;
@@ -136,7 +136,5 @@ fn remote<'a>(arena: &'a Arena, entry: &'a PillarRemote) -> Value<'a> {
     ];
     let settings =
         settings.into_iter().filter_map(|(name, text)| Some(Value::Dict(arena.dict([(name, Value::Str(text?))]))));
-    // A token may also stand in the query.
-    let url = without_credentials(entry.remote.url.split('?').next().unwrap_or_default());
-    arena.dict([(arena.str(format!("{} {url}", entry.branch)), arena.list(settings))]).into()
+    arena.dict([(arena.str(format!("{} {}", entry.branch, entry.remote)), arena.list(settings))]).into()
 }

@@ -197,17 +197,29 @@ impl Remote {
 
     /// By its `name`, or by its URL with or without credentials.
     pub fn is_called(&self, name: &str) -> bool {
-        self.name.as_deref() == Some(name) || self.url == name || self.to_string() == name
+        self.name.as_deref() == Some(name)
+            || [&self.url, &self.without_login(), &self.to_string()].iter().any(|url| *url == name)
+    }
+
+    /// Only to name its files by, since the query may hold a token.
+    pub fn without_login(&self) -> String {
+        without_login(&self.url)
+    }
+
+    /// Whether `url` reaches the same host and path, by whatever transport and login.
+    pub fn is_respelled(&self, url: &str) -> bool {
+        host_and_path(&self.url) == host_and_path(url)
     }
 
     pub fn is_local(&self) -> bool {
         is_local(&self.url)
     }
 
-    /// What no message may show: the password, the passphrase, and a login within the URL or the proxy's.
+    /// What no message may show: the password, the passphrase, the URL's query, and a login within the URL or the proxy's.
     pub fn secrets(&self) -> Vec<Secret> {
         let in_urls = [Some(&self.url), self.proxy.as_ref()].map(|url| secret_in(url?));
-        [self.credentials.password.clone(), self.credentials.passphrase.clone()]
+        let query = split_query(&self.url).1.filter(|query| !query.is_empty()).map(Secret::new);
+        [self.credentials.password.clone(), self.credentials.passphrase.clone(), query]
             .into_iter()
             .chain(in_urls)
             .flatten()
@@ -264,6 +276,7 @@ fn is_local(url: &str) -> bool {
 }
 
 fn secret_in(url: &str) -> Option<Secret> {
+    let (url, _) = split_query(url);
     let (login, _) = url.split_once("://").map_or(url, |(_, rest)| rest).rsplit_once('@')?;
     let password = login.split_once(':').map(|(_, password)| password);
     password.or((without_credentials(url) != url).then_some(login)).map(Secret::new)
@@ -277,11 +290,63 @@ fn interval(reader: &Reader<'_, '_>, name: &str) -> Duration {
     SALTS_INTERVAL
 }
 
-/// Over HTTP the user name may itself be a token, so it goes too.
+/// Over HTTP the user name or the query may be a token, so those go too.
 pub fn without_credentials(url: &str) -> String {
+    without_login(split_query(url).0)
+}
+
+/// A password may hold a `?`, and a query an `@`. It is the login's `@` that has the path behind it.
+fn split_query(url: &str) -> (&str, Option<&str>) {
+    let Some((_, rest)) = url.split_once("://").filter(|(scheme, _)| scheme.to_ascii_lowercase().starts_with("http"))
+    else {
+        return (url, None);
+    };
+    let path_before = |at: usize| rest[..at].split_once('?').is_some_and(|(before, _)| before.contains('/'));
+    let login_end = rest.rmatch_indices('@').find(|&(at, _)| !path_before(at) || rest[at..].contains('/'));
+    let place = &rest[login_end.map_or(0, |(at, _)| at)..];
+    place.split_once('?').map_or((url, None), |(_, query)| (&url[..url.len() - query.len() - 1], Some(query)))
+}
+
+fn host_and_path(url: &str) -> (String, String) {
+    let url = without_credentials(url);
+    let (host, path) = match url.split_once("://") {
+        Some((_, rest)) => rest.split_once('/').unwrap_or((rest, "")),
+        None => url.split_once(':').filter(|_| !is_local(&url)).unwrap_or(("", &url)),
+    };
+    let host = host.rsplit('@').next().unwrap_or(host);
+    let host = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
+    let path = path.trim_matches('/');
+    (host.to_lowercase(), path.strip_suffix(".git").unwrap_or(path).trim_end_matches('/').to_lowercase())
+}
+
+fn without_login(url: &str) -> String {
     match url.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?))) {
         Some(("file", _)) | None => url.to_owned(),
         Some((scheme, (login, _))) if !scheme.starts_with("http") && !login.contains(':') => url.to_owned(),
         Some((scheme, (_, place))) => format!("{scheme}://{place}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_login_or_a_query_is_shown() {
+        for login in ["", "token@", "u:pa?ss@", "u:pa/ss@", "u:p@ss@", "u:p/a?ss@"] {
+            for query in ["", "?token=abc", "?token=a@b"] {
+                let url = format!("https://{login}host/z.git{query}");
+                assert_eq!(without_credentials(&url), "https://host/z.git", "{url}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_repository_is_known_by_its_host_and_path() {
+        let remote = Remote { url: "https://u:p@Git.example/ops/pillar.git".into(), ..Remote::default() };
+        for url in ["git@git.example:ops/pillar", "ssh://git@git.example:2222/ops/pillar.git/"] {
+            assert!(remote.is_respelled(url), "{url}");
+        }
+        assert!(!remote.is_respelled("https://other.example/ops/pillar.git"));
     }
 }

@@ -127,6 +127,7 @@ impl Inspector {
             }
         }
         let config = &self.evaluator.config;
+        findings.errors.extend(mirrors.stray_pins().into_iter().map(|stray| Finding::new("remote", stray)));
         let finding = |lack: Missing| Finding::new("remote", lack.cause);
         findings.errors.extend(missing_in_pillar_remotes(config, mirrors).into_iter().map(finding));
         findings.warnings.extend(missing_in_gitfs_remotes(config, mirrors).into_iter().map(finding));

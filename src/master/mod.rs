@@ -70,6 +70,7 @@ impl Master {
         }
         let mirrors = Arc::new(Mirrors::new(config)?);
         mirrors.follow_rulings();
+        mirrors.stray_pins().iter().for_each(|stray| tracing::error!("A pin has no effect: {stray}"));
         let root_watch = Arc::new(RootWatch::of_daemon(config));
         let files = Arc::new(Files::new(config.clone(), mirrors.clone(), root_watch.clone()));
         let python = Python::new(config.clone(), files.clone());

@@ -25,6 +25,10 @@ impl Master {
         let reactor = ReactorMap::new(config.clone());
         reactor.refresh()?;
         if config.differs_in_git(&self.config) {
+            let lost = mirrors.rulings_lost_from(&self.mirrors);
+            if !lost.is_empty() {
+                return Err(lost.join("\n"));
+            }
             mirrors.follow_rulings_beside(&self.mirrors);
             self.fetch_for(&config, &mirrors)?;
             self.refuse_newly_missing(&config, &mirrors)?;

@@ -4,28 +4,40 @@ use std::collections::BTreeSet;
 
 use crate::config::Config;
 use crate::config::git::Remote;
+use crate::config::roots::ANY_ENV;
 use crate::model::text::shorten;
 use crate::source::git::{Commit, Held, Mirrors, Pin};
+
+const MOST_CHOICES: usize = 20;
 
 /// A branch or tag that the configuration serves.
 #[derive(Clone)]
 pub struct Branch<'c> {
     pub remote: &'c Remote,
     pub reference: &'c str,
-    /// It is the one of the environment `base`.
-    is_base: bool,
+    /// What `reference` is until the operator's `--branch` is put there.
+    configured: &'c str,
+    /// The remote's other branches are served too, as environments.
+    has_others: bool,
 }
 
 /// Those that `chosen` means: a remote's name, its URL or a part of that, a branch, or `BRANCH URL`. `None` is all.
 pub fn branches<'c>(config: &'c Config, chosen: Option<&str>) -> Result<Vec<Branch<'c>>, String> {
     let of_pillar = config.pillar.git_entries().map(|entry| {
         let reference = entry.usual_reference();
-        Branch { remote: &entry.remote, reference, is_base: reference == entry.base }
+        let has_others = entry.branch == ANY_ENV && entry.all_saltenvs.is_none();
+        Branch { remote: &entry.remote, reference, configured: reference, has_others }
     });
     let of_gitfs = config.gitfs.remotes.iter().flat_map(|entry| {
         let envs = ["base"].into_iter().chain(entry.configured_envs());
         envs.filter_map(|env| {
-            Some(Branch { remote: &entry.remote, reference: entry.reference(env)?, is_base: env == "base" })
+            let reference = entry.reference(env)?;
+            Some(Branch {
+                remote: &entry.remote,
+                reference,
+                configured: reference,
+                has_others: entry.all_saltenvs.is_none(),
+            })
         })
     });
     let all: Vec<_> = of_pillar.chain(of_gitfs).collect();
@@ -38,37 +50,70 @@ pub fn branches<'c>(config: &'c Config, chosen: Option<&str>) -> Result<Vec<Bran
     };
     let has_part = |it: &Branch<'_>| it.remote.to_string().contains(chosen);
     let fits: &dyn Fn(&Branch<'_>) -> bool = if all.iter().any(is_named) { &is_named } else { &has_part };
-    match Vec::from_iter(all.iter().filter(|it| fits(it)).cloned()) {
+    let narrowed = |it: &Branch<'c>| {
+        let is_singled_out = chosen == it.reference || chosen == it.to_string();
+        Branch { has_others: it.has_others && !is_singled_out, ..it.clone() }
+    };
+    match Vec::from_iter(all.iter().filter(|it| fits(it)).map(narrowed)) {
         found if found.is_empty() => Err(format!("no remote fits '{}'; give one of{}", shorten(chosen), choices(&all))),
         found => Ok(found),
     }
 }
 
-/// The one among `branches` that a revision is meant for, with its commit. `None` if no mirror has such a commit.
+/// What ties a commit to a branch. The strongest is last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Tie {
+    None,
+    Ancestor,
+    Served,
+    Named,
+}
+
+/// The branch that a revision is meant for, with its commit. `None` if no mirror has such a commit. It is an error
+/// if nothing ties the commit to a branch, or as much to one as to another.
 pub fn choose<'c>(
     mirrors: &Mirrors,
     branches: &[Branch<'c>],
     revision: &str,
 ) -> Result<Option<(Branch<'c>, Commit)>, String> {
-    let with_commit =
-        |it: &Branch<'c>| Some((it.clone(), mirrors.newest(it.remote).ok()?.revision(revision, it.reference)?));
-    let mut found: Vec<_> = branches.iter().filter_map(with_commit).collect();
-    let has_served = |(it, commit): &(Branch<'_>, Commit)| {
-        let journal = mirrors.journal(it.remote);
-        journal.iter().any(|line| line.reference == it.reference && line.commit == commit.to_string())
-    };
-    if found.iter().any(has_served) {
-        found.retain(has_served);
+    let mut found = Vec::new();
+    for it in branches {
+        let Ok(newest) = mirrors.newest(it.remote) else { continue };
+        let Some(commit) = newest.revision(revision, it.reference) else { continue };
+        let is_given = !std::ptr::eq(it.reference, it.configured);
+        let (journal, id) = (mirrors.journal(it.remote), commit.to_string());
+        let is_head = revision.split(['~', '^']).next() == Some("HEAD");
+        let named = if is_given || is_head { Some(it.reference) } else { newest.name_in(revision) };
+        let others = newest.branches().map(|(name, _)| name).filter(|_| it.has_others && !is_given);
+        for name in others.chain([it.reference]) {
+            let tie = match () {
+                () if named == Some(name) => Tie::Named,
+                () if journal.iter().any(|line| line.reference == name && line.commit == id) => Tie::Served,
+                () if newest.leads_to(name, commit) => Tie::Ancestor,
+                () => Tie::None,
+            };
+            found.push((tie, it, name.to_owned(), commit));
+        }
     }
-    let is_one_repository = found.iter().all(|(it, _)| it.remote.to_string() == found[0].0.remote.to_string());
-    if is_one_repository && found.iter().any(|(it, _)| it.is_base) {
-        found.retain(|(it, _)| it.is_base);
+    let Some(strongest) = found.iter().map(|(tie, ..)| *tie).max() else { return Ok(None) };
+    found.retain(|(tie, ..)| *tie == strongest);
+    let urls = BTreeSet::from_iter(found.iter().map(|(_, it, ..)| it.remote.to_string()));
+    let options = BTreeSet::from_iter(found.iter().map(|(_, it, name, _)| match urls.len() {
+        1 => format!("\n  --branch '{name}'"),
+        _ => format!("\n  --remote '{}' --branch '{name}'", it.remote),
+    }));
+    let (shown, listed) = (shorten(revision), String::from_iter(options.iter().take(MOST_CHOICES).cloned()));
+    match found.pop() {
+        _ if strongest == Tie::None => Err(format!(
+            "'{shown}' is of no branch that is served, so nothing was changed; to serve it anyway, give one of{listed}"
+        )),
+        Some((_, it, name, commit)) if options.len() == 1 => {
+            // The configuration does not hold the name of an environment's branch. This costs a few bytes for a pin.
+            let reference = if name == it.reference { it.reference } else { &*name.leak() };
+            Ok(Some((Branch { reference, ..it.clone() }, commit)))
+        }
+        _ => Err(format!("several branches have '{shown}', so nothing was changed; give one of{listed}")),
     }
-    if found.iter().any(|(it, _)| it.to_string() != found[0].0.to_string()) {
-        let all = Vec::from_iter(found.into_iter().map(|(it, _)| it));
-        return Err(format!("several remotes have '{}'; give one of{}", shorten(revision), choices(&all)));
-    }
-    Ok(found.pop())
 }
 
 pub fn describe_pin(Pin { url, reference, commit, user, .. }: &Pin) -> String {

@@ -30,9 +30,17 @@ impl Folder {
         text.lines().filter_map(read).collect()
     }
 
-    /// Leaves out those that say again what the last line of their branch says.
-    pub fn add_to_journal(&self, mut news: Vec<Served>) -> std::io::Result<()> {
+    pub fn has_journal(&self) -> bool {
+        self.0.join(FILE).exists()
+    }
+
+    /// Leaves out `news` that say again what the last line of their branch says. A commit that they have `replaced`
+    /// is added if its branch has no line, since it was then served from the start.
+    pub fn add_to_journal(&self, mut replaced: Vec<Served>, mut news: Vec<Served>) -> std::io::Result<()> {
         let mut lines = self.journal();
+        replaced.retain(|first| lines.iter().all(|old| old.reference != first.reference));
+        replaced.iter_mut().for_each(|first| first.time = lines.first().map_or(first.time, |oldest| oldest.time));
+        lines.splice(..0, replaced);
         news.retain(|new| {
             let last = lines.iter().rfind(|old| old.reference == new.reference);
             last.is_none_or(|last| (&last.commit, &last.reason) != (&new.commit, &new.reason))

@@ -5,7 +5,7 @@
 //! the failure. A mirror whose store is found damaged rings its alarm, and the poller then fetches it into a new store.
 //! What is served is the remote's newest refs, but for those that a pin or the gate rules otherwise.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -30,6 +30,8 @@ use crate::model::text::{hex, sanitize};
 use crate::util::metrics::{FETCHES, LIMIT_HITS};
 
 const PAUSE_AFTER_FAILED_REPACK: Duration = Duration::from_secs(600);
+/// Of the branches that the configuration does not name, so many get a line in a new journal.
+const MOST_FIRST_LINES: usize = 100;
 
 /// What all mirrors have in common.
 pub struct Shared {
@@ -74,11 +76,11 @@ struct State {
 }
 
 impl Mirror {
-    /// The folder is named after the URL without credentials, so that it outlives a change of password.
+    /// The folder is named after the URL without its login, so that it outlives a change of password.
     /// `namesakes` counts earlier remotes with that URL and those refspecs, and other settings.
     pub fn new(home: &Path, remote: Remote, namesakes: usize, shared: Arc<Shared>) -> Self {
         let refspecs = remote.refspecs.texts().join(" ");
-        let digest = openssl::sha::sha256(format!("{namesakes} {remote} {refspecs}").as_bytes());
+        let digest = openssl::sha::sha256(format!("{namesakes} {} {refspecs}", remote.without_login()).as_bytes());
         let folder = Folder(home.join(hex(&digest[..16])));
         let history = Mutex::new(folder.history());
         let (alarm, state, rulings) = Default::default();
@@ -307,17 +309,24 @@ impl Mirror {
         }
     }
 
-    /// A branch that the configuration does not name is noted from its first change on.
+    /// Tags, and the branches of a remote that has very many, are noted from their first change on.
     fn note_in_journal(&self, rulings: &Rulings, before: Option<&View>, view: &View) {
-        let has_changed = |name: &str| before.is_some_and(|before| before.commit(name) != view.commit(name));
-        let is_noted =
-            |name: &&str| rulings.named.iter().any(|it| it == name) || rulings.serves_others && has_changed(name);
-        let news = view.names().filter(is_noted).filter_map(|name| {
-            let (commit, reason) = (view.commit(name)?.to_string(), rulings.reason(name).unwrap_or_default());
+        let is_new = !self.folder.has_journal();
+        let line = |view: &View, name: &str, reason: Option<String>| {
+            let (commit, reason) = (view.commit(name)?.to_string(), reason.unwrap_or_default());
             Some(Served { time: SystemTime::now(), commit, reference: name.to_owned(), reason })
-        });
+        };
+        let has_changed = |name: &&str| before.is_some_and(|before| before.commit(name) != view.commit(name));
+        let mut others: Vec<_> = match is_new {
+            true => view.branches().map(|(name, _)| name).take(MOST_FIRST_LINES).collect(),
+            false => view.names().filter(has_changed).collect(),
+        };
+        let named = BTreeSet::from_iter(rulings.named.iter().map(String::as_str));
+        others.retain(|name| rulings.serves_others && !named.contains(name));
+        let replaced = others.iter().filter_map(|name| line(before.filter(|_| !is_new)?, name, None)).collect();
+        let news = others.iter().chain(&named).filter_map(|name| line(view, name, rulings.reason(name)));
         // A disk that refuses this refuses the record of what is served too, and that says so.
-        _ = self.folder.add_to_journal(news.collect());
+        _ = self.folder.add_to_journal(replaced, news.collect());
     }
 
     fn conclude(&self, error: Option<String>) {

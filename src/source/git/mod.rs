@@ -33,7 +33,7 @@ use tokio::time::timeout;
 
 pub use self::export::{Blob, Export, Item};
 pub use self::journal::Served;
-pub use self::refs::{Commit, View};
+pub use self::refs::{Commit, View, without_remote};
 pub use self::rulings::{Held, Pin, Ruling, RulingFiles, Rulings, Verdict};
 pub(super) use self::working_copy::check_out;
 
@@ -121,8 +121,9 @@ impl Mirrors {
             if mirrors.iter().all(|mirror| mirror.remote != *remote) {
                 let asked = remotes.iter().filter(|other| *other == remote).map(|other| other.interval);
                 intervals.push(asked.fold(remote.interval, Duration::min));
-                let is_namesake =
-                    |other: &Remote| other.to_string() == remote.to_string() && other.refspecs == remote.refspecs;
+                let is_namesake = |other: &Remote| {
+                    other.without_login() == remote.without_login() && other.refspecs == remote.refspecs
+                };
                 let namesakes = mirrors.iter().filter(|mirror| is_namesake(&mirror.remote)).count();
                 mirrors.push(Arc::new(Mirror::new(&home, remote.clone(), namesakes, shared.clone())));
             }

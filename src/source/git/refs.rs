@@ -81,7 +81,7 @@ impl View {
     pub fn revision(&self, text: &str, head: &str) -> Option<Commit> {
         let (start, steps) = text.split_at(text.find(['~', '^']).unwrap_or(text.len()));
         let without = |prefixes: &[&str]| prefixes.iter().find_map(|prefix| start.strip_prefix(prefix));
-        let branch = without(&["origin/", "refs/heads/", "refs/remotes/origin/"]).unwrap_or(start);
+        let branch = without_remote(start);
         let start = (self.commit(start))
             .or_else(|| self.commit(if branch == "HEAD" { head } else { branch }))
             .or_else(|| self.tag(without(&[TAGS, "tags/"])?))
@@ -91,6 +91,21 @@ impl View {
             Ok(found.and_then(|found| found.peel_to_commit()).ok().as_ref().map(Commit::of))
         };
         self.objects.with_repository(reach).ok()?
+    }
+
+    /// The branch or tag that a revision starts from, if it names one.
+    pub fn name_in<'t>(&self, revision: &'t str) -> Option<&'t str> {
+        let start = revision.split(['~', '^']).next()?;
+        [start, without_remote(start)].into_iter().find(|name| self.commit(name).is_some())
+    }
+
+    /// Whether `commit` is the newest of that branch or tag, or an ancestor of it.
+    pub fn leads_to(&self, name: &str, commit: Commit) -> bool {
+        let is_below = |tip: Commit| {
+            // A history that cannot be walked is no reason to fetch the mirror anew.
+            self.objects.with_repository(|it| Ok(it.graph_descendant_of(tip.id, commit.id).unwrap_or(false)))
+        };
+        self.commit(name).is_some_and(|tip| tip == commit || is_below(tip) == Ok(true))
     }
 
     /// `None` also if the mirror cannot be read.
@@ -103,7 +118,7 @@ impl View {
         let mut refs = others.refs.clone();
         match commit {
             Some(_) => refs.put(name, commit),
-            None => _ = refs.branches.remove(name).or_else(|| refs.tags.remove(name)),
+            None => refs.remove(name),
         }
         self.with_refs(refs)
     }
@@ -178,6 +193,11 @@ impl View {
     }
 }
 
+/// A branch's name without what a clone puts before it.
+pub fn without_remote(name: &str) -> &str {
+    ["origin/", "refs/heads/", "refs/remotes/origin/"].iter().find_map(|start| name.strip_prefix(start)).unwrap_or(name)
+}
+
 impl Commit {
     pub(super) fn of(commit: &git2::Commit<'_>) -> Self {
         Commit { id: commit.id(), tree: commit.tree_id() }
@@ -230,6 +250,11 @@ impl Refs {
         let is_tag = self.tags.contains_key(name) && !self.branches.contains_key(name);
         let kind = if is_tag { &mut self.tags } else { &mut self.branches };
         kind.extend(commit.map(|commit| (name.to_owned(), commit)));
+    }
+
+    /// A branch, or else a tag.
+    pub fn remove(&mut self, name: &str) {
+        _ = self.branches.remove(name).or_else(|| self.tags.remove(name));
     }
 
     pub fn came_from(&self, offer: &Offer) -> bool {

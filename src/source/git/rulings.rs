@@ -60,6 +60,8 @@ pub struct Rulings {
     pub pins: Vec<Pin>,
     /// `Some` while the gate is on. Before it has decided anything, this is empty.
     pub verdict: Option<Option<Verdict>>,
+    /// The gate tries new branches and tags too, since a minion may have had another commit in their place.
+    pub tries_new: bool,
     /// The branches and tags that the configuration names.
     pub named: Vec<String>,
     /// Whether others are served too, as environments.
@@ -121,6 +123,9 @@ impl RulingFiles {
             read => read.map_err(|error| error.to_string()),
         };
         let ruling = content.and_then(|content| match rmp_serde::from_slice(&content) {
+            Ok(Content { format: FORMAT, ruling: Ruling::Pin(pin) }) => {
+                Ok(Ruling::Pin(Pin { url: crate::config::git::without_credentials(&pin.url), ..pin }))
+            }
             Ok(Content { format: FORMAT, ruling }) => Ok(ruling),
             _ => Err(format!("it is damaged, or its format is not {FORMAT}")),
         });
@@ -129,9 +134,16 @@ impl RulingFiles {
 }
 
 impl Rulings {
-    /// Each branch or tag whose newest commit is held back.
+    /// Each branch or tag whose newest commit is held back, and not served by a pin all the same.
     pub fn held(&self) -> impl Iterator<Item = (&String, &Held)> {
-        self.verdict.iter().flatten().flat_map(|verdict| &verdict.held)
+        let is_pinned = |name: &str, held: &Held| {
+            self.pins.iter().any(|pin| pin.reference == name && held.commit.as_ref() == Some(&pin.commit))
+        };
+        self.verdict
+            .iter()
+            .flatten()
+            .flat_map(|verdict| &verdict.held)
+            .filter(move |(name, held)| !is_pinned(name, held))
     }
 
     /// The refs to serve, given the remote's `newest`. An error if a pin cannot be obeyed, since nothing else will do.
@@ -151,6 +163,13 @@ impl Rulings {
             }
             None => {}
         }
+        let is_untried = |name: &&str| match &self.verdict {
+            _ if !self.tries_new || self.pins.iter().any(|pin| pin.reference == *name) => false,
+            Some(Some(verdict)) => !verdict.approved.contains_key(*name),
+            Some(None) => served.is_some_and(|served| served.commit(name).is_none()),
+            None => false,
+        };
+        newest.names().filter(is_untried).for_each(|name| refs.remove(name));
         for Pin { url, reference, commit, .. } in &self.pins {
             let lack = || format!("{reference} of {url} is pinned to {commit}, which this master cannot fetch");
             refs.put(reference, Some(newest.find(commit).ok_or_else(lack)?));
