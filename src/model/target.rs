@@ -285,30 +285,63 @@ impl Expression<'_, '_> {
             Some(word) if OPERATORS.contains(&word) => {
                 malformed(&format!("'{word}' stands where a target is expected"))
             }
-            Some(word) => self.word(word),
+            Some(word) => {
+                let (kind, target, delimiter) = read_word(word, self.pillar_pattern)?;
+                self.subject.matches(kind, target, delimiter)
+            }
         }
     }
+}
 
-    fn word(&self, word: &str) -> Result<bool, Error> {
-        let kind = match word.as_bytes() {
-            [b'G', ..] => Kind::Grain(Pattern::Glob),
-            [b'P', ..] => Kind::Grain(Pattern::Regex),
-            [b'I', ..] => Kind::Pillar(self.pillar_pattern),
-            [b'J', ..] if self.pillar_pattern == Pattern::Exact => Kind::Pillar(Pattern::Exact),
-            [b'J', ..] => Kind::Pillar(Pattern::Regex),
-            [b'L', b'@', ..] => Kind::List,
-            [b'S', b'@', ..] => Kind::Subnet,
-            [b'E', b'@', ..] => Kind::Pcre,
-            [b'R', b'@', _, ..] => return Err(Error::Invalid("range targets (R@) are not supported".into())),
-            _ => return self.subject.matches(Kind::Glob, word, ":"),
-        };
-        let rest = &word[1..];
-        let (delimiter, after) = rest.split_at(rest.ceil_char_boundary(1));
-        let takes_delimiter = matches!(kind, Kind::Grain(_) | Kind::Pillar(_));
-        match after.strip_prefix('@') {
-            Some(target) if takes_delimiter && !target.is_empty() => self.subject.matches(kind, target, delimiter),
-            _ if delimiter == "@" && !after.is_empty() => self.subject.matches(kind, after, ":"),
-            _ => self.subject.matches(Kind::Glob, word, ":"),
+/// Finds a part of a target that no minion can match. Salt takes such a part for false, and says nothing.
+pub fn review(kind: Kind, target: &str, delimiter: &str, nodegroups: &Nodegroups) -> Result<(), Error> {
+    let invalid =
+        |problem: String| Err(Error::Invalid(format!("no minion can match '{}': {problem}", shorten(target))));
+    match kind {
+        Kind::Compound(pattern) => target.split_whitespace().try_for_each(|word| match word.strip_prefix("N@") {
+            Some(name) => review(Kind::Nodegroup, name, delimiter, nodegroups),
+            None => {
+                read_word(word, pattern).and_then(|(kind, text, delimiter)| review(kind, text, delimiter, nodegroups))
+            }
+        }),
+        Kind::Nodegroup if !nodegroups.contains_key(target) => Err(Error::Invalid(format!(
+            "there is no nodegroup '{}'{}",
+            shorten(target),
+            suggestion(target, nodegroups.keys())
+        ))),
+        Kind::Subnet if net::network(target).is_none() => invalid("it is not an address or a subnet".into()),
+        Kind::Grain(_) | Kind::Pillar(_) if !target.contains(delimiter) => {
+            invalid(format!("it needs a '{delimiter}' between the key and the value"))
         }
+        Kind::Grain(Pattern::Regex) | Kind::Pillar(Pattern::Regex) => {
+            let patterns = target.match_indices(delimiter).map(|(at, _)| target[at + delimiter.len()..].to_lowercase());
+            let faults: Option<Vec<_>> = patterns.map(|pattern| Regex::matches_start(&pattern, "").err()).collect();
+            faults.and_then(|faults| faults.into_iter().next()).map_or(Ok(()), invalid)
+        }
+        _ => Ok(()),
     }
+}
+
+/// The kind, the target and the delimiter of one word of a compound target.
+fn read_word(word: &str, pillar_pattern: Pattern) -> Result<(Kind, &str, &str), Error> {
+    let kind = match word.as_bytes() {
+        [b'G', ..] => Kind::Grain(Pattern::Glob),
+        [b'P', ..] => Kind::Grain(Pattern::Regex),
+        [b'I', ..] => Kind::Pillar(pillar_pattern),
+        [b'J', ..] if pillar_pattern == Pattern::Exact => Kind::Pillar(Pattern::Exact),
+        [b'J', ..] => Kind::Pillar(Pattern::Regex),
+        [b'L', b'@', ..] => Kind::List,
+        [b'S', b'@', ..] => Kind::Subnet,
+        [b'E', b'@', ..] => Kind::Pcre,
+        [b'R', b'@', _, ..] => return Err(Error::Invalid("range targets (R@) are not supported".into())),
+        _ => return Ok((Kind::Glob, word, ":")),
+    };
+    let rest = &word[1..];
+    let (delimiter, after) = rest.split_at(rest.ceil_char_boundary(1));
+    let takes_delimiter = matches!(kind, Kind::Grain(_) | Kind::Pillar(_));
+    Ok(match after.strip_prefix('@') {
+        Some(target) if takes_delimiter && !target.is_empty() => (kind, target, delimiter),
+        _ if delimiter == "@" && !after.is_empty() => (kind, after, ":"),
+        _ => (Kind::Glob, word, ":"),
+    })
 }

@@ -138,6 +138,11 @@ impl<'a> Run<'a> {
             _ if !gpg::may_hold_message(value) => {}
             Value::Dict(dict) => {
                 for (key, value) in dict.iter() {
+                    if let Some(armored) = key.as_str().filter(|key| gpg::has_message(key.as_bytes())) {
+                        let place = documents.iter().find_map(|document| document.place_of_message(armored));
+                        let cause = "a key is served as ciphertext, since a gpg stage opens only values";
+                        self.caution(Failure::new("gpg", cause).at_some(place));
+                    }
                     path.push(key);
                     self.find_ciphertext(value, path, documents);
                     path.pop();
@@ -145,7 +150,19 @@ impl<'a> Run<'a> {
             }
             Value::List(list) => list.iter().for_each(|item| self.find_ciphertext(item, path, documents)),
             Value::Str(text) => {
-                let key = || shorten(&path.iter().map(Value::to_string).collect::<Vec<_>>().join(":")).to_string();
+                let parts = || path.iter().map(|&part| gpg::value_without_ciphertext(self.arena, part).to_string());
+                let key = || shorten(&Vec::from_iter(parts()).join(":")).to_string();
+                if let Some((_, line)) = gpg::broken_message(text.as_bytes()) {
+                    let broken_in =
+                        |it: &Rc<Document<'a>>| Some(it.place_of(gpg::broken_message(it.text.as_bytes())?.0));
+                    let cause =
+                        format!("'{}' is served as ciphertext, since its PGP message has no {line} line", key());
+                    // Minions get it as Salt serves it. Where secrets are only examined, it is a damaged one.
+                    let kind =
+                        if self.evaluator.gpg_home.has_stand_ins() { Kind::Decrypt(key()) } else { Kind::Warning };
+                    let failure = Failure::new("gpg", cause).at_some(documents.iter().find_map(broken_in));
+                    return self.fail(SlsError::new(kind, failure));
+                }
                 let Some(message) = gpg::messages(text.as_bytes()).next() else {
                     if text.contains("-----BEGIN PGP MESSAGE-----") {
                         let cause =

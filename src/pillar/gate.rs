@@ -22,7 +22,7 @@ use crate::model::pack::Map;
 use crate::model::{Arena, MinionId};
 use crate::remotes::pins::describe_hold;
 use crate::sls::{Evaluator, RenderOptions};
-use crate::source::git::{Held, Ruling, Verdict, View};
+use crate::source::git::{Held, Ruling, Rulings, Verdict, View};
 use crate::store::Stores;
 use crate::store::pillar_errors::Report;
 
@@ -108,16 +108,17 @@ impl Gate {
         // A node that lacks an approved commit has fetched less than the last leader, and would go back.
         let (Ok(newest), false) = (mirrors.newest(remote), mirrors.lacks_ruled_commit(remote)) else { return Ok(()) };
         let served = mirrors.view(remote).unwrap_or_else(|_| newest.clone());
-        let known = mirrors.rulings(remote).verdict.flatten();
+        let Rulings { verdict: known, tries_new, .. } = mirrors.rulings(remote);
+        let known = known.flatten();
         let before = known.clone().unwrap_or_else(|| Verdict { approved: ids_of(&served), ..Verdict::default() });
         let changes = changes(&before, &newest);
         let mut verdict = before.clone();
         verdict.held.retain(|name, _| changes.iter().any(|(changed, _)| changed == name));
         for (name, id) in changes.into_iter().filter(|(name, id)| retries || !is_held(&before, name, id)) {
-            // A new branch has no old commit to stay in service.
-            let trial = before.approved.contains_key(&name).then(|| {
-                let [old, new] =
-                    [served.commit(&name), newest.commit(&name)].map(|commit| newest.with(&served, &name, commit));
+            // A pin may have a failing commit in service, which must not excuse the next.
+            let approved = before.approved.get(&name).and_then(|id| newest.find(id));
+            let trial = (approved.is_some() || tries_new).then(|| {
+                let [old, new] = [approved, newest.commit(&name)].map(|commit| newest.with(&served, &name, commit));
                 self.try_on_minions(remote, &name, [old, new], lane)
             });
             match trial.transpose()?.filter(|held| tolerance.is_exceeded(held.failing, held.rendered)) {
@@ -142,7 +143,7 @@ impl Gate {
         Ok(())
     }
 
-    /// `views` are those with the served commit of `name`, and with the new one.
+    /// `views` are those with the approved commit of `name`, and with the new one.
     fn try_on_minions(&self, remote: &Remote, name: &str, views: [Arc<View>; 2], lane: &Lane) -> Result<Held, String> {
         let mut rendered = 0;
         let mut failing = 0;
@@ -197,6 +198,7 @@ impl Gate {
 }
 
 /// The errors that the new commit causes. One that does not come back after a clean render of the old is no such error.
+/// The loss of a top file counts as one, since it takes a pillar away without any.
 fn new_errors(
     evaluator: &Evaluator,
     arena: &Arena,
@@ -207,10 +209,22 @@ fn new_errors(
     let [old, new] = views.each_ref().map(|view| {
         move || {
             let options = RenderOptions { views: vec![(remote.clone(), Ok(view.clone()))], ..RenderOptions::default() };
-            evaluator.render(arena, &minion.request(), &options).errors
+            let request = minion.request();
+            let rendered = evaluator.render(arena, &request, &options);
+            let lacking = Vec::from_iter(rendered.warnings.into_iter().filter(Report::lacks_top_file));
+            (rendered.errors, lacking, rendered.packed)
         }
     });
-    if new().is_empty() || !old().is_empty() { Vec::new() } else { new() }
+    let (errors, lacking, pillar) = new();
+    if errors.is_empty() && lacking.is_empty() {
+        return Vec::new();
+    }
+    match old() {
+        (old_errors, ..) if !old_errors.is_empty() => Vec::new(),
+        _ if !errors.is_empty() => new().0,
+        (_, old_lacking, old_pillar) if lacking.len() > old_lacking.len() && pillar != old_pillar => lacking,
+        _ => Vec::new(),
+    }
 }
 
 /// Whether the minion's pillar can depend on this branch or tag.

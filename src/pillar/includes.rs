@@ -9,12 +9,15 @@ use foldhash::{HashMap, HashSet};
 use super::top::{Section, Target, Top};
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Dict, Value, budget, glob, merge};
-use crate::render::{Document, Failure, Spot};
+use crate::render::{Document, Failure, MASK, Spot};
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::{Environment, File};
 use crate::sls::fault::{Kind, SlsError};
 use crate::sls::run::Run;
 use crate::sls::trace::Layer;
+
+pub(super) const MISSING_IN_SECRET: &str =
+    "there is no SLS of the name that a secret gives here; --show-secrets shows it";
 
 /// The files of one environment.
 struct Walk<'w, 'a> {
@@ -239,6 +242,9 @@ impl<'a> Walk<'_, 'a> {
     fn fail_at_name(&self, kind: Kind, sls: &str, cause: String) {
         let Some(((document, name), outer)) = self.chain.split_last() else { return };
         let stage = if outer.is_empty() { "top" } else { "include" };
+        let is_secret = self.run.is_secret(document, name);
+        let cause = if is_secret && kind == Kind::Missing { MISSING_IN_SECRET.into() } else { cause };
+        let sls = if is_secret { MASK } else { sls };
         let failure = document.blame(Failure::new(stage, cause), document.place_of_word(name));
         self.run.fail(SlsError::new(kind, chained(failure, outer)).about(&self.section.env, Some(sls)));
     }

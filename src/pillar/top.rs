@@ -7,7 +7,7 @@ use std::rc::Rc;
 use crate::model::lookup::Pattern;
 use crate::model::text::{parse_int, shorten, suggestion};
 use crate::model::{Dict, RelPath, Value, budget, target};
-use crate::render::{Document, Failure};
+use crate::render::{Document, Failure, FailureKind, MASK};
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::Environment;
 use crate::sls::fault::{Kind, SlsError};
@@ -112,6 +112,7 @@ impl<'a> Compilation<'_, 'a> {
         {
             let mut failure = Failure::new("top", "there is no such top file, so no SLS is read from these roots")
                 .in_file(&root.snapshot.location(path.as_str()));
+            failure.kind = FailureKind::NoTopFile;
             if let Some(spot) = failure.spot.as_mut() {
                 spot.origin = root.snapshot.origin().map(str::to_owned);
             }
@@ -134,13 +135,16 @@ impl<'a> Compilation<'_, 'a> {
         let mut documents = Vec::new();
         for name in names.iter().map(|name| self.run.arena.text(&name.to_string())) {
             let missing = || {
+                if self.run.is_secret(main, name) {
+                    return at_word(name, super::includes::MISSING_IN_SECRET.into());
+                }
                 let near = suggestion(name, environment.sls_names(self.run, "").unwrap_or_default());
                 at_word(name, format!("there is no top file '{}'{near}", shorten(name)))
             };
             let file = environment.read_sls(self.run, name).and_then(|file| file.ok_or_else(missing));
             match file.and_then(|file| self.render(environment, "", file, None)) {
                 Ok(document) => documents.push(document),
-                Err(failure) => fail(Some(name), failure),
+                Err(failure) => fail(Some(if self.run.is_secret(main, name) { MASK } else { name }), failure),
             }
         }
         for document in documents.iter().filter(|document| document.value.field("include").is_some()) {
@@ -246,10 +250,22 @@ impl<'a> Compilation<'_, 'a> {
 
 impl Target<'_> {
     pub fn test(&self, subject: &target::Subject<'_, '_>) -> Result<bool, target::Error> {
+        let (kind, text) = self.read()?;
+        subject.matches(kind, text, ":")
+    }
+
+    /// Also finds the parts that no minion can match, which `test` takes for false.
+    pub fn review(&self, subject: &target::Subject<'_, '_>) -> Result<(), target::Error> {
+        let (kind, text) = self.read()?;
+        target::review(kind, text, ":", subject.nodegroups)?;
+        self.test(subject).map(drop)
+    }
+
+    fn read(&self) -> Result<(target::Kind, &str), target::Error> {
         let named = |name: Value<'_>| target::Kind::named(&name.to_string());
         let kind = self.matcher.map_or(Ok(target::Kind::Compound(Pattern::Glob)), named)?;
         let not_text = || format!("YAML reads it as a {}; quote it", self.expression.type_name());
-        subject.matches(kind, self.expression.as_str().ok_or_else(|| target::Error::Malformed(not_text()))?, ":")
+        Ok((kind, self.expression.as_str().ok_or_else(|| target::Error::Malformed(not_text()))?))
     }
 
     pub fn blame(&self, cause: impl Into<String>) -> Failure {

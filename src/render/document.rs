@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Failure;
 use super::jinja::{Output, Place, SourceFile};
+use super::secrets::mask_quoted;
 use crate::model::{Dict, Value};
 use crate::yaml::KeyOffsets;
 
@@ -78,9 +79,10 @@ impl<'a> Document<'a> {
         })
     }
 
-    /// Points a failure at a place in this document, or else at its file.
+    /// Points a failure at a place in this document, or else at its file. What it quotes of a secret is hidden.
     pub fn blame(&self, failure: Failure, place: Option<Place<'_>>) -> Failure {
-        failure.in_file(self.file.name).at_some(place)
+        let cause = if self.tainted { mask_quoted(&failure.cause, self.file.text) } else { failure.cause };
+        Failure { cause, ..failure }.in_file(self.file.name).at_some(place)
     }
 
     pub(super) fn parser_failure(&self, stage: &'static str, problem: &str, offset: usize) -> Failure {

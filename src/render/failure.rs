@@ -31,6 +31,8 @@ pub enum FailureKind {
     MissingFile,
     /// A render that this one called for ran into a limit. The cause already says where.
     NestedAbort,
+    /// A set of roots has no top file.
+    NoTopFile,
     #[default]
     Other,
 }

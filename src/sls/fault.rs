@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::fmt;
 
 use crate::model::text::{WITHOUT_MASTER, sanitize};
-use crate::render::{Failure, Spot};
+use crate::render::{Failure, FailureKind, Spot};
 use crate::store::pillar_errors::{Place, Report};
 
 const NEEDS_MASTER: &str = "needs_master";
+const NO_TOP_FILE: &str = "no_top_file";
 
 /// An error or a warning of a render, with the SLS and the environment that it is about.
 #[derive(Clone, Debug)]
@@ -66,10 +67,11 @@ impl SlsError {
 
     pub fn report(self, safe_render_error: bool) -> Report {
         let message = self.message(safe_render_error);
+        let kind = if self.failure.kind == FailureKind::NoTopFile { NO_TOP_FILE } else { self.kind.name() };
         let Failure { stage, cause, spot, chain, excerpt, rendered, said, .. } = self.failure;
         Report {
             // Those words pass through templates as the text of an error, so nothing else tells this kind.
-            kind: if cause.contains(WITHOUT_MASTER) { NEEDS_MASTER } else { self.kind.name() }.into(),
+            kind: if cause.contains(WITHOUT_MASTER) { NEEDS_MASTER } else { kind }.into(),
             message,
             cause: said.iter().fold(cause, |cause, said| format!("{cause}; it said: {said}")),
             column: spot.as_ref().and_then(|spot| spot.column),
@@ -119,6 +121,10 @@ impl Report {
     /// Whether it is only a fleet's export that cannot tell what the master would have.
     pub fn needs_master(&self) -> bool {
         self.kind == NEEDS_MASTER
+    }
+
+    pub fn lacks_top_file(&self) -> bool {
+        self.kind == NO_TOP_FILE
     }
 
     /// `path:line: cause`, in one line.

@@ -40,7 +40,7 @@ pub struct Run<'a> {
     warnings: RefCell<Vec<SlsError>>,
     /// The remote and commit of each file that came from git.
     origins: RefCell<Vec<(&'a str, &'a str)>>,
-    /// Files that hold ciphertext and have no `gpg` stage.
+    /// Files that hold ciphertext and have no `gpg` stage, or a message that no stage can find.
     pub unopened: RefCell<Vec<Rc<Document<'a>>>>,
     /// Messages whose failure to decrypt has been reported.
     pub undecrypted: RefCell<Vec<&'a str>>,
@@ -193,9 +193,16 @@ impl<'a> Run<'a> {
     }
 
     pub fn note_document(&self, document: &Rc<Document<'a>>) {
-        if !document.decrypts && gpg::has_message(document.text.as_bytes()) {
+        let text = document.text.as_bytes();
+        if gpg::has_marker(text) && (!document.decrypts || gpg::broken_message(text).is_some()) {
             self.unopened.borrow_mut().push(document.clone());
         }
+    }
+
+    /// Whether a name in a document may come from a plaintext, so that no message may show it in any spelling.
+    pub fn is_secret(&self, document: &Document<'_>, name: &str) -> bool {
+        let is_hidden = !self.render_options.show_secrets && !document.file.text.contains(name);
+        is_hidden && (document.tainted || self.secrets.mask(name) != name)
     }
 
     /// For messages in the finished pillar; `kind` is the error if they must decrypt.

@@ -22,6 +22,12 @@ ERRORS = {
     "no mapping": ({"a.sls": "- 1\n"}, "a.sls:1", "must be a mapping"),
     "target": ({"a.sls": "", "top.sls": TOP + "  'web* and':\n    - a\n"}, "top.sls:4", "malformed"),
     "regex": ({"a.sls": "", "top.sls": TOP + "  'E@web(':\n    - a\n"}, "top.sls:4", ""),
+    "grain regex": ({"a.sls": "", "top.sls": TOP + "  'P@os:(': [a]\n"}, "top.sls:4", "no minion can match"),
+    "subnet": ({"a.sls": "", "top.sls": TOP + "  'a or S@1.2.3.999': [a]\n"}, "top.sls:4", "not an address"),
+    "no value": ({"a.sls": "", "top.sls": TOP + "  os: [match: grain, a]\n"}, "top.sls:4", "needs a ':'"),
+    "nodegroup": ({"a.sls": "", "top.sls": TOP + "  N@nope: [a]\n"}, "top.sls:4", "no nodegroup 'nope'"),
+    "load_yaml": ({"a.sls": "{% load_yaml as d %}\na: 1\n b: 2\n{% endload %}"}, "a.sls:3", "mapping values"),
+    "later import": ({"a.sls": "{% import 'm' as m %}\n{% import './no' as n %}", "m": ""}, "a.sls:2", "cannot find"),
     "sls": ({"aa.yaml": ""}, "top.sls:3", "there is no a.sls"),
     "include": ({"a/init.sls": "include:\n  - .gone\n"}, "a/init.sls:2", "there is no a/gone.sls"),
     "import": ({"a.sls": "\n{% from 'map.jinja' import x %}"}, "a.sls:2", "cannot find the file 'map.jinja'"),
@@ -55,6 +61,7 @@ SOUND = {
     "a.sls": text("""
         {% from 'macros.sls' import users, header %}
         {% import_yaml 'data/' ~ grains.site ~ '.yaml' as site %}
+        {% import_yaml './north.yaml' as beside_the_last_import %}
         {% include 'absent.jinja' ignore missing %}
         deep: {{ grains.nobody.has.this }}
         {% if grains.x %}
@@ -140,6 +147,18 @@ def test_ciphertext_must_have_a_stage_that_opens_it(site):
     site.config["ext_pillar"] = [{"gpg": {}}]
     site.write_config()
     assert lint(site, {"a.sls": secret}) == [{}, {}]
+
+
+def test_a_missing_name_within_a_secret_is_not_shown(site):
+    secret = site.gpg().encrypt("include: [hush.hush]")
+    site.start_master()
+    web = Peer(site, "web").enrolled()
+    for top in ("base: {nobody: [a]}", "base: {web: [a]}"):
+        write_files(site.pillar, {"top.sls": top, "a.sls": f"#!gpg|yaml\n{secret}"})
+        web.pillar()
+        told = [site.command("pillar", *words) for words in (["lint", "--out", "json"], ["explain", "web", "a"])]
+        assert "a secret gives" in told[0].stdout
+        assert "hush" not in site.log() + "".join(done.stdout + done.stderr for done in told)
 
 
 def test_known_minions_are_rendered_and_check_warns_of_the_rest(site):

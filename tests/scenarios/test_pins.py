@@ -87,6 +87,73 @@ def test_a_pin_holds_for_pillar_files_and_salts_tools_whatever_happens_to_the_re
     assert (web.pillar(), web.fetch("a.sls"), gauge(site, "git_pinned")) == ({"edition": 43}, "edition: 43", [0])
 
 
+def test_a_pin_is_for_the_branch_of_its_commit_and_the_gate_tries_new_branches(site):
+    repo = site.repo
+    shared = repo.commit({"top.sls": "{{ saltenv }}: {'*': [a]}"})
+    repo.git("checkout", "-qb", "dev")
+    first_of_dev = repo.commit({"a.sls": "edition: 10"})
+    site.config["saltern"]["hold_failing_pillar"] = 0
+    site.start_master(ext_pillar=[{"git": [{f"__env__ {repo.url}": [{"fallback": "master"}]}]}])
+    peers = {env: Peer(site, env).enrolled() for env in ("base", "dev", "qa")}
+
+    def editions():
+        return [peer.pillar(pillarenv=env).get("edition") for env, peer in peers.items()]
+
+    assert editions() == [1, 10, 1]
+    repo.commit({"a.sls": "edition: 11"})
+    update(site)
+    assert f"{first_of_dev:.8}  dev" in site.master_command("git", "log")
+    for words in ([first_of_dev], ["dev~1"], [first_of_dev, "--branch", "origin/dev"]):
+        assert " as dev of " in site.master_command("git", "pin", *words)
+        assert editions() == [1, 10, 1]
+        site.master_command("git", "unpin")
+    assert "several branches" in site.command("git", "pin", site.first).stderr
+    assert "of no branch" in site.command("git", "pin", first_of_dev, "--remote", "master").stderr
+    assert " as master of " in site.master_command("git", "pin", shared)
+    site.master_command("git", "pin", first_of_dev, "--branch", "master")
+    assert editions() == [10, 11, 10]
+    site.master_command("git", "unpin")
+
+    repo.git("checkout", "-qb", "qa")
+    repo.commit({"a.sls": "{{ nothing }}"})
+    assert "held back" in update(site).stderr and editions() == [1, 11, 1]
+    repo.commit({"a.sls": "edition: 20"})
+    update(site)
+    assert editions() == [1, 11, 20]
+
+
+def test_a_pin_follows_a_respelled_url_and_is_never_lost_in_silence(site):
+    edition(site.repo, 2)
+    only_branches = ["+refs/heads/*:refs/remotes/origin/*"]
+    site.start_master(fileserver_backend=["gitfs"], gitfs_remotes=[site.repo.url], gitfs_refspecs=only_branches)
+    web = Peer(site, "web").enrolled()
+    site.master_command("git", "pin", site.first)
+    assert site.master_command("git", "log").count("PINNED") == 1
+
+    def reload(url):
+        site.config.update(ext_pillar=[{"git": [f"master {url}"]}], gitfs_remotes=[], fileserver_backend=["roots"])
+        site.write_config()
+        return site.command("reload")
+
+    assert reload(f"{site.repo.url}/").returncode == 0 and web.pillar() == {"edition": 1}
+    moved_repo = site.git_repo("moved")
+    edition(moved_repo, 3)
+    assert "has no such remote" in reload(moved_repo.url).stderr and web.pillar() == {"edition": 1}
+    restart(site)
+    for told in (site.log(), site.command("check").stdout, site.command("git", "log").stderr):
+        assert "has no such remote" in told
+
+
+def test_no_part_of_a_login_or_a_token_in_a_url_is_shown(site):
+    place = f"127.0.0.1:{free_port()}"
+    urls = [f"https://ann:hush?hush@{place}/a.git", f"https://{place}/b.git?private_token=hush"]
+    site.start_master(ext_pillar=[{"git": [f"master {url}" for url in urls]}])
+    told = [site.command(*words) for words in (["fleet", "export"], ["git", "log"], ["status"])]
+    assert all(f"https://{place}/a.git" in done.stdout for done in told)
+    everything = [done.stdout + done.stderr for done in [*told, update(site)]]
+    assert "hush" not in "".join([*everything, site.log(), site.monitor.request("GET", "/metrics")[1]])
+
+
 def test_a_commit_that_breaks_a_pillar_is_held_until_a_good_one_comes(site):
     site.config["saltern"]["hold_failing_pillar"] = 0
     site.start_master()
@@ -104,9 +171,13 @@ def test_a_commit_that_breaks_a_pillar_is_held_until_a_good_one_comes(site):
     assert [web.pillar(), db.pillar(), gauge(site, "git_held")] == [{"edition": 1}, {"edition": 1}, [1]]
 
     site.master_command("git", "pin", bad)
-    assert web.pillar() == {"edition": 2}
+    assert web.pillar() == {"edition": 2} and "HELD" not in site.command("status").stdout
+    site.repo.commit({"a.sls": BREAKS_DB % 22})
+    update(site)
     site.master_command("git", "unpin")
     assert web.pillar() == {"edition": 1}
+    site.repo.commit({"top.sls": None})
+    assert "no such top file" in update(site).stderr and web.pillar() == {"edition": 1}
     edition(site.repo, 3)
     restart(site, web)
     until(web.pillar, {"edition": 3})

@@ -53,6 +53,10 @@ pub struct Link {
     pub is_computed: bool,
     pub is_certain: bool,
     pub may_be_missing: bool,
+    /// For a name that is relative to an unknown folder: it is missing only if no path ends so.
+    pub ending: Option<String>,
+    /// No message may show the names.
+    pub is_secret: bool,
     /// The place, without a cause.
     pub failure: Failure,
 }
@@ -118,6 +122,10 @@ impl<'a> Examiner<'_, 'a> {
         let mut examined = self.gathered(verdict.loaded, verdict.faults);
         if is_imported || !can_be_followed {
             examined.faults.extend(self.damaged_messages(source).map(|failure| (self.report(failure), true)));
+        }
+        for (text, is_certain) in outline.iter().flat_map(|outline| outline.literal_yaml()) {
+            let failure = Document::of_output(source, text).load_yaml(self.run.arena, false).err();
+            examined.faults.extend(failure.map(|it| (self.report(Failure { stage: "jinja", ..it }), is_certain)));
         }
         let folder = self.file.relative.rsplit_once('/').map_or("", |(folder, _)| folder);
         let imports = outline.map(|outline| outline.imports(Some(folder).filter(|it| !is_imported && !it.is_empty())));
@@ -202,12 +210,8 @@ impl<'a> Examiner<'_, 'a> {
     fn read_top(&self, document: &Rc<Document<'a>>, content: &mut Content) {
         let included = document.value.field("include").and_then(Value::as_items).unwrap_or_default();
         let link = |name: &str, role, env, stage| {
-            Link::to(
-                vec![name.into()],
-                role,
-                env,
-                document.blame(Failure::new(stage, ""), document.place_of_word(name)),
-            )
+            let failure = document.blame(Failure::new(stage, ""), document.place_of_word(name));
+            Link { is_secret: self.run.is_secret(document, name), ..Link::to(vec![name.into()], role, env, failure) }
         };
         content.links.extend(included.iter().filter_map(|name| Some(link(name.as_str()?, Role::Top, None, "top"))));
         let mut top = Top::default();
@@ -236,7 +240,7 @@ impl<'a> Examiner<'_, 'a> {
         let is_guess = self.run.config.detached.is_some_and(|detached| detached.is_guess);
         let is_unknown = holes_as_glob(&written).is_some()
             || is_guess && (written.contains("N@") || written.ends_with(" nodegroup"));
-        match target.test(&self.compilation.subject()).err().filter(|_| !is_unknown)? {
+        match target.review(&self.compilation.subject()).err().filter(|_| !is_unknown)? {
             error @ target::Error::Malformed(_) => Some(format!("{error}; it never matches")),
             error => Some(error.to_string()),
         }
@@ -255,7 +259,8 @@ impl<'a> Examiner<'_, 'a> {
                 for name in entries.iter().filter_map(|entry| Some(Include::read(entry, &mut None)?.name)) {
                     let names = includes::meanings(self.sls, self.file, name).into();
                     let failure = document.blame(Failure::new("include", ""), document.place_of_word(name));
-                    content.links.push(Link::to(names, Role::Sls, None, failure));
+                    let is_secret = run.is_secret(document, name);
+                    content.links.push(Link { is_secret, ..Link::to(names, Role::Sls, None, failure) });
                 }
             }
             Some(other) if is_as_written => {
@@ -274,13 +279,21 @@ impl<'a> Examiner<'_, 'a> {
         run.warn_of_ciphertext(data);
         // The file may be included below a key that `decrypt_pillar` names.
         let kind = if run.config.pillar.decrypt_paths.is_empty() { Kind::Render } else { Kind::Warning };
+        let is_broken = gpg::broken_message(document.text.as_bytes()).is_some();
+        let kind = if is_broken { Kind::Render } else { kind };
         content.faults.extend(run.take_faults().into_iter().map(|fault| about(kind.clone(), fault.failure)));
         run.undecrypted.take();
     }
 
     /// For a file whose messages some other file's stage may open.
     fn damaged_messages(&self, source: SourceFile<'a>) -> impl Iterator<Item = Failure> {
-        gpg::messages(source.text.as_bytes()).filter_map(move |span| {
+        let broken = gpg::broken_message(source.text.as_bytes()).and_then(|(at, lack)| {
+            let before = &source.text[..at];
+            let is_plain = !before.rsplit('\n').next()?.contains(['{', '#', '\'', '"']);
+            let place = Place { file: source, line: before.matches('\n').count() as u32 + 1 };
+            is_plain.then(|| Failure::new("gpg", format!("this PGP message has no {lack} line")).at(place))
+        });
+        let whole = gpg::messages(source.text.as_bytes()).filter_map(move |span| {
             let (before, armored) = (&source.text[..span.start], &source.text[span]);
             let is_plain = !armored.contains(['{', '#', '\'', '"']) && armored.len() > 128;
             let error = gpg::open(self.run.key_ring(), armored.as_bytes(), self.run.config.limits.secret_bytes)
@@ -288,19 +301,20 @@ impl<'a> Examiner<'_, 'a> {
                 .filter(|_| is_plain)?;
             let line = before.matches('\n').count() as u32 + 1;
             Some(Failure::new("gpg", error.to_string()).at(Place { file: source, line }))
-        })
+        });
+        whole.chain(broken)
     }
 
     /// What a relative name starts from moves with each import, so it is known only for the first.
     fn link_of(&self, import: Import<'a>, folder: &str, is_for_sls: bool, knows_folder: bool) -> Option<Link> {
         let Import { name, place, is_certain, may_be_missing, is_yaml } = import;
         let is_relative = matches!(name.split('/').next(), Some("." | ".."));
+        let ending = (is_relative && !knows_folder).then(|| normalize_path(&name).trim_start_matches("../").to_owned());
         let path = normalize_path(&if is_relative { format!("./{folder}/{name}") } else { name });
         let role = if is_yaml { Role::Yaml { is_for_sls } } else { Role::Template { is_for_sls } };
-        let may_be_missing = may_be_missing || is_relative && !knows_folder;
         let is_computed = path.contains('*');
         let link = Link::to(vec![path.clone()], role, None, Failure::new("jinja", "").at(place));
-        (!path.starts_with('/')).then_some(Link { is_certain, may_be_missing, is_computed, ..link })
+        (!path.starts_with('/')).then_some(Link { is_certain, may_be_missing, is_computed, ending, ..link })
     }
 }
 
@@ -308,7 +322,17 @@ impl Link {
     fn to(names: Vec<String>, role: Role, env: Option<String>, failure: Failure) -> Link {
         let is_computed = names.iter().any(|name| holes_as_glob(name).is_some());
         let names = names.into_iter().map(|name| holes_as_glob(&name).unwrap_or(name)).collect();
-        Link { names, role, env, is_computed, is_certain: true, may_be_missing: false, failure }
+        Link {
+            names,
+            role,
+            env,
+            is_computed,
+            is_certain: true,
+            may_be_missing: false,
+            ending: None,
+            is_secret: false,
+            failure,
+        }
     }
 
     fn key(&self) -> (Vec<String>, Option<String>) {

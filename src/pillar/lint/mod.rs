@@ -5,14 +5,16 @@ mod file;
 mod sketches;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::Path;
 
 use self::file::{Examined, Link, Role};
+use super::includes::MISSING_IN_SECRET;
 use super::sources::Sources;
 use crate::config::roots::ANY_ENV;
 use crate::config::sources::Source;
 use crate::model::text::{shorten, suggestion};
 use crate::model::{Arena, MinionId, RelPath, glob};
-use crate::render::Failure;
+use crate::render::{Failure, MASK};
 use crate::sls::compilation::Compilation;
 use crate::sls::environment::{Environment, Root, paths_of};
 use crate::sls::fault::{Kind, SlsError};
@@ -253,7 +255,9 @@ impl Walk<'_> {
             for (report, is_certain) in &examined.faults {
                 survey.add(report.clone(), *is_certain && *reach == Reach::Yes);
             }
-            for link in examined.links.iter().filter(|link| !link.may_be_missing) {
+            let paths = || self.trees[visit.tree].files.keys();
+            let is_anywhere = |ending: &String| paths().any(|path| Path::new(path).ends_with(ending));
+            for link in examined.links.iter().filter(|it| !it.may_be_missing && !it.ending.iter().any(is_anywhere)) {
                 if self.resolve(visit, link).0.is_some_and(|found| found.is_empty()) {
                     survey.add(self.missing(visit, link), link.is_certain && *reach == Reach::Yes);
                 }
@@ -271,6 +275,7 @@ impl Walk<'_> {
         let name = link.names.last().map_or("", String::as_str);
         let stem = shorten(&name.replace('.', "/"));
         let (kind, cause) = match link.role {
+            _ if link.is_secret => (Kind::Missing, MISSING_IN_SECRET.into()),
             Role::Sls | Role::Top if glob::has_magic(name) => {
                 (Kind::Missing, format!("no SLS matches '{}'", shorten(name)))
             }
@@ -284,7 +289,7 @@ impl Walk<'_> {
             ),
         };
         let env = link.env.as_deref().unwrap_or(&tree.environment.name);
-        let sls = Some(name).filter(|_| kind == Kind::Missing);
+        let sls = Some(if link.is_secret { MASK } else { name }).filter(|_| kind == Kind::Missing);
         let mut failure = Failure { cause, ..link.failure.clone() };
         failure.spot.iter_mut().for_each(|spot| spot.origin = tree.place(&from.path).source);
         SlsError::new(kind, failure).about(env, sls).report(false)

@@ -30,6 +30,11 @@ pub const BEGIN: &[u8] = b"-----BEGIN PGP MESSAGE-----";
 pub const END: &[u8] = b"-----END PGP MESSAGE-----";
 static FIND_BEGIN: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(BEGIN));
 static FIND_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(END));
+/// What is left of a BEGIN or an END line whose dashes are damaged.
+const MARKER: &str = " PGP MESSAGE";
+static FIND_MARKER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(MARKER));
+/// A whole line of armor is at most so far from a marker, even with headers or a deep indent between them.
+const NEAR_BYTES: usize = 400;
 
 /// Why a message was not decrypted.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -91,6 +96,26 @@ pub fn mentions_message(text: &[u8]) -> bool {
     FIND_BEGIN.find(text).or_else(|| FIND_END.find(text)).is_some()
 }
 
+/// Whether it has what may be a BEGIN or an END line, even a damaged one.
+pub fn has_marker(text: &[u8]) -> bool {
+    FIND_MARKER.find(text).is_some()
+}
+
+/// Where armor stands that lacks a sound BEGIN or END line, so that no stage takes it for a message, and what it lacks.
+pub fn broken_message(text: &[u8]) -> Option<(usize, &'static str)> {
+    let starts = [0].into_iter().chain(messages(text).map(|span| span.end));
+    let ends = messages(text).map(|span| span.start).chain([text.len()]);
+    starts.zip(ends).find_map(|(start, end)| {
+        let gap = &text[start..end];
+        let is_beside_armor = |&at: &usize| match &gap[..at] {
+            before if before.ends_with(b"BEGIN") => stand_in::has_armor(&gap[at..gap.len().min(at + NEAR_BYTES)]),
+            before => before.ends_with(b"END") && stand_in::has_armor(&before[at.saturating_sub(NEAR_BYTES)..]),
+        };
+        let at = FIND_MARKER.find_iter(gap).find(is_beside_armor)?;
+        Some((start + at, if FIND_BEGIN.find(gap).is_some() { "END" } else { "BEGIN" }))
+    })
+}
+
 /// One message's plaintext, or its stand-in if the ring gives those.
 pub fn open(ring: &KeyRing, armored: &[u8], limit: usize) -> Result<Secret, Error> {
     match ring.stand_ins() {
@@ -103,12 +128,12 @@ fn packets_of(armored: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
     armor::decode(&with_real_newlines(armored), BEGIN).map_err(Error::Armor)
 }
 
-/// Whether any text in `value` has the start of a message, as far as that shows without unfolding it.
+/// Whether any text in `value` has a part of a message, as far as that shows without unfolding it.
 pub fn may_hold_message(value: Value<'_>) -> bool {
     match (value, value.folded()) {
-        (_, Some(folded)) => FIND_BEGIN.find(folded.bytes).is_some(),
+        (_, Some(folded)) => has_marker(folded.bytes),
         (Value::Dict(_) | Value::List(_), None) => true,
-        _ => value.as_bytes().is_some_and(|text| FIND_BEGIN.find(text).is_some()),
+        _ => value.as_bytes().is_some_and(has_marker),
     }
 }
 

@@ -1,5 +1,7 @@
 //! What can be told of a message without its key, and the words that stand for it where it is not decrypted.
 
+use std::ops::Range;
+
 use openssl::sha::sha256;
 use sequoia_openpgp::packet::Tag;
 use sequoia_openpgp::parse::{Dearmor, PacketParserBuilder, PacketParserResult, Parse};
@@ -60,7 +62,7 @@ pub(super) fn for_secret(keys: Option<&[String]>, armored: &[u8]) -> Result<Secr
 
 /// For an error's text, which may quote a message or one of its lines.
 pub fn text_without_ciphertext(text: &str) -> String {
-    let is_digit = |c: char| c.is_ascii_alphanumeric() || c == '+' || c == '/';
+    let is_digit = |c: char| u8::try_from(c).is_ok_and(is_digit);
     let text = with_stand_ins(text).replace(str::from_utf8(super::BEGIN).unwrap_or_default(), "(a PGP message)");
     let runs = text.split_inclusive(|c| !is_digit(c)).map(|run| match run.trim_end_matches(|c| !is_digit(c)) {
         digits if digits.len() >= LEAST_DIGITS_HIDDEN && !digits.starts_with('/') => run.replacen(digits, "...", 1),
@@ -75,15 +77,48 @@ pub fn value_without_ciphertext<'a>(arena: &'a Arena, value: Value<'a>) -> Value
     match value {
         _ if !super::may_hold_message(value) => value,
         Value::Dict(dict) => {
-            arena.dict(dict.iter().map(|(key, value)| (key, value_without_ciphertext(arena, value)))).into()
+            let hidden = |value| value_without_ciphertext(arena, value);
+            arena.dict(dict.iter().map(|(key, value)| (hidden(key), hidden(value)))).into()
         }
-        Value::List(list) => arena.list(list.iter().map(|item| value_without_ciphertext(arena, item))),
-        Value::Str(text) => match with_stand_ins(text).split_once(str::from_utf8(super::BEGIN).unwrap_or_default()) {
-            Some((before, unended)) => arena.str(format!("{before}{}", word("ciphertext", unended.as_bytes()))),
-            None => arena.str(with_stand_ins(text)),
-        },
-        other => other,
+        Value::List(list) => {
+            // A template may have split a message into its lines.
+            let is_split =
+                list.iter().filter_map(Value::as_str).any(|item| remains_in(&with_stand_ins(item)).is_some());
+            let is_armor = |line: &str| !line.is_empty() && line.bytes().all(|it| is_digit(it) || it == b'=');
+            arena.list(list.iter().map(|item| match item.as_str().map(str::trim) {
+                Some(line) if is_split && is_armor(line) => arena.str(word("ciphertext", line.as_bytes())),
+                _ => value_without_ciphertext(arena, item),
+            }))
+        }
+        other => {
+            let mut text = with_stand_ins(&String::from_utf8_lossy(other.as_bytes().unwrap_or_default()));
+            if let Some(span) = remains_in(&text) {
+                text.replace_range(span.clone(), &word("ciphertext", text[span].as_bytes()));
+            }
+            arena.str(text)
+        }
     }
+}
+
+/// Whether it has as many digits in a row as a line of armor.
+pub(super) fn has_armor(text: &[u8]) -> bool {
+    text.split(|&byte| !is_digit(byte)).any(|run| run.len() >= LEAST_DIGITS_HIDDEN)
+}
+
+/// All that may be of a message, in a text that has no whole one.
+fn remains_in(text: &str) -> Option<Range<usize>> {
+    let [begin, end] = ["BEGIN", "END"].map(|word| format!("{word}{}", super::MARKER));
+    let (first, last) = (text.find(&begin), text.rfind(&end));
+    let is_marked = super::mentions_message(text.as_bytes()) || super::broken_message(text.as_bytes()).is_some();
+    let start = first.filter(|&first| text.find(&end).is_none_or(|end| first < end));
+    let stop = last.filter(|&last| text.rfind(&begin).is_none_or(|begin| begin < last));
+    let start = start.map_or(0, |at| text[..at].trim_end_matches('-').len());
+    let stop = text.len() - stop.map_or(0, |at| text[at + end.len()..].trim_start_matches('-').len());
+    is_marked.then_some(start..stop)
+}
+
+fn is_digit(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'+' || byte == b'/'
 }
 
 fn with_stand_ins(text: &str) -> String {

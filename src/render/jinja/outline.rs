@@ -66,6 +66,35 @@ impl<'a> Outline<'a> {
         imports
     }
 
+    /// The text of each `load_yaml` block that has only text, with whether it is loaded whenever the template runs.
+    pub fn literal_yaml(&self) -> Vec<(Output<'a>, bool)> {
+        let mut found = Vec::new();
+        self.gather_literal_yaml(&self.template.root.scope.body, true, &mut found);
+        found
+    }
+
+    fn gather_literal_yaml(&self, body: &'a [Statement], is_certain: bool, found: &mut Vec<(Output<'a>, bool)>) {
+        let _level = budget::descend();
+        for action in body.iter().map(|statement| &statement.action) {
+            if let Action::SetBlock(_, scope, steps) = action
+                && steps.first().is_some_and(|step| &*step.name == "load_yaml")
+                && scope.body.iter().all(|inner| matches!(inner.action, Action::Text(_)))
+            {
+                let mut buffer = Buffer::default();
+                for Statement { line, action } in scope.body.iter() {
+                    if let Action::Text(text) = action {
+                        buffer.write(self.origin, *line, Maker::Author, |out| out.push_str(text));
+                    }
+                }
+                found.push((buffer.take_from(0, self.arena, self.origin), is_certain));
+            }
+            for inner in bodies(action) {
+                let is_always = always_run(action).is_some_and(|always| std::ptr::eq(always, inner));
+                self.gather_literal_yaml(inner, is_certain && is_always, found);
+            }
+        }
+    }
+
     /// Outer ones first.
     pub fn branches(&self) -> Vec<Branch<'a>> {
         let mut found = Vec::new();
