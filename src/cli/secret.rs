@@ -125,9 +125,12 @@ fn read_secret() -> Result<Zeroizing<Vec<u8>>, String> {
 fn list(dir: Option<&Path>, arguments: &Arguments, config_path: Option<&Path>) -> Result<u8, String> {
     let (home, limits) = arguments.keys(config_path)?;
     let ring = home.key_ring();
-    let trees: Vec<Arc<dyn Snapshot>> = match dir {
-        Some(dir) => vec![Checkout::open(dir, &limits)?.tree(Path::new(""))],
-        None => inspector(Arc::new(load(config_path)?), Given::default(), false)?.served_trees(warn)?,
+    let (trees, unsearched): (Vec<Arc<dyn Snapshot>>, _) = match dir {
+        Some(dir) => (vec![Checkout::open(dir, &limits)?.tree(Path::new(""))], Vec::new()),
+        None => {
+            let inspector = inspector(Arc::new(load(config_path)?), Given::default(), false)?;
+            (inspector.served_trees(warn)?, inspector.unsearchable_sources())
+        }
     };
     ring.problems().iter().for_each(|problem| warn(problem));
     let mut all = Vec::new();
@@ -146,13 +149,16 @@ fn list(dir: Option<&Path>, arguments: &Arguments, config_path: Option<&Path>) -
     };
     let as_text = || {
         let total = format!("{}; the key ring opens {}.\n", counted(all.len(), "secret"), all.len() - closed);
-        all.iter().map(line).chain([total]).collect()
+        let unsearched = unsearched.iter().map(|source| format!("NOT SEARCHED: {}\n", sanitize(source)));
+        all.iter().map(line).chain(unsearched).chain([total]).collect()
     };
     let entry = |secret: &Listed| {
         let map = Map::new().with_fields(&secret.place).with("recipients", &secret.recipients[..]);
         map.with("opens", secret.problem.is_none()).with("cause", &secret.problem)
     };
-    arguments.out.print(as_text, || Map::new().with("secrets", &Vec::from_iter(all.iter().map(entry))[..]))?;
+    let as_json =
+        || Map::new().with("secrets", &Vec::from_iter(all.iter().map(entry))[..]).with("not_searched", &unsearched[..]);
+    arguments.out.print(as_text, as_json)?;
     Ok((closed > 0).into())
 }
 

@@ -1,5 +1,7 @@
 //! The entries of `ext_pillar`.
 
+use std::path::Path;
+
 use super::barred::{Barred, Kind};
 use super::git::PillarRemote;
 use super::reader::{Reader, as_entries, as_texts};
@@ -130,6 +132,18 @@ impl Source {
     }
 }
 
+impl Source {
+    /// The directories of the master that it reads, as far as the configuration tells. They may hold `__env__`.
+    pub fn folders(&self) -> Vec<&Path> {
+        match self {
+            Source::Stack(stack) => stack.all_configs().filter_map(|config| Path::new(config).parent()).collect(),
+            // A relative one lies within the roots.
+            Source::FileTree(tree) => Vec::from_iter(Some(Path::new(&tree.root_dir)).filter(|it| it.is_absolute())),
+            _ => Vec::new(),
+        }
+    }
+}
+
 impl FileTree {
     const PARAMETERS: [&str; 8] = [
         "root_dir",
@@ -165,6 +179,11 @@ impl FileTree {
 }
 
 impl Stack {
+    pub fn all_configs(&self) -> impl Iterator<Item = &String> {
+        let chosen = self.choices.iter().flat_map(|choice| &choice.configs).flat_map(|(_, paths)| paths);
+        self.configs.iter().chain(chosen)
+    }
+
     fn read(reader: &Reader<'_, '_>, options: Value<'_>) -> Self {
         let paths = |name: &str, value: Value<'_>| {
             let paths = as_texts(value).filter(|_| !value.is_none());

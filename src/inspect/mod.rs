@@ -15,9 +15,10 @@ mod releases;
 pub mod secrets;
 pub mod status;
 mod swap;
+mod unseen;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -27,6 +28,7 @@ pub use self::swap::Proposal;
 use super::python::Python;
 use crate::config::git::Remote;
 use crate::config::roots::ANY_ENV;
+use crate::config::sources::Source;
 use crate::config::{Config, Diagnostic};
 use crate::fileserver::Files;
 use crate::fileserver::root_watch::RootWatch;
@@ -94,21 +96,46 @@ impl Inspector {
     pub fn render_options(&self, proposal: Proposal<'_>, stale: impl Fn(&str)) -> Result<RenderOptions, String> {
         let views = self.current_views(stale);
         let swap = self.swap(proposal, &views)?.map(|named| named.swap);
+        swap.iter().try_for_each(|swap| self.demand_top_file(swap))?;
         Ok(RenderOptions { show_secrets: self.show_secrets, views, swap, ..RenderOptions::default() })
     }
 
-    /// Each of `pillar_roots`, and each remote's usual commit.
+    /// The sources that may give secrets which are in none of [`Inspector::served_trees`], each with the reason.
+    pub fn unsearchable_sources(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for entry in &self.evaluator.config.pillar.sources {
+            let mut note = |reason: String| found.push(format!("ext_pillar: {}: {reason}", entry.name));
+            for folder in entry.source.folders().into_iter().map(above_env).filter(|folder| !folder.is_dir()) {
+                note(format!("there is no directory {}", folder.display()));
+            }
+            match &entry.source {
+                Source::Python => note("it runs in Python".into()),
+                Source::CmdYaml(_) | Source::CmdJson(_) => note("it runs a command".into()),
+                Source::Stack(stack) => {
+                    let leads_out = |line: &str| {
+                        line.trim_start_matches([' ', '-', '"', '\'']).starts_with('/') || line.contains("../")
+                    };
+                    let has_such =
+                        |path: &&String| std::fs::read_to_string(path).is_ok_and(|it| it.lines().any(leads_out));
+                    stack
+                        .all_configs()
+                        .filter(has_such)
+                        .for_each(|it| note(format!("{it} names files outside its directory")));
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    /// Each of `pillar_roots`, the directories of `stack` and `file_tree`, and the commits of each remote.
     pub fn served_trees(&self, stale: impl Fn(&str)) -> Result<Vec<Arc<dyn Snapshot>>, String> {
         let config = &self.evaluator.config;
         let views = self.current_views(stale);
         let mut trees: Vec<Arc<dyn Snapshot>> = Vec::new();
-        let roots = config
-            .pillar
-            .roots
-            .all()
-            .map(|root| root.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect());
-        for root in BTreeSet::<PathBuf>::from_iter(roots) {
-            trees.push(Arc::new(Directory::new(root, true, &config.limits)));
+        let roots = BTreeSet::from_iter(folders_read(config).map(above_env));
+        for root in roots.iter().filter(|root| !root.ancestors().skip(1).any(|above| roots.contains(above))) {
+            trees.push(Arc::new(Directory::new(root.clone(), true, &config.limits)));
         }
         for entry in config.pillar.git_entries() {
             let Some((_, view)) = views.iter().find(|(remote, _)| *remote == entry.remote) else { continue };
@@ -231,6 +258,17 @@ impl Inspector {
         skipped.sort();
         Ok(skipped)
     }
+}
+
+/// The directories of the master that pillar comes from. They may hold `__env__`.
+fn folders_read(config: &Config) -> impl Iterator<Item = &Path> {
+    let of_sources = config.pillar.sources.iter().flat_map(|entry| entry.source.folders());
+    config.pillar.roots.all().map(PathBuf::as_path).chain(of_sources.filter(|folder| folder.is_absolute()))
+}
+
+/// The part of a path that is the same for every environment.
+fn above_env(path: &Path) -> PathBuf {
+    path.iter().take_while(|part| !part.to_string_lossy().contains(ANY_ENV)).collect()
 }
 
 /// Gathers the minions that have the same fault.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Inspector;
 use crate::config::git::PillarRemote;
 use crate::config::roots::ANY_ENV;
+use crate::model::RelPath;
 use crate::model::text::shorten;
 use crate::sls::Views;
 use crate::sls::swap::{Replaced, Replacement, Swap};
@@ -68,6 +69,58 @@ impl Inspector {
             }
         };
         Ok(Some(NamedSwap { swap: Swap { replaced, replacement }, served, proposed }))
+    }
+
+    /// A working copy without a top file gives no minion anything, so whatever is said of it would be empty. It may
+    /// lack one only if it can lend its files to another tree, and has none in another place.
+    pub(super) fn demand_top_file(&self, swap: &Swap) -> Result<(), String> {
+        let config = &self.evaluator.config;
+        let (Replacement::Directory(checkout), top) = (&swap.replacement, &config.pillar.state_top) else {
+            return Ok(());
+        };
+        let folders = self.folders_in_checkout(swap, config.pillar.roots.all().map(PathBuf::as_path));
+        let tops = Vec::from_iter(folders.iter().map(|folder| checkout.path().join(folder).join(top)));
+        let is_mounted = self.replaced_entries(swap).any(|entry| entry.mountpoint.is_some());
+        let Some(wanted) = tops.first().filter(|_| !is_mounted && !tops.iter().any(|top| top.is_file())) else {
+            return Ok(());
+        };
+        let files = checkout.tree(Path::new("")).files().unwrap_or_default();
+        let elsewhere = files.iter().map(RelPath::as_str).filter(|path| Path::new(path).ends_with(top));
+        let may_lend = match &swap.replaced {
+            _ if config.detached.is_some_and(|detached| detached.is_guess) => true,
+            Replaced::Remote { .. } => config.pillar.git_entries().count() > self.replaced_entries(swap).count(),
+            Replaced::Folders(_) => super::folders_read(config).count() > folders.len(),
+        };
+        let lack =
+            format!("there is no top file {}, so no minion would get anything from this checkout", wanted.display());
+        match elsewhere.min_by_key(|path| path.len()) {
+            Some(other) => Err(format!("{lack}; it has {other}, so --dir may be at the wrong level")),
+            None if may_lend => Ok(()),
+            None => Err(lack),
+        }
+    }
+
+    /// Where a working copy has the roots of the remote that it stands for, or else these directories of the master.
+    pub(super) fn folders_in_checkout<'p>(
+        &self,
+        swap: &Swap,
+        of_master: impl Iterator<Item = &'p Path>,
+    ) -> BTreeSet<PathBuf> {
+        let roots = self.replaced_entries(swap).map(|entry| entry.root.as_ref().map_or("", RelPath::as_str).into());
+        let of_each_env = |path: &Path| {
+            let above = swap.in_checkout(&super::above_env(path)).map(|(checkout, below)| checkout.path().join(below));
+            let entries = above.filter(|_| super::above_env(path) != path).and_then(|above| above.read_dir().ok());
+            let envs = entries.into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+            let paths = envs.chain(["base".into()]).map(|env| path.to_string_lossy().replace(ANY_ENV, &env));
+            Vec::from_iter(paths.filter_map(|path| Some(swap.in_checkout(Path::new(&path))?.1)))
+        };
+        roots.chain(of_master.flat_map(of_each_env)).collect()
+    }
+
+    fn replaced_entries(&self, swap: &Swap) -> impl Iterator<Item = &PillarRemote> {
+        self.evaluator.config.pillar.git_entries().filter(move |it| {
+            matches!(&swap.replaced, Replaced::Remote { url, branch } if (&it.remote.url, &it.branch) == (url, branch))
+        })
     }
 
     fn remote(&self, chosen: Option<&str>) -> Result<&PillarRemote, String> {

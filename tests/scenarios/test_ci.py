@@ -74,7 +74,7 @@ class Pipeline:
     def pillar(self, words, code):
         done = self.run(f"master pillar {words} --fleet fleet.json")
         assert done.returncode == code, done.stdout + done.stderr
-        assert "BEGIN PGP" not in done.stdout + done.stderr
+        assert "-----BEGIN PGP" not in done.stdout + done.stderr
         return json.loads(done.stdout) if "--out json" in words else done.stdout + done.stderr
 
 
@@ -157,7 +157,36 @@ def test_what_only_the_master_knows_is_never_guessed(ci, template):
     assert (diff["compared_in_part"], diff["errors"], len(diff["groups"][0]["minions"])) == (1, [], 7)
     assert ci.pillar("lint --out json", 0)["warnings"][0]["minions"] == ["db"]
     ci.write({"db.sls": f"value: {{{{ {template} }}}}\nmore: 1"})
-    assert "db.sls: it has changed, but no render gets to its end" in ci.pillar("diff", 2)
+    assert "db.sls: it has changed, but a render that may read it cannot end" in ci.pillar("diff", 2)
+
+
+def test_no_change_hides_beside_what_needs_the_master(ci):
+    db = "{% import_yaml 'd.yaml' as d %}\nh: {{ salt['cmd.run']('id') }}\n{% include 'late.conf' %}\ninclude: [late]"
+    files = {"d.yaml": "port: 80", "late.conf": "t: 1\n", "late.sls": "late: 1", "keys/db.asc": "1"}
+    ci.repo.commit(files | {"db.sls": db})
+    ci.write({"README.md": "news", "fleet.json": (ci.repo.path / "fleet.json").read_text() + "\n"})
+    ci.pillar("diff", 0)
+    ci.write({"d.yaml": "port: 81", "late.conf": "t: 2\n", "late.sls": None, "keys/db.asc": "2"})
+    assert {error["path"] for error in ci.pillar("diff --out json", 2)["errors"]} == set(files)
+
+
+def test_a_checkout_at_the_wrong_level_is_refused(ci):
+    ci.repo.commit({"top.sls": None, "pillar/top.sls": "base: {}"})
+    for command in ("diff", "lint"):
+        assert "it has pillar/top.sls" in ci.pillar(command, 2)
+        ci.pillar(f"{command} --dir pillar", 0)
+
+
+def test_a_message_in_pieces_is_never_printed(site, ci):
+    lines = site.secret.splitlines()
+    for line in ("BEGIN", "END"):
+        ci.write({"secret.sls": secret_sls(site.secret).replace(f"-----{line}", f"----{line}")})
+        for shown in (ci.pillar("diff", 2), ci.pillar("lint", 1), ci.pillar("render db", 1)):
+            assert f"has no {line} line" in shown and lines[3] not in shown
+    split = "{% import_text 'm.asc' as m %}a: {{ m.splitlines() | json }}"
+    for text in (split, f"? {yaml_block(site.secret, 2)}: 1"):
+        ci.write({"m.asc": site.secret, "secret.sls": text})
+        assert lines[3] not in ci.pillar("diff", 1)
 
 
 def test_the_mine_and_an_option_are_exported_on_request(site, ci):

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import signal
 import subprocess
 from pathlib import Path
 
@@ -89,6 +90,37 @@ def test_the_recipe_for_a_new_key_changes_only_the_messages(site):
     assert len(new) == 3 and key in site.gpg_home.gpg("--list-keys", "--with-colons", "salt-2027")
     site.master_command("secret", "rekey", "--dir", str(copy), "--to", key)
     assert contents(copy) == after
+
+
+def test_the_list_has_every_source_or_names_it(site):
+    message = site.gpg_home.encrypt("1")
+    write_files(site.out, {"stack/stack.cfg": "x.yml", "stack/x.yml": message, "tree/hosts/web/word": message})
+    sources = [{"stack": f"{site.out}/stack/stack.cfg"}, {"file_tree": {"root_dir": f"{site.out}/tree"}}]
+    site.config["ext_pillar"] = [*sources, {"cmd_yaml": "true"}, {"gpg": {}}]
+    site.write_config()
+    assert [Path(it["path"]).name for it in listed(site)] == ["x.yml", "word"]
+    assert "NOT SEARCHED: ext_pillar: cmd_yaml" in site.master_command("secret", "list")
+
+
+@pytest.mark.parametrize("moment", ["drafts", "renames"])
+def test_an_interrupted_rekey_changes_all_files_or_none(site, moment):
+    message = site.gpg_home.encrypt("1")
+    site.gpg_home.gpg("--passphrase", "", "--quick-gen-key", "newer", "future-default", "default")
+    write_files(site.pillar, {f"{number:03}.sls": message for number in range(300)})
+    with open(site.pillar / "image.bin", "wb") as unrelated:
+        unrelated.truncate(33 << 20)
+    argv = [site.master_kind, "-c", site.conf_dir, "secret", "rekey", "--dir", site.pillar, "--to", "newer"]
+    has_begun = {
+        "drafts": lambda: any(site.pillar.glob(".rekey-*")),
+        "renames": lambda: (site.pillar / "000.sls").read_text() != message,
+    }[moment]
+    with subprocess.Popen(argv) as rekey:
+        while rekey.poll() is None and not has_begun():
+            pass
+        rekey.send_signal(signal.SIGINT)
+    changed = {path.read_text() != message for path in site.pillar.glob("*.sls")}
+    assert len(changed) == 1 and not any(site.pillar.glob(".rekey-*"))
+    assert moment == "drafts" or changed == {True}
 
 
 def test_one_secret_that_does_not_open_leaves_every_file_as_it_was(site):
