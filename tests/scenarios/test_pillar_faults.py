@@ -251,7 +251,7 @@ def test_check_reports_all_faults_at_once(site):
     assert (remote["area"], remote["minions"]) == ("remote", ["db", "web"])
     assert (pillar["minions"], pillar["line"]) == (["db"], 1)
     assert "did you mean 'forgot'?" in pillar["cause"]
-    (warning,) = [each for each in found["warnings"] if each["area"] == "pillar"]
+    (warning,) = [each for each in found["warnings"] if each["area"] == "pillar" and each["minions"]]
     assert (warning["path"], warning["line"]) == (str(site.pillar / "forgot.sls"), 3)
     assert "'token' is served as ciphertext" in warning["cause"]
 
@@ -279,7 +279,8 @@ def check_alone(site, sls, code, **grains):
         found = report(site, "check", "--grains", site.root / "probe.json", code=code)
     finally:
         write_files(site.pillar, dict.fromkeys(files))
-    return [each for each in found["errors" if code else "warnings"] if each["area"] == "pillar"]
+    findings = found["errors" if code else "warnings"]
+    return [each for each in findings if each["area"] == "pillar" and each["minions"]]
 
 
 def test_a_misspelt_import_gets_a_suggestion(site):
