@@ -301,7 +301,7 @@ fn split_query(url: &str) -> (&str, Option<&str>) {
     else {
         return (url, None);
     };
-    let path_before = |at: usize| rest[..at].split_once('?').is_some_and(|(before, _)| before.contains('/'));
+    let path_before = |at: usize| rest[..at].rsplit_once('?').is_some_and(|(before, _)| before.contains('/'));
     let login_end = rest.rmatch_indices('@').find(|&(at, _)| !path_before(at) || rest[at..].contains('/'));
     let place = &rest[login_end.map_or(0, |(at, _)| at)..];
     place.split_once('?').map_or((url, None), |(_, query)| (&url[..url.len() - query.len() - 1], Some(query)))
