@@ -31,6 +31,7 @@ pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
         if status.is_disk_full {
             eprintln!("warning: the disk of {} is full, so this status may be out of date", config.cachedir.display());
         }
+        status.stray_pins.iter().for_each(|pin| super::inspecting::warn(pin));
         let choice = &arguments.choice;
         if choice.is_narrow() {
             status.fleet.minions = choice.pick(std::mem::take(&mut status.fleet.minions))?;

@@ -20,6 +20,8 @@ pub struct Status {
     /// Then the daemon cannot record what it sees, and the rest may be old.
     pub is_disk_full: bool,
     pub remotes: Vec<RemoteLine>,
+    /// A sentence for each pin whose remote is no longer configured.
+    pub stray_pins: Vec<String>,
     pub fleet: FleetStatus,
     /// None where the store is the disk.
     pub nodes: Result<Vec<Node>, String>,
@@ -105,6 +107,7 @@ impl Status {
             is_disk_full,
             fleet,
             remotes: RemoteLine::all(config, &mirrors),
+            stray_pins: mirrors.stray_pins(),
             nodes: cluster::nodes(config),
         })
     }

@@ -15,8 +15,8 @@ const MOST_CHOICES: usize = 20;
 pub struct Branch<'c> {
     pub remote: &'c Remote,
     pub reference: &'c str,
-    /// What `reference` is until the operator's `--branch` is put there.
-    configured: &'c str,
+    /// The operator has named it, in place of the one in the configuration.
+    pub is_given: bool,
     /// The remote's other branches are served too, as environments.
     has_others: bool,
 }
@@ -26,18 +26,13 @@ pub fn branches<'c>(config: &'c Config, chosen: Option<&str>) -> Result<Vec<Bran
     let of_pillar = config.pillar.git_entries().map(|entry| {
         let reference = entry.usual_reference();
         let has_others = entry.branch == ANY_ENV && entry.all_saltenvs.is_none();
-        Branch { remote: &entry.remote, reference, configured: reference, has_others }
+        Branch { remote: &entry.remote, reference, is_given: false, has_others }
     });
     let of_gitfs = config.gitfs.remotes.iter().flat_map(|entry| {
         let envs = ["base"].into_iter().chain(entry.configured_envs());
         envs.filter_map(|env| {
             let reference = entry.reference(env)?;
-            Some(Branch {
-                remote: &entry.remote,
-                reference,
-                configured: reference,
-                has_others: entry.all_saltenvs.is_none(),
-            })
+            Some(Branch { remote: &entry.remote, reference, is_given: false, has_others: entry.all_saltenvs.is_none() })
         })
     });
     let all: Vec<_> = of_pillar.chain(of_gitfs).collect();
@@ -69,18 +64,17 @@ enum Tie {
     Named,
 }
 
+/// A remote, one of its branches or tags, and a commit to serve as that.
+pub type Choice<'c> = (&'c Remote, String, Commit);
+
 /// The branch that a revision is meant for, with its commit. `None` if no mirror has such a commit. It is an error
 /// if nothing ties the commit to a branch, or as much to one as to another.
-pub fn choose<'c>(
-    mirrors: &Mirrors,
-    branches: &[Branch<'c>],
-    revision: &str,
-) -> Result<Option<(Branch<'c>, Commit)>, String> {
+pub fn choose<'c>(mirrors: &Mirrors, branches: &[Branch<'c>], revision: &str) -> Result<Option<Choice<'c>>, String> {
     let mut found = Vec::new();
     for it in branches {
         let Ok(newest) = mirrors.newest(it.remote) else { continue };
         let Some(commit) = newest.revision(revision, it.reference) else { continue };
-        let is_given = !std::ptr::eq(it.reference, it.configured);
+        let is_given = it.is_given;
         let (journal, id) = (mirrors.journal(it.remote), commit.to_string());
         let is_head = revision.split(['~', '^']).next() == Some("HEAD");
         let named = if is_given || is_head { Some(it.reference) } else { newest.name_in(revision) };
@@ -107,11 +101,7 @@ pub fn choose<'c>(
         _ if strongest == Tie::None => Err(format!(
             "'{shown}' is of no branch that is served, so nothing was changed; to serve it anyway, give one of{listed}"
         )),
-        Some((_, it, name, commit)) if options.len() == 1 => {
-            // The configuration does not hold the name of an environment's branch. This costs a few bytes for a pin.
-            let reference = if name == it.reference { it.reference } else { &*name.leak() };
-            Ok(Some((Branch { reference, ..it.clone() }, commit)))
-        }
+        Some((_, it, name, commit)) if options.len() == 1 => Ok(Some((it.remote, name, commit))),
         _ => Err(format!("several branches have '{shown}', so nothing was changed; give one of{listed}")),
     }
 }

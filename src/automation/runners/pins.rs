@@ -7,7 +7,7 @@ use crate::model::pack::{Map, Pack};
 use crate::model::text::shorten;
 use crate::remotes::pins::{self, Branch};
 use crate::render::jinja::Args;
-use crate::source::git::{Commit, Pin, Ruling, RulingFiles};
+use crate::source::git::{Pin, Ruling, RulingFiles};
 
 pub const RUNNERS: &[Runner] = &[
     Runner {
@@ -29,13 +29,13 @@ fn pin<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     if let Some(branch) = &branch {
         let has_it = |it: &Branch<'_>| master.mirrors.view(it.remote).is_ok_and(|view| view.commit(branch).is_some());
         branches.retain(has_it);
-        branches.iter_mut().for_each(|it| it.reference = branch);
+        branches.iter_mut().for_each(|it| (it.reference, it.is_given) = (branch, true));
         branches.first().ok_or_else(|| format!("no remote serves a branch or tag '{}'", shorten(branch)))?;
     }
-    let (chosen, commit) = find(context, &branches, &revision.unwrap_or_default())?;
+    let (remote, reference, commit) = find(context, &branches, &revision.unwrap_or_default())?;
     let pin = Pin {
-        url: chosen.remote.to_string(),
-        reference: chosen.reference.into(),
+        url: remote.to_string(),
+        reference,
         commit: commit.to_string(),
         user: context.user.into(),
         time: chrono::Utc::now().timestamp(),
@@ -53,7 +53,7 @@ fn pin<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 }
 
 /// It fetches only for a commit that no mirror has, so that a pin works at once while a remote is down.
-fn find<'b>(context: &Context<'_>, branches: &[Branch<'b>], revision: &str) -> Result<(Branch<'b>, Commit), String> {
+fn find<'b>(context: &Context<'_>, branches: &[Branch<'b>], revision: &str) -> Result<pins::Choice<'b>, String> {
     let mirrors = &context.master.mirrors;
     if let Some(found) = pins::choose(mirrors, branches, revision)? {
         return Ok(found);
@@ -75,9 +75,9 @@ fn unpin<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     let chosen = remote.as_deref().map(|remote| pins::branches(context.config, Some(remote))).transpose()?;
     let all = pins::branches(context.config, None).unwrap_or_default();
     let is_meant = |pin: &Pin| {
-        let is_it = |it: &Branch<'_>| it.remote.to_string() == pin.url && it.reference == pin.reference;
+        let is_it = |it: &Branch<'_>| it.remote.is_respelled(&pin.url) && it.reference == pin.reference;
         // A branch that the configuration does not name goes with its repository.
-        let is_beside = |it: &Branch<'_>| it.remote.to_string() == pin.url && !all.iter().any(is_it);
+        let is_beside = |it: &Branch<'_>| it.remote.is_respelled(&pin.url) && !all.iter().any(is_it);
         branch.as_ref().is_none_or(|branch| *branch == pin.reference)
             && chosen.as_ref().is_none_or(|chosen| chosen.iter().any(|it| is_it(it) || is_beside(it)))
     };

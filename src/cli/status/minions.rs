@@ -81,7 +81,7 @@ impl Choice {
         match minions.len() {
             0 => String::new(),
             _ if self.all => format!("\nAll minions\n{}", lines(&minions)),
-            ..=MOST_LINES => format!("\nMinions that need attention\n{}", lines(&minions)),
+            1..=MOST_LINES => format!("\nMinions that need attention\n{}", lines(&minions)),
             count => {
                 let rest = format!("  and {} more; --failed and --away list them\n", count - MOST_LINES);
                 format!("\nMinions that need attention\n{}{rest}", lines(&minions[..MOST_LINES]))

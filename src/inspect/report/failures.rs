@@ -63,7 +63,7 @@ impl Group {
 
 pub(super) fn add(source: &mut Source<'_>, report: &mut Report) -> Result<(), Error> {
     let mut groups = BTreeMap::<Fault, Group>::new();
-    let mut last: Option<(Vec<(Fault, Outcome)>, Rc<Causes>)> = None;
+    let mut last: Option<(Vec<_>, Rc<Causes>)> = None;
     for (id, number) in source.minions.clone() {
         let Some(run) = source.reader.runs(number, false, source.from, 1)?.pop() else { continue };
         let faults = faults_of(source, &run)?;
