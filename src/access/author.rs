@@ -111,10 +111,15 @@ impl Rights<'_> {
         }
     }
 
-    /// Those of `minions` whose states the author could run, and so see fail.
-    pub fn with_visible_states(&self, mut minions: Vec<MinionId>) -> Result<Vec<MinionId>, AccessError> {
+    /// Those of `minions` whose states the author could run, and so see fail. Seeing all jobs is enough only if they were
+    /// chosen by id, since another target tells of their grains or pillar.
+    pub fn with_visible_states(
+        &self,
+        mut minions: Vec<MinionId>,
+        is_by_id: bool,
+    ) -> Result<Vec<MinionId>, AccessError> {
         let (name, grants): (_, Vec<_>) = match &self.holder {
-            _ if self.sees_all_jobs() => return Ok(minions),
+            _ if is_by_id && self.sees_all_jobs() => return Ok(minions),
             Holder::Root => return Ok(minions),
             Holder::Account(name) => (name, self.access.publisher_grants(name)),
             Holder::Login(principal) => (&principal.name, self.access.grants_on_minions(principal)),

@@ -10,8 +10,6 @@ use crate::model::regex::Regex;
 use crate::model::target::{Expanded, Kind};
 use crate::model::text::shorten;
 use crate::model::{Arena, Fields, MinionId, Packed, Value};
-use crate::store::minion_data::Part;
-use crate::store::syndics::SyndicMarks;
 use crate::targeting;
 use crate::targeting::{Selector, Target};
 
@@ -51,14 +49,7 @@ pub fn check(
     let target = target.map_err(targeting::Error::from)?;
     let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter")?.str());
     let delimiter = delimiter.filter(|given| !given.is_empty()).unwrap_or(":");
-    // A syndic's key runs no job here. A minion below may have its id, and that one's master checks the rights.
-    let is_only_syndic = |id: &MinionId| {
-        config.syndics.is_some()
-            && SyndicMarks::new(config).standing(id).is_some()
-            && matches!(selector.cached(id, Part::Grains), Ok(None))
-    };
-    let mut minions = selector.select(Target { kind: target.kind(), text: target.expression(), delimiter })?;
-    minions.retain(|id| !is_only_syndic(id));
+    let minions = selector.select(Target { kind: target.kind(), text: target.expression(), delimiter })?;
     let everyone = if config.syndics.is_some() { covered(selector, &["*"])? } else { BTreeSet::new() };
     let mut barred = BTreeSet::new();
     for (function, scopes) in &limited {
@@ -66,11 +57,11 @@ pub fn check(
         if scopes.is_empty() || !minions.iter().all(|id| covered.contains(id)) {
             return Err(AccessError::NotGranted { option, user: shorten(user), function: shorten(function) });
         }
-        barred.extend(everyone.iter().filter(|id| !covered.contains(*id) && !is_only_syndic(id)).cloned());
+        barred.extend(everyone.iter().filter(|id| !covered.contains(*id)).cloned());
     }
     let scopes: Vec<_> = limited.into_iter().map(|(_, scopes)| scopes).collect();
     match config.syndics {
-        Some(_) => Narrowed::for_syndics(target, delimiter, &scopes, &barred, &config.nodegroups).map(Some),
+        Some(_) => Narrowed::for_syndics(target, delimiter, &scopes, &barred, config).map(Some),
         None => Narrowed::to_list(&minions).map(Some),
     }
 }

@@ -7,10 +7,12 @@
 use std::collections::BTreeSet;
 
 use super::AccessError;
+use crate::config::Config;
 use crate::model::MinionId;
 use crate::model::lookup::Pattern;
 use crate::model::pack::Map;
 use crate::model::target::{Expanded, Kind, Nodegroups};
+use crate::store::syndics::SyndicMarks;
 
 /// What takes the place of a job's target.
 pub struct Narrowed {
@@ -34,19 +36,27 @@ impl Narrowed {
         delimiter: &str,
         scopes: &[Vec<&str>],
         barred: &BTreeSet<MinionId>,
-        nodegroups: &Nodegroups,
+        config: &Config,
     ) -> Result<Self, AccessError> {
+        let nodegroups = &config.nodegroups;
         let any_of = |targets: &Vec<&str>| format!("( ( {} ) )", targets.join(" ) or ( "));
         let scope = scopes.iter().map(any_of).collect::<Vec<_>>().join(" and ");
-        let scope = Some(compound(&scope, nodegroups)?.expression().to_owned());
+        let scope = compound(&scope, nodegroups)?.expression().to_owned();
         if barred.is_empty() || matches!(target.kind(), Kind::Glob | Kind::Pcre | Kind::List) {
-            return Ok(Narrowed { target, scope });
+            return Ok(Narrowed { target, scope: Some(scope) });
         }
+        let syndics = barred.iter().filter(|id| SyndicMarks::new(config).standing(id).is_some());
+        let syndics = Vec::from_iter(syndics.map(MinionId::as_str)).join(",");
         let barred = Vec::from_iter(barred.iter().map(MinionId::as_str));
         let is_one_word = |id: &&str| !id.contains(|c: char| c == ',' || c.is_whitespace());
         let words = as_compound(&target).filter(|_| delimiter == ":" && barred.iter().all(is_one_word));
         let words = words.ok_or(AccessError::Unscopable)?;
-        Ok(Narrowed { target: compound(&format!("( {words} ) and not L@{}", barred.join(",")), nodegroups)?, scope })
+        let mut narrowed = format!("( {words} ) and not L@{}", barred.join(","));
+        // A minion below may have its syndic's id. What is cached here is not its data, so it matches the rights itself.
+        if !syndics.is_empty() {
+            narrowed = format!("( {narrowed} ) or ( L@{syndics} and ( {words} ) and {scope} )");
+        }
+        Ok(Narrowed { target: compound(&narrowed, nodegroups)?, scope: Some(scope) })
     }
 
     /// The functions and their arguments have been checked here, so it limits only the minions.

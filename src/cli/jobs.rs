@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use super::inspecting::{Out, clock_time, decode, first_of, print_ids, with_commas};
 use super::{fail, login, rollout};
-use crate::automation::work::overview::Overview;
+use crate::automation::work::overview::{Overview, Selection};
 use crate::client::{self, Proof};
 use crate::config::Config;
 use crate::model::Jid;
@@ -40,7 +40,7 @@ enum Command {
         #[arg(long)]
         ids: bool,
         #[command(flatten)]
-        only: Only,
+        only: Selection,
     },
     /// Start nothing further of it
     Cancel {
@@ -59,7 +59,7 @@ enum Command {
         #[command(flatten)]
         work: Named,
         #[command(flatten)]
-        only: Only,
+        only: Selection,
         /// Print the new id and do not wait
         #[arg(long = "async")]
         is_async: bool,
@@ -73,16 +73,6 @@ struct Named {
     id: Jid,
     #[command(flatten, next_help_heading = "Login")]
     login: login::Options,
-}
-
-#[derive(clap::Args)]
-struct Only {
-    /// Only the minions that failed
-    #[arg(long)]
-    failed: bool,
-    /// Only the minions that were missing
-    #[arg(long)]
-    missing: bool,
 }
 
 pub fn run(arguments: &Arguments, config: &Config) -> ExitCode {
@@ -113,13 +103,12 @@ async fn perform(arguments: &Arguments, config: &Config) -> Result<ExitCode, Str
         Command::Show { ids, only, .. } => {
             let result = client::call(config, &proof, "saltern.job", keywords).await?;
             let overview: Overview = decode(&result)?;
-            let failed = overview.failed.iter().filter(|_| only.failed || !only.missing);
             match ids {
                 true if overview.kind == Kind::Orchestration => {
                     Err("an orchestration has steps; give the id of one of its jobs".into())
                 }
-                true => print_ids(failed.chain(overview.missing.iter().filter(|_| only.missing || !only.failed))),
-                false if only.failed || only.missing => Err("--failed and --missing go with --ids".into()),
+                true => print_ids(overview.select(*only)),
+                false if *only != Selection::default() => Err("--failed, --missing and --skipped go with --ids".into()),
                 false => out.print(|| details(&overview), || &result),
             }
         }
@@ -127,7 +116,8 @@ async fn perform(arguments: &Arguments, config: &Config) -> Result<ExitCode, Str
         Command::Pause(_) => steer("saltern.pause", keywords, "Paused").await,
         Command::Resume(_) => steer("saltern.resume", keywords, "Resumed").await,
         Command::Retry { only, is_async, .. } => {
-            let keywords = keywords.with("failed", only.failed).with("missing", only.missing);
+            let keywords =
+                keywords.with("failed", only.failed).with("missing", only.missing).with("skipped", only.skipped);
             let started = client::call(config, &proof, "saltern.retry", keywords).await?;
             return rollout::follow(config, &proof, &started, out, *is_async).await;
         }

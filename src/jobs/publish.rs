@@ -184,6 +184,8 @@ impl Jobs {
         let record = order.record(&jid).with(commits::FIELD, self.commits(Some(order.arguments))).finish();
         let keeps_returns = !order.options.flag("nocache");
         let stored = self.cache.job(&jid)?.record(&record, Some(&minions), keeps_returns);
+        // The job cache is what tells, after a crash, who may have been sent it.
+        let stored = if order.load.is_some_and(|load| Marks::of(load).is_sent_in_parts) { Ok(stored?) } else { stored };
         let warning = stored.err().map(|error| {
             warn!("Job {jid} is not stored: {error}");
             self.activity.count(|faults| &mut faults.jobs_not_stored);

@@ -16,8 +16,10 @@ use crate::util::metrics::STATE_RUNS;
 /// What a job's record says of all its runs.
 #[derive(Clone)]
 struct Setting {
-    /// A packed list. `None` if the job is sent long after its id was made, so that its runs have times of their own.
-    commits: Option<Vec<u8>>,
+    /// A packed list, as it was when the job was last sent.
+    commits: Vec<u8>,
+    /// It may be sent long after its id was made, so its runs have times of their own.
+    is_sent_in_parts: bool,
 }
 
 /// The setting of the job that was last asked about. Returns come in bursts of one job.
@@ -26,7 +28,7 @@ pub struct LastSetting(Mutex<Option<(Jid, Setting)>>);
 
 impl Setting {
     fn of(load: &Fields<'_>) -> Self {
-        Setting { commits: (!Marks::of(load).is_sent_in_parts).then(|| commits_in(load)) }
+        Setting { commits: commits_in(load), is_sent_in_parts: Marks::of(load).is_sent_in_parts }
     }
 }
 
@@ -40,8 +42,8 @@ impl Jobs {
         let now =
             || Packed::parse(&self.commits(arguments).finish()).ok().and_then(|ours| ours.get("commits")).packed();
         match self.setting_of(jid) {
-            Some(Setting { commits: Some(commits) }) => summary.commits = commits,
-            Some(Setting { commits: None }) => (summary.commits, summary.time) = (now(), Time::now()),
+            Some(Setting { commits, is_sent_in_parts: false }) => summary.commits = commits,
+            Some(Setting { commits, .. }) => (summary.commits, summary.time) = (commits, Time::now()),
             None => summary.commits = now(),
         }
         STATE_RUNS.count(match () {
@@ -74,7 +76,7 @@ impl Jobs {
             .load_without_return()
             .ok()??;
         let setting = Setting::of(&Fields::parse(&load).ok()?);
-        *self.last_setting.0.lock() = Some((jid.clone(), setting.clone()));
+        *self.last_setting.0.lock() = (!setting.is_sent_in_parts).then(|| (jid.clone(), setting.clone()));
         Some(setting)
     }
 

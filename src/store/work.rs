@@ -43,6 +43,8 @@ pub struct Work {
     pub failed: BTreeMap<String, String>,
     /// Those that were away, each with why it will not get the job.
     pub missing: BTreeMap<String, String>,
+    /// Those that were expected to match a queued job's target, and have said that they do not.
+    pub unmatched: BTreeSet<String>,
     /// Those that wait for their turn, and those that are at work.
     pub turns: Batch,
     /// Those among the active that were saved as such just now, and so may not have been sent the job.
@@ -70,8 +72,10 @@ pub struct Rollout {
     /// A function and its arguments.
     pub check: Vec<String>,
     pub follows_commits: bool,
+    /// For a retry whose target is not by id: the minions that are meant, if they still match it.
+    pub only: BTreeSet<String>,
     pub has_called_roll: bool,
-    /// Packed: those that the earlier waves ran. Empty before the first.
+    /// A digest of those that the earlier waves ran. Empty before the first.
     #[serde(with = "serde_bytes")]
     pub commits: Vec<u8>,
     /// The active minions whose run has succeeded, and whose check is still to come.

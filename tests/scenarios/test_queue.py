@@ -47,6 +47,20 @@ def test_jobs_reach_a_minion_in_order_after_a_restart_unless_they_have_expired_o
     assert sorted(site.runner("jobs.lookup_jid", first)) == NAMES
     assert show(site, expired)["causes"] == {"c": "the job expired first"}
     assert show(site, unmatched)["causes"] == {"c": "it does not match the target"}
+    assert "no such minions" in site.command("jobs", "retry", unmatched).stderr
+
+
+def test_a_retry_leaves_out_a_minion_that_no_longer_matches(site):
+    trail = Trail(site)
+    site.on("a", "grains.set", "stage", "old")
+    site.on("a", "saltutil.refresh_pillar", "wait=True")
+    jid = site.master_command("cmd", "--async", "-G", "stage:old", *trail.job("false")).split()[-1]
+    assert ended(site, jid)["failed"] == ["a"]
+    site.on("b", "grains.set", "stage", "old")
+    site.on("a", "grains.set", "stage", "new", "force=True")
+    until(lambda: site.master_command("cmd", "--preview-target", "-G", "stage:old").split(), ["-", "b"])
+    retried = site.command("jobs", "retry", jid)
+    assert retried.returncode == 1 and "no minion answered" in retried.stdout and trail.lines() == ["a"]
 
 
 def test_a_minion_with_a_new_key_does_not_get_it(site):

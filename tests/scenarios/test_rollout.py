@@ -75,7 +75,8 @@ def test_a_canary_or_too_many_failures_stop_it_and_a_retry_takes_just_those(site
     assert site.master_command("jobs", "show", found["id"], "--ids") == "web2,web3\n"
     trail.release()
     assert outcome(answer(site, "jobs", "retry", found["id"], "--failed")) == {"status": "done", "ok": ["web2", "web3"]}
-    assert trail.lines() == ["web1", "web2", "web3", "web2", "web3"]
+    assert answer(site, "jobs", "retry", found["id"], "--skipped")["ok"] == ["web4"]
+    assert trail.lines() == ["web1", "web2", "web3", "web2", "web3", "web4"]
 
 
 def test_a_check_that_gives_false_fails_its_minion(site):
@@ -106,8 +107,10 @@ def test_a_new_commit_pauses_a_rollout_of_states_unless_it_follows_commits(site)
         write_files(site.states, {"held.sls": f"held: {{cmd.run: [name: {json.dumps(trail.held_job()[1][4:])}]}}"})
         work = start(site, "web[12]", "state.apply", "held", "--batch", "1", *words)
         until(trail.lines, ["web1"])
-        site.repo.commit({"a.sls": f"{status}: test.nop"})
+        site.master_command("jobs", "pause", work)
+        site.repo.git("branch", f"environment-{status}")
         site.runner("fileserver.update")
+        site.master_command("jobs", "resume", work)
         trail.release()
         until(lambda work=work: show(site, work)["status"], status)
         if status == "paused":
@@ -186,7 +189,7 @@ def test_users_see_start_and_steer_only_what_their_rights_allow(site):
     assert "saltutil.kill_job" in as_user("ann", "jobs", "cancel", work, "--kill").stderr
     found = json.loads(as_user("ann", "report").stdout)
     assert sorted(found["ok"] + found["failed"] + found["did_not_run"]) == WEB[:2]
-    assert as_user("bob", "report").returncode == 2
+    assert as_user("bob", "report").returncode == as_user("eve", "report", "-I", "secret:a*").returncode == 2
     token = site.api.login("bob", "secret")["token"]
     assert site.api.call(token, client="runner", fun="saltern.jobs") == []
     claim = {"eauth": "file", "username": "bob", "password": "secret", "saltern_author": b"", "wait": True}
@@ -201,11 +204,16 @@ def test_users_see_start_and_steer_only_what_their_rights_allow(site):
     assert "no longer allowed" in found["reason"]
 
 
-def test_a_minion_that_goes_silent_has_failed(site):
+def test_a_minion_that_goes_silent_has_failed_until_it_returns(site):
     trail = Trail(site)
-    work = start(site, "-L", "web4", *trail.job("kill -9 $PPID"))
+    work = start(site, "web4", *trail.held_job())
+    until(trail.lines, ["web4"])
+    site.minions["web4"].process.send_signal(signal.SIGSTOP)
     found = ended(site, work)
+    site.minions["web4"].process.send_signal(signal.SIGCONT)
+    trail.release()
     assert (found["failed"], found["causes"]) == (["web4"], {"web4": "it did not return"})
+    until(lambda: outcome(show(site, work)), {"status": "stopped", "ok": ["web4"]})
 
 
 def test_an_orchestration_that_a_stop_cuts_off_is_named_and_recorded(site):
@@ -218,3 +226,12 @@ def test_an_orchestration_that_a_stop_cuts_off_is_named_and_recorded(site):
     site.start_master()
     site.await_logged(f"The orchestration {work['id']} (two) was cut off during first")
     assert outcome(show(site, work["id"])) == {"status": "interrupted", "failed": ["first"]}
+
+
+def test_without_a_job_cache_nobody_passes_for_missing(site):
+    site.restart_master(job_cache=False)
+    assert site.on("web1", "test.true") is True
+    (job, *_) = answer(site, "jobs")
+    assert outcome(job) == {"status": "done"} and "not kept" in job["reason"]
+    assert site.command("jobs", "retry", job["id"]).returncode == 1
+    assert rollout(site, "web[12]", "test.true", code=0)["ok"] == WEB[:2]

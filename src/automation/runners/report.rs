@@ -9,7 +9,7 @@ use crate::inspect::report::{Question, Report};
 use crate::jobs::forecast::candidates;
 use crate::model::argument::{given, switch, word};
 use crate::model::pack::{Verbatim, encode};
-use crate::model::target::Expanded;
+use crate::model::target::{Expanded, Kind};
 use crate::model::time::parse_span;
 use crate::render::jinja::Args;
 
@@ -32,7 +32,10 @@ fn report<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
         .map_err(|error| error.to_string())?;
     let minions = candidates(&master.selector, &target, word(delimiter).as_deref().unwrap_or(":"))
         .map_err(|error| error.to_string())?;
-    let minions = asker(context)?.rights.with_visible_states(minions).map_err(|error| error.to_string())?;
+    let minions = asker(context)?
+        .rights
+        .with_visible_states(minions, matches!(target.kind(), Kind::Glob | Kind::Pcre | Kind::List))
+        .map_err(|error| error.to_string())?;
     let [drift, slow, timeline] = [drift, slow, timeline].map(|flag| switch(flag, false));
     let question = Question { minions, span, drift, slow, timeline };
     let history = &master.jobs.history;

@@ -2,6 +2,7 @@
 
 use super::{Context, LargeOutcome, Runner, Work};
 use crate::access::CREDENTIALS;
+use crate::automation::work::overview::Selection;
 use crate::automation::work::start::Asker;
 use crate::document::Document;
 use crate::model::argument::{given, listed, loose_duration, switch, word, words};
@@ -32,7 +33,7 @@ pub const RUNNERS: &[Runner] = &[
     },
     Runner { usage: "saltern.resume id", summary: "Goes on after a pause", run: Work::Document(resume) },
     Runner {
-        usage: "saltern.retry id failed=False missing=False",
+        usage: "saltern.retry id failed=False missing=False skipped=False",
         summary: "Runs the same call on the minions that failed or were missing",
         run: Work::Document(retry),
     },
@@ -79,8 +80,9 @@ fn resume<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
 }
 
 fn retry<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
-    let ([id], [failed, missing]) = args.split("saltern.retry", ["id"], ["failed", "missing"])?;
-    let id = asker(context)?.retry(&job_id(id)?, switch(failed, false), switch(missing, false))?;
+    let ([id], flags) = args.split("saltern.retry", ["id"], ["failed", "missing", "skipped"])?;
+    let [failed, missing, skipped] = flags.map(|flag| switch(flag, false));
+    let id = asker(context)?.retry(&job_id(id)?, Selection { failed, missing, skipped })?;
     Ok(Document::of(Map::new().with("id", id)))
 }
 
@@ -88,8 +90,10 @@ fn queue<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
     let optional = ["arg", "kwarg", "tgt_type", "ret", "options"];
     let ([target, function, span], rest) = args.split("saltern.queue", ["tgt", "fun", "expires"], optional)?;
     let span = parse_span(&span.to_string()).map_err(|problem| format!("expires: {problem}"))?;
-    let (id, minions, expires) = asker(context)?.start_queued(job(context, target, function, rest)?, span)?;
-    Ok(Document::of(Map::new().with("id", id).with("minions", &minions[..]).with("expires", expires.to_string())))
+    let (id, work) = asker(context)?.start_queued(job(context, target, function, rest)?, span)?;
+    work.missing.iter().for_each(|(id, cause)| context.warn(format!("it is not queued for {id}: {cause}")));
+    let queued = Map::new().with("id", id).with("minions", &Vec::from(work.turns.pending)[..]);
+    Ok(Document::of(queued.with("expires", work.expires.map(|time| time.to_string()))))
 }
 
 fn rollout<'a>(context: &Context<'a>, mut args: Args<'a>) -> LargeOutcome {

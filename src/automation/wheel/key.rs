@@ -87,7 +87,9 @@ fn finger_master<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
 fn master_key<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     args.exactly(context.name, [])?;
     let pem = String::from_utf8_lossy(&context.master_pem()?).into_owned();
-    Ok(context.sections(vec![("local", vec![(MASTER_KEY.into(), pem)])]))
+    let id = &context.master.config.id;
+    let name = context.master.is_like_3008().then(|| format!("{}.pub", id.strip_suffix("_master").unwrap_or(id)));
+    Ok(context.sections(vec![("local", vec![(name.unwrap_or(MASTER_KEY.into()), pem)])]))
 }
 
 /// Gives the keys that were named, as they stand afterwards. One key's fault does not spare the others.

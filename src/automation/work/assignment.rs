@@ -97,7 +97,10 @@ impl<'a> Assignment<'a> {
         if !self.work.unconfirmed.is_empty() {
             let is_remembered =
                 config.keep_jobs_seconds.is_zero() || self.work.last_sent.elapsed() < config.keep_jobs_seconds;
-            let named = job.targeted().map_err(text)?;
+            // The job cache names a minion below a syndic only once that has said so.
+            let is_remembered = is_remembered && config.syndics.is_none();
+            let mut named = job.targeted().map_err(text)?;
+            named.extend(job.returners().map_err(text)?);
             self.change(|work| {
                 let unsent =
                     std::mem::take(&mut work.unconfirmed).into_iter().filter(|id| is_remembered && !named.contains(id));

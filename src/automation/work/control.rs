@@ -1,6 +1,6 @@
 //! Cancelling, pausing, resuming and retrying. One may steer one's own work, and work that one may see and could start.
 
-use super::overview::outstanding;
+use super::overview::{Selection, outstanding};
 use super::scan::Found;
 use super::start::Asker;
 use super::text;
@@ -55,28 +55,25 @@ impl Asker<'_> {
         self.switch(id, "pause", Status::Running, |work| work.halt(Status::Paused, &reason))
     }
 
-    /// It goes on with the commits of now.
     pub fn resume(&self, id: &Jid) -> Result<(), String> {
         self.switch(id, "resume", Status::Paused, |work| {
             (work.status, work.reason, work.last_sent) = (Status::Running, None, Time::now());
-            work.rollout.commits.clear();
         })
     }
 
-    /// Starts a rollout that is as careful as the first run. With neither flag, both are meant.
-    pub fn retry(&self, id: &Jid, failed: bool, missing: bool) -> Result<Jid, String> {
+    /// Starts a rollout that is as careful as the first run.
+    pub fn retry(&self, id: &Jid, lists: Selection) -> Result<Jid, String> {
         let found = self.find(id)?;
         if found.kind == Kind::Orchestration {
             return Err(format!("{id} is an orchestration, which can only be run again as a whole"));
         }
         let overview = self.describe(&found)?;
-        let mut minions = Vec::new();
-        minions.extend(overview.failed.iter().filter(|_| failed || !missing).cloned());
         // A queued job will still be sent to those that wait for it.
-        let is_missing = |id: &&String| (missing || !failed) && overview.waiting.binary_search(id).is_err();
-        minions.extend(overview.missing.iter().filter(is_missing).cloned());
+        let is_left = |id: &&String| overview.waiting.binary_search(id).is_err();
+        let minions = Vec::from_iter(overview.select(lists).into_iter().filter(is_left).cloned());
         if minions.is_empty() {
-            return Err(format!("the {} {id} has no such minions to retry", found.kind));
+            let reason = overview.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+            return Err(format!("the {} {id} has no such minions to retry{reason}", found.kind));
         }
         if found.kind == Kind::Batch && found.batch_state.is_none() && found.parts.is_empty() {
             return Err(format!("the batch run {id} has sent no batch, so its call is not known"));
@@ -94,8 +91,13 @@ impl Asker<'_> {
             },
             _ => Rollout { batch: size.unwrap_or("100%".into()), max_fail: "100%".into(), ..Rollout::default() },
         };
-        let job = call_in(&load).with("tgt", &minions[..]).with("tgt_type", "list");
-        self.start_rollout(Kind::Retry, job, rollout)
+        // A minion that did not answer to such a target may be one that does not match it.
+        let aim = found.aim();
+        let (job, only) = match aim.str("tgt_type").unwrap_or("glob") {
+            "glob" | "pcre" | "list" => (call_in(&load).with("tgt", &minions[..]).with("tgt_type", "list"), Vec::new()),
+            kind => (call_in(&load).with("tgt", aim.get("tgt")).with("tgt_type", kind), minions),
+        };
+        self.start_rollout(Kind::Retry, job, Rollout { only: only.into_iter().collect(), ..rollout })
     }
 
     fn switch(&self, id: &Jid, action: &str, from: Status, mut switch: impl FnMut(&mut Work)) -> Result<(), String> {
@@ -126,9 +128,7 @@ impl Asker<'_> {
         let could_start = || match found.kind {
             Kind::Orchestration => self.rights.may_call_runner("state.orchestrate"),
             _ => {
-                let load = found.load();
-                let own = found.own.as_ref().filter(|_| found.kind == Kind::Batch).map(|own| own.fields());
-                let aim = own.as_ref().unwrap_or(&load);
+                let (load, aim) = (found.load(), found.aim());
                 self.rights
                     .authorize(call_in(&load).with("tgt", aim.get("tgt")).with("tgt_type", aim.get("tgt_type")))
                     .is_ok()

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::scan::{self, Found, Sent};
 use super::start::Asker;
 use super::text;
+use crate::config::Config;
 use crate::jobs::ending::{SILENT, failure};
 use crate::jobs::follow::{Plan, exit_status};
 use crate::jobs::marks::Marks;
@@ -55,7 +56,31 @@ pub struct Overview {
 /// The jobs that minions say they are running, as pairs of a job and a minion.
 type AtWork = BTreeSet<(String, String)>;
 
+/// Which of an overview's lists are meant. With none, the failed and the missing are.
+#[derive(Clone, Copy, Default, PartialEq, clap::Args)]
+pub struct Selection {
+    /// The minions that failed
+    #[arg(long)]
+    pub failed: bool,
+    /// The minions that were missing
+    #[arg(long)]
+    pub missing: bool,
+    /// The minions whose turn never came
+    #[arg(long)]
+    pub skipped: bool,
+}
+
 impl Overview {
+    pub fn select(&self, lists: Selection) -> BTreeSet<&String> {
+        let is_default = lists == Selection::default();
+        let all = [
+            (lists.failed || is_default, &self.failed),
+            (lists.missing || is_default, &self.missing),
+            (lists.skipped, &self.skipped),
+        ];
+        all.into_iter().filter(|(is_meant, _)| *is_meant).flat_map(|(_, ids)| ids).collect()
+    }
+
     /// Nothing of it runs or will run.
     pub fn is_over(&self) -> bool {
         !matches!(self.status, Status::Running | Status::Paused) && self.running.is_empty()
@@ -67,7 +92,11 @@ impl Asker<'_> {
     pub fn list(&self, count: usize) -> Result<Vec<Overview>, String> {
         let all = scan::latest(self.master, count, |found| self.sees(found))?;
         let at_work = self.at_work(&all, LIST_PATIENCE)?;
-        all.iter().map(|found| Ok(Overview { causes: BTreeMap::new(), ..describe(found, &at_work, false)? })).collect()
+        all.iter()
+            .map(|found| {
+                Ok(Overview { causes: BTreeMap::new(), ..describe(&self.master.config, found, &at_work, false)? })
+            })
+            .collect()
     }
 
     pub fn show(&self, id: &Jid) -> Result<Overview, String> {
@@ -75,7 +104,12 @@ impl Asker<'_> {
     }
 
     pub(super) fn describe(&self, found: &Found) -> Result<Overview, String> {
-        describe(found, &self.at_work(std::slice::from_ref(found), self.master.config.timeout)?, true)
+        describe(
+            &self.master.config,
+            found,
+            &self.at_work(std::slice::from_ref(found), self.master.config.timeout)?,
+            true,
+        )
     }
 
     /// What the asker may not see does not exist.
@@ -92,7 +126,7 @@ impl Asker<'_> {
     fn at_work(&self, all: &[Found], timeout: Duration) -> Result<AtWork, String> {
         let master = self.master;
         let mut minions = BTreeSet::new();
-        for sent in all.iter().flat_map(judged_jobs) {
+        for sent in all.iter().filter(|found| has_returns(&master.config, found)).flat_map(judged_jobs) {
             minions.extend(outstanding(sent)?);
         }
         if master.config.store.is_none() && master.config.syndics.is_none() {
@@ -126,11 +160,15 @@ fn judged_jobs(found: &Found) -> Vec<&Sent> {
     }
 }
 
+fn has_returns(config: &Config, found: &Found) -> bool {
+    config.job_cache && judged_jobs(found).iter().all(|sent| sent.job.keeps_returns())
+}
+
 pub(super) fn outstanding(sent: &Sent) -> Result<BTreeSet<String>, String> {
     Ok(&sent.job.targeted().map_err(text)? - &BTreeSet::from_iter(sent.job.returners().map_err(text)?))
 }
 
-fn describe(found: &Found, at_work: &AtWork, with_causes: bool) -> Result<Overview, String> {
+fn describe(config: &Config, found: &Found, at_work: &AtWork, with_causes: bool) -> Result<Overview, String> {
     let load = found.load();
     let roll_call = found.own.as_ref().filter(|_| found.kind == Kind::Batch).map(Sent::fields);
     let target = if found.kind == Kind::Orchestration {
@@ -148,12 +186,20 @@ fn describe(found: &Found, at_work: &AtWork, with_causes: bool) -> Result<Overvi
         jobs: found.parts.iter().map(|part| part.jid.to_string()).collect(),
         ..Overview::default()
     };
+    if matches!(found.kind, Kind::Job | Kind::Batch) && !has_returns(config, found) {
+        let status = found.work.as_ref().map_or(Status::Done, |work| work.status);
+        return Ok(Overview {
+            status,
+            reason: Some("its returns are not kept, so its outcome is not known".into()),
+            ..overview
+        });
+    }
     for sent in judged_jobs(found) {
         add_job(&mut overview, sent, at_work, with_causes)?;
     }
     match (found.kind, &found.work) {
         (Kind::Batch, _) => add_batch_run(&mut overview, found)?,
-        (_, Some(work)) => add_record(&mut overview, work),
+        (_, Some(work)) => add_record(&mut overview, &with_late_returns(found, work)?),
         (_, None) => overview.status = if overview.running.is_empty() { Status::Done } else { Status::Running },
     }
     if !matches!(overview.status, Status::Running | Status::Paused) {
@@ -164,6 +210,21 @@ fn describe(found: &Found, at_work: &AtWork, with_causes: bool) -> Result<Overvi
     Ok(overview)
 }
 
+/// A minion that was given up on may have returned since. Where a check was due, it has still not passed that.
+fn with_late_returns(found: &Found, work: &Work) -> Result<Work, String> {
+    let mut now = work.clone();
+    let Some(own) = found.own.as_ref().filter(|_| work.kind != Kind::Orchestration) else { return Ok(now) };
+    for (id, _) in work.failed.iter().filter(|(_, cause)| *cause == SILENT) {
+        let Some(stored) = own.job.return_of(id).map_err(text)? else { continue };
+        let unchecked = (!work.rollout.check.is_empty()).then(|| "it succeeded too late to be checked".into());
+        match failure(&own.fields(), &own.jid, id, &Fields::parse(&stored).unwrap_or_default()).or(unchecked) {
+            Some(cause) => _ = now.failed.insert(id.clone(), cause),
+            None => now.ok.extend(now.failed.remove(id).map(|_| id.clone())),
+        }
+    }
+    Ok(now)
+}
+
 fn add_record(overview: &mut Overview, work: &Work) {
     (overview.status, overview.reason, overview.expires) = (work.status, work.reason.clone(), work.expires);
     overview.ok.extend(work.ok.iter().cloned());
@@ -172,6 +233,7 @@ fn add_record(overview: &mut Overview, work: &Work) {
     overview.running.extend(work.turns.active.iter().cloned());
     overview.waiting.extend(work.turns.pending.iter().cloned());
     overview.causes.extend(work.failed.clone().into_iter().chain(work.missing.clone()));
+    overview.causes.extend(work.unmatched.iter().map(|id| (id.clone(), "it does not match the target".into())));
     // A queued job waits for exactly the minions that it has missed.
     if work.kind == Kind::Queued {
         overview.missing.extend(work.turns.pending.iter().cloned());
@@ -180,10 +242,6 @@ fn add_record(overview: &mut Overview, work: &Work) {
 
 fn add_job(overview: &mut Overview, sent: &Sent, at_work: &AtWork, with_causes: bool) -> Result<(), String> {
     let is_young = Time::of_job(&sent.jid).is_some_and(|time| time.elapsed() < START_TIME);
-    if !sent.job.keeps_returns() {
-        overview.reason = Some("its returns are not kept".into());
-        return Ok(());
-    }
     let returners = BTreeSet::from_iter(sent.job.returners().map_err(text)?);
     for id in &sent.job.targeted().map_err(text)? - &returners {
         if is_young || at_work.contains(&(sent.jid.to_string(), id.clone())) {

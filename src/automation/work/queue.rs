@@ -34,6 +34,8 @@ pub struct Queue {
     jobs: BTreeMap<Jid, Queued>,
     /// Counts that change when a minion connects here, or to another node.
     connections: (u64, usize),
+    /// No job has changed since it was last worked out who is first in line for each.
+    is_lined_up: bool,
 }
 
 struct Queued {
@@ -57,6 +59,7 @@ impl Queue {
 
     /// `None` if it has ended.
     pub fn note(&mut self, id: &Jid, work: Option<Work>) {
+        self.is_lined_up &= work.is_none() && !self.jobs.contains_key(id);
         match (self.jobs.get_mut(id), work) {
             (_, None) => _ = self.jobs.remove(id),
             (Some(known), Some(work)) => known.work = work.into(),
@@ -69,27 +72,35 @@ impl Queue {
         let connections = (master.presence.subscriber_changes(), cluster::subscribers(master));
         let has_newcomer = std::mem::replace(&mut self.connections, connections) != connections;
         let mut outcome = Ok(());
-        let mut taken = BTreeSet::new();
+        if !std::mem::replace(&mut self.is_lined_up, true) {
+            self.line_up();
+        }
         for (id, queued) in &mut self.jobs {
-            let waiting =
-                BTreeSet::from_iter(queued.work.turns.pending.iter().filter(|id| !taken.contains(*id)).cloned());
-            if !waiting.is_subset(&queued.first_in_line) {
-                (queued.pings_sent, queued.last_ping) = (0, None);
-            } else if has_newcomer {
+            if has_newcomer {
                 queued.pings_sent = 0;
             }
-            queued.first_in_line = waiting;
             if let Err(problem) = queued.round(master, id, unrest) {
-                queued.is_taken_up = false;
+                (queued.is_taken_up, self.is_lined_up) = (false, false);
                 outcome = Err(format!("The queued job {id} is held up: {problem}"));
             }
-            taken.extend(queued.work.turns.active.iter().cloned());
-            taken.extend(queued.work.turns.pending.iter().filter(|_| queued.work.goes_on()).cloned());
         }
         let asked = self.jobs.values().flat_map(|it| it.pings.iter().map(|(jid, _)| jid).chain(&it.enquiry));
         let watched = BTreeSet::from_iter(asked.map(String::as_str).chain(self.jobs.keys().map(Jid::as_str)));
         master.jobs.watch.retain(|jid| watched.contains(jid));
         outcome
+    }
+
+    fn line_up(&mut self) {
+        let mut taken = foldhash::HashSet::<&String>::default();
+        for Queued { work, first_in_line, pings_sent, last_ping, .. } in self.jobs.values_mut() {
+            let waiting = BTreeSet::from_iter(work.turns.pending.iter().filter(|id| !taken.contains(id)).cloned());
+            if !waiting.is_subset(first_in_line) {
+                (*pings_sent, *last_ping) = (0, None);
+            }
+            *first_in_line = waiting;
+            let goes_on = work.goes_on();
+            taken.extend(work.turns.active.iter().chain(work.turns.pending.iter().filter(|_| goes_on)));
+        }
     }
 }
 
@@ -197,11 +208,15 @@ impl Queued {
         }
         master.stores.replication.sync_keys().map_err(text)?;
         let mut refused = BTreeMap::new();
+        let mut unmatched = BTreeSet::new();
         let mut ready = Vec::new();
         for heard in answers {
             let obstacle = match heard.failure {
                 Some(failure) => Some(format!("it did not answer as it should: {failure}")),
-                None if !heard.is_truthy => Some("it does not match the target".into()),
+                None if !heard.is_truthy => {
+                    unmatched.insert(heard.minion);
+                    continue;
+                }
                 None if key_digest(master, &heard.minion)?.as_ref() != job.work.keys.get(&heard.minion) => {
                     Some("its key has changed".into())
                 }
@@ -231,6 +246,7 @@ impl Queued {
             for id in waiting {
                 match refused.get(&id) {
                     Some(obstacle) => _ = work.missing.insert(id, obstacle.clone()),
+                    None if unmatched.contains(&id) => _ = work.unmatched.insert(id),
                     None => work.turns.pending.push_back(id),
                 }
             }

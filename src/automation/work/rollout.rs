@@ -18,8 +18,9 @@ use crate::model::{Fields, Jid, Packed};
 use crate::store::work::{Status, Work};
 use crate::util::live::Live;
 
-const AWAY: &str = "it was away at the start";
+const AWAY: &str = "it did not answer to the target at the start";
 const WENT_AWAY: &str = "it no longer answered when its turn came";
+const NEW_COMMITS: &str = "the served commits have changed since its first wave";
 /// How often endings are saved, and how soon a pause or a cancellation ends a rest.
 const GLANCE: Duration = Duration::from_millis(500);
 /// A rollout that no master has driven for longer is paused, since nobody expects it to act.
@@ -70,7 +71,12 @@ impl Driver<'_> {
         } else if !rollout.has_called_roll {
             self.call_roll()
         } else if self.commits().is_some_and(|now| !rollout.commits.is_empty() && now != rollout.commits) {
-            self.halt(Status::Paused, "the served commits have changed since its first wave")
+            // Whoever resumes it now knows, and accepts the new ones.
+            tracing::warn!("The rollout {} is paused: {NEW_COMMITS}", self.job.id);
+            self.job.change(|work| {
+                work.halt(Status::Paused, NEW_COMMITS);
+                work.rollout.commits.clear();
+            })
         } else if let Some(rest) = rest {
             std::thread::sleep(rest.min(GLANCE));
             Ok(())
@@ -88,7 +94,7 @@ impl Driver<'_> {
     fn commits(&self) -> Option<Vec<u8>> {
         let arguments = Some(self.job.arguments());
         let matters = !self.job.work.rollout.follows_commits && Call::of(self.job.load.get("fun"), arguments).is_some();
-        matters.then(|| self.job.master.jobs.commits(arguments).finish())
+        matters.then(|| self.job.master.jobs.digest_of_commits(arguments).to_vec())
     }
 
     /// `None` once it has stopped the rollout for lack of rights.
@@ -124,7 +130,11 @@ impl Driver<'_> {
     /// Each minion matches the target itself, as for any job.
     fn call_roll(&self) -> Result<(), String> {
         let Some(job) = self.authorize(self.job.job(None))? else { return Ok(()) };
-        let found = self.presence(&self.job.question(&job, "test.ping", Packed::EMPTY_ARRAY)?.finish())?;
+        let mut found = self.presence(&self.job.question(&job, "test.ping", Packed::EMPTY_ARRAY)?.finish())?;
+        let only = &self.job.work.rollout.only;
+        if !only.is_empty() {
+            found = only.iter().map(|id| (id.clone(), found.get(id) == Some(&true))).collect();
+        }
         let (up, away): (Vec<_>, Vec<_>) = found.keys().cloned().partition(|id| found[id]);
         let rollout = &self.job.work.rollout;
         let allowed_failures = Some(allowed_failures(&rollout.max_fail, up.len())?);

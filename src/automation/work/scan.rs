@@ -69,6 +69,11 @@ impl Found {
         load.and_then(|load| Fields::parse(load).ok()).unwrap_or_default()
     }
 
+    /// The request that has its whole target.
+    pub fn aim(&self) -> Fields<'_> {
+        self.own.as_ref().filter(|_| self.kind == Kind::Batch).map_or_else(|| self.load(), Sent::fields)
+    }
+
     pub fn user(&self) -> &str {
         self.load().str("user").unwrap_or_default()
     }
@@ -130,6 +135,8 @@ pub fn latest(master: &Master, count: usize, is_wanted: impl Fn(&Found) -> bool)
         let Some(sent) = Sent::read(jid.clone(), job).filter(|sent| !sent.is_aside()) else { continue };
         let marks = Marks::of(&sent.fields());
         match marks.batch.filter(|(id, _)| !id.is_empty()) {
+            // The jobs that minions start themselves are far too many.
+            _ if sent.fields().str("cmd") == Some("_return") => {}
             _ if !marks.within.is_empty() || ids.binary_search(&jid).is_ok() => {}
             Some((id, _)) if jobs_found < count || parts.contains_key(&id) => parts.entry(id).or_default().push(sent),
             None if jobs_found < count || parts.contains_key(jid.as_str()) => {

@@ -10,8 +10,9 @@ use crate::jobs::marks::Marks;
 use crate::master::Master;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
+use crate::model::target::Expanded;
 use crate::model::time::Time;
-use crate::model::{Arena, Fields, Jid, MinionId};
+use crate::model::{Arena, Fields, Jid, MinionId, Packed};
 use crate::store::work::{Kind, Rollout, Work};
 use crate::util::metrics::LIMIT_HITS;
 use crate::yaml;
@@ -41,21 +42,25 @@ impl<'a> Asker<'a> {
         self.create(id, &Work { rollout, ..work })
     }
 
-    /// Also gives the minions that it is for, and when it expires.
-    pub fn start_queued(&self, job: Map, span: Duration) -> Result<(Jid, Vec<MinionId>, Time), String> {
+    pub fn start_queued(&self, job: Map, span: Duration) -> Result<(Jid, Work), String> {
         if self.master.config.syndics.is_some() {
             return Err(
                 "a job cannot be queued under order_masters: the minions below a syndic are not known here".into()
             );
         }
         let (id, mut work, minions) = self.prepare(Kind::Queued, job)?;
-        let expires = Time::now().after(span);
-        work.expires = Some(expires);
+        work.expires = Some(Time::now().after(span));
+        let load = Fields::parse(&work.load).map_err(text)?;
+        let target = load.get("tgt").unwrap_or(Packed::NIL);
+        let target = Expanded::read(load.str("tgt_type").unwrap_or("glob"), target, &self.master.config.nodegroups)
+            .map_err(text)?;
+        let unknown = target.listed().into_iter().filter(|id| !id.is_empty() && !self.master.fleet.is_accepted(id));
+        work.missing = unknown.map(|id| (id.into(), "it has no accepted key".into())).collect();
         for id in minions.iter().map(MinionId::to_string) {
             work.keys.extend(key_digest(self.master, &id)?.map(|digest| (id.clone(), digest)));
             work.turns.pending.push_back(id);
         }
-        Ok((self.create(id, &work)?, minions, expires))
+        Ok((self.create(id, &work)?, work))
     }
 
     fn prepare(&self, kind: Kind, job: Map) -> Result<(Jid, Work, Vec<MinionId>), String> {
