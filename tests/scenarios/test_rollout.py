@@ -1,6 +1,7 @@
 """Rollouts, and `master jobs` for them, for plain jobs, batch runs and orchestrations."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -208,9 +209,9 @@ def test_a_minion_that_goes_silent_has_failed_until_it_returns(site):
     trail = Trail(site)
     work = start(site, "web4", *trail.held_job())
     until(trail.lines, ["web4"])
-    site.minions["web4"].process.send_signal(signal.SIGSTOP)
+    os.killpg(site.minions["web4"].process.pid, signal.SIGSTOP)
     found = ended(site, work)
-    site.minions["web4"].process.send_signal(signal.SIGCONT)
+    os.killpg(site.minions["web4"].process.pid, signal.SIGCONT)
     trail.release()
     assert (found["failed"], found["causes"]) == (["web4"], {"web4": "it did not return"})
     until(lambda: outcome(show(site, work)), {"status": "stopped", "ok": ["web4"]})
