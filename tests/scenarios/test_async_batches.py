@@ -6,6 +6,7 @@ import pytest
 
 from conftest import Site, saltern_only, until
 from peer import Bus
+from steering import ended, show
 
 RELEASE = "3008.4"
 IDS = ["a", "b", "c"]
@@ -84,3 +85,14 @@ def test_minions_tell_of_the_start_if_asked(site):
         site.salt("a", "test.ping", "--start-event")
         site.salt("b", "test.ping")
         assert sorted(tag.split("/")[-1] for tag, _ in bus.events() if "/start/" in tag) == ["a", *IDS]
+
+
+@saltern_only
+def test_jobs_shows_a_run_under_its_id_and_cancels_it(site):
+    log, gate, jid = start_run(site, "steered", "false")
+    assert show(site, jid)["kind"] == "batch"
+    site.master_command("jobs", "cancel", jid)
+    gate.touch()
+    found = ended(site, jid)
+    assert (found["status"], len(found["failed"]), len(found["skipped"])) == ("cancelled", 1, 2)
+    assert log.read_text() == "ran\n"

@@ -271,3 +271,13 @@ def test_with_ipv6_the_same_ports_serve_ipv4():
     with Site() as site:
         site.start_master(ipv6=True, interface="::ffff:127.0.0.1")
         assert Peer(site, "web1").enrolled().ask("_file_envs")
+
+
+def test_a_rollout_is_bound_by_publisher_acl_and_its_blacklist(site):
+    def refusal(user, target):
+        key = Path(site.config["cachedir"], f".{site.config.get('user', 'root')}_key").read_text()
+        call = {"fun": "saltern.rollout", "arg": [target, "test.ping"], "kwarg": {}, "wait": True}
+        return in_clear(site, cmd="runner", key=key, user=user, **call)["return"]
+
+    assert "publisher_acl does not let carol" in refusal("sudo_carol", "db1")
+    assert "is on the publisher_acl_blacklist" in refusal("sudo_mallory", "web1")

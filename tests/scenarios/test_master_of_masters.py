@@ -8,6 +8,7 @@ import pytest
 from api import file_users
 from conftest import Site, by_minion, saltern_only, until
 from estate import DEFAULT_SALT, write_files
+from steering import answer
 from syndics import start_lower, start_syndic
 
 RIGHTS = {"root": [".*"], "ann": [{"web": ["test.ping"]}], "bob": [{"G@role:front": ["test.ping"]}]}
@@ -83,6 +84,12 @@ def test_the_api_and_runners_reach_below(upper):
         "return": [{"web": "x"}]
     }
     assert upper.runner("manage.up", "tgt=[hw]e*") == ["head", "web"]
+
+
+@saltern_only
+def test_a_rollout_reaches_below(upper):
+    found = answer(upper, "rollout", "-C", "G@role:front or G@role:office", "test.ping", "--batch", "1")
+    assert (found["status"], found["ok"]) == ("done", ["head", "web"])
 
 
 @saltern_only
