@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::backends::{LoginError, groups_now};
 use super::{Access, AccessError, Principal, without_credentials};
 use crate::config::external_auth::rights::GivenRights;
 use crate::model::pack::{Map, encode};
@@ -65,6 +66,21 @@ impl Access {
 }
 
 impl Rights<'_> {
+    /// Blocks while it asks the back end. The others have the groups of the login, which may be weeks old.
+    pub fn with_present_groups(mut self) -> Result<Self, AccessError> {
+        let config = &self.access.config;
+        if let Holder::Login(Principal { name, eauth, groups, .. }) = &mut self.holder
+            && let Some(backend) = config.external_auth.backend(eauth).filter(|_| !groups.is_empty())
+        {
+            let now = groups_now(backend, name, config.limits.login_seconds);
+            let unavailable = |(LoginError::Wrong(cause) | LoginError::Broken(cause))| AccessError::Unavailable(cause);
+            if let Some(now) = now.map_err(unavailable)? {
+                *groups = now;
+            }
+        }
+        Ok(self)
+    }
+
     /// Gives the packed request to publish, in the name of its `user` or of the author.
     pub fn authorize(&self, load: Map) -> Result<Vec<u8>, AccessError> {
         let packed = load.finish();

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::gitfs::folder;
+use super::pillar::EnvChoice;
 use super::reader::{Reader, as_entries, as_texts};
 use super::refspec::Refspecs;
 use super::roots::ANY_ENV;
@@ -87,6 +88,25 @@ impl PillarRemote {
     /// The branch or tag that it serves; of many, the one for `base`.
     pub fn usual_reference(&self) -> &str {
         if self.branch == ANY_ENV { self.all_saltenvs.as_ref().unwrap_or(&self.base) } else { &self.branch }
+    }
+
+    /// The branch or tag to read, and the environment that it stands for. `None` if that is not the pillarenv.
+    pub fn serves<'e>(&'e self, choice: EnvChoice<'e>) -> Option<(&'e str, &'e str)> {
+        let wanted = choice.wanted();
+        let reference = match (self.branch.as_str(), &self.all_saltenvs) {
+            (ANY_ENV, Some(pinned)) => return Some((pinned, wanted)),
+            (ANY_ENV, None) if wanted == "base" => &self.base,
+            (ANY_ENV, None) => wanted,
+            (branch, _) => branch,
+        };
+        let env = match self.env.as_deref().filter(|env| !env.is_empty()) {
+            Some(ANY_ENV) if choice.pillarenv.or(choice.saltenv).is_none() => &self.base,
+            Some(ANY_ENV) => wanted,
+            Some(env) => env,
+            None if reference == self.base => "base",
+            None => reference,
+        };
+        choice.pillarenv.is_none_or(|pillarenv| pillarenv == env).then_some((reference, env))
     }
 
     /// The commit of `reference`, or else of the fallback.

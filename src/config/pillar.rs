@@ -10,6 +10,20 @@ use super::sources::{Entry, Source};
 use crate::model::merge::Strategy;
 use crate::model::{Arena, RelPath, Value};
 
+/// The environments of one compilation.
+#[derive(Clone, Copy)]
+pub struct EnvChoice<'e> {
+    pub saltenv: Option<&'e str>,
+    pub pillarenv: Option<&'e str>,
+}
+
+impl<'e> EnvChoice<'e> {
+    /// What `__env__` stands for.
+    pub fn wanted(self) -> &'e str {
+        self.pillarenv.or(self.saltenv).filter(|env| !env.is_empty()).unwrap_or("base")
+    }
+}
+
 /// Where pillar comes from, and how it is rendered and merged.
 pub struct PillarOptions {
     pub roots: Roots,
@@ -97,6 +111,13 @@ impl PillarOptions {
             _ => None,
         });
         [&self.roots].into_iter().chain(of_sources)
+    }
+
+    /// For a request that names these.
+    pub fn choose<'e>(&'e self, saltenv: Option<&'e str>, pillarenv: Option<&'e str>) -> EnvChoice<'e> {
+        let fallback = if self.pillarenv_from_saltenv { saltenv } else { self.pillarenv.as_deref() };
+        let pillarenv = pillarenv.or(fallback).filter(|env| !env.is_empty());
+        EnvChoice { saltenv: saltenv.or(self.saltenv.as_deref()), pillarenv }
     }
 
     pub fn git_entries(&self) -> impl Iterator<Item = &PillarRemote> {

@@ -121,6 +121,7 @@ impl Dispatcher {
         }
         let load = order.load.read().map_err(|problem| master.pillar.turn_away(minion.id(), problem))?;
         let load = Fields::parse(&load).map_err(text)?;
+        master.jobs.note_pillar_request(minion.id(), &load);
         let Some(pillar) = master.pillar.answer(arena, minion, &load, defers_python)? else { return Ok(None) };
         let sealed =
             reply::pillar(master.fleet.master(), minion.key(), request.algorithms, &request.nonce, pillar.packed);

@@ -89,6 +89,12 @@ impl Database {
         self.path.metadata().is_ok_and(|file| file.ino() == self.inode)
     }
 
+    /// For catching up with a job cache that reaches back to `reach`. If the latest run here is older, there may be a gap.
+    pub fn resume_from(&self, reach: Time) -> Result<(), Error> {
+        let note = "update horizon set whole_since = ?1 where not exists (select 1 from runs where time >= ?1)";
+        Ok(self.execute(note, [reach.0])?)
+    }
+
     /// Leaves out those that it has already.
     pub fn add(&self, summaries: &[Summary]) -> Result<(), Error> {
         let transaction = self.connection.unchecked_transaction()?;

@@ -19,7 +19,7 @@ pub use self::database::Error;
 pub use self::encoding::milliseconds;
 pub use self::reading::{Onset, Reader, Run, Served, StateName};
 pub use self::summary::{BLOCKED, Call, Outcome, Summary};
-use crate::config::Limits;
+use crate::config::Config;
 use crate::model::time::Time;
 
 /// About 150 highstates.
@@ -49,6 +49,8 @@ struct State {
     fault: Option<String>,
     kept_for: Duration,
     max_bytes: u64,
+    /// How far back catching up can go.
+    job_cache_span: Duration,
 }
 
 /// Where a summary comes from, which decides what happens while the queue is full.
@@ -64,19 +66,24 @@ pub enum Origin {
 
 impl History {
     /// It starts out behind, since Salt or a crash may have left runs in the job cache.
-    pub fn start(cachedir: &Path, limits: &Limits) -> std::io::Result<Arc<History>> {
+    pub fn start(config: &Config) -> std::io::Result<Arc<History>> {
         let state = State { is_behind: true, ..State::default() }.into();
-        let history = Arc::new(History { path: file_in(cachedir), state, changed: Condvar::new() });
-        history.configure(limits);
+        let history = Arc::new(History { path: file_in(&config.cachedir), state, changed: Condvar::new() });
+        history.configure(config);
         let own = history.clone();
         std::thread::Builder::new().name("history".into()).spawn(move || writer::write_for_ever(&own))?;
         Ok(history)
     }
 
-    pub fn configure(&self, limits: &Limits) {
+    pub fn configure(&self, config: &Config) {
         let mut state = self.state.lock();
-        state.kept_for = Duration::from_secs(86_400 * limits.history_days as u64);
-        state.max_bytes = limits.history_bytes as u64;
+        state.kept_for = Duration::from_secs(86_400 * config.limits.history_days as u64);
+        state.max_bytes = config.limits.history_bytes as u64;
+        state.job_cache_span = match config.keep_jobs_seconds {
+            _ if !config.job_cache => Duration::ZERO,
+            Duration::ZERO => state.kept_for,
+            span => span,
+        };
     }
 
     /// No run before this is kept.

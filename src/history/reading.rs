@@ -81,6 +81,11 @@ impl Reader {
         Ok(Time(self.0.query_row("select time from horizon", [], |row| row.get(0))?))
     }
 
+    /// Runs before this time may never have reached it.
+    pub fn whole_since(&self) -> Result<Time, Error> {
+        Ok(Time(self.0.query_row("select whole_since from horizon", [], |row| row.get(0))?))
+    }
+
     /// The number that stands for each name.
     pub fn minions(&self) -> Result<foldhash::HashMap<String, i64>, Error> {
         Ok(self

@@ -48,6 +48,10 @@ create table failing (
     primary key (minion, state)
 ) without rowid;
 
--- Runs before this time were removed to make room.
-create table horizon (time integer not null);
-insert into horizon values (0);
+create table horizon (
+    -- Runs before this time were removed to make room.
+    time integer not null,
+    -- Runs before this time may have left the job cache before they could be read from it.
+    whole_since integer not null
+);
+insert into horizon values (0, 0);

@@ -25,6 +25,7 @@ struct Turn {
     is_awaited: bool,
     oldest: Time,
     max_bytes: u64,
+    job_cache_span: Duration,
 }
 
 struct Writer<'w> {
@@ -33,13 +34,21 @@ struct Writer<'w> {
     last_sweep: Instant,
     /// The file has been set aside, deleted or replaced.
     has_lost_runs: bool,
+    /// When the daemon started or runs were lost, until the file has been told.
+    resumed: Option<Time>,
     has_warned_of_size: bool,
 }
 
 pub(super) fn write_for_ever(history: &History) {
     let path = &history.path;
-    let mut writer =
-        Writer { path, database: None, last_sweep: Instant::now(), has_lost_runs: false, has_warned_of_size: false };
+    let mut writer = Writer {
+        path,
+        database: None,
+        last_sweep: Instant::now(),
+        has_lost_runs: false,
+        resumed: Some(Time::now()),
+        has_warned_of_size: false,
+    };
     let mut existed = path.exists();
     loop {
         let mut state = history.state.lock();
@@ -60,6 +69,7 @@ pub(super) fn write_for_ever(history: &History) {
             is_awaited: asked > state.done,
             oldest: Time::now().before(state.kept_for),
             max_bytes: state.max_bytes,
+            job_cache_span: state.job_cache_span,
         };
         state.bytes = 0;
         history.changed.notify_all();
@@ -89,11 +99,16 @@ impl Writer<'_> {
             self.set_aside(damage)?;
         }
         self.has_lost_runs |= self.database.take_if(|database| !database.is_in_place()).is_some();
+        self.resumed = self.has_lost_runs.then(Time::now).or(self.resumed);
         if turn.summaries.is_empty() && !self.path.exists() {
             return Ok(());
         }
         // After an error it is opened anew.
         let database = self.database.take().map_or_else(|| Database::open(self.path), Ok)?;
+        if let Some(resumed) = self.resumed {
+            database.resume_from(resumed.before(turn.job_cache_span))?;
+            self.resumed = None;
+        }
         database.add(&turn.summaries)?;
         while let Some(is_short_of_room) = database.shrink(turn.oldest, turn.max_bytes)? {
             if is_short_of_room {

@@ -5,43 +5,75 @@ use std::collections::BTreeMap;
 use openssl::sha::Sha256;
 
 use super::Jobs;
-use crate::config::git::Remote;
+use crate::config::Config;
+use crate::config::git::{PillarRemote, Remote, Role};
+use crate::config::gitfs::GitfsRemote;
 use crate::config::roots::ANY_ENV;
 use crate::fileserver::gitfs::served_commit;
+use crate::history::Served;
 use crate::model::Packed;
-use crate::model::pack::Map;
-use crate::source::git::{Commit, View};
+use crate::model::pack::{Map, Verbatim, encode};
+use crate::source::git::{Commit, Mirrors};
+pub(super) use crate::store::jobs::OWN_FIELD as FIELD;
 
-pub const FIELD: &str = "saltern";
 const FORMAT: i64 = 1;
 
+/// What a run reads of each remote, if it asks for pillar with this saltenv and pillarenv, and for the states of `saltenv`.
+pub(super) fn of_run(config: &Config, mirrors: &Mirrors, pillar: [Option<&str>; 2], saltenv: &str) -> Vec<Served> {
+    let line = |remote: &Remote, reference: &str, commit: Option<Commit>| Served {
+        role: remote.role.name().into(),
+        url: remote.to_string(),
+        reference: reference.into(),
+        commit: commit.map(|commit| commit.to_string()),
+    };
+    let choice = config.pillar.choose(pillar[0], pillar[1]);
+    let of_pillar = config.pillar.git_entries().filter_map(|entry| {
+        let (reference, _) = entry.serves(choice)?;
+        Some(line(&entry.remote, reference, in_pillar(mirrors, entry, reference)))
+    });
+    let of_gitfs = config.gitfs.remotes.iter().filter_map(|entry| {
+        let reference = entry.reference(saltenv)?;
+        Some(line(&entry.remote, reference, in_gitfs(mirrors, entry, reference)))
+    });
+    of_pillar.chain(of_gitfs).collect()
+}
+
+/// The commit that the same branch of the same remote has now.
+pub fn now(config: &Config, mirrors: &Mirrors, earlier: &Served) -> Option<String> {
+    let is_meant = |remote: &Remote| remote.to_string() == earlier.url;
+    let reference = &earlier.reference;
+    let commit = match earlier.role == Role::GitPillar.name() {
+        true => in_pillar(mirrors, config.pillar.git_entries().find(|it| is_meant(&it.remote))?, reference),
+        false => in_gitfs(mirrors, config.gitfs.remotes.iter().find(|it| is_meant(&it.remote))?, reference),
+    };
+    commit.map(|commit| commit.to_string())
+}
+
+fn in_pillar(mirrors: &Mirrors, entry: &PillarRemote, reference: &str) -> Option<Commit> {
+    let view = mirrors.view(&entry.remote).ok()?;
+    entry.commit_in(|name| view.commit(name), reference).ok()
+}
+
+fn in_gitfs(mirrors: &Mirrors, entry: &GitfsRemote, reference: &str) -> Option<Commit> {
+    served_commit(entry, &*mirrors.view(&entry.remote).ok()?, reference).ok()?
+}
+
+/// The value of [`FIELD`] for a packed list of commits.
+pub(super) fn record(list: &[u8]) -> Map {
+    Map::new().with("format", FORMAT).with("commits", Verbatim(list))
+}
+
 impl Jobs {
-    /// For the environments that the job's `arguments` name, or else `base`.
-    pub fn commits(&self, arguments: Option<Packed<'_>>) -> Map {
-        let environment = |keyword| named_environment(arguments, keyword).filter(|name| *name != "base");
-        let line = |role: &str, remote: &Remote, reference: &str, served: &dyn Fn(&View) -> Option<Commit>| {
-            let commit = self.mirrors.view(remote).ok().and_then(|view| served(&view));
-            let line = Map::new().with("role", role).with("url", remote.to_string()).with("ref", reference);
-            line.with("commit", commit.map(|commit| commit.to_string()))
-        };
-        let of_pillar = self.config.pillar.git_entries().map(|entry| {
-            let fixed = if entry.branch == ANY_ENV { entry.all_saltenvs.as_deref() } else { Some(&*entry.branch) };
-            let reference = fixed.or(environment("pillarenv")).unwrap_or(&entry.base);
-            line("git_pillar", &entry.remote, reference, &|view| {
-                entry.commit_in(|name| view.commit(name), reference).ok()
-            })
-        });
-        let of_gitfs = self.config.gitfs.remotes.iter().filter_map(|entry| {
-            let reference = entry.reference(environment("saltenv").unwrap_or("base"))?;
-            Some(line("gitfs", &entry.remote, reference, &|view| served_commit(entry, view, reference).ok()?))
-        });
-        Map::new().with("format", FORMAT).with("commits", &of_pillar.chain(of_gitfs).collect::<Vec<_>>()[..])
+    /// A packed list, for the environments that the job's `arguments` name, or else `base`.
+    pub(super) fn commits(&self, arguments: Option<Packed<'_>>) -> Vec<u8> {
+        let named = ["saltenv", "pillarenv"].map(|keyword| named_environment(arguments, keyword));
+        encode(&of_run(&self.config, &self.mirrors, named, named[0].unwrap_or("base")))
     }
 
     /// Of all that a state run may read. Where it names no environment, top files and minions may choose any.
     pub fn digest_of_commits(&self, arguments: Option<Packed<'_>>) -> [u8; 32] {
         let mut digest = Sha256::new();
-        digest.update(&self.commits(arguments).finish());
+        digest.update(&self.commits(arguments));
         let mut add = |remote: &Remote, is_served: &dyn Fn(&str) -> bool| {
             let Ok(view) = self.mirrors.view(remote) else { return };
             for (name, commit) in BTreeMap::from_iter(view.branches().filter(|(name, _)| is_served(name))) {

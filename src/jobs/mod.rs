@@ -2,7 +2,7 @@
 
 pub mod batch_runs;
 pub mod below;
-mod commits;
+pub mod commits;
 mod copies;
 mod delivery;
 pub mod ending;
@@ -14,6 +14,7 @@ pub mod marks;
 pub mod peers;
 pub mod presence;
 mod publish;
+mod readings;
 mod replication;
 mod returns;
 mod run_request;
@@ -65,6 +66,7 @@ pub struct Jobs {
     pub batch_runs: Arc<BatchRuns>,
     pub history: Arc<History>,
     last_setting: Arc<state_runs::LastSetting>,
+    readings: Arc<readings::Readings>,
     pub watch: Arc<watch::Watch>,
     work: WorkStore,
     publications: Arc<Broadcast<Publication>>,
@@ -92,7 +94,8 @@ impl Jobs {
     ) -> std::io::Result<Self> {
         let cache = stores.jobs.clone();
         Ok(Jobs {
-            history: History::start(&config.cachedir, &config.limits)?,
+            history: History::start(&config)?,
+            readings: Arc::default(),
             last_setting: Arc::default(),
             watch: Arc::default(),
             work: stores.work.clone(),

@@ -181,7 +181,8 @@ impl Jobs {
             return Ok(None);
         }
         let jid = order.jid.clone().unwrap_or_else(|| self.new_jid());
-        let record = order.record(&jid).with(commits::FIELD, self.commits(Some(order.arguments))).finish();
+        let served = commits::record(&self.commits(Some(order.arguments)));
+        let record = order.record(&jid).with(commits::FIELD, served).finish();
         let keeps_returns = !order.options.flag("nocache");
         let stored = self.cache.job(&jid)?.record(&record, Some(&minions), keeps_returns);
         // The job cache is what tells, after a crash, who may have been sent it.

@@ -2,7 +2,7 @@
 
 use tokio::sync::oneshot;
 
-use super::Jobs;
+use super::{Jobs, commits};
 use crate::history::Origin;
 use crate::model::pack::Map;
 use crate::model::{Fields, Jid, MinionId};
@@ -34,7 +34,7 @@ impl Jobs {
         let tag = format!("salt/job/{jid}/ret/{id}");
         let done = move |record: &Record, outcome| {
             if let Ok(whole) = Fields::parse(record.body.as_deref().unwrap_or_default()) {
-                events.fire_here(&tag, Map::copy_of(&whole, &[]));
+                events.fire_here(&tag, Map::copy_of(&whole, &[commits::FIELD]));
             }
             _ = sender.send(outcome);
         };
@@ -47,11 +47,13 @@ impl Jobs {
         // A runner's result is stored as a return, and has events of its own.
         let is_of_minion = load.str("cmd") == Some("_return");
         if let (Ok(id), Ok(jid)) = (MinionId::new(minion), Jid::new(jid)) {
-            self.note_state_run(&id, &jid, load, Origin::Stored);
+            if let Some(run) = self.state_run(&id, &jid, load, load.get(commits::FIELD)) {
+                self.note_state_run(run, Origin::Stored);
+            }
             self.watch.note(jid.as_str(), &id, load);
         }
         if is_of_minion && is_new {
-            self.events.show_new(&format!("salt/job/{jid}/ret/{minion}"), || Map::copy_of(load, &[]));
+            self.events.show_new(&format!("salt/job/{jid}/ret/{minion}"), || Map::copy_of(load, &[commits::FIELD]));
         }
     }
 }

@@ -5,6 +5,7 @@
 use tracing::{info, warn};
 
 use super::publish::Error;
+use super::state_runs::StateRun;
 use super::{Jobs, Pending, commits};
 use crate::events::pace::TooFast;
 use crate::events::{ProvenMinion, Source, WITHHELD};
@@ -40,7 +41,8 @@ impl Jobs {
         let jid_text = jid.as_ref().map_or(named, Jid::as_str);
         let outline = || describe(id, jid_text, load, named == "req");
         let whole = || outline().with("return", Verbatim(&result));
-        let store = |jid| self.store_return(id, jid, load, &result, outline);
+        let run = self.state_run(id, &jid.clone().unwrap_or_else(|| self.new_jid()), load, None);
+        let store = |jid| self.store_return(id, jid, load, &result, run.as_ref(), outline);
         let stored = jid.as_ref().filter(|_| self.config.job_cache).map(store);
         if stored.is_some() {
             if named == "req" && self.has_returner() {
@@ -54,13 +56,16 @@ impl Jobs {
             self.activity.count(|faults| &mut faults.returns_not_stored);
         }
         let origin = if let Some(Ok(())) = stored { Origin::Stored } else { Origin::Unstored };
-        self.note_state_run(id, &jid.clone().unwrap_or_else(|| self.new_jid()), load, origin);
+        let own_commits = run.as_ref().and_then(StateRun::own_commits);
+        run.into_iter().for_each(|run| self.note_state_run(run, origin));
         self.watch.note(jid_text, id, load);
         info!("{id} returned job {jid_text}");
         let is_kept =
             || stored.is_some() && jid.iter().flat_map(|jid| self.cache.job(jid)).all(|job| job.keeps_returns());
         let pending = match self.replication.client() {
-            Some(client) if is_kept() => Some(self.share_return(client, jid_text, id, whole())),
+            Some(client) if is_kept() => {
+                Some(self.share_return(client, jid_text, id, whole().with_some(commits::FIELD, own_commits)))
+            }
             _ => None,
         };
         if pending.is_none() {
@@ -87,19 +92,21 @@ impl Jobs {
         jid: &Jid,
         load: &Fields<'_>,
         result: &[u8],
+        run: Option<&StateRun>,
         outline: impl Fn() -> Map,
     ) -> Result<(), Error> {
         let job = self.cache.job(jid)?;
         if !job.is_recorded() {
+            let served = run.map_or_else(|| self.commits(load.get("fun_args")), |run| run.summary.commits.clone());
             // With the return last, a list of jobs need not read it.
-            let record = outline().with(commits::FIELD, self.commits(load.get("fun_args")));
+            let record = outline().with(commits::FIELD, commits::record(&served));
             let record = record.with("return", Verbatim(result)).finish();
             let minions = std::slice::from_ref(id);
             let keeps_returns = !load.flag("nocache");
             self.share_job(jid, &record, minions, keeps_returns, true);
             job.record(&record, Some(minions), keeps_returns)?;
         }
-        Ok(job.add_result(id, Some(Verbatim(result)), load)?)
+        Ok(job.add_result(id, Some(Verbatim(result)), load, run.and_then(StateRun::own_commits))?)
     }
 
     fn announce_failed_states(&self, minion: &dyn ProvenMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {

@@ -1,17 +1,29 @@
 //! Feeding the history of state runs: from each return, and from the job cache where it is behind.
 
+use std::time::Duration;
+
 use parking_lot::Mutex;
 use tracing::warn;
 
 use super::marks::Marks;
 use super::{Jobs, commits};
 use crate::history::{Call, Origin, Outcome, Reader, Summary};
-use crate::model::pack::Pack;
+use crate::model::pack::{Map, Pack, encode};
 use crate::model::time::Time;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::activity::Highstate;
 use crate::store::job_history::{JobHistory, PastJob};
 use crate::util::metrics::STATE_RUNS;
+
+/// Another node's clock may have made a job's id.
+const CLOCK_SKEW: Duration = Duration::from_secs(5);
+
+/// One return of a job that runs states.
+pub(super) struct StateRun {
+    pub summary: Summary,
+    /// The job's record does not say which commits it had, so they are kept beside its return.
+    has_own_commits: bool,
+}
 
 /// What a job's record says of all its runs.
 #[derive(Clone)]
@@ -26,26 +38,49 @@ struct Setting {
 #[derive(Default)]
 pub struct LastSetting(Mutex<Option<(Jid, Setting)>>);
 
+impl StateRun {
+    pub fn own_commits(&self) -> Option<Map> {
+        self.has_own_commits.then(|| commits::record(&self.summary.commits))
+    }
+}
+
 impl Setting {
     fn of(load: &Fields<'_>) -> Self {
-        Setting { commits: commits_in(load), is_sent_in_parts: Marks::of(load).is_sent_in_parts }
+        Setting {
+            commits: commits_in(load.get(commits::FIELD)).unwrap_or_default(),
+            is_sent_in_parts: Marks::of(load).is_sent_in_parts,
+        }
     }
 }
 
 impl Jobs {
-    /// Does nothing for a return of another kind of job. `load` is the `_return` request.
-    pub(super) fn note_state_run(&self, id: &MinionId, jid: &Jid, load: &Fields<'_>, origin: Origin) {
+    /// `None` for a return of another kind of job. `load` is the `_return` request, and `shared` the commits that another
+    /// node has sent with it.
+    pub(super) fn state_run(
+        &self,
+        id: &MinionId,
+        jid: &Jid,
+        load: &Fields<'_>,
+        shared: Option<Packed<'_>>,
+    ) -> Option<StateRun> {
         let arguments = load.get("fun_args").or(load.get("arg"));
-        let Some(call) = Call::of(load.get("fun"), arguments) else { return };
+        let call = Call::of(load.get("fun"), arguments)?;
         let result = load.raw("return").unwrap_or(Packed::NIL);
-        let Some(mut summary) = Summary::of(id, jid, call, result, load.get("retcode")) else { return };
-        let now =
-            || Packed::parse(&self.commits(arguments).finish()).ok().and_then(|ours| ours.get("commits")).packed();
-        match self.setting_of(jid) {
-            Some(Setting { commits, is_sent_in_parts: false }) => summary.commits = commits,
-            Some(Setting { commits, .. }) => (summary.commits, summary.time) = (commits, Time::now()),
-            None => summary.commits = now(),
+        let mut summary = Summary::of(id, jid, call, result, load.get("retcode"))?;
+        let setting = self.setting_of(jid);
+        let start = setting.as_ref().and(Time::of_job(jid)).map(|time| time.before(CLOCK_SKEW)).unwrap_or_default();
+        let read = commits_in(shared).or(self.take_reading(id, start).map(|list| encode(&list)));
+        let is_sent_in_parts = setting.as_ref().is_some_and(|setting| setting.is_sent_in_parts);
+        if is_sent_in_parts {
+            summary.time = Time::now();
         }
+        let of_job = setting.map(|setting| setting.commits);
+        summary.commits = read.or(of_job.clone()).unwrap_or_else(|| self.commits(arguments));
+        let has_own_commits = is_sent_in_parts || of_job.is_some_and(|list| list != summary.commits);
+        Some(StateRun { summary, has_own_commits })
+    }
+
+    pub(super) fn note_state_run(&self, StateRun { summary, .. }: StateRun, origin: Origin) {
         STATE_RUNS.count(match () {
             () if summary.is_test => "test",
             () if summary.failures() > 0 => "failed",
@@ -128,7 +163,9 @@ impl Jobs {
             let Some(mut summary) = Summary::of(&id, jid, call, result, stored.get("retcode")) else { continue };
             let time = job.return_time(id.as_str()).filter(|_| is_sent_in_parts).map_or(summary.time, Time::from);
             if time >= oldest {
-                (summary.time, summary.commits) = (time, commits_in(&load));
+                let own = job.commits_of(id.as_str()).inspect_err(skip).ok().flatten().unwrap_or_default();
+                let commits = commits_in(Packed::parse(&own).ok().or(load.get(commits::FIELD)));
+                (summary.time, summary.commits) = (time, commits.unwrap_or_default());
                 self.keep(summary, time, Origin::JobCache);
             }
         }
@@ -136,6 +173,7 @@ impl Jobs {
     }
 }
 
-fn commits_in(load: &Fields<'_>) -> Vec<u8> {
-    load.get(commits::FIELD).and_then(|ours| ours.get("commits")).unwrap_or(Packed::EMPTY_ARRAY).packed()
+/// The packed list in a [`commits::record`].
+fn commits_in(record: Option<Packed<'_>>) -> Option<Vec<u8>> {
+    Some(record?.get("commits")?.packed())
 }

@@ -72,7 +72,7 @@ impl Master {
         self.fleet.configure(self.config.clone());
         self.mirrors.follow_rulings();
         self.events.configure(&self.config);
-        self.jobs.history.configure(&self.config.limits);
+        self.jobs.history.configure(&self.config);
         self.lanes.reactor.configure(&self.config);
         self.access.revoke_socket_acls(&predecessor.access);
         self.access.grant_socket_acls();

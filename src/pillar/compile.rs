@@ -60,11 +60,8 @@ impl<'a> Run<'a> {
     fn compile(&self) -> &'a Dict<'a> {
         let options = &self.config.pillar;
         let request = self.request;
-        let named = |env: Option<&'a String>| env.map(String::as_str);
-        let saltenv = named(request.saltenv.as_ref().or(options.saltenv.as_ref()));
-        let fallback = if options.pillarenv_from_saltenv { &request.saltenv } else { &options.pillarenv };
-        let pillarenv = named(request.pillarenv.as_ref().or(fallback.as_ref())).filter(|env| !env.is_empty());
-        let wanted = pillarenv.or(saltenv).filter(|env| !env.is_empty()).unwrap_or("base");
+        let choice = options.choose(request.saltenv.as_deref(), request.pillarenv.as_deref());
+        let (saltenv, pillarenv, wanted) = (choice.saltenv, choice.pillarenv, choice.wanted());
         match self.watch(&options.roots, pillarenv) {
             Ok(()) => self.warn_of_absent_roots(pillarenv),
             Err(loss) => self.report_loss(loss),

@@ -16,6 +16,9 @@ use crate::model::pack::{Map, Pack};
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::util::disk_space::DiskSpace;
 
+/// The key that we add to a job's record, and Salt ignores.
+pub const OWN_FIELD: &str = "saltern";
+pub(super) const COMMITS_FILE: &str = "saltern.p";
 /// The most that a file and a directory for it take beyond the content.
 const FILE_OVERHEAD_BYTES: u64 = 8192;
 /// Jobs up to this age may be running, so they stay even if the disk is short of room, which may be another's doing.
@@ -168,17 +171,17 @@ impl Job<'_> {
         self.write(".batch.p", state)
     }
 
-    /// Stores a minion's first return, and leaves it as it is after that.
-    pub fn add_return(&self, id: &MinionId, packed: &[u8], outputter: Option<Packed<'_>>) -> Result<(), Error> {
+    /// Stores a minion's first return with the files that go `beside` it, and leaves it as it is after that.
+    pub fn add_return(&self, id: &MinionId, packed: &[u8], beside: &[(&str, Option<Vec<u8>>)]) -> Result<(), Error> {
         if !self.keeps_returns() {
             return Ok(());
         }
         self.count(packed);
         let own = self.directory.join(id.as_str());
-        if disk::create(&own.join("return.p"), packed)?
-            && let Some(outputter) = outputter
-        {
-            disk::create(&own.join("out.p"), &outputter.packed())?;
+        if disk::create(&own.join("return.p"), packed)? {
+            for (name, content) in beside {
+                content.as_ref().map(|content| disk::create(&own.join(name), content)).transpose()?;
+            }
         }
         Ok(())
     }
@@ -193,16 +196,23 @@ impl Job<'_> {
         disk::create_in_pieces(&self.directory.join(id.as_str()).join("return.p"), counted).map(drop)
     }
 
-    /// The same, from a whole `_return` request.
+    /// The same, from a whole `_return` request that another node has checked.
     pub fn add_return_in(&self, id: &MinionId, load: &Fields<'_>) -> Result<(), Error> {
-        self.add_result(id, load.raw("return"), load)
+        self.add_result(id, load.raw("return"), load, load.get(OWN_FIELD))
     }
 
-    /// The same, with `result` for the request's `return`.
-    pub fn add_result(&self, id: &MinionId, result: Option<impl Pack>, load: &Fields<'_>) -> Result<(), Error> {
+    /// The same, with `result` for the request's `return`. `commits` are those of a run that had others than its job.
+    pub fn add_result(
+        &self,
+        id: &MinionId,
+        result: Option<impl Pack>,
+        load: &Fields<'_>,
+        commits: Option<impl Pack>,
+    ) -> Result<(), Error> {
         let outcome = Map::new().with_some("return", result);
         let outcome = outcome.with_some("retcode", load.raw("retcode")).with_some("success", load.raw("success"));
-        self.add_return(id, &outcome.finish(), load.get("out"))
+        let beside = [("out.p", load.get("out").map(|it| it.packed())), (COMMITS_FILE, commits.map(|it| it.packed()))];
+        self.add_return(id, &outcome.finish(), &beside)
     }
 
     /// A packed `{id: {ret, out}}`. The returns may take `max_bytes` together.
@@ -304,8 +314,8 @@ mod tests {
         let job = cache.job(&Jid::new("20260101120000123456").unwrap()).unwrap();
         let id = MinionId::new("web").unwrap();
         job.record(b"\x80", None, true).unwrap();
-        job.add_return(&id, b"\x01", None).unwrap();
-        job.add_return(&id, b"\x02", None).unwrap();
+        job.add_return(&id, b"\x01", &[]).unwrap();
+        job.add_return(&id, b"\x02", &[]).unwrap();
         // salt.utils.jid.jid_dir("20260101120000123456", "jobs", "sha256")
         let directory = cachedir.path().join("jobs/4c/8d8e8685059b5db50325a627509a7e8c70240a7d68590f508eb5fc3f4e624e");
         assert_eq!(disk::names(&directory.join("web")).unwrap(), ["return.p"]);

@@ -1,4 +1,4 @@
-//! `cachedir/saltern/work/<id>`: the state of each rollout, queued job and orchestration, and of a cancelled batch run.
+//! `cachedir/saltern/work/<id>`: the state of each rollout, queued job and orchestration, and of other work that was cancelled.
 //!
 //! Any node may change one. Each change claims the next revision in the database, so of two that start from the same
 //! state one fails and is made again.

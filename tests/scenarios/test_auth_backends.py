@@ -18,6 +18,7 @@ from conftest import PATIENCE, Site, by_minion, saltern_only, until
 from directory_server import BASE, PASSWORDS, READER, READER_PASSWORD, Directory
 from estate import free_port, write_files
 from peer import in_clear
+from steering import Trail, answer, ended
 
 pytestmark = saltern_only
 
@@ -253,6 +254,31 @@ def test_a_group_of_pam_runs_jobs_from_an_ordinary_account(site, accounts):
             subprocess.run(["test", "-w", socket], check=False, **{**account, "extra_groups": groups}).returncode
             == status
         )
+
+
+@pytest.mark.parametrize("eauth", ["pam", "ldap"])
+def test_a_rollout_stops_once_its_user_has_left_the_group(site, directory, accounts, eauth):
+    names, password = accounts
+    if eauth == "pam":
+        user = names["outsider"]
+        subprocess.run(["gpasswd", "--add", user, names["group"]], check=True)
+        site.start_master(external_auth={"pam": {f"{names['group']}%": [".*"]}})
+    else:
+        user, password = "lena", PASSWORDS["lena"]
+        with_ldap(site, directory, **SEARCH)
+    site.enrol({"web1": {}})
+    trail, login = Trail(site), ["-a", eauth, "--username", user, "--password", password]
+    assert answer(site, "rollout", "web1", "test.true", *login)["ok"] == ["web1"]
+    work = answer(site, "rollout", "--async", "web1", *trail.held_job(), "--check", "test.ping", *login)["id"]
+    until(trail.lines, ["web1"])
+    if eauth == "pam":
+        subprocess.run(["gpasswd", "--delete", user, names["group"]], check=True)
+    else:
+        site.config["auth.ldap.groupou"] = "People"
+        site.write_config()
+        site.master_command("reload")
+    trail.release()
+    assert "no longer allowed" in ended(site, work)["reason"]
 
 
 def test_the_password_is_not_echoed(site):

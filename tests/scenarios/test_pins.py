@@ -170,6 +170,12 @@ def test_a_commit_that_breaks_a_pillar_is_held_until_a_good_one_comes(site):
     restart(site, web, db)
     assert [web.pillar(), db.pillar(), gauge(site, "git_held")] == [{"edition": 1}, {"edition": 1}, [1]]
 
+    site.config["ext_pillar"] = [{"git": [f"master {site.repo.url}/"]}]
+    site.write_config()
+    assert "a new mirror would serve it" in site.command("reload").stderr and web.pillar() == {"edition": 1}
+    site.config.update(remote_options(site.repo))
+    site.write_config()
+
     site.master_command("git", "pin", bad)
     assert web.pillar() == {"edition": 2} and "HELD" not in site.command("status").stdout
     site.repo.commit({"a.sls": BREAKS_DB % 22})

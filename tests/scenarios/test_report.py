@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import shutil
 import signal
 import sqlite3
 import stat
@@ -180,6 +181,38 @@ def test_the_history_is_private_and_is_rebuilt_from_the_job_cache(site):
         assert database.execute("pragma user_version").fetchone() == (1,)
 
 
+def test_a_run_has_the_commits_of_the_environments_that_its_minion_has_read():
+    def blamed():
+        return [[served["commit"] for served in it["since"]["commits"]] for it in report(site)["failures"]]
+
+    def push(repo, branch, files):
+        repo.git("checkout", "-q", "-B", branch, *([branch] if branch in repo.git("branch") else []))
+        return repo.commit(files)
+
+    with Site() as site:
+        states, pillar = site.git_repo("states"), site.git_repo("pillar")
+        for branch in ("master", "prod", "other"):
+            push(states, branch, {"top.sls": "base: {db: [a]}\nprod: {web: [a]}", "a.sls": "a: test.nop"})
+            push(pillar, branch, {"top.sls": "'{{ saltenv }}': {'*': [a]}", "a.sls": "a: 1"})
+        remotes = {"gitfs_remotes": [states.url], "ext_pillar": [{"git": [f"__env__ {pillar.url}"]}]}
+        site.start_master(fileserver_backend=["gitfs"], **remotes)
+        site.enrol({"web": {"pillarenv": "prod"}})
+        site.salt("web", "state.apply")
+        push(states, "other", {"b.sls": ""})
+        push(pillar, "master", {"a.sls": "a: 2"})
+        bad = [push(pillar, "prod", {"a.sls": "a: 3"}), push(states, "prod", {"a.sls": "a: test.fail_without_changes"})]
+        site.runner("fileserver.update")
+        site.runner("git_pillar.update")
+        assert sorted(it["served"] for it in report(site, "--drift")["older_commits"]) == sorted(bad)
+        site.salt("web", "state.apply", code=1)
+        assert blamed() == [bad]
+        site.stop_master()
+        shutil.rmtree(Path(site.config["cachedir"], "saltern/history"))
+        site.start_master()
+        assert blamed() == [bad]
+        assert report(site)["warnings"] == [] and "may be missing" in report(site, "--since", "2d")["warnings"][0]
+
+
 def test_the_first_start_takes_the_runs_that_salt_has_stored():
     with Site(f"stock:{DEFAULT_SALT}") as site:
         site.start_master()
@@ -193,10 +226,18 @@ def test_the_first_start_takes_the_runs_that_salt_has_stored():
 
 def test_every_node_has_every_run():
     with Cluster(2) as cluster:
-        first, second = cluster.start().nodes
+        repo = cluster.nodes[0].git_repo("states")
+        repo.commit({"a.sls": ""})
+        repo.git("checkout", "-q", "-b", "prod")
+        prod = repo.commit({})
+        first, second = cluster.start(fileserver_backend=["gitfs"], gitfs_remotes=[repo.url]).nodes
         second.kill()
-        Peer(first, "web").enrolled().ask("_return", **highstate("it broke"))
+        web = Peer(first, "web").enrolled()
+        jid = first.master_command("cmd", "--async", "web", "state.apply").split()[-1]
+        web.ask("_file_hash", path="a.sls", saltenv="prod")
+        web.ask("_return", **highstate("it broke") | {"jid": jid})
         second.start()
         Peer(second, "db").enrolled().ask("_return", **highstate())
         for node in cluster.nodes:
             until(lambda node=node: verdicts(report(node)), (["db"], ["web"], []))
+            assert [served["commit"] for served in report(node)["failures"][0]["since"]["commits"]] == [prod]

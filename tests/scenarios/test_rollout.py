@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 
@@ -86,6 +87,17 @@ def test_a_check_that_gives_false_fails_its_minion(site):
     assert found["causes"] == {"web3": "the check failed: it gave False"}
 
 
+def test_no_check_is_started_after_a_cancellation(site):
+    trail, checks = Trail(site), Trail(site)
+    work = start(site, "web[12]", *trail.held_job(), "--batch", "1", "--check", shlex.join(checks.job()))
+    until(trail.lines, ["web1"])
+    site.master_command("jobs", "cancel", work)
+    trail.release()
+    found = ended(site, work)
+    assert outcome(found) == {"status": "cancelled", "ok": ["web1"], "skipped": ["web2"]}
+    assert (found["reason"], checks.lines()) == ("by root; 1 ran and had no check", [])
+
+
 def test_it_pauses_resumes_and_is_cancelled(site):
     trail = Trail(site)
     work = start(site, "web*", *trail.held_job(), "--batch", "1")
@@ -128,7 +140,7 @@ def test_a_plain_job_tells_running_from_missing_and_can_be_killed(site):
     until(lambda: outcome(show(site, jid)), expected)
     assert site.command("jobs", "cancel", jid).returncode == 1
     site.master_command("jobs", "cancel", jid, "--kill")
-    assert ended(site, jid)["status"] == "done"
+    assert ended(site, jid)["status"] == answer(site, "jobs")[0]["status"] == "cancelled"
     assert "there is no job" in site.command("jobs", "show", "20200101000000000000").stderr
 
 
@@ -195,6 +207,12 @@ def test_users_see_start_and_steer_only_what_their_rights_allow(site):
     assert site.api.call(token, client="runner", fun="saltern.jobs") == []
     claim = {"eauth": "file", "username": "bob", "password": "secret", "saltern_author": b"", "wait": True}
     assert in_clear(site, cmd="runner", fun="saltern.jobs", arg=[], kwarg={}, **claim)["return"] == []
+
+    for marks in ({"within": [work]}, {"batch": [work, "1"]}):
+        options = {"eauth": "file", "username": "ann", "password": "secret", "saltern": marks}
+        job = {"fun": "cmd.run", "arg": ["true"], "tgt": "web2", "tgt_type": "glob", "ret": "", "jid": "", "user": "ann"}
+        jid = in_clear(site, cmd="publish", kwargs=options, **job)["load"]["jid"]
+        assert answer(site, "jobs")[0]["id"] == jid
 
     site.config["external_auth"]["file"]["ann"] = [{"web1": ["cmd.run"]}]
     site.write_config()

@@ -54,6 +54,16 @@ pub fn check(settings: &Ldap, username: &str, password: &str, time: Duration) ->
     Ok(groups)
 }
 
+/// `None` if only the user may search for them.
+pub fn groups(settings: &Ldap, username: &str, time: Duration) -> Result<Option<Vec<String>>, LoginError> {
+    let Lookup::Search { account: Some(_), .. } = settings.lookup else { return Ok(None) };
+    let mut directory = Directory::connect(settings, time)?;
+    directory.bind_for_search()?;
+    let groups = directory.groups(username)?;
+    _ = directory.link.with_timeout(time).unbind();
+    Ok(Some(groups))
+}
+
 pub fn obstacle(settings: &Ldap) -> Option<String> {
     connector(settings).err()
 }

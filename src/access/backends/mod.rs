@@ -36,6 +36,15 @@ pub struct Identity {
     pub given: Option<Arc<GivenRights>>,
 }
 
+/// Blocks. `None` if the back end needs the user's password to tell.
+pub fn groups_now(backend: &Backend, username: &str, time: Duration) -> Result<Option<Vec<String>>, LoginError> {
+    match &backend.method {
+        Method::Pam { .. } => pam::groups(username, time).map(Some),
+        Method::Ldap(settings) => ldap::groups(settings, username, time),
+        _ => Ok(None),
+    }
+}
+
 /// Blocks.
 pub fn check(
     backend: &Backend,

@@ -33,7 +33,11 @@ pub fn check(
         let said = shorten(said.lines().last().unwrap_or_default().trim_start_matches("Password: "));
         return Err(LoginError::Wrong(format!("PAM's service '{service}' turned it down ({said})")));
     }
-    // A directory's groups may have spaces in their names. A user whom only PAM knows has none.
+    groups(username, time)
+}
+
+/// A directory's groups may have spaces in their names. A user whom only PAM knows has none.
+pub fn groups(username: &str, time: Duration) -> Result<Vec<String>, LoginError> {
     let groups = run("id", &["-Gnz", "--", username], None, time)?.stdout;
     Ok(String::from_utf8_lossy(&groups).split_terminator('\0').map(str::to_owned).collect())
 }

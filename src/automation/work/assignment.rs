@@ -4,10 +4,11 @@
 //! the minion in the job cache before it sends anything. So after a crash, an unconfirmed minion that the job cache does
 //! not name has not been sent the job, and any other may have been.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::text;
-use crate::access::AccessError;
+use crate::access::{AccessError, Rights};
 use crate::jobs::ending::failure;
 use crate::jobs::marks::Marks;
 use crate::master::Master;
@@ -29,11 +30,12 @@ pub struct Assignment<'a> {
     pub id: &'a Jid,
     pub work: &'a Work,
     pub load: Fields<'a>,
+    rights: OnceCell<Result<Rights<'a>, AccessError>>,
 }
 
 impl<'a> Assignment<'a> {
     pub fn new(master: &'a Master, id: &'a Jid, work: &'a Work) -> Result<Self, String> {
-        Ok(Assignment { master, id, work, load: Fields::parse(&work.load).map_err(text)? })
+        Ok(Assignment { master, id, work, load: Fields::parse(&work.load).map_err(text)?, rights: OnceCell::new() })
     }
 
     pub fn change<T: Default>(&self, change: impl FnMut(&mut Work) -> T) -> Result<T, String> {
@@ -50,9 +52,14 @@ impl<'a> Assignment<'a> {
 
     /// With the author's rights of now. The inner error says that they do not allow it.
     pub fn authorize(&self, job: Map) -> Result<Result<Vec<u8>, String>, String> {
-        match self.master.access.rights_of(&self.work.author).and_then(|rights| rights.authorize(job)) {
-            Err(error @ AccessError::Unavailable(_)) => Err(text(error)),
-            outcome => Ok(outcome.map_err(|refusal| format!("it is no longer allowed: {refusal}"))),
+        let look_up = || self.master.access.rights_of(&self.work.author).and_then(Rights::with_present_groups);
+        let refuse = |error: &AccessError| match error {
+            AccessError::Unavailable(_) => Err(text(error)),
+            _ => Ok(Err(format!("it is no longer allowed: {error}"))),
+        };
+        match self.rights.get_or_init(look_up) {
+            Ok(rights) => rights.authorize(job).map_or_else(|error| refuse(&error), |job| Ok(Ok(job))),
+            Err(error) => refuse(error),
         }
     }
 

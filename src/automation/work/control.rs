@@ -28,16 +28,8 @@ impl Asker<'_> {
             }
             Kind::Batch if found.batch_state.is_some() => master.jobs.batch_runs.stop(id).map_err(text)?.is_some(),
             Kind::Batch if found.work.is_none() => {
-                let work =
-                    Work { kind: Kind::Batch, status: Status::Cancelled, reason: Some(reason), ..Work::default() };
                 let goes_on = self.describe(&found)?.status != Status::Done;
-                goes_on
-                    && master
-                        .stores
-                        .work
-                        .create(id, &Work { ended: Some(Time::now()), ..work })
-                        .map(|()| true)
-                        .map_err(text)?
+                goes_on.then(|| self.record_cancellation(&found, &reason)).transpose()?.is_some()
             }
             _ => self.change(id, |work| work.goes_on().then(|| work.halt(Status::Cancelled, &reason)).is_some())?,
         };
@@ -46,8 +38,18 @@ impl Asker<'_> {
         if orders.is_empty() && (!goes_on || found.kind == Kind::Job) {
             return Err(format!("the {} {id} has ended already", found.kind));
         }
+        if found.kind == Kind::Job && found.work.is_none() {
+            self.record_cancellation(&found, &reason)?;
+        }
         audit::steered(self.user, "cancel", &found.kind.to_string(), id);
         orders.iter().try_for_each(|order| master.jobs.publish_packed(order).map(drop))
+    }
+
+    /// For work that has no record otherwise.
+    fn record_cancellation(&self, found: &Found, reason: &str) -> Result<(), String> {
+        let mut work = Work { kind: found.kind, ended: Some(Time::now()), ..Work::default() };
+        work.halt(Status::Cancelled, reason);
+        self.master.stores.work.create(&found.id, &work).map_err(text)
     }
 
     pub fn pause(&self, id: &Jid) -> Result<(), String> {

@@ -54,6 +54,12 @@ impl Driver<'_> {
         let rest = turns.pause(Time::now().seconds()).filter(|rest| !rest.is_zero());
         if turns.active.len() > rollout.unchecked.len() {
             self.await_wave_of_others()
+        } else if !turns.active.is_empty() && self.job.work.status == Status::Cancelled {
+            self.job.change(|work| {
+                let unchecked = work.rollout.unchecked.clone();
+                unchecked.iter().for_each(|id| finish(work, id, None));
+                work.reason = work.reason.take().map(|by| format!("{by}; {} ran and had no check", unchecked.len()));
+            })
         } else if !turns.active.is_empty() {
             self.check()
         } else if turns.is_stopped() {

@@ -30,6 +30,38 @@ pub struct Found {
     pub batch_state: Option<BatchState>,
 }
 
+/// The work that jobs say they belong to. Anybody can mark a job, so a mark alone must not keep it off the list.
+struct Parents<'p> {
+    master: &'p Master,
+    /// The kind, the user and the function of its check.
+    known: BTreeMap<String, Option<(Kind, String, Option<String>)>>,
+}
+
+impl Parents<'_> {
+    fn has_batch(&mut self, id: &str, sent: &Sent) -> bool {
+        self.of(id, sent).is_some_and(|(kind, _)| kind == Kind::Batch)
+    }
+
+    fn has_part(&mut self, id: &str, sent: &Sent) -> bool {
+        let function = sent.fields().str("fun").unwrap_or_default();
+        let is_errand = ["test.ping", "saltutil.running", "saltutil.kill_job"].contains(&function);
+        is_errand
+            || function.starts_with("match.")
+            || self.of(id, sent).is_some_and(|(kind, check)| kind == Kind::Orchestration || check == Some(function))
+    }
+
+    /// `None` unless it has the same user as `sent`.
+    fn of(&mut self, id: &str, sent: &Sent) -> Option<(Kind, Option<&str>)> {
+        let known = self.known.entry(id.into()).or_insert_with(|| {
+            let found = one(self.master, &Jid::new(id).ok()?).ok()??;
+            let check = found.work.as_ref().and_then(|work| work.rollout.check.first().cloned());
+            Some((found.kind, found.user().into(), check))
+        });
+        let (kind, user, check) = known.as_ref()?;
+        (sent.fields().str("user") == Some(user)).then_some((*kind, check.as_deref()))
+    }
+}
+
 impl Sent {
     fn read(jid: Jid, job: PastJob) -> Option<Sent> {
         // One damaged job must not hide the rest.
@@ -121,6 +153,7 @@ pub fn latest(master: &Master, count: usize, is_wanted: impl Fn(&Found) -> bool)
         );
     }
     let mut parts = BTreeMap::<String, Vec<Sent>>::new();
+    let mut parents = Parents { master, known: BTreeMap::new() };
     let mut jobs_found = 0;
     let jobs = if count > 0 {
         JobHistory::new(&master.config.cachedir, master.config.hash_type).all().map_err(text)?
@@ -134,10 +167,10 @@ pub fn latest(master: &Master, count: usize, is_wanted: impl Fn(&Found) -> bool)
         }
         let Some(sent) = Sent::read(jid.clone(), job).filter(|sent| !sent.is_aside()) else { continue };
         let marks = Marks::of(&sent.fields());
-        match marks.batch.filter(|(id, _)| !id.is_empty()) {
+        match marks.batch.filter(|(id, _)| parents.has_batch(id, &sent)) {
             // The jobs that minions start themselves are far too many.
             _ if sent.fields().str("cmd") == Some("_return") => {}
-            _ if !marks.within.is_empty() || ids.binary_search(&jid).is_ok() => {}
+            _ if marks.within.iter().any(|id| parents.has_part(id, &sent)) || ids.binary_search(&jid).is_ok() => {}
             Some((id, _)) if jobs_found < count || parts.contains_key(&id) => parts.entry(id).or_default().push(sent),
             None if jobs_found < count || parts.contains_key(jid.as_str()) => {
                 let found = Found::new(master, &jid, None, Some(sent)).filter(&is_wanted);

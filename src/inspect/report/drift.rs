@@ -5,10 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Report, Source};
-use crate::config::Config;
 use crate::history::{Error, Outcome, Run, Served, StateName};
-use crate::remotes::status::RemoteLine;
-use crate::source::git::Mirrors;
 
 /// So many of a minion's latest real runs are looked at.
 const RUNS: usize = 10;
@@ -30,8 +27,8 @@ pub struct Behind {
     pub minions: Vec<String>,
 }
 
-/// The commit of each role, URL and branch.
-type Commits = BTreeMap<(String, String, String), String>;
+/// Gives the commit that a branch has now.
+type Now<'n> = &'n dyn Fn(&Served) -> Option<String>;
 
 impl Affected {
     pub fn name(&self) -> StateName {
@@ -39,12 +36,7 @@ impl Affected {
     }
 }
 
-pub(super) fn served_now(config: &Config, mirrors: &Mirrors) -> Commits {
-    let lines = RemoteLine::all(config, mirrors).into_iter();
-    lines.filter_map(|line| Some(((line.role.into(), line.url, line.reference), line.commit?))).collect()
-}
-
-pub(super) fn add(source: &mut Source<'_>, served: Commits, report: &mut Report) -> Result<(), Error> {
+pub(super) fn add(source: &mut Source<'_>, now: Now<'_>, report: &mut Report) -> Result<(), Error> {
     let (mut pending, mut restless, mut by_commits) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let note = |lists: &mut BTreeMap<i64, Vec<String>>, key, id: &str| lists.entry(key).or_default().push(id.into());
     for (id, number) in source.minions.clone() {
@@ -65,7 +57,7 @@ pub(super) fn add(source: &mut Source<'_>, served: Commits, report: &mut Report)
     }
     report.pending = Some(named(source, pending)?);
     report.always_changing = Some(named(source, restless)?);
-    report.older_commits = Some(behind(source, served, by_commits)?);
+    report.older_commits = Some(behind(source, now, by_commits)?);
     Ok(())
 }
 
@@ -111,16 +103,12 @@ fn named(source: &mut Source<'_>, states: BTreeMap<i64, Vec<String>>) -> Result<
     Ok(all)
 }
 
-/// For a branch that the configuration does not name, the latest commit that any minion ran stands in.
-fn behind(source: &Source<'_>, served: Commits, by_commits: BTreeMap<i64, Vec<String>>) -> Result<Vec<Behind>, Error> {
-    let branch = |it: &Served| (it.role.clone(), it.url.clone(), it.reference.clone());
-    let seen = source.reader.all_commits()?.into_iter().flat_map(|(_, commits)| commits);
-    let newest: Commits = seen.filter_map(|it| Some((branch(&it), it.commit?))).chain(served).collect();
+fn behind(source: &Source<'_>, now: Now<'_>, by_commits: BTreeMap<i64, Vec<String>>) -> Result<Vec<Behind>, Error> {
     let mut all = Vec::<Behind>::new();
     for (commits, minions) in by_commits {
         for ran in source.reader.commits(commits)? {
-            let is_newer = |now: &&String| ran.commit.as_ref().is_some_and(|commit| commit != *now);
-            let Some(served) = newest.get(&branch(&ran)).filter(is_newer).cloned() else { continue };
+            let is_newer = |now: &String| ran.commit.as_ref().is_some_and(|commit| commit != now);
+            let Some(served) = now(&ran).filter(is_newer) else { continue };
             match all.iter_mut().find(|known| known.ran == ran) {
                 Some(known) => known.minions.extend(minions.iter().cloned()),
                 None => all.push(Behind { ran, served, minions: minions.clone() }),

@@ -17,6 +17,7 @@ pub use self::slow::Timing;
 pub use self::timeline::Timeline;
 use crate::config::Config;
 use crate::history::{Error, Reader, StateName};
+use crate::jobs::commits;
 use crate::model::MinionId;
 use crate::model::time::Time;
 use crate::source::git::Mirrors;
@@ -81,13 +82,19 @@ impl Report {
                     reader.horizon()?
                 ));
             }
+            if reader.whole_since()? > report.from.max(reader.horizon()?) {
+                report.warnings.push(format!(
+                    "runs before {} may be missing: the job cache had none so old when the history last began",
+                    reader.whole_since()?
+                ));
+            }
             let known = reader.minions()?;
             let minions = ids.iter().filter_map(|id| Some((*id, *known.get(*id)?))).collect();
             let mut source =
                 Source { reader, minions, from: report.from, layouts: HashMap::default(), names: HashMap::default() };
             failures::add(&mut source, &mut report)?;
             if question.drift {
-                drift::add(&mut source, drift::served_now(config, mirrors), &mut report)?;
+                drift::add(&mut source, &|ran| commits::now(config, mirrors, ran), &mut report)?;
             }
             report.slow = question.slow.then(|| slow::timings(&mut source)).transpose()?;
             report.timeline = question.timeline.then(|| Timeline::make(&source, until)).transpose()?;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::Sources;
 use crate::config::git::{PillarRemote, Remote};
+use crate::config::pillar::EnvChoice;
 use crate::config::roots::ANY_ENV;
 use crate::config::sources::Source;
 use crate::model::Dict;
@@ -62,13 +63,10 @@ impl<'a> Sources<'_, '_, 'a> {
     /// One for each remote whose top file is read, with the remotes that lend it files behind it.
     fn environments_of(&mut self, remotes: &'a [PillarRemote]) -> Vec<Environment> {
         let run = self.run;
-        let pillarenv = self.compilation.pillarenv;
+        let choice = EnvChoice { saltenv: self.compilation.saltenv, pillarenv: self.compilation.pillarenv };
         let mut roots = Vec::new();
         for (index, remote) in remotes.iter().enumerate() {
-            let (reference, env) = self.choice(remote);
-            if pillarenv.is_some_and(|pillarenv| pillarenv != env) {
-                continue;
-            }
+            let Some((reference, env)) = remote.serves(choice) else { continue };
             if let Some(cause) = self.excuse(remote) {
                 let failure = Failure::new("git", format!("{cause}; it is left out (saltern: optional_remotes)"));
                 run.fail(SlsError::new(Kind::Warning, failure).about(env, None));
@@ -99,24 +97,6 @@ impl<'a> Sources<'_, '_, 'a> {
             Environment { name: env.to_string(), roots: [own].into_iter().chain(others).cloned().collect() }
         });
         environments.collect()
-    }
-
-    /// The branch or tag to read, and the environment that it stands for.
-    fn choice(&self, remote: &'a PillarRemote) -> (&'a str, &'a str) {
-        let reference = match (remote.branch.as_str(), &remote.all_saltenvs) {
-            (ANY_ENV, Some(pinned)) => return (pinned, self.wanted),
-            (ANY_ENV, None) if self.wanted == "base" => &remote.base,
-            (ANY_ENV, None) => self.wanted,
-            (branch, _) => branch,
-        };
-        match remote.env.as_deref().filter(|env| !env.is_empty()) {
-            Some(ANY_ENV) if self.compilation.pillarenv.or(self.compilation.saltenv).is_none() => {
-                (reference, &remote.base)
-            }
-            Some(ANY_ENV) => (reference, self.wanted),
-            Some(env) => (reference, env),
-            None => (reference, if reference == remote.base { "base" } else { reference }),
-        }
     }
 
     /// Why an optional remote has nothing to serve, if so.
