@@ -210,8 +210,8 @@ def test_users_see_start_and_steer_only_what_their_rights_allow(site):
 
     for marks in ({"within": [work]}, {"batch": [work, "1"]}):
         options = {"eauth": "file", "username": "ann", "password": "secret", "saltern": marks}
-        job = {"fun": "cmd.run", "arg": ["true"], "tgt": "web2", "tgt_type": "glob", "ret": "", "jid": "", "user": "ann"}
-        jid = in_clear(site, cmd="publish", kwargs=options, **job)["load"]["jid"]
+        job = {"fun": "cmd.run", "arg": ["true"], "tgt": "web2", "tgt_type": "glob", "ret": "", "jid": ""}
+        jid = in_clear(site, cmd="publish", kwargs=options, user="ann", **job)["load"]["jid"]
         assert answer(site, "jobs")[0]["id"] == jid
 
     site.config["external_auth"]["file"]["ann"] = [{"web1": ["cmd.run"]}]
