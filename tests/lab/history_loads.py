@@ -36,6 +36,7 @@ def fill_month(path: Path) -> int:
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         database.execute("create temporary table latest as select * from runs")
         database.execute("delete from runs")
+        database.execute("update horizon set whole_since = 0")
         rest = "is_test, is_highstate, verdict, commits, layout, notable, durations"
         jid = "iif(?1 = 0, jid, strftime('%Y%m%d%H%M%S000000', (time - ?1) / 1000000, 'unixepoch'))"
         for hour in reversed(range(HOURS - 1)):

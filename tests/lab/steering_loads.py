@@ -24,15 +24,16 @@ class Workers:
         self.run = run
         self.highstate = Highstate(run.options.return_kb)
         self.runs: Counter[str] = Counter()
-        self._targets: dict[int, tuple[Job, set[str]]] = {}
+        self._targets: dict[tuple[str, str], set[str]] = {}
 
     def _is_meant(self, minion: Minion, job: Job) -> bool:
         if job["tgt_type"] != "list":
             return True
-        # All minions are handed the same object, which is kept so that its id stays its own.
-        if id(job) not in self._targets:
-            self._targets[id(job)] = job, set(job["tgt"])
-        return minion.id in self._targets[id(job)][1]
+        # The waves of a job share its id, and no minion.
+        wave = job["jid"], job["tgt"][0]
+        if wave not in self._targets:
+            self._targets[wave] = set(job["tgt"])
+        return minion.id in self._targets[wave]
 
     async def _answer(self, minion: Minion, job: Job) -> None:
         async with minion.turn:

@@ -27,6 +27,8 @@ const ANSWER_TIME: Duration = Duration::from_secs(30);
 const ENQUIRY_PAUSE: Duration = Duration::from_secs(12);
 /// A minion counts as failed once it has not owned to the job at so many enquiries in a row.
 const MOST_SILENT_ROUNDS: u8 = 3;
+/// Every subscriber gets each ping and enquiry with its whole list of ids, so a long list is sent less often.
+const LIST_BYTES_PER_SECOND: f64 = 50e6;
 
 /// The unfinished queued jobs, oldest first.
 #[derive(Default)]
@@ -155,7 +157,7 @@ impl Queued {
     /// Gives the minions that have been silent for too long.
     fn enquire(&mut self, job: &Assignment<'_>, unrest: &Unrest) -> Result<Vec<String>, String> {
         let active = &job.work.turns.active;
-        self.next_enquiry = Instant::now() + ENQUIRY_PAUSE;
+        self.next_enquiry = Instant::now() + ENQUIRY_PAUSE.max(sending_time(job.master, active));
         let heard = self.enquiry.take().map(|jid| job.master.jobs.watch.take(&jid)).unwrap_or_default();
         let answers = BTreeMap::from_iter(heard.into_iter().map(|heard| (heard.minion, heard.is_truthy)));
         let may_be_cut_off = unrest.since().elapsed() < RECONNECT_TIME;
@@ -175,7 +177,8 @@ impl Queued {
     /// Where the target is not by id, the ping asks whether the minion matches it, as the job itself would.
     fn ping(&mut self, job: &Assignment<'_>) -> Result<(), String> {
         let pause = Duration::from_secs(PING_PAUSES[self.pings_sent.saturating_sub(1).min(PING_PAUSES.len() - 1)]);
-        if self.first_in_line.is_empty() || self.last_ping.is_some_and(|last| last.elapsed() < pause) {
+        let is_too_soon = |since| since < pause || since < sending_time(job.master, &self.first_in_line);
+        if self.first_in_line.is_empty() || self.last_ping.is_some_and(|last| is_too_soon(last.elapsed())) {
             return Ok(());
         }
         (self.last_ping, self.pings_sent) = (Some(Instant::now()), self.pings_sent + 1);
@@ -259,6 +262,11 @@ impl Queued {
         }
         Ok(())
     }
+}
+
+fn sending_time<'m>(master: &Master, minions: impl IntoIterator<Item = &'m String>) -> Duration {
+    let list_bytes: usize = minions.into_iter().map(String::len).sum();
+    Duration::from_secs_f64((list_bytes * cluster::subscribers(master)) as f64 / LIST_BYTES_PER_SECOND)
 }
 
 fn has_expired(work: &Work) -> bool {
