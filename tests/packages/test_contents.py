@@ -19,7 +19,8 @@ def test_the_licences_cover_the_crates_the_c_libraries_and_the_lgpl(packages, tm
     run("dpkg-deb", "--extract", *packages.glob("1/*.deb"), tmp_path)
     docs = tmp_path / "usr/share/doc/saltern"
     notices = (docs / "THIRD-PARTY").read_text()
-    for part in ("The GNU C Library", "libgcc", "The Rust standard", "OpenSSL", "libgit2", "libssh2", "zlib", "tokio"):
+    libraries = ("OpenSSL", "libgit2", "libssh2", "zlib", "SQLite", "tokio")
+    for part in ("The GNU C Library", "libgcc", "The Rust standard", *libraries):
         assert f"\n{part}" in notices.split("=====")[0]
     for words in ("GNU LESSER GENERAL PUBLIC LICENSE", "GCC RUNTIME LIBRARY EXCEPTION", "Julian Seward", "Mark Adler"):
         assert words in notices
