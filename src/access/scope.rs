@@ -42,7 +42,7 @@ impl Narrowed {
         let any_of = |targets: &Vec<&str>| format!("( ( {} ) )", targets.join(" ) or ( "));
         let scope = scopes.iter().map(any_of).collect::<Vec<_>>().join(" and ");
         let scope = compound(&scope, nodegroups)?.expression().to_owned();
-        if barred.is_empty() || matches!(target.kind(), Kind::Glob | Kind::Pcre | Kind::List) {
+        if barred.is_empty() || target.kind().is_by_id() {
             return Ok(Narrowed { target, scope: Some(scope) });
         }
         let syndics = barred.iter().filter(|id| SyndicMarks::new(config).standing(id).is_some());

@@ -141,7 +141,8 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         size: Size,
         rest: Duration,
     ) -> Result<Option<Gathered>, String> {
-        let marks = |id: String| Marks { batch: Some((id, size.to_string())), ..Marks::of(&self.load) };
+        let inherited = Marks::of(&self.load);
+        let marks = |id: String| Marks { batch: Some((id, size.to_string())), ..inherited.clone() };
         let ping = self.question(chosen, "test.ping", &[]);
         let ping = Fields::parse(&ping).map_err(|error| error.to_string())?;
         let ping = Map::copy_of(&ping, &["kwargs"]).with("kwargs", marks(String::new()).put_in(ping.get("kwargs")));
@@ -158,7 +159,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
         };
         self.gather(note).await?;
         let mut batch = Batch::new(up.clone(), size, rest, self.plan.failhard);
-        let marks = Marks { batch: Some((ping.jid.to_string(), size.to_string())), ..Marks::of(&self.load) };
+        let marks = marks(ping.jid.to_string());
         while !(batch.is_done() || batch.is_stopped()) {
             let next = batch.due(Time::now().seconds());
             if !next.is_empty() {

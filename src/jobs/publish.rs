@@ -170,7 +170,7 @@ impl Jobs {
         self.replication.sync_keys().map_err(keys::Error::Cluster)?;
         self.refuse_if_cancelled(order)?;
         self.fleet.rotate_if_due()?;
-        let is_by_id = matches!(order.target.kind(), Kind::Glob | Kind::Pcre | Kind::List);
+        let is_by_id = order.target.kind().is_by_id();
         if !is_by_id {
             self.replication.sync_minion_data();
         }

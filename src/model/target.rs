@@ -84,6 +84,11 @@ impl Kind {
             ))
         })
     }
+
+    /// It needs nothing of a minion but its id.
+    pub fn is_by_id(self) -> bool {
+        matches!(self, Kind::Glob | Kind::Pcre | Kind::List)
+    }
 }
 
 impl Expanded {

@@ -39,6 +39,6 @@ fn stop<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
     Ok(true.into())
 }
 
-fn job_id(argument: Option<Value<'_>>) -> Result<Jid, String> {
-    Jid::new(&Value::from(argument).to_string()).map_err(|error| error.to_string())
+pub(super) fn job_id<'a>(argument: impl Into<Value<'a>>) -> Result<Jid, String> {
+    Jid::new(&argument.into().to_string()).map_err(|error| error.to_string())
 }

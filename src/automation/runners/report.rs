@@ -9,7 +9,7 @@ use crate::inspect::report::{Question, Report};
 use crate::jobs::forecast::candidates;
 use crate::model::argument::{given, switch, word};
 use crate::model::pack::{Verbatim, encode};
-use crate::model::target::{Expanded, Kind};
+use crate::model::target::Expanded;
 use crate::model::time::parse_span;
 use crate::render::jinja::Args;
 
@@ -34,7 +34,7 @@ fn report<'a>(context: &Context<'a>, args: Args<'a>) -> LargeOutcome {
         .map_err(|error| error.to_string())?;
     let minions = asker(context)?
         .rights
-        .with_visible_states(minions, matches!(target.kind(), Kind::Glob | Kind::Pcre | Kind::List))
+        .with_visible_states(minions, target.kind().is_by_id())
         .map_err(|error| error.to_string())?;
     let [drift, slow, timeline] = [drift, slow, timeline].map(|flag| switch(flag, false));
     let question = Question { minions, span, drift, slow, timeline };

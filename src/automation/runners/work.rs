@@ -1,5 +1,6 @@
 //! The runners behind `master jobs`, `master rollout` and `master cmd --queue-for`. Each checks the caller's rights itself.
 
+use super::batch::job_id;
 use super::{Context, LargeOutcome, Runner, Work};
 use crate::access::CREDENTIALS;
 use crate::automation::work::overview::Selection;
@@ -8,7 +9,7 @@ use crate::document::Document;
 use crate::model::argument::{given, listed, loose_duration, switch, word, words};
 use crate::model::pack::{Map, Verbatim, encode};
 use crate::model::time::parse_span;
-use crate::model::{CallError, Fields, Jid, Value};
+use crate::model::{CallError, Fields, Value};
 use crate::render::jinja::Args;
 use crate::sls::program::split_words;
 use crate::store::work::{Kind, Rollout};
@@ -147,10 +148,6 @@ fn job<'a>(
 
 pub(super) fn asker<'a>(context: &Context<'a>) -> Result<Asker<'a>, String> {
     Asker::new(context.master, context.user, context.author)
-}
-
-fn job_id(id: Value<'_>) -> Result<Jid, String> {
-    Jid::new(&id.to_string()).map_err(|error| error.to_string())
 }
 
 fn whole_number(name: &str, value: Option<Value<'_>>) -> Result<Option<usize>, String> {

@@ -78,6 +78,10 @@ impl<'a> Assignment<'a> {
         Ok(self.question(&self.job(Some(minions)).finish(), function, arguments)?.finish())
     }
 
+    pub fn ping(&self, minions: &[String]) -> Result<Vec<u8>, String> {
+        self.enquiry(minions, "test.ping", Packed::EMPTY_ARRAY)
+    }
+
     /// `minions` have been saved with [`mark_unconfirmed`]. Gives those that it was sent to.
     pub fn send(&self, job: &[u8], minions: &[String]) -> Result<Vec<String>, String> {
         if !self.master.stores.replication.is_leader() {

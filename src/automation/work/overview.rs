@@ -170,12 +170,7 @@ pub(super) fn outstanding(sent: &Sent) -> Result<BTreeSet<String>, String> {
 
 fn describe(config: &Config, found: &Found, at_work: &AtWork, with_causes: bool) -> Result<Overview, String> {
     let load = found.load();
-    let roll_call = found.own.as_ref().filter(|_| found.kind == Kind::Batch).map(Sent::fields);
-    let target = if found.kind == Kind::Orchestration {
-        load.get("arg")
-    } else {
-        roll_call.as_ref().unwrap_or(&load).get("tgt")
-    };
+    let target = if found.kind == Kind::Orchestration { load.get("arg") } else { found.aim().get("tgt") };
     let mut overview = Overview {
         id: found.id.to_string(),
         kind: found.kind,

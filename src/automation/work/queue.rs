@@ -189,7 +189,7 @@ impl Queued {
         let delimiter = job.load.get("kwargs").and_then(|options| options.get("delimiter")?.str()).unwrap_or(":");
         let matcher = format!("match.{}", target.type_name());
         let ping = match target.kind() {
-            Kind::Glob | Kind::Pcre | Kind::List => job.enquiry(&minions, "test.ping", Packed::EMPTY_ARRAY),
+            kind if kind.is_by_id() => job.ping(&minions),
             kind => {
                 // As a keyword in a map, so that the minion does not take `a:b=c` for one.
                 let arguments = Map::new().with("__kwarg__", true).with("tgt", target.expression());

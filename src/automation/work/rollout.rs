@@ -128,7 +128,7 @@ impl Driver<'_> {
             if silent.is_empty() || !has_asked || !is_cut_off {
                 return Ok(found);
             } else if is_by_list {
-                ping = self.job.enquiry(&silent, "test.ping", Packed::EMPTY_ARRAY)?;
+                ping = self.job.ping(&silent)?;
             }
         }
     }
@@ -163,7 +163,7 @@ impl Driver<'_> {
             std::thread::sleep(GLANCE);
             return Ok(());
         }
-        let found = self.presence(&self.job.enquiry(&due, "test.ping", Packed::EMPTY_ARRAY)?)?;
+        let found = self.presence(&self.job.ping(&due)?)?;
         let (up, away): (Vec<_>, Vec<_>) = due.into_iter().partition(|id| found.get(id) == Some(&true));
         let aimed = Some(&up[..]).filter(|up| !up.is_empty());
         let Some(job) = self.authorize(self.job.job(aimed))? else { return Ok(()) };
@@ -195,7 +195,7 @@ impl Driver<'_> {
         };
         let minions = at_work()?;
         if !minions.is_empty() {
-            self.presence(&self.job.enquiry(&minions, "test.ping", Packed::EMPTY_ARRAY)?)?;
+            self.presence(&self.job.ping(&minions)?)?;
         }
         self.follow(at_work)
     }
@@ -204,7 +204,7 @@ impl Driver<'_> {
     fn follow(&self, begin: impl FnOnce() -> Result<Vec<String>, String>) -> Result<(), String> {
         let began = Time::now();
         let jobs = &self.job.master.jobs;
-        let load = self.job.enquiry(&[], "test.ping", Packed::EMPTY_ARRAY)?;
+        let load = self.job.ping(&[])?;
         let mut follower =
             jobs.follower(&load, &self.plan, |load: Vec<u8>| std::future::ready(jobs.publish_packed(&load)))?;
         let minions = begin()?;
@@ -259,7 +259,7 @@ impl Driver<'_> {
         match self.job.authorize(job)? {
             Ok(job) => {
                 if self.unrest.since().elapsed() < RECONNECT_TIME {
-                    self.presence(&self.job.enquiry(&minions, "test.ping", Packed::EMPTY_ARRAY)?)?;
+                    self.presence(&self.job.ping(&minions)?)?;
                 }
                 let answers = self.job.master.jobs.run(&job, &self.plan)?.unwrap_or_default().answers;
                 for (id, answer) in answers.iter().filter_map(|(id, answer)| Some((id, answer.as_ref()?))) {

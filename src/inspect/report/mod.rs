@@ -76,16 +76,15 @@ impl Report {
         (report.older_commits, report.slow) = (question.drift.then(Vec::new), question.slow.then(Vec::new));
         if let Some(reader) = Reader::open(&config.cachedir)? {
             reader.hold_still()?;
-            if reader.horizon()? > report.from {
-                report.warnings.push(format!(
-                    "runs before {} were removed to make room (saltern: history_bytes)",
-                    reader.horizon()?
-                ));
+            let (horizon, whole_since) = (reader.horizon()?, reader.whole_since()?);
+            if horizon > report.from {
+                report
+                    .warnings
+                    .push(format!("runs before {horizon} were removed to make room (saltern: history_bytes)"));
             }
-            if reader.whole_since()? > report.from.max(reader.horizon()?) {
+            if whole_since > report.from.max(horizon) {
                 report.warnings.push(format!(
-                    "runs before {} may be missing: the job cache had none so old when the history last began",
-                    reader.whole_since()?
+                    "runs before {whole_since} may be missing: the job cache had none so old when the history last began"
                 ));
             }
             let known = reader.minions()?;
