@@ -171,17 +171,27 @@ impl Job<'_> {
         self.write(".batch.p", state)
     }
 
-    /// Stores a minion's first return with the files that go `beside` it, and leaves it as it is after that.
-    pub fn add_return(&self, id: &MinionId, packed: &[u8], beside: &[(&str, Option<Vec<u8>>)]) -> Result<(), Error> {
+    /// Stores a minion's first return, and leaves it as it is after that.
+    pub fn add_return(
+        &self,
+        id: &MinionId,
+        packed: &[u8],
+        outputter: Option<Packed<'_>>,
+        commits: Option<&[u8]>,
+    ) -> Result<(), Error> {
         if !self.keeps_returns() {
             return Ok(());
         }
         self.count(packed);
         let own = self.directory.join(id.as_str());
-        if disk::create(&own.join("return.p"), packed)? {
-            for (name, content) in beside {
-                content.as_ref().map(|content| disk::create(&own.join(name), content)).transpose()?;
-            }
+        // These come first, since the history may read the return at once, and takes the job's if it finds none.
+        if let Some(commits) = commits.filter(|_| !own.join("return.p").exists()) {
+            disk::create(&own.join(COMMITS_FILE), commits)?;
+        }
+        if disk::create(&own.join("return.p"), packed)?
+            && let Some(outputter) = outputter
+        {
+            disk::create(&own.join("out.p"), &outputter.packed())?;
         }
         Ok(())
     }
@@ -211,8 +221,7 @@ impl Job<'_> {
     ) -> Result<(), Error> {
         let outcome = Map::new().with_some("return", result);
         let outcome = outcome.with_some("retcode", load.raw("retcode")).with_some("success", load.raw("success"));
-        let beside = [("out.p", load.get("out").map(|it| it.packed())), (COMMITS_FILE, commits.map(|it| it.packed()))];
-        self.add_return(id, &outcome.finish(), &beside)
+        self.add_return(id, &outcome.finish(), load.get("out"), commits.map(|it| it.packed()).as_deref())
     }
 
     /// A packed `{id: {ret, out}}`. The returns may take `max_bytes` together.
@@ -314,8 +323,8 @@ mod tests {
         let job = cache.job(&Jid::new("20260101120000123456").unwrap()).unwrap();
         let id = MinionId::new("web").unwrap();
         job.record(b"\x80", None, true).unwrap();
-        job.add_return(&id, b"\x01", &[]).unwrap();
-        job.add_return(&id, b"\x02", &[]).unwrap();
+        job.add_return(&id, b"\x01", None, None).unwrap();
+        job.add_return(&id, b"\x02", None, None).unwrap();
         // salt.utils.jid.jid_dir("20260101120000123456", "jobs", "sha256")
         let directory = cachedir.path().join("jobs/4c/8d8e8685059b5db50325a627509a7e8c70240a7d68590f508eb5fc3f4e624e");
         assert_eq!(disk::names(&directory.join("web")).unwrap(), ["return.p"]);
