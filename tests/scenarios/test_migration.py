@@ -51,7 +51,10 @@ class Journey:
         self.master_key = Path(site.config["pki_dir"], "master.pub").read_text()
 
     def order(self, function, *args):
-        return publish(self.site, "live-*", fun=function, arg=list(args))["load"]["jid"]
+        """Runs a job on the live minions, and waits for what they return."""
+        folder = self.site.job_folder(publish(self.site, "live-*", fun=function, arg=list(args))["load"]["jid"])
+        until(lambda: {path.parent.name for path in folder.glob("*/return.p")}, set(self.live))
+        return [unpack((folder / name / "return.p").read_bytes())["return"] for name in self.live]
 
     def matching(self, kind, target):
         """Whom the master expects to answer, by its cache."""
@@ -77,10 +80,11 @@ class Journey:
             peer.ask("_mine_delete", fun="dropped")
         self.tides()[1].ask("_mine_flush")
         guest.ask("_mine_flush")
+        # No return may be under way at the switch: a 3006.9 minion waits for its reply for ever, with Salt too.
         self.order("grains.setval", "turn", turn)
         self.order("mine.send", "word", {"__kwarg__": True, "mine_function": "test.echo", "text": f"turn {turn}"})
         until(lambda: self.mine("word"), dict.fromkeys(self.live, f"turn {turn}"))
-        until(lambda: self.live.keys() - self.matching("pillar", f"seen:{turn}"), set())
+        until(lambda: self.order("pillar.get", "seen"), [turn] * len(self.live))
 
         # One minion answers this job to this master, and the others to the next.
         wait = f"touch {site.out}/$$; for _ in $(seq 3000); do [ -e {site.root}/gate-{turn} ] && break; sleep .2; done"
