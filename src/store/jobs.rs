@@ -317,6 +317,23 @@ mod tests {
     }
 
     #[test]
+    fn whoever_sees_a_return_sees_its_commits() {
+        let cachedir = tempfile::tempdir().unwrap();
+        let cache = JobCache::new(cachedir.path(), "sha256");
+        let job = cache.job(&Jid::new("20260101120000123456").unwrap()).unwrap();
+        job.record(b"\x80", None, true).unwrap();
+        for number in 0..200 {
+            let id = MinionId::new(&format!("web{number}")).unwrap();
+            let own = job.directory.join(id.as_str());
+            std::thread::scope(|scope| {
+                let writer = scope.spawn(|| job.add_return(&id, b"\x01", None, Some(b"\x80")).unwrap());
+                while !own.join("return.p").exists() && !writer.is_finished() {}
+                assert!(own.join(COMMITS_FILE).exists());
+            });
+        }
+    }
+
+    #[test]
     fn a_job_is_where_salt_looks_keeps_its_first_return_and_expires() {
         let cachedir = tempfile::tempdir().unwrap();
         let cache = JobCache::new(cachedir.path(), "sha256");
