@@ -18,6 +18,7 @@ impl Dispatcher {
             return None;
         }
         let result = self.master().files.answer_at_once(query, &request.load(), asker(request, peer))?;
+        self.note_reading(query, request);
         sealed(request, &result).ok()
     }
 
@@ -29,6 +30,8 @@ impl Dispatcher {
         leaving: &mut BytePermit<'_>,
     ) -> Reply {
         self.master().files.ready().await;
+        // Before that wait there may have been no commit to note.
+        self.note_reading(query, request);
         let owner = request.minion().map_or(Owner::Address(peer.ip()), |minion| Owner::Minion(minion.id().clone()));
         let mut has_waited = false;
         let turn = loop {
@@ -63,6 +66,12 @@ impl Dispatcher {
             sealed(&asked, &dispatcher.master().files.answer(query, &asked.load(), asker(&asked, peer))?)
         };
         self.lanes.large_file.run(owner, request.size(), work).await.map_err(text)?
+    }
+
+    fn note_reading(&self, query: Query, request: &Verified) {
+        if let (Query::Hash, Some(minion)) = (query, request.minion()) {
+            self.master().jobs.note_file_request(minion.id(), &request.load());
+        }
     }
 
     fn serve_file_briefly(&self, query: Query, request: &Verified, peer: SocketAddr) -> Result<Brief, String> {

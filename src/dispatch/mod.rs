@@ -324,9 +324,6 @@ impl Dispatcher {
         leaving: &mut BytePermit<'p>,
     ) -> Vec<u8> {
         if let Some(query) = Query::named(&request.command) {
-            if let (Query::Hash, Some(minion)) = (query, request.minion()) {
-                self.master().jobs.note_file_request(minion.id(), &request.load());
-            }
             if let Some(reply) = self.serve_file_at_once(query, &request, peer) {
                 return reply;
             }

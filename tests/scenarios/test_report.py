@@ -6,6 +6,8 @@ import shutil
 import signal
 import sqlite3
 import stat
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from api import Api
 from cluster import Cluster
 from conftest import PATIENCE, Site, master_under_test, saltern_only, until
 from estate import DEFAULT_SALT, free_port
+from git_servers import Backend, git_server
 from peer import Peer, job_return
 
 pytestmark = saltern_only
@@ -211,6 +214,26 @@ def test_a_run_has_the_commits_of_the_environments_that_its_minion_has_read():
         site.start_master()
         assert blamed() == [bad]
         assert report(site)["warnings"] == [] and "may be missing" in report(site, "--since", "2d")["warnings"][0]
+
+
+def test_a_run_that_waited_for_the_first_fetch_has_its_commit():
+    class Slow(Backend):
+        def do_GET(self):
+            asking.wait(PATIENCE)
+            time.sleep(0.5)
+            super().do_GET()
+
+    asking = threading.Event()
+    with Site() as site:
+        site.repo = site.git_repo("states")
+        commit = site.repo.commit({"a.sls": ""})
+        with git_server(site, handler=Slow) as server:
+            site.start_master(fileserver_backend=["gitfs"], gitfs_remotes=[server.url])
+            web = Peer(site, "web").enrolled()
+            asking.set()
+            web.ask("_file_hash", path="a.sls", saltenv="base")
+            web.ask("_return", **highstate("it broke"))
+        assert [served["commit"] for served in report(site)["failures"][0]["since"]["commits"]] == [commit]
 
 
 def test_the_first_start_takes_the_runs_that_salt_has_stored():
