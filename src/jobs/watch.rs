@@ -1,5 +1,7 @@
 //! The returns of chosen jobs, for the queue. It waits for days, so it must not be a listener that gets every event.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
@@ -8,11 +10,10 @@ use crate::model::{Fields, Jid, MinionId, Packed};
 
 /// Keeps what is heard of the jobs that it is told to watch, until that is taken.
 #[derive(Default)]
-pub struct Watch(Mutex<HashMap<String, Vec<Heard>>>);
+pub struct Watch(Mutex<HashMap<String, BTreeMap<String, Heard>>>);
 
 /// One minion's return.
 pub struct Heard {
-    pub minion: String,
     pub failure: Option<String>,
     /// For `saltutil.find_job`, that the job is running.
     pub is_truthy: bool,
@@ -27,7 +28,8 @@ impl Watch {
         self.0.lock().retain(|jid, _| is_wanted(jid));
     }
 
-    pub fn take(&self, jid: &str) -> Vec<Heard> {
+    /// By minion.
+    pub fn take(&self, jid: &str) -> BTreeMap<String, Heard> {
         self.0.lock().get_mut(jid).map(std::mem::take).unwrap_or_default()
     }
 
@@ -35,11 +37,9 @@ impl Watch {
         let is_watched = self.0.lock().contains_key(jid);
         let Some(Ok(job)) = is_watched.then(|| Jid::new(jid)) else { return };
         let is_truthy = load.raw("return").is_some_and(Packed::is_truthy);
-        let heard = Heard { minion: id.to_string(), failure: failure(load, &job, id.as_str(), load), is_truthy };
-        // A minion that repeats its return must not fill the memory.
-        if let Some(all) = self.0.lock().get_mut(jid).filter(|all| all.iter().all(|other| other.minion != heard.minion))
-        {
-            all.push(heard);
+        let heard = Heard { failure: failure(load, &job, id.as_str(), load), is_truthy };
+        if let Some(all) = self.0.lock().get_mut(jid) {
+            all.entry(id.to_string()).or_insert(heard);
         }
     }
 }

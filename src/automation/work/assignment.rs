@@ -63,19 +63,9 @@ impl<'a> Assignment<'a> {
         }
     }
 
-    /// Another function for the minions of `job`, which has been authorized.
-    pub fn question(&self, job: &[u8], function: &str, arguments: impl Pack) -> Result<Map, String> {
-        let job = Fields::parse(job).map_err(text)?;
-        let option = |name| job.get("kwargs").and_then(|options| options.get(name));
-        let options = Marks::within(self.id).put_in(None).with_some("delimiter", option("delimiter"));
-        let question = Map::new().with("cmd", "publish").with("fun", function).with("arg", arguments).with("ret", "");
-        let question = ["user", "tgt", "tgt_type"].iter().fold(question, |it, name| it.with_some(name, job.get(name)));
-        Ok(question.with("kwargs", options.with_some("auth_list", option("auth_list"))))
-    }
-
     /// A question that the author has no say in, for minions that have been sent the job.
     pub fn enquiry(&self, minions: &[String], function: &str, arguments: impl Pack) -> Result<Vec<u8>, String> {
-        Ok(self.question(&self.job(Some(minions)).finish(), function, arguments)?.finish())
+        Ok(question(&self.job(Some(minions)).finish(), self.id, function, arguments)?.finish())
     }
 
     pub fn ping(&self, minions: &[String]) -> Result<Vec<u8>, String> {
@@ -134,6 +124,16 @@ impl<'a> Assignment<'a> {
     pub fn arguments(&self) -> Packed<'a> {
         self.load.get("arg").unwrap_or(Packed::EMPTY_ARRAY)
     }
+}
+
+/// Another function for the minions of `job`, as a part of the work `id`.
+pub fn question(job: &[u8], id: &Jid, function: &str, arguments: impl Pack) -> Result<Map, String> {
+    let job = Fields::parse(job).map_err(text)?;
+    let option = |name| job.get("kwargs").and_then(|options| options.get(name));
+    let options = Marks::within(id).put_in(None).with_some("delimiter", option("delimiter"));
+    let question = Map::new().with("cmd", "publish").with("fun", function).with("arg", arguments).with("ret", "");
+    let question = ["user", "tgt", "tgt_type"].iter().fold(question, |it, name| it.with_some(name, job.get(name)));
+    Ok(question.with("kwargs", options.with_some("auth_list", option("auth_list"))))
 }
 
 /// `minions` are active, and about to be sent the job.

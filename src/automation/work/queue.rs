@@ -128,7 +128,7 @@ impl Queued {
         let is_enquiry_due = Instant::now() >= self.next_enquiry && !work.turns.active.is_empty();
         let mut endings = if !self.is_taken_up || is_enquiry_due { job.take_up()? } else { BTreeMap::new() };
         self.is_taken_up = true;
-        endings.extend(master.jobs.watch.take(id.as_str()).into_iter().map(|heard| (heard.minion, heard.failure)));
+        endings.extend(master.jobs.watch.take(id.as_str()).into_iter().map(|(minion, heard)| (minion, heard.failure)));
         if is_enquiry_due {
             for id in self.enquire(&job, unrest)? {
                 endings.entry(id).or_insert(Some(SILENT.into()));
@@ -159,9 +159,9 @@ impl Queued {
         let active = &job.work.turns.active;
         self.next_enquiry = Instant::now() + ENQUIRY_PAUSE.max(sending_time(job.master, active));
         let heard = self.enquiry.take().map(|jid| job.master.jobs.watch.take(&jid)).unwrap_or_default();
-        let answers = BTreeMap::from_iter(heard.into_iter().map(|heard| (heard.minion, heard.is_truthy)));
         let may_be_cut_off = unrest.since().elapsed() < RECONNECT_TIME;
-        self.silent_rounds.retain(|id, _| active.contains(id) && !answers.get(id).copied().unwrap_or(may_be_cut_off));
+        self.silent_rounds
+            .retain(|id, _| active.contains(id) && !heard.get(id).map_or(may_be_cut_off, |it| it.is_truthy));
         let silent = self
             .silent_rounds
             .iter()
@@ -205,7 +205,7 @@ impl Queued {
         let master = job.master;
         self.pings.retain(|(_, sent)| sent.elapsed() < ANSWER_TIME);
         let answers = self.pings.iter().flat_map(|(jid, _)| master.jobs.watch.take(jid));
-        let answers = Vec::from_iter(answers.filter(|heard| self.first_in_line.remove(&heard.minion)));
+        let answers = Vec::from_iter(answers.filter(|(minion, _)| self.first_in_line.remove(minion)));
         if answers.is_empty() {
             return Ok(());
         }
@@ -213,21 +213,21 @@ impl Queued {
         let mut refused = BTreeMap::new();
         let mut unmatched = BTreeSet::new();
         let mut ready = Vec::new();
-        for heard in answers {
+        for (minion, heard) in answers {
             let obstacle = match heard.failure {
                 Some(failure) => Some(format!("it did not answer as it should: {failure}")),
                 None if !heard.is_truthy => {
-                    unmatched.insert(heard.minion);
+                    unmatched.insert(minion);
                     continue;
                 }
-                None if key_digest(master, &heard.minion)?.as_ref() != job.work.keys.get(&heard.minion) => {
+                None if key_digest(master, &minion)?.as_ref() != job.work.keys.get(&minion) => {
                     Some("its key has changed".into())
                 }
                 None => None,
             };
             match obstacle {
-                Some(obstacle) => _ = refused.insert(heard.minion, obstacle),
-                None => ready.push(heard.minion),
+                Some(obstacle) => _ = refused.insert(minion, obstacle),
+                None => ready.push(minion),
             }
         }
         // The author may have lost the right to only some of them.

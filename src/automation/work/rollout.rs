@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::assignment::{Assignment, Endings, finish, mark_unconfirmed};
+use super::assignment::{Assignment, Endings, finish, mark_unconfirmed, question};
 use super::start::{allowed_failures, check_job};
 use super::supervisor::Unrest;
 use super::{RECONNECT_TIME, text};
@@ -136,7 +136,7 @@ impl Driver<'_> {
     /// Each minion matches the target itself, as for any job.
     fn call_roll(&self) -> Result<(), String> {
         let Some(job) = self.authorize(self.job.job(None))? else { return Ok(()) };
-        let mut found = self.presence(&self.job.question(&job, "test.ping", Packed::EMPTY_ARRAY)?.finish())?;
+        let mut found = self.presence(&question(&job, self.job.id, "test.ping", Packed::EMPTY_ARRAY)?.finish())?;
         let only = &self.job.work.rollout.only;
         if !only.is_empty() {
             found = only.iter().map(|id| (id.clone(), found.get(id) == Some(&true))).collect();

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use super::assignment::question;
 use super::queue::key_digest;
 use super::text;
 use crate::access::Rights;
 use crate::events::audit;
-use crate::jobs::marks::Marks;
 use crate::master::Master;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
@@ -112,16 +112,10 @@ pub fn allowed_failures(limit: &str, minions: usize) -> Result<u64, &'static str
 
 /// A rollout's health check, for the minions of `job`. `check` is a function and its words.
 pub(super) fn check_job(job: &[u8], rollout: &Jid, check: &[String]) -> Result<Map, String> {
-    let job = Fields::parse(job).map_err(text)?;
+    let (function, words) = check.split_first().ok_or("the check names no function")?;
     let arena = Arena::default();
     // The minion reads keywords itself.
-    let typed = check
-        .iter()
-        .skip(1)
-        .map(|word| yaml::keyword(word).map_or_else(|| yaml::argument(&arena, word), |_| arena.str(word)));
-    let delimiter = job.get("kwargs").and_then(|options| options.get("delimiter"));
-    let check =
-        Map::new().with("cmd", "publish").with("fun", check.first()).with("arg", arena.list(typed)).with("ret", "");
-    let check = ["user", "tgt", "tgt_type"].iter().fold(check, |check, name| check.with_some(name, job.get(name)));
-    Ok(check.with("kwargs", Marks::within(rollout).put_in(None).with_some("delimiter", delimiter)))
+    let typed =
+        words.iter().map(|word| yaml::keyword(word).map_or_else(|| yaml::argument(&arena, word), |_| arena.str(word)));
+    question(job, rollout, function, arena.list(typed))
 }
