@@ -84,7 +84,7 @@ class Journey:
         self.order("grains.setval", "turn", turn)
         self.order("mine.send", "word", {"__kwarg__": True, "mine_function": "test.echo", "text": f"turn {turn}"})
         until(lambda: self.mine("word"), dict.fromkeys(self.live, f"turn {turn}"))
-        until(lambda: self.order("pillar.get", "seen"), [turn] * len(self.live))
+        until(lambda: self.order("match.pillar", f"seen:{turn}"), [True] * len(self.live))
 
         # One minion answers this job to this master, and the others to the next.
         wait = f"touch {site.out}/$$; for _ in $(seq 3000); do [ -e {site.root}/gate-{turn} ] && break; sleep .2; done"
