@@ -124,18 +124,10 @@ impl Database {
             notable: encoding::pack_notable(&notable),
         };
         if !is_test {
-            let latest = "select time, id from runs where minion = ? and is_test = 0 order by time desc limit 1";
-            let latest = self.connection.prepare_cached(latest)?.query_row([minion], |row| <(i64, i64)>::try_from(row));
-            match latest.optional()? {
-                Some((later, _)) if later > *time => {
-                    self.execute("update minions set is_unsettled = 1 where id = ?", [minion])?
-                }
-                latest => {
-                    let before = latest
-                        .filter(|_| verdict == 2)
-                        .map(|(_, id)| self.number("select commits from runs where id = ?", [id]));
-                    self.follow_failures(minion, &run, before.transpose()?.flatten())?;
-                }
+            let latest = self.number("select max(time) from runs where minion = ? and is_test = 0", [minion])?;
+            match latest > Some(*time) {
+                true => self.execute("update minions set is_unsettled = 1 where id = ?", [minion])?,
+                false => self.follow_failures(minion, &run)?,
             }
         }
         let row = params![
@@ -154,7 +146,7 @@ impl Database {
     }
 
     /// Brings `failing` up to date with a minion's next real run.
-    fn follow_failures(&self, minion: i64, run: &Run, commits_before: Option<i64>) -> rusqlite::Result<()> {
+    fn follow_failures(&self, minion: i64, run: &Run) -> rusqlite::Result<()> {
         let known = self.numbers("select state from failing where minion = ?", [minion])?;
         let failures = Vec::from_iter(encoding::notable(&run.notable).filter(|it| it.outcome.is_failure()));
         if known.is_empty() && failures.is_empty() {
@@ -163,6 +155,10 @@ impl Database {
         let states = encoding::layout(&part_content(&self.connection, run.layout)?);
         let failed = BTreeSet::from_iter(failures.iter().filter_map(|it| states.get(it.place as usize).copied()));
         for state in failed.iter().filter(|state| known.binary_search(state).is_err()) {
+            // A run of some other SLS says nothing of the commits with which this state last worked.
+            let before = "select commits from runs where minion = ? and is_test = 0 and time < ? \
+                and (is_highstate or layout = ?) order by time desc limit 1";
+            let commits_before = self.number(before, [minion, run.time, run.layout])?;
             self.execute(
                 "insert into failing values (?, ?, ?, ?, ?)",
                 params![minion, state, run.time, run.commits, commits_before],
@@ -184,14 +180,9 @@ impl Database {
             self.execute("delete from failing where minion = ?", [minion])?;
             let all = "select time, commits, layout, is_highstate, notable from runs where minion = ? and is_test = 0 order by time";
             let mut statement = self.connection.prepare_cached(all)?;
-            let mut before = None;
             for row in statement.query_map([minion], |row| row.try_into())? {
                 let (time, commits, layout, is_highstate, notable) = row?;
-                self.follow_failures(
-                    minion,
-                    &Run { time, commits, layout, is_highstate, notable },
-                    before.replace(commits),
-                )?;
+                self.follow_failures(minion, &Run { time, commits, layout, is_highstate, notable })?;
             }
             self.execute("update minions set is_unsettled = 0 where id = ?", [minion])?;
         }

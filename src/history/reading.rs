@@ -17,6 +17,7 @@ pub struct Reader(Connection);
 /// One run, as it is stored.
 pub struct Run {
     pub time: Time,
+    pub is_highstate: bool,
     /// The ids of its parts.
     pub commits: i64,
     pub layout: i64,
@@ -97,13 +98,13 @@ impl Reader {
 
     /// The latest first.
     pub fn runs(&self, minion: i64, is_test: bool, since: Time, most: usize) -> Result<Vec<Run>, Error> {
-        let question = "select time, commits, layout, notable, durations from runs \
+        let question = "select time, is_highstate, commits, layout, notable, durations from runs \
             where minion = ? and is_test = ? and time >= ? order by time desc limit ?";
         let mut statement = self.0.prepare_cached(question)?;
         let rows = statement.query_map(params![minion, is_test, since.0, most as i64], |row| {
-            let (time, commits, layout, notable, durations): (_, _, _, Vec<u8>, _) = row.try_into()?;
+            let (time, is_highstate, commits, layout, notable, durations): (_, _, _, _, Vec<u8>, _) = row.try_into()?;
             let notable = encoding::notable(&notable).collect();
-            Ok(Run { time: Time(time), commits, layout, notable, durations })
+            Ok(Run { time: Time(time), is_highstate, commits, layout, notable, durations })
         })?;
         Ok(rows.collect::<Result<_, _>>()?)
     }

@@ -39,6 +39,8 @@ struct Reading {
     pillar: [Option<String>; 2],
     /// By saltenv.
     visits: BTreeMap<String, Visit>,
+    /// The time that the run which it last returned has in the history.
+    last_run: Time,
 }
 
 struct Visit {
@@ -104,6 +106,15 @@ impl Jobs {
             let least = visits.iter().min_by_key(rank).map(|(name, _)| name.clone());
             visits.remove(&least.unwrap_or_default());
         }
+    }
+
+    /// `time` makes the time of a run that has just returned out of that of the minion's run before.
+    pub(super) fn note_run_time(&self, id: &MinionId, time: impl FnOnce(Time) -> Time) -> Time {
+        let mut state = self.readings.0.lock();
+        let reading = state.reading(id);
+        let time = time(reading.last_run);
+        reading.last_run = reading.last_run.max(time);
+        time
     }
 
     /// For the return of a run that began no earlier than `start`. `None` if this node has not seen it read an SLS.

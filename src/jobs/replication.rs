@@ -5,7 +5,7 @@ use tokio::sync::oneshot;
 use super::{Jobs, commits};
 use crate::history::Origin;
 use crate::model::pack::Map;
-use crate::model::{Fields, Jid, MinionId};
+use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::replication::{ClusterClient, ClusterError, Record};
 
 /// Tells whether a return has reached the store or its spool.
@@ -47,7 +47,7 @@ impl Jobs {
         // A runner's result is stored as a return, and has events of its own.
         let is_of_minion = load.str("cmd") == Some("_return");
         if let (Ok(id), Ok(jid)) = (MinionId::new(minion), Jid::new(jid)) {
-            if let Some(run) = self.state_run(&id, &jid, load, load.get(commits::FIELD)) {
+            if let Some(run) = self.state_run(&id, &jid, load, Some(load.get(commits::FIELD).unwrap_or(Packed::NIL))) {
                 self.note_state_run(run, Origin::Stored);
             }
             self.watch.note(jid.as_str(), &id, load);

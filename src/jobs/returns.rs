@@ -56,7 +56,7 @@ impl Jobs {
             self.activity.count(|faults| &mut faults.returns_not_stored);
         }
         let origin = if let Some(Ok(())) = stored { Origin::Stored } else { Origin::Unstored };
-        let own_commits = run.as_ref().and_then(StateRun::own_commits);
+        let own_record = run.as_ref().and_then(StateRun::own_record);
         run.into_iter().for_each(|run| self.note_state_run(run, origin));
         self.watch.note(jid_text, id, load);
         info!("{id} returned job {jid_text}");
@@ -64,7 +64,7 @@ impl Jobs {
             || stored.is_some() && jid.iter().flat_map(|jid| self.cache.job(jid)).all(|job| job.keeps_returns());
         let pending = match self.replication.client() {
             Some(client) if is_kept() => {
-                Some(self.share_return(client, jid_text, id, whole().with_some(commits::FIELD, own_commits)))
+                Some(self.share_return(client, jid_text, id, whole().with_some(commits::FIELD, own_record)))
             }
             _ => None,
         };
@@ -106,7 +106,7 @@ impl Jobs {
             self.share_job(jid, &record, minions, keeps_returns, true);
             job.record(&record, Some(minions), keeps_returns)?;
         }
-        Ok(job.add_result(id, Some(Verbatim(result)), load, run.and_then(StateRun::own_commits))?)
+        Ok(job.add_result(id, Some(Verbatim(result)), load, run.and_then(StateRun::own_record))?)
     }
 
     fn announce_failed_states(&self, minion: &dyn ProvenMinion, jid: &str, load: &Fields<'_>) -> Result<(), TooFast> {

@@ -21,8 +21,8 @@ const CLOCK_SKEW: Duration = Duration::from_secs(5);
 /// One return of a job that runs states.
 pub(super) struct StateRun {
     pub summary: Summary,
-    /// The job's record does not say which commits it had, so they are kept beside its return.
-    has_own_commits: bool,
+    /// Its commits or its time are not those of its job, so they are kept beside its return.
+    has_own_record: bool,
 }
 
 /// What a job's record says of all its runs.
@@ -39,8 +39,8 @@ struct Setting {
 pub struct LastSetting(Mutex<Option<(Jid, Setting)>>);
 
 impl StateRun {
-    pub fn own_commits(&self) -> Option<Map> {
-        self.has_own_commits.then(|| commits::record(&self.summary.commits))
+    pub fn own_record(&self) -> Option<Map> {
+        self.has_own_record.then(|| commits::record(&self.summary.commits).with("time", self.summary.time.0))
     }
 }
 
@@ -54,8 +54,8 @@ impl Setting {
 }
 
 impl Jobs {
-    /// `None` for a return of another kind of job. `load` is the `_return` request, and `shared` the commits that another
-    /// node has sent with it.
+    /// `None` for a return of another kind of job. `load` is the `_return` request, and `shared` is for a return that another
+    /// node took: the run's own record that came with it, or else nil.
     pub(super) fn state_run(
         &self,
         id: &MinionId,
@@ -64,6 +64,9 @@ impl Jobs {
         shared: Option<Packed<'_>>,
     ) -> Option<StateRun> {
         let arguments = load.get("fun_args").or(load.get("arg"));
+        if load.str("fun").is_some_and(only_reads_states) && !load.flag("retcode") {
+            self.take_reading(id, Time::default());
+        }
         let call = Call::of(load.get("fun"), arguments)?;
         let result = load.raw("return").unwrap_or(Packed::NIL);
         let mut summary = Summary::of(id, jid, call, result, load.get("retcode"))?;
@@ -71,13 +74,17 @@ impl Jobs {
         let start = setting.as_ref().and(Time::of_job(jid)).map(|time| time.before(CLOCK_SKEW)).unwrap_or_default();
         let read = commits_in(shared).or(self.take_reading(id, start).map(|list| encode(&list)));
         let is_sent_in_parts = setting.as_ref().is_some_and(|setting| setting.is_sent_in_parts);
-        if is_sent_in_parts {
-            summary.time = Time::now();
-        }
+        let time_of_job = summary.time;
+        summary.time = self.note_run_time(id, |last_run| match shared {
+            Some(_) => time_in(shared).unwrap_or(time_of_job),
+            None if is_sent_in_parts => Time::now(),
+            // A job that has waited on the minion for another run is the later one, whatever their ids.
+            None => time_of_job.max(last_run.after(Duration::from_micros(1))),
+        });
         let of_job = setting.map(|setting| setting.commits);
         summary.commits = read.or(of_job.clone()).unwrap_or_else(|| self.commits(arguments));
-        let has_own_commits = is_sent_in_parts || of_job.is_some_and(|list| list != summary.commits);
-        Some(StateRun { summary, has_own_commits })
+        let has_own_record = summary.time != time_of_job || of_job.is_some_and(|list| list != summary.commits);
+        Some(StateRun { summary, has_own_record })
     }
 
     pub(super) fn note_state_run(&self, StateRun { summary, .. }: StateRun, origin: Origin) {
@@ -161,10 +168,11 @@ impl Jobs {
             let Ok(stored) = Fields::parse(&stored) else { continue };
             let result = stored.raw("return").unwrap_or(Packed::NIL);
             let Some(mut summary) = Summary::of(&id, jid, call, result, stored.get("retcode")) else { continue };
-            let time = job.return_time(id.as_str()).filter(|_| is_sent_in_parts).map_or(summary.time, Time::from);
+            let own = job.own_record_of(id.as_str()).inspect_err(skip).ok().flatten().unwrap_or_default();
+            let own = Packed::parse(&own).ok();
+            let time = time_in(own).unwrap_or(summary.time);
             if time >= oldest {
-                let own = job.commits_of(id.as_str()).inspect_err(skip).ok().flatten().unwrap_or_default();
-                let commits = commits_in(Packed::parse(&own).ok().or(load.get(commits::FIELD)));
+                let commits = commits_in(own.or(load.get(commits::FIELD)));
                 (summary.time, summary.commits) = (time, commits.unwrap_or_default());
                 self.keep(summary, time, Origin::JobCache);
             }
@@ -176,4 +184,13 @@ impl Jobs {
 /// The packed list in a [`commits::record`].
 fn commits_in(record: Option<Packed<'_>>) -> Option<Vec<u8>> {
     Some(record?.get("commits")?.packed())
+}
+
+fn time_in(record: Option<Packed<'_>>) -> Option<Time> {
+    Some(Time(record?.get("time")?.int()?))
+}
+
+/// The files that such a function has asked for are no part of the minion's next run.
+fn only_reads_states(function: &str) -> bool {
+    function.strip_prefix("state.").is_some_and(|name| name.starts_with("show_") || name.ends_with("_exists"))
 }

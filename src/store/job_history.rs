@@ -141,9 +141,9 @@ impl PastJob {
         self.0.join(id).join("return.p").metadata().and_then(|file| file.modified()).ok()
     }
 
-    /// `None` if its run had the commits of the job.
-    pub fn commits_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {
-        self.packed(&format!("{id}/{}", super::jobs::COMMITS_FILE))
+    /// `None` if its run had the commits and the time of the job.
+    pub fn own_record_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {
+        self.packed(&format!("{id}/{}", super::jobs::OWN_RECORD_FILE))
     }
 
     pub fn outputter_of(&self, id: &str) -> Result<Option<Vec<u8>>, Error> {

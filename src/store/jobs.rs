@@ -18,7 +18,7 @@ use crate::util::disk_space::DiskSpace;
 
 /// The key that we add to a job's record, and Salt ignores.
 pub const OWN_FIELD: &str = "saltern";
-pub(super) const COMMITS_FILE: &str = "saltern.p";
+pub(super) const OWN_RECORD_FILE: &str = "saltern.p";
 /// The most that a file and a directory for it take beyond the content.
 const FILE_OVERHEAD_BYTES: u64 = 8192;
 /// Jobs up to this age may be running, so they stay even if the disk is short of room, which may be another's doing.
@@ -177,16 +177,16 @@ impl Job<'_> {
         id: &MinionId,
         packed: &[u8],
         outputter: Option<Packed<'_>>,
-        commits: Option<&[u8]>,
+        own_record: Option<&[u8]>,
     ) -> Result<(), Error> {
         if !self.keeps_returns() {
             return Ok(());
         }
         self.count(packed);
         let own = self.directory.join(id.as_str());
-        // These come first, since the history may read the return at once, and takes the job's if it finds none.
-        if let Some(commits) = commits.filter(|_| !own.join("return.p").exists()) {
-            disk::create(&own.join(COMMITS_FILE), commits)?;
+        // This comes first, since the history may read the return at once, and takes the job's if it finds none.
+        if let Some(record) = own_record.filter(|_| !own.join("return.p").exists()) {
+            disk::create(&own.join(OWN_RECORD_FILE), record)?;
         }
         if disk::create(&own.join("return.p"), packed)?
             && let Some(outputter) = outputter
@@ -211,17 +211,17 @@ impl Job<'_> {
         self.add_result(id, load.raw("return"), load, load.get(OWN_FIELD))
     }
 
-    /// The same, with `result` for the request's `return`. `commits` are those of a run that had others than its job.
+    /// The same, with `result` for the request's `return`. `own_record` is for a run with other commits or another time than its job.
     pub fn add_result(
         &self,
         id: &MinionId,
         result: Option<impl Pack>,
         load: &Fields<'_>,
-        commits: Option<impl Pack>,
+        own_record: Option<impl Pack>,
     ) -> Result<(), Error> {
         let outcome = Map::new().with_some("return", result);
         let outcome = outcome.with_some("retcode", load.raw("retcode")).with_some("success", load.raw("success"));
-        self.add_return(id, &outcome.finish(), load.get("out"), commits.map(|it| it.packed()).as_deref())
+        self.add_return(id, &outcome.finish(), load.get("out"), own_record.map(|it| it.packed()).as_deref())
     }
 
     /// A packed `{id: {ret, out}}`. The returns may take `max_bytes` together.
@@ -328,7 +328,7 @@ mod tests {
             std::thread::scope(|scope| {
                 let writer = scope.spawn(|| job.add_return(&id, b"\x01", None, Some(b"\x80")).unwrap());
                 while !own.join("return.p").exists() && !writer.is_finished() {}
-                assert!(own.join(COMMITS_FILE).exists());
+                assert!(own.join(OWN_RECORD_FILE).exists());
             });
         }
     }

@@ -87,6 +87,26 @@ def highstate(comment=None):
     return job_return("req", {"test_|-one_|-one_|-nop": result}) | {"fun": "state.apply", "retcode": 2 * bool(comment)}
 
 
+def run_of(results, *arguments):
+    """A return of `state.apply`, with {ID: result} or the errors of a run that did not compile."""
+    if isinstance(results, dict):
+        fields = {"comment": "why", "changes": {}, "__sls__": "a"}
+        results = {f"test_|-{name}_|-{name}_|-nop": {"result": it, **fields} for name, it in results.items()}
+    return job_return("req", results) | {"fun": "state.apply", "fun_args": list(arguments)}
+
+
+@pytest.fixture
+def bare():
+    """A master with one repository, and a stand-in for the minion `web`."""
+    with Site() as site:
+        site.repo = site.git_repo("states")
+        site.repo.commit({"a.sls": ""})
+        site.start_master(fileserver_backend=["gitfs"], gitfs_remotes=[site.repo.url])
+        site.runner("fileserver.update")
+        site.web = Peer(site, "web").enrolled()
+        yield site
+
+
 def test_failures_are_grouped_under_their_cause_with_the_commit_that_brought_them(site):
     found = report(site)
     assert verdicts(found) == (["db"], ["web1", "web2"], ["idle"])
@@ -214,6 +234,53 @@ def test_a_run_has_the_commits_of_the_environments_that_its_minion_has_read():
         site.start_master()
         assert blamed() == [bad]
         assert report(site)["warnings"] == [] and "may be missing" in report(site, "--since", "2d")["warnings"][0]
+
+
+def test_a_test_run_that_failed_is_drift_until_a_real_run_gets_further(bare):
+    def failed_tests():
+        return [(it["state"], it["comment"], it["minions"]) for it in report(bare, "--drift")["failed_tests"]]
+
+    bare.web.ask("_return", **run_of(["No matching sls found"], "test=True"))
+    bare.web.ask("_return", **run_of({"other": True}, "other"))
+    assert failed_tests() == [(None, "No matching sls found", ["web"])]
+    assert bare.master_command("report", "--drift", "--ids") == "web\n"
+    for words in (["--drift"], ["--out", "html"]):
+        assert "No matching sls found" in bare.master_command("report", *words)
+    bare.web.ask("_return", **run_of({"one": True}))
+    assert failed_tests() == []
+    bare.web.ask("_return", **run_of({"one": False}, "test=True"))
+    assert failed_tests() == [("one", "why", ["web"])]
+
+
+def test_drift_that_was_applied_stays_away_however_many_runs_follow(bare):
+    bare.web.ask("_return", **run_of({"one": None, "two": None}, "test=True"))
+    bare.web.ask("_return", **run_of({"one": True}, "a"))
+    for _ in range(12):
+        bare.web.ask("_return", **run_of({"other": True}, "other"))
+    assert states(report(bare, "--drift")["pending"]) == {"two": ["web"]}
+
+
+def test_a_job_that_ran_after_one_with_a_later_id_is_the_latest(bare):
+    jid = bare.master_command("cmd", "--async", "web", "state.apply", "queue=True").split()[-1]
+    bare.web.ask("_return", **run_of({"one": True}))
+    bare.web.ask("_return", **run_of({"one": False}, "queue=True") | {"jid": jid})
+    assert report(bare)["failed"] == ["web"]
+    bare.stop_master()
+    shutil.rmtree(Path(bare.config["cachedir"], "saltern/history"))
+    bare.start_master()
+    assert report(bare)["failed"] == ["web"]
+
+
+def test_neither_another_sls_nor_a_look_at_one_changes_which_commit_is_blamed(bare):
+    bare.web.ask("_return", **run_of({"one": True}))
+    bare.repo.git("branch", "dev")
+    bad = serve(bare, {"a.sls": "# broken"})
+    bare.web.ask("_return", **run_of({"other": True}, "other"))
+    bare.web.ask("_file_hash", path="a.sls", saltenv="dev")
+    bare.web.ask("_return", **job_return("req", {}) | {"fun": "state.show_sls"})
+    bare.web.ask("_file_hash", path="a.sls", saltenv="base")
+    bare.web.ask("_return", **run_of({"one": False}))
+    assert [served["commit"] for served in report(bare)["failures"][0]["since"]["commits"]] == [bad]
 
 
 def test_a_run_that_waited_for_the_first_fetch_has_its_commit():

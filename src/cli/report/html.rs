@@ -1,6 +1,6 @@
 //! A report as one page, which has no script and loads nothing. All text goes through [`text`].
 
-use super::text::{counts, duration, onset, title};
+use super::text::{FAILED_TESTS, counts, duration, onset, title};
 use crate::cli::inspecting::{clock_time, counted, first_of, with_commas};
 use crate::inspect::report::{Affected, Failure, Report, Timeline};
 use crate::render::jinja::python::escape_html as text;
@@ -22,9 +22,14 @@ pub fn page(report: &Report) -> String {
     let mut body = format!("<h1>{}</h1>\n<p>Each minion's latest real state run, {period}.</p>\n", counts(report));
     body.extend(report.warnings.iter().map(|warning| format!("<p class=warning>Warning: {}</p>\n", text(warning))));
     body.extend(report.timeline.as_ref().map(|timeline| plot(report, timeline)));
-    body += &table("Failures", ["State and cause", "Since", "Minions"], &report.failures, failure);
+    body += &table("Failures", ["State and cause", "Since", "Minions"], &report.failures, |it| {
+        [cause(it), text(&it.since.as_ref().map(onset).unwrap_or_default()), minions(&it.minions)]
+    });
     if !report.did_not_run.is_empty() {
         body += &format!("<h2>Did not run</h2>\n{}\n", minions(&report.did_not_run));
+    }
+    if let Some(all) = report.failed_tests.as_ref().filter(|all| !all.is_empty()) {
+        body += &table(FAILED_TESTS, ["State and cause", "Minions"], all, |it| [cause(it), minions(&it.minions)]);
     }
     let state = |it: &Affected| [text(&it.name().to_string()), minions(&it.minions)];
     body +=
@@ -39,7 +44,13 @@ pub fn page(report: &Report) -> String {
         "Last ran an older commit",
         ["Ran", "Served", "Minions"],
         report.older_commits.as_deref().unwrap_or_default(),
-        |it| [text(&it.ran.to_string()), text(&format!("{:.7}", it.served)), minions(&it.minions)],
+        |it| {
+            [
+                text(&it.ran.to_string()),
+                text(&format!("{} at {:.7}", it.ran.reference, it.served)),
+                minions(&it.minions),
+            ]
+        },
     );
     body += &table(
         "Slowest states",
@@ -56,7 +67,7 @@ pub fn page(report: &Report) -> String {
     format!("<!doctype html>\n<html lang=en>\n{head}\n<style>\n{STYLE}</style>\n{body}</html>\n")
 }
 
-fn failure(it: &Failure) -> [String; 3] {
+fn cause(it: &Failure) -> String {
     let mut cause = format!("<b>{}</b><pre>{}</pre>", text(&title(it)), text(&it.comment));
     if !it.blocked.is_empty() {
         let names = Vec::from_iter(it.blocked.iter().map(ToString::to_string)).join("\n");
@@ -66,7 +77,7 @@ fn failure(it: &Failure) -> [String; 3] {
             text(&names)
         );
     }
-    [cause, text(&it.since.as_ref().map(onset).unwrap_or_default()), minions(&it.minions)]
+    cause
 }
 
 fn minions(ids: &[String]) -> String {

@@ -94,7 +94,8 @@ fn print(arguments: &Arguments, report: &Report) -> Result<(), String> {
         _ if arguments.ids && arguments.drift => {
             let states = [&report.pending, &report.always_changing].into_iter().flatten().flatten();
             let behind = report.older_commits.iter().flatten().flat_map(|it| &it.minions);
-            print_ids(states.flat_map(|it| &it.minions).chain(behind))
+            let untested = report.failed_tests.iter().flatten().flat_map(|it| &it.minions);
+            print_ids(states.flat_map(|it| &it.minions).chain(behind).chain(untested))
         }
         _ if arguments.ids => print_ids(&report.failed),
         Format::Text => super::print(&text::of(report)),

@@ -7,6 +7,7 @@ use crate::model::text::sanitize;
 /// Of each list. The JSON has all.
 const MOST_ENTRIES: usize = 30;
 const MOST_COMMENT_LINES: usize = 6;
+pub const FAILED_TESTS: &str = "Failed in a test run, so what it would change is not known";
 
 pub fn of(report: &Report) -> String {
     let mut out = format!("{}\n", counts(report));
@@ -17,13 +18,18 @@ pub fn of(report: &Report) -> String {
             out += &format!("Did not run: {}\n", first_of(&report.did_not_run, 8));
         }
     }
+    if let Some(all) = report.failed_tests.as_ref().filter(|all| !all.is_empty()) {
+        out += &section(FAILED_TESTS, entries(all, |it| failure(it, 6)));
+    }
     let state = |it: &Affected| line(&it.minions, &it.name().to_string());
     let headings = ["A test run would change", "Changed on every run"];
     for (heading, states) in headings.iter().zip([&report.pending, &report.always_changing]) {
         out.extend(states.iter().map(|states| section(heading, entries(states, state))));
     }
     if let Some(all) = &report.older_commits {
-        let lines = entries(all, |it| line(&it.minions, &format!("{}, where {:.7} is served", it.ran, it.served)));
+        let lines = entries(all, |it| {
+            line(&it.minions, &format!("{}, where {} is at {:.7}", it.ran, it.ran.reference, it.served))
+        });
         out += &section("Last ran an older commit", lines);
     }
     if let Some(all) = &report.slow {

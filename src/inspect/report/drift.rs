@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::failures::{Grouping, faults_of};
 use super::{Report, Source};
 use crate::history::{Error, Outcome, Run, Served, StateName};
+use crate::model::time::Time;
 
-/// So many of a minion's latest real runs are looked at.
+/// So many of a minion's latest real runs show whether a state changes on every run.
 const RUNS: usize = 10;
 
 /// A state, and the minions on which it drifts.
@@ -39,16 +41,16 @@ impl Affected {
 pub(super) fn add(source: &mut Source<'_>, now: Now<'_>, report: &mut Report) -> Result<(), Error> {
     let (mut pending, mut restless, mut by_commits) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let note = |lists: &mut BTreeMap<i64, Vec<String>>, key, id: &str| lists.entry(key).or_default().push(id.into());
+    let mut failed_tests = Grouping::default();
     for (id, number) in source.minions.clone() {
         let runs = source.reader.runs(number, false, source.from, RUNS)?;
         if let Some(test) = source.reader.runs(number, true, source.from, 1)?.pop() {
-            let mut states = with_outcome(source, &test, |it| it == Outcome::Pending)?;
-            for later in runs.iter().filter(|run| run.time > test.time) {
-                let (layout, failed) =
-                    (source.layout(later.layout)?, with_outcome(source, later, Outcome::is_failure)?);
-                states.retain(|state| failed.contains(state) || !layout.contains(state));
-            }
-            states.into_iter().for_each(|state| note(&mut pending, state, id));
+            let open = still_open(source, number, &test)?;
+            let would_change = with_outcome(source, &test, |it| it == Outcome::Pending)?;
+            would_change.intersection(&open).for_each(|state| note(&mut pending, *state, id));
+            let mut faults = faults_of(source, &test)?;
+            faults.retain(|((state, _), _)| open.contains(state));
+            failed_tests.add(source, id, faults, None)?;
         }
         always_changing(source, &runs)?.into_iter().for_each(|state| note(&mut restless, state, id));
         if let Some(latest) = runs.first() {
@@ -56,9 +58,43 @@ pub(super) fn add(source: &mut Source<'_>, now: Now<'_>, report: &mut Report) ->
         }
     }
     report.pending = Some(named(source, pending)?);
+    report.failed_tests = Some(failed_tests.finish(source)?);
     report.always_changing = Some(named(source, restless)?);
     report.older_commits = Some(behind(source, now, by_commits)?);
     Ok(())
+}
+
+/// The states that failed in a test run or would change, and that no later real run has applied.
+fn still_open(source: &mut Source<'_>, minion: i64, test: &Run) -> Result<BTreeSet<i64>, Error> {
+    let mut open = with_outcome(source, test, |_| true)?;
+    let has_compiled = is_compiled(source, test)?;
+    // The latest run mostly leaves none.
+    for most in [1, u32::MAX as usize] {
+        if open.is_empty() {
+            break;
+        }
+        let mut runs = source.reader.runs(minion, false, Time(test.time.0 + 1), most)?;
+        runs.dedup_by(|one, other| {
+            (one.layout, one.is_highstate, &one.notable) == (other.layout, other.is_highstate, &other.notable)
+        });
+        for later in runs {
+            if !is_compiled(source, &later)? {
+                continue;
+            }
+            let (layout, failed) = (source.layout(later.layout)?, with_outcome(source, &later, Outcome::is_failure)?);
+            // The history does not know which SLS a run that did not compile was for.
+            let replaces_test = if test.is_highstate { later.is_highstate } else { !has_compiled };
+            open.retain(|state| failed.contains(state) || !replaces_test && !layout.contains(state));
+        }
+    }
+    Ok(open)
+}
+
+fn is_compiled(source: &mut Source<'_>, run: &Run) -> Result<bool, Error> {
+    match *source.layout(run.layout)? {
+        [only] => Ok(source.name(only)?.function.is_some()),
+        _ => Ok(true),
+    }
 }
 
 fn with_outcome(

@@ -1,7 +1,6 @@
 //! Judging each minion by its latest real run, and grouping the failures by state and cause.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
@@ -44,8 +43,19 @@ struct Group {
 /// A failed state of one run, by the ids of its name and its comment.
 type Fault = (i64, i64);
 
+/// The failures of one run.
+pub(super) type Faults = Vec<(Fault, Outcome)>;
+
 /// For each cause in one run, the states that it has blocked.
 type Causes = BTreeMap<Fault, Vec<i64>>;
+
+/// Takes one run of each minion.
+#[derive(Default)]
+pub(super) struct Grouping {
+    groups: BTreeMap<Fault, Group>,
+    /// Neighbours mostly fail alike.
+    last: (Faults, Causes),
+}
 
 impl Failure {
     pub fn name(&self) -> StateName {
@@ -62,55 +72,55 @@ impl Group {
 }
 
 pub(super) fn add(source: &mut Source<'_>, report: &mut Report) -> Result<(), Error> {
-    let mut groups = BTreeMap::<Fault, Group>::new();
-    let mut last: Option<(Vec<_>, Rc<Causes>)> = None;
+    let mut grouping = Grouping::default();
     for (id, number) in source.minions.clone() {
         let Some(run) = source.reader.runs(number, false, source.from, 1)?.pop() else { continue };
         let faults = faults_of(source, &run)?;
-        if faults.is_empty() {
-            report.ok.push(id.into());
-            continue;
-        }
-        report.failed.push(id.into());
-        // Neighbours mostly fail alike.
-        let causes = match last.take().filter(|(same, _)| *same == faults) {
-            Some((_, causes)) => causes,
-            None => Rc::new(causes(source, &faults)?),
-        };
-        for (fault, blocked) in causes.iter() {
-            let group = groups.entry(*fault).or_default();
-            group.blocked.extend(blocked);
-            group.merge(Group {
-                minions: [id.into()].into(),
-                onset: source.reader.onset(number, fault.0)?,
-                ..Group::default()
-            });
-        }
-        last = Some((faults, causes));
+        if faults.is_empty() { &mut report.ok } else { &mut report.failed }.push(id.into());
+        grouping.add(source, id, faults, Some(number))?;
     }
-    for (state, comment, group) in merged(source, groups)? {
-        let StateName { state, function, sls } = StateName::clone(&*source.name(state)?);
-        let mut blocked = Vec::new();
-        for state in group.blocked {
-            blocked.push(StateName::clone(&*source.name(state)?));
-        }
-        blocked.sort();
-        let since = group.onset.map(|onset| since(source, &onset)).transpose()?;
-        report.failures.push(Failure {
-            state,
-            function,
-            sls,
-            comment,
-            minions: Vec::from_iter(group.minions),
-            blocked,
-            since,
-        });
-    }
-    report.failures.sort_by_cached_key(|failure| (std::cmp::Reverse(failure.minions.len()), failure.name()));
+    report.failures = grouping.finish(source)?;
     Ok(())
 }
 
-fn faults_of(source: &mut Source<'_>, run: &Run) -> Result<Vec<(Fault, Outcome)>, Error> {
+impl Grouping {
+    /// Without the minion's `number` in the history, it does not look for when the failures began.
+    pub fn add(&mut self, source: &mut Source<'_>, id: &str, faults: Faults, number: Option<i64>) -> Result<(), Error> {
+        if faults.is_empty() {
+            return Ok(());
+        }
+        if faults != self.last.0 {
+            let causes = causes(source, &faults)?;
+            self.last = (faults, causes);
+        }
+        for (fault, blocked) in &self.last.1 {
+            let onset = number.map(|number| source.reader.onset(number, fault.0)).transpose()?.flatten();
+            let group = self.groups.entry(*fault).or_default();
+            group.blocked.extend(blocked);
+            group.merge(Group { minions: [id.into()].into(), onset, ..Group::default() });
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, source: &mut Source<'_>) -> Result<Vec<Failure>, Error> {
+        let mut failures = Vec::new();
+        for (state, comment, group) in merged(source, self.groups)? {
+            let StateName { state, function, sls } = StateName::clone(&*source.name(state)?);
+            let mut blocked = Vec::new();
+            for state in group.blocked {
+                blocked.push(StateName::clone(&*source.name(state)?));
+            }
+            blocked.sort();
+            let since = group.onset.map(|onset| since(source, &onset)).transpose()?;
+            let minions = Vec::from_iter(group.minions);
+            failures.push(Failure { state, function, sls, comment, minions, blocked, since });
+        }
+        failures.sort_by_cached_key(|failure| (std::cmp::Reverse(failure.minions.len()), failure.name()));
+        Ok(failures)
+    }
+}
+
+pub(super) fn faults_of(source: &mut Source<'_>, run: &Run) -> Result<Faults, Error> {
     let failed = Vec::from_iter(run.notable.iter().filter(|it| it.outcome.is_failure()));
     if failed.is_empty() {
         return Ok(Vec::new());

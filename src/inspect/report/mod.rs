@@ -48,6 +48,8 @@ pub struct Report {
     pub failures: Vec<Failure>,
     /// What the latest test runs would change.
     pub pending: Option<Vec<Affected>>,
+    /// What failed in them, so that it is not known what it would change.
+    pub failed_tests: Option<Vec<Failure>>,
     pub always_changing: Option<Vec<Affected>>,
     pub older_commits: Option<Vec<Behind>>,
     /// The slowest first.
@@ -73,6 +75,7 @@ impl Report {
         ids.sort_unstable();
         let mut report = Report { from: Time(until.before(question.span).0.max(0)), until, ..Report::default() };
         (report.pending, report.always_changing) = (question.drift.then(Vec::new), question.drift.then(Vec::new));
+        report.failed_tests = question.drift.then(Vec::new);
         (report.older_commits, report.slow) = (question.drift.then(Vec::new), question.slow.then(Vec::new));
         if let Some(reader) = Reader::open(&config.cachedir)? {
             reader.hold_still()?;
