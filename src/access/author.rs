@@ -39,7 +39,9 @@ pub struct Rights<'r> {
     holder: Holder,
 }
 
-enum Holder {
+/// An author, with all that the configuration does not say of them.
+#[derive(Clone)]
+pub enum Holder {
     Root,
     Account(String),
     Login(Principal),
@@ -48,39 +50,52 @@ enum Holder {
 impl Access {
     /// Blocks if Python gives the rights. `author` is packed, and empty for a holder of the root key.
     pub fn rights_of(&self, author: &[u8]) -> Result<Rights<'_>, AccessError> {
-        if author.is_empty() {
-            return Ok(Rights { access: self, holder: Holder::Root });
-        }
-        let Author { name, eauth, groups, given } =
-            rmp_serde::from_slice(author).map_err(|_| AccessError::Field("author"))?;
-        let Some(eauth) = eauth else { return Ok(Rights { access: self, holder: Holder::Account(name) }) };
-        let given = given.map(|given| Packed::parse(&given).ok().and_then(|list| GivenRights::read(list).ok()));
-        let given = given.map(|given| Arc::new(given.unwrap_or_else(GivenRights::none)));
-        self.config.external_auth.backend(&eauth).ok_or(AccessError::BadLogin)?;
-        let mut principal = Principal { name, eauth, groups, given };
-        if self.has_changing_rights(&principal) {
-            principal.given = self.rights_now(&principal).map_err(AccessError::Unavailable)?;
-        }
-        Ok(Rights { access: self, holder: Holder::Login(principal) })
+        Ok(self.rights_held_by(self.with_given_rights(self.as_stored(author)?)?))
     }
-}
 
-impl Rights<'_> {
-    /// Blocks while it asks the back end. The others have the groups of the login, which may be weeks old.
-    pub fn with_present_groups(mut self) -> Result<Self, AccessError> {
-        let config = &self.access.config;
-        if let Holder::Login(Principal { name, eauth, groups, .. }) = &mut self.holder
-            && let Some(backend) = config.external_auth.backend(eauth).filter(|_| !groups.is_empty())
+    /// Blocks while it asks the back end too, since the groups of the login may be weeks old.
+    pub fn look_up(&self, author: &[u8]) -> Result<Holder, AccessError> {
+        let mut holder = self.as_stored(author)?;
+        if let Holder::Login(Principal { name, eauth, groups, .. }) = &mut holder
+            && let Some(backend) = self.config.external_auth.backend(eauth).filter(|_| !groups.is_empty())
         {
-            let now = groups_now(backend, name, config.limits.login_seconds);
+            let now = groups_now(backend, name, self.config.limits.login_seconds);
             let unavailable = |(LoginError::Wrong(cause) | LoginError::Broken(cause))| AccessError::Unavailable(cause);
             if let Some(now) = now.map_err(unavailable)? {
                 *groups = now;
             }
         }
-        Ok(self)
+        self.with_given_rights(holder)
     }
 
+    pub fn rights_held_by(&self, holder: Holder) -> Rights<'_> {
+        Rights { access: self, holder }
+    }
+
+    fn as_stored(&self, author: &[u8]) -> Result<Holder, AccessError> {
+        if author.is_empty() {
+            return Ok(Holder::Root);
+        }
+        let Author { name, eauth, groups, given } =
+            rmp_serde::from_slice(author).map_err(|_| AccessError::Field("author"))?;
+        let Some(eauth) = eauth else { return Ok(Holder::Account(name)) };
+        let given = given.map(|given| Packed::parse(&given).ok().and_then(|list| GivenRights::read(list).ok()));
+        let given = given.map(|given| Arc::new(given.unwrap_or_else(GivenRights::none)));
+        self.config.external_auth.backend(&eauth).ok_or(AccessError::BadLogin)?;
+        Ok(Holder::Login(Principal { name, eauth, groups, given }))
+    }
+
+    fn with_given_rights(&self, mut holder: Holder) -> Result<Holder, AccessError> {
+        if let Holder::Login(principal) = &mut holder
+            && self.has_changing_rights(principal)
+        {
+            principal.given = self.rights_now(principal).map_err(AccessError::Unavailable)?;
+        }
+        Ok(holder)
+    }
+}
+
+impl Rights<'_> {
     /// Gives the packed request to publish, in the name of its `user` or of the author.
     pub fn authorize(&self, load: Map) -> Result<Vec<u8>, AccessError> {
         let packed = load.finish();
@@ -140,6 +155,7 @@ impl Rights<'_> {
             Holder::Account(name) => (name, self.access.publisher_grants(name)),
             Holder::Login(principal) => (&principal.name, self.access.grants_on_minions(principal)),
         };
+        super::check_blacklist(&self.access.config.publisher_acl.blacklisted_users, [name.as_str()].into_iter())?;
         let runs_states = |grant: &&&super::Grant| {
             ["state.apply", "state.highstate"].iter().any(|it| super::grants::allows(grant, it, None))
         };

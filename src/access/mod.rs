@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use tracing::warn;
 
-pub use self::author::{Author, Rights};
+pub use self::author::{Author, Holder, Rights};
 pub use self::backends::obstacles;
 use self::given::LatestRights;
 pub use self::logins::Principal;
@@ -65,7 +65,7 @@ struct Account {
 }
 
 /// Why a sender was not let in, or may not do what they asked.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum AccessError {
     /// The log has the reason, which a caller must not learn.
     #[error("the login was not accepted")]

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::master::Master;
 use crate::model::pack::Pack;
 use crate::model::pack::encode;
+use crate::model::text::hex;
 use crate::remotes::status::RemoteLine;
 use crate::store::replication::{ClusterClient, Node, Unsent};
 
@@ -16,6 +17,8 @@ pub struct NodeFacts {
     /// The connections to its publish port.
     pub subscribers: usize,
     pub remotes: Option<Vec<RemoteFacts>>,
+    /// A digest of all the commits that it serves.
+    pub commits: Option<String>,
     /// How far it is behind the database.
     pub behind_seconds: u64,
     pub spool_bytes: usize,
@@ -54,6 +57,7 @@ impl NodeFacts {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             subscribers: master.presence.subscribers(),
             remotes: Some(remotes.collect()),
+            commits: Some(hex(&master.jobs.digest_of_commits(None))),
             behind_seconds: client.status().lag().as_secs(),
             spool_bytes: client.spool_bytes(),
             unsent: client.unsent(),

@@ -7,16 +7,20 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::NodeFacts;
 use crate::config::git::Remote;
 use crate::master::Master;
 use crate::model::budget::STACK_BYTES;
 use crate::model::pack::encode;
+use crate::model::text::hex;
 use crate::remotes::pins::describe_hold;
 use crate::store::replication::{ClusterClient, Kind, Record, Stream};
 use crate::util::live::Live;
 
 const MOST_WAITING: usize = 256;
-const VERDICT_POLL: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(100);
+/// A node tells its commits with its heartbeat, and this is time for several.
+const TELLING_TIME: Duration = Duration::from_secs(10);
 
 /// The body of a [`Kind::Fetch`] record.
 #[derive(Serialize, Deserialize)]
@@ -54,7 +58,7 @@ pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bo
     let deadline = Instant::now() + master.config.limits.git_fetch_seconds;
     let awaits_leader = || !master.stores.replication.is_leader() && problems.is_empty() && Instant::now() < deadline;
     while awaits_leader() && !gated.iter().all(|remote| master.gate.has_decided(remote)) {
-        std::thread::sleep(VERDICT_POLL);
+        std::thread::sleep(POLL);
     }
     mirrors.follow_rulings();
     mirrors.update_salt_caches(|_| true);
@@ -72,6 +76,28 @@ pub fn update_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bo
         problems.extend(news);
     }
     (outcomes, problems)
+}
+
+/// Blocks until all nodes that are up serve the same commits. Each fetches by its own clock, so they may differ.
+pub fn level_commits(master: &Master) -> Result<(), String> {
+    let Some(client) = master.stores.replication.client() else { return Ok(()) };
+    let odd_one = || {
+        let own = hex(&master.jobs.digest_of_commits(None));
+        let mut others = client.status().nodes.clone().into_iter().filter(|it| it.instance != client.instance);
+        others.find(|node| node.is_up && NodeFacts::of(node).commits.is_some_and(|theirs| theirs != own))
+    };
+    client.live_nodes().map_err(|error| error.to_string())?;
+    if odd_one().is_some() {
+        update_everywhere(master, &Vec::from_iter(&master.config.git_remotes()));
+    }
+    let deadline = Instant::now() + TELLING_TIME;
+    while let Some(node) = odd_one() {
+        if Instant::now() > deadline {
+            return Err(format!("the node {} serves other commits than the leader, even after a fetch", node.name));
+        }
+        std::thread::sleep(POLL);
+    }
+    Ok(())
 }
 
 fn fetch_everywhere(master: &Master, remotes: &[&Remote]) -> (Vec<Result<bool, String>>, Vec<String>) {

@@ -258,7 +258,7 @@ pub fn served_commit(entry: &GitfsRemote, view: &View, reference: &str) -> Resul
     names.find_map(|name| commit_of(entry, view, name).transpose()).transpose()
 }
 
-fn commit_of(entry: &GitfsRemote, view: &View, name: &str) -> Result<Option<Commit>, String> {
+pub fn commit_of(entry: &GitfsRemote, view: &View, name: &str) -> Result<Option<Commit>, String> {
     let look_up = |kind: &RefType| match kind {
         RefType::Branch => view.branch(name).map(Ok),
         RefType::Tag => view.tag(name).map(Ok),

@@ -1,7 +1,5 @@
 //! The commits that were served when a job ran. They are kept in its record, under a key that Salt ignores.
 
-use std::collections::BTreeMap;
-
 use openssl::sha::Sha256;
 
 use super::Jobs;
@@ -9,11 +7,11 @@ use crate::config::Config;
 use crate::config::git::{PillarRemote, Remote, Role};
 use crate::config::gitfs::GitfsRemote;
 use crate::config::roots::ANY_ENV;
-use crate::fileserver::gitfs::served_commit;
+use crate::fileserver::gitfs::{commit_of, served_commit};
 use crate::history::Served;
 use crate::model::Packed;
 use crate::model::pack::{Map, Verbatim, encode};
-use crate::source::git::{Commit, Mirrors};
+use crate::source::git::{Commit, Mirrors, View};
 pub(super) use crate::store::jobs::OWN_FIELD as FIELD;
 
 const FORMAT: i64 = 1;
@@ -74,9 +72,9 @@ impl Jobs {
     pub fn digest_of_commits(&self, arguments: Option<Packed<'_>>) -> [u8; 32] {
         let mut digest = Sha256::new();
         digest.update(&self.commits(arguments));
-        let mut add = |remote: &Remote, is_served: &dyn Fn(&str) -> bool| {
+        let mut add = |remote: &Remote, served: &dyn Fn(&View, &str) -> Option<Commit>| {
             let Ok(view) = self.mirrors.view(remote) else { return };
-            for (name, commit) in BTreeMap::from_iter(view.branches().filter(|(name, _)| is_served(name))) {
+            for (name, commit) in view.names().filter_map(|name| Some((name, served(&view, name)?))) {
                 digest.update(format!("{name} {commit}\n").as_bytes());
             }
         };
@@ -84,10 +82,14 @@ impl Jobs {
             ["saltenv", "pillarenv"].map(|keyword| named_environment(arguments, keyword).is_none());
         for entry in self.config.gitfs.remotes.iter().filter(|entry| any_states && entry.all_saltenvs.is_none()) {
             let is_configured = |name: &str| entry.configured_envs().any(|env| entry.reference(env) == Some(name));
-            add(&entry.remote, &|name| is_configured(name) || entry.env_of(name).is_some_and(|env| entry.exposes(env)));
+            let is_served =
+                |name: &str| is_configured(name) || entry.env_of(name).is_some_and(|env| entry.exposes(env));
+            add(&entry.remote, &|view, name| commit_of(entry, view, name).ok()?.filter(|_| is_served(name)));
         }
         for entry in self.config.pillar.git_entries() {
-            add(&entry.remote, &|_| any_pillar && entry.branch == ANY_ENV && entry.all_saltenvs.is_none());
+            if any_pillar && entry.branch == ANY_ENV && entry.all_saltenvs.is_none() {
+                add(&entry.remote, &View::commit);
+            }
         }
         digest.finish()
     }

@@ -18,6 +18,7 @@ mod readings;
 mod replication;
 mod returns;
 mod run_request;
+pub mod running;
 pub mod runs;
 mod state_runs;
 pub mod stored_returns;

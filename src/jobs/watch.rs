@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::ending::failure;
+use super::running::Running;
 use crate::model::{Fields, Jid, MinionId, Packed};
 
 /// Keeps what is heard of the jobs that it is told to watch, until that is taken.
@@ -17,6 +18,8 @@ pub struct Heard {
     pub failure: Option<String>,
     /// For `saltutil.find_job`, that the job is running.
     pub is_truthy: bool,
+    /// For `saltutil.running`.
+    pub has_state_job: bool,
 }
 
 impl Watch {
@@ -36,8 +39,12 @@ impl Watch {
     pub(super) fn note(&self, jid: &str, id: &MinionId, load: &Fields<'_>) {
         let is_watched = self.0.lock().contains_key(jid);
         let Some(Ok(job)) = is_watched.then(|| Jid::new(jid)) else { return };
-        let is_truthy = load.raw("return").is_some_and(Packed::is_truthy);
-        let heard = Heard { failure: failure(load, &job, id.as_str(), load), is_truthy };
+        let result = load.raw("return").unwrap_or(Packed::NIL);
+        let heard = Heard {
+            failure: failure(load, &job, id.as_str(), load),
+            is_truthy: result.is_truthy(),
+            has_state_job: Running::read(result).has_state_job(),
+        };
         if let Some(all) = self.0.lock().get_mut(jid) {
             all.entry(id.to_string()).or_insert(heard);
         }

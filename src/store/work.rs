@@ -80,6 +80,8 @@ pub struct Rollout {
     pub commits: Vec<u8>,
     /// The active minions whose run has succeeded, and whose check is still to come.
     pub unchecked: BTreeSet<String>,
+    /// The job id of the check that they have been sent.
+    pub check_id: Option<String>,
 }
 
 /// What kind of work an id stands for.

@@ -7,6 +7,7 @@ import os
 import pty
 import secrets
 import shutil
+import socket
 import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from conftest import PATIENCE, Site, by_minion, saltern_only, until
 from directory_server import BASE, PASSWORDS, READER, READER_PASSWORD, Directory
 from estate import free_port, write_files
 from peer import in_clear
-from steering import Trail, answer, ended
+from steering import Trail, answer, ended, queue, show
 
 pytestmark = saltern_only
 
@@ -248,10 +249,10 @@ def test_a_group_of_pam_runs_jobs_from_an_ordinary_account(site, accounts):
     assert names["member"] in {job["User"] for job in jobs}
 
     # Salt's own tools need the event socket, which is open to the master's group alone.
-    socket = Path(site.config["sock_dir"], "master_event_pub.ipc")
-    for groups, status in (([], 1), ([grp.getgrgid(socket.stat().st_gid).gr_name], 0)):
+    events = Path(site.config["sock_dir"], "master_event_pub.ipc")
+    for groups, status in (([], 1), ([grp.getgrgid(events.stat().st_gid).gr_name], 0)):
         assert (
-            subprocess.run(["test", "-w", socket], check=False, **{**account, "extra_groups": groups}).returncode
+            subprocess.run(["test", "-w", events], check=False, **{**account, "extra_groups": groups}).returncode
             == status
         )
 
@@ -279,6 +280,26 @@ def test_a_rollout_stops_once_its_user_has_left_the_group(site, directory, accou
         site.master_command("reload")
     trail.release()
     assert "no longer allowed" in ended(site, work)["reason"]
+
+
+def test_a_directory_that_is_away_holds_up_only_the_queued_jobs_of_its_users(site, directory):
+    with_ldap(site, directory, saltern={"login_seconds": 3600}, **SEARCH)
+    site.enrol({"web1": {}})
+    site.halt("web1")
+    work = queue(site, "web1", "test.true", "-a", "ldap", "--username", "lena", "--password", PASSWORDS["lena"])
+    site.restart_master(**{"auth.ldap.port": free_port()})
+    until(lambda: (show(site, work)["reason"] or "").startswith("held up: "), True)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        site.restart_master(**{"auth.ldap.port": mute.getsockname()[1]})
+        site.launch("web1")
+        site.await_answers("web1")
+        assert ended(site, answer(site, "rollout", "--async", "web1", "test.true")["id"])["ok"] == ["web1"]
+        assert show(site, work)["waiting"] == ["web1"]
+        site.config["auth.ldap.port"] = directory.port
+        site.write_config()
+        site.master_command("reload")
+    found = ended(site, work)
+    assert (found["ok"], found["reason"]) == (["web1"], None)
 
 
 def test_the_password_is_not_echoed(site):

@@ -9,7 +9,8 @@ import pytest
 
 from cluster import Cluster
 from conftest import KEY_IS_PENDING, MINION_IS_READY, Site, by_minion, saltern_only, until
-from steering import Trail, answer, ended, outcome, queue, show
+from estate import write_files
+from steering import Trail, answer, await_busy_answer, ended, outcome, queue, show
 
 pytestmark = saltern_only
 
@@ -48,6 +49,19 @@ def test_jobs_reach_a_minion_in_order_after_a_restart_unless_they_have_expired_o
     assert show(site, expired)["causes"] == {"c": "the job expired first"}
     assert show(site, unmatched)["causes"] == {"c": "it does not match the target"}
     assert "no such minions" in site.command("jobs", "retry", unmatched).stderr
+
+
+@pytest.mark.parametrize("target", [["c"], ["-C", "c and G@kernel:Linux"]], ids=["by id", "by grain"])
+def test_a_state_job_waits_for_the_states_that_a_minion_starts_with(site, target):
+    trail = Trail(site)
+    write_files(site.states, {"wanted.sls": "wanted: test.nop"})
+    site.halt("c")
+    work = queue(site, *target, "state.apply", "wanted")
+    site.launch("c", **EAGER, startup_states="sls", sls_list=[trail.held_sls()])
+    await_busy_answer(site, "c", trail.held_sls())
+    assert show(site, work)["waiting"] == ["c"]
+    trail.release()
+    assert outcome(ended(site, work)) == {"status": "done", "ok": ["c"]}
 
 
 def test_a_retry_leaves_out_a_minion_that_no_longer_matches(site):
@@ -104,17 +118,42 @@ def test_kills_at_random_moments_run_no_minion_twice(site, kind):
     assert_each_ran_at_most_once(trail, {word: ended(site, work) for word, work in works.items()})
 
 
+def leader_and_other(nodes, names):
+    """The other gets the minions."""
+    until(lambda: any(node["leader"] for node in nodes[0].status()["nodes"]), True)
+    leads = ["saltern_store_leader 1" in node.monitor.request("GET", "/metrics")[1] for node in nodes]
+    leader, other = nodes if leads[0] else reversed(nodes)
+    for name in names:
+        other.launch(name, master=other.address, **EAGER)
+    for name in names:
+        other.await_log(name, MINION_IS_READY)
+    other.await_answers(*names)
+    return leader, other
+
+
+def test_a_rollout_pauses_when_another_node_has_fetched_a_commit():
+    with Cluster(2) as cluster:
+        repo = cluster.nodes[0].git_repo("states")
+        repo.commit({"a.sls": ""})
+        gitfs = {"fileserver_backend": ["roots", "gitfs"], "gitfs_remotes": [repo.url], "gitfs_update_interval": 3600}
+        leader, other = leader_and_other(cluster.start(auto_accept=True, **gitfs).nodes, NAMES[:2])
+        trail = Trail(cluster.nodes[0])
+        work = answer(leader, "rollout", "*", "state.apply", trail.held_sls(), "--async", "--batch", "1")["id"]
+        until(trail.lines, ["a"])
+        new = repo.commit({"a.sls": "a: test.nop"})
+        other.config["gitfs_update_interval"] = 1
+        other.write_config()
+        other.master_command("reload")
+        until(lambda: [node["remotes"][0]["commit"] for node in leader.status()["nodes"]].count(new), 1)
+        trail.release()
+        until(lambda: outcome(show(leader, work)), {"status": "paused", "ok": ["a"], "waiting": ["b"]})
+        leader.master_command("jobs", "resume", work)
+        assert ended(leader, work)["ok"] == NAMES[:2]
+
+
 def test_a_rollout_and_a_queued_job_outlive_their_node():
     with Cluster(2) as cluster:
-        nodes = cluster.start(auto_accept=True).nodes
-        until(lambda: any(node["leader"] for node in nodes[0].status()["nodes"]), True)
-        leads = ["saltern_store_leader 1" in node.monitor.request("GET", "/metrics")[1] for node in nodes]
-        leader, other = nodes if leads[0] else reversed(nodes)
-        for name in NAMES:
-            other.launch(name, master=other.address, **EAGER)
-        for name in NAMES:
-            other.await_log(name, MINION_IS_READY)
-        other.await_answers(*NAMES)
+        leader, other = leader_and_other(cluster.start(auto_accept=True).nodes, NAMES)
         trail = Trail(other)
         rollout = answer(leader, "rollout", "*", *trail.held_job(), "--async", "--batch", "1")["id"]
         until(trail.lines, ["a"])

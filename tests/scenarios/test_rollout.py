@@ -12,7 +12,7 @@ from api import file_users
 from conftest import PATIENCE, Site, saltern_only, until
 from estate import write_files
 from peer import Peer, in_clear
-from steering import Trail, answer, ended, outcome, show
+from steering import Trail, answer, await_busy_answer, ended, outcome, show
 
 pytestmark = saltern_only
 
@@ -98,6 +98,14 @@ def test_no_check_is_started_after_a_cancellation(site):
     assert (found["reason"], checks.lines()) == ("by root; 1 ran and had no check", [])
 
 
+def test_a_kill_ends_a_check_too(site):
+    checks = Trail(site)
+    work = start(site, "web1", "test.true", "--check", shlex.join(checks.job("sleep 1000")))
+    until(checks.lines, ["web1"])
+    site.master_command("jobs", "cancel", work, "--kill")
+    assert outcome(ended(site, work)) == {"status": "cancelled", "failed": ["web1"]}
+
+
 def test_it_pauses_resumes_and_is_cancelled(site):
     trail = Trail(site)
     work = start(site, "web*", *trail.held_job(), "--batch", "1")
@@ -114,22 +122,37 @@ def test_it_pauses_resumes_and_is_cancelled(site):
     site.await_logged(*(f"root {done} the rollout {work}" for done in ("paused", "resumed", "cancelled")))
 
 
-def test_a_new_commit_pauses_a_rollout_of_states_unless_it_follows_commits(site):
-    for words, status in (([], "paused"), (["--follow-commits"], "done")):
-        trail = Trail(site)
-        write_files(site.states, {"held.sls": f"held: {{cmd.run: [name: {json.dumps(trail.held_job()[1][4:])}]}}"})
-        work = start(site, "web[12]", "state.apply", "held", "--batch", "1", *words)
-        until(trail.lines, ["web1"])
-        site.master_command("jobs", "pause", work)
-        site.repo.git("branch", f"environment-{status}")
-        site.runner("fileserver.update")
+@pytest.mark.parametrize(
+    ("ref", "words", "status"), [("branch", [], "paused"), ("tag", [], "paused"), ("tag", ["--follow-commits"], "done")]
+)
+def test_a_new_commit_pauses_a_rollout_of_states_unless_it_follows_commits(site, ref, words, status):
+    trail = Trail(site)
+    work = start(site, "web[12]", "state.apply", trail.held_sls(), "--batch", "1", *words)
+    until(trail.lines, ["web1"])
+    site.master_command("jobs", "pause", work)
+    site.repo.git(ref, f"{ref}-{status}")
+    site.runner("fileserver.update")
+    site.master_command("jobs", "resume", work)
+    trail.release()
+    until(lambda: show(site, work)["status"], status)
+    if status == "paused":
+        assert "commits have changed" in show(site, work)["reason"] and trail.lines() == ["web1"]
         site.master_command("jobs", "resume", work)
-        trail.release()
-        until(lambda work=work: show(site, work)["status"], status)
-        if status == "paused":
-            assert "commits have changed" in show(site, work)["reason"] and trail.lines() == ["web1"]
-            site.master_command("jobs", "resume", work)
-        assert ended(site, work)["ok"] == WEB[:2]
+    assert ended(site, work)["ok"] == WEB[:2]
+
+
+def test_a_job_that_a_minion_keeps_until_another_run_has_ended_is_waited_for(site):
+    trail = Trail(site)
+    sls = trail.held_sls()
+    site.master_command("cmd", "--async", "web[12]", "state.apply", sls)
+    until(lambda: sorted(trail.lines()), WEB[:2])
+    work = start(site, "web1", "state.apply", "a", "queue=True")
+    plain = site.master_command("cmd", "--async", "web2", "state.apply", "a", "queue=True").split()[-1]
+    await_busy_answer(site, "web1", sls)
+    assert (show(site, work)["running"], show(site, plain)["running"]) == (["web1"], ["web2"])
+    trail.release()
+    assert outcome(ended(site, work)) == {"status": "done", "ok": ["web1"]}
+    until(lambda: show(site, plain)["ok"], ["web2"])
 
 
 def test_a_plain_job_tells_running_from_missing_and_can_be_killed(site):
@@ -159,6 +182,16 @@ def test_a_batch_run_has_one_id_by_which_it_is_cancelled(site):
         trail.release()
         assert "has been cancelled" in command.communicate(timeout=PATIENCE)[1] and command.returncode == 1
     assert outcome(ended(site, batch["id"])) == {"status": "cancelled", "ok": WEB[:2], "skipped": WEB[2:]}
+
+
+def test_a_batch_that_is_killed_stays_part_of_its_run(site):
+    trail = Trail(site)
+    with background(site, "cmd", "-b", "1", "web1", *trail.held_job()) as command:
+        until(trail.lines, ["web1"])
+        batch = latest(site, "batch")
+        site.master_command("jobs", "cancel", batch["jobs"][0], "--kill")
+        command.communicate(timeout=PATIENCE)
+    assert latest(site, "batch")["jobs"] == batch["jobs"]
 
 
 def orchestration(site, trail):
@@ -215,12 +248,15 @@ def test_users_see_start_and_steer_only_what_their_rights_allow(site):
         assert answer(site, "jobs")[0]["id"] == jid
 
     site.config["external_auth"]["file"]["ann"] = [{"web1": ["cmd.run"]}]
+    site.config["external_auth"]["file"]["bob"] = ["state.apply"]
+    site.config["publisher_acl_blacklist"] = {"users": ["bob"]}
     site.write_config()
     site.master_command("reload")
     trail.release()
     found = ended(site, work)
     assert outcome(found) == {"status": "stopped", "ok": ["web1"], "skipped": ["web2"]}
     assert "no longer allowed" in found["reason"]
+    assert "publisher_acl_blacklist" in as_user("bob", "report").stderr
 
 
 def test_a_minion_that_goes_silent_has_failed_until_it_returns(site):

@@ -8,16 +8,17 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::text;
-use crate::access::{AccessError, Rights};
+use crate::access::{AccessError, Holder, Rights};
 use crate::jobs::ending::failure;
 use crate::jobs::marks::Marks;
+use crate::jobs::running::is_state_job;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::time::Time;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::job_history::JobHistory;
 use crate::store::replication::Stream;
-use crate::store::work::Work;
+use crate::store::work::{Status, Work};
 
 pub const KEY_GONE: &str = "its key is no longer accepted";
 
@@ -50,9 +51,15 @@ impl<'a> Assignment<'a> {
         job.with("jid", self.id).with_some("tgt", only).with_some("tgt_type", only.map(|_| "list"))
     }
 
+    /// For a caller that has looked the author up itself, so that [`Assignment::authorize`] does not block.
+    pub fn set_author(&self, author: Result<Holder, AccessError>) {
+        _ = self.rights.set(author.map(|holder| self.master.access.rights_held_by(holder)));
+    }
+
     /// With the author's rights of now. The inner error says that they do not allow it.
     pub fn authorize(&self, job: Map) -> Result<Result<Vec<u8>, String>, String> {
-        let look_up = || self.master.access.rights_of(&self.work.author).and_then(Rights::with_present_groups);
+        let access = &self.master.access;
+        let look_up = || access.look_up(&self.work.author).map(|holder| access.rights_held_by(holder));
         let refuse = |error: &AccessError| match error {
             AccessError::Unavailable(_) => Err(text(error)),
             _ => Ok(Err(format!("it is no longer allowed: {error}"))),
@@ -121,8 +128,8 @@ impl<'a> Assignment<'a> {
         failure(&self.load, self.id, id, data)
     }
 
-    pub fn arguments(&self) -> Packed<'a> {
-        self.load.get("arg").unwrap_or(Packed::EMPTY_ARRAY)
+    pub fn runs_states(&self) -> bool {
+        is_state_job(self.load.get("fun"))
     }
 }
 
@@ -134,6 +141,16 @@ pub fn question(job: &[u8], id: &Jid, function: &str, arguments: impl Pack) -> R
     let question = Map::new().with("cmd", "publish").with("fun", function).with("arg", arguments).with("ret", "");
     let question = ["user", "tgt", "tgt_type"].iter().fold(question, |it, name| it.with_some(name, job.get(name)));
     Ok(question.with("kwargs", options.with_some("auth_list", option("auth_list"))))
+}
+
+/// Shows why running work makes no progress.
+pub fn hold_up(master: &Master, id: &Jid, problem: &str) {
+    tracing::warn!("The work {id} is held up: {problem}");
+    _ = master.stores.work.change(id, |work| {
+        if work.status == Status::Running {
+            work.reason = Some(format!("held up: {problem}"));
+        }
+    });
 }
 
 /// `minions` are active, and about to be sent the job.

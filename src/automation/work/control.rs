@@ -89,6 +89,7 @@ impl Asker<'_> {
                 has_called_roll: false,
                 commits: Vec::new(),
                 unchecked: Default::default(),
+                check_id: None,
                 ..rollout.clone()
             },
             _ => Rollout { batch: size.unwrap_or("100%".into()), max_fail: "100%".into(), ..Rollout::default() },
@@ -148,12 +149,14 @@ impl Asker<'_> {
         let mut at_work = Vec::new();
         match (found.kind, &found.work) {
             (Kind::Rollout | Kind::Retry | Kind::Queued, Some(work)) => {
-                at_work.push((&found.id, &work.turns.active - &work.rollout.unchecked))
+                let Rollout { unchecked, check_id, .. } = &work.rollout;
+                at_work.push((found.id.as_str(), &work.turns.active - unchecked));
+                at_work.extend(check_id.as_deref().map(|jid| (jid, unchecked.clone())));
             }
             _ => {
                 let own = found.own.iter().filter(|_| found.kind == Kind::Job || found.batch_state.is_some());
                 for sent in own.chain(&found.parts) {
-                    at_work.push((&sent.jid, outstanding(sent)?));
+                    at_work.push((sent.jid.as_str(), outstanding(sent)?));
                 }
             }
         }

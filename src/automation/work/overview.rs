@@ -10,9 +10,8 @@ use super::start::Asker;
 use super::text;
 use crate::config::Config;
 use crate::jobs::ending::{SILENT, failure};
-use crate::jobs::follow::{Plan, exit_status};
-use crate::jobs::marks::Marks;
-use crate::model::pack::Map;
+use crate::jobs::follow::exit_status;
+use crate::jobs::running::{Running, is_state_job};
 use crate::model::text::shorten;
 use crate::model::time::Time;
 use crate::model::{Arena, Fields, Jid, Packed};
@@ -53,8 +52,8 @@ pub struct Overview {
     pub jobs: Vec<String>,
 }
 
-/// The jobs that minions say they are running, as pairs of a job and a minion.
-type AtWork = BTreeSet<(String, String)>;
+/// By minion.
+type AtWork = BTreeMap<String, Running>;
 
 /// Which of an overview's lists are meant. With none, the failed and the missing are.
 #[derive(Clone, Copy, Default, PartialEq, clap::Args)]
@@ -133,21 +132,7 @@ impl Asker<'_> {
             let census = master.presence.census();
             minions.retain(|id| census.present.contains_key(id.as_str()) || census.uncertain.contains_key(id.as_str()));
         }
-        if minions.is_empty() {
-            return Ok(AtWork::new());
-        }
-        let load = Map::new().with("cmd", "publish").with("tgt", &Vec::from_iter(minions)[..]).with("tgt_type", "list");
-        let load =
-            load.with("fun", "saltutil.running").with("arg", Packed::EMPTY_ARRAY).with("user", &master.config.user);
-        let plan = Plan { timeout, gather_job_timeout: Duration::ZERO, ..Plan::new(&master.config) };
-        let gathered = master.jobs.run(&load.with("kwargs", Marks::within("lookup").put_in(None)).finish(), &plan)?;
-        let mut at_work = AtWork::new();
-        for (id, answer) in gathered.unwrap_or_default().answers {
-            let Some(answer) = answer.map(|answer| answer.load()).transpose()? else { continue };
-            let jobs = answer.get().get("return").into_iter().flat_map(Packed::items);
-            at_work.extend(jobs.filter_map(|job| Some((job.get("jid")?.str()?.to_owned(), id.clone()))));
-        }
-        Ok(at_work)
+        master.jobs.running_on(&Vec::from_iter(minions), timeout)
     }
 }
 
@@ -238,8 +223,9 @@ fn add_record(overview: &mut Overview, work: &Work) {
 fn add_job(overview: &mut Overview, sent: &Sent, at_work: &AtWork, with_causes: bool) -> Result<(), String> {
     let is_young = Time::of_job(&sent.jid).is_some_and(|time| time.elapsed() < START_TIME);
     let returners = BTreeSet::from_iter(sent.job.returners().map_err(text)?);
+    let (jid, may_wait) = (sent.jid.as_str(), is_state_job(sent.fields().get("fun")));
     for id in &sent.job.targeted().map_err(text)? - &returners {
-        if is_young || at_work.contains(&(sent.jid.to_string(), id.clone())) {
+        if is_young || at_work.get(&id).is_some_and(|it| it.has(jid) || may_wait && it.has_state_job_before(jid)) {
             overview.running.push(id);
         } else {
             overview.causes.insert(id.clone(), SILENT.into());

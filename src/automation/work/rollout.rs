@@ -7,6 +7,7 @@ use super::assignment::{Assignment, Endings, finish, mark_unconfirmed, question}
 use super::start::{allowed_failures, check_job};
 use super::supervisor::Unrest;
 use super::{RECONNECT_TIME, text};
+use crate::cluster::fetches;
 use crate::history::Call;
 use crate::jobs::ending::{SILENT, failure};
 use crate::jobs::follow::{Plan, block_on};
@@ -96,11 +97,13 @@ impl Driver<'_> {
         self.job.change(|work| work.halt(status, reason))
     }
 
+    fn commits_matter(&self) -> bool {
+        !self.job.work.rollout.follows_commits && Call::of(self.job.load.get("fun"), self.job.load.get("arg")).is_some()
+    }
+
     /// `None` if they do not matter.
     fn commits(&self) -> Option<Vec<u8>> {
-        let arguments = Some(self.job.arguments());
-        let matters = !self.job.work.rollout.follows_commits && Call::of(self.job.load.get("fun"), arguments).is_some();
-        matters.then(|| self.job.master.jobs.digest_of_commits(arguments).to_vec())
+        self.commits_matter().then(|| self.job.master.jobs.digest_of_commits(self.job.load.get("arg")).to_vec())
     }
 
     /// `None` once it has stopped the rollout for lack of rights.
@@ -163,6 +166,9 @@ impl Driver<'_> {
             std::thread::sleep(GLANCE);
             return Ok(());
         }
+        if self.commits_matter() {
+            fetches::level_commits(self.job.master)?;
+        }
         let found = self.presence(&self.job.ping(&due)?)?;
         let (up, away): (Vec<_>, Vec<_>) = due.into_iter().partition(|id| found.get(id) == Some(&true));
         let aimed = Some(&up[..]).filter(|up| !up.is_empty());
@@ -211,26 +217,50 @@ impl Driver<'_> {
         if !minions.is_empty() {
             follower.expect(self.job.id, minions);
         }
-        block_on(async {
-            while follower.is_waiting() && self.job.master.stores.replication.is_leader() {
-                let mut endings = Endings::new();
-                let until = Instant::now() + GLANCE;
+        let mut seen_idle = BTreeSet::new();
+        while follower.is_waiting() && self.job.master.stores.replication.is_leader() {
+            let (mut endings, mut silent) = (Endings::new(), Vec::new());
+            let until = Instant::now() + GLANCE;
+            block_on(async {
                 while follower.is_waiting() && Instant::now() < until {
                     let note = |id: &str, data: Option<&Fields<'_>>| {
                         match data {
                             Some(data) => _ = endings.insert(id.into(), self.job.failure(id, data)),
                             // Its node may be gone. It stays active, and is waited for again.
                             None if self.unrest.since() > began => {}
-                            None => _ = endings.insert(id.into(), Some(SILENT.into())),
+                            None => silent.push(id.to_owned()),
                         }
                         Ok(())
                     };
                     follower.step(Some(until), note).await?;
                 }
-                self.save(endings)?;
+                Ok(())
+            })?;
+            let in_line = self.may_be_in_line(&silent, &mut seen_idle)?;
+            endings.extend(silent.into_iter().filter(|id| !in_line.contains(id)).map(|id| (id, Some(SILENT.into()))));
+            if !in_line.is_empty() {
+                follower.expect(self.job.id, Vec::from_iter(in_line));
             }
-            Ok(())
-        })
+            self.save(endings)?;
+        }
+        Ok(())
+    }
+
+    /// Those of `silent` that may be keeping the job until another state run has ended. One that has none under way may be
+    /// between the two, so it is given up only when it is seen idle for the second time.
+    fn may_be_in_line(&self, silent: &[String], seen_idle: &mut BTreeSet<String>) -> Result<BTreeSet<String>, String> {
+        if !self.job.runs_states() {
+            return Ok(BTreeSet::new());
+        }
+        let mut answers = self.job.master.jobs.running_on(silent, self.plan.timeout)?;
+        answers.retain(|id, running| match running.has_state_job() {
+            true => {
+                seen_idle.remove(id);
+                true
+            }
+            false => seen_idle.insert(id.clone()),
+        });
+        Ok(answers.into_keys().collect())
     }
 
     fn save(&self, endings: Endings) -> Result<(), String> {
@@ -256,10 +286,18 @@ impl Driver<'_> {
         let minions = Vec::from_iter(work.rollout.unchecked.iter().cloned());
         let job = check_job(&self.job.job(Some(&minions)).finish(), self.job.id, &work.rollout.check)?;
         let mut endings: Endings = minions.iter().map(|id| (id.clone(), Some(SILENT.into()))).collect();
-        match self.job.authorize(job)? {
+        let jid = self.job.master.jobs.new_jid();
+        match self.job.authorize(job.with("jid", &jid))? {
             Ok(job) => {
                 if self.unrest.since().elapsed() < RECONNECT_TIME {
                     self.presence(&self.job.ping(&minions)?)?;
+                }
+                let goes_ahead = self.job.change(|work| {
+                    work.rollout.check_id = (work.status != Status::Cancelled).then(|| jid.to_string());
+                    work.rollout.check_id.is_some()
+                })?;
+                if !goes_ahead {
+                    return Ok(());
                 }
                 let answers = self.job.master.jobs.run(&job, &self.plan)?.unwrap_or_default().answers;
                 for (id, answer) in answers.iter().filter_map(|(id, answer)| Some((id, answer.as_ref()?))) {
@@ -278,6 +316,7 @@ impl Driver<'_> {
         let is_in_doubt = |cause: &Option<String>| cause.as_deref() == Some(SILENT) && self.unrest.since() > began;
         let decided = BTreeSet::from_iter(endings.iter().filter(|(_, cause)| !is_in_doubt(cause)));
         self.job.change(|work| {
+            work.rollout.check_id = None;
             for (id, cause) in &decided {
                 finish(work, id, cause.as_ref().map(|cause| format!("the check failed: {cause}")).as_deref());
             }

@@ -170,8 +170,9 @@ pub fn latest(master: &Master, count: usize, is_wanted: impl Fn(&Found) -> bool)
         match marks.batch.filter(|(id, _)| parents.has_batch(id, &sent)) {
             // The jobs that minions start themselves are far too many.
             _ if sent.fields().str("cmd") == Some("_return") => {}
-            _ if marks.within.iter().any(|id| parents.has_part(id, &sent)) || ids.binary_search(&jid).is_ok() => {}
+            _ if marks.within.iter().any(|id| parents.has_part(id, &sent)) => {}
             Some((id, _)) if jobs_found < count || parts.contains_key(&id) => parts.entry(id).or_default().push(sent),
+            _ if ids.binary_search(&jid).is_ok() => {}
             None if jobs_found < count || parts.contains_key(jid.as_str()) => {
                 let found = Found::new(master, &jid, None, Some(sent)).filter(&is_wanted);
                 jobs_found += usize::from(found.is_some());

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use tracing::error;
 
+use super::assignment::hold_up;
 use super::queue::Queue;
 use super::{orchestrations, rollout, text};
 use crate::master::Master;
@@ -141,11 +142,6 @@ impl Supervisor {
 /// After a fault it is started again, since the database or the disk may come back.
 fn drive(live: &Live<Master>, id: &Jid, unrest: &Unrest) {
     let Err(problem) = budget::catch(|| rollout::drive(live, id, unrest)).map_err(text).flatten() else { return };
-    tracing::warn!("The rollout {id} is held up: {problem}");
-    _ = live.get().stores.work.change(id, |work| {
-        if work.status == crate::store::work::Status::Running {
-            work.reason = Some(format!("held up: {problem}"));
-        }
-    });
+    hold_up(&live.get(), id, &problem);
     std::thread::sleep(RETRY_PAUSE);
 }

@@ -1,29 +1,29 @@
 //! Delivers queued jobs. A minion is sent one only after it has answered a ping, and after its earlier ones have ended.
-//!
-//! Subscribers have no names, so a new connection only says that it is worth pinging those who wait.
+
+mod author;
+mod readiness;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::assignment::{Assignment, finish, mark_unconfirmed};
+use self::author::AuthorLookup;
+use self::readiness::{Answer, Readiness};
+use super::assignment::{Assignment, finish, hold_up, mark_unconfirmed};
 use super::supervisor::Unrest;
 use super::{RECONNECT_TIME, text};
+use crate::access::AccessError;
 use crate::cluster;
 use crate::jobs::ending::SILENT;
+use crate::jobs::watch::Heard;
 use crate::master::Master;
 use crate::model::pack::Map;
-use crate::model::target::{Expanded, Kind};
 use crate::model::text::hex;
 use crate::model::time::Time;
-use crate::model::{Jid, MinionId, Packed};
+use crate::model::{Jid, MinionId};
 use crate::store::keys::Status as KeyStatus;
 use crate::store::work::{Status, Work};
 
-/// The seconds from each ping to the next, from a new connection on. A minion that has just connected may not answer yet.
-const PING_PAUSES: [u64; 6] = [2, 3, 5, 10, 40, 300];
-/// An older answer does not show that the minion is there now.
-const ANSWER_TIME: Duration = Duration::from_secs(30);
 const ENQUIRY_PAUSE: Duration = Duration::from_secs(12);
 /// A minion counts as failed once it has not owned to the job at so many enquiries in a row.
 const MOST_SILENT_ROUNDS: u8 = 3;
@@ -43,12 +43,8 @@ pub struct Queue {
 struct Queued {
     work: Arc<Work>,
     is_taken_up: bool,
-    /// The waiting minions that were first in line at the last round.
-    first_in_line: BTreeSet<String>,
-    pings: Vec<(String, Instant)>,
-    last_ping: Option<Instant>,
-    /// How many pings have been sent since the last reason for one.
-    pings_sent: usize,
+    readiness: Readiness,
+    author: AuthorLookup,
     enquiry: Option<String>,
     next_enquiry: Instant,
     silent_rounds: BTreeMap<String, u8>,
@@ -70,7 +66,7 @@ impl Queue {
     }
 
     /// A fault in one job holds up only the later jobs of its minions.
-    pub fn round(&mut self, master: &Master, unrest: &Unrest) -> Result<(), String> {
+    pub fn round(&mut self, master: &Arc<Master>, unrest: &Unrest) -> Result<(), String> {
         let connections = (master.presence.subscriber_changes(), cluster::subscribers(master));
         let has_newcomer = std::mem::replace(&mut self.connections, connections) != connections;
         let mut outcome = Ok(());
@@ -79,14 +75,14 @@ impl Queue {
         }
         for (id, queued) in &mut self.jobs {
             if has_newcomer {
-                queued.pings_sent = 0;
+                queued.readiness.hurry();
             }
             if let Err(problem) = queued.round(master, id, unrest) {
                 (queued.is_taken_up, self.is_lined_up) = (false, false);
                 outcome = Err(format!("The queued job {id} is held up: {problem}"));
             }
         }
-        let asked = self.jobs.values().flat_map(|it| it.pings.iter().map(|(jid, _)| jid).chain(&it.enquiry));
+        let asked = self.jobs.values().flat_map(|it| it.readiness.job_ids().chain(&it.enquiry));
         let watched = BTreeSet::from_iter(asked.map(String::as_str).chain(self.jobs.keys().map(Jid::as_str)));
         master.jobs.watch.retain(|jid| watched.contains(jid));
         outcome
@@ -94,12 +90,8 @@ impl Queue {
 
     fn line_up(&mut self) {
         let mut taken = foldhash::HashSet::<&String>::default();
-        for Queued { work, first_in_line, pings_sent, last_ping, .. } in self.jobs.values_mut() {
-            let waiting = BTreeSet::from_iter(work.turns.pending.iter().filter(|id| !taken.contains(id)).cloned());
-            if !waiting.is_subset(first_in_line) {
-                (*pings_sent, *last_ping) = (0, None);
-            }
-            *first_in_line = waiting;
+        for Queued { work, readiness, .. } in self.jobs.values_mut() {
+            readiness.line_up(work.turns.pending.iter().filter(|id| !taken.contains(id)).cloned().collect());
             let goes_on = work.goes_on();
             taken.extend(work.turns.active.iter().chain(work.turns.pending.iter().filter(|_| goes_on)));
         }
@@ -111,17 +103,15 @@ impl Queued {
         Queued {
             work: work.into(),
             is_taken_up: false,
-            first_in_line: BTreeSet::new(),
-            pings: Vec::new(),
-            last_ping: None,
-            pings_sent: 0,
+            readiness: Readiness::default(),
+            author: AuthorLookup::default(),
             enquiry: None,
             next_enquiry: Instant::now() + ENQUIRY_PAUSE,
             silent_rounds: BTreeMap::new(),
         }
     }
 
-    fn round(&mut self, master: &Master, id: &Jid, unrest: &Unrest) -> Result<(), String> {
+    fn round(&mut self, master: &Arc<Master>, id: &Jid, unrest: &Unrest) -> Result<(), String> {
         let work = self.work.clone();
         let job = Assignment::new(master, id, &work)?;
         master.jobs.watch.add(id.as_str());
@@ -149,9 +139,26 @@ impl Queued {
         }
         if work.status == Status::Running && !is_expired {
             self.deliver(&job)?;
-            self.ping(&job)?;
+            if self.readiness.is_ping_due(master) && self.knows_author(master, &job)? {
+                self.readiness.ping(&job)?;
+            }
         }
         Ok(())
+    }
+
+    /// Comes before each ping, so that an answer never has to wait for it.
+    fn knows_author(&mut self, master: &Arc<Master>, job: &Assignment<'_>) -> Result<bool, String> {
+        match self.author.refresh(master, &job.work.author)? {
+            None => Ok(false),
+            Some(Err(problem @ AccessError::Unavailable(_))) => {
+                if job.work.reason.as_ref().is_none_or(|reason| !reason.ends_with(&text(problem))) {
+                    hold_up(master, job.id, &text(problem));
+                }
+                Ok(false)
+            }
+            Some(_) if job.work.reason.is_none() => Ok(true),
+            Some(_) => job.change(|work| work.reason.take_if(|_| work.status == Status::Running)).map(|_| true),
+        }
     }
 
     /// Gives the minions that have been silent for too long.
@@ -160,8 +167,9 @@ impl Queued {
         self.next_enquiry = Instant::now() + ENQUIRY_PAUSE.max(sending_time(job.master, active));
         let heard = self.enquiry.take().map(|jid| job.master.jobs.watch.take(&jid)).unwrap_or_default();
         let may_be_cut_off = unrest.since().elapsed() < RECONNECT_TIME;
-        self.silent_rounds
-            .retain(|id, _| active.contains(id) && !heard.get(id).map_or(may_be_cut_off, |it| it.is_truthy));
+        // Any state run counts, since the job may be in line behind it.
+        let is_at_work = |heard: &Heard| if job.runs_states() { heard.has_state_job } else { heard.is_truthy };
+        self.silent_rounds.retain(|id, _| active.contains(id) && !heard.get(id).map_or(may_be_cut_off, is_at_work));
         let silent = self
             .silent_rounds
             .iter()
@@ -170,64 +178,33 @@ impl Queued {
             .collect();
         active.iter().for_each(|id| *self.silent_rounds.entry(id.clone()).or_default() += 1);
         let minions = Vec::from_iter(active.iter().cloned());
-        self.enquiry = Some(ask(job.master, &job.enquiry(&minions, "saltutil.find_job", &[job.id][..])?)?);
-        Ok(silent)
-    }
-
-    /// Where the target is not by id, the ping asks whether the minion matches it, as the job itself would.
-    fn ping(&mut self, job: &Assignment<'_>) -> Result<(), String> {
-        let pause = Duration::from_secs(PING_PAUSES[self.pings_sent.saturating_sub(1).min(PING_PAUSES.len() - 1)]);
-        let is_too_soon = |since| since < pause || since < sending_time(job.master, &self.first_in_line);
-        if self.first_in_line.is_empty() || self.last_ping.is_some_and(|last| is_too_soon(last.elapsed())) {
-            return Ok(());
-        }
-        (self.last_ping, self.pings_sent) = (Some(Instant::now()), self.pings_sent + 1);
-        let minions = Vec::from_iter(self.first_in_line.iter().cloned());
-        let kind = job.load.str("tgt_type").unwrap_or("glob");
-        let target = Expanded::read(kind, job.load.get("tgt").unwrap_or(Packed::NIL), &job.master.config.nodegroups)
-            .map_err(text)?;
-        let delimiter = job.load.get("kwargs").and_then(|options| options.get("delimiter")?.str()).unwrap_or(":");
-        let matcher = format!("match.{}", target.type_name());
-        let ping = match target.kind() {
-            kind if kind.is_by_id() => job.ping(&minions),
-            kind => {
-                // As a keyword in a map, so that the minion does not take `a:b=c` for one.
-                let arguments = Map::new().with("__kwarg__", true).with("tgt", target.expression());
-                let delimiter = matches!(kind, Kind::Grain(_) | Kind::Pillar(_)).then_some(delimiter);
-                job.enquiry(&minions, &matcher, &[arguments.with_some("delimiter", delimiter)][..])
-            }
+        let enquiry = match job.runs_states() {
+            true => job.master.jobs.question_of_running(&minions),
+            false => job.enquiry(&minions, "saltutil.find_job", &[job.id][..])?,
         };
-        self.pings.push((ask(job.master, &ping?)?, Instant::now()));
-        Ok(())
+        self.enquiry = Some(ask(job.master, &enquiry)?);
+        Ok(silent)
     }
 
     fn deliver(&mut self, job: &Assignment<'_>) -> Result<(), String> {
         let master = job.master;
-        self.pings.retain(|(_, sent)| sent.elapsed() < ANSWER_TIME);
-        let answers = self.pings.iter().flat_map(|(jid, _)| master.jobs.watch.take(jid));
-        let answers = Vec::from_iter(answers.filter(|(minion, _)| self.first_in_line.remove(minion)));
-        if answers.is_empty() {
-            return Ok(());
-        }
+        let answers = self.readiness.take_answers(job)?;
+        let Some(author) = self.author.latest().filter(|_| !answers.is_empty()) else { return Ok(()) };
+        job.set_author(author.clone());
         master.stores.replication.sync_keys().map_err(text)?;
         let mut refused = BTreeMap::new();
         let mut unmatched = BTreeSet::new();
         let mut ready = Vec::new();
-        for (minion, heard) in answers {
-            let obstacle = match heard.failure {
-                Some(failure) => Some(format!("it did not answer as it should: {failure}")),
-                None if !heard.is_truthy => {
-                    unmatched.insert(minion);
-                    continue;
+        for (minion, answer) in answers {
+            match answer {
+                Answer::Failure(cause) => {
+                    _ = refused.insert(minion, format!("it did not answer as it should: {cause}"))
                 }
-                None if key_digest(master, &minion)?.as_ref() != job.work.keys.get(&minion) => {
-                    Some("its key has changed".into())
+                Answer::Unmatched => _ = unmatched.insert(minion),
+                Answer::Ready if key_digest(master, &minion)?.as_ref() != job.work.keys.get(&minion) => {
+                    refused.insert(minion, "its key has changed".into());
                 }
-                None => None,
-            };
-            match obstacle {
-                Some(obstacle) => _ = refused.insert(minion, obstacle),
-                None => ready.push(minion),
+                Answer::Ready => ready.push(minion),
             }
         }
         // The author may have lost the right to only some of them.
