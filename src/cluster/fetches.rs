@@ -87,13 +87,16 @@ pub fn level_commits(master: &Master) -> Result<(), String> {
         others.find(|node| node.is_up && NodeFacts::of(node).commits.is_some_and(|theirs| theirs != own))
     };
     client.live_nodes().map_err(|error| error.to_string())?;
-    if odd_one().is_some() {
-        update_everywhere(master, &Vec::from_iter(&master.config.git_remotes()));
+    if odd_one().is_none() {
+        return Ok(());
     }
+    let (outcomes, problems) = update_everywhere(master, &Vec::from_iter(&master.config.git_remotes()));
+    let cause = outcomes.into_iter().filter_map(Result::err).chain(problems).next();
     let deadline = Instant::now() + TELLING_TIME;
     while let Some(node) = odd_one() {
         if Instant::now() > deadline {
-            return Err(format!("the node {} serves other commits than the leader, even after a fetch", node.name));
+            let cause = cause.unwrap_or("a fetch has not changed that".into());
+            return Err(format!("the node {} serves other commits than the leader: {cause}", node.name));
         }
         std::thread::sleep(POLL);
     }

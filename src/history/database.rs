@@ -154,23 +154,44 @@ impl Database {
         }
         let states = encoding::layout(&part_content(&self.connection, run.layout)?);
         let failed = BTreeSet::from_iter(failures.iter().filter_map(|it| states.get(it.place as usize).copied()));
-        for state in failed.iter().filter(|state| known.binary_search(state).is_err()) {
-            // A run of some other SLS says nothing of the commits with which this state last worked.
-            let before = "select commits from runs where minion = ? and is_test = 0 and time < ? \
-                and (is_highstate or layout = ?) order by time desc limit 1";
-            let commits_before = self.number(before, [minion, run.time, run.layout])?;
-            self.execute(
-                "insert into failing values (?, ?, ?, ?, ?)",
-                params![minion, state, run.time, run.commits, commits_before],
-            )?;
-        }
         let nameless = self.number("select id from states where name = x'0000'", [])?;
+        let has_compiled = nameless.is_none_or(|nameless| !failed.contains(&nameless));
+        let new = Vec::from_iter(failed.iter().filter(|state| known.binary_search(state).is_err()));
+        if !new.is_empty() {
+            let commits_before = self.commits_before(minion, run, has_compiled.then_some(&states))?;
+            for state in new {
+                let row = params![minion, state, run.time, run.commits, commits_before];
+                self.execute("insert into failing values (?, ?, ?, ?, ?)", row)?;
+            }
+        }
         // A run that did not compile tells nothing of any state.
-        let is_whole = run.is_highstate && nameless.is_none_or(|nameless| !failed.contains(&nameless));
+        let is_whole = run.is_highstate && has_compiled;
         let was_tried = |state: &i64| is_whole || Some(*state) == nameless || states.contains(state);
         let mut mended = known.iter().filter(|state| !failed.contains(state) && was_tried(state));
         mended
             .try_for_each(|state| self.execute("delete from failing where minion = ? and state = ?", [minion, *state]))
+    }
+
+    /// Those of the last run like this one, since a run of some other SLS says nothing of what these states last worked with.
+    /// `states` is `None` if it did not compile.
+    fn commits_before(&self, minion: i64, run: &Run, states: Option<&[i64]>) -> rusqlite::Result<Option<i64>> {
+        let question = "select commits, layout, is_highstate from runs \
+            where minion = ? and is_test = 0 and time < ? order by time desc";
+        let states = states.map(BTreeSet::from_iter);
+        let mut seen = BTreeSet::new();
+        let mut statement = self.connection.prepare_cached(question)?;
+        for row in statement.query_map([minion, run.time], |row| <(i64, i64, bool)>::try_from(row))? {
+            let (commits, layout, is_highstate) = row?;
+            let shares_a_state = || match &states {
+                Some(own) => part_content(&self.connection, layout)
+                    .map(|earlier| encoding::layout(&earlier).iter().any(|state| own.contains(state))),
+                None => Ok(true),
+            };
+            if is_highstate || !run.is_highstate && seen.insert(layout) && shares_a_state()? {
+                return Ok(Some(commits));
+            }
+        }
+        Ok(None)
     }
 
     /// Goes through all the runs of each minion that has had one out of order.

@@ -38,8 +38,7 @@ create table runs (
 create index runs_by_minion on runs (minion, is_test, time, jid);
 create index runs_by_time on runs (time, is_test, verdict, minion);
 
--- Each state that failed when it last ran, with the run in which that began and the commits of the last highstate or
--- run of the same states before.
+-- Each state that failed when it last ran, with the run in which that began and the commits of the last like run before.
 create table failing (
     minion integer,
     state integer,

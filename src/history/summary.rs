@@ -92,6 +92,10 @@ impl<'c> Call<'c> {
         self.switch("mock").filter(|is_on| *is_on).or(self.switch("test")).or(given.map(Packed::is_truthy))
     }
 
+    pub fn is_concurrent(&self) -> bool {
+        self.switch("concurrent") == Some(true)
+    }
+
     fn is_highstate(&self) -> bool {
         let has_mods = self.switch("mods") == Some(true) || self.positional().next().is_some();
         self.function == "state.highstate" || ["state.apply", "state.test"].contains(&self.function) && !has_mods

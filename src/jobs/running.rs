@@ -9,8 +9,9 @@ use std::time::Duration;
 use super::Jobs;
 use super::follow::Plan;
 use super::marks::Marks;
-use crate::model::Packed;
+use crate::history::Call;
 use crate::model::pack::Map;
+use crate::model::{Fields, Packed};
 
 /// One minion's answer to `saltutil.running`.
 #[derive(Default)]
@@ -40,8 +41,13 @@ impl Running {
     }
 }
 
-/// `function` is a job's `fun`, which may be a list.
-pub fn is_state_job(function: Option<Packed<'_>>) -> bool {
+/// Whether the job in `load` cannot start while the minion runs another state job.
+pub fn needs_idle_minion(load: &Fields<'_>) -> bool {
+    Call::of(load.get("fun"), load.get("arg")).is_some_and(|call| !call.is_concurrent())
+}
+
+/// `function` is a job's `fun`, which may be a list. Any function of `state` holds up a run.
+fn is_state_job(function: Option<Packed<'_>>) -> bool {
     let names = function.into_iter().flat_map(|names| names.items().chain([names]));
     names.filter_map(Packed::str).any(|name| name.starts_with("state."))
 }

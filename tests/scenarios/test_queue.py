@@ -64,6 +64,18 @@ def test_a_state_job_waits_for_the_states_that_a_minion_starts_with(site, target
     assert outcome(ended(site, work)) == {"status": "done", "ok": ["c"]}
 
 
+def test_what_a_busy_minion_accepts_does_not_wait(site):
+    trail = Trail(site)
+    write_files(site.states, {"wanted.sls": "wanted: test.nop"})
+    busy = site.master_command("cmd", "--async", "a", "state.apply", trail.held_sls()).split()[-1]
+    until(trail.lines, ["a"])
+    for words in (["state.list_disabled"], ["state.apply", "wanted", "concurrent=True"]):
+        assert ended(site, queue(site, "a", *words))["ok"] == ["a"]
+    assert show(site, busy)["running"] == ["a"]
+    trail.release()
+    ended(site, busy)
+
+
 def test_a_retry_leaves_out_a_minion_that_no_longer_matches(site):
     trail = Trail(site)
     site.on("a", "grains.set", "stage", "old")

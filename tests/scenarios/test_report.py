@@ -256,7 +256,7 @@ def test_drift_that_was_applied_stays_away_however_many_runs_follow(bare):
     bare.web.ask("_return", **run_of({"one": None, "two": None}, "test=True"))
     bare.web.ask("_return", **run_of({"one": True}, "a"))
     for _ in range(12):
-        bare.web.ask("_return", **run_of({"other": True}, "other"))
+        bare.web.ask("_return", **run_of({"other": True}, "exclude=a"))
     assert states(report(bare, "--drift")["pending"]) == {"two": ["web"]}
 
 
@@ -281,6 +281,13 @@ def test_neither_another_sls_nor_a_look_at_one_changes_which_commit_is_blamed(ba
     bare.web.ask("_file_hash", path="a.sls", saltenv="base")
     bare.web.ask("_return", **run_of({"one": False}))
     assert [served["commit"] for served in report(bare)["failures"][0]["since"]["commits"]] == [bad]
+
+
+@pytest.mark.parametrize("broken", [{"one": True, "new": False}, ["It did not render"]], ids=["new state", "no state"])
+def test_a_minion_without_highstates_has_no_commit_blamed_that_it_had_before(bare, broken):
+    bare.web.ask("_return", **run_of({"one": True}, "a"))
+    bare.web.ask("_return", **run_of(broken, "a"))
+    assert report(bare)["failures"][0]["since"]["commits"] == []
 
 
 def test_a_run_that_waited_for_the_first_fetch_has_its_commit():

@@ -11,7 +11,6 @@ use super::text;
 use crate::access::{AccessError, Holder, Rights};
 use crate::jobs::ending::failure;
 use crate::jobs::marks::Marks;
-use crate::jobs::running::is_state_job;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
 use crate::model::time::Time;
@@ -126,10 +125,6 @@ impl<'a> Assignment<'a> {
 
     pub fn failure(&self, id: &str, data: &Fields<'_>) -> Option<String> {
         failure(&self.load, self.id, id, data)
-    }
-
-    pub fn runs_states(&self) -> bool {
-        is_state_job(self.load.get("fun"))
     }
 }
 

@@ -11,7 +11,7 @@ use super::text;
 use crate::config::Config;
 use crate::jobs::ending::{SILENT, failure};
 use crate::jobs::follow::exit_status;
-use crate::jobs::running::{Running, is_state_job};
+use crate::jobs::running::{Running, needs_idle_minion};
 use crate::model::text::shorten;
 use crate::model::time::Time;
 use crate::model::{Arena, Fields, Jid, Packed};
@@ -223,7 +223,7 @@ fn add_record(overview: &mut Overview, work: &Work) {
 fn add_job(overview: &mut Overview, sent: &Sent, at_work: &AtWork, with_causes: bool) -> Result<(), String> {
     let is_young = Time::of_job(&sent.jid).is_some_and(|time| time.elapsed() < START_TIME);
     let returners = BTreeSet::from_iter(sent.job.returners().map_err(text)?);
-    let (jid, may_wait) = (sent.jid.as_str(), is_state_job(sent.fields().get("fun")));
+    let (jid, may_wait) = (sent.jid.as_str(), needs_idle_minion(&sent.fields()));
     for id in &sent.job.targeted().map_err(text)? - &returners {
         if is_young || at_work.get(&id).is_some_and(|it| it.has(jid) || may_wait && it.has_state_job_before(jid)) {
             overview.running.push(id);

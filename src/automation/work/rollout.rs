@@ -11,6 +11,7 @@ use crate::cluster::fetches;
 use crate::history::Call;
 use crate::jobs::ending::{SILENT, failure};
 use crate::jobs::follow::{Plan, block_on};
+use crate::jobs::running::needs_idle_minion;
 use crate::master::Master;
 use crate::model::batch::{Batch, Size};
 use crate::model::pack::Map;
@@ -249,7 +250,7 @@ impl Driver<'_> {
     /// Those of `silent` that may be keeping the job until another state run has ended. One that has none under way may be
     /// between the two, so it is given up only when it is seen idle for the second time.
     fn may_be_in_line(&self, silent: &[String], seen_idle: &mut BTreeSet<String>) -> Result<BTreeSet<String>, String> {
-        if !self.job.runs_states() {
+        if !needs_idle_minion(&self.job.load) {
             return Ok(BTreeSet::new());
         }
         let mut answers = self.job.master.jobs.running_on(silent, self.plan.timeout)?;

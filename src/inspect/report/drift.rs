@@ -83,7 +83,7 @@ fn still_open(source: &mut Source<'_>, minion: i64, test: &Run) -> Result<BTreeS
             }
             let (layout, failed) = (source.layout(later.layout)?, with_outcome(source, &later, Outcome::is_failure)?);
             // The history does not know which SLS a run that did not compile was for.
-            let replaces_test = if test.is_highstate { later.is_highstate } else { !has_compiled };
+            let replaces_test = !has_compiled && (later.is_highstate || !test.is_highstate);
             open.retain(|state| failed.contains(state) || !replaces_test && !layout.contains(state));
         }
     }

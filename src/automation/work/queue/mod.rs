@@ -15,6 +15,7 @@ use super::{RECONNECT_TIME, text};
 use crate::access::AccessError;
 use crate::cluster;
 use crate::jobs::ending::SILENT;
+use crate::jobs::running::needs_idle_minion;
 use crate::jobs::watch::Heard;
 use crate::master::Master;
 use crate::model::pack::Map;
@@ -168,7 +169,8 @@ impl Queued {
         let heard = self.enquiry.take().map(|jid| job.master.jobs.watch.take(&jid)).unwrap_or_default();
         let may_be_cut_off = unrest.since().elapsed() < RECONNECT_TIME;
         // Any state run counts, since the job may be in line behind it.
-        let is_at_work = |heard: &Heard| if job.runs_states() { heard.has_state_job } else { heard.is_truthy };
+        let may_be_in_line = needs_idle_minion(&job.load);
+        let is_at_work = |heard: &Heard| if may_be_in_line { heard.has_state_job } else { heard.is_truthy };
         self.silent_rounds.retain(|id, _| active.contains(id) && !heard.get(id).map_or(may_be_cut_off, is_at_work));
         let silent = self
             .silent_rounds
@@ -178,7 +180,7 @@ impl Queued {
             .collect();
         active.iter().for_each(|id| *self.silent_rounds.entry(id.clone()).or_default() += 1);
         let minions = Vec::from_iter(active.iter().cloned());
-        let enquiry = match job.runs_states() {
+        let enquiry = match may_be_in_line {
             true => job.master.jobs.question_of_running(&minions),
             false => job.enquiry(&minions, "saltutil.find_job", &[job.id][..])?,
         };

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::super::assignment::Assignment;
 use super::super::text;
 use super::{ask, sending_time};
+use crate::jobs::running::needs_idle_minion;
 use crate::master::Master;
 use crate::model::Packed;
 use crate::model::pack::Map;
@@ -15,10 +16,10 @@ use crate::model::target::{Expanded, Kind};
 
 /// The seconds from each ping to the next, from a new connection on. A minion that has just connected may not answer yet.
 const PING_PAUSES: [u64; 6] = [2, 3, 5, 10, 40, 300];
+/// The same for asking those again that run other states. Each answer takes room in the job cache.
+const BUSY_PAUSES: [u64; 5] = [5, 10, 20, 40, 60];
 /// Between two pings for only some of those who wait.
 const SHORT_PAUSE: Duration = Duration::from_millis(500);
-/// How often a minion that runs other states is asked again.
-const BUSY_PAUSE: Duration = Duration::from_secs(10);
 /// An older answer does not show that the minion is there now.
 const ANSWER_TIME: Duration = Duration::from_secs(30);
 
@@ -37,6 +38,8 @@ pub struct Readiness {
     last_ping: Option<Instant>,
     /// How many pings of all have been sent since the last reason for one.
     pings_sent: usize,
+    /// How often the busy have been asked again since then.
+    busy_rounds: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,7 +70,7 @@ impl Readiness {
 
     /// Starts the pauses between pings anew.
     pub fn hurry(&mut self) {
-        self.pings_sent = 0;
+        (self.pings_sent, self.busy_rounds) = (0, 0);
     }
 
     pub fn job_ids(&self) -> impl Iterator<Item = &String> {
@@ -75,14 +78,15 @@ impl Readiness {
     }
 
     pub fn is_ping_due(&mut self, master: &Master) -> bool {
-        let overdue = self.busy.take_if(|(_, since)| since.elapsed() >= BUSY_PAUSE);
+        let overdue = self.busy.take_if(|(_, since)| since.elapsed() >= pause_in(&BUSY_PAUSES, self.busy_rounds));
+        self.busy_rounds += usize::from(overdue.is_some());
         self.out_of_turn.extend(overdue.into_iter().flat_map(|(minions, _)| minions));
         self.out_of_turn.retain(|id| self.first_in_line.contains(id));
         self.is_due_for_all(master) || is_due(master, &self.out_of_turn, self.last_ping, SHORT_PAUSE)
     }
 
     fn is_due_for_all(&self, master: &Master) -> bool {
-        let pause = Duration::from_secs(PING_PAUSES[self.pings_sent.saturating_sub(1).min(PING_PAUSES.len() - 1)]);
+        let pause = pause_in(&PING_PAUSES, self.pings_sent.saturating_sub(1));
         is_due(master, &self.first_in_line, self.last_ping_of_all, pause)
     }
 
@@ -94,7 +98,7 @@ impl Readiness {
             minions = self.first_in_line.clone();
         }
         let question = match () {
-            () if job.runs_states() => Question::IsIdle,
+            () if needs_idle_minion(&job.load) => Question::IsIdle,
             () if target_of(job)?.kind().is_by_id() => Question::IsThere,
             () => Question::Matches,
         };
@@ -139,6 +143,11 @@ impl Readiness {
         self.asked.push((question, ask(job.master, &load)?, Instant::now()));
         Ok(())
     }
+}
+
+/// The last one repeats.
+fn pause_in(seconds: &[u64], round: usize) -> Duration {
+    Duration::from_secs(seconds[round.min(seconds.len() - 1)])
 }
 
 fn is_due(master: &Master, minions: &BTreeSet<String>, last: Option<Instant>, pause: Duration) -> bool {
