@@ -78,13 +78,15 @@ impl FileCopy {
             (Kind::Data, Ok(id)) => {
                 let grains = self.data.read(&id, Part::Grains)?;
                 let pillar = self.data.read(&id, Part::Pillar)?;
-                let LastRequest { saltenv, pillarenv, extra, sub_proxies, held } = self.data.read_last_request(&id)?;
+                let LastRequest { saltenv, pillarenv, extra, sub_proxies, held, is_held_in_doubt, is_of_daemon } =
+                    self.data.read_last_request(&id)?;
                 let body = Map::new()
                     .with("grains", grains.as_deref().map(Verbatim))
                     .with("pillar", pillar.as_deref().map(Verbatim));
                 let body =
                     body.with("saltenv", saltenv).with("pillarenv", pillarenv).with("extra", extra.as_deref().map(Bin));
                 let body = body.with("sub_proxies", &sub_proxies[..]).with("held", held);
+                let body = body.with("is_held_in_doubt", is_held_in_doubt).with("is_of_daemon", is_of_daemon);
                 (grains.is_some() || pillar.is_some()).then(|| body.finish())
             }
             _ => None,
@@ -161,6 +163,8 @@ impl FileCopy {
                 extra,
                 sub_proxies,
                 held: text("held"),
+                is_held_in_doubt: data.flag("is_held_in_doubt"),
+                is_of_daemon: data.flag("is_of_daemon"),
             },
         )
     }

@@ -13,7 +13,7 @@ use crate::sls::RenderOptions;
 pub struct Outdated {
     pub current: usize,
     pub outdated: Vec<MinionId>,
-    /// They have neither started nor refreshed under saltern, or have never asked for a pillar.
+    /// They have neither started nor refreshed under saltern, or may have taken another pillar since.
     pub unknown: Vec<MinionId>,
     /// A refresh would give them a failed pillar.
     pub failing: Shared,
@@ -35,10 +35,12 @@ impl Inspector {
             if !rendered.errors.is_empty() {
                 return failing.add(id, rendered.errors);
             }
-            match self.held_by(id).map(|held| held == holdings.digest(id, &rendered.packed)) {
-                Some(true) => found.lock().current += 1,
-                Some(false) => found.lock().outdated.push(id.clone()),
-                None => found.lock().unknown.push(id.clone()),
+            match self.held_by(id) {
+                Some((held, _)) if held != holdings.digest(id, &rendered.packed) => {
+                    found.lock().outdated.push(id.clone())
+                }
+                Some((_, false)) => found.lock().current += 1,
+                _ => found.lock().unknown.push(id.clone()),
             }
         })?;
         let mut found = Outdated { failing: failing.finish(), ..found.into_inner() };
@@ -51,8 +53,9 @@ impl Inspector {
         Ok(found)
     }
 
-    /// The digest of the pillar that a minion's daemon holds.
-    pub fn held_by(&self, id: &MinionId) -> Option<String> {
-        self.records.data.read_last_request(id).ok()?.held
+    /// The digest of the pillar that a minion's daemon is known to have taken last, and whether it may have taken another.
+    pub fn held_by(&self, id: &MinionId) -> Option<(String, bool)> {
+        let known = self.records.data.read_last_request(id).ok()?;
+        Some((known.held?, known.is_held_in_doubt))
     }
 }

@@ -1,7 +1,8 @@
 //! Which pillar each minion's daemon holds, as a digest that tells nothing of the pillar without the master's key.
 //!
-//! A daemon takes a pillar when it starts and when it refreshes. A refresh is marked as one. A start's request looks like
-//! that of `salt-call` or of a state run, so its digest is only *offered*, and counts once the start's event follows.
+//! A daemon takes a pillar when it starts and when it refreshes. `saltutil.refresh_pillar` marks its request. A start's looks
+//! like that of `salt-call` or of a state run, so it is only *offered*, and counts once the start's event follows. The refresh
+//! after `saltutil.sync_*` or a change of grains has neither sign, so any other pillar that is sent casts doubt.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,14 @@ const DIGEST_BYTES: usize = 16;
 pub struct Holdings {
     key: SharedKey,
     /// The oldest come first.
-    offers: Mutex<LinkedHashMap<MinionId, (String, Instant)>>,
+    offers: Mutex<LinkedHashMap<MinionId, (Offer, Instant)>>,
+}
+
+/// What a minion's first request after a sign-in asked for and got.
+pub(super) struct Offer {
+    pub digest: String,
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
 }
 
 impl Holdings {
@@ -34,16 +42,16 @@ impl Holdings {
     }
 
     /// `None` withdraws the minion's last offer.
-    pub(super) fn note_offer(&self, id: &MinionId, digest: Option<String>) {
+    pub(super) fn note_offer(&self, id: &MinionId, offer: Option<Offer>) {
         let mut offers = self.offers.lock();
         offers.remove(id);
         while offers.front().is_some_and(|(_, (_, time))| time.elapsed() > OFFER_LIFE) {
             offers.pop_front();
         }
-        offers.extend(digest.map(|digest| (id.clone(), (digest, Instant::now()))));
+        offers.extend(offer.map(|offer| (id.clone(), (offer, Instant::now()))));
     }
 
-    pub(super) fn take_offer(&self, id: &MinionId) -> Option<String> {
-        self.offers.lock().remove(id).filter(|(_, time)| time.elapsed() <= OFFER_LIFE).map(|(digest, _)| digest)
+    pub(super) fn take_offer(&self, id: &MinionId) -> Option<Offer> {
+        self.offers.lock().remove(id).filter(|(_, time)| time.elapsed() <= OFFER_LIFE).map(|(offer, _)| offer)
     }
 }

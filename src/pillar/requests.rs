@@ -2,18 +2,20 @@
 //!
 //! In Salt 3007: `salt.master.AESFuncs._pillar`.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 
 use tracing::warn;
 
 use super::healing::Healer;
-use super::holdings::Holdings;
+use super::holdings::{Holdings, Offer};
 use crate::config::Config;
 use crate::events::Events;
 use crate::keys::VerifiedMinion;
 use crate::model::pack::{Map, Pack, map_header};
 use crate::model::{Arena, Fields, MinionId, Packed, SaltEnv};
 use crate::sls::{Compiled, Evaluator, Request, untried};
+use crate::store;
 use crate::store::minion_data::{LastRequest, MinionData, Part};
 use crate::util::metrics::LIMIT_HITS;
 
@@ -25,6 +27,17 @@ pub struct PillarRequests {
     pub holdings: Arc<Holdings>,
     pub minion_data: Arc<MinionData>,
     pub events: Arc<Events>,
+}
+
+/// What shows that a request has the minion's own settings. `pillar.items` and state runs may name others.
+#[derive(Clone, Copy, PartialEq)]
+enum Sender {
+    Refresh,
+    /// That can only be a start.
+    FirstEver,
+    /// A start, or any job of a daemon that had to sign in again.
+    AfterSignIn,
+    Unknown,
 }
 
 impl PillarRequests {
@@ -57,20 +70,18 @@ impl PillarRequests {
         }
         let Some(compiled) = self.evaluator.compile(arena, &request, defers_python) else { return Ok(None) };
         if self.config.minion_data_cache {
-            // Only these two carry the minion's own settings; `pillar.items` and state runs may name others.
-            let is_usual = minion.take_start() || load.flag("clean_cache");
-            // A minion's very first request can only be its start.
-            let is_held = load.flag("clean_cache") || is_usual && self.minion_data.metadata(id, Part::Grains).is_none();
+            let sender = match (minion.take_start(), load.flag("clean_cache")) {
+                (_, true) => Sender::Refresh,
+                (true, _) if self.minion_data.metadata(id, Part::Grains).is_none() => Sender::FirstEver,
+                (true, _) => Sender::AfterSignIn,
+                _ => Sender::Unknown,
+            };
             let grains = with_id(request.grains, id);
             let stored = match request.overrides {
                 Some(_) => self.minion_data.write_overridden(id, &grains, &compiled.packed),
                 None => self.minion_data.write(id, &grains, &compiled.packed, pillarenv.as_ref()),
             };
-            let stored = stored.and_then(|()| match is_usual {
-                true => self.minion_data.write_last_request(id, &self.last_request(&request, &compiled, is_held)),
-                false => Ok(()),
-            });
-            match stored {
+            match stored.and_then(|()| self.note_request(&request, &compiled, sender)) {
                 Err(error) => warn!("The data of {id} is not cached: {error}"),
                 Ok(()) if self.config.minion_data_cache_events => {
                     self.events
@@ -91,9 +102,11 @@ impl PillarRequests {
 
     /// For a minion's event that it has started, which shows that its last request was its daemon's. Writes a file.
     pub fn note_start(&self, id: &MinionId) {
-        let Some(digest) = self.holdings.take_offer(id) else { return };
+        let Some(Offer { digest, saltenv, pillarenv }) = self.holdings.take_offer(id) else { return };
         let stored = self.minion_data.read_last_request(id).and_then(|last_request| {
-            self.minion_data.write_last_request(id, &LastRequest { held: Some(digest), ..last_request })
+            let known = LastRequest { saltenv, pillarenv, is_of_daemon: true, ..last_request };
+            self.minion_data
+                .write_last_request(id, &LastRequest { held: Some(digest), is_held_in_doubt: false, ..known })
         });
         stored.unwrap_or_else(|error| warn!("The pillar that {id} holds is not noted: {error}"));
     }
@@ -105,19 +118,34 @@ impl PillarRequests {
             .is_ok_and(|last_request| last_request.sub_proxies.iter().any(|listed| listed == other))
     }
 
-    fn last_request(&self, request: &Request<'_>, compiled: &Compiled, is_held: bool) -> LastRequest {
-        let earlier = self.minion_data.read_last_request(&request.id).unwrap_or_default();
-        let digest = request.overrides.is_none().then(|| self.holdings.digest(&request.id, &compiled.packed));
-        self.holdings.note_offer(&request.id, digest.clone().filter(|_| !is_held));
-        // A minion writes its own `pillar_override`, so that pillar grants nothing.
-        let sub_proxies = match request.overrides.is_none() && compiled.errors.is_empty() {
-            true => sub_proxies(&compiled.packed),
-            false => earlier.sub_proxies,
-        };
-        let saltenv = request.saltenv.clone();
-        let pillarenv = request.pillarenv.clone();
-        let held = digest.filter(|_| is_held).or(earlier.held);
-        LastRequest { saltenv, pillarenv, extra: request.extra.map(|extra| extra.packed()), sub_proxies, held }
+    fn note_request(&self, request: &Request<'_>, compiled: &Compiled, sender: Sender) -> Result<(), store::Error> {
+        let id = &request.id;
+        let earlier = self.minion_data.read_last_request(id).unwrap_or_default();
+        let mut known = earlier.clone();
+        let digest = LazyCell::new(|| request.overrides.is_none().then(|| self.holdings.digest(id, &compiled.packed)));
+        let (saltenv, pillarenv) = (request.saltenv.clone(), request.pillarenv.clone());
+        if sender != Sender::Unknown {
+            known.extra = request.extra.map(|extra| extra.packed());
+            // A minion writes its own `pillar_override`, so that pillar grants nothing.
+            if request.overrides.is_none() && compiled.errors.is_empty() {
+                known.sub_proxies = sub_proxies(&compiled.packed);
+            }
+            if sender == Sender::Refresh || !known.is_of_daemon {
+                (known.saltenv, known.pillarenv) = (saltenv.clone(), pillarenv.clone());
+            }
+            known.is_of_daemon |= sender == Sender::Refresh;
+        }
+        let is_usual = (&saltenv, &pillarenv) == (&known.saltenv, &known.pillarenv);
+        if matches!(sender, Sender::Refresh | Sender::FirstEver) && digest.is_some() {
+            (known.held, known.is_held_in_doubt) = (digest.clone(), false);
+        } else if is_usual && known.held.is_some() && !known.is_held_in_doubt {
+            known.is_held_in_doubt = digest.is_some() && *digest != known.held;
+        }
+        if sender != Sender::Unknown {
+            let offer = digest.clone().filter(|_| sender != Sender::Refresh);
+            self.holdings.note_offer(id, offer.map(|digest| Offer { digest, saltenv, pillarenv }));
+        }
+        if known == earlier { Ok(()) } else { self.minion_data.write_last_request(id, &known) }
     }
 }
 

@@ -43,7 +43,7 @@ pub enum Part {
 }
 
 /// What a minion sends with its pillar requests when no command says otherwise.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastRequest {
     pub saltenv: Option<String>,
     pub pillarenv: Option<String>,
@@ -56,6 +56,12 @@ pub struct LastRequest {
     /// A keyed digest of the pillar that its daemon holds, if that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held: Option<String>,
+    /// It has been sent another pillar since, which its daemon may have taken.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_held_in_doubt: bool,
+    /// The environments are from a request that is known to be its daemon's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_daemon: bool,
 }
 
 /// The cached grains, pillar and mine of each minion.
