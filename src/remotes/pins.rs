@@ -91,6 +91,13 @@ pub fn choose<'c>(mirrors: &Mirrors, branches: &[Branch<'c>], revision: &str) ->
     }
     let Some(strongest) = found.iter().map(|(tie, ..)| *tie).max() else { return Ok(None) };
     found.retain(|(tie, ..)| *tie == strongest);
+    // Two spellings of one URL are one choice.
+    for place in (1..found.len()).rev() {
+        let (_, it, name, _) = &found[place];
+        if found[..place].iter().any(|(_, other, own, _)| own == name && other.remote.is_respelled(&it.remote.url)) {
+            found.remove(place);
+        }
+    }
     let urls = BTreeSet::from_iter(found.iter().map(|(_, it, ..)| it.remote.to_string()));
     let options = BTreeSet::from_iter(found.iter().map(|(_, it, name, _)| match urls.len() {
         1 => format!("\n  --branch '{name}'"),

@@ -144,6 +144,16 @@ def test_a_pin_follows_a_respelled_url_and_is_never_lost_in_silence(site):
         assert "has no such remote" in told
 
 
+def test_a_pin_holds_for_both_spellings_of_a_url(site):
+    edition(site.repo, 2)
+    site.start_master(fileserver_backend=["gitfs"], gitfs_remotes=[f"{site.repo.url}/"])
+    web = Peer(site, "web").enrolled()
+    site.master_command("git", "pin", site.first)
+    assert (web.pillar(), web.fetch("a.sls")) == ({"edition": 1}, "edition: 1")
+    site.master_command("git", "unpin", "--remote", site.repo.url)
+    assert (web.pillar(), web.fetch("a.sls")) == ({"edition": 2}, "edition: 2")
+
+
 def test_no_part_of_a_login_or_a_token_in_a_url_is_shown(site):
     place = f"127.0.0.1:{free_port()}"
     urls = [f"https://ann:hush?hush@{place}/a.git", f"https://{place}/b.git?private_token=hush"]
@@ -260,3 +270,30 @@ def test_outdated_minions_are_those_whose_daemon_has_not_refreshed():
         site.halt("db")
         site.launch("db")
         until(outdated, (0, {}))
+
+        # This refresh has no mark, and is followed by a rollback.
+        write_files(site.pillar, {"b.sls": "b: bad"})
+        site.on("db", "saltutil.sync_all")
+        until(lambda: site.on("db", "match.pillar", "b:bad"), True)
+        write_files(site.pillar, {"b.sls": "b: 3"})
+        assert outdated("--refresh") == (0, {"unknown": ["db"], "refreshed": ["db"]})
+        until(lambda: site.on("db", "match.pillar", "b:bad"), False)
+        assert outdated() == (0, {})
+
+
+def test_a_job_after_a_second_sign_in_does_not_change_a_minions_usual_environment():
+    def usual():
+        return json.loads(site.master_command("fleet", "export"))["minions"]["web"].get("pillarenv")
+
+    with Site() as site:
+        site.start_master()
+        site.enrol({"web": {}})
+        site.halt("web")
+        site.launch("web", pillarenv="base")
+        site.await_answers("web")
+        until(usual, "base")
+        Peer(site, "other").file_key()
+        site.key("-y", "-d", "other")
+        site.await_answers("web")
+        site.on("web", "pillar.items", "pillarenv=dev")
+        assert usual() == "base"

@@ -1,5 +1,7 @@
 //! The runners behind `master git pin` and `master git unpin`.
 
+use std::collections::BTreeSet;
+
 use super::{Context, Outcome, Runner, Work};
 use crate::events::audit;
 use crate::model::argument::word;
@@ -40,15 +42,21 @@ fn pin<'a>(context: &Context<'a>, args: Args<'a>) -> Outcome<'a> {
         user: context.user.into(),
         time: chrono::Utc::now().timestamp(),
     };
-    // Other settings give a repository a second mirror, which may be behind.
-    for other in context.config.git_remotes().iter().filter(|other| other.to_string() == pin.url) {
+    // Other settings or another spelling give a repository a second mirror, which may be behind.
+    let mut urls = BTreeSet::from([pin.url.clone()]);
+    for other in context.config.git_remotes().iter().filter(|other| other.is_respelled(&pin.url)) {
         let has_commit = || master.mirrors.newest(other).is_ok_and(|view| view.find(&pin.commit).is_some());
-        if !has_commit() && !master.mirrors.update(other).is_ok_and(|_| has_commit()) {
+        let is_fetched = has_commit() || master.mirrors.update(other).is_ok();
+        if has_commit() {
+            urls.insert(other.to_string());
+        } else if !is_fetched || other.to_string() == pin.url {
             return Err(format!("{} cannot fetch {commit} from {other}; nothing was changed", other.role.name()).into());
         }
     }
-    put(context, &pin.file_name(), Some(&pin))?;
-    announce(context, "pin", &pin);
+    for pin in urls.into_iter().map(|url| Pin { url, ..pin.clone() }) {
+        put(context, &pin.file_name(), Some(&pin))?;
+        announce(context, "pin", &pin);
+    }
     Ok(context.unpack(&Map::new().with_fields(&pin).finish())?)
 }
 
