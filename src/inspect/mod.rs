@@ -126,6 +126,8 @@ impl Inspector {
                 _ => {}
             }
         }
+        // The other secrets among the states are for the minions' keys.
+        found.push("orchestrations and reactions: give their directory with --dir".into());
         found
     }
 

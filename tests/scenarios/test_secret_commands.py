@@ -99,7 +99,17 @@ def test_the_list_has_every_source_or_names_it(site):
     site.config["ext_pillar"] = [*sources, {"cmd_yaml": "true"}, {"gpg": {}}]
     site.write_config()
     assert [Path(it["path"]).name for it in listed(site)] == ["x.yml", "word"]
-    assert "NOT SEARCHED: ext_pillar: cmd_yaml" in site.master_command("secret", "list")
+    shown = site.master_command("secret", "list")
+    assert "NOT SEARCHED: ext_pillar: cmd_yaml" in shown and "NOT SEARCHED: orchestrations" in shown
+
+
+def test_a_message_within_a_message_is_listed_and_not_left_on_the_old_key(site):
+    inner = site.gpg_home.encrypt("1")
+    write_files(site.pillar, {"a.sls": "#!gpg|yaml|gpg\n" + site.gpg_home.encrypt(f"a: {json.dumps(inner)}")})
+    assert [(it["line"], it["opens"]) for it in listed(site)] == [(2, True)] * 2
+    site.gpg_home.gpg("--passphrase", "", "--quick-gen-key", "newer", "rsa2048", "encr")
+    done = site.command("secret", "rekey", "--dir", str(site.pillar), "--to", "newer")
+    assert done.returncode == 2 and "a.sls:2: it holds other messages" in done.stderr
 
 
 @pytest.mark.parametrize("moment", ["drafts", "renames"])

@@ -62,14 +62,24 @@ pub fn list(
         let place = |at| place_in(tree, path, &text, at);
         let messages = Messages::within(&text);
         messages.strays.iter().for_each(|&at| warn(&stray_at(&place(at))));
-        listed.extend(messages.spans.into_iter().map(|span| Listed {
-            place: place(span.start),
-            recipients: gpg::recipients_of(&text[span.clone()]).unwrap_or_default(),
-            problem: gpg::open(ring, &text[span], limits.secret_bytes).err().map(|error| error.to_string()),
-        }));
+        for span in messages.spans {
+            let entry = |recipients, problem| Listed { place: place(span.start), recipients, problem };
+            let opened = gpg::open(ring, &text[span.clone()], limits.secret_bytes);
+            let problem = opened.as_ref().err().map(ToString::to_string);
+            listed.push(entry(gpg::recipients_of(&text[span.clone()]).unwrap_or_default(), problem));
+            let inner = opened.iter().flat_map(|secret| recipients_within(secret.expose(), ring, limits));
+            listed.extend(inner.map(|recipients| entry(recipients, None)));
+        }
         progress(done + 1, files.len());
     }
     Ok(listed)
+}
+
+/// Those of each message in a plaintext that the ring opens, as `#!gpg|yaml|gpg` does. Any other is a value like any text.
+fn recipients_within(plaintext: &[u8], ring: &KeyRing, limits: &Limits) -> Vec<Vec<String>> {
+    let messages = Messages::within(plaintext).spans.into_iter().map(|span| &plaintext[span]);
+    let own = messages.filter(|message| gpg::open(ring, message, limits.secret_bytes).is_ok());
+    own.flat_map(gpg::recipients_of).collect()
 }
 
 /// The keys of the home that it can also decrypt with.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use foldhash::HashMap;
 use tempfile::{Builder, TempPath};
 
-use super::{Messages, place_in, stray_at};
+use super::{Messages, place_in, recipients_within, stray_at};
 use crate::config::Limits;
 use crate::host::interrupts::Interrupts;
 use crate::inspect::Progress;
@@ -127,19 +127,32 @@ struct Rekeyer<'r> {
 
 impl Rekeyer<'_> {
     fn message(&mut self, old: &[u8]) -> Result<Vec<u8>, String> {
-        let mut ids = gpg::recipients_of(old).map_err(|error| error.to_string())?;
-        ids.sort();
-        if ids.into_iter().eq(self.recipients.iter().map(Recipient::id)) {
+        let ids = gpg::recipients_of(old).map_err(|error| error.to_string())?;
+        let words: Vec<_> = old.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
+        let opened = (!self.done.contains_key(&words)).then(|| gpg::open(self.ring, old, self.limits.secret_bytes));
+        if let Some(Ok(secret)) = &opened
+            && !recipients_within(secret.expose(), self.ring, self.limits).into_iter().all(|ids| self.are_wanted(ids))
+        {
+            return Err(
+                "it holds other messages, which would keep their keys; decrypt it into a directory in memory, \
+                rekey that, and encrypt it again"
+                    .into(),
+            );
+        }
+        if self.are_wanted(ids) {
             self.outcome.kept += 1;
             return Ok(old.to_vec());
         }
-        let words: Vec<_> = old.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
-        if !self.done.contains_key(&words) {
-            let secret = gpg::open(self.ring, old, self.limits.secret_bytes).map_err(|error| error.to_string())?;
+        if let Some(secret) = opened.transpose().map_err(|error| error.to_string())? {
             self.done.insert(words.clone(), gpg::encrypt(self.recipients, secret.expose())?);
         }
         self.outcome.secrets += 1;
         laid_out_like(old, &self.done[&words])
+    }
+
+    fn are_wanted(&self, mut ids: Vec<String>) -> bool {
+        ids.sort();
+        ids.into_iter().eq(self.recipients.iter().map(Recipient::id))
     }
 }
 
@@ -150,7 +163,9 @@ fn laid_out_like(old: &[u8], new: &str) -> Result<Vec<u8>, String> {
     while let [before @ .., b'\\', b'n' | b'r'] | [before @ .., b' ' | b'\t' | b'\r' | b'\n' | b'#' | b'\\'] = rest {
         rest = before;
     }
+    // Blanks at the end of the last line are no part of it, and YAML refuses a line with only a tab.
     let gap = &body[rest.len()..];
+    let gap = &gap[gap.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count()..];
     if !gap.contains(&b'\n') && memchr::memmem::find(gap, b"\\n").is_none() {
         return Err("its END line does not stand alone; write the message as a YAML `|` block".into());
     }
@@ -213,6 +228,8 @@ mod tests {
             let new = laid_out_like(message(first, gap, "old").as_bytes(), &message("\n", "\n", "new")).unwrap();
             assert_eq!(String::from_utf8(new).unwrap(), message(first, gap, "new"));
         }
+        let new = laid_out_like(message("\n", "\t\n  ", "old").as_bytes(), &message("\n", "\n", "new")).unwrap();
+        assert_eq!(String::from_utf8(new).unwrap(), message("\n", "\n  ", "new"));
         assert!(laid_out_like(message(" ", " ", "old").as_bytes(), "").is_err());
     }
 }
