@@ -149,10 +149,7 @@ impl Options {
             Format::Txt => plain::stream_txt(document, sink),
             Format::Quiet => Ok(()),
             Format::Raw => plain::stream_raw(document, sink),
-            Format::Pprint if matches!(indent, Some(Indent::Spaces(0 | 2..) | Indent::Pretty)) => {
-                Err("the pprint outputter takes no indent; leave out --out-indent and output_indent".into())
-            }
-            Format::Pprint => plain::stream_pprint(document, sink),
+            Format::Pprint => plain::stream_pprint(document, indent, sink),
             Format::Table => plain::by_entry(document, sink, &|value| {
                 table::write(value).unwrap_or_else(|| nested::write(value, 0, painter, false))
             }),

@@ -9,7 +9,7 @@ use crate::document::{Document, Opened, Part};
 use crate::model::pack::Verbatim;
 use crate::model::text::{sanitize, split_lines};
 use crate::model::{Arena, Value, budget, json};
-use crate::render::jinja::pprint;
+use crate::render::jinja::pprint_indented;
 use crate::yaml;
 
 /// A larger dict is printed an entry at a time.
@@ -97,13 +97,16 @@ pub fn stream_raw(document: &Document, sink: Sink<'_>) -> Result<(), String> {
 }
 
 /// Each entry of a large dict is laid out as it would be alone, since its comma takes as much room as a brace.
-pub fn stream_pprint(document: &Document, sink: Sink<'_>) -> Result<(), String> {
+pub fn stream_pprint(document: &Document, indent: Option<Indent>, sink: Sink<'_>) -> Result<(), String> {
+    let indent = if let Some(Indent::Spaces(count)) = indent { count.into() } else { 1 };
+    let comma = if indent == 0 { ",\n" } else { ",\n " };
     let mut separator = "{";
     let is_split = in_pieces(document, &mut |piece, is_entry| {
         let arena = Arena::default();
-        let text = budget::lend(|| harmless_lines(pprint(&arena, piece.get().to_value(&arena))));
+        let text =
+            budget::lend(|| harmless_lines(&pprint_indented(&arena, piece.get().to_value(&arena), indent, is_entry)));
         match is_entry {
-            true => sink(&[std::mem::replace(&mut separator, ",\n "), &text[1..text.len() - 1]].concat()),
+            true => sink(&[std::mem::replace(&mut separator, comma), &text[1..text.len() - 1]].concat()),
             false => sink(&text),
         }
     })?;

@@ -111,8 +111,11 @@ def test_a_pillar_calls_runners_that_only_read(site):
 
 
 @saltern_only
-@pytest.mark.parametrize("outputter", ["table", "raw", "pprint", "no_return"])
-def test_outputters_print_what_salts_do(site, outputter):
+@pytest.mark.parametrize(
+    ("outputter", "indent"),
+    [("table", -1), ("raw", -1), ("no_return", -1), ("pprint", -1), ("pprint", 0), ("pprint", 4)],
+)
+def test_outputters_print_what_salts_do(site, outputter, indent):
     import salt.config
     import salt.output
 
@@ -124,6 +127,9 @@ def test_outputters_print_what_salts_do(site, outputter):
         data = {"args": [], "kwargs": named}
         opts = {**salt.config.DEFAULT_MASTER_OPTS, "extension_modules": str(site.root / "none"), "color": False}
         words = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in named.items()]
+        if indent >= 0:
+            opts["output_indent"] = indent
+            words.append(f"--out-indent={indent}")
         printed = site.master_command("run", "test.arg", *words, f"--out={outputter}")
         assert printed.rstrip() == salt.output.try_printout(data, outputter, opts)
 

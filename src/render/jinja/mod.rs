@@ -19,7 +19,7 @@ use std::time::SystemTime;
 pub use args::Args;
 #[cfg(any(test, fuzzing))]
 pub use filters::names as filter_names;
-pub use filters::{OF_PYTHON as FILTERS_OF_PYTHON, encodings, network, pprint, wrap};
+pub use filters::{OF_PYTHON as FILTERS_OF_PYTHON, encodings, network, pprint_indented, wrap};
 pub use outline::{Branch, Import, Others, Outline, Sketch, holes_as_glob};
 pub use output::Output;
 pub use syntax::Syntax;

@@ -21,7 +21,7 @@ use std::sync::LazyLock;
 use foldhash::HashMap;
 
 pub use host::OF_PYTHON;
-pub use pretty::pprint;
+pub use pretty::pprint_indented;
 pub use random::lipsum;
 pub use text::wrap;
 

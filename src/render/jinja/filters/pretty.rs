@@ -19,14 +19,21 @@ pub const SALT: Table = &[
 ];
 
 /// As Python's `pprint.pformat`.
-pub fn pprint<'a>(arena: &'a Arena, value: Value<'a>) -> &'a str {
-    let mut printer = Printer { arena, out: String::new() };
+fn pprint<'a>(arena: &'a Arena, value: Value<'a>) -> &'a str {
+    arena.text(&pprint_indented(arena, value, 1, false))
+}
+
+/// With its `indent`. If it `is_part`, the value is laid out as one that is too long for a line.
+pub fn pprint_indented<'a>(arena: &'a Arena, value: Value<'a>, indent: usize, is_part: bool) -> String {
+    let mut printer = Printer { arena, indent, is_part, out: String::new() };
     printer.value(value, 0, 0);
-    arena.text(&printer.out)
+    printer.out
 }
 
 struct Printer<'a> {
     arena: &'a Arena,
+    indent: usize,
+    is_part: bool,
     out: String,
 }
 
@@ -36,8 +43,10 @@ impl<'a> Printer<'a> {
         let _level = budget::descend();
         budget::allow_output(self.out.len());
         let line = format!("{:?}", self.with_sorted_keys(value));
+        let is_outermost = closers == 0;
+        let fits = column + line.chars().count() + closers <= WIDTH && !(is_outermost && self.is_part);
         match value {
-            _ if column + line.chars().count() + closers <= WIDTH => self.out.push_str(&line),
+            _ if fits => self.out.push_str(&line),
             Value::Dict(dict) if dict.flavor.get() == Flavor::Plain => {
                 self.lines(["{", "}"], &entries(dict), column, closers, |printer, (key, value), column, closers| {
                     let key = format!("{key:?}: ");
@@ -54,7 +63,7 @@ impl<'a> Printer<'a> {
                 self.lines(["(", if items.len() == 1 { ",)" } else { ")" }], items, column, closers, Self::value);
             }
             Value::Str(text) => {
-                let is_whole = usize::from(column == 0);
+                let is_whole = usize::from(is_outermost);
                 let pieces = pieces(text, WIDTH.saturating_sub(column + is_whole), closers + is_whole);
                 let pieces: Vec<_> = pieces.into_iter().map(|piece| format!("{:?}", Value::Str(piece))).collect();
                 budget::allow_output(pieces.len() * column);
@@ -73,12 +82,13 @@ impl<'a> Printer<'a> {
         closers: usize,
         write: impl Fn(&mut Self, T, usize, usize),
     ) {
-        self.out.push_str(open);
+        let inner = column + if open.len() == 1 { self.indent } else { open.len() };
+        self.out.extend([open, &" ".repeat((inner - column).saturating_sub(open.len()))]);
         for (index, &item) in items.iter().enumerate() {
             if index > 0 {
-                self.out.extend([",\n", &python::repeat(" ", column + open.len())]);
+                self.out.extend([",\n", &python::repeat(" ", inner)]);
             }
-            write(self, item, column + open.len(), if index + 1 == items.len() { closers + close.len() } else { 1 });
+            write(self, item, inner, if index + 1 == items.len() { closers + close.len() } else { 1 });
         }
         self.out.push_str(close);
     }
