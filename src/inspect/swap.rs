@@ -58,13 +58,14 @@ impl Inspector {
                     Some((above, folders)) => (Replaced::Folders(folders), above.display().to_string()),
                     None => of_remote(self.remote(proposal.remote)?),
                 };
-                let (checkout, name) = match revision {
+                let (mut checkout, name) = match revision {
                     Some(revision) => {
                         let (checkout, commit) = checkout.at_revision(revision, config)?;
                         (checkout, format!("{revision} at {commit}"))
                     }
                     None => (checkout, dir.canonicalize().unwrap_or(dir.into()).display().to_string()),
                 };
+                checkout.hides_submodules = matches!(old.0, Replaced::Remote { .. });
                 (old, Replacement::Directory(Arc::new(checkout)), name)
             }
         };

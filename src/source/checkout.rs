@@ -16,6 +16,8 @@ pub struct Checkout {
     /// As the operator gave it, which is how messages name its files.
     path: PathBuf,
     limits: Limits,
+    /// It stands for a git remote, whose submodules are not served.
+    pub hides_submodules: bool,
     trees: Mutex<HashMap<PathBuf, Arc<dyn Snapshot>>>,
     /// Holds `path`, if that was made for a revision.
     _temporary: Option<TempDir>,
@@ -24,13 +26,21 @@ pub struct Checkout {
 /// One directory of a checkout.
 struct Tree {
     directory: Directory,
+    /// If submodules are hidden: the checkout's path, and this directory's within it.
+    within: Option<(PathBuf, PathBuf)>,
     files: OnceLock<Result<Arc<Vec<RelPath>>, String>>,
 }
 
 impl Checkout {
     pub fn open(path: &Path, limits: &Limits) -> Result<Self, String> {
         match path.metadata().map_err(|error| format!("cannot use {}: {error}", path.display()))?.is_dir() {
-            true => Ok(Checkout { path: path.into(), limits: limits.clone(), trees: <_>::default(), _temporary: None }),
+            true => Ok(Checkout {
+                path: path.into(),
+                limits: limits.clone(),
+                hides_submodules: false,
+                trees: <_>::default(),
+                _temporary: None,
+            }),
             false => Err(format!("{} is not a directory", path.display())),
         }
     }
@@ -51,19 +61,29 @@ impl Checkout {
         let mut trees = self.trees.lock();
         let tree = trees.entry(below.into()).or_insert_with(|| {
             let directory = Directory::new(self.path.join(below), true, &self.limits);
-            Arc::new(Tree { directory, files: OnceLock::new() })
+            let within = self.hides_submodules.then(|| (self.path.clone(), below.into()));
+            Arc::new(Tree { directory, within, files: OnceLock::new() })
         });
         tree.clone()
     }
 }
 
+impl Tree {
+    fn is_in_submodule(&self, path: &str) -> bool {
+        let Some((top, below)) = &self.within else { return false };
+        let is_submodule = |folder: &Path| !folder.as_os_str().is_empty() && top.join(folder).join(".git").exists();
+        below.join(path).ancestors().skip(1).any(is_submodule)
+    }
+}
+
 impl Snapshot for Tree {
     fn read(&self, path: &RelPath, max_bytes: usize) -> Result<Option<Arc<Vec<u8>>>, String> {
-        self.directory.read(path, max_bytes)
+        Ok(self.directory.read(path, max_bytes)?.filter(|_| !self.is_in_submodule(path.as_str())))
     }
 
     fn files(&self) -> Result<Arc<Vec<RelPath>>, String> {
-        self.files.get_or_init(|| self.directory.files_but(|path| path.rsplit('/').next() == Some(".git"))).clone()
+        let is_left_out = |path: &str| path.rsplit('/').next() == Some(".git") || self.is_in_submodule(path);
+        self.files.get_or_init(|| self.directory.files_but(is_left_out)).clone()
     }
 
     fn origin(&self) -> Option<&str> {

@@ -181,3 +181,20 @@ def test_a_working_copy_or_a_revision_stands_in_for_the_remote(site):
     assert list(lint(site, {}, "--ref", "origin/master~1")[0]) == ["a.sls:1"]
     write_files(repo.path, {"a.sls": "\n{{"})
     assert list(lint(site, {}, "--dir", str(repo.path))[0]) == [f"{repo.path}/a.sls:2"]
+
+
+def test_a_submodule_is_missing_in_a_working_copy_as_it_is_in_the_remote(site):
+    repo, vendor = site.git_repo("pillar"), site.git_repo("vendor")
+    vendor.commit({"init.sls": "a: 1"})
+    repo.commit({"top.sls": TOP})
+    repo.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", vendor.url, "a")
+    site.config["ext_pillar"] = [{"git": [f"master {repo.url}"]}]
+    site.write_config()
+    errors, _ = lint(site, {"a.sls": ""}, "--dir", str(repo.path))
+    assert ["there is no a.sls" in cause for cause in errors.values()] == [True]
+
+
+def test_a_link_that_leads_nowhere_is_missing(site):
+    site.pillar.mkdir(exist_ok=True)
+    (site.pillar / "a.sls").symlink_to("nowhere.sls")
+    assert ["a.sls is a link that leads nowhere" in cause for cause in lint(site, {})[0].values()] == [True]

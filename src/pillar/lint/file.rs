@@ -40,6 +40,8 @@ pub struct Examined {
     pub links: Vec<Link>,
     /// Text that may name files in ways which `links` lacks.
     pub mentions: String,
+    /// It is listed and cannot be opened, as a link that leads nowhere is.
+    pub is_absent: bool,
 }
 
 /// A place that names other files.
@@ -84,7 +86,7 @@ pub fn examine(run: &Run<'_>, environment: &Environment, path: &RelPath, role: R
     let work = || match environment.read(run, path) {
         _ if role == Role::Unknown => Ok(Examined::default()),
         Ok(Some(file)) => Examiner { run, compilation: &compilation, environment, file, role, sls: &sls }.examine(),
-        other => other.map(|_| Examined::default()),
+        other => other.map(|_| Examined { is_absent: true, ..Examined::default() }),
     };
     let (failure, is_certain) = match run.config.limits.render_budget().run(work) {
         Ok(Ok(examined)) => return examined,
@@ -93,7 +95,7 @@ pub fn examine(run: &Run<'_>, environment: &Environment, path: &RelPath, role: R
     };
     let text = environment.find(run, path).ok().flatten().map(|(text, ..)| String::from_utf8_lossy(&text).into_owned());
     let faults = vec![(report(run, environment, role, &sls, failure), is_certain)];
-    Examined { faults, links: Vec::new(), mentions: text.unwrap_or_default() }
+    Examined { faults, mentions: text.unwrap_or_default(), ..Examined::default() }
 }
 
 fn report(run: &Run<'_>, environment: &Environment, role: Role, sls: &str, failure: Failure) -> Report {
@@ -176,7 +178,7 @@ impl<'a> Examiner<'_, 'a> {
                 .chain(found.into_iter().map(|(report, is_error, times)| (report, is_error && times >= count)))
                 .collect(),
             links: links.into_iter().map(|(link, times)| Link { is_certain: times == count, ..link }).collect(),
-            mentions: String::new(),
+            ..Examined::default()
         }
     }
 

@@ -258,8 +258,14 @@ impl Walk<'_> {
             let paths = || self.trees[visit.tree].files.keys();
             let is_anywhere = |ending: &String| paths().any(|path| Path::new(path).ends_with(ending));
             for link in examined.links.iter().filter(|it| !it.may_be_missing && !it.ending.iter().any(is_anywhere)) {
-                if self.resolve(visit, link).0.is_some_and(|found| found.is_empty()) {
-                    survey.add(self.missing(visit, link), link.is_certain && *reach == Reach::Yes);
+                let Some(found) = self.resolve(visit, link).0 else { continue };
+                let is_error = link.is_certain && *reach == Reach::Yes;
+                if found.is_empty() {
+                    survey.add(self.missing(visit, link), is_error);
+                }
+                for absent in found.iter().filter(|it| self.seen.get(it).is_some_and(|(it, _)| it.is_absent)) {
+                    let cause = format!("{} is a link that leads nowhere, or no plain file", shorten(&absent.path));
+                    survey.add(Report { cause, ..self.missing(visit, link) }, is_error && !link.is_computed);
                 }
             }
         }
