@@ -2,11 +2,13 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use foldhash::HashMap;
+
 use super::changes::{Changes, Found, Group};
 use super::check::Finding;
 use super::unseen::Coverage;
 use super::{Inspector, Progress, Proposal, Shared, Sharing};
-use crate::model::MinionId;
+use crate::model::{Arena, MinionId, Packed, Value};
 use crate::sls::RenderOptions;
 use crate::store::pillar_errors::{Place, Report};
 
@@ -74,7 +76,8 @@ impl Inspector {
             if old.packed != new.packed {
                 let hiding = [&old, &new].into_iter().filter(|_| !self.show_secrets);
                 let mask = |value| hiding.clone().fold(value, |value, side| side.secrets.mask_value(arena, value));
-                let found = Found::between(arena, old.pillar(arena), new.pillar(arena));
+                let [before, after] = without_equal_values(arena, [&old.packed, &new.packed]);
+                let found = Found::between(arena, before, after);
                 // Those sentences may name the place of each side's files.
                 for found in found.iter().filter(|found| !is_partial || found.key.first() != Some(&"_errors".into())) {
                     changes.add(&request.id, found, mask, mask);
@@ -94,4 +97,18 @@ impl Inspector {
         }
         Ok(Diff { names, compared, in_part, groups, errors, warnings: warnings.finish(), skipped })
     }
+}
+
+/// Two pillars, with `None` for each value at the top that both have. Most of a large pillar then stays packed.
+fn without_equal_values<'a>(arena: &'a Arena, pillars: [&[u8]; 2]) -> [Value<'a>; 2] {
+    let [old, new] =
+        pillars.map(|packed| Vec::from_iter(Packed::parse(arena.slice(packed)).into_iter().flat_map(Packed::entries)));
+    [(&old, &new), (&new, &old)].map(|(own, other)| {
+        let other = HashMap::from_iter(other.iter().map(|(key, value)| (key.raw(), value.raw())));
+        let entries = own.iter().map(|(key, value)| {
+            let is_equal = other.get(key.raw()) == Some(&value.raw());
+            (key.to_value(arena), if is_equal { Value::None } else { value.to_value(arena) })
+        });
+        arena.dict(entries).into()
+    })
 }

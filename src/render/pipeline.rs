@@ -61,8 +61,10 @@ pub struct Job<'j, 'a> {
     pub is_sls: bool,
     /// The variables may hold plaintext.
     pub sees_secrets: bool,
-    /// Keep where each key was written.
+    /// Note the values that are computed from secrets.
     pub traced: bool,
+    /// Keep where each key was written, which the cache of loaded YAML does not.
+    pub locates_keys: bool,
 }
 
 /// A message that would not decrypt.
@@ -255,8 +257,8 @@ impl Renderers {
             }
             _ => {
                 let dialect = if stage == Stage::Yaml { Dialect::Renderer } else { Dialect::Extended };
-                document.offsets = job.traced.then(KeyOffsets::default);
-                let loaded = if job.traced || document.tainted {
+                document.offsets = job.locates_keys.then(KeyOffsets::default);
+                let loaded = if job.locates_keys || document.tainted {
                     yaml::load_with_offsets(arena, text, dialect, document.offsets.as_mut())
                 } else {
                     let is_written = std::ptr::eq(text, document.file.text);

@@ -81,6 +81,8 @@ pub struct Compiled {
 #[derive(Default)]
 pub struct RenderOptions {
     pub traced: bool,
+    /// A trace has the exact line of each key, also in a large file. That is then loaded anew for each minion.
+    pub locates_all_keys: bool,
     /// Leave plaintexts in the errors.
     pub show_secrets: bool,
     /// Refs to read in place of those that the daemon serves.

@@ -20,6 +20,9 @@ use crate::model::{Arena, Dict, RelPath, Value};
 use crate::render::jinja::{Args, Output, Place, SourceFile, TemplateHost};
 use crate::render::{Document, Failure, FailureKind, Job, RenderContext};
 
+/// In a larger file, the key that a fault is about is found by a search for its name.
+const LARGE_FILE_BYTES: usize = 16 << 10;
+
 /// Salt passes these itself, so `defaults` that name one make its call fail.
 const RESERVED: [&str; 6] = ["salt", "grains", "opts", "pillar", "saltenv", "sls"];
 
@@ -123,8 +126,21 @@ impl<'s, 'a> Scope<'s, 'a> {
     pub fn render(&self, default: &str, variables: &'a Dict<'a>, is_sls: bool) -> Result<Document<'a>, Failure> {
         let sees_secrets = self.run.secrets.count() > 0 && !self.compilation.pillar.get().is_empty();
         let traced = self.run.render_options.traced;
+        let locates_keys =
+            traced && (self.run.render_options.locates_all_keys || self.file.text.len() < LARGE_FILE_BYTES);
         let Scope { file, sketch, .. } = *self;
-        let job = Job { file, sketch, default, outside: self, foreign: self, variables, is_sls, sees_secrets, traced };
+        let job = Job {
+            file,
+            sketch,
+            default,
+            outside: self,
+            foreign: self,
+            variables,
+            is_sls,
+            sees_secrets,
+            traced,
+            locates_keys,
+        };
         self.run
             .evaluator
             .renderers

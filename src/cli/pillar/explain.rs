@@ -19,7 +19,8 @@ pub fn run(
     let minion = minion(inspector, id)?;
     let arena = Arena::default();
     let request = minion.request();
-    let render_options = RenderOptions { traced: true, ..inspector.render_options(proposal, warn)? };
+    let render_options =
+        RenderOptions { traced: true, locates_all_keys: true, ..inspector.render_options(proposal, warn)? };
     let mut rendered = inspector.evaluator.render(&arena, &request, &render_options);
     if !inspector.show_secrets {
         for target in &mut rendered.trace.targets {
