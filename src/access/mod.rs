@@ -234,8 +234,7 @@ impl Access {
     fn check_blacklists(&self, user: Option<&str>, load: &Fields<'_>) -> Result<(), AccessError> {
         let acl = &self.config.publisher_acl;
         check_blacklist(&acl.blacklisted_users, user.into_iter())?;
-        let functions = load.get("fun").into_iter().flat_map(|names| names.items().chain([names]));
-        check_blacklist(&acl.blacklisted_functions, functions.filter_map(Packed::str))
+        check_blacklist(&acl.blacklisted_functions, load.get("fun").into_iter().flat_map(Packed::texts))
     }
 
     fn check_grants(

@@ -122,7 +122,7 @@ impl<P: Fn(Vec<u8>) -> F, F: Future<Output = Result<Option<Published>, String>>>
     /// As in Salt, only minions that answer and have the function are picked.
     async fn subset(&mut self, count: usize) -> Result<Vec<String>, String> {
         let functions = self.load.get("fun").unwrap_or(Packed::NIL);
-        let wanted: Vec<_> = functions.items().chain([functions]).filter_map(Packed::str).collect();
+        let wanted: Vec<_> = functions.texts().collect();
         let mut able = Vec::new();
         self.start(self.question(None, "sys.list_functions", &[])).await?;
         let note = |id: &str, data: Option<&Fields<'_>>| {

@@ -48,8 +48,7 @@ pub fn needs_idle_minion(load: &Fields<'_>) -> bool {
 
 /// `function` is a job's `fun`, which may be a list. Any function of `state` holds up a run.
 fn is_state_job(function: Option<Packed<'_>>) -> bool {
-    let names = function.into_iter().flat_map(|names| names.items().chain([names]));
-    names.filter_map(Packed::str).any(|name| name.starts_with("state."))
+    function.into_iter().flat_map(Packed::texts).any(|name| name.starts_with("state."))
 }
 
 impl Jobs {

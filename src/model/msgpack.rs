@@ -231,6 +231,11 @@ impl<'a> Packed<'a> {
         (0..length).map_while(move |_| Packed::split_any_depth(&mut rest))
     }
 
+    /// A text by itself, or the texts in a list, as a job's `fun` has them.
+    pub fn texts(self) -> impl Iterator<Item = &'a str> {
+        self.items().chain([self]).filter_map(Packed::str)
+    }
+
     /// The entries of a map; nothing for any other value.
     pub fn entries(self) -> impl Iterator<Item = (Packed<'a>, Packed<'a>)> {
         let (head, mut rest) = self.head();

@@ -104,9 +104,10 @@ impl PillarRequests {
     pub fn note_start(&self, id: &MinionId) {
         let Some(Offer { digest, saltenv, pillarenv }) = self.holdings.take_offer(id) else { return };
         let stored = self.minion_data.read_last_request(id).and_then(|last_request| {
-            let known = LastRequest { saltenv, pillarenv, is_of_daemon: true, ..last_request };
-            self.minion_data
-                .write_last_request(id, &LastRequest { held: Some(digest), is_held_in_doubt: false, ..known })
+            let held = Some(digest);
+            let known =
+                LastRequest { saltenv, pillarenv, held, is_held_in_doubt: false, is_of_daemon: true, ..last_request };
+            self.minion_data.write_last_request(id, &known)
         });
         stored.unwrap_or_else(|error| warn!("The pillar that {id} holds is not noted: {error}"));
     }

@@ -45,7 +45,7 @@ impl SiteModules {
         let mut found = SiteModules::default();
         let paths = |option| {
             let value = opts.get(option).unwrap_or(Packed::NIL);
-            value.items().chain([value]).filter_map(Packed::str).map(Path::new)
+            value.texts().map(Path::new)
         };
         let bases: Vec<_> = paths("module_dirs").collect();
         let synced: Vec<_> = paths("extension_modules").collect();

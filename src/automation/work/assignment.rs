@@ -13,6 +13,7 @@ use crate::jobs::ending::failure;
 use crate::jobs::marks::Marks;
 use crate::master::Master;
 use crate::model::pack::{Map, Pack};
+use crate::model::target::Expanded;
 use crate::model::time::Time;
 use crate::model::{Fields, Jid, MinionId, Packed};
 use crate::store::job_history::JobHistory;
@@ -121,6 +122,11 @@ impl<'a> Assignment<'a> {
             }
         }
         Ok(endings)
+    }
+
+    pub fn target(&self) -> Result<Expanded, String> {
+        let (kind, target) = (self.load.str("tgt_type").unwrap_or("glob"), self.load.get("tgt").unwrap_or(Packed::NIL));
+        Expanded::read(kind, target, &self.master.config.nodegroups).map_err(text)
     }
 
     pub fn failure(&self, id: &str, data: &Fields<'_>) -> Option<String> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::assignment::question;
+use super::assignment::{Assignment, question};
 use super::queue::key_digest;
 use super::text;
 use crate::access::Rights;
@@ -10,9 +10,8 @@ use crate::events::audit;
 use crate::master::Master;
 use crate::model::batch::Size;
 use crate::model::pack::Map;
-use crate::model::target::Expanded;
 use crate::model::time::Time;
-use crate::model::{Arena, Fields, Jid, MinionId, Packed};
+use crate::model::{Arena, Fields, Jid, MinionId};
 use crate::store::work::{Kind, Rollout, Work};
 use crate::util::metrics::LIMIT_HITS;
 use crate::yaml;
@@ -50,10 +49,7 @@ impl<'a> Asker<'a> {
         }
         let (id, mut work, minions) = self.prepare(Kind::Queued, job)?;
         work.expires = Some(Time::now().after(span));
-        let load = Fields::parse(&work.load).map_err(text)?;
-        let target = load.get("tgt").unwrap_or(Packed::NIL);
-        let target = Expanded::read(load.str("tgt_type").unwrap_or("glob"), target, &self.master.config.nodegroups)
-            .map_err(text)?;
+        let target = Assignment::new(self.master, &id, &work)?.target()?;
         let unknown = target.listed().into_iter().filter(|id| !id.is_empty() && !self.master.fleet.is_accepted(id));
         work.missing = unknown.map(|id| (id.into(), "it has no accepted key".into())).collect();
         for id in minions.iter().map(MinionId::to_string) {

@@ -6,13 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::super::assignment::Assignment;
-use super::super::text;
 use super::{ask, sending_time};
 use crate::jobs::running::needs_idle_minion;
 use crate::master::Master;
-use crate::model::Packed;
 use crate::model::pack::Map;
-use crate::model::target::{Expanded, Kind};
+use crate::model::target::Kind;
 
 /// The seconds from each ping to the next, from a new connection on. A minion that has just connected may not answer yet.
 const PING_PAUSES: [u64; 6] = [2, 3, 5, 10, 40, 300];
@@ -99,7 +97,7 @@ impl Readiness {
         }
         let question = match () {
             () if needs_idle_minion(&job.load) => Question::IsIdle,
-            () if target_of(job)?.kind().is_by_id() => Question::IsThere,
+            () if job.target()?.kind().is_by_id() => Question::IsThere,
             () => Question::Matches,
         };
         self.ask(job, question, &Vec::from_iter(minions))
@@ -125,7 +123,7 @@ impl Readiness {
             }
         }
         idle.retain(|id| !answers.contains_key(id));
-        if idle.is_empty() || target_of(job)?.kind().is_by_id() {
+        if idle.is_empty() || job.target()?.kind().is_by_id() {
             answers.extend(idle.into_iter().map(|id| (id, Answer::Ready)));
         } else {
             self.ask(job, Question::Matches, &Vec::from_iter(idle))?;
@@ -155,13 +153,8 @@ fn is_due(master: &Master, minions: &BTreeSet<String>, last: Option<Instant>, pa
     !minions.is_empty() && last.is_none_or(|last| is_long_enough(last.elapsed()))
 }
 
-fn target_of(job: &Assignment<'_>) -> Result<Expanded, String> {
-    let kind = job.load.str("tgt_type").unwrap_or("glob");
-    Expanded::read(kind, job.load.get("tgt").unwrap_or(Packed::NIL), &job.master.config.nodegroups).map_err(text)
-}
-
 fn question_of_match(job: &Assignment<'_>, minions: &[String]) -> Result<Vec<u8>, String> {
-    let target = target_of(job)?;
+    let target = job.target()?;
     let delimiter = job.load.get("kwargs").and_then(|options| options.get("delimiter")?.str()).unwrap_or(":");
     let delimiter = matches!(target.kind(), Kind::Grain(_) | Kind::Pillar(_)).then_some(delimiter);
     // As a keyword in a map, so that the minion does not take `a:b=c` for one.
